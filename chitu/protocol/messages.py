@@ -1,0 +1,114 @@
+"""What the front and an engine say to each other, as msgpack over a pair of DEALER sockets.
+
+The front binds an address, starts `python -m chitu.engine ADDRESS` and writes the config to its
+standard input as one line of JSON. It keeps that pipe open: the engine exits when it closes.
+
+    engine: Fits                      or Failed, which may come at any time and is its last word
+    front:  Vocabulary                while the engine loads weights
+    engine: Ready
+    front:  Submit | Abort ...        engine: a Report after every step and every Abort
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """How tokens are chosen. The front has checked every value: the engine trusts them."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all; at most the vocabulary
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over prompt and output
+    presence_penalty: float = 0.0  # over the output
+    frequency_penalty: float = 0.0  # over the output
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0  # 0 <= seed < 2**64; noise is keyed by (seed, choice, position)
+    choice: int = 0
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One sequence to extend: 1 <= len(prompt) <= Ready.max_seq_len - max_tokens."""
+
+    id: int  # never reused on one link
+    prompt: list[int]
+    max_tokens: int  # 0 only scores the prompt
+    min_tokens: int = 0  # stop tokens can't be sampled before this many
+    stop_tokens: frozenset[int] = frozenset()  # holds the EOS ids unless they are ignored
+    sampling: Sampling = Sampling()
+    logprobs: int | None = None  # alternatives to list beside each new token; None: no logprobs
+    prompt_logprobs: int | None = None  # the same for prompt[1:]
+    priority: int = 1  # higher goes first
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """The model's own log-probabilities, before penalties and temperature."""
+
+    value: float
+    top: list[tuple[int, float]]  # (token, value), best first
+
+
+class Output(Struct, kw_only=True, omit_defaults=True):
+    """What a request gained in a step. A stop token is included as its last token."""
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)  # one per token, if asked for
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # whole, in the first Output
+    cached_tokens: int = 0  # prompt tokens that were not computed; in the first Output
+    finish: Literal["stop", "length", "error"] | None = None
+    error: str = ""
+
+
+class Load(Struct, frozen=True, kw_only=True):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0  # share of the pool that requests hold
+    # Totals since the engine started.
+    preemptions: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class Vocabulary(Struct, frozen=True, tag=True):
+    """The tokenizer's size. Ids from here up only pad the embedding and are never sampled."""
+
+    size: int
+
+
+class Submit(Struct, frozen=True, tag=True):
+    requests: list[Request]
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Ends requests without a last Output. Unknown and finished ids are passed over."""
+
+    ids: list[int]
+
+
+class Fits(Struct, frozen=True, tag=True):
+    """The model is supported and there is memory for it, so downloads may begin."""
+
+
+class Ready(Struct, frozen=True, kw_only=True, tag=True):
+    max_seq_len: int  # prompt plus output: the least of the setting, the model's and the pool's
+    vocab_size: int  # rows of the embedding
+    device: str
+    isa: str
+    attention: str
+
+
+class Report(Struct, frozen=True, tag=True):
+    outputs: list[Output]
+    load: Load
+
+
+class Failed(Struct, frozen=True, tag=True):
+    reason: str
+
+
+Command = Vocabulary | Submit | Abort
+Notice = Fits | Ready | Report | Failed
