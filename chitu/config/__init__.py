@@ -1,0 +1,1 @@
+"""Settings: composed and checked once at start-up, then handed out as frozen dataclasses."""

@@ -1,0 +1,232 @@
+"""The type, range and default of every setting. serve_config.yaml says what each one means."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+Auto = Literal["auto"]
+Precision = Literal["bfloat16", "float16", "float32"]
+Count = Annotated[int, Meta(ge=1)]
+Index = Annotated[int, Meta(ge=0)]
+CountOrUnset = Annotated[int, Meta(ge=-1)]  # -1 is unset
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Positive = Annotated[float, Meta(gt=0)]
+NonNegative = Annotated[float, Meta(ge=0)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    name: str = ""  # composing sets an empty name to the location
+    type: str | None = None  # the family; None takes config.json's model_type
+    source: str | None = None
+    ckpt_dir: str | None = None
+    tokenizer_path: str | None = None
+    architecture: dict[str, Any] = field(default_factory=dict)  # in config.json's own keys
+
+    @property
+    def location(self) -> str:
+        """The checkpoint's folder or Hub id."""
+        return self.ckpt_dir or self.source or ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiKey:
+    key: str = field(repr=False)
+    priority: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig:
+    host: str = "127.0.0.1"
+    port: Port = 21002
+    api_keys: tuple[ApiKey, ...] = ()
+    validate_api_key: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig:
+    prefill_memory_tolerance: Annotated[float, Meta(ge=1)] = 2.0
+    prefill_token_dispatcher: Literal["auto", "tp", "allgather", "deepep-nl"] = "auto"
+    decode_token_dispatcher: Literal["auto", "tp", "allgather", "deepep-ll"] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferConfig:
+    max_reqs: Count = 32
+    max_seq_len: Annotated[int, Meta(ge=2)] = 10240
+    seed: Index = 0
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device_ids: tuple[Index, ...] | None = None
+    num_threads: Auto | Count = "auto"
+    load_threads: Count = 4
+    bind_process_to_cpu: Literal["auto", "none", "one_numa_per_rank", "numa_near_device"] = "auto"
+    bind_thread_to_cpu: Literal["physical_core", "logical_core", "none"] = "physical_core"
+
+    cache_type: Literal["paged", "skew"] = "paged"
+    page_size: Count = 16
+    prefix_cache: bool = True
+    kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
+    memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.98
+    num_blocks: CountOrUnset = -1
+    max_total_tokens: Count | None = None
+
+    prefill_chunk_size: Auto | Count | None = "auto"
+    schedule_overlap: Auto | bool = "auto"
+    use_cuda_graph: Auto | bool = "auto"
+    full_warmup: Auto | bool = "auto"
+    watchdog_timeout: Positive = 300.0
+    mtp_size: Count = 1
+    drafter: Literal["mtp", "ngram"] = "mtp"
+
+    attn_type: Literal["auto", "ref", "triton", "flash_infer", "flash_attn", "flash_mla"] = "auto"
+    op_impl: Literal["torch"] = "torch"
+    mla_absorb: Literal["auto", "none", "absorb-without-precomp", "absorb"] = "auto"
+    raise_lower_bit_float_to: Literal["float8_e4m3fn", "bfloat16", "float16"] = "float8_e4m3fn"
+    fuse_shared_experts: bool = False
+    npu_fusion_fp4: bool = False
+
+    tp_size: Count = 1
+    pp_size: Count = 1
+    dp_size: Count = 1
+    ep_size: Count = 1
+    pp_layer_partition: tuple[Count, ...] | None = None
+    moe: MoeConfig = MoeConfig()
+
+    # Legacy keys. Composing maps them to their successors, so nothing else reads them.
+    do_load: bool = True
+    soft_fp8: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineConfig:
+    pp_micro_batch_size_prefill: Literal["auto", "max"] | Count = "auto"
+    pp_micro_batch_size_decode: Literal["auto", "max"] | Count = "auto"
+
+    # Legacy keys.
+    prefill_num_tasks_divided_by_pp: bool = True
+    prefill_num_tasks: Count | None = None
+    enforce_decode_num_tasks_max: bool = True
+    decode_num_tasks: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerConfig:
+    type: str = "request_preset,prefill_first"
+    conservativeness: NonNegative = 0.3
+    max_wait: Positive = 30.0
+    pp_config: PipelineConfig = PipelineConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Address:
+    host: str
+    port: Port
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrefillWorker(Address):
+    max_batch_size: Count = 32
+    max_total_tokens: Count = 8192
+    batching_strategy: Literal["varlen"] = "varlen"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeWorker(Address):
+    scheduling_strategy: Literal["immediate"] = "immediate"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DisaggregationConfig:
+    enabled: bool = False
+    log_verbose: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    is_router: bool = False
+    host: str = "127.0.0.1"
+    port: Port = 21003
+    stats_port: Port = 29600
+    token_port: Port = 29700
+    load_balancer_algorithm: str = "power_of_two_choices"
+    dp_addresses: tuple[Address, ...] = ()
+    pd_disaggregation: DisaggregationConfig = DisaggregationConfig()
+    prefill_schedulers: tuple[PrefillWorker, ...] = ()
+    decode_schedulers: tuple[DecodeWorker, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplicaConfig:
+    enabled: bool = False
+    scheduler_base_host: str = "127.0.0.1"
+    scheduler_base_port: Port = 29610
+    dp_size: Count = 1
+    dp_id: Index = 0
+    tp_size: Count = 1
+    pp_size: Count = 1
+    router: RouterConfig = RouterConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricsConfig:
+    log_interval: Positive = 10.0
+    prometheus_listening_port: Port | None = None
+    prometheus_config_file: str = "prometheus.yml"
+    prometheus_data_dir: str = "prometheus_data"
+    prometheus_scrape_interval: Positive = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DebugConfig:
+    skip_model_load: bool = False
+    force_moe_balance: bool = False
+    miniature: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkConfig:
+    num_reqs_list: tuple[Count, ...] = (1,)
+    input_len: Count = 128
+    output_len: Count = 128
+    stop_with_eos: bool = False
+    iters: Count = 3
+    dataset: Literal["random", "sharegpt"] = "random"
+    dataset_path: str | None = None
+    debug_print: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestConfig:
+    prompt_tokens_len: CountOrUnset = -1
+    max_new_tokens: Count = 128
+    frequency_penalty: Annotated[float, Meta(ge=-2, le=2)] = 0.0
+    save_path: str | None = None
+    compare_path: str | None = None
+    tolerance: Auto | NonNegative = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    models: ModelConfig = field(default_factory=ModelConfig)
+    serve: ServeConfig = ServeConfig()
+    infer: InferConfig = InferConfig()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    dp_config: ReplicaConfig = ReplicaConfig()
+    metrics: MetricsConfig = MetricsConfig()
+    debug: DebugConfig = DebugConfig()
+    benchmark: BenchmarkConfig = BenchmarkConfig()
+    request: RequestConfig = RequestConfig()
+
+    float_16bit_variant: Literal["bfloat16", "float16"] = "bfloat16"
+    dtype: Precision | None = None
+    use_float32_rotary: bool = False
+    keep_dtype_in_checkpoint: bool = False
+    quant: Literal["int8", "int4", "fp8", "mxfp4"] | None = None
+    skip_preprocess: bool = False
+
+    @property
+    def precision(self) -> Precision:
+        """The number format of weights, activations and the cache."""
+        return self.dtype or self.float_16bit_variant

@@ -1,0 +1,84 @@
+"""How many cores and how much memory this process may use, and what sets that limit."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, order=True)
+class Budget:
+    amount: int  # cores or bytes
+    reason: str  # the tightest limit, as a noun phrase for a log line
+
+
+def cpu_budget(root: Path = Path("/")) -> Budget:
+    """Usable cores. `root` is the folder that holds proc/ and sys/."""
+    if hasattr(os, "sched_getaffinity"):
+        budget = Budget(len(os.sched_getaffinity(0)), "CPU affinity")
+    else:
+        budget = Budget(os.cpu_count() or 1, "the machine's cores")
+    for group in _cgroups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:
+            # Rounded down: a spinning thread on a fraction of a core gets them all throttled.
+            budget = min(budget, Budget(max(1, quota[0] // quota[1]), "the cgroup CPU quota"))
+    return budget
+
+
+def memory_budget(root: Path = Path("/")) -> Budget:
+    """Bytes that can still be allocated. File cache counts as free: the kernel gives it back."""
+    if available := _table(root / "proc/meminfo").get("MemAvailable:"):
+        budget = Budget(available * 1024, "available memory")
+    else:
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        budget = Budget(installed, "installed memory")
+    for group in _cgroups(root, "memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        if limit:
+            free = max(0, limit[0] - _memory_held(group))
+            budget = min(budget, Budget(free, "the cgroup memory limit"))
+    return budget
+
+
+def _memory_held(group: Path) -> int:
+    used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+    stat = _table(group / "memory.stat")
+    # In cgroup v1, only the total_ rows count the group's children.
+    cache = sum(
+        stat.get(f"total_{row}", stat.get(row, 0)) for row in ("active_file", "inactive_file")
+    )
+    return max(0, sum(used) - cache)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders, v1 and v2, and their ancestors, whose limits bind it too.
+
+    A container may see its own group mounted as the top one, so some of these may not exist.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """The numbers in a file, less the "max" and -1 that stand for no limit."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
