@@ -91,7 +91,7 @@ def _snapshot(repo: str, patterns: list[str]) -> Path:
         raise ChituError(
             f"{repo} is neither a folder nor a model on the Hub (a private one needs HF_TOKEN)"
         ) from None
-    except (OSError, errors.HTTPError, errors.XetDownloadError) as error:
+    except Exception as error:  # the client's transports share no narrower base class
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise ChituError(
             f"cannot download {repo} ({cause}). Check the network and the disk, "

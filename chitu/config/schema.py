@@ -7,6 +7,7 @@ from msgspec import Meta
 
 Auto = Literal["auto"]
 Precision = Literal["bfloat16", "float16", "float32"]
+Attention = Literal["auto", "ref", "triton", "flash_infer", "flash_attn", "flash_mla", "npu"]
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
 CountOrUnset = Annotated[int, Meta(ge=-1)]  # -1 is unset
@@ -55,7 +56,7 @@ class MoeConfig:
 class InferConfig:
     max_reqs: Count = 32
     max_seq_len: Annotated[int, Meta(ge=2)] = 10240
-    seed: Index = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_ids: tuple[Index, ...] | None = None
@@ -80,8 +81,8 @@ class InferConfig:
     mtp_size: Count = 1
     drafter: Literal["mtp", "ngram"] = "mtp"
 
-    attn_type: Literal["auto", "ref", "triton", "flash_infer", "flash_attn", "flash_mla"] = "auto"
-    op_impl: Literal["torch"] = "torch"
+    attn_type: Attention = "auto"
+    op_impl: Literal["torch", "muxi_custom_kernel"] = "torch"
     mla_absorb: Literal["auto", "none", "absorb-without-precomp", "absorb"] = "auto"
     raise_lower_bit_float_to: Literal["float8_e4m3fn", "bfloat16", "float16"] = "float8_e4m3fn"
     fuse_shared_experts: bool = False

@@ -1,0 +1,18 @@
+name: Qwen3-0.6B
+source: Qwen/Qwen3-0.6B
+architecture:
+  model_type: qwen3
+  vocab_size: 151936
+  hidden_size: 1024
+  intermediate_size: 3072
+  num_hidden_layers: 28
+  num_attention_heads: 16
+  num_key_value_heads: 8
+  head_dim: 128
+  hidden_act: silu
+  rms_norm_eps: 1.0e-6
+  max_position_embeddings: 40960
+  rope_theta: 1000000
+  tie_word_embeddings: true
+  torch_dtype: bfloat16
+  eos_token_id: 151645

@@ -1,0 +1,15 @@
+# Any supported checkpoint: `models=auto models.ckpt_dir=<folder or Hub id>`.
+# The other files in this folder are presets, and have the same keys.
+
+# What clients call the model. Empty takes the checkpoint's folder or Hub id.
+name: ""
+# The model family, spelled as config.json's `model_type`. null reads it from there.
+type: null
+# The Hub id to download.
+source: null
+# A folder or Hub id to load in place of `source`.
+ckpt_dir: null
+# A folder or Hub id with the tokenizer, if the checkpoint's own is not wanted.
+tokenizer_path: null
+# The model's dimensions in config.json's keys, for sizing it without a download.
+architecture: {}

@@ -1,0 +1,135 @@
+"""What types and ranges cannot say: legacy keys, conflicts, and settings that do not work here."""
+
+import logging
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any, Literal, TypeVar
+
+from chitu.config.keys import settings
+from chitu.config.schema import Config
+from chitu.errors import ChituError
+
+logger = logging.getLogger(__name__)
+Section = TypeVar("Section", bound=Any)
+
+# Settings for other vendors' hardware: the hardware, and the value to use instead.
+FOREIGN = {
+    ("infer.attn_type", "npu"): ("an Ascend NPU", "auto"),
+    ("infer.npu_fusion_fp4", True): ("an Ascend NPU", "false"),
+    ("infer.op_impl", "muxi_custom_kernel"): ("a MetaX GPU", "torch"),
+}
+
+# Features that are not built yet, as patterns over the `key` or `key=value` of a setting that is
+# not at its default. The first match decides. A row only warns if operators' stock files set it and
+# it cannot change an answer or who gets one.
+NOT_YET: dict[str, Literal["refuse", "warn"]] = {
+    "serve.api_keys": "warn",
+    "serve.validate_api_key": "refuse",
+    "metrics.prometheus_*": "warn",
+    "infer.device=cuda": "refuse",
+    "infer.device_ids": "refuse",
+    "infer.attn_type=triton": "refuse",
+    "infer.attn_type=flash_*": "refuse",
+    "infer.kv_cache_dtype": "refuse",
+    "infer.raise_lower_bit_float_to": "refuse",
+    "quant": "refuse",
+    "skip_preprocess": "refuse",
+    "infer.mtp_size": "refuse",
+    "infer.drafter": "refuse",
+    "infer.mla_absorb": "warn",
+    "infer.fuse_shared_experts": "refuse",
+    "infer.moe.*": "refuse",
+    "debug.force_moe_balance": "refuse",
+    "debug.miniature": "refuse",
+    "infer.?p_size": "refuse",
+    "infer.pp_layer_partition": "refuse",
+    "scheduler.pp_config.pp_*": "refuse",
+    "dp_config.*host": "warn",
+    "dp_config.router.dp_addresses": "warn",
+    "dp_config.router.*_schedulers": "warn",
+    "dp_config.*": "refuse",
+    "benchmark.*": "refuse",
+}
+
+
+def apply_rules(config: Config) -> Config:
+    """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
+    config = map_legacy_keys(config)
+    _check_conflicts(config)
+    _check_support(config)
+    return _set(config, "models.name", config.models.name or config.models.location)
+
+
+def map_legacy_keys(config: Config) -> Config:
+    if not config.infer.do_load:
+        config = _succeed(config, "infer.do_load", "debug.skip_model_load", True)
+    if config.infer.soft_fp8:
+        config = _succeed(config, "infer.soft_fp8", "infer.raise_lower_bit_float_to", "bfloat16")
+    section = "scheduler.pp_config"
+    for phase, switch in [
+        ("prefill", "prefill_num_tasks_divided_by_pp"),
+        ("decode", "enforce_decode_num_tasks_max"),
+    ]:
+        old, new = f"{section}.{phase}_num_tasks", f"{section}.pp_micro_batch_size_{phase}"
+        size = getattr(config.scheduler.pp_config, f"{phase}_num_tasks")
+        if not getattr(config.scheduler.pp_config, switch):
+            if size is None:
+                raise ChituError(f"{section}.{switch}=false needs {old}; better, set {new} alone")
+            config = _succeed(config, old, new, size)
+        elif size is not None:
+            logger.warning("%s has no effect while %s is true; use %s", old, switch, new)
+    return config
+
+
+def _succeed(config: Config, old: str, new: str, value: Any) -> Config:
+    logger.warning("%s is a legacy key; taking it as %s=%s", old, new, _spell(value))
+    return _set(config, new, value)
+
+
+def _check_conflicts(config: Config) -> None:
+    if not config.models.location:
+        raise ChituError("no checkpoint is named; add models.ckpt_dir=<folder or Hub id>")
+    if config.infer.num_blocks == 0:
+        raise ChituError("infer.num_blocks must be positive, or -1 to size the cache by memory")
+    if config.infer.num_blocks > 0 and config.infer.max_total_tokens is not None:
+        raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
+    if config.request.prompt_tokens_len == 0:
+        raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
+
+
+def _check_support(config: Config) -> None:
+    current, defaults = settings(config), settings(Config())
+    for (key, value), (hardware, instead) in FOREIGN.items():
+        if current[key].value == value:
+            raise ChituError(
+                f"{key}={_spell(value)} needs {hardware}, which chitu does not run on; "
+                f"use {key}={instead}"
+            )
+    idle = []
+    for key, (_, value) in current.items():
+        if value == defaults[key].value:
+            continue
+        setting = f"{key}={_spell(value)}"
+        rows = (row for row in NOT_YET if fnmatchcase(setting if "=" in row else key, row))
+        match NOT_YET.get(next(rows, "")):
+            case "refuse":
+                default = _spell(defaults[key].value)
+                raise ChituError(f"{setting} is not supported yet; the default is {default}")
+            case "warn":
+                idle.append(key)
+    if idle:
+        logger.warning("not supported yet, so without effect: %s", ", ".join(idle))
+
+
+def _set(section: Section, key: str, value: Any) -> Section:
+    name, _, rest = key.partition(".")
+    return replace(section, **{name: _set(getattr(section, name), rest, value) if rest else value})
+
+
+def _spell(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_spell, value))}]"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "null" if value is None else str(value)

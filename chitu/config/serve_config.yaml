@@ -1,0 +1,224 @@
+# Every setting, at its default. Change one on the command line, as in `infer.max_reqs=64`, or in a
+# file of your own: see docs/configuration.md, which also lists the settings that do not work yet.
+
+defaults:
+  # A preset from models/. Choose another with `models=NAME`; models/auto.yaml explains their keys.
+  - models: Qwen2-7B-Instruct
+  - benchmark: default
+  - request: default
+  - _self_
+
+serve:
+  # Where the HTTP server listens. 0.0.0.0 opens it to other machines.
+  host: 127.0.0.1
+  port: 21002
+  # Keys that clients may send, as in [{key: secret, priority: 5}]. A higher priority is scheduled
+  # sooner, and a request with no key has 1.
+  api_keys: []
+  # true turns away requests that carry none of those keys.
+  validate_api_key: false
+
+infer:
+  # Requests that run at once, over all data-parallel ranks. The rest wait.
+  max_reqs: 32
+  # Prompt plus output tokens of one request. The model's own context caps it.
+  max_seq_len: 10240
+  # Seeds random weights, and the sampling of requests that bring no seed.
+  seed: 0
+
+  # --- Hardware
+
+  # auto, cpu or cuda.
+  device: auto
+  # The GPU for each local rank, as in [2, 3]. null counts up from 0.
+  device_ids: null
+  # Threads that compute on CPU. `auto` takes what CPU affinity and the cgroup's quota allow.
+  num_threads: auto
+  # Threads that read the checkpoint.
+  load_threads: 4
+  # The NUMA node that a rank stays on: auto, none, one_numa_per_rank (suits CPU ranks) or
+  # numa_near_device (suits GPU ranks).
+  bind_process_to_cpu: auto
+  # What each compute thread is pinned to: physical_core, logical_core or none.
+  bind_thread_to_cpu: physical_core
+
+  # --- KV cache
+
+  # `paged` hands out pages as a request grows. `skew` gives each request one contiguous run.
+  cache_type: paged
+  # Tokens in a page.
+  page_size: 16
+  # Keep computed pages, so that a prompt that starts like an earlier one skips that part.
+  prefix_cache: true
+  # `auto` stores keys and values in the model's precision, `fp8_e4m3` in 8 bits.
+  kv_cache_dtype: auto
+  # The share of usable memory for weights, activations and cache together. The cache gets what is
+  # left, and on CPU no more than max_reqs × max_seq_len tokens.
+  memory_utilization: 0.98
+  # Or fix the cache's size with one of these: in pages (-1 is unset), or in tokens.
+  num_blocks: -1
+  max_total_tokens: null
+
+  # --- Steps
+
+  # Prompt tokens in one step, over all data-parallel ranks. More reads prompts faster; fewer
+  # shortens the pauses in other users' streams. A number, `auto`, or null never to split a prompt.
+  prefill_chunk_size: auto
+  # Plan the next step while this one computes: auto, true or false.
+  schedule_overlap: auto
+  # Record a step's kernel calls and replay them without Python, as a CUDA graph on a GPU and in
+  # C++ on CPU: auto, true or false.
+  use_cuda_graph: auto
+  # Exercise the model before serving, for a slower start and a faster first request: auto, true or
+  # false.
+  full_warmup: auto
+  # Seconds that one step may take before the engine is given up as stuck.
+  watchdog_timeout: 300.0
+  # Tokens that a request may gain in a step: one from the model and the rest drafted. 1 drafts none.
+  mtp_size: 1
+  # What drafts: `mtp` is the model's multi-token prediction layer; `ngram` looks for repeats in the
+  # request's own text.
+  drafter: mtp
+
+  # --- Kernels
+
+  # `auto` takes the fastest attention at hand and `ref` the plain torch one. GPUs also have triton,
+  # flash_infer, flash_attn and flash_mla.
+  attn_type: auto
+  # How latent attention (MLA) treats its up-projections. `none` expands keys and values, which is
+  # the least arithmetic for prompts. `absorb-without-precomp` applies them to queries and outputs,
+  # so that only latents are cached. `absorb` also folds them into the neighbouring weights at load.
+  mla_absorb: auto
+  # The format that 8- and 4-bit floats are widened to for arithmetic: float8_e4m3fn, or bfloat16 or
+  # float16 on hardware without FP8.
+  raise_lower_bit_float_to: float8_e4m3fn
+  # Run an MoE model's shared experts in the same kernel call as its routed ones.
+  fuse_shared_experts: false
+  # These two select kernels for MetaX and Ascend hardware, and take no other value here.
+  op_impl: torch
+  npu_fusion_fp4: false
+
+  # --- Parallelism. A job has tp_size × dp_size × pp_size ranks.
+
+  # Ranks that split each weight matrix.
+  tp_size: 1
+  # Pipeline stages that split the layers.
+  pp_size: 1
+  # Ranks that attend to different requests, in lock step.
+  dp_size: 1
+  # Groups that split an MoE model's experts. They are made of the ranks above, and add none.
+  ep_size: 1
+  # Layers in each pipeline stage, as in [14, 18]. null balances them.
+  pp_layer_partition: null
+  moe:
+    # Room for uneven routing: a rank's buffers hold this many times its even share of a chunk.
+    prefill_memory_tolerance: 2.0
+    # How tokens reach their experts, in steps with and without prompt tokens. Both take auto, `tp`
+    # (tokens stay, results are summed) and `allgather` (every rank sees every token). All-to-all is
+    # `deepep-nl` for prefill and `deepep-ll` for decode.
+    prefill_token_dispatcher: auto
+    decode_token_dispatcher: auto
+
+  # --- Legacy
+
+  # false means debug.skip_model_load=true.
+  do_load: true
+  # true means infer.raise_lower_bit_float_to=bfloat16.
+  soft_fp8: false
+
+scheduler:
+  # Policies that order waiting requests, with commas between; each breaks the ties of the one before.
+  #   fcfs            the oldest first
+  #   request_preset  the highest priority first
+  #   prefill_first   unfinished prompts first
+  #   stride          the greatest priority × time since its last turn first
+  #   deadline        the earliest of arrival + 1 ms per prompt and output token first
+  #   prefix_align    prompts of like length together
+  #   lpm             the longest cached prefix first
+  #   dfs-weight      depth first through the prefix cache, the busiest branch first
+  #   random          any order
+  type: request_preset,prefill_first
+  # The share of a request's future output tokens that is reserved when it is admitted. Higher means
+  # fewer preemptions, and fewer requests at once.
+  conservativeness: 0.3
+  # Seconds after which a request that has been passed over goes first, whatever the policy.
+  max_wait: 30.0
+  pp_config:
+    # Requests in one pipeline micro-batch: a number, or `max` and `auto` for an even share of a
+    # data-parallel rank's requests.
+    pp_micro_batch_size_prefill: auto
+    pp_micro_batch_size_decode: auto
+    # Legacy. When a switch is false, the number after it becomes that micro-batch size.
+    prefill_num_tasks_divided_by_pp: true
+    prefill_num_tasks: null
+    enforce_decode_num_tasks_max: true
+    decode_num_tasks: null
+
+# Independent replicas behind a router. Unlike the ranks of infer.dp_size, they do not step together.
+dp_config:
+  # true makes this process a replica, which listens for its router at scheduler_base_host, on port
+  # scheduler_base_port + dp_id.
+  enabled: false
+  scheduler_base_host: 127.0.0.1
+  scheduler_base_port: 29610
+  # How many replicas there are, and which one this is.
+  dp_size: 1
+  dp_id: 0
+  # The layout of one replica.
+  tp_size: 1
+  pp_size: 1
+  router:
+    # true makes this process the router, which serves HTTP at this host and port.
+    is_router: false
+    host: 127.0.0.1
+    port: 21003
+    # Where replicas send their load reports, and their tokens.
+    stats_port: 29600
+    token_port: 29700
+    # How a replica is chosen. This one draws two and takes the less busy.
+    load_balancer_algorithm: power_of_two_choices
+    # The replicas, each {host, port}, in order of dp_id.
+    dp_addresses: []
+    pd_disaggregation:
+      # true reads prompts on one set of workers and generates on another.
+      enabled: false
+      # Log every hand-over between them.
+      log_verbose: false
+    # Prefill workers, each {host, port}, with a batch's caps in max_batch_size (32 requests) and
+    # max_total_tokens (8192). Their batching_strategy is always `varlen`.
+    prefill_schedulers: []
+    # Decode workers, each {host, port}. Their scheduling_strategy is always `immediate`.
+    decode_schedulers: []
+
+metrics:
+  # Seconds between log lines about throughput, the queue and the cache.
+  log_interval: 10.0
+  # A port starts a Prometheus server there that scrapes chitu. GET /metrics works without one.
+  prometheus_listening_port: null
+  # That server's config file, its storage folder, and the seconds between its scrapes.
+  prometheus_config_file: prometheus.yml
+  prometheus_data_dir: prometheus_data
+  prometheus_scrape_interval: 1.0
+
+# For measuring and testing. Each of these makes the generated text meaningless.
+debug:
+  # Use random weights in place of the checkpoint's.
+  skip_model_load: false
+  # Spread tokens evenly over the experts, whatever the router says.
+  force_moe_balance: false
+  # Run the preset's architecture at toy size, with random weights and a byte tokenizer.
+  miniature: false
+
+# The number format of weights and activations. bfloat16 has more range; float16 has more precision,
+# but overflows in some models.
+float_16bit_variant: bfloat16
+# Overrides float_16bit_variant, and also takes float32.
+dtype: null
+# Keep rotary position tables in float32, which helps at long contexts.
+use_float32_rotary: false
+# When the checkpoint's number format differs from the one above, true keeps it and false converts it.
+keep_dtype_in_checkpoint: false
+# Quantise float weights as they load: int8, int4, fp8 or mxfp4.
+quant: null
+# Load files that were sharded, fused and quantised beforehand, one for each rank.
+skip_preprocess: false

@@ -1,0 +1,89 @@
+"""Reads YAML files and command-line values, leaving every scalar as the text that was typed.
+
+Only the schema knows whether `1e5` is a number or an API key, so `convert` gives text its type.
+"""
+
+import re
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from chitu.errors import ChituError
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        # Given bytes, the parser detects the encoding and BOM.
+        root = yaml.compose(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except OSError as error:
+        raise ChituError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ChituError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise ChituError(f"{path} is not plain text in UTF-8; save it as UTF-8") from None
+    if root is None:
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise ChituError(f"{path} must hold lines of `key: value`")
+    return _mapping(root, path)
+
+
+def _mapping(node: yaml.MappingNode, path: Path) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for key, value in node.value:
+        if (name := str(key.value)) in content:
+            raise ChituError(f"{path}, line {key.start_mark.line + 1}: {name} is set twice")
+        content[name] = _content(value, path)
+    merged = content.pop("<<", {})  # YAML's way to include one anchored mapping, or a list of them
+    for base in merged if isinstance(merged, list) else [merged]:
+        content = base | content
+    return content
+
+
+def _content(node: yaml.Node, path: Path) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, path)
+    if isinstance(node, yaml.SequenceNode):
+        return [_content(item, path) for item in node.value]
+    return None if node.tag.endswith(":null") else node.value
+
+
+def unquote(text: str) -> str:
+    """Drops the quotes that Hydra's users put around awkward values."""
+    return text[1:-1] if re.fullmatch(r"""'[^']*'|"[^"]*\"""", text) else text
+
+
+def parse_value(text: str) -> Any:
+    """Reads `[1,2]` and `{key:a,priority:2}`, spaced or not. Raises ValueError if malformed."""
+    if not text.startswith(("[", "{")):
+        return unquote(text)
+    # A token is a bracket, a comma, a field's name with its colon, a quoted value or a bare one.
+    pattern = r"""[][{},]|(?<=[{,])\s*["']?\w+["']?\s*:|\s*"[^"]*"|\s*'[^']*'|[^][{},]+"""
+    tokens = deque(filter(None, map(str.strip, re.findall(pattern, text))))
+    try:
+        value = _parse(tokens)
+    except IndexError:
+        raise ValueError("a bracket is not closed") from None
+    if tokens:
+        raise ValueError("text follows the last bracket")
+    return value
+
+
+def _parse(tokens: deque[str]) -> Any:
+    first = tokens.popleft()
+    if first in ("]", "}", ","):
+        raise ValueError(f"a value is missing before {first!r}")
+    if first not in ("[", "{"):
+        return unquote(first)
+    closer = "]" if first == "[" else "}"
+    items = []
+    while tokens[0] != closer:
+        name = unquote(tokens.popleft().rstrip(": ")) if first == "{" else ""
+        items.append((name, _parse(tokens)))
+        if tokens[0] != closer and tokens.popleft() != ",":
+            raise ValueError("a comma is missing")
+    tokens.popleft()
+    return dict(items) if first == "{" else [value for _, value in items]
