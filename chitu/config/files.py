@@ -14,6 +14,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -51,7 +52,10 @@ def _compose(file: Path, folder: Path | None, choices: Mapping[str, str]) -> Dic
     if folder:
         search_path.prepend("user", f"file://{folder}")
     loader = ConfigLoaderImpl(search_path)
-    overrides = [f"{group}='{choice}'" for group, choice in choices.items()]
+    overrides = [
+        f"{group}={QuotedString(choice, Quote.single).with_quotes()}"
+        for group, choice in choices.items()
+    ]
     try:
         tree = loader.load_configuration(
             "chitu_config", ["hydra.job.name=chitu", *overrides], RunMode.RUN

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up if need be, then runs the tests. Arguments go to pytest: script/test.sh test/config
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+script/setup.sh test
+exec .venv/bin/python -m pytest "$@"

@@ -1,0 +1,114 @@
+import re
+
+import pytest
+
+from chitu.config.compose import compose_config
+from chitu.config.schema import Address, ApiKey
+from chitu.errors import ChituError
+
+OPERATORS_FILE = """\
+defaults:
+  - hydra/callbacks:
+    - serve_config_rules
+  - models: Qwen3-0.6B
+  - serve_config_schema
+  - benchmark: default
+  - request: default
+  - _self_
+
+serve:
+  host: 0.0.0.0  # 对外
+  api_keys:
+    - key: 1e5
+      priority: -1
+infer:
+  max_reqs: 6
+  max_total_tokens: ${infer.max_seq_len}
+  mla_absorb: "none"
+  use_cuda_graph: False
+  device_ids: null
+dp_config:
+  router:
+    dp_addresses:
+      - &first {host: 0.0.0.0, port: 7001}
+      - {<<: *first, port: 7002}
+metrics:
+  prometheus_listening_port: 9090
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides, name="serve_config"):
+        data = content.encode() if isinstance(content, str) else content
+        (tmp_path / f"{name}.yaml").write_bytes(data)
+        return compose_config(overrides, tmp_path, name)
+
+    return load
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_operators_file_loads_with_one_warning(load, caplog):
+    config = load(OPERATORS_FILE)
+    assert config.models.name == "Qwen3-0.6B"
+    assert config.serve.api_keys == (ApiKey(key="1e5", priority=-1),)
+    assert (config.infer.max_reqs, config.infer.use_cuda_graph) == (6, False)
+    assert config.infer.max_total_tokens == config.infer.max_seq_len == 10240
+    assert config.dp_config.router.dp_addresses[1] == Address(host="0.0.0.0", port=7002)
+    assert caplog.messages == [
+        "not supported yet, so without effect: serve.api_keys, infer.mla_absorb, "
+        "dp_config.router.dp_addresses, metrics.prometheus_listening_port"
+    ]
+
+
+def test_overrides_win_over_the_file_and_reach_its_references(load):
+    config = load(OPERATORS_FILE, "models=Qwen3-8B", "infer.max_reqs=2", "infer.max_seq_len=99")
+    assert config.models.name == "Qwen3-8B"
+    assert (config.infer.max_reqs, config.infer.max_total_tokens) == (2, 99)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(load, encoding):
+    saved = f"\n\n{OPERATORS_FILE}\n".replace("\n", "\r\n").encode(encoding)
+    assert load(saved) == load(OPERATORS_FILE)
+
+
+@pytest.mark.parametrize("heading", ["", "defaults: [serve_config]\n"])
+def test_a_file_may_hold_only_what_it_changes(load, heading):
+    config = load(f"{heading}infer:\n  seed: 7\n", "models=Qwen3-8B", name="mine")
+    assert config == compose_config(["models=Qwen3-8B", "infer.seed=7"])
+
+
+def test_a_folder_may_add_presets_and_replace_ours(tmp_path):
+    (tmp_path / "models").mkdir()
+    for name in ("Mine", "Qwen3-8B"):
+        (tmp_path / "models" / f"{name}.yaml").write_text("\ufeffckpt_dir: /data/m\r\n")
+        assert compose_config([f"models={name}"], tmp_path).models.location == "/data/m"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("infer:\n\tseed: 1\n", "line 2: not valid YAML"),
+        ("infer:\n  seed: 1\ninfer:\n  max_reqs: 2\n", "line 3: infer is set twice"),
+        ("infer:\n  sead: 1\n", "did you mean infer.seed?"),
+        ("- infer\n", "must hold lines of `key: value`"),
+        ("defaults:\n  - models: Qwen3-8\n", "Did you mean Qwen3-8B?"),
+        ("defaults:\n  - nothing\n", "Could not load 'nothing'"),
+        ("defaults: Qwen3-8B\n", "defaults must be a list"),
+        ("infer:\n  seed: ${nothing}\n", "'nothing' not found"),
+        ("# é\n".encode("latin-1"), "save it as UTF-8"),
+    ],
+)
+def test_a_broken_file_gets_one_line(load, content, message):
+    with pytest.raises(ChituError, match=re.escape(message)) as error:
+        load(content)
+    assert "\n" not in str(error.value)
+
+
+def test_a_config_folder_is_never_passed_over_in_silence(tmp_path):
+    (tmp_path / "mine.yaml").touch()
+    with pytest.raises(ChituError, match=r"--config-name \(found: mine\)"):
+        compose_config([], tmp_path)
+    with pytest.raises(ChituError, match="must be a folder"):
+        compose_config([], tmp_path / "mine.yaml")

@@ -1,0 +1,63 @@
+import re
+from fnmatch import filter as matching
+
+import pytest
+
+from chitu.config.compose import compose_config
+from chitu.config.keys import settings
+from chitu.config.rules import NOT_YET, map_legacy_keys
+from chitu.config.schema import Config, InferConfig, PipelineConfig, SchedulerConfig
+from chitu.errors import ChituError
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("models=auto", "add models.ckpt_dir="),
+        ("infer.num_blocks=0", "must be positive, or -1"),
+        ("request.prompt_tokens_len=0", "must be positive, or -1"),
+        ("infer.num_blocks=8 infer.max_total_tokens=128", "both size the cache"),
+        ("infer.attn_type=npu", "use infer.attn_type=auto"),
+        ("infer.op_impl=muxi_custom_kernel", "use infer.op_impl=torch"),
+        ("infer.npu_fusion_fp4=true", "use infer.npu_fusion_fp4=false"),
+        ("infer.tp_size=2", "infer.tp_size=2 is not supported yet; the default is 1"),
+        ("infer.device=cuda", "infer.device=cuda is not supported yet"),
+        ("serve.validate_api_key=true", "serve.validate_api_key=true is not supported yet"),
+        ("dp_config.enabled=true", "dp_config.enabled=true is not supported yet"),
+        ("scheduler.pp_config.enforce_decode_num_tasks_max=false", "needs scheduler.pp_config.dec"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(overrides, message):
+    with pytest.raises(ChituError, match=re.escape(message)):
+        compose_config(overrides.split())
+
+
+def test_a_row_for_one_value_spares_the_others(caplog):
+    infer = compose_config(["infer.device=cpu", "infer.attn_type=ref"]).infer
+    assert (infer.device, infer.attn_type, caplog.messages) == ("cpu", "ref", [])
+
+
+@pytest.mark.parametrize("row", NOT_YET)
+def test_every_row_names_a_setting(row):
+    assert matching(settings(Config()), row.partition("=")[0])
+
+
+def test_a_legacy_key_warns_and_maps(caplog):
+    assert compose_config(["infer.do_load=false"]).debug.skip_model_load
+    assert caplog.messages == [
+        "infer.do_load is a legacy key; taking it as debug.skip_model_load=true"
+    ]
+
+
+def test_soft_fp8_widens_to_bfloat16():
+    config = map_legacy_keys(Config(infer=InferConfig(soft_fp8=True)))
+    assert config.infer.raise_lower_bit_float_to == "bfloat16"
+
+
+def test_a_legacy_micro_batch_size_counts_only_with_its_switch_off(caplog):
+    old = PipelineConfig(
+        prefill_num_tasks_divided_by_pp=False, prefill_num_tasks=3, decode_num_tasks=5
+    )
+    new = map_legacy_keys(Config(scheduler=SchedulerConfig(pp_config=old))).scheduler.pp_config
+    assert (new.pp_micro_batch_size_prefill, new.pp_micro_batch_size_decode) == (3, "auto")
+    assert "decode_num_tasks has no effect" in caplog.text
