@@ -1,0 +1,1 @@
+"""Text in and out: conversations become tokens, and tokens become events."""

@@ -1,0 +1,69 @@
+"""Chat templates, rendered as transformers renders them. A template is untrusted code."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import msgspec
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from chitu.errors import ChituError
+from chitu.text.conversation import Conversation
+
+
+class ChatTemplate:
+    def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._named_tokens = named_tokens
+
+    def render(self, conversation: Conversation) -> str:
+        variables = {
+            **self._named_tokens,
+            "tools": None,
+            "documents": None,
+            **conversation.template_kwargs,
+            "messages": msgspec.to_builtins(conversation.messages),
+            "add_generation_prompt": conversation.add_generation_prompt,
+        }
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # a template is a program: it may raise anything
+            raise ChituError(f"The chat template failed on these messages: {error}") from error
+
+    @cached_property
+    def _template(self) -> Template:
+        """Compiled at first use, so that a broken template leaves plain completions working."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+        return environment.from_string(self._source)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training. Here it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance attribute)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateError(reason)
+
+
+def _format_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)
