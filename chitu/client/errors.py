@@ -1,0 +1,40 @@
+"""The ways in which a request fails."""
+
+import re
+from typing import Self, TypeVar
+
+import msgspec
+
+from chitu.errors import ChituError
+
+T = TypeVar("T")
+
+
+class RequestError(ChituError, ValueError):
+    """The request is at fault. `param` names the field, where there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param = param
+
+    @classmethod
+    def from_validation(cls, error: msgspec.ValidationError) -> Self:
+        if located := re.fullmatch(r"(.*) - at (?:`key` in )?`\$\.(.*)`", str(error), re.DOTALL):
+            return cls(located[1], located[2])
+        return cls(str(error))
+
+
+class EngineError(ChituError):
+    """The engine could not finish a request that it had taken."""
+
+
+class UnavailableError(EngineError):
+    """The engine takes no requests: it is loading, or it has stopped."""
+
+
+def checked(fields: object, kind: type[T]) -> T:
+    """Plain data as a `kind`, with every type and bound checked."""
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise RequestError.from_validation(error) from None

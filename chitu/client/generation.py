@@ -1,0 +1,99 @@
+"""The choices of one call, from their submission to their last event."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from msgspec import Struct
+
+from chitu.client.admission import Job
+from chitu.client.engine import Engine
+from chitu.client.errors import EngineError
+from chitu.protocol.messages import Output
+from chitu.text.detokenizer import Detokenizer
+from chitu.text.events import Event, join
+from chitu.text.pipeline import Pipeline
+from chitu.text.stops import StopStrings
+from chitu.text.tokenizer import Tokenizer
+
+
+class Usage(Struct, kw_only=True):
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Generation:
+    """Runs inside its `with` block: entering submits, and leaving aborts whatever is unfinished.
+
+    Text is made in the task that reads the events, so a fault there fails only this call.
+    """
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, jobs: list[Job]) -> None:
+        self.tokenizer = tokenizer
+        self.jobs = jobs
+        self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
+        self._engine = engine
+        self._choices = [(job, request) for job in jobs for request in job.requests]
+        self._unfinished = {
+            request.id: self._pipeline(index, job)
+            for index, (job, request) in enumerate(self._choices)
+        }
+        self._outputs: list[Output] = []
+        self._changed = asyncio.Event()
+
+    def __enter__(self) -> None:
+        self._engine.submit([request for _, request in self._choices], self._receive)
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    def job_of(self, event: Event) -> Job:
+        return self._choices[event.index][0]
+
+    def abort(self) -> None:
+        """Frees the engine and ends `steps`. It may be called at any time, and again."""
+        self._engine.abort(list(self._unfinished))
+        self._unfinished.clear()
+        self._changed.set()
+
+    async def steps(self) -> AsyncIterator[list[Event]]:
+        """The events of each step. A reader that falls behind gets several steps at once."""
+        while self._unfinished:
+            await self._changed.wait()
+            self._changed.clear()
+            outputs, self._outputs = self._outputs, []
+            if events := [self._event(out) for out in outputs if out.id in self._unfinished]:
+                yield events
+
+    async def whole(self) -> list[Event]:
+        """One event for each choice, in order. After an abort some may be short or missing."""
+        events_of: list[list[Event]] = [[] for _ in self._choices]
+        async for events in self.steps():
+            for event in events:
+                events_of[event.index].append(event)
+        return [join(events) for events in events_of if events]
+
+    def _pipeline(self, index: int, job: Job) -> Pipeline:
+        params = job.params
+        detokenizer = Detokenizer(
+            self.tokenizer, job.tokens, skip_special_tokens=params.skip_special_tokens
+        )
+        return Pipeline(index, detokenizer, StopStrings(params.stop_strings), params.min_tokens)
+
+    def _receive(self, output: Output) -> None:
+        self._outputs.append(output)
+        self._changed.set()
+
+    def _event(self, output: Output) -> Event:
+        if output.finish == "error":
+            raise EngineError(output.error)
+        event = self._unfinished[output.id].feed(output)
+        self.usage.completion_tokens += len(event.token_ids)
+        if event.first and self.job_of(event).requests[0].id == output.id:
+            self.usage.cached_tokens += event.cached_tokens
+        if event.finish_reason:
+            del self._unfinished[output.id]
+            self._engine.abort([output.id])  # the engine knows nothing of stop strings
+        return event

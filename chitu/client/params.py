@@ -1,0 +1,44 @@
+"""What a caller may ask of a generation. The bounds here are the ones that admission enforces."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+Stop = Annotated[str, Meta(max_length=256)]
+
+
+class SamplingParams(Struct, frozen=True, kw_only=True):
+    """vLLM's names and meanings. A sampling field left at None takes the checkpoint's default."""
+
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    max_tokens: Count | None = 16  # None: as many as the checkpoint and the context allow
+    min_tokens: Count = 0
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None  # 0 and -1 keep all
+    top_p: Share | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: dict[int, Bias] | None = None
+    seed: int | None = None
+
+    stop: Stop | Annotated[Sequence[Stop], Meta(max_length=64)] | None = None
+    stop_token_ids: Annotated[Sequence[int], Meta(max_length=1024)] | None = None
+    ignore_eos: bool = False
+
+    logprobs: Count | None = None  # alternatives beside each new token
+    prompt_logprobs: Count | None = None  # the same for the prompt
+    skip_special_tokens: bool = True
+
+    @property
+    def stop_strings(self) -> list[str]:
+        """Clients send an empty string to mean none."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return [stop for stop in stops if stop]

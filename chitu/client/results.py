@@ -1,0 +1,72 @@
+"""What the LLM class returns, in the shapes that vLLM's users know."""
+
+from dataclasses import dataclass
+
+from chitu.client.admission import Job
+from chitu.protocol import messages
+from chitu.text.events import Event
+from chitu.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int | None  # from 1; None for a token outside the alternatives that were asked for
+    decoded_token: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]] | None  # by token id: the chosen one and the alternatives
+    cumulative_logprob: float | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None  # None for the first token
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+
+
+def request_output(job: Job, choices: list[Event], tokenizer: Tokenizer) -> RequestOutput:
+    def by_token(tokens: list[int], logprobs: list[messages.Logprob]) -> list[dict[int, Logprob]]:
+        return [
+            {token: Logprob(logprob.value, None, tokenizer.label(token))}
+            | {
+                other: Logprob(value, rank, tokenizer.label(other))
+                for rank, (other, value) in enumerate(logprob.top, 1)
+            }
+            for token, logprob in zip(tokens, logprobs, strict=True)
+        ]
+
+    scored = job.params.logprobs is not None
+    outputs = [
+        CompletionOutput(
+            index=index,
+            text=choice.text,
+            token_ids=choice.token_ids,
+            logprobs=by_token(choice.token_ids, choice.logprobs) if scored else None,
+            cumulative_logprob=sum(each.value for each in choice.logprobs) if scored else None,
+            finish_reason=choice.finish_reason,
+            stop_reason=choice.stop_reason,
+        )
+        for index, choice in enumerate(choices)
+    ]
+    return RequestOutput(
+        request_id=str(job.requests[0].id),
+        prompt=job.text,
+        prompt_token_ids=job.tokens,
+        prompt_logprobs=None
+        if job.params.prompt_logprobs is None
+        else [None, *by_token(job.tokens[1:], choices[0].prompt_logprobs)],
+        num_cached_tokens=choices[0].cached_tokens,
+        outputs=outputs,
+    )
