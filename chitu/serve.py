@@ -1,0 +1,29 @@
+"""Serve a model over HTTP: `python -m chitu.serve [overrides]`, or `chitu serve`."""
+
+import sys
+from contextlib import closing
+
+from chitu.command import run_command
+from chitu.config.cli import parse_command_line
+from chitu.logs import setup_logging
+from chitu.server.address import listen
+
+
+def serve(argv: list[str]) -> None:
+    config = parse_command_line(argv, "chitu serve", "Serve a model with OpenAI's API.")
+    setup_logging("server")
+    # Starting takes as long as the engine does, so each import waits until it is needed:
+    # the slow ones then run while the engine is already loading.
+    from chitu.client.process import EngineProcess
+
+    with (
+        listen(config.serve.host, config.serve.port) as listener,
+        closing(EngineProcess(config)) as process,
+    ):
+        from chitu.server.run import run
+
+        run(config, listener, process)
+
+
+if __name__ == "__main__":
+    run_command(serve, sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The HTTP server: one module or package for each API dialect, on one client."""

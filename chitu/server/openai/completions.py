@@ -1,0 +1,109 @@
+"""POST /v1/completions"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import cast
+
+from fastapi import APIRouter, Request, Response
+
+from chitu.client.admission import Job
+from chitu.client.errors import RequestError, checked
+from chitu.client.generation import Generation
+from chitu.protocol.messages import Logprob
+from chitu.server.incoming import json_fields, ready_client
+from chitu.server.openai.options import Alternatives, Options, refuse_unsupported
+from chitu.server.openai.reply import Json, OpenAIReply
+from chitu.server.response import GenerationResponse
+from chitu.text.detokenizer import Detokenizer
+from chitu.text.events import Event
+
+router = APIRouter()
+
+MAX_CHOICES = 1024  # prompts times n
+
+_Row = tuple[int, int, Logprob | None]  # a token, its offset in the text, and its logprob
+
+
+class _CompletionOptions(Options, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: Alternatives | None = None
+
+    def prompts(self) -> Sequence[str | list[int]]:
+        kinds = set(map(type, self.prompt)) if isinstance(self.prompt, list) else {int}
+        if kinds <= {int}:
+            return [cast(str | list[int], self.prompt)]
+        if int in kinds:
+            raise RequestError("A list holds either token ids or prompts, not both.", "prompt")
+        return cast(list[str | list[int]], self.prompt)
+
+
+@router.post("/v1/completions")
+async def complete(request: Request) -> Response:
+    client = ready_client(request)
+    fields = await json_fields(request)
+    refuse_unsupported(fields)
+    options = checked(fields, _CompletionOptions)
+    params = options.sampling_params(
+        fields, prompt_logprobs=options.logprobs if options.echo else None
+    )
+    prompts = options.prompts()
+    if len(prompts) * params.n > MAX_CHOICES:
+        raise RequestError(f"The prompts times n must be at most {MAX_CHOICES}.", "prompt")
+    generation = await client.admit([(prompt, params) for prompt in prompts])
+    reply = _CompletionReply(generation, client.model, options)
+    return GenerationResponse(generation, reply, stream=options.stream)
+
+
+class _CompletionReply(OpenAIReply):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+    options: _CompletionOptions
+
+    def __init__(self, generation: Generation, model: str, options: _CompletionOptions) -> None:
+        super().__init__(generation, model, options)
+        self._echoed: dict[int, int] = {}  # characters of prompt before each choice's own text
+
+    def content(self, event: Event) -> Json:
+        content: Json = {"text": event.text, "logprobs": None}
+        rows: list[_Row] = []
+        if event.first and self.options.return_token_ids:
+            content["prompt_token_ids"] = self.generation.job_of(event).tokens
+        if event.first and self.options.echo:
+            job = self.generation.job_of(event)
+            text, offsets = self._echo(job)
+            content["text"] = text + event.text
+            self._echoed[event.index] = len(text)
+            # Nothing predicts the first token, so it has no logprob.
+            rows += zip(job.tokens, offsets, [None, *event.prompt_logprobs], strict=False)
+        if self.options.logprobs is not None:
+            offsets = [self._echoed.get(event.index, 0) + offset for offset in event.offsets]
+            rows += zip(event.token_ids, offsets, event.logprobs, strict=True)
+            content["logprobs"] = self._columns(rows)
+        return content
+
+    def _echo(self, job: Job) -> tuple[str, list[int]]:
+        """The prompt's text, and where each of its tokens begins."""
+        detokenizer = Detokenizer(self.generation.tokenizer, skip_special_tokens=False)
+        pieces = [detokenizer.feed(token) for token in job.tokens]
+        decoded = "".join(pieces) + detokenizer.flush()
+        text = decoded if job.text is None else job.text
+        added = len(decoded) - len(text)  # a BOS that the tokenizer put before the caller's text
+        starts = accumulate(map(len, pieces[:-1]), initial=0)
+        return text, [max(start - added, 0) for start in starts]
+
+    def _columns(self, rows: list[_Row]) -> Json:
+        label = self.generation.tokenizer.label
+
+        def top(token: int, logprob: Logprob) -> dict[str, float]:
+            """The alternatives, and the token itself even when it is not among them."""
+            return {label(each): value for each, value in [*logprob.top, (token, logprob.value)]}
+
+        return {
+            "tokens": [label(token) for token, _, _ in rows],
+            "text_offset": [offset for _, offset, _ in rows],
+            "token_logprobs": [logprob.value if logprob else None for _, _, logprob in rows],
+            "top_logprobs": [
+                top(token, logprob) if logprob else None for token, _, logprob in rows
+            ],
+        }

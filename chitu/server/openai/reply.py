@@ -1,0 +1,78 @@
+"""What chat and completions share in a reply: the envelope, usage and the framing of a stream."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import msgspec
+
+from chitu.client.generation import Generation
+from chitu.server.errors import describe
+from chitu.server.openai.options import Options
+from chitu.text.events import Event
+
+Json = dict[str, Any]
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class OpenAIReply(ABC):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, generation: Generation, model: str, options: Options) -> None:
+        self.generation = generation
+        self.options = options
+        self._head: Json = {
+            "id": options.conversation_id or f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if options.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    @abstractmethod
+    def content(self, event: Event) -> Json:
+        """The fields of a choice that are the route's own: its text and its logprobs."""
+
+    def envelope(self, events: list[Event]) -> Json:
+        return {**self._head, "choices": [self._choice(event) for event in events]}
+
+    def whole(self, choices: list[Event]) -> bytes:
+        return msgspec.json.encode(self.envelope(choices) | self._usage())
+
+    def step(self, events: list[Event]) -> bytes:
+        # A chunk for each choice, since many clients read only `choices[0]`.
+        return b"".join([_frame(self.envelope([event])) for event in events])
+
+    def end(self) -> bytes:
+        usage = _frame(self.envelope([]) | self._usage()) if self.options.include_usage else b""
+        return usage + _DONE
+
+    def error(self, error: Exception) -> bytes:
+        _, body = describe(error)
+        return _frame(body) + _DONE
+
+    def _choice(self, event: Event) -> Json:
+        choice = {"index": event.index, **self.content(event), "finish_reason": event.finish_reason}
+        if event.stop_reason is not None:
+            choice["stop_reason"] = event.stop_reason
+        if self.options.return_token_ids:
+            choice["token_ids"] = event.token_ids
+        return choice
+
+    def _usage(self) -> Json:
+        usage = self.generation.usage
+        return {
+            "usage": {
+                "prompt_tokens": usage.prompt_tokens,
+                "completion_tokens": usage.completion_tokens,
+                "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+                "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            }
+        }
+
+
+def _frame(data: Json) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)

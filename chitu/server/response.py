@@ -1,0 +1,67 @@
+"""Sends a generation over HTTP, whole or streamed, in any dialect."""
+
+import asyncio
+from typing import Protocol
+
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from chitu.client.generation import Generation
+from chitu.text.events import Event
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+class Reply(Protocol):
+    """How a dialect writes one generation: as a JSON body, or as server-sent events."""
+
+    def whole(self, choices: list[Event]) -> bytes: ...
+    def step(self, events: list[Event]) -> bytes: ...
+    def end(self) -> bytes: ...
+    def error(self, error: Exception) -> bytes: ...
+
+
+class GenerationResponse(Response):
+    """Runs the generation while it sends it, and aborts it if the client hangs up."""
+
+    def __init__(self, generation: Generation, reply: Reply, *, stream: bool) -> None:
+        super().__init__()
+        self._generation = generation
+        self._reply = reply
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._abort_on_hang_up(receive))
+        try:
+            with self._generation:
+                if self._stream:
+                    await self._send_stream(send)
+                else:
+                    body = self._reply.whole(await self._generation.whole())
+                    await Response(body, media_type="application/json")(scope, receive, send)
+        finally:
+            watcher.cancel()
+
+    async def _abort_on_hang_up(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._generation.abort()
+
+    async def _send_stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            # The path of every token: one write per step, and no task or timer.
+            async for events in self._generation.steps():
+                await send(_body(self._reply.step(events), more=True))
+            last = self._reply.end()
+        except Exception as error:  # the status has gone out, so the stream must carry the error
+            last = self._reply.error(error)
+        await send(_body(last, more=False))
+
+
+def _body(data: bytes, *, more: bool) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}
