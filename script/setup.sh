@@ -38,9 +38,11 @@ for part in chitu "$@"; do
 done
 $stale || exit 0
 
-echo "Installing chitu and building its kernels. The first time takes a few minutes."
-[[ -d $stamps ]] || rm -rf .venv/installed
+echo "Installing chitu and building its kernels, which can take a few minutes."
 extras=$(IFS=,; echo "$*")
-.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".${extras:+[$extras]}"
+options=(--constraint constraints.txt --editable ".${extras:+[$extras]}")
+[[ -d .venv/installed ]] && options+=(--quiet)  # only the first install has long downloads to show
+[[ -d $stamps ]] || rm -rf .venv/installed/*
+.venv/bin/python -m pip install "${options[@]}"
 mkdir -p "$stamps"
 (cd "$stamps" && touch chitu "$@")

@@ -30,7 +30,8 @@ def convert(tree: Any, section: type[Section], key: str = "") -> Section:
     known = {field.name: field for field in fields(section)}
     for name, value in tree.items():
         if name not in known:
-            raise unknown_key(_first_leaf(f"{prefix}{name}", value), known)
+            siblings = [prefix + sibling for sibling in known]
+            raise unknown_key(_first_leaf(f"{prefix}{name}", value), siblings)
     for name, field in known.items():
         if name not in tree and field.default is field.default_factory is MISSING:
             raise ChituError(f"{prefix}{name} is missing")

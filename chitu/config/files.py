@@ -44,10 +44,12 @@ def load_tree(
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         reason = " ".join(str(error.__cause__ or error).partition("\n\n")[0].split())
         raise ChituError(f"cannot compose {file.name}: {reason}") from None
+    except RecursionError:
+        raise ChituError(f"{file} includes itself; give it another name") from None
 
 
 def _compose(file: Path, folder: Path | None, choices: Mapping[str, str]) -> DictConfig:
-    _register(file)
+    name = _register(file)
     search_path = create_config_search_path(f"file://{BUILT_IN.parent}")
     if folder:
         search_path.prepend("user", f"file://{folder}")
@@ -57,24 +59,22 @@ def _compose(file: Path, folder: Path | None, choices: Mapping[str, str]) -> Dic
         for group, choice in choices.items()
     ]
     try:
-        tree = loader.load_configuration(
-            "chitu_config", ["hydra.job.name=chitu", *overrides], RunMode.RUN
-        )
+        tree = loader.load_configuration(name, ["hydra.job.name=chitu", *overrides], RunMode.RUN)
     except MissingConfigException as error:
-        group, _, name = str(error.missing_cfg_file).partition("/")
+        group, _, choice = str(error.missing_cfg_file).partition("/")
         if group not in GROUPS:
             raise
         known = loader.get_group_options(group, ObjectType.CONFIG)
         if group == "models":
-            raise unknown_preset(name, known) from None
-        raise ChituError(f"{group} must be {' or '.join(known)}, not {name!r}") from None
+            raise unknown_preset(choice, known) from None
+        raise ChituError(f"{group} must be {' or '.join(known)}, not {choice!r}") from None
     OmegaConf.set_struct(tree, False)
     del tree["hydra"]
     return tree
 
 
-def _register(file: Path) -> None:
-    """Hands Hydra the file as we read it, since its own reader would retype the values."""
+def _register(file: Path) -> str:
+    """Hands Hydra the file under a new name, as we read it: its own reader retypes values."""
     content = read_yaml(file)
     listed = content.get("defaults") or read_yaml(BUILT_IN)["defaults"]
     if not isinstance(listed, list):
@@ -83,12 +83,14 @@ def _register(file: Path) -> None:
     defaults = [item for item in listed if item != {"hydra/callbacks": ["serve_config_rules"]}]
     content["defaults"] = defaults if "_self_" in defaults else [*defaults, "_self_"]
     store = ConfigStore.instance()
-    store.store(name="chitu_config", node=content)
     if "serve_config_schema" in defaults:
         schema = msgspec.json.decode(msgspec.json.encode(Config()))
         for group in GROUPS:
             del schema[group]  # or its defaults would overwrite the chosen preset
         store.store(name="serve_config_schema", node=schema)
+    name = "the config file"  # as Hydra's messages will call it
+    store.store(name=name, node=content)
+    return name
 
 
 def _escape(value: Any) -> Any:

@@ -34,9 +34,8 @@ def keys_ending_in(name: str) -> list[str]:
 
 def unknown_key(key: str, siblings: Iterable[str]) -> ChituError:
     """The key may be misspelt, or be in the wrong section."""
-    section, dot, name = key.rpartition(".")
-    known = {*(section + dot + sibling for sibling in siblings), *settings(Config())}
-    guesses = keys_ending_in(name) or closest(key, known)
+    name = key.rpartition(".")[2]
+    guesses = keys_ending_in(name) or closest(key, [*siblings, *settings(Config())])
     hint = f"did you mean {' or '.join(guesses)}?" if guesses else "`--cfg job` lists the settings"
     return ChituError(f"there is no setting {key}; {hint}")
 

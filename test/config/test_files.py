@@ -79,6 +79,10 @@ def test_a_file_may_hold_only_what_it_changes(load, heading):
     assert config == compose_config(["models=Qwen3-8B", "infer.seed=7"])
 
 
+def test_a_section_with_every_line_commented_out(load):
+    assert load("serve:\n  # port: 1\ninfer:\n", "infer.seed=7") == compose_config(["infer.seed=7"])
+
+
 def test_a_folder_may_add_presets_and_replace_ours(tmp_path):
     (tmp_path / "models").mkdir()
     for name in ("Mine", "Qwen3-8B"):
@@ -95,6 +99,7 @@ def test_a_folder_may_add_presets_and_replace_ours(tmp_path):
         ("- infer\n", "must hold lines of `key: value`"),
         ("defaults:\n  - models: Qwen3-8\n", "Did you mean Qwen3-8B?"),
         ("defaults:\n  - nothing\n", "Could not load 'nothing'"),
+        ("defaults:\n  - serve_config\n", "includes itself"),
         ("defaults: Qwen3-8B\n", "defaults must be a list"),
         ("infer:\n  seed: ${nothing}\n", "'nothing' not found"),
         ("# é\n".encode("latin-1"), "save it as UTF-8"),
