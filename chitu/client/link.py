@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 import msgspec
 import zmq
 
 from chitu.protocol.messages import Command, Notice
+
+_READABLE = int(zmq.POLLIN)  # arithmetic on the enum itself runs in Python
 
 
 class Link:
@@ -33,9 +36,5 @@ class Link:
 
     def _drain(self) -> None:
         """The descriptor signals edges, and any use of the socket may swallow one."""
-        while self._open:
-            try:
-                frame = self._socket.recv(zmq.NOBLOCK)
-            except zmq.Again:
-                return
-            self._on_notice(self._decoder.decode(frame))
+        while self._open and cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
+            self._on_notice(self._decoder.decode(self._socket.recv()))
