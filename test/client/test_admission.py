@@ -1,0 +1,135 @@
+import json
+import math
+
+import pytest
+
+from chitu import SamplingParams
+from chitu.client.admission import Admission
+from chitu.client.defaults import Defaults
+from chitu.client.errors import RequestError
+from chitu.config.checkpoint import fetch_metadata
+from chitu.errors import ChituError
+from chitu.protocol.messages import Ready, Sampling
+from chitu.text.conversation import Conversation, Message
+from chitu.text.tokenizer import Tokenizer
+from support.server import SMOLLM
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer.load(fetch_metadata(SMOLLM))
+
+
+@pytest.fixture
+def gate(tokenizer, tmp_path):
+    def build(generation=None, *, seed=0, vocab_size=49152):
+        (tmp_path / "config.json").write_text('{"eos_token_id": 5}')
+        if generation is not None:
+            (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+        limits = Ready(max_seq_len=100, vocab_size=vocab_size, device="", isa="", attention="")
+        return Admission(tokenizer, Defaults.load(tmp_path), limits, seed)
+
+    return build
+
+
+def request(gate, prompt="Hi", **params):
+    return gate.admit(prompt, SamplingParams(**params)).requests[0]
+
+
+@pytest.mark.parametrize(
+    ("generation", "eos"),
+    [(None, {2, 5}), ({"eos_token_id": 7}, {2, 7}), ({"eos_token_id": [7, 8, 10**6]}, {2, 7, 8})],
+)
+def test_every_eos_of_the_checkpoint_stops(gate, generation, eos):
+    assert request(gate(generation), stop_token_ids=[9]).stop_tokens == {9, *eos}
+    assert request(gate(generation), stop_token_ids=[9], ignore_eos=True).stop_tokens == {9}
+
+
+def test_the_checkpoints_sampling_applies_until_a_request_says_otherwise(gate):
+    asked = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
+    neutral = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    assert request(gate(asked), seed=0).sampling == Sampling(**asked)
+    assert request(gate(asked), seed=0, **neutral).sampling == Sampling()
+
+
+def test_a_checkpoint_that_does_not_sample_is_greedy_by_default(gate):
+    assert request(gate({"do_sample": False, "temperature": 0.7})).sampling.temperature == 0
+
+
+def test_an_unusable_default_is_refused_at_start(gate):
+    with pytest.raises(ChituError, match=r"generation_config\.json.*top_p"):
+        gate({"top_p": 7})
+
+
+@pytest.mark.parametrize(("default", "expected"), [(None, 90), (20, 20), (500, 90)])
+def test_no_max_tokens_means_what_is_left(gate, default, expected):
+    admitted = request(gate({"max_new_tokens": default}), [3] * 10, max_tokens=None)
+    assert admitted.max_tokens == expected
+
+
+def test_the_context_may_be_filled_and_not_passed(gate):
+    assert request(gate(), [3] * 60, max_tokens=40).max_tokens == 40
+    assert request(gate(), [3] * 100, max_tokens=0).max_tokens == 0
+    with pytest.raises(RequestError, match=r"is 100 tokens.* 60 in the prompt and 41 for"):
+        request(gate(), [3] * 60, max_tokens=41)
+    with pytest.raises(RequestError, match="100 in the prompt and 1 for"):
+        request(gate(), [3] * 100, max_tokens=None)
+
+
+def test_seeds_differ_between_requests_and_repeat_with_the_servers_seed(gate):
+    def seeds(admission):
+        return [request(admission).sampling.seed for _ in range(3)]
+
+    assert len(set(seeds(gate(seed=1)) + seeds(gate(seed=2)))) == 6
+    assert seeds(gate(seed=1)) == seeds(gate(seed=1))
+    assert request(gate(), seed=-1).sampling.seed == 2**64 - 1
+
+
+def test_choices_share_a_seed_and_not_an_id(gate):
+    requests = gate().admit("Hi", SamplingParams(n=3)).requests
+    assert [each.sampling.choice for each in requests] == [0, 1, 2]
+    assert len({each.sampling.seed for each in requests}) == 1
+    assert len({each.id for each in requests}) == 3
+
+
+def test_extremes_reach_the_engine_in_a_form_that_it_can_compute(gate):
+    assert request(gate(), temperature=1e-40).sampling.temperature == 0
+    assert request(gate(), top_p=0).sampling.temperature == 0
+    assert request(gate(), top_k=9999999).sampling.top_k == 0
+    assert request(gate(vocab_size=50000), logprobs=10**6).logprobs == 49152
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, "1"])
+@pytest.mark.parametrize(
+    "field",
+    [
+        "temperature",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+    ],
+)
+def test_params_built_in_python_are_checked_too(gate, field, value):
+    with pytest.raises(RequestError, match=field):
+        request(gate(), **{field: value})
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["", "\u0004", "\ud800", Conversation(messages=[Message(role="user", content="\ud800")])],
+)
+def test_a_prompt_with_no_tokens_or_no_encoding_is_refused(gate, prompt):
+    with pytest.raises(RequestError):
+        request(gate(), prompt)
+
+
+def test_a_tokenizer_larger_than_the_embedding_can_not_reach_past_it(gate):
+    with pytest.raises(RequestError, match="from 0 to 299"):
+        request(gate(vocab_size=300), "Hello world")
+
+
+def test_min_tokens_needs_a_token_that_does_not_stop(gate):
+    with pytest.raises(RequestError, match="min_tokens"):
+        request(gate(vocab_size=8), [3], stop_token_ids=list(range(8)), min_tokens=1)

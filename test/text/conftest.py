@@ -1,0 +1,46 @@
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, processors
+
+from chitu.config.checkpoint import fetch_metadata
+from chitu.text.tokenizer import Tokenizer
+from support.server import SMOLLM
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    return fetch_metadata(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_folder):
+    return Tokenizer.load(smollm_folder)
+
+
+@pytest.fixture(scope="session")
+def sentencepiece_backend():
+    """Built as Llama 2's is: a leading space, bytes by name, and a BOS."""
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    names += ["▁", "a", "b", "▁a", "▁b", "▁▁"]
+    merges = [("▁", "a"), ("▁", "b"), ("▁", "▁")]
+    vocabulary = {name: token for token, name in enumerate(names)}
+    backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.add_special_tokens(names[:3])
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", left=1),
+        ]
+    )
+    return backend
+
+
+@pytest.fixture(scope="session")
+def sentencepiece(sentencepiece_backend):
+    return Tokenizer(sentencepiece_backend, {"bos_token": "<s>"}, None)
