@@ -4,8 +4,10 @@ import asyncio
 import gc
 import json
 import logging
+import signal
 import socket
-from types import FrameType
+from collections.abc import Generator
+from contextlib import closing, contextmanager
 
 import uvicorn
 import uvloop
@@ -32,19 +34,31 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
     app = create_app()
     http = _HttpServer(app)
     model = asyncio.create_task(_provide_model(app, config, process, local_url(listener)))
-    model.add_done_callback(lambda _: http.stop_now())
+    model.add_done_callback(lambda _: http.stop(wait=False))
+
+    def on_signal() -> None:
+        """The first lets running requests finish, and the second ends them."""
+        if http.stopping.is_set():
+            model.cancel()
+        else:
+            logger.info("Stopping once running requests finish. A second Ctrl-C ends them.")
+            http.stop(wait=True)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
     await http.serve([listener])
-    if model.done():
+    if model.done() and not model.cancelled():
         model.result()
 
 
 async def _provide_model(app: FastAPI, config: Config, process: EngineProcess, url: str) -> None:
-    """Gives the app its client, and ends only by raising the engine's failure."""
+    """Gives the app its client, and lasts until it is cancelled or the engine fails."""
     app.state.client = client = await Client.connect(config, process)
     gc.freeze()  # or each full collection walks all that was loaded, and stalls every stream
     logger.info("Serving %s at %s", client.model, url)
     print(f"\nTry it:\n\n{_example(url)}\n", flush=True)
-    await client.engine.failed.wait()
+    with closing(client.engine):
+        await client.engine.failed.wait()
     await asyncio.sleep(_LINGER_SECONDS)
     client.engine.check_alive()
 
@@ -72,17 +86,16 @@ class _HttpServer(uvicorn.Server):
                 timeout_keep_alive=75,  # beyond clients' own, so that they are the ones to close
             )
         )
-        self._loop = asyncio.get_running_loop()
-        self._stopping = asyncio.Event()
+        self.stopping = asyncio.Event()
 
-    def stop_now(self) -> None:
-        """Stops without waiting for open connections, as a signal would."""
-        self.force_exit = True
-        self._stopping.set()
+    def stop(self, *, wait: bool) -> None:
+        """Closes the port, and may `wait` for open connections."""
+        self.force_exit = not wait
+        self.stopping.set()
 
     async def main_loop(self) -> None:
-        await self._stopping.wait()
+        await self.stopping.wait()
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        self._loop.call_soon_threadsafe(self._stopping.set)
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield  # `_serve` handles them

@@ -1,3 +1,4 @@
+import os
 import signal
 import socket
 import tempfile
@@ -5,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
 
 from support.server import Server, has_ended, wait_until
@@ -92,7 +92,7 @@ def test_sigterm_lets_a_stream_finish(checkpoint):
         assert has_ended(engine)
 
 
-def test_from_a_read_only_folder_with_a_long_tmpdir_until_ctrl_c(checkpoint, tmp_path):
+def test_from_a_read_only_folder_with_a_long_tmpdir_until_two_ctrl_cs(checkpoint, tmp_path):
     folder, long = tmp_path / "read only", tmp_path / ("long" * 30)
     folder.mkdir(mode=0o555)
     long.mkdir()
@@ -106,10 +106,13 @@ def test_from_a_read_only_folder_with_a_long_tmpdir_until_ctrl_c(checkpoint, tmp
         assert address.parent.stat().st_mode & 0o777 == 0o700
         engine.resume()
 
-        assert server.ready().complete("Hi").choices
-        for process in (engine, psutil.Process(server.process.pid)):
-            process.send_signal(signal.SIGINT)
-        assert server.exit_status() == 130
+        stream = server.ready().complete("Hi", stream=True, **ENDLESS)
+        os.killpg(server.process.pid, signal.SIGINT)
+        wait_until(lambda: "Stopping" in server.log)
+        os.killpg(server.process.pid, signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(stream)
+        assert server.exit_status() == 0
         assert has_ended(engine) and "Traceback" not in server.log
         assert not address.parent.exists() and not list(folder.iterdir())
 
