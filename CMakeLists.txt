@@ -1,0 +1,39 @@
+# Builds csrc/ once per instruction set, each as a module of its own: the linker then can't hand
+# one set's copy of an inline function to another. Without a compiler it builds nothing, and
+# chitu runs on its reference ops.
+cmake_minimum_required(VERSION 3.18...3.31)
+project(chitu LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler was found: chitu will run on its slow reference ops.")
+  return()
+endif()
+enable_language(CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Threads REQUIRED)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+function(add_kernels isa)
+  set(target _native_${isa})
+  nanobind_add_module(${target} NOMINSIZE NB_DOMAIN chitu_${isa} csrc/module.cpp csrc/pool.cpp)
+  target_include_directories(${target} PRIVATE csrc)
+  target_compile_definitions(${target} PRIVATE CHITU_MODULE=${target})
+  # A multiply and an add fuse only where the source says so, or tiles would round differently.
+  target_compile_options(${target} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno ${ARGN})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  install(TARGETS ${target} LIBRARY DESTINATION chitu/ops/cpu)
+endfunction()
+
+add_kernels(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+endif()

@@ -1,0 +1,37 @@
+"""Picks the ops that an engine runs on."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+import torch
+
+from chitu.ops.cpu.builds import choose_build
+from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.interface import Ops
+from chitu.ops.reference import ReferenceOps
+
+log = logging.getLogger(__name__)
+
+
+def select_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
+    """`cpus` has an entry for each compute thread."""
+    if attn_type == "ref":
+        log.warning("infer.attn_type=ref: running on the reference ops, which are slow")
+    else:
+        try:
+            build = choose_build(os.environ.get("CHITU_CPU_ISA"))
+            ops = CpuOps(build, cpus)
+        except ImportError as error:
+            log.warning(
+                "RUNNING MANY TIMES SLOWER THAN IT COULD: the native kernels are missing (%s). "
+                "They are built at install time, if there is a C++ compiler. Install g++ or "
+                "clang++, and then install chitu again.",
+                error,
+            )
+        else:
+            log.info("native CPU kernels: %s", build)
+            torch.set_num_threads(1)  # its idle threads would spin on our cores
+            return ops
+    torch.set_num_threads(len(cpus))
+    return ReferenceOps()

@@ -1,0 +1,269 @@
+// Causal attention over the paged cache, for prompts and single tokens alike.
+//
+// A query meets each block of positions by itself, which gives a partial softmax, and its partials
+// are merged in order. So the result is the same however the work is cut into steps and tasks.
+#pragma once
+
+#include <vector>
+
+#include "kernels/cache.h"
+
+namespace chitu {
+
+constexpr int kUnitQueries = 192;  // at most this many queries share the packing of a block
+
+// A softmax over some positions: [width] weighted values, the top score, and the sum of weights.
+struct Partial {
+  float* data;
+  int width;  // padded
+
+  static int size(int width) { return width + kLanes; }
+  float& top() const { return data[width]; }
+  float& total() const { return data[width + 1]; }
+  void clear() const { std::fill_n(data, size(width), 0.0f), top() = -kInfinity; }
+
+  CHITU_INLINE void merge(const Partial& other) const {
+    const Floats decay = exp2(splat(-std::abs(top() - other.top())));
+    const bool raised = other.top() > top();
+    const Floats mine = raised ? decay : splat(1), theirs = raised ? splat(1) : decay;
+    for (int i = 0; i < width; i += kLanes) {
+      store(data + i, multiply_add(load(data + i), mine, load(other.data + i) * theirs));
+    }
+    total() = total() * mine[0] + other.total() * theirs[0];
+    top() = std::max(top(), other.top());
+  }
+};
+
+template <class T>
+class Attention {
+ public:
+  Attention(Rows q, const Cache& cache, float scale, int window, Rows y)
+      : q_(q), y_(y), cache_(cache), scale_(scale * kLog2E), window_(window) {}
+
+  void run(Step step, const int32_t* seats, const int32_t* positions) const {
+    const std::vector<Unit> units = cut_into_units(step.rows, seats, positions);
+    const int threads = step.pool.threads();
+    const bool few = threads > 1 && int(units.size()) < 4 * threads && step.rows <= 8;
+    if (few && units[0].end_block() - first_block(units[0]) > 2) {
+      return run_by_blocks(step.pool, units);
+    }
+    step.pool.run(units.size(), [&](Task task) {
+      const Unit& unit = units[task.index];
+      const Workspace space = prepare(unit, task.scratch);
+      for (int i = 0; i < queries(unit); ++i) partial(space.merged, i).clear();
+      attend(unit, first_block(unit), unit.end_block(), space,
+             [&](int query, int, const Partial& p) { partial(space.merged, query).merge(p); });
+      for (int i = 0; i < queries(unit); ++i) finish(unit, i, partial(space.merged, i));
+    });
+  }
+
+ private:
+  using P = PanelElement<T>;
+  using S = StripElement<P>;
+
+  // Consecutive tokens of one seat, with all the query heads of one cache head.
+  struct Unit {
+    int row, tokens, seat, position, head;
+
+    int end() const { return position + tokens; }
+    int end_block() const { return ceil_div(end(), kBlock); }
+  };
+
+  struct Workspace {
+    S *queries, *weights;  // strips
+    P *keys, *values;      // panels
+    float *scores, *partials, *merged;
+  };
+
+  int queries(const Unit& unit) const { return unit.tokens * group_; }
+  int first_seen(int position) const { return window_ ? std::max(position + 1 - window_, 0) : 0; }
+  int first_block(const Unit& unit) const { return first_seen(unit.position) / kBlock; }
+  Partial partial(float* all, int64_t i) const { return {all + i * Partial::size(width_), width_}; }
+
+  float* locate(Rows rows, const Unit& unit, int query) const {
+    return rows[unit.row + query / group_] + (unit.head * group_ + query % group_) * cache_.width;
+  }
+
+  std::vector<Unit> cut_into_units(int rows, const int32_t* seats, const int32_t* positions) const {
+    std::vector<Unit> units;
+    const int most = std::max(kUnitQueries / group_, 1);
+    for (int head = 0; head < cache_.heads; ++head) {
+      for (int row = 0, end = 0; row < rows; row = end) {
+        while (end < std::min(rows, row + most) && seats[end] == seats[row]) ++end;
+        units.push_back({row, end - row, seats[row], positions[row], head});
+      }
+    }
+    return units;
+  }
+
+  // Too few units to keep the threads busy: they share out the blocks, and the merge comes after.
+  void run_by_blocks(Pool& pool, const std::vector<Unit>& units) const {
+    int blocks = 0, most = 0;
+    for (const Unit& unit : units) {
+      blocks = std::max(blocks, unit.end_block() - first_block(unit));
+      most = std::max(most, queries(unit));
+    }
+    const int64_t count = int64_t(units.size()) * most * blocks;
+    float* const all = pool.shared_scratch().get<float>(count * Partial::size(width_));
+    const auto slot = [&](int64_t u, int query, int block) {
+      return partial(all, (u * most + query) * blocks + block - first_block(units[u]));
+    };
+    const int pieces = std::min(blocks, std::max(pool.threads(), blocks / 8));
+    pool.run(units.size() * pieces, [&](Task task) {
+      const int u = task.index / pieces, piece = task.index % pieces;
+      const int first = first_block(units[u]), span = units[u].end_block() - first;
+      attend(units[u], first + span * piece / pieces, first + span * (piece + 1) / pieces,
+             prepare(units[u], task.scratch), [&](int query, int block, const Partial& p) {
+               std::copy_n(p.data, Partial::size(width_), slot(u, query, block).data);
+             });
+    });
+    pool.run(units.size(), [&](Task task) {
+      const Unit& unit = units[task.index];
+      const Partial merged = partial(task.scratch.get<float>(Partial::size(width_)), 0);
+      for (int query = 0; query < queries(unit); ++query) {
+        const int position = unit.position + query / group_;
+        merged.clear();
+        for (int block = first_seen(position) / kBlock; block <= position / kBlock; ++block) {
+          merged.merge(slot(task.index, query, block));
+        }
+        finish(unit, query, merged);
+      }
+    });
+  }
+
+  // Lays out a thread's scratch memory, and packs the unit's queries into it.
+  Workspace prepare(const Unit& unit, Scratch& scratch) const {
+    const int count = queries(unit), size = Partial::size(width_);
+    const int tile = kTileRows * kBlock, panels = kBlock * width_;
+    float* next =
+        scratch.get<float>(count * width_ + 2 * (tile + panels) + (kTileRows + count) * size);
+    const auto take = [&]<class E>(E*& pointer, int elements) {
+      pointer = reinterpret_cast<E*>(next);
+      next += elements * sizeof(E) / sizeof(float);
+    };
+    Workspace space;
+    take(space.queries, count * width_), take(space.weights, tile);
+    take(space.keys, panels), take(space.values, panels);
+    take(space.scores, tile), take(space.partials, kTileRows * size);
+    take(space.merged, count * size);
+
+    const Strips strips{count};
+    for (int s = 0; s < strips.count; ++s) {
+      const int first = strips.first_row(s), height = strips.height(s);
+      for (int r = 0; r < height; ++r) {
+        fill_strip_row(space.queries + first * width_, height, r, locate(q_, unit, first + r),
+                       cache_.width);
+      }
+    }
+    return space;
+  }
+
+  // Calls emit(query, block, partial) for each query and each of these blocks that it sees.
+  template <class Emit>
+  void attend(const Unit& unit, int begin, int end, const Workspace& space,
+              const Emit& emit) const {
+    const Strips strips{queries(unit)};
+    Block<T> blocks[2];
+    const auto find = [&](int block) {
+      const int to = block < end ? unit.end() : 0;
+      blocks[block % 2].locate(cache_, unit.seat, unit.head, block, first_seen(unit.position), to);
+    };
+    find(begin);
+    for (int block = begin; block < end; ++block) {
+      find(block + 1);
+      blocks[block % 2].pack_keys(space.keys);
+      blocks[block % 2].pack_values(space.values, blocks[(block + 1) % 2]);
+      for (int s = 0; s < strips.count; ++s) {
+        attend_strip(unit, block, strips.first_row(s), strips.height(s), space, emit);
+      }
+    }
+  }
+
+  template <class Emit>
+  void attend_strip(const Unit& unit, int block, int first, int height, const Workspace& space,
+                    const Emit& emit) const {
+    int from[kTileRows], to[kTileRows];  // what each query sees of the block
+    for (int r = 0; r < height; ++r) {
+      const int position = unit.position + (first + r) / group_;
+      from[r] = std::clamp(first_seen(position) - block * kBlock, 0, kBlock);
+      to[r] = std::clamp(position + 1 - block * kBlock, 0, kBlock);
+    }
+    // Positions outside [begin, end) would only add zeros.
+    const int begin = from[0] / kPanel * kPanel, end = round_up(to[height - 1], kPanel);
+    if (from[0] >= to[height - 1]) return;
+
+    Prefetch none{reinterpret_cast<const char*>(space.keys), 0};
+    for (int i = begin; i < end; i += kPanel) {
+      const S* strip = space.queries + first * width_;
+      const P* panel = space.keys + i * width_;
+      multiply<P>(height, {strip, panel, width_, space.scores + i, kBlock, false}, none);
+    }
+    weigh(space, height, from, to, begin, end);
+    for (int c = 0; c < width_; c += kPanel) {
+      const S* strip = space.weights + begin * height;
+      const P* panel = space.values + c * kBlock + begin * kPanel;
+      const int stride = Partial::size(width_);
+      multiply<P>(height, {strip, panel, end - begin, space.partials + c, stride, false}, none);
+    }
+    for (int r = 0; r < height; ++r) {
+      if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));
+    }
+  }
+
+  // Turns a strip's scores into softmax weights, and notes each row's top score and total.
+  void weigh(const Workspace& space, int height, const int* from, const int* to, int begin,
+             int end) const {
+    for (int r = 0; r < height; ++r) {
+      float* scores = space.scores + r * kBlock;
+      if (from[r] > begin || to[r] < end) {
+        for (int i = begin; i < end; i += kLanes) {
+          const Ints at = lane_numbers() + i;
+          store(scores + i, (at >= from[r]) & (at < to[r]) ? load(scores + i) : splat(-kInfinity));
+        }
+      }
+      Floats top = splat(std::numeric_limits<float>::lowest());
+      for (int i = begin; i < end; i += kLanes) top = max(top, load(scores + i));
+      partial(space.partials, r).top() = reduce_max(top) * scale_;
+    }
+    const Floats scale = splat(scale_);
+    for (int r = 0; r < height; ++r) {
+      const Partial p = partial(space.partials, r);
+      const float* scores = space.scores + r * kBlock;
+      const Floats shift = splat(-p.top());
+      Floats total{};
+      for (int i = begin; i < end; i += kChunk) {
+        S* weights = space.weights + i * height + r * kChunk;
+        CHITU_UNROLL for (int j = 0; j < kChunk; j += kLanes) {
+          const Floats weight = exp2(multiply_add(load(scores + i + j), scale, shift));
+          total += weight;
+          store(weights + j, weight);
+        }
+      }
+      p.total() = reduce_sum(total);
+    }
+  }
+
+  void finish(const Unit& unit, int query, const Partial& merged) const {
+    float* y = locate(y_, unit, query);
+    const float scale = 1 / merged.total();
+    for (int i = 0; i < cache_.width; i += kLanes) {
+      store(y + i, load(merged.data + i) * scale, cache_.width - i);
+    }
+  }
+
+  const Rows q_, y_;
+  const Cache cache_;
+  const float scale_;                                           // gives scores in base 2
+  const int window_;                                            // 0 sees everything
+  const int group_ = q_.width / (cache_.heads * cache_.width);  // query heads per cache head
+  const int width_ = round_up(cache_.width, kChunk);
+};
+
+inline void attend(Step step, Rows q, const int32_t* seats, const int32_t* positions, Cache cache,
+                   float scale, int window, Rows y) {
+  with_element(cache.dtype, [&]<class T>(T) {
+    Attention<T>(q, cache, scale, window, y).run(step, seats, positions);
+  });
+}
+
+}  // namespace chitu

@@ -1,0 +1,108 @@
+// Draws a token from each row of logits, without sorting them.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/types.h"
+
+namespace chitu {
+
+// Laid out as chitu.ops.interface.DRAW.
+struct Draw {
+  uint64_t key;
+  float temperature, top_p, min_p;
+  int32_t top_k;
+};
+
+// Uniform in (0, 1): output number `token` of the SplitMix64 generator seeded with `key`.
+CHITU_INLINE double noise(uint64_t key, uint64_t token) {
+  uint64_t z = key + (token + 1) * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return (int64_t((z ^ z >> 31) >> 12) + 0.5) * 0x1p-52;
+}
+
+// The largest logit, or NaN if there is one.
+inline float top_logit(const float* logits, int count) {
+  Floats top = splat(-kInfinity);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats v = lane_numbers() < count - i ? load(logits + i, count - i) : top;
+    top = (v > top) | (v != v) ? v : top;
+  }
+  return reduce(top, [](Floats a, Floats b) { return (b > a) | (b != b) ? b : a; });
+}
+
+// Tokens by their gap below the top logit. Padding has an infinite gap and no weight.
+struct Candidates {
+  static constexpr int kStride = 4 * kLanes;
+  float *gaps, *weights;
+  int count;  // a multiple of kStride
+
+  // The number, or the weight, of the tokens within `gap`.
+  template <bool kWeighted>
+  float within(float gap) const {
+    Floats sums[4] = {};
+    for (int i = 0; i < count; i += kStride) {
+      CHITU_UNROLL for (int j = 0; j < 4; ++j) {
+        const int at = i + j * kLanes;
+        sums[j] += load(gaps + at) <= gap ? (kWeighted ? load(weights + at) : splat(1)) : Floats{};
+      }
+    }
+    return reduce_sum(sums[0] + sums[1] + sums[2] + sums[3]);
+  }
+
+  // The least gap up to `widest` that holds `wanted`. Floats >= 0 are ordered as their bits are.
+  template <bool kWeighted>
+  float narrowest(float wanted, float widest) const {
+    uint32_t low = 0, high = std::bit_cast<uint32_t>(widest);
+    while (low < high) {
+      const uint32_t middle = low + (high - low) / 2;
+      within<kWeighted>(std::bit_cast<float>(middle)) >= wanted ? high = middle : low = middle + 1;
+    }
+    return std::bit_cast<float>(high);
+  }
+};
+
+inline int draw_token(const float* logits, int count, const Draw& draw, Scratch& scratch) {
+  const float top = top_logit(logits, count);
+  if (!std::isfinite(top)) return -1;
+  const int best = std::find(logits, logits + count, top) - logits;
+  if (draw.temperature == 0) return best;
+
+  const int padded = round_up(count, Candidates::kStride);
+  float* memory = scratch.get<float>(2 * padded);
+  const Candidates all{memory, memory + padded, padded};
+  const float rate = std::clamp(kLog2E / draw.temperature, 1e-30f, 1e30f);
+  for (int i = 0; i < padded; i += kLanes) {
+    const Floats gap =
+        lane_numbers() < count - i ? top - load(logits + i, count - i) : splat(kInfinity);
+    store(all.gaps + i, gap);
+    store(all.weights + i, exp2(gap * -rate));
+  }
+  float gap = kInfinity;
+  if (draw.top_k > 0) gap = all.narrowest<false>(draw.top_k, gap);
+  if (draw.top_p < 1) gap = all.narrowest<true>(draw.top_p * all.within<true>(gap), gap);
+
+  // An exponential race: the first to arrive, at -log(1 - u) / weight, is a fair sample. That
+  // time is at least u / weight, which rules out nearly every token without a logarithm.
+  int winner = best;
+  double first = kInfinity;
+  for (int token = 0; token < count; ++token) {
+    const double weight = all.weights[token];
+    if (all.gaps[token] > gap || weight < draw.min_p || weight == 0) continue;
+    const double u = noise(draw.key, token);
+    if (u >= first * weight) continue;
+    const double time = -std::log1p(-u) / weight;
+    if (time < first) first = time, winner = token;
+  }
+  return winner;
+}
+
+inline void sample(Step step, Rows logits, const Draw* draws, int32_t* tokens) {
+  step.pool.run(step.rows, [&](Task task) {
+    const int row = task.index;
+    tokens[row] = draw_token(logits[row], logits.width, draws[row], task.scratch);
+  });
+}
+
+}  // namespace chitu

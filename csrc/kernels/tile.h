@@ -1,0 +1,156 @@
+// The one matrix product: a strip of a few rows times a panel of 32 columns.
+//
+//   panel   [depth][32], or [depth / 2][32][2] in bfloat16
+//   strip   [depth / 32][rows][32]
+//
+// Depth is padded with zeros to a multiple of 32. Each output has one accumulator that runs along
+// the depth in order, so its bits depend neither on the other rows nor on how the depth is cut.
+#pragma once
+
+#include <array>
+
+#include "kernels/vector.h"
+
+namespace chitu {
+
+constexpr int kPanel = 32;  // columns in a panel
+constexpr int kChunk = 32;  // depth that a strip keeps together
+
+template <class T>
+constexpr bool kPaired = std::is_same_v<T, BFloat16>;
+
+// What a strip holds, to meet a panel of T.
+template <class T>
+using StripElement = std::conditional_t<kPaired<T> && kHasPairDot, BFloat16, float>;
+
+template <class T>
+constexpr int panel_offset(int k, int column) {
+  return kPaired<T> ? (k & ~1) * kPanel + 2 * column + (k & 1) : k * kPanel + column;
+}
+
+constexpr int strip_offset(int rows, int row, int k) {
+  return (k / kChunk * rows + row) * kChunk + k % kChunk;
+}
+
+template <class S>
+CHITU_INLINE void fill_strip_row(S* strip, int rows, int row, const float* from, int width) {
+  for (int k = 0; k < width; k += kChunk) {
+    S* to = strip + strip_offset(rows, row, k);
+    CHITU_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      store(to + i, load(from + k + i, width - k - i));
+    }
+  }
+}
+
+// Rows cut into the fewest strips, of nearly equal height.
+struct Strips {
+  int rows;
+  int count = ceil_div(rows, kTileRows);
+
+  int first_row(int strip) const { return int64_t(rows) * strip / count; }
+  int height(int strip) const { return first_row(strip + 1) - first_row(strip); }
+};
+
+// A pointer that runs ahead of the product: `step` bytes for each cache line of the panel.
+struct Prefetch {
+  const char* at;
+  int step;
+};
+
+template <class T>
+struct Product {
+  const StripElement<T>* strip;
+  const T* panel;
+  int depth;
+  float* sums;  // [rows][stride]
+  int stride;
+  bool resume;  // add to the sums, rather than start from zero
+};
+
+// Row k (0 or 1) of the panel, from `column` on.
+template <class T>
+CHITU_INLINE Floats load_panel(const T* panel, int k, int column) {
+  if constexpr (kPaired<T>) {
+    const Words pairs = load_bytes<Words>(panel + 2 * column);
+    return Floats(k ? pairs & 0xffff0000 : pairs << 16);
+  } else {
+    return load(panel + k * kPanel + column);
+  }
+}
+
+// Advances every accumulator by two steps of depth.
+template <class T, int kRows, int kVectors>
+CHITU_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const StripElement<T>* strip,
+                             const T* panel) {
+  if constexpr (kPaired<T> && kHasPairDot) {
+    Words w[kVectors];
+    CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      w[v] = load_bytes<Words>(panel + 2 * v * kLanes);
+    }
+    CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Words x = load_bytes<uint32_t>(strip + r * kChunk) + Words{};
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = pair_dot_add(w[v], x, sums[r][v]);
+      }
+    }
+  } else {
+    CHITU_UNROLL for (int k = 0; k < 2; ++k) {
+      Floats w[kVectors];
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load_panel(panel, k, v * kLanes);
+      CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats x = splat(strip[r * kChunk + k]);
+        CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = multiply_add(w[v], x, sums[r][v]);
+        }
+      }
+    }
+  }
+}
+
+// Columns that fit the registers at once. Few rows take more, to hide the adder's latency.
+constexpr int tile_columns(int rows) {
+  return std::min(kPanel, kLanes * std::max(2, int(std::bit_floor(8u / rows))));
+}
+
+template <class T, int kRows>
+void multiply_rows(const Product<T>& p, Prefetch& prefetch) {
+  constexpr int kVectors = tile_columns(kRows) / kLanes;
+  const char* ahead = prefetch.at;
+  const int64_t step = prefetch.step, stride = p.stride;
+  for (int column = 0; column < kPanel; column += tile_columns(kRows)) {
+    float* const out = p.sums + column;
+    Floats sums[kRows][kVectors];
+    CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+        sums[r][v] = p.resume ? load(out + r * stride + v * kLanes) : Floats{};
+      }
+    }
+    const auto* strip = p.strip;
+    const T* panel = p.panel + panel_offset<T>(0, column);
+    for (int left = p.depth; left > 0; left -= kChunk, strip += kRows * kChunk) {
+      _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 2, panel += 2 * kPanel) {
+        CHITU_UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T) / 64; ++line) {
+          __builtin_prefetch(ahead, 0, 2);
+          ahead += step;
+        }
+        accumulate<T>(sums, strip + k, panel);
+      }
+    }
+    CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+        store(out + r * stride + v * kLanes, sums[r][v]);
+      }
+    }
+  }
+  prefetch.at = ahead;
+}
+
+template <class T>
+CHITU_INLINE void multiply(int rows, const Product<T>& product, Prefetch& prefetch) {
+  static constexpr auto kByRows = []<int... i>(std::integer_sequence<int, i...>) {
+    return std::array{multiply_rows<T, i + 1>...};
+  }(std::make_integer_sequence<int, kTileRows>());
+  kByRows[rows - 1](product, prefetch);
+}
+
+}  // namespace chitu

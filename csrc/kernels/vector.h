@@ -1,0 +1,220 @@
+// One vector type and its few operations. No other kernel file names an instruction set.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define CHITU_INLINE [[gnu::always_inline]] inline
+#define CHITU_UNROLL _Pragma("GCC unroll 16")
+
+namespace chitu {
+
+// kTileRows rows of two accumulators, with their operands, fill the registers.
+#if defined(__AVX512BF16__)
+constexpr int kLanes = 16, kTileRows = 14;
+#elif defined(__AVX512F__)
+constexpr int kLanes = 16, kTileRows = 12;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kTileRows = 12;
+#else
+constexpr int kLanes = 4, kTileRows = 5;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2E = 1.44269504088896341f;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+CHITU_INLINE Floats splat(float x) { return x - Floats{}; }
+
+CHITU_INLINE Ints lane_numbers() {
+  return []<int... i>(std::integer_sequence<int, i...>) {
+    return Ints{i...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+// The first `bytes` of a vector, and zeros after them.
+template <class V>
+CHITU_INLINE V load_bytes(const void* from, int bytes = sizeof(V)) {
+  V v;
+  if (bytes >= int(sizeof v)) [[likely]] {
+    std::memcpy(&v, from, sizeof v);
+    return v;
+  }
+  V part{};
+  if (bytes > 0) std::memcpy(&part, from, bytes);
+  return part;
+}
+
+template <class V>
+CHITU_INLINE void store_bytes(void* to, V v, int bytes = sizeof(V)) {
+  if (bytes >= int(sizeof v)) [[likely]] {
+    std::memcpy(to, &v, sizeof v);
+  } else if (bytes > 0) {
+    const V part = v;
+    std::memcpy(to, &part, bytes);
+  }
+}
+
+CHITU_INLINE Words widen(Halves h) {
+#if defined(__AVX512F__)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(h)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(h)));
+#else
+  return __builtin_convertvector(h, Words);
+#endif
+}
+
+// Loads and stores convert to and from float32, and touch at most `count` elements.
+
+CHITU_INLINE Floats load(const float* from, int count = kLanes) {
+  return load_bytes<Floats>(from, 4 * count);
+}
+
+CHITU_INLINE Floats load(const BFloat16* from, int count = kLanes) {
+  return Floats(widen(load_bytes<Halves>(from, 2 * count)) << 16);
+}
+
+CHITU_INLINE Floats load(const Float16* from, int count = kLanes) {
+  const Halves h = load_bytes<Halves>(from, 2 * count);
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(h));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(h));
+#else
+  const Words sign = (widen(h) & 0x8000) << 16, rest = (widen(h) & 0x7fff) << 13;
+  const Words finite = Words(Floats(rest) * 0x1p112f);
+  return Floats(sign | (rest >= 0x0f800000 ? rest | 0x7f800000 : finite));
+#endif
+}
+
+CHITU_INLINE void store(float* to, Floats v, int count = kLanes) { store_bytes(to, v, 4 * count); }
+
+CHITU_INLINE void store(BFloat16* to, Floats v, int count = kLanes) {
+#if defined(__AVX512BF16__)
+  store_bytes(to, Halves(_mm512_cvtneps_pbh(v)), 2 * count);
+#else
+  const Words nearest_even = (Words(v) + 0x7fff + (Words(v) >> 16 & 1)) >> 16;
+  store_bytes(to, __builtin_convertvector(v == v ? nearest_even : 0x7fc0, Halves), 2 * count);
+#endif
+}
+
+CHITU_INLINE void store(Float16* to, Floats v, int count = kLanes) {
+#if defined(__AVX512F__)
+  const auto h = Halves(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  const auto h = Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words sign = Words(v) >> 16 & 0x8000, rest = Words(v) & 0x7fffffff;
+  const Words normal = (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;
+  const Words subnormal = Words(Floats(rest) + 0.5f) - 0x3f000000;  // the add does the rounding
+  Words bits = rest < 0x38800000 ? subnormal : normal;
+  bits = rest >= 0x47800000 ? 0x7c00 : bits;
+  const auto h = __builtin_convertvector(sign | (v == v ? bits : 0x7e00), Halves);
+#endif
+  store_bytes(to, h, 2 * count);
+}
+
+CHITU_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// c plus the dot product of two bfloat16 pairs, in each lane.
+#if defined(__AVX512BF16__)
+constexpr bool kHasPairDot = true;
+CHITU_INLINE Floats pair_dot_add(Words a, Words b, Floats c) {
+  return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
+}
+#else
+constexpr bool kHasPairDot = false;
+Floats pair_dot_add(Words a, Words b, Floats c);
+#endif
+
+CHITU_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+// Lane i of the result is lane pick(i) of a followed by b.
+template <class V, class Pick>
+CHITU_INLINE V shuffle(V a, V b, Pick) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick{}(i)...);
+#else
+    return __builtin_shuffle(a, b, Ints{Pick{}(i)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kDistance = kLanes / 2, class Combine>
+CHITU_INLINE float reduce(Floats v, Combine combine) {
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    const Floats partner = shuffle(v, v, [](int i) { return i ^ kDistance; });
+    return reduce<kDistance / 2>(combine(v, partner), combine);
+  }
+}
+
+CHITU_INLINE float reduce_sum(Floats v) {
+  return reduce(v, [](Floats a, Floats b) { return a + b; });
+}
+
+CHITU_INLINE float reduce_max(Floats v) {
+  return reduce(v, [](Floats a, Floats b) { return max(a, b); });
+}
+
+// Swaps the off-diagonal blocks of each size in turn.
+template <int kSize = kLanes / 2>
+CHITU_INLINE void transpose(Words (&rows)[kLanes]) {
+  CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
+    if (r & kSize) continue;
+    const Words a = rows[r], b = rows[r + kSize];
+    rows[r] = shuffle(a, b, [](int i) { return i & kSize ? kLanes + i - kSize : i; });
+    rows[r + kSize] = shuffle(a, b, [](int i) { return i & kSize ? kLanes + i : i + kSize; });
+  }
+  if constexpr (kSize > 1) transpose<kSize / 2>(rows);
+}
+
+// 2^x for x <= 0, to a relative error of 2e-7. It is exactly 1 at 0, and 0 below -100, so that
+// no subnormal number slows the arithmetic that follows.
+CHITU_INLINE Floats exp2(Floats x) {
+  const Floats shifted = x + 0x1.8p23f;  // leaves round(x) in the low bits
+  const Floats f = x - (shifted - 0x1.8p23f);
+  Floats p = splat(1.3264727e-3f);
+  for (float c : {9.6715129e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.0f}) {
+    p = multiply_add(p, f, splat(c));
+  }
+  return x < -100.0f ? Floats{} : p * Floats((Words(shifted) + 127) << 23);
+}
+
+}  // namespace chitu

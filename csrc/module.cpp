@@ -1,0 +1,102 @@
+// The Python face of the kernels. A call runs at once, or goes on a tape to be replayed.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/pointwise.h"
+#include "kernels/sample.h"
+
+namespace nb = nanobind;
+
+namespace chitu {
+namespace {
+
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+struct Tape {
+  std::vector<std::function<void(Step)>> calls;
+};
+
+// Python passes an address where C++ takes a pointer.
+template <class T>
+using Passed = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+
+template <class Struct, class... Fields>
+nb::class_<Struct> bind_struct(nb::module_& module, const char* name) {
+  return nb::class_<Struct>(module, name).def("__init__", [](Struct* self, Passed<Fields>... f) {
+    new (self) Struct{(Fields)f...};
+  });
+}
+
+// Pool.name(rows, ...) runs the kernel, and Tape.name(rows, ...) records it for any rows.
+template <class... Args>
+void bind_kernel(nb::class_<Pool>& pools, nb::class_<Tape>& tapes, const char* name,
+                 void (*kernel)(Step, Args...)) {
+  const auto run = [kernel](Pool& pool, int rows, Passed<Args>... args) {
+    if (rows > 0) kernel({pool, rows}, (Args)args...);
+  };
+  pools.def(name, run, Unlocked());
+  tapes.def(name, [kernel](Tape& tape, int, Passed<Args>... args) {
+    tape.calls.push_back([=](Step step) { kernel(step, (Args)args...); });
+  });
+}
+
+void replay(Pool& pool, const Tape& tape, int rows) {
+  for (const auto& call : tape.calls) call({pool, rows});
+}
+
+// The builds that this processor can run, best first.
+std::vector<std::string> supported_builds() {
+  std::vector<std::string> builds;
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) builds.push_back("avx512_bf16");
+  if (avx512) builds.push_back("avx512");
+  if (avx2) builds.push_back("avx2");
+#endif
+  builds.push_back("generic");
+  return builds;
+}
+
+void bind(nb::module_& module) {
+  module.def("supported_builds", supported_builds);
+  nb::enum_<DType>(module, "DType")
+      .value("bfloat16", DType::bfloat16)
+      .value("float16", DType::float16)
+      .value("float32", DType::float32);
+  bind_struct<Rows, float*, int64_t, int>(module, "Rows");
+  bind_struct<Cache, void*, DType, int, int, int, const int32_t*, int64_t>(module, "Cache");
+  const auto write = [](const Matrix& matrix, int first, int count, uintptr_t rows) {
+    write_rows(matrix, first, count, reinterpret_cast<const void*>(rows));
+  };
+  bind_struct<Matrix, void*, DType, int, int, bool>(module, "Matrix")
+      .def("elements", &Matrix::elements)
+      .def("write_rows", write, Unlocked());
+
+  nb::class_<Tape> tapes(module, "Tape");
+  nb::class_<Pool> pools(module, "Pool");
+  tapes.def(nb::init<>());
+  pools.def(nb::init<std::vector<std::vector<int>>>()).def("replay", replay, Unlocked());
+  bind_kernel(pools, tapes, "embed", embed);
+  bind_kernel(pools, tapes, "linear", linear);
+  bind_kernel(pools, tapes, "norm", norm);
+  bind_kernel(pools, tapes, "add_norm", add_norm);
+  bind_kernel(pools, tapes, "rotate", rotate);
+  bind_kernel(pools, tapes, "store_kv", store_kv);
+  bind_kernel(pools, tapes, "attend", attend);
+  bind_kernel(pools, tapes, "sample", sample);
+}
+
+}  // namespace
+}  // namespace chitu
+
+#define CHITU_DEFINE_MODULE(name) \
+  NB_MODULE(name, module) { chitu::bind(module); }
+CHITU_DEFINE_MODULE(CHITU_MODULE)

@@ -1,0 +1,75 @@
+"""Native paged attention against the reference, and against itself however the work is cut."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from chitu.ops.interface import Batch, PagedCache
+from chitu.ops.reference import ReferenceOps
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+class Sequences:
+    """Random queries, keys and values, and a cache of scattered pages that start as NaN."""
+
+    def __init__(self, lengths, heads, kv_heads, width, page_size, dtype, window):
+        torch.manual_seed(0)
+        widths = (heads * width, kv_heads * width, kv_heads * width)
+        self.qkv = [torch.randn(n, sum(widths)).bfloat16().float() for n in lengths]
+        self.widths, self.scale, self.window = widths, width**-0.5, window
+        per_seat = max(lengths) // page_size + 1
+        table = torch.randperm(len(lengths) * per_seat, dtype=torch.int32).view(-1, per_seat)
+        shape = (table.numel(), 2, kv_heads, page_size, width)
+        self.cache = PagedCache(torch.full(shape, torch.nan, dtype=dtype), table)
+
+    def step(self, ops, spans):
+        """`spans` is {seat: (start, end)}."""
+        seats = [seat for seat, span in spans.items() for _ in range(*span)]
+        positions = [position for span in spans.values() for position in range(*span)]
+        seats, positions = torch.tensor([seats, positions], dtype=torch.int32)
+        batch = Batch(seats, positions, seats, {})
+        rows = torch.cat([self.qkv[seat][slice(*span)] for seat, span in spans.items()])
+        q, k, v = rows.split(self.widths, dim=1)
+        ops.store(k, v, batch, self.cache)
+        return ops.attend(q, batch, self.cache, self.scale, self.window)
+
+    def whole(self, ops):
+        return self.step(ops, {seat: (0, len(rows)) for seat, rows in enumerate(self.qkv)})
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [None, 1, 45, 200])
+@pytest.mark.parametrize("shape", [(1, 1, 2, 1), (6, 2, 22, 7), (7, 1, 80, 16), (3, 3, 64, 300)])
+def test_attention_matches_the_reference(build, native, dtype, window, shape):
+    ours, theirs = (Sequences([1, 131, 290], *shape, dtype, window) for _ in range(2))
+    # Only this build rounds the softmax weights: by 2**-9, and values reach 4.
+    atol = 8e-3 if (build, dtype) == ("avx512_bf16", torch.bfloat16) else 2e-5
+    assert_close(ours.whole(native), theirs.whole(ReferenceOps()), atol=atol, rtol=0)
+    assert_close(ours.cache.data, theirs.cache.data, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [None, 400])
+@pytest.mark.parametrize("chunk", [1, 3, 50])
+def test_chunks_pages_and_threads_leave_the_bits_alone(native, one_thread, dtype, window, chunk):
+    length = 700  # long enough for threads to share out one token's blocks
+    expected = Sequences([length], 6, 2, 40, 16, dtype, window).whole(one_thread)
+    sequences = Sequences([length], 6, 2, 40, 5, dtype, window)
+    for start in range(0, length, chunk):
+        if window:  # pages out of sight go to other requests
+            gone = sequences.cache.table[0, : max(start + 1 - window, 0) // 5]
+            sequences.cache.data[gone] = torch.nan
+        end = min(start + chunk, length)
+        assert sequences.step(native, {0: (start, end)}).equal(expected[start:end])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cache_rounds_as_torch_does(native, dtype):
+    torch.manual_seed(0)
+    edges = torch.tensor([0.0, 65504, 65519, 65520, 2**-25, 1 + 2**-8, 1 + 2**-11, torch.inf])
+    values = torch.cat([torch.randn(999) * torch.logspace(-9, 6, 999), edges, -edges])[None]
+    zero = torch.zeros(1, dtype=torch.int32)
+    cache = PagedCache(torch.zeros(1, 2, 1, 1, values.shape[1], dtype=dtype), zero[None])
+    native.store(values, values, Batch(zero, zero, zero, {}), cache)
+    assert cache.data[0, 0, 0].equal(values.to(dtype))
