@@ -1,0 +1,116 @@
+"""Rotary position embeddings, and the ways of stretching them over longer contexts."""
+
+import math
+from typing import Annotated
+
+import torch
+from msgspec import Meta, Struct
+from torch import Tensor
+
+from chitu.ops.interface import Ops
+
+Positive = Annotated[float, Meta(gt=0)]
+
+
+class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
+    """config.json's rope_parameters. Each kind says how much it slows each frequency."""
+
+    rope_theta: Annotated[float, Meta(gt=1)]
+
+    def frequencies(self, width: int) -> Tensor:
+        # In float32, as the models were trained: far positions magnify the last bit.
+        plain: Tensor = 1.0 / self.rope_theta ** (torch.arange(0, width, 2).float() / width)
+        return self.stretch(plain)
+
+    def stretch(self, frequencies: Tensor) -> Tensor:
+        return frequencies
+
+    def magnitude(self) -> float:
+        return 1.0
+
+    def context(self, stated: int) -> int:
+        """The longest sequence, given config.json's max_position_embeddings."""
+        return stated
+
+
+class PlainRope(Rope, frozen=True, tag="default"):
+    pass
+
+
+class LinearRope(Rope, frozen=True, kw_only=True, tag="linear"):
+    factor: Positive
+
+    def stretch(self, frequencies: Tensor) -> Tensor:
+        return frequencies / self.factor
+
+
+class Llama3Rope(Rope, frozen=True, kw_only=True, tag="llama3"):
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Positive
+
+    def stretch(self, frequencies: Tensor) -> Tensor:
+        turns = self.original_max_position_embeddings / (2 * math.pi / frequencies)
+        kept = _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+        return (1 - kept) * frequencies / self.factor + kept * frequencies
+
+
+class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
+    factor: Positive
+    original_max_position_embeddings: Positive
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    def stretch(self, frequencies: Tensor) -> Tensor:
+        pairs = len(frequencies)
+
+        def pair_that_makes(turns: float) -> float:
+            period = self.original_max_position_embeddings / turns
+            return pairs * math.log(period / (2 * math.pi)) / math.log(self.rope_theta)
+
+        low, high = pair_that_makes(self.beta_fast), pair_that_makes(self.beta_slow)
+        if self.truncate:
+            low, high = math.floor(low), math.ceil(high)
+        slowed = _ramp(torch.arange(pairs), max(low, 0), min(high, 2 * pairs - 1))
+        return slowed * frequencies / self.factor + (1 - slowed) * frequencies
+
+    def magnitude(self) -> float:
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.attention_factor is not None:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
+        return 1 + growth
+
+    def context(self, stated: int) -> int:
+        # Users add YaRN to a config by hand, and leave the stated length as it was.
+        return max(stated, int(self.original_max_position_embeddings * self.factor))
+
+
+AnyRope = PlainRope | LinearRope | Llama3Rope | YarnRope
+
+
+def _ramp(x: Tensor, low: float, high: float) -> Tensor:
+    return ((x - low) / (high - low or 1e-3)).clamp(0, 1)
+
+
+class Rotary:
+    """One table of angles, shared by a model's layers."""
+
+    table: Tensor  # [positions, cos of each pair and then sin of each pair]
+
+    def __init__(self, ops: Ops, rope: Rope, width: int) -> None:
+        self.ops, self.rope, self.width = ops, rope, width
+
+    def tabulate(self, positions: int, dtype: torch.dtype) -> None:
+        angles = torch.arange(positions).float().outer(self.rope.frequencies(self.width))
+        turns = torch.cat([angles.cos(), angles.sin()], dim=1)
+        self.table = (turns * self.rope.magnitude()).to(dtype)
+
+    def __call__(self, x: Tensor, positions: Tensor) -> None:
+        self.ops.rotate(x, positions, self.table)

@@ -1,0 +1,59 @@
+"""The plan for one step, from the scheduler to the runner, and what comes back.
+
+A running request has a seat: a row of the runner's token and page tables. Steps run in the order
+planned, so a seat or a page may be given out again while an earlier step still uses it.
+"""
+
+from msgspec import Struct, field
+
+from chitu.protocol.messages import Logprob, Request
+
+
+class Seating(Struct, frozen=True):
+    """A request that starts, or resumes after preemption."""
+
+    seat: int
+    request: Request
+    generated: list[int]
+    score_prompt: bool
+
+
+class Pages(Struct, frozen=True):
+    """Entries of a seat's page table, from index `first` on."""
+
+    group: int
+    seat: int
+    first: int
+    pages: list[int]
+
+
+class Copy(Struct, frozen=True):
+    """A page to copy before the forward pass. All are read before any is written."""
+
+    group: int
+    source: int
+    target: int
+
+
+class Step(Struct):
+    """Computes positions [start, end) of each seat, and samples where `end` is its last token.
+
+    The runner keeps the tokens that it samples, so a step can be planned before they are seen.
+    """
+
+    seats: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    seatings: list[Seating] = field(default_factory=list)
+    pages: list[Pages] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+
+
+class StepResult(Struct):
+    """Everything is by seat."""
+
+    tokens: dict[int, int] = field(default_factory=dict)
+    logprobs: dict[int, Logprob] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    errors: dict[int, str] = field(default_factory=dict)
+    seconds: float = 0.0

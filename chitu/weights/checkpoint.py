@@ -1,0 +1,98 @@
+"""Lists the tensors of a checkpoint folder, and reads rows of them on demand."""
+
+import pickle
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from chitu.config.checkpoint import WEIGHT_FORMATS, read_json
+from chitu.errors import ChituError
+
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype | str  # the file's word for it, if it is none of DTYPES
+    read: Callable[[slice], Tensor]  # these rows
+
+
+def open_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for shard in _shards(folder):
+        found = _open_shard(shard)
+        if twice := found.keys() & tensors.keys():
+            raise ChituError(f"the tensor {min(twice)} is in {shard} and in another file too")
+        tensors |= found
+    return tensors
+
+
+def _shards(folder: Path) -> list[Path]:
+    for pattern in WEIGHT_FORMATS:
+        files = [f for f in sorted(folder.glob(pattern)) if not f.name.startswith(".")]
+        if not files:
+            continue
+        if index := next(folder.glob(f"{pattern}.index.json"), None):
+            names = read_json(index).get("weight_map")
+            if not isinstance(names, dict):
+                raise ChituError(f"{index} has no weight_map")
+            return [folder / name for name in sorted(set(map(str, names.values())))]
+        # Other files beside a whole model are adapters, or copies for other runtimes.
+        return [f for f in files if f.stem in ("model", "pytorch_model")] or files
+    raise ChituError(f"{folder} holds no weights ({' or '.join(WEIGHT_FORMATS)})")
+
+
+def _open_shard(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise ChituError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
+        return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    except FileNotFoundError:
+        raise ChituError(f"the shard {path} is missing") from None
+    except pickle.UnpicklingError:
+        raise ChituError(f"{path} is damaged, or holds objects other than weights") from None
+    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+        cause = str(error).partition("\n")[0] or "it ends early"
+        raise ChituError(f"{path} is truncated or damaged: {cause}") from None
+
+
+def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
+    def read(name: str, rows: slice) -> Tensor:
+        # Mapped anew for each read, so that the file leaves our resident memory as we go.
+        with safe_open(path, "pt") as file:
+            piece: Tensor = file.get_slice(name)[rows]
+            return piece
+
+    with safe_open(path, "pt") as file:
+        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {
+            name: StoredTensor(
+                tuple(view.get_shape()),
+                DTYPES.get(view.get_dtype(), view.get_dtype()),
+                partial(read, name),
+            )
+            for name, view in views.items()
+        }
+
+
+def _open_pickle(path: Path) -> dict[str, StoredTensor]:
+    # Files from before torch 1.6 are not zip archives, and can't be mapped.
+    content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
+        raise ChituError(f"{path} is not a table of tensors by name")
+    return {
+        name: StoredTensor(
+            tuple(t.shape),
+            t.dtype if t.dtype in DTYPES.values() else str(t.dtype),
+            t.detach().__getitem__,
+        )
+        for name, t in content.items()
+    }
