@@ -1,0 +1,56 @@
+"""Decides how many pages each group gets."""
+
+from bisect import bisect_right
+
+from chitu.config.schema import InferConfig
+from chitu.protocol.state import CacheLayout, PagedState, PageGroup
+
+
+def plan_cache(
+    states: list[PagedState],
+    config: InferConfig,
+    *,
+    context: int,
+    max_chunk: int,
+    itemsize: int,
+    memory: int,
+) -> CacheLayout:
+    """The size that the config gives, or else the most that is of use and fits in `memory` bytes.
+
+    The result may be too large for `memory`, but only if the config says so or one page is.
+    """
+    size = config.page_size
+    longest = min(config.max_seq_len, context)
+    per_request = -(-longest // size)
+
+    def most_held(window: int | None) -> int:
+        if window is None or config.cache_type == "skew":
+            return per_request
+        return min(per_request, -(-(window + max_chunk) // size) + 1)  # its ends may split pages
+
+    def layout(pages: int, *, trim: bool) -> CacheLayout:
+        groups = []
+        for window in dict.fromkeys(state.window for state in states):
+            held = most_held(window)
+            count = min(pages, config.max_reqs * held) if trim else pages
+            groups.append(PageGroup(window, count, min(held, count)))
+        cramped = any(pages < most_held(group.window) for group in groups)
+        return CacheLayout(size, tuple(groups), min(longest, pages * size) if cramped else longest)
+
+    if config.max_total_tokens:
+        return layout(-(-config.max_total_tokens // size), trim=False)
+    if config.num_blocks > 0:
+        return layout(config.num_blocks, trim=False)
+    affordable = bisect_right(
+        range(1, config.max_reqs * per_request + 1),
+        memory,
+        key=lambda pages: cache_bytes(states, layout(pages, trim=True), itemsize),
+    )
+    return layout(max(affordable, 1), trim=True)
+
+
+def cache_bytes(states: list[PagedState], layout: CacheLayout, itemsize: int) -> int:
+    pages = {group.window: group.pages for group in layout.groups}
+    return (
+        sum(pages[state.window] * state.elements for state in states) * layout.page_size * itemsize
+    )

@@ -1,0 +1,27 @@
+"""How many prompt tokens a step may compute. Each running request's next token comes on top."""
+
+from typing import Literal
+
+AUTO_MOST = 512  # more gains no throughput
+AUTO_LEAST = 32  # fewer cost as much, as the weights must be read anyway
+AUTO_SECONDS = 0.3  # for a step that other users are waiting on
+
+
+class Budget:
+    def __init__(self, setting: Literal["auto"] | int | None, max_seq_len: int) -> None:
+        """`setting` is infer.prefill_chunk_size."""
+        self.splits = setting is not None  # whether a prompt may take several steps
+        self.most = AUTO_MOST if setting == "auto" else setting or max_seq_len
+        self._adapts = setting == "auto"
+        self._shared = 2 * AUTO_LEAST if self._adapts else self.most
+
+    def tokens(self, *, decoding: bool) -> int:
+        return self._shared if decoding else self.most
+
+    def observe(self, tokens: int, seconds: float) -> None:
+        """Follows the measured speed, which depends on model, machine and context length."""
+        if self._adapts and tokens and seconds > 0:
+            fitting = int(tokens * AUTO_SECONDS / seconds)
+            # A quick step on a few tokens understates the speed, so it never lowers the budget.
+            if seconds > AUTO_SECONDS or fitting > self._shared:
+                self._shared = min(max(fitting, AUTO_LEAST), AUTO_MOST)

@@ -1,0 +1,36 @@
+"""A request as the scheduler and its policies see it."""
+
+from chitu.cache.paged import Lease
+from chitu.protocol.messages import Request
+
+
+class Job:
+    """A request has known tokens and planned ones, and each step narrows the gap."""
+
+    __slots__ = (
+        "arrival",
+        "cached_tokens",
+        "known",
+        "lease",
+        "most",
+        "planned",
+        "request",
+        "seated_at",
+        "served",
+        "tokens",
+    )
+
+    def __init__(self, request: Request, lease: Lease, now: float) -> None:
+        self.request, self.lease = request, lease
+        self.tokens = list(request.prompt)
+        self.most = len(self.tokens) + max(request.max_tokens, 1)  # it ends with this many
+        self.known = len(self.tokens)  # also counts those that steps in flight will sample
+        self.planned = 0  # positions that are computed, or will be by steps in flight
+        self.arrival = now
+        self.served = now  # when it was last part of a step
+        self.seated_at = 0  # the number of the step that last admitted it
+        self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)

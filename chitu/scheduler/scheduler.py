@@ -1,0 +1,212 @@
+"""Plans each step on one token budget, and folds its result back in. Plain data in and out."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from operator import attrgetter
+
+from chitu.cache.paged import NO_SEAT, PagedCache
+from chitu.protocol.messages import Load, Output, Request
+from chitu.protocol.step import Seating, Step, StepResult
+from chitu.scheduler.budget import Budget
+from chitu.scheduler.job import Job
+from chitu.scheduler.ranking import Ranking
+
+LOOK_AHEAD = 1024  # jobs that a step considers for its prompt tokens
+
+Plan = dict[Job, int]  # how many positions each job computes
+
+
+@dataclass(slots=True)
+class Flight:
+    """A step whose result is not back yet."""
+
+    number: int
+    jobs: list[Job]
+    ends: list[int]
+    prompt_tokens: int
+
+
+class Scheduler:
+    def __init__(
+        self,
+        cache: PagedCache,
+        ranking: Ranking,
+        budget: Budget,
+        *,
+        seats: int,
+        conservativeness: float,
+    ) -> None:
+        self._cache, self._ranking, self._budget = cache, ranking, budget
+        self._conservativeness = min(conservativeness, 1.0)
+        self._jobs: dict[int, Job] = {}  # by id, oldest first
+        self._running: dict[Job, None] = {}
+        self._free_seats = list(reversed(range(seats)))
+        self._flights: deque[Flight] = deque()
+        self._steps = 0
+        self._preemptions = self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+
+    @property
+    def idle(self) -> bool:
+        return not (self._jobs or self._flights)
+
+    def load(self) -> Load:
+        return Load(
+            running=len(self._running),
+            waiting=len(self._jobs) - len(self._running),
+            cache_usage=self._cache.usage,
+            preemptions=self._preemptions,
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+        )
+
+    def add(self, request: Request, now: float) -> None:
+        self._jobs[request.id] = Job(request, self._cache.enter(request.prompt), now)
+
+    def remove(self, request_id: int) -> None:
+        """The one way out, for finished and aborted requests alike."""
+        if job := self._jobs.pop(request_id, None):
+            self._unseat(job)
+            self._cache.leave(job.lease)
+
+    def schedule(self, now: float) -> Step | None:
+        """The next step, or None if nothing can be done until a result or a request comes."""
+        step = Step()
+        self._steps += 1
+        plan = {job: 1 for job in self._running if job.planned + 1 == job.known < job.most}
+        chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), now, step)
+        plan |= chunks
+        for job in [job for job, n in plan.items() if job.planned + n > job.lease.capacity]:
+            self._find_pages(job, plan, step)
+        if not (plan or step.seatings):
+            return None
+        for job, count in plan.items():
+            step.seats.append(job.lease.seat)
+            step.starts.append(job.planned)
+            job.planned += count
+            step.ends.append(job.planned)
+            job.served = now
+            if job.planned == job.known:
+                job.known += 1  # this step will sample one
+        self._flights.append(Flight(self._steps, list(plan), step.ends, sum(chunks.values())))
+        return step
+
+    def update(self, result: StepResult) -> list[Output]:
+        """Takes the result of the earliest step in flight."""
+        flight = self._flights.popleft()
+        self._budget.observe(flight.prompt_tokens, result.seconds)
+        outputs = []
+        for job, end in zip(flight.jobs, flight.ends, strict=True):
+            if job.lease.seat == NO_SEAT or job.seated_at > flight.number:
+                continue  # removed or preempted since the step was planned
+            self._cache.commit(job.lease, job.tokens, end)
+            if end == len(job.tokens):
+                outputs.append(output := self._extend(job, result))
+                if output.finish:
+                    self.remove(output.id)
+        return outputs
+
+    def _share_budget(self, budget: int, now: float, step: Step) -> Plan:
+        """Hands out prompt tokens in the policies' order, admitting requests on the way.
+
+        A prompt too long for this step leaves half of the budget to much shorter ones behind it.
+        """
+        admitting = bool(self._free_seats) and len(self._jobs) > len(self._running)
+        pool = self._jobs.values() if admitting else self._running
+        wanting = [job for job in pool if job.planned + 1 < job.known or job.lease.seat == NO_SEAT]
+        if not admitting:
+            wanting.sort(key=attrgetter("arrival"))
+        chunks: Plan = {}
+        cut: Job | None = None  # the first that did not fit
+        longest = float("inf")
+        for job in islice(self._ranking.order(wanting, now), LOOK_AHEAD if admitting else None):
+            if not budget:
+                break
+            waiting = job.lease.seat == NO_SEAT
+            if waiting and not (admitting and self._free_seats):
+                continue
+            start = self._reusable(job) if waiting else job.planned
+            if start is None or (gap := job.known - start) > longest:
+                continue
+            if gap > budget and not self._budget.splits:
+                break
+            if waiting and not self._admit(job, start, step):
+                admitting = False  # or smaller requests would keep taking the room it needs
+                continue
+            if gap <= budget:
+                chunks[job] = gap
+            else:
+                chunks[job] = (budget + 1) // 2
+                cut, longest = cut or job, gap / 2
+            budget -= chunks[job]
+        if cut:
+            chunks[cut] += budget
+        self._ranking.note_served(list(chunks))
+        return chunks
+
+    def _reusable(self, job: Job) -> int | None:
+        # The last token is always computed, for its logits; all are, to score the prompt.
+        return self._cache.match(job.lease, 0 if _needs_scores(job) else job.known - 1)
+
+    def _admit(self, job: Job, hit: int, step: Step) -> bool:
+        seat, most = self._free_seats[-1], job.most - 1  # the last token is never computed
+        goal = job.known + int((most - job.known) * self._conservativeness)
+        if not self._cache.admit(job.lease, seat, hit, goal, most, step):
+            return False
+        self._running[job] = None
+        self._free_seats.pop()
+        job.planned, job.seated_at = hit, self._steps
+        generated = job.tokens[len(job.request.prompt) :]
+        step.seatings.append(Seating(seat, job.request, generated, _needs_scores(job)))
+        if job.cached_tokens is None:
+            job.cached_tokens = hit
+            self._cached_tokens += hit
+            self._prompt_tokens += job.known
+        return True
+
+    def _find_pages(self, job: Job, plan: Plan, step: Step) -> None:
+        """Preempts until the job has its pages. The oldest is spared, so it always advances."""
+        while job in plan and not self._cache.grow(job.lease, job.planned + plan[job], step):
+            _, *others = sorted(self._running, key=attrgetter("arrival"))
+            if not others:
+                del plan[job]  # its own steps in flight hold pages that are about to come back
+                return
+            victim = min(reversed(others), key=attrgetter("request.priority"))
+            plan.pop(victim, None)
+            self._unseat(victim)
+            self._preemptions += 1
+
+    def _unseat(self, job: Job) -> None:
+        if job in self._running:
+            del self._running[job]
+            self._free_seats.append(job.lease.seat)
+            self._cache.release(job.lease)
+            job.known, job.planned = len(job.tokens), 0
+
+    def _extend(self, job: Job, result: StepResult) -> Output:
+        request, seat = job.request, job.lease.seat
+        output = Output(id=request.id)
+        if len(job.tokens) == len(request.prompt):
+            output.cached_tokens = job.cached_tokens or 0
+            output.prompt_logprobs = result.prompt_logprobs.get(seat, [])
+        if seat in result.errors:
+            output.finish, output.error = "error", result.errors[seat]
+        elif not request.max_tokens:
+            output.finish = "length"
+        else:
+            token = result.tokens[seat]
+            job.tokens.append(token)
+            output.tokens.append(token)
+            self._generated_tokens += 1
+            if request.logprobs is not None:
+                output.logprobs.append(result.logprobs[seat])
+            if token in request.stop_tokens:
+                output.finish = "stop"
+            elif len(job.tokens) == job.most:
+                output.finish = "length"
+        return output
+
+
+def _needs_scores(job: Job) -> bool:
+    return job.request.prompt_logprobs is not None and not job.generated

@@ -1,0 +1,126 @@
+"""Every family against transformers, in float32, over the whole vocabulary at every position."""
+
+import json
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from chitu.errors import ChituError
+from support.checkpoints import random_model, save_checkpoint
+from support.engine import SMOL, LocalEngine, as_table, oracle_logprobs, request
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 8.0}
+
+
+def rope(kind, **more):
+    stretched = {"rope_theta": 5000.0, "original_max_position_embeddings": 32}
+    return {"rope_parameters": stretched | kind | more}
+
+
+CASES = {
+    "llama": ("llama", {}),
+    "llama3": ("llama", rope(LLAMA3)),
+    "yarn": ("llama", rope(YARN)),
+    "yarn-tuned": ("qwen2", rope(YARN, beta_fast=4, mscale=2, mscale_all_dim=1, truncate=False)),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-odd": (
+        "llama",
+        {"hidden_size": 90, "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 259},
+    ),
+    "mistral": ("mistral", {}),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {"sliding_window": 8}),
+    "qwen2-mixed": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", {}),
+    "qwen3-biases": ("qwen3", {"attention_bias": True, "tie_word_embeddings": False}),
+}
+PROMPT = random.Random(0).choices(range(256), k=150)
+
+
+def worst_error(folder, model, **overrides):
+    """Over a prompt in uneven chunks, and then over tokens decoded one at a time."""
+    size = model.config.vocab_size
+    engine = LocalEngine(folder, dtype="float32", prefill_chunk_size=37, **overrides)
+    [output] = engine.run(request(PROMPT, 20, logprobs=size, prompt_logprobs=size))
+    ours = as_table(output.prompt_logprobs + output.logprobs, size)
+    return (ours - oracle_logprobs(model, PROMPT + output.tokens[:-1])).abs().max()
+
+
+@pytest.mark.parametrize("attn_type", ["auto", "ref"])
+@pytest.mark.parametrize("case", CASES)
+def test_logprobs_match_transformers(tmp_path, case, attn_type):
+    family, overrides = CASES[case]
+    model = random_model(family, **overrides)
+    model.save_pretrained(tmp_path)
+    assert worst_error(tmp_path, model, attn_type=attn_type) < 1e-4
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(change(config)))
+
+
+@pytest.mark.parametrize("key", ["type", "rope_type"])
+def test_older_rope_keys_mean_the_same(tmp_path, key):
+    def older(config):
+        scaling = config.pop("rope_parameters")
+        scaling[key] = scaling.pop("rope_type")
+        return config | {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+
+    model = random_model("llama", **rope(YARN))
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, older)
+    assert worst_error(tmp_path, model) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"factor": 2}}, "rope_type"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"model_type": "gpt2"}, "gpt2 is not one of llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused(tmp_path, change, named):
+    edit_config(save_checkpoint(tmp_path, "llama"), lambda config: config | change)
+    with pytest.raises(ChituError, match=named):
+        LocalEngine(tmp_path)
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    save_checkpoint(tmp_path, "llama", **rope(YARN, original_max_position_embeddings=256))
+    assert LocalEngine(tmp_path).ready.max_seq_len == 2048
+
+
+TEXT = (
+    "The lighthouse keeper climbed the stairs each evening at dusk. He trimmed the wick, wound "
+    "the clockwork and wrote the weather in a ledger that nobody read. In forty years only two "
+    "ships had run aground, both in daylight.\n\ndef mean(xs):\n    return sum(xs) / len(xs)\n\n"
+    "Water boils at a lower temperature on a mountain because the air pressure there is lower, "
+    "so rice takes longer to cook. 17 + 25 = 42, and half of that is 21."
+)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.03), ("float16", 0.005)])
+def test_a_trained_model_in_16_bits(dtype, bound):
+    tokens = AutoTokenizer.from_pretrained(SMOL).encode(TEXT)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    expected = oracle_logprobs(model, tokens)[range(len(tokens) - 1), tokens[1:]]
+    [output] = LocalEngine(SMOL, dtype=dtype).run(request(tokens, prompt_logprobs=0))
+    error = (torch.tensor([entry.value for entry in output.prompt_logprobs]) - expected).abs()
+    print(f"mean error in {dtype}: {error.mean():.4f}")
+    assert error.mean() < bound

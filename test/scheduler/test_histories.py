@@ -1,0 +1,108 @@
+"""Random histories of arrivals and aborts, in pools of random size, under every policy."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from chitu.cache.prefix import ABSENT
+from chitu.protocol.messages import Output, Request
+from support.engine import join
+from support.hashing import VOCABULARY, build, solo_run
+
+POLICIES = [
+    *("fcfs", "request_preset", "prefill_first", "stride", "deadline", "prefix_align"),
+    *("lpm", "dfs-weight", "random", "request_preset,prefill_first", "lpm,deadline"),
+]
+
+
+def random_request(rng, number, longest, earlier):
+    """Often an earlier conversation, cut short or carried on."""
+    prompt = rng.choice([[], *earlier])[: rng.choice([rng.randrange(50), 99])]
+    prompt += rng.choices(range(VOCABULARY), k=rng.choice([0, 1, 5, 20]) or not prompt)
+    prompt = prompt[: rng.randint(max(longest // 2, 1), longest)]
+    return Request(
+        id=number,
+        prompt=prompt,
+        max_tokens=rng.randint(0, min(longest - len(prompt), 25)),
+        stop_tokens=frozenset([0] if rng.random() < 0.2 else []),
+        prompt_logprobs=0 if rng.random() < 0.15 else None,
+        priority=rng.choice([-1, 1, 1, 5]),
+    )
+
+
+def nodes(node):
+    for child in node.children.values():
+        yield child
+        yield from nodes(child)
+
+
+def check_books(cache, leases):
+    tree = list(nodes(cache.tree.root)) if cache.tree else []
+    for pool in cache.pools:
+        assert sorted([*pool.free, *pool.cached, *pool.holders]) == list(range(pool.group.pages))
+        held = [page for lease in leases if lease.pages for page in lease.pages[pool.index]]
+        assert Counter(held) == pool.holders
+        in_tree = {node.pages[pool.index] for node in tree} - {ABSENT}
+        assert in_tree - pool.holders.keys() == pool.cached.keys()
+    assert all(node.users or node.children or max(node.pages) > ABSENT for node in tree)
+    assert leases or not any(node.users or node.writers for node in tree)
+
+
+def run_history(policy, seed):
+    rng = random.Random(f"{policy} {seed}")
+    windows = rng.choice([[None], [None], [6], [None, 9], [3, 11]])
+    page_size, depth = rng.choice([1, 2, 4, 7]), rng.choice([1, 2, 3])
+    skew = rng.random() < 0.3
+    scheduler, cache, runner = build(
+        windows,
+        policy,
+        conservativeness=rng.choice([0, 0, 0.3, 1]),
+        max_wait=rng.choice([3, 1000]),
+        max_reqs=rng.randint(1, 8),
+        max_seq_len=60,
+        page_size=page_size,
+        num_blocks=rng.choice([-1, *(tokens // page_size for tokens in (20, 35, 70, 120))]),
+        cache_type="skew" if skew else "paged",
+        prefix_cache=rng.random() < 0.85,
+        prefill_chunk_size=rng.choice([None, "auto", 1, 3, 8, 16]),
+    )
+    expected, got, aborted, earlier = {}, {}, set(), []
+    in_flight = deque()
+    for now in range(5000):
+        while len(expected) < 16 and rng.random() < 0.4:
+            request = random_request(rng, len(expected), runner.layout.max_seq_len, earlier)
+            expected[request.id], got[request.id] = solo_run(request, windows), Output(id=0)
+            earlier.append(request.prompt + expected[request.id][0])
+            scheduler.add(request, now)
+        if expected and rng.random() < 0.03:
+            aborted.add(victim := rng.randrange(len(expected)))
+            scheduler.remove(victim)
+        while len(in_flight) < depth and (step := scheduler.schedule(now)):
+            in_flight.append(step)
+        if in_flight:
+            for output in scheduler.update(runner.run(in_flight.popleft())):
+                assert output.id not in aborted
+                join(got[output.id], output)
+        leases = [job.lease for job in scheduler._jobs.values()]
+        check_books(cache, leases)
+        for run in (run for lease in leases for run in lease.pages if skew and run):
+            assert run == list(range(run[0], run[-1] + 1))
+        if len(expected) == 16 and scheduler.idle:
+            break
+
+    assert scheduler.idle and scheduler.load().cache_usage == 0
+    for number, (tokens, scores) in expected.items():
+        if number in aborted:
+            assert got[number].tokens == tokens[: len(got[number].tokens)]
+        else:
+            assert got[number].finish in ("stop", "length")
+            assert (got[number].tokens, got[number].prompt_logprobs) == (tokens, scores)
+    return scheduler.load()
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_every_request_ends_with_the_output_of_its_solo_run(policy):
+    loads = [run_history(policy, seed) for seed in range(150)]
+    assert sum(load.preemptions for load in loads) > 50
+    assert sum(load.cached_tokens for load in loads) > 5000

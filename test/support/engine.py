@@ -1,0 +1,65 @@
+"""An engine inside the test's own process, and transformers as its oracle."""
+
+from itertools import count
+
+import torch
+from msgspec.structs import replace
+
+from chitu.config.compose import config_for
+from chitu.engine.startup import start_engine
+from chitu.protocol.messages import Output, Request, Sampling
+
+GREEDY = Sampling(temperature=0)
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def request(prompt, max_tokens=0, sampling=GREEDY, **fields):
+    return Request(id=0, prompt=list(prompt), max_tokens=max_tokens, sampling=sampling, **fields)
+
+
+class LocalEngine:
+    def __init__(self, model, vocabulary=1 << 30, **overrides):
+        # A bound thread would pass its one CPU on to every server that a later test starts.
+        config = config_for(str(model), **{"bind_thread_to_cpu": "none"} | overrides)
+        self.engine, self.ready = start_engine(config, lambda: None, lambda: vocabulary)
+        self._ids = count()
+
+    @property
+    def load(self):
+        return self.engine.scheduler.load()
+
+    def run(self, *requests):
+        """Submits them together, and gives each one's outputs joined."""
+        joined = {}
+        for each in requests:
+            each = replace(each, id=next(self._ids))
+            joined[each.id] = Output(id=0)
+            self.engine.scheduler.add(each, float(each.id))
+        while not self.engine.scheduler.idle:
+            for output in self.engine.advance():
+                join(joined[output.id], output)
+        return list(joined.values())
+
+
+def join(whole, part):
+    assert whole.finish is None
+    whole.tokens += part.tokens
+    whole.logprobs += part.logprobs
+    whole.prompt_logprobs += part.prompt_logprobs
+    whole.cached_tokens += part.cached_tokens
+    whole.finish, whole.error = part.finish, part.error
+
+
+def oracle_logprobs(model, tokens):
+    """[positions, vocabulary]: row i is transformers' distribution after token i."""
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+def as_table(logprobs, vocabulary):
+    """The same from entries that list every token as an alternative."""
+    table = torch.full((len(logprobs), vocabulary), torch.nan)
+    for row, entry in zip(table, logprobs, strict=True):
+        tokens, values = zip(*entry.top, strict=True)
+        row[list(tokens)] = torch.tensor(values)
+    return table

@@ -1,0 +1,100 @@
+"""A fake model whose next token is a hash of all that it reads through the page tables.
+
+A wrong, stale or missing page changes its output, so the scheduler can be tested in microseconds.
+"""
+
+from chitu.cache.paged import PagedCache
+from chitu.cache.sizing import plan_cache
+from chitu.cache.skew import SkewCache
+from chitu.config.schema import InferConfig
+from chitu.protocol.messages import Logprob
+from chitu.protocol.state import PagedState
+from chitu.protocol.step import StepResult
+from chitu.scheduler.budget import Budget
+from chitu.scheduler.policies import load_policies
+from chitu.scheduler.ranking import Ranking
+from chitu.scheduler.scheduler import Scheduler
+
+VOCABULARY = 5  # so small that requests often come to the same tokens
+
+
+def solo_run(request, windows):
+    """The tokens and prompt scores that a request must get, with no cache and no scheduler."""
+    tokens, scores, layers = list(request.prompt), [], [[] for _ in windows]
+    for position, hidden in enumerate(tokens):
+        for window, entries in zip(windows, layers, strict=True):
+            entries.append(hidden)
+            hidden = hash((position, *entries[-(window or len(entries)) :]))
+        generated = tokens[len(request.prompt) :]
+        if position + 1 < len(request.prompt):
+            scores.append(Logprob(hidden, []))
+        elif len(generated) < request.max_tokens and not request.stop_tokens & set(generated):
+            tokens.append(hidden % VOCABULARY)
+    return tokens[len(request.prompt) :], scores if request.prompt_logprobs is not None else []
+
+
+class HashingRunner:
+    def __init__(self, layout):
+        self.layout = layout
+        self.memory = [[[None] * layout.page_size for _ in range(g.pages)] for g in layout.groups]
+        self.tables, self.tokens, self.scores = {}, {}, {}
+
+    def run(self, step):
+        for seating in step.seatings:
+            self.tokens[seating.seat] = seating.request.prompt + seating.generated
+            self.scores[seating.seat] = [] if seating.score_prompt else None
+            self.tables[seating.seat] = [{} for _ in self.memory]
+        for entry in step.pages:
+            self.tables[entry.seat][entry.group].update(enumerate(entry.pages, entry.first))
+        sources = [list(self.memory[copy.group][copy.source]) for copy in step.copies]
+        for copy, content in zip(step.copies, sources, strict=True):
+            self.memory[copy.group][copy.target] = content
+
+        spans = zip(step.seats, step.starts, step.ends, strict=True)
+        rows = {(s, p): self.tokens[s][p] for s, start, end in spans for p in range(start, end)}
+        for group in range(len(self.memory)):
+            rows = self._layer(group, rows)
+        result = StepResult()
+        for (seat, position), hidden in rows.items():
+            if position + 1 == len(self.tokens[seat]):
+                result.tokens[seat] = hidden % VOCABULARY
+                self.tokens[seat].append(hidden % VOCABULARY)
+                if self.scores[seat] is not None:
+                    result.prompt_logprobs[seat], self.scores[seat] = self.scores[seat], None
+            elif self.scores[seat] is not None:
+                self.scores[seat].append(Logprob(hidden, []))
+        return result
+
+    def _layer(self, group, rows):
+        size, window = self.layout.page_size, self.layout.groups[group].window
+
+        def page(seat, position):
+            return self.memory[group][self.tables[seat][group][position // size]]
+
+        def read(seat, position):
+            seen = range(max(position + 1 - window, 0) if window else 0, position + 1)
+            return hash((position, *(page(seat, p)[p % size] for p in seen)))
+
+        for (seat, position), hidden in rows.items():
+            page(seat, position)[position % size] = hidden
+        return {row: read(*row) for row in rows}
+
+
+def build(windows=(None,), policy="fcfs", conservativeness=0.3, max_wait=30.0, **settings):
+    """A scheduler, its cache, and a hashing model with a layer for each window."""
+    config = InferConfig(**settings)
+    states = [PagedState(f"layer {window}", (1,), window) for window in windows]
+    chunk = Budget(config.prefill_chunk_size, config.max_seq_len).most
+    layout = plan_cache(
+        states, config, context=1 << 20, max_chunk=chunk, itemsize=1, memory=1 << 40
+    )
+    kind = SkewCache if config.cache_type == "skew" else PagedCache
+    cache = kind(layout, reuse=config.prefix_cache)
+    scheduler = Scheduler(
+        cache,
+        Ranking(load_policies(policy, seed=0), max_wait),
+        Budget(config.prefill_chunk_size, layout.max_seq_len),
+        seats=config.max_reqs,
+        conservativeness=conservativeness,
+    )
+    return scheduler, cache, HashingRunner(layout)

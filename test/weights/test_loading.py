@@ -1,0 +1,150 @@
+"""Checkpoints in every form that we read, and the broken ones that we must refuse."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from chitu.errors import ChituError
+from support.checkpoints import random_model, save_checkpoint
+from support.engine import LocalEngine, request
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def answer(folder, **overrides):
+    return LocalEngine(folder, **overrides).run(request(range(40), 4, logprobs=3))
+
+
+def edit_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_every_file_format_gives_the_same_model(tmp_path, family):
+    model = random_model(family)
+    model.save_pretrained(tmp_path / "whole")
+    expected = answer(tmp_path / "whole")
+    model.save_pretrained(tmp_path / "shards", max_shard_size="200KB")
+    assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
+    assert answer(tmp_path / "shards", load_threads=1) == expected
+
+    # A pickle holds a tied head too, and older ones hold rotary frequencies.
+    state = model.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(3)}
+    for zipped in (True, False):
+        folder = tmp_path / f"bin-{zipped}"
+        model.config.save_pretrained(folder)
+        torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+        assert answer(folder) == expected
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_widen_exactly(tmp_path, stored):
+    model = random_model("qwen2").to(stored)
+    model.save_pretrained(tmp_path / "narrow")
+    model.float().save_pretrained(tmp_path / "wide")
+    assert answer(tmp_path / "narrow", dtype="float32") == answer(
+        tmp_path / "wide", dtype="float32"
+    )
+
+
+def test_keep_dtype_in_checkpoint(tmp_path, caplog):
+    save_checkpoint(tmp_path, "llama")
+
+    def error(**overrides):
+        prompt = request(range(100), prompt_logprobs=0)
+        [exact] = LocalEngine(tmp_path, dtype="float32").run(prompt)
+        [rounded] = LocalEngine(tmp_path, **overrides).run(prompt)
+        pairs = zip(exact.prompt_logprobs, rounded.prompt_logprobs, strict=True)
+        return sum(abs(a.value - b.value) for a, b in pairs)
+
+    kept = error(keep_dtype_in_checkpoint=True)
+    assert kept < error() / 1.5
+    assert error(keep_dtype_in_checkpoint=True, use_float32_rotary=True) < kept
+    assert "weights are float32, not bfloat16: keeping them" in caplog.text
+    assert "weights are float32, not bfloat16: converting them" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: {k: v for k, v in t.items() if k != UP}, f"lacks {UP}"),
+        (lambda t: t | {"model.extra.bias": torch.ones(1)}, "no place for .* model.extra.bias"),
+        (lambda t: t | {UP: t[UP].T.contiguous()}, rf"{UP} has shape \[128, 176\].*\[176, 128\]"),
+        (lambda t: t | {UP: t[UP].to(torch.int8)}, f"{UP} is stored as I8"),
+        (lambda t: t | {"lm_head.weight": torch.ones(256, 128)}, "ties lm_head.weight .* differ"),
+    ],
+)
+def test_every_tensor_is_accounted_for(tmp_path, change, message):
+    edit_tensors(save_checkpoint(tmp_path, "qwen3"), change)
+    with pytest.raises(ChituError, match=message):
+        LocalEngine(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-100], "truncated"),
+        (lambda data: b"", "truncated"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\nsize 1\n", "Git LFS pointer"),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, name, damage, message):
+    safe = save_checkpoint(tmp_path, "llama") / "model.safetensors"
+    if name != safe.name:
+        torch.save(load_file(safe), tmp_path / name)
+        safe.unlink()
+    (tmp_path / name).write_bytes(damage((tmp_path / name).read_bytes()))
+    with pytest.raises(ChituError, match=f"{name} is .*{message}"):
+        LocalEngine(tmp_path)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    random_model("llama").save_pretrained(tmp_path, max_shard_size="200KB")
+    shard = max(tmp_path.glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(ChituError, match=f"{shard.name} is missing"):
+        LocalEngine(tmp_path)
+
+
+def test_a_pickle_may_hold_only_weights(tmp_path):
+    (save_checkpoint(tmp_path, "llama") / "model.safetensors").unlink()
+    torch.save({"weights": Path("not a tensor")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ChituError, match="objects other than weights"):
+        LocalEngine(tmp_path)
+
+
+def test_random_weights_need_no_file_and_follow_the_seed(tmp_path):
+    (save_checkpoint(tmp_path, "qwen2") / "model.safetensors").unlink()
+    with pytest.raises(ChituError, match="holds no weights"):
+        LocalEngine(tmp_path)
+    first, again, other = (answer(tmp_path, skip_model_load=True, seed=s) for s in (1, 1, 2))
+    assert first == again != other
+
+
+PEAK = """
+import sys
+from pathlib import Path
+from chitu.config.compose import config_for
+from chitu.engine.startup import start_engine
+
+def kilobytes(name):
+    return int(Path("/proc/self/status").read_text().split(name + ":")[1].split()[0])
+
+config, before = config_for(sys.argv[1]), kilobytes("VmRSS")
+start_engine(config, lambda: None, lambda: 1 << 30)
+print(1024 * (kilobytes("VmHWM") - before))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_peaks_near_the_size_of_the_weights():
+    command = [sys.executable, "-c", PEAK, "SmolLM2-135M-Instruct"]
+    peak = int(subprocess.check_output(command, env=os.environ | {"HF_HUB_VERBOSITY": "error"}))
+    print(f"peak / weights: {peak / (2 * 134_515_008):.3f}")
+    assert 1 <= peak / (2 * 134_515_008) <= 1.2
