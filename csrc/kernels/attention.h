@@ -51,7 +51,7 @@ class Attention {
       const Unit& unit = units[task.index];
       const Workspace space = prepare(unit, task.scratch);
       for (int i = 0; i < queries(unit); ++i) partial(space.merged, i).clear();
-      attend(unit, first_block(unit), unit.end_block(), space,
+      attend(unit, units[task.index + task.followed], first_block(unit), unit.end_block(), space,
              [&](int query, int, const Partial& p) { partial(space.merged, query).merge(p); });
       for (int i = 0; i < queries(unit); ++i) finish(unit, i, partial(space.merged, i));
     });
@@ -73,6 +73,7 @@ class Attention {
     S *queries, *weights;  // strips
     P *keys, *values;      // panels
     float *scores, *partials, *merged;
+    T* zeros;
   };
 
   int queries(const Unit& unit) const { return unit.tokens * group_; }
@@ -112,8 +113,9 @@ class Attention {
     pool.run(units.size() * pieces, [&](Task task) {
       const int u = task.index / pieces, piece = task.index % pieces;
       const int first = first_block(units[u]), span = units[u].end_block() - first;
-      attend(units[u], first + span * piece / pieces, first + span * (piece + 1) / pieces,
-             prepare(units[u], task.scratch), [&](int query, int block, const Partial& p) {
+      attend(units[u], units[(task.index + task.followed) / pieces], first + span * piece / pieces,
+             first + span * (piece + 1) / pieces, prepare(units[u], task.scratch),
+             [&](int query, int block, const Partial& p) {
                std::copy_n(p.data, Partial::size(width_), slot(u, query, block).data);
              });
     });
@@ -136,7 +138,7 @@ class Attention {
     const int count = queries(unit), size = Partial::size(width_);
     const int tile = kTileRows * kBlock, panels = kBlock * width_;
     float* next =
-        scratch.get<float>(count * width_ + 2 * (tile + panels) + (kTileRows + count) * size);
+        scratch.get<float>((count + 1) * width_ + 2 * (tile + panels) + (kTileRows + count) * size);
     const auto take = [&]<class E>(E*& pointer, int elements) {
       pointer = reinterpret_cast<E*>(next);
       next += elements * sizeof(E) / sizeof(float);
@@ -145,7 +147,8 @@ class Attention {
     take(space.queries, count * width_), take(space.weights, tile);
     take(space.keys, panels), take(space.values, panels);
     take(space.scores, tile), take(space.partials, kTileRows * size);
-    take(space.merged, count * size);
+    take(space.merged, count * size), take(space.zeros, width_);
+    std::fill_n(space.zeros, width_, T{});
 
     const Strips strips{count};
     for (int s = 0; s < strips.count; ++s) {
@@ -159,20 +162,21 @@ class Attention {
   }
 
   // Calls emit(query, block, partial) for each query and each of these blocks that it sees.
+  // `following` is the unit that this thread is likely to do next.
   template <class Emit>
-  void attend(const Unit& unit, int begin, int end, const Workspace& space,
+  void attend(const Unit& unit, const Unit& following, int begin, int end, const Workspace& space,
               const Emit& emit) const {
     const Strips strips{queries(unit)};
-    Block<T> blocks[2];
-    const auto find = [&](int block) {
-      const int to = block < end ? unit.end() : 0;
-      blocks[block % 2].locate(cache_, unit.seat, unit.head, block, first_seen(unit.position), to);
+    Block<T> blocks[] = {{cache_, space.zeros}, {cache_, space.zeros}};
+    const auto locate = [&](Block<T>& into, const Unit& of, int block) {
+      into.locate(of.seat, of.head, block, first_seen(of.position), of.end());
     };
-    find(begin);
+    locate(blocks[begin % 2], unit, begin);
     for (int block = begin; block < end; ++block) {
-      find(block + 1);
-      blocks[block % 2].pack_keys(space.keys);
-      blocks[block % 2].pack_values(space.values, blocks[(block + 1) % 2]);
+      Block<T>& next = blocks[(block + 1) % 2];
+      const bool more = block + 1 < unit.end_block();
+      more ? locate(next, unit, block + 1) : locate(next, following, first_block(following));
+      blocks[block % 2].pack(space.keys, space.values, next);
       for (int s = 0; s < strips.count; ++s) {
         attend_strip(unit, block, strips.first_row(s), strips.height(s), space, emit);
       }

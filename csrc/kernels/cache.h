@@ -47,89 +47,94 @@ inline void store_kv(Step step, Rows k, Rows v, const int32_t* seats, const int3
 template <class T>
 using PanelElement = std::conditional_t<kPaired<T>, BFloat16, float>;
 
-// Where one head's keys are, for the positions [begin, end) of a block. Other positions may lie
-// in pages that hold anything, or that the seat doesn't have: they are never read.
+// Where one head's keys and values are, for some positions of a block. The others may lie in pages
+// that hold anything, or that the seat doesn't have, so a row of zeros stands in for them.
+//
+// Pages are scattered, and the processor can't foresee them. So packing a row prefetches the same
+// row of the block that comes next.
 template <class T>
 class Block {
  public:
-  int begin = 0, end = 0;  // from the block's start
+  using P = PanelElement<T>;
 
-  void locate(const Cache& cache, int seat, int head, int block, int from, int to) {
-    const int start = block * kBlock;
-    begin = std::max(from - start, 0), end = std::min(to - start, kBlock);
-    width_ = cache.width, value_offset_ = cache.value_offset();
-    for (int i = begin; i < end;) {
-      const T* key = cache.key<T>(seat, head, start + i);
-      const int stop = std::min(end, i + cache.page_size - (start + i) % cache.page_size);
-      for (; i < stop; ++i, key += width_) keys_[i] = key;
-    }
-  }
+  Block(const Cache& cache, const T* zeros) : cache_(cache), zeros_(zeros) {}
 
-  // As [kBlock / 32] panels whose columns are positions and whose depth is channels.
-  void pack_keys(PanelElement<T>* panels) const {
-    constexpr int kChannels = kPaired<T> ? 2 * kLanes : kLanes;  // in a vector of words
-    const int depth = round_up(width_, kChunk);
-    for (int i = begin / kPanel * kPanel; i < round_up(end, kPanel); i += kLanes) {
-      const T* keys[kLanes];
-      for (int r = 0; r < kLanes; ++r) {
-        keys[r] = keys_[std::clamp(i + r, begin, end - 1)];  // a stand-in's score is masked
-        prefetch(keys[r] + value_offset_);
-      }
-      auto* panel = panels + i / kPanel * kPanel * depth;
-      for (int k = 0; k < depth; k += kChannels) {
-        Words words[kLanes];
-        const auto gather = [&](int count) {
-          CHITU_UNROLL for (int r = 0; r < kLanes; ++r) words[r] = load_words(keys[r] + k, count);
-        };
-        width_ - k >= kChannels ? gather(kChannels) : gather(width_ - k);
-        transpose(words);
-        auto* to = panel + panel_offset<PanelElement<T>>(k, i % kPanel);
-        CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
-          store_bytes(to + r * (kChannels / kLanes) * kPanel, words[r]);
-        }
+  // Finds the positions [from, to) of the seat, as far as they are in this block.
+  void locate(int seat, int head, int block, int from, int to) {
+    const int start = block * kBlock, size = cache_.page_size;
+    begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
+    std::fill_n(keys_, kBlock, zeros_), std::fill_n(values_, kBlock, zeros_);
+    for (int i = begin_; i < end_;) {
+      const T* key = cache_.key<T>(seat, head, start + i);
+      for (const int stop = std::min(end_, i + size - (start + i) % size); i < stop; ++i) {
+        keys_[i] = key, values_[i] = key + cache_.value_offset();
+        key += cache_.width;
       }
     }
   }
 
-  // As [width / 32] panels whose columns are channels and whose depth is kBlock positions.
-  // Meanwhile it asks memory for the keys of the block that comes next.
-  void pack_values(PanelElement<T>* panels, const Block& next) const {
-    const int columns = round_up(width_, kPanel);
-    for (int i = begin / kChunk * kChunk; i < round_up(end, kChunk); i += 2) {
-      const T* values[2];
-      int widths[2];
-      for (int r = 0; r < 2; ++r) {
-        values[r] = keys_[std::clamp(i + r, begin, end - 1)] + value_offset_;
-        widths[r] = begin <= i + r && i + r < end ? width_ : 0;
-        if (next.begin <= i + r && i + r < next.end) prefetch(next.keys_[i + r]);
-      }
-      for (int c = 0; c < columns; c += kLanes) {
-        const Floats even = load(values[0] + c, widths[0] - c);
-        const Floats odd = load(values[1] + c, widths[1] - c);
-        auto* to = panels + c / kPanel * kPanel * kBlock;
-        to += panel_offset<PanelElement<T>>(i, c % kPanel);
-        if constexpr (kPaired<T>) {
-          store_bytes(to, Words(even) >> 16 | Words(odd));
+  // Keys become [kBlock / 32] panels, whose columns are positions and whose depth is channels.
+  // Values become [width / 32] panels, whose columns are channels and whose depth is positions.
+  void pack(P* keys, P* values, const Block& next) const {
+    const int width = cache_.width, padded = round_up(width, kChunk);
+    const int first = begin_ / kChunk * kChunk, last = round_up(end_, kChunk);
+    for (int i = 0; i < kBlock; i += kLanes) {
+      for (int c = 0; c < padded; c += kChannels) {
+        if (i < first || i >= last) {
+          for (int r = i; r < i + kLanes; ++r) next.prefetch(r, c);
+        } else if (width - c >= kChannels) [[likely]] {
+          pack_square(i, c, kChannels, keys + i / kPanel * kPanel * padded, values, next);
         } else {
-          store(to, even), store(to + kPanel, odd);
+          pack_square(i, c, width - c, keys + i / kPanel * kPanel * padded, values, next);
         }
       }
     }
   }
 
  private:
+  static constexpr int kChannels = kPaired<T> ? 2 * kLanes : kLanes;  // in a vector of words
+
   CHITU_INLINE static Words load_words(const T* from, int count) {
     if constexpr (kPaired<T>) return load_bytes<Words>(from, 2 * count);
     return Words(load(from, count));
   }
 
-  CHITU_INLINE void prefetch(const T* row) const {
-    for (int i = 0; i < width_; i += 64 / sizeof(T)) __builtin_prefetch(row + i, 0, 2);
+  CHITU_INLINE void prefetch(int row, int channel) const {
+    if (kChannels * sizeof(T) < 64 && channel * sizeof(T) % 64) return;
+    __builtin_prefetch(keys_[row] + channel, 0, 2);
+    __builtin_prefetch(values_[row] + channel, 0, 2);
   }
 
-  const T* keys_[kBlock];
-  int width_ = 0;
-  int64_t value_offset_ = 0;
+  // Packs kLanes positions from i on, and `count` channels from c on.
+  CHITU_INLINE void pack_square(int i, int c, int count, P* key_panel, P* values,
+                                const Block& next) const {
+    Words words[kLanes];
+    CHITU_UNROLL for (int r = 0; r < kLanes; ++r) words[r] = load_words(keys_[i + r] + c, count);
+    transpose(words);
+    P* to = key_panel + panel_offset<P>(c, i % kPanel);
+    CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
+      store_bytes(to + r * (kChannels / kLanes) * kPanel, words[r]);
+    }
+
+    to = values + c / kPanel * kPanel * kBlock + panel_offset<P>(i, c % kPanel);
+    for (int r = i; r < i + kLanes; r += 2, to += 2 * kPanel) {
+      next.prefetch(r, c), next.prefetch(r + 1, c);
+      const Words a = load_words(values_[r] + c, count), b = load_words(values_[r + 1] + c, count);
+      if constexpr (kPaired<T>) {
+        const Words even = (a & 0xffff) | b << 16, odd = a >> 16 | (b & 0xffff0000);
+        store_bytes(to, shuffle(even, odd, [](int j) { return j % 2 * kLanes + j / 2; }));
+        store_bytes(to + 2 * kLanes,
+                    shuffle(even, odd, [](int j) { return j % 2 * kLanes + (kLanes + j) / 2; }));
+      } else {
+        store_bytes(to, a), store_bytes(to + kPanel, b);
+      }
+    }
+  }
+
+  const Cache& cache_;
+  const T* zeros_;
+  const T *keys_[kBlock], *values_[kBlock];
+  int begin_ = 0, end_ = 0;  // from the block's start
 };
 
 }  // namespace chitu

@@ -102,7 +102,7 @@ class CpuOps:
         tape, arena = self._native.Tape(), Arena()
         self._calls, self._empty = tape, arena.empty
         try:
-            with OnlyViews():
+            with OnlyViews():  # type: ignore[no-untyped-call]
                 output = forward()
         finally:
             self._calls, self._empty = self._pool, torch.empty
