@@ -1,0 +1,111 @@
+"""Threads and memory are fitted to the machine before anything loads."""
+
+import logging
+
+import pytest
+
+from chitu.config.compose import config_for
+from chitu.engine import startup
+from chitu.engine.memory import plan_memory
+from chitu.engine.placement import list_cores, process_cpus, share_cores
+from chitu.engine.progress import ProgressLog
+from chitu.errors import ChituError
+from chitu.machine import Budget
+from chitu.ops import select
+from chitu.ops.reference import ReferenceOps
+from chitu.protocol.messages import Load
+from support.checkpoints import save_checkpoint
+from support.engine import LocalEngine, request
+
+GIB = 1 << 30
+PUBLISHED_PARAMETERS = {
+    "Qwen2-7B-Instruct": 7_615_616_512,
+    "Qwen3-0.6B": 596_049_920,
+    "Qwen3-8B": 8_190_735_360,
+    "Llama-3.1-8B": 8_030_261_248,
+    "SmolLM2-135M-Instruct": 134_515_008,
+    "SmolLM2-360M-Instruct": 361_821_120,
+    "SmolLM2-1.7B-Instruct": 1_711_376_384,
+}
+
+
+def plan(preset, memory, **overrides):
+    config = config_for(preset, **overrides)
+    limit = Budget(memory, "the cgroup memory limit")
+    return plan_memory(config, config.models.architecture, ReferenceOps(), limit)
+
+
+@pytest.mark.parametrize("preset", PUBLISHED_PARAMETERS)
+def test_a_preset_has_its_models_parameters(preset):
+    assert plan(preset, 99 * GIB, dtype="float32").weights == 4 * PUBLISHED_PARAMETERS[preset]
+
+
+def test_the_cache_takes_what_is_left_and_no_more_than_it_can_use():
+    tight = plan("SmolLM2-360M-Instruct", 2 * GIB, memory_utilization=0.75)
+    assert 0 <= 1.5 * GIB - (tight.weights + tight.working + tight.cache) < 16 * 40960
+    roomy = plan("SmolLM2-360M-Instruct", 99 * GIB, max_reqs=3)
+    assert roomy.cache == 3 * 8192 * 40960
+
+
+def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
+    monkeypatch.setattr(startup, "memory_budget", lambda: Budget(3 * GIB, "the limit"))
+    for fetch in ("fetch_metadata", "fetch_weights"):
+        monkeypatch.setattr(startup, fetch, pytest.fail)
+    with pytest.raises(ChituError, match=r"needs 14\.19 GiB .*the limit .* models=Qwen3-0\.6B"):
+        LocalEngine("Qwen2-7B-Instruct")
+
+
+def test_a_cache_too_large_is_refused():
+    with pytest.raises(ChituError, match=r"for the cache .* Lower infer\.num_blocks"):
+        plan("SmolLM2-135M-Instruct", 2 * GIB, num_blocks=10**6)
+
+
+def test_without_native_kernels_it_serves_and_says_so(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(select, "choose_build", lambda wanted: "never_built")
+    engine = LocalEngine(save_checkpoint(tmp_path, "llama"))
+    assert len(engine.run(request([5], 3))[0].tokens) == 3
+    assert engine.ready.attention == "ref"
+    assert "SLOWER" in caplog.text and "C++ compiler" in caplog.text
+    with pytest.raises(ChituError, match="use_cuda_graph=true needs the native kernels"):
+        LocalEngine(tmp_path, use_cuda_graph=True)
+
+
+@pytest.fixture
+def system(tmp_path):
+    """Two NUMA nodes of two cores, where CPUs n and n + 4 are one core."""
+    files = {f"cpu/cpu{n}/topology/thread_siblings_list": f"{n % 4},{n % 4 + 4}" for n in range(8)}
+    files |= {"node/node0/cpulist": "0-1,4-5", "node/node1/cpulist": "2-3,6-7"}
+    for name, text in (files | {"node/node2/cpulist": ""}).items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text + "\n")
+    return tmp_path
+
+
+def test_binding_a_process(system):
+    everything = set(range(8))
+    assert process_cpus("auto", everything, 0, system) == everything
+    assert process_cpus("one_numa_per_rank", everything, 0, system) == {0, 1, 4, 5}
+    assert process_cpus("one_numa_per_rank", everything, 1, system) == {2, 3, 6, 7}
+    assert process_cpus("one_numa_per_rank", {3, 6}, 0, system) == {3, 6}
+    with pytest.raises(ChituError, match="needs a GPU"):
+        process_cpus("numa_near_device", everything, 0, system)
+
+
+def test_binding_threads(system):
+    assert list_cores("logical_core", {0, 1, 4}, system) == [[0], [1], [4]]
+    assert list_cores("physical_core", {0, 1, 4}, system) == [[0, 4], [1]]
+    cores = list_cores("physical_core", set(range(8)), system)
+    assert share_cores(cores, 4) == [[0, 4], [1, 5], [2, 6], [3, 7]]
+    assert share_cores(cores, 2) == [[0, 4, 2, 6], [1, 5, 3, 7]]
+
+
+def test_the_progress_line(caplog):
+    caplog.set_level(logging.INFO, "chitu")
+    progress = ProgressLog(10)
+    totals = {"prompt_tokens": 400, "cached_tokens": 100, "generated_tokens": 50}
+    for _ in range(3):
+        progress.note(Load(running=2, waiting=3, cache_usage=0.125, **totals), 5)
+    assert caplog.messages == [
+        "40.0 prompt and 5.0 output tokens/s; 2 running, 3 waiting; cache 12.5% held; "
+        "prefix hit rate 25.0%"
+    ]
