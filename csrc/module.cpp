@@ -72,7 +72,8 @@ void bind(nb::module_& module) {
       .value("float16", DType::float16)
       .value("float32", DType::float32);
   bind_struct<Rows, float*, int64_t, int>(module, "Rows");
-  bind_struct<Cache, void*, DType, int, int, int, const int32_t*, int64_t>(module, "Cache");
+  bind_struct<Cache, void*, DType, int64_t, int, int, int, const int32_t*, int64_t>(module,
+                                                                                    "Cache");
   const auto write = [](const Matrix& matrix, int first, int count, uintptr_t rows) {
     write_rows(matrix, first, count, reinterpret_cast<const void*>(rows));
   };

@@ -9,25 +9,27 @@ from chitu.protocol.step import Step
 
 
 class Storage:
+    """A page is one run of memory for all its group's layers, so it moves in a single copy."""
+
     def __init__(
         self, states: list[PagedState], layout: CacheLayout, seats: int, dtype: torch.dtype
     ) -> None:
         self.caches: dict[str, PagedCache] = {}
         self._tables = []
-        self._tensors = []
+        self._pages = []
+        size = layout.page_size
         for group in layout.groups:
-            table = untouched_zeros(
-                (seats, layout.max_seq_len // layout.page_size + 1), torch.int32
-            )
-            tensors = []
-            for state in states:
-                if state.window == group.window:
-                    *outer, width = state.shape
-                    data = untouched_zeros((group.pages, *outer, layout.page_size, width), dtype)
-                    self.caches[state.name] = PagedCache(data, table)
-                    tensors.append(data)
+            members = [state for state in states if state.window == group.window]
+            lengths = [state.elements * size for state in members]
+            pages = untouched_zeros((group.pages, sum(lengths)), dtype)
+            table = untouched_zeros((seats, layout.max_seq_len // size + 1), torch.int32)
+            for state, part in zip(members, pages.split(lengths, dim=1), strict=True):
+                *outer, width = state.shape
+                self.caches[state.name] = PagedCache(
+                    part.unflatten(1, (*outer, size, width)), table
+                )
             self._tables.append(table.numpy())
-            self._tensors.append(tensors)
+            self._pages.append(pages)
 
     def prepare(self, step: Step) -> None:
         for entry in step.pages:
@@ -36,5 +38,4 @@ class Storage:
         for group in {copy.group for copy in step.copies}:
             moves = [(copy.source, copy.target) for copy in step.copies if copy.group == group]
             sources, targets = torch.tensor(moves).T
-            for data in self._tensors[group]:
-                data[targets] = data[sources]
+            self._pages[group][targets] = self._pages[group][sources]

@@ -11,6 +11,7 @@ constexpr int kBlock = 128;  // positions in a block; blocks start at its multip
 struct Cache {
   void* data;  // [pages][key, value][heads][page_size][width]
   DType dtype;
+  int64_t page_stride;
   int heads;
   int page_size;
   int width;
@@ -22,8 +23,8 @@ struct Cache {
   template <class T>
   T* key(int seat, int head, int position) const {
     const int64_t page = table[seat * table_stride + position / page_size];
-    return static_cast<T*>(data) +
-           ((page * 2 * heads + head) * page_size + position % page_size) * width;
+    return static_cast<T*>(data) + page * page_stride +
+           (head * page_size + position % page_size) * int64_t(width);
   }
 };
 

@@ -120,10 +120,10 @@ class CpuOps:
 
     def _places(self, batch: Batch, cache: PagedCache) -> tuple[int, int, Native]:
         data, table = cache.data, cache.table
-        assert data.is_contiguous()
+        assert data[0].is_contiguous()
         dtype = _dtype(self._native, data.dtype)
         handle = self._native.Cache(
-            data.data_ptr(), dtype, *data.shape[2:], _ints(table), table.stride(0)
+            data.data_ptr(), dtype, data.stride(0), *data.shape[2:], _ints(table), table.stride(0)
         )
         return _ints(batch.seats), _ints(batch.positions), handle
 
