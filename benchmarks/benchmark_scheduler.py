@@ -12,12 +12,13 @@ import time
 from itertools import count
 
 from chitu.cache.paged import PagedCache
+from chitu.engine.garbage import defer_full_collections
 from chitu.protocol.messages import Request
 from chitu.protocol.state import CacheLayout, PageGroup
 from chitu.protocol.step import StepResult
 from chitu.scheduler.budget import Budget
 from chitu.scheduler.policies import load_policies
-from chitu.scheduler.ranking import Ranking
+from chitu.scheduler.queue import Queue
 from chitu.scheduler.scheduler import Scheduler
 
 LOADS = [(256, 0), (256, 2500), (1024, 10_000), (4096, 40_000)]
@@ -28,7 +29,7 @@ def measure(running: int, waiting: int, policy: str, steps: int) -> tuple[list[f
     layout = CacheLayout(16, (PageGroup(None, 32 * running, 32),), 512)
     scheduler = Scheduler(
         PagedCache(layout, reuse=True),
-        Ranking(load_policies(policy, 0), max_wait=30),
+        Queue(load_policies(policy, 0), max_wait=30),
         Budget(8 * running, 512),
         seats=running,
         conservativeness=0.3,
@@ -50,6 +51,7 @@ def measure(running: int, waiting: int, policy: str, steps: int) -> tuple[list[f
         times.append(1e3 * (time.perf_counter() - began))
         sizes.append(len(step.seats))
         missing = sum(output.finish is not None for output in outputs)
+    gc.collect()
     return times[-steps:], statistics.mean(sizes[-steps:])
 
 
@@ -58,7 +60,7 @@ def main() -> None:
     parser.add_argument("--policy", default="request_preset,prefill_first")
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
-    gc.freeze()  # as the engine does
+    defer_full_collections()  # as the engine does
     print("  seats  waiting  in a step  mean ms   p99 ms  µs per request")
     for running, waiting in LOADS:
         times, size = measure(running, waiting, args.policy, args.steps)

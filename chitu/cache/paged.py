@@ -32,7 +32,6 @@ class PagedCache:
         self.page_size = layout.page_size
         self.pools = [PagePool(i, group, self.page_size) for i, group in enumerate(layout.groups)]
         self.tree = PrefixTree(self.page_size, len(self.pools)) if reuse else None
-        self._growing: set[Lease] = set()  # short of their goals
         self._slides = any(group.window for group in layout.groups)
 
     @property
@@ -85,8 +84,7 @@ class PagedCache:
         lease.writing = range(hit // self.page_size, len(lease.path))
         for index in lease.writing:
             lease.path[index].writers += 1
-        if lease.capacity < goal:
-            self._growing.add(lease)
+        self._promise(lease, 1)
         step.pages += [Pages(g, seat, first[g], held.copy()) for g, held in enumerate(pages)]
         return True
 
@@ -95,12 +93,8 @@ class PagedCache:
     ) -> list[list[int]] | None:
         """A new request's pages in each group: here just the cached ones, which it shares."""
         for pool, pages in zip(self.pools, found, strict=True):
-            promised = sum(
-                max(_held_at(pool, lease.goal) - len(lease.pages[pool.index]), 0)
-                for lease in self._growing
-            )
             needed = _held_at(pool, goal) - sum(page in pool.holders for page in pages)
-            if promised + needed > pool.available:
+            if pool.promised + needed > pool.available:
                 return None
         for pool, pages in zip(self.pools, found, strict=True):
             pool.share(pages)
@@ -112,13 +106,13 @@ class PagedCache:
         count = self.pools[0].pages_for(tokens) - have
         if any(pool.available < count for pool in self.pools):
             return False
+        self._promise(lease, -1)
         for pool, held in zip(self.pools, lease.pages, strict=True):
             pages = [pool.take() for _ in range(count)]
             held.extend(pages)
             step.pages.append(Pages(pool.index, lease.seat, have, pages))
         lease.capacity += count * self.page_size
-        if lease.capacity >= lease.goal:
-            self._growing.discard(lease)
+        self._promise(lease, 1)
         return True
 
     def commit(self, lease: Lease, tokens: list[int], computed: int) -> None:
@@ -134,22 +128,30 @@ class PagedCache:
         if self._slides:
             for pool, held in zip(self.pools, lease.pages, strict=True):
                 if passed := pool.first_seen(computed) - lease.first[pool.index]:
+                    self._promise(lease, -1)
                     pool.release(held[:passed])
                     del held[:passed]
                     lease.first[pool.index] += passed
+                    self._promise(lease, 1)
 
     def release(self, lease: Lease) -> None:
         """Takes back all of a request's pages, if it has any."""
         for pool, held in zip(self.pools, lease.pages, strict=False):
             pool.release(reversed(held))  # a page is of no use without those before it
         self._stop_writing(lease, len(lease.path))
-        self._growing.discard(lease)
+        self._promise(lease, -1)
         lease.reset()
 
     def leave(self, lease: Lease) -> None:
         self.release(lease)
         if self.tree:
             self.tree.leave(lease.path)
+
+    def _promise(self, lease: Lease, sign: int) -> None:
+        """Books, or cancels, the pages that a request still lacks for its goal."""
+        if lease.capacity < lease.goal:
+            for pool, held in zip(self.pools, lease.pages, strict=True):
+                pool.promised += sign * max(_held_at(pool, lease.goal) - len(held), 0)
 
     def _stop_writing(self, lease: Lease, before: int) -> None:
         done = range(lease.writing.start, min(before, lease.writing.stop))

@@ -14,6 +14,7 @@ class PagePool:
         self.free = dict.fromkeys(reversed(range(group.pages)))
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.holders: dict[int, int] = {}
+        self.promised = 0  # of the available pages, how many running requests are expected to take
         self._nodes: dict[int, Node] = {}  # of the pages that the prefix tree points to
 
     @property

@@ -11,6 +11,7 @@ from typing import NoReturn
 import msgspec
 
 from chitu.config.schema import Config
+from chitu.engine.garbage import collect_if_due, defer_full_collections
 from chitu.engine.link import Link
 from chitu.engine.progress import ProgressLog
 from chitu.errors import ChituError
@@ -30,8 +31,7 @@ def serve(config: Config, link: Link) -> NoReturn:
     from chitu.engine.startup import start_engine  # slow: the link must be watching by now
 
     engine, ready = start_engine(config, lambda: link.send(Fits()), vocabulary)
-    gc.freeze()
-    gc.enable()
+    defer_full_collections()
     link.send(ready)
 
     scheduler, progress = engine.scheduler, ProgressLog(config.metrics.log_interval)
@@ -49,6 +49,8 @@ def serve(config: Config, link: Link) -> NoReturn:
         load = scheduler.load()
         link.send(Report(outputs, load))
         progress.note(load, time.monotonic() - began)
+        if scheduler.idle:
+            collect_if_due()
 
 
 def main() -> NoReturn:

@@ -23,7 +23,7 @@ from chitu.runner.runner import Runner
 from chitu.runner.storage import Storage
 from chitu.scheduler.budget import Budget
 from chitu.scheduler.policies import load_policies
-from chitu.scheduler.ranking import Ranking
+from chitu.scheduler.queue import Queue
 from chitu.scheduler.scheduler import Scheduler
 from chitu.weights.checkpoint import open_checkpoint
 from chitu.weights.loader import load_parameters
@@ -37,7 +37,7 @@ def start_engine(
 ) -> tuple[Engine, Ready]:
     """Calls `on_fit` before any large download, and `vocabulary` once the weights are in."""
     infer, models = config.infer, config.models
-    ranking = Ranking(load_policies(config.scheduler.type, infer.seed), config.scheduler.max_wait)
+    queue = Queue(load_policies(config.scheduler.type, infer.seed), config.scheduler.max_wait)
     ops = select_ops(infer.attn_type, place_rank(infer))
     memory = memory_budget()
     by_preset = bool(models.architecture) and not models.ckpt_dir
@@ -73,7 +73,7 @@ def start_engine(
     )
     scheduler = Scheduler(
         cache,
-        ranking,
+        queue,
         Budget(infer.prefill_chunk_size, layout.max_seq_len),
         seats=infer.max_reqs,
         conservativeness=config.scheduler.conservativeness,

@@ -13,6 +13,7 @@ class Job:
         "known",
         "lease",
         "most",
+        "number",
         "planned",
         "request",
         "seated_at",
@@ -20,13 +21,13 @@ class Job:
         "tokens",
     )
 
-    def __init__(self, request: Request, lease: Lease, now: float) -> None:
+    def __init__(self, request: Request, lease: Lease, number: int, now: float) -> None:
         self.request, self.lease = request, lease
         self.tokens = list(request.prompt)
         self.most = len(self.tokens) + max(request.max_tokens, 1)  # it ends with this many
         self.known = len(self.tokens)  # also counts those that steps in flight will sample
         self.planned = 0  # positions that are computed, or will be by steps in flight
-        self.arrival = now
+        self.number, self.arrival = number, now  # numbers count arrivals
         self.served = now  # when it was last part of a step
         self.seated_at = 0  # the number of the step that last admitted it
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
-from itertools import islice
+from itertools import count
 from operator import attrgetter
 
 from chitu.cache.paged import NO_SEAT, PagedCache
@@ -10,9 +10,7 @@ from chitu.protocol.messages import Load, Output, Request
 from chitu.protocol.step import Seating, Step, StepResult
 from chitu.scheduler.budget import Budget
 from chitu.scheduler.job import Job
-from chitu.scheduler.ranking import Ranking
-
-LOOK_AHEAD = 1024  # jobs that a step considers for its prompt tokens
+from chitu.scheduler.queue import Queue
 
 Plan = dict[Job, int]  # how many positions each job computes
 
@@ -31,15 +29,16 @@ class Scheduler:
     def __init__(
         self,
         cache: PagedCache,
-        ranking: Ranking,
+        queue: Queue,
         budget: Budget,
         *,
         seats: int,
         conservativeness: float,
     ) -> None:
-        self._cache, self._ranking, self._budget = cache, ranking, budget
+        self._cache, self._queue, self._budget = cache, queue, budget
         self._conservativeness = min(conservativeness, 1.0)
-        self._jobs: dict[int, Job] = {}  # by id, oldest first
+        self._jobs: dict[int, Job] = {}  # by id
+        self._numbers = count()
         self._running: dict[Job, None] = {}
         self._free_seats = list(reversed(range(seats)))
         self._flights: deque[Flight] = deque()
@@ -53,7 +52,7 @@ class Scheduler:
     def load(self) -> Load:
         return Load(
             running=len(self._running),
-            waiting=len(self._jobs) - len(self._running),
+            waiting=len(self._queue),
             cache_usage=self._cache.usage,
             preemptions=self._preemptions,
             prompt_tokens=self._prompt_tokens,
@@ -62,12 +61,15 @@ class Scheduler:
         )
 
     def add(self, request: Request, now: float) -> None:
-        self._jobs[request.id] = Job(request, self._cache.enter(request.prompt), now)
+        job = Job(request, self._cache.enter(request.prompt), next(self._numbers), now)
+        self._jobs[request.id] = job
+        self._queue.add(job)
 
     def remove(self, request_id: int) -> None:
         """The one way out, for finished and aborted requests alike."""
         if job := self._jobs.pop(request_id, None):
             self._unseat(job)
+            self._queue.discard(job)
             self._cache.leave(job.lease)
 
     def schedule(self, now: float) -> Step | None:
@@ -81,10 +83,10 @@ class Scheduler:
             self._find_pages(job, plan, step)
         if not (plan or step.seatings):
             return None
-        for job, count in plan.items():
+        for job, positions in plan.items():
             step.seats.append(job.lease.seat)
             step.starts.append(job.planned)
-            job.planned += count
+            job.planned += positions
             step.ends.append(job.planned)
             job.served = now
             if job.planned == job.known:
@@ -112,15 +114,12 @@ class Scheduler:
 
         A prompt too long for this step leaves half of the budget to much shorter ones behind it.
         """
-        admitting = bool(self._free_seats) and len(self._jobs) > len(self._running)
-        pool = self._jobs.values() if admitting else self._running
-        wanting = [job for job in pool if job.planned + 1 < job.known or job.lease.seat == NO_SEAT]
-        if not admitting:
-            wanting.sort(key=attrgetter("arrival"))
+        admitting = bool(self._free_seats)
+        reading = [job for job in self._running if job.planned + 1 < job.known]
         chunks: Plan = {}
         cut: Job | None = None  # the first that did not fit
         longest = float("inf")
-        for job in islice(self._ranking.order(wanting, now), LOOK_AHEAD if admitting else None):
+        for job in self._queue.order(reading, now, admitting=admitting):
             if not budget:
                 break
             waiting = job.lease.seat == NO_SEAT
@@ -142,7 +141,7 @@ class Scheduler:
             budget -= chunks[job]
         if cut:
             chunks[cut] += budget
-        self._ranking.note_served(list(chunks))
+        self._queue.note_served(list(chunks))
         return chunks
 
     def _reusable(self, job: Job) -> int | None:
@@ -154,6 +153,7 @@ class Scheduler:
         goal = job.known + int((most - job.known) * self._conservativeness)
         if not self._cache.admit(job.lease, seat, hit, goal, most, step):
             return False
+        self._queue.discard(job)
         self._running[job] = None
         self._free_seats.pop()
         job.planned, job.seated_at = hit, self._steps
@@ -168,13 +168,14 @@ class Scheduler:
     def _find_pages(self, job: Job, plan: Plan, step: Step) -> None:
         """Preempts until the job has its pages. The oldest is spared, so it always advances."""
         while job in plan and not self._cache.grow(job.lease, job.planned + plan[job], step):
-            _, *others = sorted(self._running, key=attrgetter("arrival"))
+            _, *others = sorted(self._running, key=attrgetter("number"))
             if not others:
                 del plan[job]  # its own steps in flight hold pages that are about to come back
                 return
             victim = min(reversed(others), key=attrgetter("request.priority"))
             plan.pop(victim, None)
             self._unseat(victim)
+            self._queue.add(victim)
             self._preemptions += 1
 
     def _unseat(self, job: Job) -> None:

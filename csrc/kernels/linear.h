@@ -7,7 +7,7 @@ namespace chitu {
 
 constexpr int kDepthBlock = 1024;  // this much of a panel stays in cache while the strips pass
 constexpr int kMaxStrips = 24;     // in one task
-constexpr int kLeadBytes = 2048;   // of weights requested from memory and not yet needed
+constexpr int kLeadBytes = 4096;   // of weights requested from memory and not yet needed
 
 CHITU_INLINE Floats silu(Floats x) {
   const Floats decay = exp2(max(x, -x) * -kLog2E);  // e^-|x|

@@ -46,6 +46,7 @@ def check_books(cache, leases):
         in_tree = {node.pages[pool.index] for node in tree} - {ABSENT}
         assert in_tree - pool.holders.keys() == pool.cached.keys()
     assert all(node.users or node.children or max(node.pages) > ABSENT for node in tree)
+    assert leases or not any(pool.promised for pool in cache.pools)
     assert leases or not any(node.users or node.writers for node in tree)
 
 

@@ -59,6 +59,16 @@ def test_chained_policies(policy, expected):
     assert sim.order(ids) == expected
 
 
+def test_a_long_queue_keeps_its_order():
+    sim = Sim(policy="request_preset", max_reqs=50, max_wait=1e9)
+    priorities = [number * 7919 % 101 for number in range(1000)]
+    ids = [sim.add(2, priority=priority) for priority in priorities]
+    while not sim.scheduler.idle:
+        sim.step()
+        sim.now = 0  # so that only the changes bring a new ranking
+    assert sim.order(ids) == sorted(range(1000), key=lambda i: -priorities[i])
+
+
 def test_prefix_align_batches_like_lengths():
     sim = Sim(policy="prefix_align", max_reqs=2)
     assert sim.order([sim.add(n) for n in (90, 20, 70, 17)]) == [0, 2, 1, 3]

@@ -12,7 +12,7 @@ from chitu.protocol.state import PagedState
 from chitu.protocol.step import StepResult
 from chitu.scheduler.budget import Budget
 from chitu.scheduler.policies import load_policies
-from chitu.scheduler.ranking import Ranking
+from chitu.scheduler.queue import Queue
 from chitu.scheduler.scheduler import Scheduler
 
 VOCABULARY = 5  # so small that requests often come to the same tokens
@@ -92,7 +92,7 @@ def build(windows=(None,), policy="fcfs", conservativeness=0.3, max_wait=30.0, *
     cache = kind(layout, reuse=config.prefix_cache)
     scheduler = Scheduler(
         cache,
-        Ranking(load_policies(policy, seed=0), max_wait),
+        Queue(load_policies(policy, seed=0), max_wait),
         Budget(config.prefill_chunk_size, layout.max_seq_len),
         seats=config.max_reqs,
         conservativeness=conservativeness,

@@ -1,0 +1,17 @@
+"""Keeps Python's cycle collector from stalling steps."""
+
+import gc
+
+
+def defer_full_collections() -> None:
+    """A full one visits every queued request and cached page: a second, under a long queue."""
+    young, middle, _ = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(young, middle, 2**31 - 1)
+    gc.enable()
+
+
+def collect_if_due() -> None:
+    """For an engine that has nothing else to do."""
+    if gc.get_count()[2] > 100:
+        gc.collect()
