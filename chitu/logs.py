@@ -3,7 +3,7 @@
 import logging
 
 
-def setup_logging(process: str) -> None:
+def setup_logging(process: str, level: str = "info") -> None:
     """Send chitu's records to standard error, unless the host program has set logging up."""
     logger = logging.getLogger("chitu")
     if logger.hasHandlers():
@@ -13,4 +13,4 @@ def setup_logging(process: str) -> None:
         logging.Formatter(f"%(asctime)s %(levelname)s {process}: %(message)s", "%H:%M:%S")
     )
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level.upper())

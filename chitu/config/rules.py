@@ -23,9 +23,6 @@ FOREIGN = {
 # not at its default. The first match decides. A row only warns if operators' stock files set it and
 # it cannot change an answer or who gets one.
 NOT_YET: dict[str, Literal["refuse", "warn"]] = {
-    "serve.api_keys": "warn",
-    "serve.validate_api_key": "refuse",
-    "metrics.prometheus_*": "warn",
     "infer.device=cuda": "refuse",
     "infer.device_ids": "refuse",
     "infer.attn_type=triton": "refuse",

@@ -8,6 +8,7 @@ from msgspec import Meta
 Auto = Literal["auto"]
 Precision = Literal["bfloat16", "float16", "float32"]
 Attention = Literal["auto", "ref", "triton", "flash_infer", "flash_attn", "flash_mla", "npu"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
 CountOrUnset = Annotated[int, Meta(ge=-1)]  # -1 is unset
@@ -23,6 +24,11 @@ class ModelConfig:
     source: str | None = None
     ckpt_dir: str | None = None
     tokenizer_path: str | None = None
+    tokenizer_mode: Literal["auto", "slow", "none"] = "auto"
+    trust_remote_code: bool = False
+    chat_template: str | None = None
+    tool_call_parser: str = "auto"
+    reasoning_parser: str = "auto"
     architecture: dict[str, Any] = field(default_factory=dict)  # in config.json's own keys
 
     @property
@@ -43,6 +49,19 @@ class ServeConfig:
     port: Port = 21002
     api_keys: tuple[ApiKey, ...] = ()
     validate_api_key: bool = False
+    served_model_name: str | None = None
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    cors_origins: tuple[str, ...] = ()
+    max_body_bytes: Count = 16 * 2**20
+    max_queue: Index = 4096
+    drain_timeout: NonNegative = 30.0
+    stream_interval: Count = 1
+    tokenizer_workers: Count = 2
+    storage_dir: str = "~/.local/share/chitu"
+    log_level: LogLevel = "info"
+    log_level_http: LogLevel = "warning"
+    log_requests: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +99,7 @@ class InferConfig:
     watchdog_timeout: Positive = 300.0
     mtp_size: Count = 1
     drafter: Literal["mtp", "ngram"] = "mtp"
+    jump_forward: bool = True
 
     attn_type: Attention = "auto"
     op_impl: Literal["torch", "muxi_custom_kernel"] = "torch"

@@ -17,6 +17,31 @@ serve:
   api_keys: []
   # true turns away requests that carry none of those keys.
   validate_api_key: false
+  # What replies and /v1/models call the model. null takes models.name.
+  served_model_name: null
+  # PEM files that turn on TLS. The key may be inside the certificate's file.
+  ssl_certfile: null
+  ssl_keyfile: null
+  # Web origins whose pages may call the API, as in [https://app.example.com]; [*] allows all.
+  cors_origins: []
+  # A larger request body gets a 413. Uploaded files have a limit of their own.
+  max_body_bytes: 16777216
+  # Choices that may wait beyond the infer.max_reqs that run. Further requests get a 429.
+  max_queue: 4096
+  # Seconds that running requests get to finish after SIGTERM.
+  drain_timeout: 30.0
+  # Tokens in each streamed chunk. More costs the server less, and looks less smooth.
+  stream_interval: 1
+  # Threads that render and tokenize prompts.
+  tokenizer_workers: 2
+  # Where /v1/files and /v1/batches keep their data. It is made when first needed.
+  storage_dir: ~/.local/share/chitu
+  # debug, info, warning, error or critical: for chitu's own log, and for the HTTP server's, which
+  # at info has a line for every request.
+  log_level: info
+  log_level_http: warning
+  # Log each generation's id, sizes, times and ending.
+  log_requests: false
 
 infer:
   # Requests that run at once, over all data-parallel ranks. The rest wait.
@@ -79,6 +104,8 @@ infer:
   # What drafts: `mtp` is the model's multi-token prediction layer; `ngram` looks for repeats in the
   # request's own text.
   drafter: mtp
+  # In structured output, compute the tokens that the grammar forces together, in one step.
+  jump_forward: true
 
   # --- Kernels
 

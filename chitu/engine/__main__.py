@@ -55,11 +55,11 @@ def serve(config: Config, link: Link) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the front too, and it decides
-    setup_logging("engine")
-    line = sys.stdin.buffer.readline()
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=Config)
+    setup_logging("engine", config.serve.log_level)
     link = Link(sys.argv[1])
     try:
-        serve(msgspec.json.decode(line, type=Config), link)
+        serve(config, link)
     except ChituError as error:
         link.send(Failed(str(error)))
     except Exception as error:

@@ -6,7 +6,7 @@ standard input as one line of JSON. It keeps that pipe open: the engine exits wh
     engine: Fits                      or Failed, which may come at any time and is its last word
     front:  Vocabulary                while the engine loads weights
     engine: Ready
-    front:  Submit | Abort ...        engine: a Report after every step and every Abort
+    front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands
 """
 
 from typing import Literal
@@ -41,6 +41,9 @@ class Request(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None  # alternatives to list beside each new token; None: no logprobs
     prompt_logprobs: int | None = None  # the same for prompt[1:]
     priority: int = 1  # higher goes first
+    # In llguidance's form, and valid. It binds the whole output, and ends it with an EOS token,
+    # so stop_tokens must hold Vocabulary.eos.
+    grammar: str | None = None
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -71,12 +74,17 @@ class Load(Struct, frozen=True, kw_only=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    proposed_drafts: int = 0
+    accepted_drafts: int = 0
 
 
 class Vocabulary(Struct, frozen=True, tag=True):
-    """The tokenizer's size. Ids from here up only pad the embedding and are never sampled."""
+    """What the engine must know of the tokenizer."""
 
-    size: int
+    size: int  # ids from here up only pad the embedding, and are never sampled
+    # For grammars, which need both.
+    tokenizer: str | None = None  # as tokenizer.json has it
+    eos: tuple[int, ...] = ()
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -87,6 +95,10 @@ class Abort(Struct, frozen=True, tag=True):
     """Ends requests without a last Output. Unknown and finished ids are passed over."""
 
     ids: list[int]
+
+
+class Flush(Struct, frozen=True, tag=True):
+    """Empties the prefix cache. Running requests keep their pages."""
 
 
 class Fits(Struct, frozen=True, tag=True):
@@ -110,5 +122,5 @@ class Failed(Struct, frozen=True, tag=True):
     reason: str
 
 
-Command = Vocabulary | Submit | Abort
+Command = Vocabulary | Submit | Abort | Flush
 Notice = Fits | Ready | Report | Failed

@@ -11,5 +11,15 @@ source: null
 ckpt_dir: null
 # A folder or Hub id with the tokenizer, if the checkpoint's own is not wanted.
 tokenizer_path: null
+# `auto` reads tokenizer.json. `slow` loads the tokenizer through transformers. With `none`, clients
+# send and receive only token ids.
+tokenizer_mode: auto
+# Let transformers run the checkpoint's own tokenizer code.
+trust_remote_code: false
+# A Jinja file, or the name of a built-in template, in place of the checkpoint's.
+chat_template: null
+# How the model writes tool calls and reasoning. `auto` goes by its template; `none` parses nothing.
+tool_call_parser: auto
+reasoning_parser: auto
 # The model's dimensions in config.json's keys, for sizing it without a download.
 architecture: {}
