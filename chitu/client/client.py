@@ -8,6 +8,7 @@ from chitu.client.admission import Admission, Prompt
 from chitu.client.defaults import Defaults
 from chitu.client.engine import Engine
 from chitu.client.generation import Generation
+from chitu.client.observer import Observer
 from chitu.client.params import SamplingParams
 from chitu.client.process import EngineProcess
 from chitu.config.checkpoint import fetch_metadata
@@ -22,10 +23,11 @@ class Client:
     def __init__(
         self, config: Config, engine: Engine, ready: Ready, tokenizer: Tokenizer, defaults: Defaults
     ) -> None:
-        self.model = config.models.name
+        self.model = config.serve.served_model_name or config.models.name
         self.engine = engine
         self.ready = ready
         self.tokenizer = tokenizer
+        self.observers: list[Observer] = []
         self._admission = Admission(tokenizer, defaults, ready, config.infer.seed)
 
     @classmethod
@@ -43,7 +45,7 @@ class Client:
     async def admit(self, prompts: Sequence[tuple[Prompt, SamplingParams]]) -> Generation:
         """All the prompts or none. A thread reads them, so that a long one stalls no stream."""
         jobs = await asyncio.to_thread(lambda: [self._admission.admit(*each) for each in prompts])
-        return Generation(self.engine, self.tokenizer, jobs)
+        return Generation(self.engine, self.tokenizer, jobs, self.observers)
 
 
 def _load_metadata(model: ModelConfig) -> tuple[Tokenizer, Defaults]:

@@ -1,13 +1,15 @@
 """The choices of one call, from their submission to their last event."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Sequence
 
 from msgspec import Struct
 
 from chitu.client.admission import Job
 from chitu.client.engine import Engine
 from chitu.client.errors import EngineError
+from chitu.client.observer import Observer, Stopwatch
 from chitu.protocol.messages import Output
 from chitu.text.detokenizer import Detokenizer
 from chitu.text.events import Event, join
@@ -30,21 +32,25 @@ class Generation:
     Text is made in the task that reads the events, so a fault there fails only this call.
     """
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer, jobs: list[Job]) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, jobs: list[Job], observers: Sequence[Observer]
+    ) -> None:
         self.tokenizer = tokenizer
         self.jobs = jobs
         self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
         self._engine = engine
+        self._observers = observers
         self._choices = [(job, request) for job in jobs for request in job.requests]
-        self._unfinished = {
-            request.id: self._pipeline(index, job)
-            for index, (job, request) in enumerate(self._choices)
-        }
-        self._outputs: list[Output] = []
+        self._unfinished: dict[int, tuple[Pipeline, Stopwatch]] = {}
+        self._outputs: list[tuple[Output, float]] = []
         self._changed = asyncio.Event()
 
     def __enter__(self) -> None:
         self._engine.submit([request for _, request in self._choices], self._receive)
+        self._unfinished = {
+            request.id: (self._pipeline(index, job), Stopwatch(self._observers))
+            for index, (job, request) in enumerate(self._choices)
+        }
 
     def __exit__(self, *_: object) -> None:
         self.abort()
@@ -54,8 +60,7 @@ class Generation:
 
     def abort(self) -> None:
         """Frees the engine and ends `steps`. It may be called at any time, and again."""
-        self._engine.abort(list(self._unfinished))
-        self._unfinished.clear()
+        self._end(list(self._unfinished), "abort")
         self._changed.set()
 
     async def steps(self) -> AsyncIterator[list[Event]]:
@@ -64,7 +69,7 @@ class Generation:
             await self._changed.wait()
             self._changed.clear()
             outputs, self._outputs = self._outputs, []
-            if events := [self._event(out) for out in outputs if out.id in self._unfinished]:
+            if events := [self._event(*each) for each in outputs if each[0].id in self._unfinished]:
                 yield events
 
     async def whole(self) -> list[Event]:
@@ -83,17 +88,26 @@ class Generation:
         return Pipeline(index, detokenizer, StopStrings(params.stop_strings), params.min_tokens)
 
     def _receive(self, output: Output) -> None:
-        self._outputs.append(output)
+        self._outputs.append((output, time.monotonic()))
         self._changed.set()
 
-    def _event(self, output: Output) -> Event:
+    def _event(self, output: Output, arrived: float) -> Event:
         if output.finish == "error":
+            self._end(list(self._unfinished), "error")
             raise EngineError(output.error)
-        event = self._unfinished[output.id].feed(output)
-        self.usage.completion_tokens += len(event.token_ids)
+        pipeline, stopwatch = self._unfinished[output.id]
+        event = pipeline.feed(output)
+        if count := len(event.token_ids):
+            self.usage.completion_tokens += count
+            stopwatch.tokens(count, arrived)
         if event.first and self.job_of(event).requests[0].id == output.id:
             self.usage.cached_tokens += event.cached_tokens
         if event.finish_reason:
-            del self._unfinished[output.id]
-            self._engine.abort([output.id])  # the engine knows nothing of stop strings
+            self._end([output.id], event.finish_reason)
         return event
+
+    def _end(self, ids: list[int], reason: str) -> None:
+        self._engine.abort(ids)  # the engine knows nothing of stop strings
+        for id_ in ids:
+            _, stopwatch = self._unfinished.pop(id_)
+            stopwatch.stop(reason)
