@@ -12,6 +12,7 @@ import time
 from itertools import count
 
 from chitu.cache.paged import PagedCache
+from chitu.config.schema import InferConfig
 from chitu.engine.garbage import defer_full_collections
 from chitu.protocol.messages import Request
 from chitu.protocol.state import CacheLayout, PageGroup
@@ -30,7 +31,7 @@ def measure(running: int, waiting: int, policy: str, steps: int) -> tuple[list[f
     scheduler = Scheduler(
         PagedCache(layout, reuse=True),
         Queue(load_policies(policy, 0), max_wait=30),
-        Budget(8 * running, 512),
+        Budget(InferConfig(prefill_chunk_size=8 * running), 512),
         seats=running,
         conservativeness=0.3,
     )
@@ -42,7 +43,7 @@ def measure(running: int, waiting: int, policy: str, steps: int) -> tuple[list[f
         requests = [
             Request(id=next(ids), prompt=p, max_tokens=rng.randint(64, 192)) for p in prompts
         ]
-        result = StepResult(dict.fromkeys(range(running), 7))
+        result = StepResult({seat: [7] for seat in range(running)})
         began = time.perf_counter()
         for request in requests:
             scheduler.add(request, now / 50)

@@ -147,6 +147,10 @@ class PagedCache:
         if self.tree:
             self.tree.leave(lease.path)
 
+    def flush(self) -> None:
+        for pool in self.pools:
+            pool.forget()
+
     def _promise(self, lease: Lease, sign: int) -> None:
         """Books, or cancels, the pages that a request still lacks for its goal."""
         if lease.capacity < lease.goal:

@@ -61,6 +61,15 @@ class PagePool:
                 del self.holders[page]
                 (self.cached if page in self._nodes else self.free)[page] = None
 
+    def forget(self) -> None:
+        """Takes every page out of the prefix tree."""
+        for node in self._nodes.values():
+            node.pages[self.index] = ABSENT
+            node.prune()
+        self._nodes.clear()
+        self.free |= self.cached
+        self.cached.clear()
+
     def publish(self, page: int, node: Node) -> None:
         """Offers a held, complete page for reuse. It replaces an older copy, to outlive it."""
         older = node.pages[self.index]

@@ -16,16 +16,16 @@ from chitu.engine.link import Link
 from chitu.engine.progress import ProgressLog
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
-from chitu.protocol.messages import Abort, Failed, Fits, Report, Submit, Vocabulary
+from chitu.protocol.messages import Abort, Failed, Fits, Flush, Report, Submit, Vocabulary
 
 log = logging.getLogger("chitu.engine")
 
 
 def serve(config: Config, link: Link) -> NoReturn:
-    def vocabulary() -> int:
+    def vocabulary() -> Vocabulary:
         command = link.receive()
         assert isinstance(command, Vocabulary)
-        return command.size
+        return command
 
     gc.disable()  # what start-up makes lives for good, and scanning it costs a third of a second
     from chitu.engine.startup import start_engine  # slow: the link must be watching by now
@@ -44,6 +44,8 @@ def serve(config: Config, link: Link) -> NoReturn:
                 case Abort(ids):
                     for request_id in ids:
                         scheduler.remove(request_id)
+                case Flush():
+                    scheduler.flush_cache()
         began = time.monotonic()
         outputs = engine.advance()
         load = scheduler.load()

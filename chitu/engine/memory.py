@@ -70,9 +70,10 @@ def _plan(
     weights = model.parameters.size(stored if config.keep_dtype_in_checkpoint else dtype)
 
     longest = min(infer.max_seq_len, model.context)
-    chunk = min(Budget(infer.prefill_chunk_size, longest).most, infer.max_reqs * longest)
-    rows = chunk + infer.max_reqs
-    logits = 2 * max(infer.max_reqs, SLICE) * model.vocab_size
+    budget = Budget(infer, longest)
+    chunk, sampled = min(budget.most, infer.max_reqs * longest), 1 + budget.most_drafts
+    rows = chunk + infer.max_reqs * sampled
+    logits = max(infer.max_reqs * (sampled + 1), 2 * SLICE) * model.vocab_size
     working = RUNTIME + 4 * (rows * model.activation_width + logits + longest * model.rotary.width)
 
     usable = int(memory.amount * infer.memory_utilization)
@@ -80,7 +81,7 @@ def _plan(
         model.states,
         infer,
         context=model.context,
-        max_chunk=chunk,
+        max_chunk=max(chunk, sampled),
         itemsize=dtype.itemsize,
         memory=usable - weights - working,
     )

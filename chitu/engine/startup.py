@@ -17,7 +17,7 @@ from chitu.engine.placement import place_rank
 from chitu.machine import memory_budget
 from chitu.models.decoder import Decoder
 from chitu.ops.select import select_ops
-from chitu.protocol.messages import Ready, Request
+from chitu.protocol.messages import Ready, Request, Vocabulary
 from chitu.protocol.step import Seating, Step
 from chitu.runner.runner import Runner
 from chitu.runner.storage import Storage
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def start_engine(
-    config: Config, on_fit: Callable[[], None], vocabulary: Callable[[], int]
+    config: Config, on_fit: Callable[[], None], vocabulary: Callable[[], Vocabulary]
 ) -> tuple[Engine, Ready]:
     """Calls `on_fit` before any large download, and `vocabulary` once the weights are in."""
     infer, models = config.infer, config.models
@@ -64,6 +64,7 @@ def start_engine(
         Storage(model.states, layout, infer.max_reqs, dtype),
         max_rows=plan.max_rows,
         vocabulary=vocabulary(),
+        jump_forward=infer.jump_forward,
         replay=ops.can_record if infer.use_cuda_graph == "auto" else infer.use_cuda_graph,
     )
     if infer.full_warmup is True:
@@ -74,7 +75,7 @@ def start_engine(
     scheduler = Scheduler(
         cache,
         queue,
-        Budget(infer.prefill_chunk_size, layout.max_seq_len),
+        Budget(infer, layout.max_seq_len),
         seats=infer.max_reqs,
         conservativeness=config.scheduler.conservativeness,
     )
@@ -119,6 +120,6 @@ def _warm_up(runner: Runner, plan: MemoryPlan, seats: int) -> None:
     began = time.perf_counter()
     length = min(plan.max_rows // seats, plan.layout.max_seq_len)
     request = Request(id=0, prompt=[0] * length, max_tokens=1, logprobs=1)
-    seatings = [Seating(seat, request, [], False) for seat in range(seats)]
-    runner.run(Step(list(range(seats)), [0] * seats, [length] * seats, seatings))
+    seatings = [Seating(seat, request, [], 0, False) for seat in range(seats)]
+    runner.run(Step(list(range(seats)), [length] * seats, seatings))
     log.info("warmed up on %d tokens in %.1f s", seats * length, time.perf_counter() - began)

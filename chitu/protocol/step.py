@@ -15,6 +15,7 @@ class Seating(Struct, frozen=True):
     seat: int
     request: Request
     generated: list[int]
+    cached: int  # positions that it need not compute
     score_prompt: bool
 
 
@@ -36,14 +37,14 @@ class Copy(Struct, frozen=True):
 
 
 class Step(Struct):
-    """Computes positions [start, end) of each seat, and samples where `end` is its last token.
+    """Computes up to `counts` more positions of each seat, and samples where it catches up.
 
     The runner keeps the tokens that it samples, so a step can be planned before they are seen.
+    What a count leaves beyond the known tokens is room for drafts.
     """
 
     seats: list[int] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
     seatings: list[Seating] = field(default_factory=list)
     pages: list[Pages] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
@@ -52,8 +53,10 @@ class Step(Struct):
 class StepResult(Struct):
     """Everything is by seat."""
 
-    tokens: dict[int, int] = field(default_factory=dict)
-    logprobs: dict[int, Logprob] = field(default_factory=dict)
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+    logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     errors: dict[int, str] = field(default_factory=dict)
+    proposed_drafts: int = 0
+    accepted_drafts: int = 0
     seconds: float = 0.0

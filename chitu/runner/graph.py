@@ -8,7 +8,7 @@ from torch import Tensor
 
 from chitu.models.decoder import Decoder
 from chitu.ops.interface import Batch, PagedCache
-from chitu.runner.seats import Seat
+from chitu.runner.seats import Span
 
 
 class GraphRunner:
@@ -24,13 +24,11 @@ class GraphRunner:
 
         self._forward = model.ops.record(lambda: forward(max_rows)) if replay else forward
 
-    def run(self, seats: Sequence[Seat], starts: Sequence[int], ends: Sequence[int]) -> Tensor:
-        """The hidden states of these spans, one after another; valid until the next run."""
-        row = 0
-        for seat, start, end in zip(seats, starts, ends, strict=True):
-            rows = slice(row, row + end - start)
-            self._tokens[rows] = seat.buffer[start:end]
-            self._positions[rows] = np.arange(start, end)
-            self._seats[rows] = seat.number
-            row = rows.stop
-        return self._forward(row)
+    def run(self, spans: Sequence[Span]) -> Tensor:
+        """The hidden state of every row; valid until the next run."""
+        for span in spans:
+            rows = slice(span.row, span.row_of(span.end))
+            self._tokens[rows] = span.seat.buffer[span.start : span.end]
+            self._positions[rows] = np.arange(span.start, span.end)
+            self._seats[rows] = span.seat.number
+        return self._forward(rows.stop)

@@ -1,15 +1,17 @@
-"""Carries out a step: a forward pass, and then a sample."""
+"""Carries out a step: drafts, a forward pass, and then samples."""
 
 import time
 
 from torch import Tensor
 
 from chitu.models.decoder import Decoder
+from chitu.protocol.messages import Vocabulary
 from chitu.protocol.step import Step, StepResult
+from chitu.runner.grammar import Grammars
 from chitu.runner.graph import GraphRunner
 from chitu.runner.logprobs import describe, score
 from chitu.runner.sampler import sample
-from chitu.runner.seats import Seat
+from chitu.runner.seats import Seat, Span
 from chitu.runner.storage import Storage
 
 NO_TOKEN = (
@@ -20,58 +22,108 @@ NO_TOKEN = (
 
 class Runner:
     def __init__(
-        self, model: Decoder, storage: Storage, *, max_rows: int, vocabulary: int, replay: bool
+        self,
+        model: Decoder,
+        storage: Storage,
+        *,
+        max_rows: int,
+        vocabulary: Vocabulary,
+        jump_forward: bool,
+        replay: bool,
     ) -> None:
-        """`vocabulary` is the tokenizer's size: the embedding may be padded beyond it."""
         self._model = model
         self._storage = storage
         self._graph = GraphRunner(model, storage.caches, max_rows, replay=replay)
-        self._vocabulary = min(vocabulary, model.vocab_size)
+        self._grammars = Grammars(vocabulary, model.vocab_size)
+        self._jump_forward = jump_forward
+        self._vocabulary = min(vocabulary.size, model.vocab_size)  # the embedding may be padded
         self._seats: dict[int, Seat] = {}
 
     def run(self, step: Step) -> StepResult:
-        began = time.perf_counter()
+        began, result = time.perf_counter(), StepResult()
         for seating in step.seatings:
-            self._seats[seating.seat] = Seat.take(seating)
+            self._seats[seating.seat] = Seat.take(seating, self._grammars)
         self._storage.prepare(step)
-        seats = [self._seats[number] for number in step.seats]
-        hidden = self._graph.run(seats, step.starts, step.ends)
-
-        result = StepResult()
-        caught_up: dict[int, Seat] = {}  # by the row of its last token
-        row = 0
-        for seat, start, end in zip(seats, step.starts, step.ends, strict=True):
-            if seat.prompt_logprobs is not None:
-                following = seat.request.prompt[start + 1 : end + 1]
-                top = seat.request.prompt_logprobs or 0
-                seat.prompt_logprobs += score(
-                    self._model, hidden[row:], following, top, self._vocabulary
-                )
-                if end == seat.length:
-                    result.prompt_logprobs[seat.number] = seat.prompt_logprobs
-                    seat.prompt_logprobs = None
-            row += end - start
-            if end == seat.length:
-                caught_up[row - 1] = seat
-        if caught_up:
-            last = hidden if len(caught_up) == row else hidden[list(caught_up)]
-            self._sample(self._model.logits(last), list(caught_up.values()), result)
+        if spans := self._lay_out(step):
+            hidden = self._graph.run(spans)
+            for span in spans:
+                if span.seat.prompt_logprobs is not None:
+                    self._score_prompt(span, hidden, result)
+            self._sample([span for span in spans if span.end >= span.seat.length], hidden, result)
+            for span in spans:
+                span.seat.computed = min(span.end, span.seat.length - 1)
         result.seconds = time.perf_counter() - began
         return result
 
-    def _sample(self, logits: Tensor, seats: list[Seat], result: StepResult) -> None:
+    def _lay_out(self, step: Step) -> list[Span]:
+        """Each seat's known tokens, and then drafts as far as there is room."""
+        spans, row = [], 0
+        for number, count in zip(step.seats, step.counts, strict=True):
+            seat = self._seats[number]
+            end = min(seat.computed + count, seat.length)
+            if (room := seat.computed + count - end) and seat.grammar and self._jump_forward:
+                drafts = seat.grammar.forced()[:room]
+                seat.buffer[end : end + len(drafts)] = drafts
+                end += len(drafts)
+            spans.append(Span(seat, seat.computed, end, row))
+            row += end - seat.computed
+        return spans
+
+    def _score_prompt(self, span: Span, hidden: Tensor, result: StepResult) -> None:
+        seat = span.seat
+        assert seat.prompt_logprobs is not None
+        following = seat.request.prompt[span.start + 1 : span.end + 1]
+        top = seat.request.prompt_logprobs or 0
+        rows = hidden[span.row :]
+        seat.prompt_logprobs += score(self._model, rows, following, top, self._vocabulary)
+        if span.end >= seat.length:
+            result.prompt_logprobs[seat.number], seat.prompt_logprobs = seat.prompt_logprobs, None
+
+    def _sample(self, spans: list[Span], hidden: Tensor, result: StepResult) -> None:
+        """Draws one token for each seat, and another for as long as they equal its drafts.
+
+        A draft never enters the output: it only lets the next position's logits be ready.
+        """
+        rows: list[int] = []
+        pending = []  # (a span, the row of the logits that it needs next)
+        for span in spans:
+            pending.append((span, len(rows)))
+            rows += range(span.row_of(span.seat.length - 1), span.row_of(span.end))
+        if not rows:
+            return
+        logits = self._model.logits(_select(hidden, rows))
+        while pending:
+            seats = [span.seat for span, _ in pending]
+            drafts = [int(seat.buffer[seat.length]) for seat in seats]
+            tokens = self._draw(_select(logits, [row for _, row in pending]), seats, result)
+            pending = [
+                (span, row + 1)
+                for (span, row), draft, token in zip(pending, drafts, tokens, strict=True)
+                if span.seat.length <= span.end
+                and token == draft
+                and token not in span.seat.request.stop_tokens
+            ]
+
+    def _draw(self, logits: Tensor, seats: list[Seat], result: StepResult) -> list[int]:
         logprobs = {
-            seat.number: logits[row].log_softmax(0)
+            seat: logits[row].log_softmax(0)
             for row, seat in enumerate(seats)
             if seat.request.logprobs is not None
         }
         tokens = sample(self._model.ops, logits, seats, self._vocabulary)
         for seat, token in zip(seats, tokens, strict=True):
-            seat.append(max(token, 0))  # the next step may be planned already
-            if token < 0:
+            if seat.grammar and seat.grammar.error:
+                result.errors[seat.number] = f"the grammar failed: {seat.grammar.error}"
+            elif token < 0:
                 result.errors[seat.number] = NO_TOKEN
-                continue
-            result.tokens[seat.number] = token
+            seat.append(max(token, 0))  # even so, as the next step may be planned already
+            result.tokens.setdefault(seat.number, []).append(token)
             if (top := seat.request.logprobs) is not None:
-                row = logprobs[seat.number]
-                result.logprobs[seat.number] = describe(row, token, top, self._vocabulary)
+                entry = describe(logprobs[seat], token, top, self._vocabulary)
+                result.logprobs.setdefault(seat.number, []).append(entry)
+        return tokens
+
+
+def _select(tensor: Tensor, rows: list[int]) -> Tensor:
+    """These rows, which ascend; without a copy if they are adjacent."""
+    return tensor[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else tensor[rows]

@@ -33,7 +33,10 @@ def _steer(logits: NDArray[np.float32], seat: Seat) -> None:
     if sampling.presence_penalty or sampling.frequency_penalty:
         said, counts = np.unique(seat.generated, return_counts=True)
         logits[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if seat.length - len(request.prompt) < request.min_tokens:
+    if seat.grammar:
+        seat.grammar.mask(logits)
+    too_short = seat.length - len(request.prompt) < request.min_tokens
+    if too_short and not (seat.grammar and seat.grammar.complete):
         logits[list(request.stop_tokens)] = -np.inf
 
 

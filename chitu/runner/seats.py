@@ -7,23 +7,28 @@ from numpy.typing import NDArray
 
 from chitu.protocol.messages import Logprob, Request
 from chitu.protocol.step import Seating
+from chitu.runner.grammar import Grammar, Grammars
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Seat:
     number: int
     request: Request
-    buffer: NDArray[np.int32]  # room for the prompt and the whole output
-    length: int
+    buffer: NDArray[np.int32]  # the tokens, then any drafts, then room for the whole output
+    length: int  # tokens known
+    computed: int  # positions whose state is in the cache
+    grammar: Grammar | None
     prompt_logprobs: list[Logprob] | None  # so far; None if there are none to compute
 
     @classmethod
-    def take(cls, seating: Seating) -> "Seat":
+    def take(cls, seating: Seating, grammars: Grammars) -> "Seat":
         request = seating.request
         known = request.prompt + seating.generated
-        buffer = np.empty(len(request.prompt) + request.max_tokens + 1, np.int32)
+        buffer = np.zeros(len(request.prompt) + request.max_tokens + 1, np.int32)
         buffer[: len(known)] = known
-        return cls(seating.seat, request, buffer, len(known), [] if seating.score_prompt else None)
+        grammar = grammars.start(request.grammar, seating.generated) if request.grammar else None
+        scores: list[Logprob] | None = [] if seating.score_prompt else None
+        return cls(seating.seat, request, buffer, len(known), seating.cached, grammar, scores)
 
     @property
     def tokens(self) -> NDArray[np.int32]:
@@ -36,3 +41,18 @@ class Seat:
     def append(self, token: int) -> None:
         self.buffer[self.length] = token
         self.length += 1
+        if self.grammar:
+            self.grammar.advance(token)
+
+
+@dataclass(slots=True)
+class Span:
+    """The positions [start, end) of a seat, which are the rows of a step from `row` on."""
+
+    seat: Seat
+    start: int
+    end: int
+    row: int
+
+    def row_of(self, position: int) -> int:
+        return self.row + position - self.start

@@ -1,19 +1,26 @@
-"""How many prompt tokens a step may compute. Each running request's next token comes on top."""
+"""How many tokens a step may compute: a chunk of prompts, and each running request's next ones."""
 
-from typing import Literal
+from chitu.config.schema import InferConfig
+from chitu.protocol.messages import Request
 
 AUTO_MOST = 512  # more gains no throughput
 AUTO_LEAST = 32  # fewer cost as much, as the weights must be read anyway
 AUTO_SECONDS = 0.3  # for a step that other users are waiting on
+JUMP = 8  # tokens forced by a grammar that one step takes
 
 
 class Budget:
-    def __init__(self, setting: Literal["auto"] | int | None, max_seq_len: int) -> None:
-        """`setting` is infer.prefill_chunk_size."""
+    def __init__(self, config: InferConfig, max_seq_len: int) -> None:
+        setting = config.prefill_chunk_size
+        self._drafts = config.mtp_size - 1
+        self.most_drafts = max(self._drafts, JUMP if config.jump_forward else 0)
         self.splits = setting is not None  # whether a prompt may take several steps
         self.most = AUTO_MOST if setting == "auto" else setting or max_seq_len
         self._adapts = setting == "auto"
         self._shared = 2 * AUTO_LEAST if self._adapts else self.most
+
+    def drafts(self, request: Request) -> int:
+        return self.most_drafts if request.grammar else self._drafts
 
     def tokens(self, *, decoding: bool) -> int:
         return self._shared if decoding else self.most

@@ -10,6 +10,8 @@ class Job:
     __slots__ = (
         "arrival",
         "cached_tokens",
+        "computed",
+        "drafts",
         "known",
         "lease",
         "most",
@@ -21,11 +23,16 @@ class Job:
         "tokens",
     )
 
-    def __init__(self, request: Request, lease: Lease, number: int, now: float) -> None:
+    def __init__(
+        self, request: Request, lease: Lease, drafts: int, number: int, now: float
+    ) -> None:
         self.request, self.lease = request, lease
         self.tokens = list(request.prompt)
         self.most = len(self.tokens) + max(request.max_tokens, 1)  # it ends with this many
-        self.known = len(self.tokens)  # also counts those that steps in flight will sample
+        self.computed = 0  # positions, by the steps that are back
+        self.drafts = drafts  # that a step may verify
+        # These two count on every draft in flight being accepted, until its step is back.
+        self.known = len(self.tokens)
         self.planned = 0  # positions that are computed, or will be by steps in flight
         self.number, self.arrival = number, now  # numbers count arrivals
         self.served = now  # when it was last part of a step

@@ -20,8 +20,7 @@ class Flight:
     """A step whose result is not back yet."""
 
     number: int
-    jobs: list[Job]
-    ends: list[int]
+    plan: Plan
     prompt_tokens: int
 
 
@@ -44,6 +43,7 @@ class Scheduler:
         self._flights: deque[Flight] = deque()
         self._steps = 0
         self._preemptions = self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+        self._proposed_drafts = self._accepted_drafts = 0
 
     @property
     def idle(self) -> bool:
@@ -58,10 +58,13 @@ class Scheduler:
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
             generated_tokens=self._generated_tokens,
+            proposed_drafts=self._proposed_drafts,
+            accepted_drafts=self._accepted_drafts,
         )
 
     def add(self, request: Request, now: float) -> None:
-        job = Job(request, self._cache.enter(request.prompt), next(self._numbers), now)
+        lease = self._cache.enter(request.prompt)
+        job = Job(request, lease, self._budget.drafts(request), next(self._numbers), now)
         self._jobs[request.id] = job
         self._queue.add(job)
 
@@ -72,11 +75,18 @@ class Scheduler:
             self._queue.discard(job)
             self._cache.leave(job.lease)
 
+    def flush_cache(self) -> None:
+        self._cache.flush()
+
     def schedule(self, now: float) -> Step | None:
         """The next step, or None if nothing can be done until a result or a request comes."""
         step = Step()
         self._steps += 1
-        plan = {job: 1 for job in self._running if job.planned + 1 == job.known < job.most}
+        plan = {
+            job: min(1 + job.drafts, job.most - job.known) if job.drafts else 1
+            for job in self._running
+            if job.planned + 1 == job.known < job.most
+        }
         chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), now, step)
         plan |= chunks
         for job in [job for job, n in plan.items() if job.planned + n > job.lease.capacity]:
@@ -85,28 +95,35 @@ class Scheduler:
             return None
         for job, positions in plan.items():
             step.seats.append(job.lease.seat)
-            step.starts.append(job.planned)
-            job.planned += positions
-            step.ends.append(job.planned)
+            step.counts.append(positions)
             job.served = now
-            if job.planned == job.known:
-                job.known += 1  # this step will sample one
-        self._flights.append(Flight(self._steps, list(plan), step.ends, sum(chunks.values())))
+            job.planned += positions
+            if job.planned >= job.known:
+                job.known = job.planned + 1  # this step will sample
+        self._flights.append(Flight(self._steps, plan, sum(chunks.values())))
         return step
 
     def update(self, result: StepResult) -> list[Output]:
         """Takes the result of the earliest step in flight."""
         flight = self._flights.popleft()
         self._budget.observe(flight.prompt_tokens, result.seconds)
+        self._proposed_drafts += result.proposed_drafts
+        self._accepted_drafts += result.accepted_drafts
         outputs = []
-        for job, end in zip(flight.jobs, flight.ends, strict=True):
+        for job, positions in flight.plan.items():
             if job.lease.seat == NO_SEAT or job.seated_at > flight.number:
                 continue  # removed or preempted since the step was planned
-            self._cache.commit(job.lease, job.tokens, end)
-            if end == len(job.tokens):
+            job.computed += positions
+            output = None
+            if job.computed >= len(job.tokens):
                 outputs.append(output := self._extend(job, result))
-                if output.finish:
-                    self.remove(output.id)
+                rejected = job.computed - (len(job.tokens) - 1)
+                job.computed -= rejected
+                job.planned -= rejected
+                job.known -= rejected
+            self._cache.commit(job.lease, job.tokens, job.computed)
+            if output and output.finish:
+                self.remove(output.id)
         return outputs
 
     def _share_budget(self, budget: int, now: float, step: Step) -> Plan:
@@ -156,9 +173,9 @@ class Scheduler:
         self._queue.discard(job)
         self._running[job] = None
         self._free_seats.pop()
-        job.planned, job.seated_at = hit, self._steps
+        job.planned, job.computed, job.seated_at = hit, hit, self._steps
         generated = job.tokens[len(job.request.prompt) :]
-        step.seatings.append(Seating(seat, job.request, generated, _needs_scores(job)))
+        step.seatings.append(Seating(seat, job.request, generated, hit, _needs_scores(job)))
         if job.cached_tokens is None:
             job.cached_tokens = hit
             self._cached_tokens += hit
@@ -196,13 +213,12 @@ class Scheduler:
         elif not request.max_tokens:
             output.finish = "length"
         else:
-            token = result.tokens[seat]
-            job.tokens.append(token)
-            output.tokens.append(token)
-            self._generated_tokens += 1
+            output.tokens = result.tokens[seat]
+            job.tokens += output.tokens
+            self._generated_tokens += len(output.tokens)
             if request.logprobs is not None:
-                output.logprobs.append(result.logprobs[seat])
-            if token in request.stop_tokens:
+                output.logprobs = result.logprobs[seat]
+            if job.tokens[-1] in request.stop_tokens:
                 output.finish = "stop"
             elif len(job.tokens) == job.most:
                 output.finish = "length"

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from support.checkpoints import save_checkpoint
 
 from chitu import LLM, SamplingParams
 from chitu.errors import ChituError
+from support.checkpoints import save_checkpoint
 from support.server import PATIENCE, wait_until
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from chitu.protocol.messages import Sampling
+from chitu.protocol.messages import Sampling, Vocabulary
 from support.checkpoints import random_model, save_checkpoint
 from support.engine import LocalEngine, oracle_logprobs, request
 
@@ -64,7 +64,7 @@ def test_seeds_and_choices(engine):
 
 def test_padding_beyond_the_tokenizer_is_never_offered(folder):
     asked = request(PROMPT, 100, Sampling(temperature=5), logprobs=256)
-    [output] = LocalEngine(folder, vocabulary=100).run(asked)
+    [output] = LocalEngine(folder, vocabulary=Vocabulary(100)).run(asked)
     assert max(output.tokens) < 100
     assert {token for token, _ in output.logprobs[0].top} == set(range(100))
 
@@ -75,7 +75,7 @@ def test_a_request_whose_logits_are_nan_fails_alone(tmp_path, overlap):
     tensors = load_file(path)
     tensors["model.embed_tokens.weight"][255] = torch.nan
     save_file(tensors, path)
-    engine = LocalEngine(tmp_path, vocabulary=255, schedule_overlap=overlap)
+    engine = LocalEngine(tmp_path, vocabulary=Vocabulary(255), schedule_overlap=overlap)
     good = request(PROMPT, 40, logprobs=0)
     failed, beside = engine.run(request([4, 255], 5), good)
     assert (failed.finish, failed.tokens) == ("error", []) and "not finite" in failed.error

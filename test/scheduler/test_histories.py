@@ -62,6 +62,7 @@ def run_history(policy, seed):
         max_wait=rng.choice([3, 1000]),
         max_reqs=rng.randint(1, 8),
         max_seq_len=60,
+        mtp_size=rng.choice([1, 1, 2, 5]),
         page_size=page_size,
         num_blocks=rng.choice([-1, *(tokens // page_size for tokens in (20, 35, 70, 120))]),
         cache_type="skew" if skew else "paged",
@@ -79,6 +80,8 @@ def run_history(policy, seed):
         if expected and rng.random() < 0.03:
             aborted.add(victim := rng.randrange(len(expected)))
             scheduler.remove(victim)
+        if rng.random() < 0.01:
+            scheduler.flush_cache()
         while len(in_flight) < depth and (step := scheduler.schedule(now)):
             in_flight.append(step)
         if in_flight:

@@ -4,6 +4,7 @@ from itertools import count
 
 import pytest
 
+from chitu.config.schema import InferConfig
 from chitu.errors import ChituError
 from chitu.protocol.messages import Request
 from chitu.scheduler.budget import AUTO_LEAST, AUTO_MOST, AUTO_SECONDS, Budget
@@ -29,7 +30,7 @@ class Sim:
         step = self.scheduler.schedule(self.now)
         outputs = self.scheduler.update(self.runner.run(step))
         self.finished += [output.id for output in outputs if output.finish]
-        self.computed += sum(step.ends) - sum(step.starts)
+        self.computed += sum(step.counts)
         self.now += 1
         return outputs
 
@@ -210,7 +211,7 @@ def test_conservativeness(conservativeness, preempts):
     ("per_token", "settles"), [(1e-5, AUTO_MOST), (2e-3, None), (1, AUTO_LEAST)]
 )
 def test_the_automatic_chunk_follows_the_speed(per_token, settles):
-    budget = Budget("auto", 8192)
+    budget = Budget(InferConfig(), 8192)
     for _ in range(10):
         tokens = budget.tokens(decoding=True)
         budget.observe(tokens, 0.02 + tokens * per_token)

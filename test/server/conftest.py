@@ -1,6 +1,6 @@
 import pytest
-from support.checkpoints import save_checkpoint
 
+from support.checkpoints import save_checkpoint
 from support.server import SMOLLM, Server
 
 

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import tokenizers
-from support.checkpoints import save_checkpoint
 
+from support.checkpoints import save_checkpoint
 from support.server import PATIENCE, Server, free_port
 
 QUESTION = "What is the capital of France?"

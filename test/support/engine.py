@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from chitu.config.compose import config_for
 from chitu.engine.startup import start_engine
-from chitu.protocol.messages import Output, Request, Sampling
+from chitu.protocol.messages import Output, Request, Sampling, Vocabulary
 
 GREEDY = Sampling(temperature=0)
+WHOLE = Vocabulary(1 << 30)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -18,11 +19,11 @@ def request(prompt, max_tokens=0, sampling=GREEDY, **fields):
 
 
 class LocalEngine:
-    def __init__(self, model, vocabulary=1 << 30, **overrides):
+    def __init__(self, model, vocabulary=WHOLE, **overrides):
         # A bound thread would pass its one CPU on to every server that a later test starts.
         config = config_for(str(model), **{"bind_thread_to_cpu": "none"} | overrides)
         self.engine, self.ready = start_engine(config, lambda: None, lambda: vocabulary)
-        self._ids = count()
+        self._ids, self.steps = count(), 0
 
     @property
     def load(self):
@@ -36,6 +37,7 @@ class LocalEngine:
             joined[each.id] = Output(id=0)
             self.engine.scheduler.add(each, float(each.id))
         while not self.engine.scheduler.idle:
+            self.steps += 1
             for output in self.engine.advance():
                 join(joined[output.id], output)
         return list(joined.values())

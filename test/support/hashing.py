@@ -3,6 +3,8 @@
 A wrong, stale or missing page changes its output, so the scheduler can be tested in microseconds.
 """
 
+import random
+
 from chitu.cache.paged import PagedCache
 from chitu.cache.sizing import plan_cache
 from chitu.cache.skew import SkewCache
@@ -37,11 +39,16 @@ class HashingRunner:
     def __init__(self, layout):
         self.layout = layout
         self.memory = [[[None] * layout.page_size for _ in range(g.pages)] for g in layout.groups]
-        self.tables, self.tokens, self.scores = {}, {}, {}
+        self.tables, self.tokens, self.scores, self.computed = {}, {}, {}, {}
+        self.requests, self.rng = {}, random.Random(0)
 
     def run(self, step):
         for seating in step.seatings:
             self.tokens[seating.seat] = seating.request.prompt + seating.generated
+            self.requests[seating.seat], self.computed[seating.seat] = (
+                seating.request,
+                seating.cached,
+            )
             self.scores[seating.seat] = [] if seating.score_prompt else None
             self.tables[seating.seat] = [{} for _ in self.memory]
         for entry in step.pages:
@@ -50,15 +57,28 @@ class HashingRunner:
         for copy, content in zip(step.copies, sources, strict=True):
             self.memory[copy.group][copy.target] = content
 
-        spans = zip(step.seats, step.starts, step.ends, strict=True)
-        rows = {(s, p): self.tokens[s][p] for s, start, end in spans for p in range(start, end)}
+        inputs = {}
+        for seat, count in zip(step.seats, step.counts, strict=True):
+            start = self.computed[seat]
+            drafts = self.rng.choices(range(VOCABULARY), k=self.rng.randint(0, count))
+            for position, token in enumerate((self.tokens[seat] + drafts)[start:][:count], start):
+                inputs[seat, position] = token
+        rows = inputs
         for group in range(len(self.memory)):
             rows = self._layer(group, rows)
         result = StepResult()
         for (seat, position), hidden in rows.items():
-            if position + 1 == len(self.tokens[seat]):
-                result.tokens[seat] = hidden % VOCABULARY
-                self.tokens[seat].append(hidden % VOCABULARY)
+            tokens, sampled = self.tokens[seat], result.tokens.get(seat)
+            if sampled and (
+                position != self.computed[seat]
+                or inputs[seat, position] != sampled[-1]
+                or sampled[-1] in self.requests[seat].stop_tokens
+            ):
+                continue  # a rejected draft, or one behind it
+            self.computed[seat] = position + 1
+            if position + 1 == len(tokens):
+                result.tokens.setdefault(seat, []).append(hidden % VOCABULARY)
+                tokens.append(hidden % VOCABULARY)
                 if self.scores[seat] is not None:
                     result.prompt_logprobs[seat], self.scores[seat] = self.scores[seat], None
             elif self.scores[seat] is not None:
@@ -84,7 +104,7 @@ def build(windows=(None,), policy="fcfs", conservativeness=0.3, max_wait=30.0, *
     """A scheduler, its cache, and a hashing model with a layer for each window."""
     config = InferConfig(**settings)
     states = [PagedState(f"layer {window}", (1,), window) for window in windows]
-    chunk = Budget(config.prefill_chunk_size, config.max_seq_len).most
+    chunk = max(Budget(config, config.max_seq_len).most, config.mtp_size)
     layout = plan_cache(
         states, config, context=1 << 20, max_chunk=chunk, itemsize=1, memory=1 << 40
     )
@@ -93,7 +113,7 @@ def build(windows=(None,), policy="fcfs", conservativeness=0.3, max_wait=30.0, *
     scheduler = Scheduler(
         cache,
         Queue(load_policies(policy, seed=0), max_wait),
-        Budget(config.prefill_chunk_size, layout.max_seq_len),
+        Budget(config, layout.max_seq_len),
         seats=config.max_reqs,
         conservativeness=conservativeness,
     )

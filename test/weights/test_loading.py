@@ -132,12 +132,13 @@ import sys
 from pathlib import Path
 from chitu.config.compose import config_for
 from chitu.engine.startup import start_engine
+from chitu.protocol.messages import Vocabulary
 
 def kilobytes(name):
     return int(Path("/proc/self/status").read_text().split(name + ":")[1].split()[0])
 
 config, before = config_for(sys.argv[1]), kilobytes("VmRSS")
-start_engine(config, lambda: None, lambda: 1 << 30)
+start_engine(config, lambda: None, lambda: Vocabulary(1 << 30))
 print(1024 * (kilobytes("VmHWM") - before))
 """
 

@@ -1,0 +1,56 @@
+"""Holds a request's output to its grammar, with llguidance."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from chitu.protocol.messages import Vocabulary
+
+
+class Grammar:
+    """Where one output stands. After an error it stays in error, and the request fails."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+
+    @property
+    def complete(self) -> bool:
+        """Whether only EOS may follow."""
+        return self._matcher.is_stopped()
+
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error()
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        # A ceiling of ±inf: several times quicker than assigning through a mask.
+        np.minimum(logits, (allowed - np.float32(0.5)) * np.float32(np.inf), out=logits)
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as there is no choice."""
+        return self._matcher.compute_ff_tokens()
+
+    def advance(self, token: int) -> None:
+        if not self.complete:
+            self._matcher.consume_token(token)
+
+
+class Grammars:
+    def __init__(self, vocabulary: Vocabulary, width: int) -> None:
+        self._vocabulary, self._width = vocabulary, max(width, vocabulary.size)
+
+    def start(self, source: str, generated: Sequence[int]) -> Grammar:
+        grammar = Grammar(LLMatcher(self._tokenizer, source, log_level=0))
+        for token in generated:
+            grammar.advance(token)
+        return grammar
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        """Built at the first need: it takes tens of megabytes, and most servers never have one."""
+        assert self._vocabulary.tokenizer
+        return LLTokenizer(self._vocabulary.tokenizer, self._width, list(self._vocabulary.eos))
