@@ -7,11 +7,14 @@ from chitu.command import run_command
 from chitu.config.cli import parse_command_line
 from chitu.logs import setup_logging
 from chitu.server.address import listen
+from chitu.server.preflight import check_keys, check_tls
 
 
 def serve(argv: list[str]) -> None:
     config = parse_command_line(argv, "chitu serve", "Serve a model with OpenAI's API.")
-    setup_logging("server")
+    setup_logging("server", config.serve.log_level)
+    check_keys(config.serve)
+    check_tls(config.serve)
     # Starting takes as long as the engine does, so each import waits until it is needed:
     # the slow ones then run while the engine is already loading.
     from chitu.client.process import EngineProcess

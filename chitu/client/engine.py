@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from chitu.client.errors import UnavailableError
+from chitu.client.errors import OverloadedError, RequestError, UnavailableError
 from chitu.client.link import Link
 from chitu.client.process import EngineProcess
 from chitu.client.watchdog import Watchdog
@@ -13,6 +13,7 @@ from chitu.protocol.messages import (
     Abort,
     Failed,
     Fits,
+    Flush,
     Load,
     Notice,
     Output,
@@ -34,6 +35,7 @@ class Engine:
 
     def __init__(self, process: EngineProcess, watchdog_timeout: float) -> None:
         self.load = Load()
+        self.capacity: int | None = None  # of unfinished requests; only a server sets one
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self._process = process
@@ -44,6 +46,11 @@ class Engine:
         self._watchdog = Watchdog(watchdog_timeout, lambda: self._give_up(stuck))
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._watch_exit, args=(loop,), daemon=True).start()
+
+    @property
+    def outstanding(self) -> int:
+        """The number of unfinished requests."""
+        return len(self._receivers)
 
     async def wait_until_fits(self) -> None:
         await self._handshake.get()
@@ -64,6 +71,7 @@ class Engine:
 
     def submit(self, requests: list[Request], receiver: Receiver) -> None:
         self.check_alive()
+        self._check_room(len(requests))
         if requests:
             self._receivers.update((request.id, receiver) for request in requests)
             self._ask(Submit(requests))
@@ -72,6 +80,11 @@ class Engine:
         """Ids that have finished or were aborted before are passed over."""
         if live := [id_ for id_ in ids if self._receivers.pop(id_, None)]:
             self._ask(Abort(live))
+
+    def flush(self) -> None:
+        """Empties the prefix cache. Commands keep their order, so there is no need to wait."""
+        self.check_alive()
+        self._ask(Flush())
 
     def close(self, reason: str = "The engine was shut down.") -> None:
         """Ends every request with an error. The first reason given is the one that stays."""
@@ -85,7 +98,15 @@ class Engine:
         for id_ in list(self._receivers):
             self._deliver(Output(id=id_, finish="error", error=reason))
 
-    def _ask(self, command: Submit | Abort) -> None:
+    def _check_room(self, count: int) -> None:
+        if self.capacity is None or self.outstanding + count <= self.capacity:
+            return
+        limit = f"{self.capacity} choices (infer.max_reqs plus serve.max_queue)"
+        if count > self.capacity:  # trying again would not help
+            raise RequestError(f"The request has {count} choices, and the server holds {limit}.")
+        raise OverloadedError(f"The queue is full: the server holds {limit}. Try again shortly.")
+
+    def _ask(self, command: Submit | Abort | Flush) -> None:
         # An Abort is owed a Report too, so clients that give up early can't hide a stuck engine.
         self._watchdog.expect()
         self._link.send(command)

@@ -32,6 +32,10 @@ class UnavailableError(EngineError):
     """The engine takes no requests: it is loading, or it has stopped."""
 
 
+class OverloadedError(EngineError):
+    """The queue is full. The same request may be taken later."""
+
+
 def checked(fields: object, kind: type[T]) -> T:
     """Plain data as a `kind`, with every type and bound checked."""
     try:

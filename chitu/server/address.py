@@ -25,8 +25,9 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def local_url(listener: socket.socket) -> str:
+def local_url(listener: socket.socket, *, tls: bool = False) -> str:
     """Where a client on this machine finds the server."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    scheme = "https" if tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -1,25 +1,45 @@
-"""The routes, put together."""
+"""The routes put together, and what stands before them."""
 
 import time
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
 
+from chitu.config.schema import Config, ServeConfig
 from chitu.errors import ChituError
-from chitu.server import errors, probes
-from chitu.server.openai import chat, completions, models
+from chitu.server import admin, dialects, errors, page, probes, request_ids
+from chitu.server.auth import Auth
+from chitu.server.openai import models
 
 
-def create_app() -> FastAPI:
-    """Every route answers 503 until `state.client` is set.
-
-    Add only pure ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects.
-    """
-    app = FastAPI(title="chitu", openapi_url=None)
+def create_app(config: Config) -> FastAPI:
+    """Routes that need the model answer 503 until `state.client` is set."""
+    app = FastAPI(title="chitu", docs_url=None, redoc_url=None)  # those pages load from a CDN
+    app.state.config = config
     app.state.client = None
     app.state.created = int(time.time())
-    for module in (chat, completions, models, probes):
-        app.include_router(module.router)
+    ours = (models, admin, probes, page)
+    for router in (*dialects.ROUTERS, *(module.router for module in ours)):
+        app.include_router(router)
     for kind in (ChituError, HTTPException, Exception):
         app.add_exception_handler(kind, errors.respond)
     return app
+
+
+def guard(app: ASGIApp, config: ServeConfig) -> ASGIApp:
+    """What a request from the network passes first, innermost first. A batch's lines skip it.
+
+    Add only pure ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects.
+    """
+    app = Auth(app, config)
+    if config.cors_origins:  # outside Auth, since a browser's preflight request carries no key
+        app = CORSMiddleware(
+            app,
+            allow_origins=[origin.rstrip("/") for origin in config.cors_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[request_ids.HEADER, "retry-after"],
+        )
+    return request_ids.RequestIds(app)

@@ -1,4 +1,4 @@
-"""Exceptions as OpenAI's error objects."""
+"""Exceptions as HTTP errors, in the shape that the caller's dialect has."""
 
 import logging
 from typing import Any
@@ -7,19 +7,24 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from chitu.client.errors import EngineError, RequestError, UnavailableError
+from chitu.client.errors import EngineError, OverloadedError, RequestError, UnavailableError
+from chitu.server.anthropic import errors as anthropic
 
 logger = logging.getLogger(__name__)
 
+RETRY_SECONDS = 1
+
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the body."""
+    """The HTTP status, and OpenAI's error object."""
     message, param = str(error), None
     match error:
         case RequestError():
             status, param = 400, error.param
         case HTTPException():
             status, message = error.status_code, error.detail
+        case OverloadedError():
+            status = 429
         case UnavailableError():
             status = 503
         case EngineError():
@@ -31,6 +36,16 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
 
 
-async def respond(_: Request, error: Exception) -> JSONResponse:
+def response(request: Request, error: Exception) -> JSONResponse:
     status, body = describe(error)
-    return JSONResponse(body, status, error.headers if isinstance(error, HTTPException) else None)
+    if request.scope["path"].startswith("/v1/messages"):
+        body = anthropic.body(status, body["error"]["message"])
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    if status == 429:
+        headers["Retry-After"] = str(RETRY_SECONDS)
+    return JSONResponse(body, status, headers)
+
+
+async def respond(request: Request, error: Exception) -> JSONResponse:
+    """The app's exception handler. Were it not a coroutine, it would be sent to a thread."""
+    return response(request, error)

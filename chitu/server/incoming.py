@@ -1,16 +1,19 @@
-"""What a route takes from an HTTP request."""
+"""What a route takes from an HTTP request, and the limits on it."""
 
 import codecs
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive
 
 from chitu.client.client import Client
 from chitu.client.errors import RequestError, UnavailableError
 
-MAX_BODY_BYTES = 16 * 2**20
+# Far more than any schema needs, and too few to overflow whatever walks one recursively.
+MAX_NESTING = 64
 
 
 def ready_client(request: Request) -> Client:
@@ -22,25 +25,64 @@ def ready_client(request: Request) -> Client:
 
 
 async def json_fields(request: Request) -> dict[str, Any]:
-    """The body's JSON object. A null field is dropped: clients send it to mean "not set"."""
+    return decode_fields(await read_body(request, request.app.state.config.serve.max_body_bytes))
+
+
+def decode_fields(data: bytes) -> dict[str, Any]:
+    """A JSON object. A null field is dropped: clients send it to mean "not set"."""
+    too_deep = f"The JSON is nested more than {MAX_NESTING} levels deep."
     try:
-        fields = msgspec.json.decode((await _body(request)).removeprefix(codecs.BOM_UTF8))
+        fields = msgspec.json.decode(data)
     except msgspec.ValidationError as error:
         raise RequestError.from_validation(error) from None
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"The body can't be read as JSON: {error}") from None
+    except RecursionError:
+        raise RequestError(too_deep) from None
+    except ValueError as error:
+        raise RequestError(f"The request can't be read as JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise RequestError("The body must be a JSON object.")
+        raise RequestError("The request must be a JSON object.")
+    # Counting brackets is quick, and spares most requests the walk.
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _nesting(fields) > MAX_NESTING:
+        raise RequestError(too_deep)
     return {name: value for name, value in fields.items() if value is not None}
 
 
-async def _body(request: Request) -> bytearray:
-    body = bytearray()
+async def read_body(request: Request, limit: int) -> bytes:
+    body = b"".join([chunk async for chunk in body_chunks(request, limit)])
+    return body.removeprefix(codecs.BOM_UTF8)
+
+
+async def body_chunks(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    """A body that declares too great a length is refused before any of it is read."""
+    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    size = 0
     try:
         async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
+            size += len(chunk)
+            if size > limit:
+                raise too_large
+            yield chunk
     except ClientDisconnect:
         raise HTTPException(400, "The body ended early.") from None
-    return body
+
+
+def replay(body: bytes, then: Receive) -> Receive:
+    """Hands an app a body that is already in memory."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def receive() -> Message:
+        return unread.pop() if unread else await then()
+
+    return receive
+
+
+def _nesting(value: object) -> int:
+    depth, level = 0, [value]
+    while containers := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
+    return depth

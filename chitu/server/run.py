@@ -12,12 +12,16 @@ from contextlib import closing, contextmanager
 import uvicorn
 import uvloop
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from chitu.client.client import Client
 from chitu.client.process import EngineProcess
-from chitu.config.schema import Config
+from chitu.config.schema import Config, ServeConfig
 from chitu.server.address import BACKLOG, local_url
-from chitu.server.app import create_app
+from chitu.server.app import create_app, guard
+from chitu.server.drain import Drain
+from chitu.server.monitoring import monitor
+from chitu.server.preflight import tls_files
 
 logger = logging.getLogger(__name__)
 
@@ -31,21 +35,26 @@ def run(config: Config, listener: socket.socket, process: EngineProcess) -> None
 
 
 async def _serve(config: Config, listener: socket.socket, process: EngineProcess) -> None:
-    app = create_app()
-    http = _HttpServer(app)
-    model = asyncio.create_task(_provide_model(app, config, process, local_url(listener)))
+    loop = asyncio.get_running_loop()
+    app = create_app(config)
+    drain = Drain(app)
+    http = _HttpServer(guard(drain, config.serve), config.serve)
+    url = local_url(listener, tls=http.config.is_ssl)
+    model = asyncio.create_task(_provide_model(app, config, process, url))
     model.add_done_callback(lambda _: http.stop(wait=False))
 
     def on_signal() -> None:
         """The first lets running requests finish, and the second ends them."""
-        if http.stopping.is_set():
+        if drain.begun:
             model.cancel()
-        else:
-            logger.info("Stopping once running requests finish. A second Ctrl-C ends them.")
-            http.stop(wait=True)
+            return
+        seconds = config.serve.drain_timeout
+        logger.info("Stopping: running requests get %g s. A second Ctrl-C ends them.", seconds)
+        loop.call_later(seconds, model.cancel)
+        drain.begin(on_empty=lambda: http.stop(wait=True))
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        loop.add_signal_handler(number, on_signal)
     await http.serve([listener])
     if model.done() and not model.cancelled():
         model.result()
@@ -54,33 +63,41 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
 async def _provide_model(app: FastAPI, config: Config, process: EngineProcess, url: str) -> None:
     """Gives the app its client, and lasts until it is cancelled or the engine fails."""
     app.state.client = client = await Client.connect(config, process)
+    client.engine.capacity = config.infer.max_reqs + config.serve.max_queue
     gc.freeze()  # or each full collection walks all that was loaded, and stalls every stream
     logger.info("Serving %s at %s", client.model, url)
-    print(f"\nTry it:\n\n{_example(url)}\n", flush=True)
-    with closing(client.engine):
+    print(f"\nTry it:\n\n{_example(url, config.serve)}\n", flush=True)
+    with monitor(app, config, client, url), closing(client.engine):
         await client.engine.failed.wait()
-    await asyncio.sleep(_LINGER_SECONDS)
+        await asyncio.sleep(_LINGER_SECONDS)
     client.engine.check_alive()
 
 
-def _example(url: str) -> str:
+def _example(url: str, config: ServeConfig) -> str:
     body = {"messages": [{"role": "user", "content": "Who are you?"}], "max_tokens": 64}
-    header = "Content-Type: application/json"
-    return f"curl {url}/v1/chat/completions -H '{header}' -d '{json.dumps(body)}'"
+    headers = "-H 'Content-Type: application/json'"
+    if config.validate_api_key:
+        headers += ' -H "Authorization: Bearer $API_KEY"'
+    return f"curl {url}/v1/chat/completions {headers} -d '{json.dumps(body)}'"
 
 
 class _HttpServer(uvicorn.Server):
     """Sleeps until told to stop. uvicorn's own main loop wakes ten times a second to ask."""
 
-    def __init__(self, app: FastAPI) -> None:
+    def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
+        certificate, key = tls_files(config)
+        logging.getLogger("uvicorn").handlers = logging.getLogger("chitu").handlers  # one format
         super().__init__(
             uvicorn.Config(
                 app,
                 http="httptools",
                 ws="none",
                 lifespan="off",
-                log_level="warning",
-                access_log=False,
+                ssl_certfile=certificate,
+                ssl_keyfile=key,
+                log_config=None,
+                log_level=config.log_level_http,
+                access_log=config.log_level_http in ("debug", "info"),
                 proxy_headers=False,
                 backlog=BACKLOG,
                 timeout_keep_alive=75,  # beyond clients' own, so that they are the ones to close
@@ -90,7 +107,7 @@ class _HttpServer(uvicorn.Server):
 
     def stop(self, *, wait: bool) -> None:
         """Closes the port, and may `wait` for open connections."""
-        self.force_exit = not wait
+        self.force_exit |= not wait
         self.stopping.set()
 
     async def main_loop(self) -> None:

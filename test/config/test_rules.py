@@ -22,7 +22,6 @@ from chitu.errors import ChituError
         ("infer.npu_fusion_fp4=true", "use infer.npu_fusion_fp4=false"),
         ("infer.tp_size=2", "infer.tp_size=2 is not supported yet; the default is 1"),
         ("infer.device=cuda", "infer.device=cuda is not supported yet"),
-        ("serve.validate_api_key=true", "serve.validate_api_key=true is not supported yet"),
         ("dp_config.enabled=true", "dp_config.enabled=true is not supported yet"),
         ("scheduler.pp_config.enforce_decode_num_tasks_max=false", "needs scheduler.pp_config.dec"),
     ],

@@ -85,11 +85,27 @@ def test_sigterm_lets_a_stream_finish(checkpoint):
         engine.suspend()  # so that the stream is sure to be unfinished
         stream = server.complete("Hi", stream=True, max_tokens=50, ignore_eos=True)
         server.process.terminate()
-        wait_until(lambda: server.health() is None)
+        wait_until(lambda: server.health() == 503)
+        with pytest.raises(openai.InternalServerError, match="shutting down"):
+            server.complete("Hi")
+        assert server.http.get("/metrics").status_code == 200
         engine.resume()
         assert len(list(stream)) == 50
         assert server.exit_status() == 0
         assert has_ended(engine)
+
+
+def test_the_drain_has_a_deadline(checkpoint):
+    with Server(checkpoint, "serve.drain_timeout=0.2") as server:
+        engine = server.ready().engine
+        engine.suspend()
+        stream = server.complete("Hi", stream=True)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="shut down"):
+            list(stream)
+        engine.resume()
+        assert server.exit_status() == 0
+        assert has_ended(engine) and "Traceback" not in server.log
 
 
 def test_from_a_read_only_folder_with_a_long_tmpdir_until_two_ctrl_cs(checkpoint, tmp_path):

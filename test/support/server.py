@@ -41,17 +41,32 @@ def has_ended(process):
 
 
 class Server:
-    """`with Server(...)` gives one that has been started; `.ready()` waits for its model."""
+    """`with Server(...)` gives one that has been started; `.ready()` waits for its model.
 
-    def __init__(self, checkpoint, *overrides, port=None, cwd=None, env=None):
+    Its clients send `key`. Its storage folder is its own, unless an override names another.
+    """
+
+    def __init__(self, checkpoint, *overrides, port=None, cwd=None, env=None, key="none"):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        self.http = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=PATIENCE,
+            trust_env=False,
+        )
         self.openai = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE
         )
         self._log = tempfile.NamedTemporaryFile("ab")  # noqa: SIM115 (closed on exit)
-        settings = ["models=auto", f"models.ckpt_dir={checkpoint}", f"serve.port={self.port}"]
+        self._scratch = tempfile.TemporaryDirectory()
+        self.storage = Path(self._scratch.name) / "storage"
+        settings = [
+            "models=auto",
+            f"models.ckpt_dir={checkpoint}",
+            f"serve.port={self.port}",
+            f"serve.storage_dir={self.storage}",
+        ]
         self.process = subprocess.Popen(
             [sys.executable, "-m", "chitu.serve", *settings, *overrides],
             stdout=self._log,
@@ -71,6 +86,7 @@ class Server:
         self.openai.close()
         self.http.close()
         self._log.close()
+        self._scratch.cleanup()
 
     def ready(self):
         wait_until(lambda: self.health() == 200 or self.process.poll() is not None)
