@@ -31,7 +31,7 @@ class Metrics(Collector):
         self._between_tokens = _Histogram("time_between_tokens", "From one token to the next.")
         self._latency = _Histogram("request_latency", "From submission to a stop or the limit.")
         # A series that begins at 1 hides its first event from rate().
-        self._finished = Counter(stop=0, length=0, abort=0, error=0)
+        self._finished = Counter(stop=0, length=0, tool_calls=0, abort=0, error=0)
 
     def first_token(self, seconds_since_submit: float) -> None:
         self._first_token.add(seconds_since_submit)

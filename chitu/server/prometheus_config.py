@@ -1,7 +1,6 @@
 """The files that tell a Prometheus server how to scrape this one."""
 
 import hashlib
-import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -40,8 +39,8 @@ def write_unless_users(path: Path, text: str) -> bool:
 def write_secret(path: Path, secret: str) -> None:
     """The file is made anew, so that it is private from its first moment."""
     path.unlink(missing_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(secret.encode())
+    path.touch(0o600, exist_ok=False)
+    path.write_text(secret, "utf-8")
 
 
 def _heading(body: bytes) -> bytes:
