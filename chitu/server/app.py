@@ -1,8 +1,10 @@
 """The routes put together, and what stands before them."""
 
 import time
+from pathlib import Path
 
 from fastapi import FastAPI
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -11,19 +13,27 @@ from chitu.config.schema import Config, ServeConfig
 from chitu.errors import ChituError
 from chitu.server import admin, dialects, errors, page, probes, request_ids
 from chitu.server.auth import Auth
+from chitu.server.batches import batch_routes, file_routes
+from chitu.server.batches.storage import Storage
 from chitu.server.openai import models
 
 
 def create_app(config: Config) -> FastAPI:
     """Routes that need the model answer 503 until `state.client` is set."""
-    app = FastAPI(title="chitu", docs_url=None, redoc_url=None)  # those pages load from a CDN
+    app = FastAPI(
+        title="chitu",
+        docs_url=None,  # it loads its scripts from a CDN
+        redoc_url=None,  # so does this
+        responses={"default": {"description": "An error object, whose message names the cause."}},
+    )
     app.state.config = config
     app.state.client = None
     app.state.created = int(time.time())
-    ours = (models, admin, probes, page)
+    app.state.storage = Storage(Path(config.serve.storage_dir).expanduser())
+    ours = (models, file_routes, batch_routes, admin, probes, page)
     for router in (*dialects.ROUTERS, *(module.router for module in ours)):
         app.include_router(router)
-    for kind in (ChituError, HTTPException, Exception):
+    for kind in (ChituError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.respond)
     return app
 

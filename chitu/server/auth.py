@@ -38,7 +38,8 @@ class Auth:
                 if priority is None and self._config.validate_api_key:
                     raise _unauthorized(scope["path"])
             except HTTPException as error:
-                return await errors.response(request, error)(scope, receive, send)
+                await errors.response(request, error)(scope, receive, send)
+                return
         request.state.priority = DEFAULT_PRIORITY if priority is None else priority
         await self._app(scope, receive, send)
 

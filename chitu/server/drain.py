@@ -17,18 +17,15 @@ class Drain:
         self._running = 0
         self._on_empty: Callable[[], None] | None = None
 
-    @property
-    def begun(self) -> bool:
-        return self._on_empty is not None
-
     def begin(self, on_empty: Callable[[], None]) -> None:
         self._on_empty = on_empty
         self._check()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.begun and scope["path"] != "/metrics":  # operators watch the drain there
+        if self._on_empty and scope["path"] != "/metrics":  # operators watch the drain there
             error = HTTPException(503, "The server is shutting down.", {"Connection": "close"})
-            return await errors.response(Request(scope), error)(scope, receive, send)
+            await errors.response(Request(scope), error)(scope, receive, send)
+            return
         self._running += 1
         try:
             await self._app(scope, receive, send)

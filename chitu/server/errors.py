@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
@@ -21,6 +22,9 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     match error:
         case RequestError():
             status, param = 400, error.param
+        case RequestValidationError():  # of a query parameter
+            first = error.errors()[0]
+            return describe(RequestError(first["msg"], first["loc"][-1]))
         case HTTPException():
             status, message = error.status_code, error.detail
         case OverloadedError():

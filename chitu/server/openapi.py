@@ -8,7 +8,7 @@ Schema = dict[str, Any]
 
 
 def documented(*structs: type, media_type: str = "application/json") -> Schema:
-    """A route's `openapi_extra`. Its body has the fields of all `structs`, and the last one wins."""
+    """A route's `openapi_extra`. Its body has the fields of all `structs`; later ones win."""
     references, definitions = msgspec.json.schema_components(structs, ref_template="{name}")
     properties: Schema = {}
     required: set[str] = set()

@@ -6,6 +6,7 @@ import json
 import logging
 import signal
 import socket
+import threading
 from collections.abc import Generator
 from contextlib import closing, contextmanager
 
@@ -19,6 +20,8 @@ from chitu.client.process import EngineProcess
 from chitu.config.schema import Config, ServeConfig
 from chitu.server.address import BACKLOG, local_url
 from chitu.server.app import create_app, guard
+from chitu.server.batches.caller import Caller
+from chitu.server.batches.worker import Worker, checkpoint_name
 from chitu.server.drain import Drain
 from chitu.server.monitoring import monitor
 from chitu.server.preflight import tls_files
@@ -40,18 +43,25 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
     drain = Drain(app)
     http = _HttpServer(guard(drain, config.serve), config.serve)
     url = local_url(listener, tls=http.config.is_ssl)
-    model = asyncio.create_task(_provide_model(app, config, process, url))
+    stopping = threading.Event()
+    model = asyncio.create_task(_provide_model(app, config, process, url, stopping))
     model.add_done_callback(lambda _: http.stop(wait=False))
+
+    def on_drained() -> None:
+        http.stop(wait=True)  # for replies that are still in a connection's buffer
+        if http.config.is_ssl:  # closing waits 30 s for a goodbye that idle clients never send
+            loop.call_later(_LINGER_SECONDS, model.cancel)
 
     def on_signal() -> None:
         """The first lets running requests finish, and the second ends them."""
-        if drain.begun:
+        if stopping.is_set():
             model.cancel()
             return
+        stopping.set()
         seconds = config.serve.drain_timeout
         logger.info("Stopping: running requests get %g s. A second Ctrl-C ends them.", seconds)
         loop.call_later(seconds, model.cancel)
-        drain.begin(on_empty=lambda: http.stop(wait=True))
+        drain.begin(on_drained)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
@@ -60,15 +70,20 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
         model.result()
 
 
-async def _provide_model(app: FastAPI, config: Config, process: EngineProcess, url: str) -> None:
+async def _provide_model(
+    app: FastAPI, config: Config, process: EngineProcess, url: str, stopping: threading.Event
+) -> None:
     """Gives the app its client, and lasts until it is cancelled or the engine fails."""
     app.state.client = client = await Client.connect(config, process)
     client.engine.capacity = config.infer.max_reqs + config.serve.max_queue
+    worker = Worker(app.state.storage, Caller(app, client.engine, config), stopping)
+    worker.start(client.model, checkpoint_name(config.models))
     gc.freeze()  # or each full collection walks all that was loaded, and stalls every stream
     logger.info("Serving %s at %s", client.model, url)
     print(f"\nTry it:\n\n{_example(url, config.serve)}\n", flush=True)
     with monitor(app, config, client, url), closing(client.engine):
         await client.engine.failed.wait()
+        stopping.set()
         await asyncio.sleep(_LINGER_SECONDS)
     client.engine.check_alive()
 

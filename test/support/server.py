@@ -80,13 +80,16 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.kill()
         self.openai.close()
         self.http.close()
         self._log.close()
         self._scratch.cleanup()
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
     def ready(self):
         wait_until(lambda: self.health() == 200 or self.process.poll() is not None)
@@ -127,6 +130,17 @@ class Server:
         return self.openai.completions.create(
             model="any", prompt=prompt, stream=stream, extra_body=fields
         )
+
+    def start_batch(self, content, endpoint="/v1/completions", window="24h", **fields):
+        file = self.openai.files.create(file=content, purpose="batch")
+        return self.openai.batches.create(
+            input_file_id=file.id, endpoint=endpoint, completion_window=window, **fields
+        )
+
+    def finished_batch(self, batch):
+        ends = ("completed", "failed", "expired", "cancelled")
+        wait_until(lambda: self.openai.batches.retrieve(batch.id).status in ends)
+        return self.openai.batches.retrieve(batch.id)
 
     def chat(self, messages, **fields):
         if isinstance(messages, str):

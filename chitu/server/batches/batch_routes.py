@@ -1,0 +1,83 @@
+"""/v1/batches. These routes only read and write the storage folder: a Worker does the rest."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from msgspec import Meta, Struct
+from starlette.exceptions import HTTPException
+
+from chitu.client.errors import RequestError, checked
+from chitu.server.batches.records import Batch, Job, Lifetime, new_id, now
+from chitu.server.batches.replies import UsableStorage, found, page, reply
+from chitu.server.batches.storage import Storage
+from chitu.server.batches.worker import checkpoint_name
+from chitu.server.incoming import json_fields, ready_client
+from chitu.server.openapi import documented
+
+router = APIRouter()
+
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_Key = Annotated[str, Meta(max_length=64)]
+_Value = Annotated[str, Meta(max_length=512)]
+
+
+class _NewBatch(Struct):
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    completion_window: Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,3}[smhd]$")] = "24h"
+    metadata: Annotated[dict[_Key, _Value], Meta(max_length=16)] | None = None
+    output_expires_after: Lifetime | None = None
+
+
+@router.post("/v1/batches", openapi_extra=documented(_NewBatch))
+async def create_batch(request: Request, storage: UsableStorage) -> Response:
+    model = ready_client(request).model
+    new = checked(await json_fields(request), _NewBatch)
+    window, created = new.completion_window.strip(), now()  # `$` lets a last newline through
+    batch = Batch(
+        id=new_id("batch_"),
+        model=model,
+        endpoint=new.endpoint,
+        input_file_id=new.input_file_id,
+        completion_window=window,
+        metadata=new.metadata,
+        created_at=created,
+        expires_at=created + int(window[:-1]) * _SECONDS_IN[window[-1]],
+    )
+    checkpoint = checkpoint_name(request.app.state.config.models)
+    job = Job(batch=batch, checkpoint=checkpoint, output_lifetime=new.output_expires_after)
+    await asyncio.to_thread(_enqueue, storage, job)
+    return reply(batch)
+
+
+@router.get("/v1/batches")
+def list_batches(
+    storage: UsableStorage,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> Response:
+    return page(storage.batch_ids(), storage.batch, after, limit)
+
+
+@router.get("/v1/batches/{batch_id}")
+def retrieve_batch(batch_id: str, storage: UsableStorage) -> Response:
+    return reply(found(storage.batch(batch_id), batch_id))
+
+
+@router.post("/v1/batches/{batch_id}/cancel")
+def cancel_batch(batch_id: str, storage: UsableStorage) -> Response:
+    status = found(storage.batch(batch_id), batch_id).status
+    if status in ("validating", "in_progress"):
+        storage.cancel(batch_id)
+    elif status not in ("cancelling", "cancelled"):
+        raise HTTPException(409, f"The batch can't be cancelled, as its status is {status}.")
+    return reply(storage.batch(batch_id))
+
+
+def _enqueue(storage: Storage, job: Job) -> None:
+    id_ = job.batch.input_file_id
+    if found(storage.file(id_), id_).purpose != "batch":
+        raise RequestError("The file must be uploaded with the purpose `batch`.", "input_file_id")
+    with found(storage.open_file(id_), id_) as lines:
+        storage.add_job(job, lines)

@@ -1,0 +1,105 @@
+import json
+import socket
+
+import openai
+import pytest
+
+from chitu.server.batches.file_routes import MAX_UPLOAD_BYTES
+from chitu.server.incoming import MAX_NESTING
+from support.server import PATIENCE, Server, wait_until
+
+LIMIT = 100_000
+
+
+@pytest.fixture(scope="module")
+def small(checkpoint):
+    settings = ["infer.max_reqs=2", "serve.max_queue=1", f"serve.max_body_bytes={LIMIT}"]
+    with Server(checkpoint, *settings) as server:
+        yield server.ready()
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture
+def beside_a_stream(small):
+    """The engine is held, so the stream is sure to be open throughout, and then must finish."""
+    wait_until(small.is_idle)
+    small.engine.suspend()
+    stream = small.complete("Hi", max_tokens=20, ignore_eos=True, stream=True)
+    yield small
+    small.engine.resume()
+    assert len(list(stream)) == 20
+
+
+def body(extra, size=0):
+    return f'{{"prompt": "Hi", "max_tokens": 1, "extra": {extra}}}'.ljust(size).encode()
+
+
+def nested(depth):
+    return body("[" * (depth - 1) + "]" * (depth - 1))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [body(0, LIMIT), nested(MAX_NESTING), body(json.dumps("[" * 1000)), body([[]] * 1000)],
+    ids=["size", "depth", "brackets in a string", "breadth"],
+)
+def test_a_body_within_the_limits(small, content):
+    assert small.http.post("/v1/completions", content=content).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "message"),
+    [
+        (body(0, LIMIT + 1), 413, "100,000 bytes"),
+        (body(0, 5 * 2**20), 413, "100,000 bytes"),
+        ([body(0, LIMIT), b" "], 413, "100,000 bytes"),
+        (nested(MAX_NESTING + 1), 400, "64 levels"),
+        (nested(10_000), 400, "64 levels"),
+    ],
+    ids=["a byte over", "5 MB", "chunked", "a level over", "10,000 deep"],
+)
+def test_a_body_beyond_the_limits(beside_a_stream, content, status, message):
+    reply = beside_a_stream.http.post("/v1/completions", content=content)
+    assert reply.status_code == status and message in reply.json()["error"]["message"]
+    assert beside_a_stream.health() == 200
+
+
+@pytest.mark.parametrize(
+    ("path", "limit"), [("/v1/completions", LIMIT), ("/v1/files", MAX_UPLOAD_BYTES)]
+)
+def test_a_declared_length_is_refused_before_the_body_is_sent(small, path, limit):
+    with socket.create_connection(("127.0.0.1", small.port), PATIENCE) as connection:
+        connection.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {limit + 1}\r\n"
+            "Content-Type: multipart/form-data; boundary=x\r\n\r\n".encode()
+        )
+        assert connection.recv(1000).startswith(b"HTTP/1.1 413")
+
+
+def test_an_upload_has_a_limit_of_its_own(small):
+    assert small.openai.files.create(file=b"x" * (LIMIT * 20), purpose="batch").bytes == LIMIT * 20
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue(beside_a_stream, stream):
+    server = beside_a_stream
+    with pytest.raises(openai.RateLimitError, match=r"serve\.max_queue") as refusal:
+        server.complete("Hi", n=3, stream=stream)
+    assert refusal.value.response.headers["retry-after"] == "1"
+    server.complete("Hi", n=2, stream=True).close()  # the refused choices hold no place
+
+
+def test_more_choices_than_the_queue_could_ever_hold(small):
+    with pytest.raises(openai.BadRequestError, match=r"4 choices.*holds 3"):
+        small.complete("Hi", n=4)
+
+
+def test_a_batch_waits_for_room_in_the_queue(small):
+    wait_until(small.is_idle)
+    with small.complete("Hi", n=3, max_tokens=10000, ignore_eos=True, stream=True):
+        small.engine.suspend()
+        line = {"custom_id": "a", "method": "POST", "url": "/v1/completions"}
+        batch = small.start_batch(json.dumps(line | {"body": {"prompt": "Hi"}}).encode())
+        wait_until(lambda: small.openai.batches.retrieve(batch.id).status == "in_progress")
+    small.engine.resume()
+    assert small.finished_batch(batch).request_counts.completed == 1
