@@ -1,7 +1,9 @@
 """What a route takes from an HTTP request, and the limits on it."""
 
 import codecs
+from array import array
 from collections.abc import AsyncGenerator
+from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -14,6 +16,10 @@ from chitu.client.errors import RequestError, UnavailableError
 
 # Far more than any schema needs, and too few to overflow whatever walks one recursively.
 MAX_NESTING = 64
+MAX_CONTAINERS = 200_000
+
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # a level in or out, as signed bytes
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{]}"')
 
 
 def ready_client(request: Request) -> Client:
@@ -30,20 +36,15 @@ async def json_fields(request: Request) -> dict[str, Any]:
 
 def decode_fields(data: bytes) -> dict[str, Any]:
     """A JSON object. A null field is dropped: clients send it to mean "not set"."""
-    too_deep = f"The JSON is nested more than {MAX_NESTING} levels deep."
+    _check_shape(data)
     try:
         fields = msgspec.json.decode(data)
     except msgspec.ValidationError as error:
         raise RequestError.from_validation(error) from None
-    except RecursionError:
-        raise RequestError(too_deep) from None
     except ValueError as error:
         raise RequestError(f"The request can't be read as JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("The request must be a JSON object.")
-    # Counting brackets is quick, and spares most requests the walk.
-    if data.count(b"[") + data.count(b"{") > MAX_NESTING and _nesting(fields) > MAX_NESTING:
-        raise RequestError(too_deep)
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -78,11 +79,12 @@ def replay(body: bytes, then: Receive) -> Receive:
     return receive
 
 
-def _nesting(value: object) -> int:
-    depth, level = 0, [value]
-    while containers := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = []
-        for container in containers:
-            level += container.values() if isinstance(container, dict) else container
-    return depth
+def _check_shape(data: bytes) -> None:
+    """From the bytes, before decoding: millions of empty arrays would stall every stream."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(_STEPS, delete=_NOT_MARKS).replace(b'""', b"")
+    steps = b"".join(marks.split(b'"')[::2])  # every other piece is inside a string
+    if max(accumulate(array("b", steps[: 2 * MAX_CONTAINERS])), default=0) > MAX_NESTING:
+        raise RequestError(f"The JSON is nested more than {MAX_NESTING} levels deep.")
+    if len(steps) > 2 * MAX_CONTAINERS:
+        raise RequestError(f"The JSON has more than {MAX_CONTAINERS:,} arrays and objects.")

@@ -3,9 +3,13 @@ import socket
 
 import openai
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from chitu import LLM, SamplingParams
+from chitu.client.errors import RequestError
 from chitu.server.batches.file_routes import MAX_UPLOAD_BYTES
-from chitu.server.incoming import MAX_NESTING
+from chitu.server.incoming import MAX_CONTAINERS, MAX_NESTING, decode_fields
 from support.server import PATIENCE, Server, wait_until
 
 LIMIT = 100_000
@@ -13,8 +17,8 @@ LIMIT = 100_000
 
 @pytest.fixture(scope="module")
 def small(checkpoint):
-    settings = ["infer.max_reqs=2", "serve.max_queue=1", f"serve.max_body_bytes={LIMIT}"]
-    with Server(checkpoint, *settings) as server:
+    limits = ["infer.max_reqs=2", "serve.max_queue=1", f"serve.max_body_bytes={LIMIT}"]
+    with Server(checkpoint, *limits) as server:
         yield server.ready()
         assert "Traceback" not in server.log
 
@@ -64,6 +68,23 @@ def test_a_body_beyond_the_limits(beside_a_stream, content, status, message):
     assert beside_a_stream.health() == 200
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text('[]{}"\\ a'), min_size=1))
+def test_no_string_hides_or_adds_a_level(texts):
+    value = texts
+    for _ in range(MAX_NESTING - 2):
+        value = [texts[0], value]
+    assert decode_fields(body(json.dumps(value)))["extra"] == value
+    with pytest.raises(RequestError, match="nested"):
+        decode_fields(body(json.dumps([*texts, value])))
+
+
+def test_too_many_arrays():
+    assert decode_fields(body([[]] * (MAX_CONTAINERS - 2)))
+    with pytest.raises(RequestError, match="200,000 arrays"):
+        decode_fields(body([[]] * (MAX_CONTAINERS - 1)))
+
+
 @pytest.mark.parametrize(
     ("path", "limit"), [("/v1/completions", LIMIT), ("/v1/files", MAX_UPLOAD_BYTES)]
 )
@@ -92,6 +113,11 @@ def test_a_full_queue(beside_a_stream, stream):
 def test_more_choices_than_the_queue_could_ever_hold(small):
     with pytest.raises(openai.BadRequestError, match=r"4 choices.*holds 3"):
         small.complete("Hi", n=4)
+
+
+def test_the_llm_class_has_no_queue_limit(checkpoint):
+    with LLM(checkpoint, max_reqs=1, max_queue=0) as llm:
+        assert len(llm.generate(["Hi"] * 5, SamplingParams(max_tokens=1))) == 5
 
 
 def test_a_batch_waits_for_room_in_the_queue(small):
