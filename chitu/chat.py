@@ -16,25 +16,29 @@ from chitu.errors import ChituError
 Messages = list[dict[str, str]]
 Responder = Callable[[Messages], Generator[str, None, None]]
 
-_DESCRIPTION = "Chat with a model. With `--url URL` alone, chat with a server that is running."
+_DESCRIPTION = "Chat with a model. With `--url URL [--api-key KEY]` alone, with a running server."
 _HINT = "Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D leaves."
 
 
 def chat(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="chitu chat", add_help=False, allow_abbrev=False)
     parser.add_argument("--url")
+    parser.add_argument("--api-key")
     options, overrides = parser.parse_known_args(argv)
     if options.url:
         if overrides:
             raise ChituError(f"--url takes the server as it is, so {overrides[0]} can't apply.")
-        _converse(partial(_ask_server, options.url))
+        _converse(partial(_ask_server, options.url, options.api_key))
         return
+    if options.api_key:
+        raise ChituError("--api-key is for the server that --url names.")
 
     config = parse_command_line(overrides, "chitu chat", _DESCRIPTION)
     from chitu import LLM, SamplingParams
 
     with LLM(config) as llm:
-        _converse(partial(llm.stream_chat, sampling_params=SamplingParams(max_tokens=None)))
+        params = SamplingParams(max_tokens=None)
+        _converse(partial(llm.stream_chat, sampling_params=params, on_reasoning=_show_reasoning))
 
 
 def _converse(respond: Responder) -> None:
@@ -72,10 +76,18 @@ def _show(pieces: Generator[str, None, None]) -> str:
     return reply
 
 
-def _ask_server(url: str, messages: Messages) -> Generator[str, None, None]:
+def _show_reasoning(text: str) -> None:
+    """Dimmed, and only to a person: it is no part of the reply."""
+    if sys.stdout.isatty():
+        print(f"\x1b[2m{text}\x1b[0m", end="", flush=True)
+
+
+def _ask_server(url: str, key: str | None, messages: Messages) -> Generator[str, None, None]:
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     body = json.dumps({"messages": messages, "stream": True}).encode()
     headers = {"Content-Type": "application/json"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
     try:
         request = urllib.request.Request(f"{base}/v1/chat/completions", body, headers)
         with urllib.request.urlopen(request) as stream:
@@ -84,7 +96,10 @@ def _ask_server(url: str, messages: Messages) -> Generator[str, None, None]:
                     chunk = json.loads(line.removeprefix(b"data: "))
                     if "error" in chunk:
                         raise ChituError(chunk["error"]["message"])
-                    yield chunk["choices"][0]["delta"].get("content") or ""
+                    delta = chunk["choices"][0]["delta"]
+                    if reasoning := delta.get("reasoning_content"):
+                        _show_reasoning(reasoning)
+                    yield delta.get("content") or ""
     except urllib.error.HTTPError as error:
         raise ChituError(f"{base} answered {error.code}: {_complaint(error.read())}") from None
     except (OSError, HTTPException, ValueError) as error:

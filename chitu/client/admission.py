@@ -2,19 +2,18 @@
 
 import itertools
 import random
-from collections.abc import Collection
 
 from msgspec import Struct, structs
 
-from chitu.client.defaults import Defaults
 from chitu.client.errors import RequestError, checked
+from chitu.client.metadata import Metadata
 from chitu.client.params import SamplingParams
+from chitu.client.prompts import Prompt, Prompts
 from chitu.errors import ChituError
 from chitu.protocol.messages import Ready, Request, Sampling
 from chitu.text.conversation import Conversation
-from chitu.text.tokenizer import Tokenizer
-
-Prompt = str | list[int] | Conversation
+from chitu.text.formats import Layout
+from chitu.text.grammar import Grammars
 
 # Below this, a temperature overflows the logits and a top_p keeps one token: both mean greedy.
 _NEGLIGIBLE = 1e-6
@@ -26,30 +25,36 @@ class Job(Struct, frozen=True, kw_only=True):
     text: str | None  # None if the prompt came as ids
     tokens: list[int]
     params: SamplingParams
+    layout: Layout
     requests: list[Request]
 
 
 class Admission:
     """Makes typed, bounded, finite requests, or raises RequestError. Threads may share it."""
 
-    def __init__(self, tokenizer: Tokenizer, defaults: Defaults, limits: Ready, seed: int) -> None:
-        self._tokenizer = tokenizer
-        self._defaults = defaults
+    def __init__(self, metadata: Metadata, limits: Ready, seed: int) -> None:
+        tokenizer = metadata.tokenizer
+        self.prompts = Prompts(tokenizer, metadata.chat, limits.max_seq_len, limits.vocab_size)
+        self._chat = metadata.chat
+        self._defaults = metadata.defaults
+        self._grammars = Grammars(tokenizer, metadata.eos)
         self._context = limits.max_seq_len
-        self._vocab_size = limits.vocab_size
         # Ids between the tokenizer's size and the embedding's can be read, but never sampled.
         self._sampled = range(min(tokenizer.size, limits.vocab_size))
-        eos = (*defaults.eos, tokenizer.eos)
-        self._eos = frozenset(t for t in eos if t is not None and t in self._sampled)
+        self._eos = frozenset(token for token in metadata.eos if token in self._sampled)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
-    def admit(self, prompt: Prompt, params: SamplingParams) -> Job:
-        # A struct built in Python has not been checked, as one decoded from JSON has.
-        params = checked(structs.asdict(params), SamplingParams)
-        text, tokens = self._read(prompt)
+    def admit(self, prompt: Prompt, params: SamplingParams, priority: int = 1) -> Job:
+        params = _checked(params)
+        text, tokens = self.prompts.read(prompt)
+        if params.stop_strings:
+            self.prompts.need_text("stop")
         max_tokens = self._max_tokens(len(tokens), params)
-        stop_tokens = self._stop_tokens(params)
+        layout = self._layout(prompt, text or "", params)
+        grammar = self._grammar(layout, params)
+        # EOS is how a grammar ends, so it can't be ignored there.
+        stop_tokens = self._stop_tokens(params) | (self._eos if grammar else frozenset())
         sampling = self._sampling(params)
         requests = [
             Request(
@@ -61,40 +66,31 @@ class Admission:
                 sampling=structs.replace(sampling, choice=choice),
                 logprobs=self._alternatives(params.logprobs),
                 prompt_logprobs=self._alternatives(params.prompt_logprobs),
+                priority=priority,
+                grammar=grammar,
             )
             for choice in range(params.n)
         ]
-        return Job(text=text, tokens=tokens, params=params, requests=requests)
+        return Job(text=text, tokens=tokens, params=params, layout=layout, requests=requests)
 
-    def _read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        param = "messages" if isinstance(prompt, Conversation) else "prompt"
-        if isinstance(prompt, list):
-            text, tokens = None, prompt
-        else:
-            text = prompt if isinstance(prompt, str) else self._render(prompt)
-            # A template writes its own special tokens.
-            tokens = self._encode(text, param, add_special_tokens=isinstance(prompt, str))
-        if not tokens:
-            raise RequestError("The prompt has no tokens.", param)
-        self._check_ids(tokens, param)
-        return text, tokens
+    def _layout(self, prompt: Prompt, text: str, params: SamplingParams) -> Layout:
+        if not isinstance(prompt, Conversation):
+            return Layout()
+        return self._chat.layout(prompt, text, structured=bool(params.structured_outputs))
 
-    def _render(self, conversation: Conversation) -> str:
+    def _grammar(self, layout: Layout, params: SamplingParams) -> str | None:
+        structure, toolbox = params.structured_outputs, layout.toolbox
+        if not structure and not toolbox.enforced:
+            return None
+        if toolbox.enforced and not layout.calls:
+            raise RequestError("No call can be enforced: models.tool_call_parser is none.", "tools")
+        if params.min_tokens:
+            raise RequestError("A grammar decides where its output may end.", "min_tokens")
         try:
-            return self._tokenizer.render(conversation)
+            return self._grammars.compose(layout, structure)
         except ChituError as error:
-            raise RequestError(str(error), "messages") from None
-
-    def _encode(self, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
-        # Megabytes take seconds to tokenize, and their length alone may rule them out.
-        at_least = len(text) // self._tokenizer.longest_token
-        if at_least > self._context:
-            raise self._too_long(f"the prompt has at least {at_least}")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The text holds a lone surrogate.", param) from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            param = "structured_outputs" if structure and not toolbox.required else "tools"
+            raise RequestError(str(error), param) from None
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         room = self._context - prompt_length
@@ -102,7 +98,7 @@ class Admission:
         if max_tokens is None:
             max_tokens = max(min(self._defaults.max_tokens or room, room), params.min_tokens, 1)
         if max_tokens > room:
-            raise self._too_long(
+            raise self.prompts.too_long(
                 f"the request needs {prompt_length + max_tokens}: "
                 f"{prompt_length} in the prompt and {max_tokens} for the output"
             )
@@ -112,7 +108,7 @@ class Admission:
 
     def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         stop_tokens = frozenset(params.stop_token_ids or ())
-        self._check_ids(stop_tokens, "stop_token_ids")
+        self.prompts.check_ids(stop_tokens, "stop_token_ids")
         if not params.ignore_eos:
             stop_tokens |= self._eos
         if params.min_tokens and all(token in stop_tokens for token in self._sampled):
@@ -121,7 +117,7 @@ class Admission:
 
     def _sampling(self, params: SamplingParams) -> Sampling:
         logit_bias = params.logit_bias or {}
-        self._check_ids(logit_bias, "logit_bias")
+        self.prompts.check_ids(logit_bias, "logit_bias")
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         if not -(2**63) <= seed < 2**64:
             raise RequestError("It must fit in 64 bits.", "seed")
@@ -148,14 +144,10 @@ class Admission:
     def _alternatives(self, asked: int | None) -> int | None:
         return None if asked is None else min(asked, len(self._sampled))
 
-    def _check_ids(self, tokens: Collection[int], param: str) -> None:
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocab_size:
-                last = self._vocab_size - 1
-                raise RequestError(
-                    f"Token ids run from 0 to {last}, and {token} is not one.", param
-                )
 
-    def _too_long(self, need: str) -> RequestError:
-        # Agents recognise an overflow by OpenAI's phrase, "maximum context length".
-        return RequestError(f"The maximum context length is {self._context} tokens, but {need}.")
+def _checked(params: SamplingParams) -> SamplingParams:
+    """A struct built in Python has not been checked, as one decoded from JSON has."""
+    fields = structs.asdict(params)
+    if isinstance(params.structured_outputs, Struct):
+        fields["structured_outputs"] = structs.asdict(params.structured_outputs)
+    return checked(fields, SamplingParams)

@@ -1,54 +1,79 @@
 """What the server and the offline LLM class stand on."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Self
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar
 
-from chitu.client.admission import Admission, Prompt
-from chitu.client.defaults import Defaults
+from chitu.client.admission import Admission
 from chitu.client.engine import Engine
 from chitu.client.generation import Generation
+from chitu.client.metadata import Metadata
 from chitu.client.observer import Observer
 from chitu.client.params import SamplingParams
 from chitu.client.process import EngineProcess
-from chitu.config.checkpoint import fetch_metadata
-from chitu.config.schema import Config, ModelConfig
-from chitu.protocol.messages import Ready, Vocabulary
-from chitu.text.tokenizer import Tokenizer
+from chitu.client.prompts import Prompt
+from chitu.config.schema import Config
+from chitu.protocol.messages import Ready
+from chitu.text.conversation import Conversation
+from chitu.text.detokenizer import Detokenizer
+
+T = TypeVar("T")
 
 
 class Client:
     """A model that is ready to serve. It belongs to the event loop that connected it."""
 
-    def __init__(
-        self, config: Config, engine: Engine, ready: Ready, tokenizer: Tokenizer, defaults: Defaults
-    ) -> None:
+    def __init__(self, config: Config, engine: Engine, ready: Ready, metadata: Metadata) -> None:
         self.model = config.serve.served_model_name or config.models.name
         self.engine = engine
         self.ready = ready
-        self.tokenizer = tokenizer
+        self.tokenizer = metadata.tokenizer
         self.observers: list[Observer] = []
-        self._admission = Admission(tokenizer, defaults, ready, config.infer.seed)
+        self._serve = config.serve
+        self._admission = Admission(metadata, ready, config.infer.seed)
+        self._workers = ThreadPoolExecutor(config.serve.tokenizer_workers, "chitu-tokenizer")
 
     @classmethod
     async def connect(cls, config: Config, process: EngineProcess) -> Self:
         engine = Engine(process, config.infer.watchdog_timeout)
         try:
             await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
-            tokenizer, defaults = await asyncio.to_thread(_load_metadata, config.models)
-            ready = await engine.wait_until_ready(Vocabulary(tokenizer.size))
+            metadata = await asyncio.to_thread(Metadata.load, config.models)
+            ready = await engine.wait_until_ready(metadata.vocabulary())
         except BaseException:
             engine.close()
             raise
-        return cls(config, engine, ready, tokenizer, defaults)
+        return cls(config, engine, ready, metadata)
 
-    async def admit(self, prompts: Sequence[tuple[Prompt, SamplingParams]]) -> Generation:
-        """All the prompts or none. A thread reads them, so that a long one stalls no stream."""
-        jobs = await asyncio.to_thread(lambda: [self._admission.admit(*each) for each in prompts])
-        return Generation(self.engine, self.tokenizer, jobs, self.observers)
+    async def admit(
+        self,
+        prompts: Sequence[tuple[Prompt, SamplingParams]],
+        *,
+        request_id: str | None = None,
+        priority: int = 1,
+    ) -> Generation:
+        """All the prompts or none."""
+        admit = self._admission.admit
+        jobs = await self._in_worker(lambda: [admit(*each, priority) for each in prompts])
+        request_id = request_id or uuid.uuid4().hex
+        return Generation(
+            request_id, jobs, self.engine, self.tokenizer, self.observers, self._serve
+        )
 
+    async def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> list[int]:
+        prompts = self._admission.prompts
+        return await self._in_worker(lambda: prompts.tokenize(prompt, add_special_tokens))
 
-def _load_metadata(model: ModelConfig) -> tuple[Tokenizer, Defaults]:
-    folder = fetch_metadata(model.location)
-    tokenizer_folder = fetch_metadata(model.tokenizer_path) if model.tokenizer_path else folder
-    return Tokenizer.load(tokenizer_folder), Defaults.load(folder)
+    async def detokenize(self, tokens: list[int]) -> str:
+        self._admission.prompts.need_text("tokens")
+        self._admission.prompts.check_ids(tokens, "tokens")
+        detokenizer = Detokenizer(self.tokenizer)
+        return await self._in_worker(
+            lambda: "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
+        )
+
+    async def _in_worker(self, work: Callable[[], T]) -> T:
+        """Text is read on other threads, so that a long one stalls no stream."""
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work)

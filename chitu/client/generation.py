@@ -1,6 +1,7 @@
 """The choices of one call, from their submission to their last event."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Sequence
 
@@ -10,12 +11,16 @@ from chitu.client.admission import Job
 from chitu.client.engine import Engine
 from chitu.client.errors import EngineError
 from chitu.client.observer import Observer, Stopwatch
+from chitu.config.schema import ServeConfig
 from chitu.protocol.messages import Output
 from chitu.text.detokenizer import Detokenizer
 from chitu.text.events import Event, join
+from chitu.text.parser import Parser
 from chitu.text.pipeline import Pipeline
 from chitu.text.stops import StopStrings
 from chitu.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Usage(Struct, kw_only=True):
@@ -24,6 +29,7 @@ class Usage(Struct, kw_only=True):
     prompt_tokens: int
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # of the completion tokens
 
 
 class Generation:
@@ -33,27 +39,39 @@ class Generation:
     """
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, jobs: list[Job], observers: Sequence[Observer]
+        self,
+        id_: str,
+        jobs: list[Job],
+        engine: Engine,
+        tokenizer: Tokenizer,
+        observers: Sequence[Observer],
+        serve: ServeConfig,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.id = id_
         self.jobs = jobs
+        self.tokenizer = tokenizer
         self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
         self._engine = engine
         self._observers = observers
+        self._serve = serve
         self._choices = [(job, request) for job in jobs for request in job.requests]
+        self._stopwatches: list[Stopwatch] = []
         self._unfinished: dict[int, tuple[Pipeline, Stopwatch]] = {}
+        self._gathering: dict[int, Output] = {}
         self._outputs: list[tuple[Output, float]] = []
         self._changed = asyncio.Event()
 
     def __enter__(self) -> None:
-        self._engine.submit([request for _, request in self._choices], self._receive)
-        self._unfinished = {
-            request.id: (self._pipeline(index, job), Stopwatch(self._observers))
-            for index, (job, request) in enumerate(self._choices)
-        }
+        receiver = self._receive if self._serve.stream_interval == 1 else self._gather
+        self._engine.submit([request for _, request in self._choices], receiver)
+        for index, (job, request) in enumerate(self._choices):
+            self._stopwatches.append(stopwatch := Stopwatch(self._observers))
+            self._unfinished[request.id] = self._pipeline(index, job), stopwatch
 
     def __exit__(self, *_: object) -> None:
         self.abort()
+        if self._serve.log_requests and self._choices:
+            self._log()
 
     def job_of(self, event: Event) -> Job:
         return self._choices[event.index][0]
@@ -81,15 +99,29 @@ class Generation:
         return [join(events) for events in events_of if events]
 
     def _pipeline(self, index: int, job: Job) -> Pipeline:
-        params = job.params
-        detokenizer = Detokenizer(
-            self.tokenizer, job.tokens, skip_special_tokens=params.skip_special_tokens
+        params, markup = job.params, job.layout.markup
+        skipped = self.tokenizer.special_outside(markup) if params.skip_special_tokens else None
+        return Pipeline(
+            index,
+            Detokenizer(self.tokenizer, job.tokens, skipped or frozenset()),
+            StopStrings(params.stop_strings),
+            params.min_tokens,
+            Parser(job.layout) if markup else None,
         )
-        return Pipeline(index, detokenizer, StopStrings(params.stop_strings), params.min_tokens)
 
     def _receive(self, output: Output) -> None:
         self._outputs.append((output, time.monotonic()))
         self._changed.set()
+
+    def _gather(self, output: Output) -> None:
+        """Passes a choice's first output on at once, and then serve.stream_interval at a time."""
+        if held := self._gathering.get(output.id):
+            output.tokens[:0], output.logprobs[:0] = held.tokens, held.logprobs
+            if len(output.tokens) < self._serve.stream_interval and not output.finish:
+                self._gathering[output.id] = output
+                return
+        self._gathering[output.id] = Output(id=output.id)
+        self._receive(output)
 
     def _event(self, output: Output, arrived: float) -> Event:
         if output.finish == "error":
@@ -103,6 +135,7 @@ class Generation:
         if event.first and self.job_of(event).requests[0].id == output.id:
             self.usage.cached_tokens += event.cached_tokens
         if event.finish_reason:
+            self.usage.reasoning_tokens += pipeline.reasoning_tokens
             self._end([output.id], event.finish_reason)
         return event
 
@@ -111,3 +144,19 @@ class Generation:
         for id_ in ids:
             _, stopwatch = self._unfinished.pop(id_)
             stopwatch.stop(reason)
+
+    def _log(self) -> None:
+        watches, usage = self._stopwatches, self.usage
+        firsts = [watch.first_token for watch in watches if watch.first_token is not None]
+        logger.info(
+            "Request %r: choices=%d prompt_tokens=%d cached_tokens=%d completion_tokens=%d "
+            "first_token=%s total=%.3fs finish=%s",
+            self.id,
+            len(watches),
+            usage.prompt_tokens,
+            usage.cached_tokens,
+            usage.completion_tokens,
+            f"{min(firsts):.3f}s" if firsts else "none",
+            max(watch.total for watch in watches),
+            ",".join(sorted({watch.reason for watch in watches})),
+        )

@@ -3,12 +3,11 @@
 import operator
 import os
 import weakref
-from collections.abc import AsyncIterator, Generator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import islice
 from typing import Any, Self
 
-from chitu.client.admission import Prompt
 from chitu.client.background import BackgroundLoop
 from chitu.client.client import Client
 from chitu.client.errors import RequestError, checked
@@ -16,11 +15,13 @@ from chitu.client.generation import Generation
 from chitu.client.messages import Chat
 from chitu.client.params import SamplingParams
 from chitu.client.process import EngineProcess
+from chitu.client.prompts import Prompt
 from chitu.client.results import RequestOutput, request_output
 from chitu.config.compose import config_for
 from chitu.config.schema import Config
 from chitu.logs import setup_logging
 from chitu.text.conversation import Conversation
+from chitu.text.events import Piece
 
 AnyPrompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -40,7 +41,7 @@ class LLM:
             raise TypeError("A Config is complete, and takes no overrides.")
         else:
             config = model
-        setup_logging("front")
+        setup_logging("front", config.serve.log_level)
         with ExitStack() as stack:
             process = stack.enter_context(closing(EngineProcess(config)))
             self._loop = stack.enter_context(closing(BackgroundLoop()))
@@ -58,7 +59,11 @@ class LLM:
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """A result for each conversation: a list of messages in OpenAI's form."""
@@ -66,7 +71,11 @@ class LLM:
         conversations = [
             _conversation(
                 messages=each,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
                 add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
             )
             for each in batch
@@ -79,12 +88,17 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: dict[str, Any] | None = None,
+        on_reasoning: Callable[[str], object] | None = None,
     ) -> Generator[str, None, None]:
         """One reply's text, as it is made. Closing the iterator stops the reply."""
         if sampling_params and sampling_params.n != 1:
             raise RequestError("A stream of text holds one choice.", "n")
         conversation = _conversation(messages=messages, chat_template_kwargs=chat_template_kwargs)
-        yield from self._loop.iterate(_pieces(self._admit([conversation], sampling_params)))
+        for piece in self._loop.iterate(_pieces(self._admit([conversation], sampling_params))):
+            if piece.kind == "text":
+                yield piece.text
+            elif on_reasoning:
+                on_reasoning(piece.text)
 
     def close(self) -> None:
         self._close()
@@ -115,10 +129,12 @@ async def _results(generation: Generation) -> list[RequestOutput]:
     ]
 
 
-async def _pieces(generation: Generation) -> AsyncIterator[str]:
+async def _pieces(generation: Generation) -> AsyncIterator[Piece]:
     with generation:
         async for events in generation.steps():
-            yield "".join(event.text for event in events)
+            for event in events:
+                for piece in event.pieces:
+                    yield piece
 
 
 def _as_batch(prompts: Any) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Chat messages in OpenAI's form, which both the server and the LLM class take."""
+"""A chat in OpenAI's form, which both the server and the LLM class take."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,12 +6,18 @@ import msgspec
 from msgspec import Meta, Struct
 
 from chitu.client.errors import RequestError
-from chitu.text import conversation
+from chitu.client.tools import Mode, offer
+from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class _Part(Struct):
+class Part(Struct):
     type: str
     text: str | None = None
+
+
+Content = str | list[Part] | None
 
 
 class _Function(Struct):
@@ -26,54 +32,92 @@ class _ToolCall(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: Content = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
 
+class _Tool(Struct):
+    function: Tool
+    type: Literal["function"] = "function"
+
+
+class _Name(Struct):
+    name: str
+
+
+class _NamedTool(Struct):
+    function: _Name
+    type: Literal["function"] = "function"
+
+
 class Chat(Struct, kw_only=True):
     """The fields of a chat request that make its prompt."""
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
+    tools: list[_Tool] | None = None
+    tool_choice: Mode | _NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def conversation(self) -> conversation.Conversation:
-        return conversation.Conversation(
+    def conversation(self) -> Conversation:
+        return Conversation(
             messages=[_message(message) for message in self.messages],
+            toolbox=self._toolbox(),
             add_generation_prompt=self.add_generation_prompt,
-            template_kwargs=self.chat_template_kwargs or {},
+            continue_final_message=self.continue_final_message,
+            template_kwargs=effort_kwargs(self.reasoning_effort)
+            | (self.chat_template_kwargs or {}),
         )
 
+    def _toolbox(self) -> Toolbox:
+        tools, choice = [tool.function for tool in self.tools or []], self.tool_choice
+        if isinstance(choice, _NamedTool):
+            return offer(tools, "required", choice.function.name, parallel=False)
+        return offer(tools, choice, None, parallel=self.parallel_tool_calls)
 
-def _message(message: _Message) -> conversation.Message:
-    content = message.content or ""
-    return conversation.Message(
+
+def thinking_kwargs(on: bool) -> dict[str, Any]:
+    """Templates have two names for the switch."""
+    return {"enable_thinking": on, "thinking": on}
+
+
+def effort_kwargs(effort: Effort | None) -> dict[str, Any]:
+    return thinking_kwargs(effort != "none") | {"reasoning_effort": effort} if effort else {}
+
+
+def text_of(content: Content, param: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if not part.type.endswith("text") or part.text is None:
+            raise RequestError(f"Only text is supported, and a {part.type!r} part has none.", param)
+    return "\n".join(part.text or "" for part in content)
+
+
+def tool_call(id_: str, name: str, arguments: str | dict[str, Any] | None, param: str) -> ToolCall:
+    if isinstance(arguments, str):
+        try:
+            arguments = msgspec.json.decode(arguments or "{}", type=dict[str, Any])
+        except (ValueError, RecursionError):
+            raise RequestError("A tool call's arguments must be an object.", param) from None
+    return ToolCall(id=id_, function=Function(name, arguments or {}))
+
+
+def _message(message: _Message) -> Message:
+    return Message(
         role="system" if message.role == "developer" else message.role,
-        content=content if isinstance(content, str) else "\n".join(map(_text, content)),
+        content=text_of(message.content, "messages"),
         name=message.name,
         reasoning_content=message.reasoning_content,
-        tool_calls=[_tool_call(call) for call in message.tool_calls or []],
+        tool_calls=[
+            tool_call(call.id or "", call.function.name, call.function.arguments, "messages")
+            for call in message.tool_calls or []
+        ],
         tool_call_id=message.tool_call_id,
     )
-
-
-def _text(part: _Part) -> str:
-    if part.type != "text" or part.text is None:
-        raise RequestError(
-            f"Only text is supported, and a {part.type!r} part has none.", "messages"
-        )
-    return part.text
-
-
-def _tool_call(call: _ToolCall) -> conversation.ToolCall:
-    arguments = call.function.arguments or {}
-    if isinstance(arguments, str):  # OpenAI's form; templates expect a mapping
-        try:
-            arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-        except (ValueError, RecursionError):
-            raise RequestError("A tool call's arguments must be an object.", "messages") from None
-    function = conversation.Function(call.function.name, arguments)
-    return conversation.ToolCall(id=call.id or "", function=function)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from chitu.text.structured import StructuredOutputsParams
+
 Count = Annotated[int, Meta(ge=0)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -32,6 +34,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     stop: Stop | Annotated[Sequence[Stop], Meta(max_length=64)] | None = None
     stop_token_ids: Annotated[Sequence[int], Meta(max_length=1024)] | None = None
     ignore_eos: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
     logprobs: Count | None = None  # alternatives beside each new token
     prompt_logprobs: Count | None = None  # the same for the prompt

@@ -15,10 +15,18 @@ class Logprob:
     decoded_token: str
 
 
+@dataclass(frozen=True)
+class FunctionCall:
+    name: str
+    arguments: str  # JSON
+
+
 @dataclass(frozen=True, kw_only=True)
 class CompletionOutput:
     index: int
     text: str
+    reasoning_content: str
+    tool_calls: list[FunctionCall]
     token_ids: list[int]
     logprobs: list[dict[int, Logprob]] | None  # by token id: the chosen one and the alternatives
     cumulative_logprob: float | None
@@ -52,6 +60,8 @@ def request_output(job: Job, choices: list[Event], tokenizer: Tokenizer) -> Requ
         CompletionOutput(
             index=index,
             text=choice.text,
+            reasoning_content=choice.reasoning,
+            tool_calls=[FunctionCall(call.name, call.text) for call in choice.calls],
             token_ids=choice.token_ids,
             logprobs=by_token(choice.token_ids, choice.logprobs) if scored else None,
             cumulative_logprob=sum(each.value for each in choice.logprobs) if scored else None,

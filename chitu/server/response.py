@@ -1,14 +1,17 @@
 """Sends a generation over HTTP, whole or streamed, in any dialect."""
 
 import asyncio
+import uuid
 from typing import Protocol
 
+import msgspec
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from chitu.client.generation import Generation
 from chitu.text.events import Event
 
+DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -61,6 +64,14 @@ class GenerationResponse(Response):
         except Exception as error:  # the status has gone out, so the stream must carry the error
             last = self._reply.error(error)
         await send(_body(last, more=False))
+
+
+def data_frame(data: object) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(data)
+
+
+def fresh_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
 def _body(data: bytes, *, more: bool) -> Message:

@@ -26,7 +26,29 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tool_call_id: str | None = None
 
 
+class Tool(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None  # a JSON schema; None: it takes no arguments
+    strict: bool | None = None  # even a call that the model chose to make must fit the schema
+
+
+class Toolbox(Struct, frozen=True, kw_only=True):
+    """The tools on offer, and how the reply may use them."""
+
+    tools: tuple[Tool, ...] = ()
+    required: tuple[Tool, ...] = ()  # if there are any, the reply must call one of them
+    parallel: bool = True  # whether it may make several calls
+
+    @property
+    def enforced(self) -> bool:
+        """Whether calls need a grammar."""
+        return bool(self.required) or any(tool.strict for tool in self.tools)
+
+
 class Conversation(Struct, frozen=True, kw_only=True):
     messages: list[Message]
+    toolbox: Toolbox = Toolbox()
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)

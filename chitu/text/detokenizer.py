@@ -13,11 +13,14 @@ class Detokenizer:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, context: Iterable[int] = (), *, skip_special_tokens: bool
+        self,
+        tokenizer: Tokenizer,
+        context: Iterable[int] = (),
+        skipped: frozenset[int] = frozenset(),
     ) -> None:
         self._token_bytes = tokenizer.token_bytes
-        self._skipped = tokenizer.special if skip_special_tokens else frozenset()
-        self._first = self._skipped.issuperset(context)
+        self._skipped = skipped
+        self._first = skipped.issuperset(context)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def feed(self, token: int) -> str:

@@ -1,10 +1,9 @@
-"""One choice's way out: tokens -> text -> stops -> events."""
-
-from typing import Literal
+"""One choice's way out: tokens -> text -> stops -> reasoning and tool calls -> events."""
 
 from chitu.protocol.messages import Output
 from chitu.text.detokenizer import Detokenizer
-from chitu.text.events import Event
+from chitu.text.events import Event, FinishReason, Piece, merge
+from chitu.text.parser import Parser
 from chitu.text.stops import StopStrings
 
 
@@ -15,46 +14,73 @@ class Pipeline:
     """
 
     def __init__(
-        self, index: int, detokenizer: Detokenizer, stops: StopStrings, min_tokens: int
+        self,
+        index: int,
+        detokenizer: Detokenizer,
+        stops: StopStrings,
+        min_tokens: int,
+        parser: Parser | None = None,
     ) -> None:
         self._index = index
         self._detokenizer = detokenizer
         self._stops = stops
         self._min_tokens = min_tokens
+        self._parser = parser
         self._first = True
         self._tokens = 0
         self._characters = 0
+        self.reasoning_tokens = 0  # up to the one that settled the last of the reasoning
 
     def feed(self, output: Output) -> Event:
         """The event for an engine's output. Nothing may follow one that has a finish reason."""
         assert output.finish != "error"
-        finish: Literal["stop", "length"] | None = output.finish
-        stop_token = output.tokens[-1] if finish == "stop" else None
-        text, offsets = "", []
+        finish: FinishReason | None = output.finish
+        stop_reason: str | int | None = output.tokens[-1] if finish == "stop" else None
+        parser = self._parser
+        pieces: list[Piece] = []
+        offsets = []
         for count, token in enumerate(output.tokens, 1):
             offsets.append(self._characters)
             self._tokens += 1
-            if stop_token is None or count < len(output.tokens):  # a stop token has no text
-                text += self._settle(self._detokenizer.feed(token))
-            if self._stops.found:
+            if stop_reason is None or count < len(output.tokens):  # a stop token has no text
+                pieces += self._parse(self._settle(self._detokenizer.feed(token)))
+            if self._stops.found or (parser and parser.complete):
+                finish, stop_reason = "stop", self._stops.found
                 break
-        if finish and not self._stops.found:
-            text += self._settle(self._detokenizer.flush()) + self._stops.flush()
+        else:
+            if finish:
+                pieces += self._parse(self._settle(self._detokenizer.flush()) + self._stops.flush())
+                if self._stops.found:
+                    finish, stop_reason = "stop", self._stops.found
+        if finish and parser:
+            pieces += parser.flush(cut=finish == "length")
+            if finish == "stop" and parser.called:
+                finish = "tool_calls"
 
         first, self._first = self._first, False
         return Event(
             index=self._index,
-            text=text,
+            pieces=merge(pieces) if len(pieces) > 1 else pieces,
             token_ids=output.tokens[: len(offsets)],
             offsets=offsets,
             logprobs=output.logprobs[: len(offsets)],
             first=first,
             prompt_logprobs=output.prompt_logprobs,
             cached_tokens=output.cached_tokens,
-            finish_reason="stop" if self._stops.found else finish,
-            stop_reason=self._stops.found or stop_token,
+            finish_reason=finish,
+            stop_reason=stop_reason,
         )
 
-    def _settle(self, piece: str) -> str:
-        self._characters += len(piece)
-        return self._stops.feed(piece, armed=self._tokens > self._min_tokens)
+    def _settle(self, text: str) -> str:
+        self._characters += len(text)
+        return self._stops.feed(text, armed=self._tokens > self._min_tokens)
+
+    def _parse(self, text: str) -> list[Piece]:
+        if not text:
+            return []
+        if not self._parser:
+            return [Piece("text", text)]
+        pieces = self._parser.feed(text)
+        if pieces and pieces[0].kind == "reasoning":
+            self.reasoning_tokens = self._tokens
+        return pieces

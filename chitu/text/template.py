@@ -21,15 +21,22 @@ class ChatTemplate:
         self._source = source
         self._named_tokens = named_tokens
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str:
+        """Some templates take a past call's arguments as a mapping, and some as JSON text."""
+        messages = msgspec.to_builtins(conversation.messages)
+        if quote_arguments:
+            for call in (call for message in messages for call in message.get("tool_calls", ())):
+                call["function"]["arguments"] = _to_json(call["function"]["arguments"])
         variables = {
             **self._named_tokens,
             "tools": None,
             "documents": None,
             **conversation.template_kwargs,
-            "messages": msgspec.to_builtins(conversation.messages),
+            "messages": messages,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
+        if tools := msgspec.to_builtins(conversation.toolbox.tools):
+            variables["tools"] = [{"type": "function", "function": tool} for tool in tools]
         try:
             return self._template.render(variables)
         except Exception as error:  # a template is a program: it may raise anything

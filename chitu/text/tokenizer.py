@@ -1,17 +1,14 @@
 """A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cache
-from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import tokenizers
 
-from chitu.config.checkpoint import read_json
 from chitu.errors import ChituError
-from chitu.text.conversation import Conversation
-from chitu.text.template import ChatTemplate
 
 # Vocabularies have two ways to write a raw byte. SentencePiece names it, as in <0x0A>.
 _NAMED_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -22,62 +19,34 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + number): byte for number, byte in enumerate(_HIDDEN)
 }
 
+NO_TEXT = "This server has no tokenizer (models.tokenizer_mode=none), and takes only token ids."
 
-class Tokenizer:
+
+class Tokenizer(ABC):
+    has_text = True
+
     def __init__(
         self,
-        backend: tokenizers.Tokenizer,
+        vocabulary: Mapping[str, int],
+        added: Mapping[int, tokenizers.AddedToken],
         named_tokens: Mapping[str, str],
-        chat_template: str | None,
     ) -> None:
-        # Some files keep these from training, and would cut or pad prompts silently.
-        backend.no_truncation()
-        backend.no_padding()
-        self._backend = backend
-        self._template = ChatTemplate(chat_template, named_tokens) if chat_template else None
-        self._join = backend.decoder.decode if backend.decoder else " ".join
-
-        vocabulary: dict[str, int] = backend.get_vocab()
-        added = backend.get_added_tokens_decoder()
-        self.size = max(vocabulary.values()) + 1
-        self.longest_token = max(map(len, vocabulary))
+        self.size = max(vocabulary.values(), default=-1) + 1
+        self.longest_token = max(map(len, vocabulary), default=1)
+        self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)
+        self.named_tokens = named_tokens  # `bos_token` and its kin
         self.bos = vocabulary.get(named_tokens.get("bos_token", ""))
         self.eos = vocabulary.get(named_tokens.get("eos_token", ""))
         self.token_bytes = cache(self._token_bytes)
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        file = folder / "tokenizer.json"
-        if not file.is_file():
-            raise ChituError(
-                f"{folder} has no tokenizer.json. "
-                "Set models.tokenizer_path to a folder or Hub id that has one."
-            )
-        try:
-            backend = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
-        except Exception as error:  # the library has no narrower type
-            raise ChituError(f"{file} is not a tokenizer: {error}") from error
-
-        settings: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
-            if (folder / name).is_file():
-                settings |= read_json(folder / name)
-        _add_missing_tokens(backend, settings.get("added_tokens_decoder", {}))
-        return cls(backend, _named_tokens(settings), _template_source(folder, settings))
-
-    def render(self, conversation: Conversation) -> str:
-        if self._template is None:
-            raise ChituError("This model has no chat template. Send a plain prompt instead.")
-        return self._template.render(conversation)
+        self.special_outside = cache(self._special_outside)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch call is the one that lets go of the GIL and skips the offsets.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
+        ids = self._encode(text, add_special_tokens)
         # A text that spells out its own BOS keeps just that one.
-        if ids[:2] == [self.bos, self.bos] and encoding.special_tokens_mask[0]:
-            return ids[1:]
+        if add_special_tokens and ids[:2] == [self.bos, self.bos]:
+            own = self._encode(text, False)
+            return ids if ids[: len(own)] == own else ids[1:]
         return ids
 
     def label(self, token: int) -> str:
@@ -88,13 +57,27 @@ class Tokenizer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
+    def to_json(self) -> str | None:
+        """As tokenizer.json has it, if it can be put that way. Grammars need this."""
+        return None
+
+    @abstractmethod
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    @abstractmethod
+    def _name(self, token: int) -> str | None:
+        """A token as the vocabulary writes it. None for a row that only pads the embedding."""
+
+    @abstractmethod
+    def _join(self, names: list[str]) -> str: ...
+
     def _token_bytes(self, token: int, first: bool = False) -> bytes:
         """What a token adds to a text. SentencePiece drops the space of the `first` one."""
-        name = self._backend.id_to_token(token)
-        if name is None:  # a row that only pads the embedding
+        name = self._name(token)
+        if name is None:
             return b""
-        text: str = self._join([name]) if first else self._join(["a", name])[1:]
-        # The library speaks only in whole characters, so a part of one is read from its name.
+        text = self._join([name]) if first else self._join(["a", name])[1:]
+        # The libraries speak only in whole characters, so a part of one is read from its name.
         if "\ufffd" in text:
             if named := _NAMED_BYTE.fullmatch(name):
                 return bytes.fromhex(named[1])
@@ -102,27 +85,77 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in name)
         return text.encode()
 
-
-def _add_missing_tokens(backend: tokenizers.Tokenizer, added: Mapping[str, Any]) -> None:
-    """Some checkpoints list their newest tokens only in tokenizer_config.json."""
-    for token in sorted(added, key=int):
-        if backend.token_to_id(added[token]["content"]) is None:
-            backend.add_tokens([tokenizers.AddedToken(**added[token])])
+    def _special_outside(self, markup: str) -> frozenset[int]:
+        """The special tokens that are no part of some markup."""
+        return self.special - {token for name, token in self.added.items() if name in markup}
 
 
-def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token` and its kin, each written as a string or as an object with `content`."""
-    return {
-        key: value["content"] if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if key.endswith("_token") and isinstance(value, str | dict)
-    }
+class FastTokenizer(Tokenizer):
+    """On the tokenizers library."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
+        # Some files keep these from training, and would cut or pad prompts silently.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        super().__init__(backend.get_vocab(), backend.get_added_tokens_decoder(), named_tokens)
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that lets go of the GIL and skips the offsets.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def _name(self, token: int) -> str | None:
+        name: str | None = self._backend.id_to_token(token)
+        return name
+
+    def _join(self, names: list[str]) -> str:
+        decoder = self._backend.decoder
+        return str(decoder.decode(names)) if decoder else " ".join(names)
 
 
-def _template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text("utf-8-sig")
-    source: str | list[dict[str, str]] | None = settings.get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
+class SlowTokenizer(Tokenizer):
+    """On a tokenizer of transformers that is written in Python, as a checkpoint's own code is."""
+
+    def __init__(self, backend: Any, named_tokens: Mapping[str, str]) -> None:
+        self._backend = backend
+        vocabulary = backend.get_vocab()
+        self._names: dict[int, str] = {token: name for name, token in vocabulary.items()}
+        super().__init__(vocabulary, backend.added_tokens_decoder, named_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens))
+
+    def _name(self, token: int) -> str | None:
+        return self._names.get(token)
+
+    def _join(self, names: list[str]) -> str:
+        if names[-1] in self.added:  # such code need not know the tokens that were added to it
+            return "".join(names)
+        return str(self._backend.convert_tokens_to_string(names))
+
+
+class NoTokenizer(Tokenizer):
+    """For clients that send and receive ids. No token has any text."""
+
+    has_text = False
+
+    def __init__(self, size: int) -> None:
+        super().__init__({}, {}, {})
+        self.size = size
+
+    def label(self, token: int) -> str:
+        return f"token_id:{token}"
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        raise ChituError(NO_TEXT)
+
+    def _name(self, token: int) -> None:
+        return None
+
+    def _join(self, names: list[str]) -> str:
+        return ""

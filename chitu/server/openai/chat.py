@@ -4,12 +4,14 @@ from fastapi import APIRouter, Request, Response
 
 from chitu.client.errors import checked
 from chitu.client.messages import Chat
-from chitu.client.params import Count
+from chitu.client.params import Count, SamplingParams
+from chitu.server.generating import Json, admit, refuse_unsupported
 from chitu.server.incoming import json_fields, ready_client
-from chitu.server.openai.options import Alternatives, Options, refuse_unsupported
-from chitu.server.openai.reply import Json, OpenAIReply
-from chitu.server.response import GenerationResponse
-from chitu.text.events import Event
+from chitu.server.openai.options import Alternatives, Options
+from chitu.server.openai.reply import OpenAIReply
+from chitu.server.openapi import documented
+from chitu.server.response import GenerationResponse, fresh_id
+from chitu.text.events import Event, Piece
 
 router = APIRouter()
 
@@ -21,11 +23,11 @@ class _ChatOptions(Options, kw_only=True):
     top_logprobs: Alternatives = 0
 
 
-@router.post("/v1/chat/completions")
+@router.post("/v1/chat/completions", openapi_extra=documented(SamplingParams, _ChatOptions, Chat))
 async def chat(request: Request) -> Response:
     client = ready_client(request)
     fields = await json_fields(request)
-    refuse_unsupported(fields, "echo")
+    refuse_unsupported(fields, {"echo": ()})
     options = checked(fields, _ChatOptions)
     params = options.sampling_params(
         fields,
@@ -33,7 +35,8 @@ async def chat(request: Request) -> Response:
         logprobs=options.top_logprobs if options.logprobs or options.top_logprobs else None,
         prompt_logprobs=None,
     )
-    generation = await client.admit([(checked(fields, Chat).conversation(), params)])
+    conversation = checked(fields, Chat).conversation()
+    generation = await admit(request, [(conversation, params)], options.conversation_id)
     reply = _ChatReply(generation, client.model, options)
     return GenerationResponse(generation, reply, stream=options.stream)
 
@@ -44,17 +47,31 @@ class _ChatReply(OpenAIReply):
     chunk_object = "chat.completion.chunk"
 
     def content(self, event: Event) -> Json:
-        message = {"content": event.text}
+        # Beside tools, clients expect no text to be null.
+        message: Json = {"content": None if self.generation.jobs[0].layout.calls else ""}
         if event.first:
             message["role"] = "assistant"
+        for piece in event.pieces:
+            if piece.kind == "call":
+                message.setdefault("tool_calls", []).append(self._call(piece))
+            else:
+                key = "content" if piece.kind == "text" else "reasoning_content"
+                message[key] = (message.get(key) or "") + piece.text
         logprobs = {"content": self._logprobs(event)} if event.logprobs else None
         return {"delta" if self.options.stream else "message": message, "logprobs": logprobs}
 
     def envelope(self, events: list[Event]) -> Json:
         envelope = super().envelope(events)
-        if self.options.return_token_ids and events and events[0].first:
+        if self.with_ids and events and events[0].first:
             envelope["prompt_token_ids"] = self.generation.job_of(events[0]).tokens
         return envelope
+
+    def _call(self, piece: Piece) -> Json:
+        place = {"index": piece.call} if self.options.stream else {}
+        if not piece.name:
+            return place | {"function": {"arguments": piece.text}}
+        function = {"name": piece.name, "arguments": piece.text}
+        return place | {"id": fresh_id("call"), "type": "function", "function": function}
 
     def _logprobs(self, event: Event) -> list[Json]:
         tokenizer = self.generation.tokenizer

@@ -1,25 +1,24 @@
 """POST /v1/completions"""
 
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import cast
 
 from fastapi import APIRouter, Request, Response
 
 from chitu.client.admission import Job
-from chitu.client.errors import RequestError, checked
+from chitu.client.errors import checked
 from chitu.client.generation import Generation
+from chitu.client.params import SamplingParams
 from chitu.protocol.messages import Logprob
+from chitu.server.generating import Json, admit, as_batch, refuse_unsupported
 from chitu.server.incoming import json_fields, ready_client
-from chitu.server.openai.options import Alternatives, Options, refuse_unsupported
-from chitu.server.openai.reply import Json, OpenAIReply
+from chitu.server.openai.options import Alternatives, Options
+from chitu.server.openai.reply import OpenAIReply
+from chitu.server.openapi import documented
 from chitu.server.response import GenerationResponse
 from chitu.text.detokenizer import Detokenizer
 from chitu.text.events import Event
 
 router = APIRouter()
-
-MAX_CHOICES = 1024  # prompts times n
 
 _Row = tuple[int, int, Logprob | None]  # a token, its offset in the text, and its logprob
 
@@ -29,28 +28,18 @@ class _CompletionOptions(Options, kw_only=True):
     echo: bool = False
     logprobs: Alternatives | None = None
 
-    def prompts(self) -> Sequence[str | list[int]]:
-        kinds = set(map(type, self.prompt)) if isinstance(self.prompt, list) else {int}
-        if kinds <= {int}:
-            return [cast(str | list[int], self.prompt)]
-        if int in kinds:
-            raise RequestError("A list holds either token ids or prompts, not both.", "prompt")
-        return cast(list[str | list[int]], self.prompt)
 
-
-@router.post("/v1/completions")
+@router.post("/v1/completions", openapi_extra=documented(SamplingParams, _CompletionOptions))
 async def complete(request: Request) -> Response:
     client = ready_client(request)
     fields = await json_fields(request)
-    refuse_unsupported(fields)
+    refuse_unsupported(fields, {"tools": (), "tool_choice": ("none", "auto")})
     options = checked(fields, _CompletionOptions)
     params = options.sampling_params(
         fields, prompt_logprobs=options.logprobs if options.echo else None
     )
-    prompts = options.prompts()
-    if len(prompts) * params.n > MAX_CHOICES:
-        raise RequestError(f"The prompts times n must be at most {MAX_CHOICES}.", "prompt")
-    generation = await client.admit([(prompt, params) for prompt in prompts])
+    prompts = [(prompt, params) for prompt in as_batch(options.prompt, "prompt")]
+    generation = await admit(request, prompts, options.conversation_id)
     reply = _CompletionReply(generation, client.model, options)
     return GenerationResponse(generation, reply, stream=options.stream)
 
@@ -67,7 +56,7 @@ class _CompletionReply(OpenAIReply):
     def content(self, event: Event) -> Json:
         content: Json = {"text": event.text, "logprobs": None}
         rows: list[_Row] = []
-        if event.first and self.options.return_token_ids:
+        if event.first and self.with_ids:
             content["prompt_token_ids"] = self.generation.job_of(event).tokens
         if event.first and self.options.echo:
             job = self.generation.job_of(event)
@@ -84,7 +73,7 @@ class _CompletionReply(OpenAIReply):
 
     def _echo(self, job: Job) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens begins."""
-        detokenizer = Detokenizer(self.generation.tokenizer, skip_special_tokens=False)
+        detokenizer = Detokenizer(self.generation.tokenizer)
         pieces = [detokenizer.feed(token) for token in job.tokens]
         decoded = "".join(pieces) + detokenizer.flush()
         text = decoded if job.text is None else job.text

@@ -1,20 +1,17 @@
 """What chat and completions share in a reply: the envelope, usage and the framing of a stream."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
 from chitu.client.generation import Generation
 from chitu.server.errors import describe
+from chitu.server.generating import Json
 from chitu.server.openai.options import Options
+from chitu.server.response import DONE, data_frame
 from chitu.text.events import Event
-
-Json = dict[str, Any]
-
-_DONE = b"data: [DONE]\n\n"
 
 
 class OpenAIReply(ABC):
@@ -25,8 +22,9 @@ class OpenAIReply(ABC):
     def __init__(self, generation: Generation, model: str, options: Options) -> None:
         self.generation = generation
         self.options = options
+        self.with_ids = options.return_token_ids or not generation.tokenizer.has_text
         self._head: Json = {
-            "id": options.conversation_id or f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": options.conversation_id or f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
             "model": model,
@@ -44,21 +42,21 @@ class OpenAIReply(ABC):
 
     def step(self, events: list[Event]) -> bytes:
         # A chunk for each choice, since many clients read only `choices[0]`.
-        return b"".join([_frame(self.envelope([event])) for event in events])
+        return b"".join([data_frame(self.envelope([event])) for event in events])
 
     def end(self) -> bytes:
-        usage = _frame(self.envelope([]) | self._usage()) if self.options.include_usage else b""
-        return usage + _DONE
+        usage = data_frame(self.envelope([]) | self._usage()) if self.options.include_usage else b""
+        return usage + DONE
 
     def error(self, error: Exception) -> bytes:
         _, body = describe(error)
-        return _frame(body) + _DONE
+        return data_frame(body) + DONE
 
     def _choice(self, event: Event) -> Json:
         choice = {"index": event.index, **self.content(event), "finish_reason": event.finish_reason}
         if event.stop_reason is not None:
             choice["stop_reason"] = event.stop_reason
-        if self.options.return_token_ids:
+        if self.with_ids:
             choice["token_ids"] = event.token_ids
         return choice
 
@@ -70,9 +68,6 @@ class OpenAIReply(ABC):
                 "completion_tokens": usage.completion_tokens,
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+                "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             }
         }
-
-
-def _frame(data: Json) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(data)

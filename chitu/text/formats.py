@@ -1,0 +1,211 @@
+"""How models write tool calls and reasoning. The parser, the grammar and prompts all read this.
+
+Markup is spelled exactly as the model's template spells it. The parser forgives other spacing.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from msgspec import Struct, structs
+
+from chitu.errors import ChituError
+from chitu.text.conversation import Function, Toolbox
+
+NAME = r"[\w.:/-]+"  # of a function: none of these characters can begin markup
+
+
+class Tags(Struct, frozen=True, kw_only=True):
+    """An argument is `open`, its key, `string` and raw text or `json` and JSON, and `close`."""
+
+    open: str
+    string: str
+    json: str  # where it equals `string`, only the tool's schema tells "5" from 5
+    close: str
+    close_optional: bool = False
+
+
+class ToolFormat(Struct, frozen=True, kw_only=True):
+    """Calls stand between `open` and `close`, and each between `call_open` and `call_close`."""
+
+    clues: tuple[str, ...]  # a template or vocabulary that has them all writes this format
+    open: str = ""
+    separator: str = "\n"
+    close: str = ""
+    call_open: str = ""
+    after_name: str | None = None  # None: name and arguments are the members of a JSON object
+    tags: Tags | None = None  # None: the arguments are a JSON object
+    call_close: str = ""
+    bare_close: str | None = None  # may follow the name of a call with no arguments, and ends it
+
+    @property
+    def trigger(self) -> str:
+        """The tag that turns text into calls."""
+        return (self.open + self.call_open).partition(">")[0] + ">"
+
+    def frame(self, name: str) -> tuple[str, str]:
+        """What stands between `call_open` and the arguments, and what follows them."""
+        if self.after_name is None:
+            return f'{{"name": {to_json(name)}, "arguments": ', "}" + self.call_close
+        return name + self.after_name, self.call_close
+
+    def write(self, calls: Sequence[Function]) -> str:
+        return self.open + self.separator.join(map(self._call, calls)) + self.close
+
+    def _call(self, call: Function) -> str:
+        head, tail = self.frame(call.name)
+        if not (tags := self.tags):
+            return self.call_open + head + to_json(call.arguments) + tail
+        arguments = (
+            key + (tags.string + value if isinstance(value, str) else tags.json + to_json(value))
+            for key, value in call.arguments.items()
+        )
+        return self.call_open + head + "".join(tags.open + a + tags.close for a in arguments) + tail
+
+
+class ReasoningFormat(Struct, frozen=True, kw_only=True):
+    clues: tuple[str, ...]
+    open: str = "<think>"
+    close: str = "</think>"
+    always: bool = False  # a reply begins as reasoning even if nothing opens it
+    ends_at_call: bool = False
+
+
+class Layout(Struct, frozen=True, kw_only=True):
+    """What one reply may hold: reasoning, then text and calls. By default, only text."""
+
+    reasoning: ReasoningFormat | None = None
+    reasoning_open: bool = False  # or else it is the model's to open
+    calls: ToolFormat | None = None
+    toolbox: Toolbox = Toolbox()
+    structured: bool = False  # the text follows a grammar, so calls can only replace it
+
+    @property
+    def reasoning_ends(self) -> tuple[str, ...]:
+        assert self.reasoning
+        if self.calls and self.reasoning.ends_at_call:
+            return self.reasoning.close, self.calls.trigger
+        return (self.reasoning.close,)
+
+    @property
+    def markup(self) -> str:
+        """A sample with every tag that the parser may look for."""
+        reasoning = self.reasoning.open + self.reasoning.close if self.reasoning else ""
+        call = Function("f", {"string": "", "json": None})
+        return reasoning + (self.calls.write([call, call]) if self.calls else "")
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _dsml(block: str, *clues: str) -> ToolFormat:
+    return ToolFormat(
+        clues=("｜DSML｜", *clues),
+        open=f"<｜DSML｜{block}>\n",
+        close=f"\n</｜DSML｜{block}>",
+        call_open='<｜DSML｜invoke name="',
+        after_name='">\n',
+        tags=Tags(
+            open='<｜DSML｜parameter name="',
+            string='" string="true">',
+            json='" string="false">',
+            close="</｜DSML｜parameter>\n",
+        ),
+        call_close="</｜DSML｜invoke>",
+        bare_close='"/>',
+    )
+
+
+def _glm(gap: str) -> ToolFormat:
+    between = f"</arg_key>{gap}<arg_value>"
+    return ToolFormat(
+        clues=(f"</arg_key>{gap}<arg_value>" if gap else "<arg_key>",),
+        separator=gap,
+        call_open="<tool_call>",
+        after_name=gap,
+        tags=Tags(open="<arg_key>", string=between, json=between, close=f"</arg_value>{gap}"),
+        call_close="</tool_call>",
+    )
+
+
+_DEEPSEEK = ToolFormat(
+    clues=("<｜tool▁calls▁begin｜>",),
+    open="<｜tool▁calls▁begin｜>",
+    separator="",
+    close="<｜tool▁calls▁end｜>",
+    call_open="<｜tool▁call▁begin｜>",
+    after_name="<｜tool▁sep｜>",
+    call_close="<｜tool▁call▁end｜>",
+)
+
+# In both tables, the first whose clues are all found is the one that `auto` picks.
+TOOL_FORMATS = {
+    "deepseekv32": _dsml("function_calls", "function_calls"),
+    "deepseekv4": _dsml("tool_calls"),
+    "deepseekv3": structs.replace(
+        _DEEPSEEK,
+        clues=(*_DEEPSEEK.clues, "```json"),
+        separator="\n",
+        call_open="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+        after_name="\n```json\n",
+        call_close="\n```<｜tool▁call▁end｜>",
+    ),
+    "deepseekv31": _DEEPSEEK,
+    "glm45": _glm("\n"),
+    "glm47": _glm(""),
+    "qwen3_coder": ToolFormat(
+        clues=("<tool_call>", "<parameter="),
+        call_open="<tool_call>\n<function=",
+        after_name=">\n",
+        tags=Tags(
+            open="<parameter=",
+            string=">\n",
+            json=">\n",
+            close="\n</parameter>\n",
+            close_optional=True,
+        ),
+        call_close="</function>\n</tool_call>",
+    ),
+    "granite": ToolFormat(
+        clues=("<|tool_call|>", "<|start_of_role|>"),
+        open="<|tool_call|>[",
+        separator=", ",
+        close="]",
+    ),
+    "hermes": ToolFormat(
+        clues=("<tool_call>",), call_open="<tool_call>\n", call_close="\n</tool_call>"
+    ),
+}
+
+REASONING_FORMATS = {
+    "deepseek-v4": ReasoningFormat(clues=("</think>", "｜DSML｜")),
+    "deepseek-v3": ReasoningFormat(clues=("</think>", "<｜Assistant｜>", "thinking")),
+    # Only R1's templates cut at the closing tag with no switch. Its vocabulary is also V3's.
+    "deepseek-r1": ReasoningFormat(clues=("split('</think>')", "<｜Assistant｜>"), always=True),
+    "glm45": ReasoningFormat(clues=("</think>", "<arg_key>"), ends_at_call=True),
+    "qwen3": ReasoningFormat(clues=("</think>",), ends_at_call=True),
+}
+
+_ALIASES = {"qwen": "hermes", "qwen25": "hermes", "glm": "glm45"}  # as SGLang has them
+
+Format = TypeVar("Format", ToolFormat, ReasoningFormat)
+
+
+def choose(
+    formats: Mapping[str, Format], setting: str, name: str, evidence: Sequence[str]
+) -> Format | None:
+    """The format that a setting names. `auto` looks for clues in each piece of evidence in turn."""
+    if name == "none":
+        return None
+    if name == "auto":
+        fitting = (f for text in evidence for f in formats.values() if _fits(f.clues, text))
+        return next(fitting, None)
+    if chosen := formats.get(_ALIASES.get(name, name)):
+        return chosen
+    known = ", ".join(["auto", "none", *sorted(formats)])
+    raise ChituError(f"{setting} is {name!r}, and must be one of: {known}.")
+
+
+def _fits(clues: Sequence[str], text: str) -> bool:
+    return all(clue in text for clue in clues)

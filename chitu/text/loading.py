@@ -1,0 +1,119 @@
+"""Finds a model's tokenizer and chat template, by its settings and its files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from chitu.config.checkpoint import fetch_metadata, read_json
+from chitu.config.schema import ModelConfig
+from chitu.errors import ChituError
+from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
+
+_BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")
+
+
+def load_tokenizer(model: ModelConfig) -> Tokenizer:
+    if model.tokenizer_mode == "none":
+        config = read_json(fetch_metadata(model.location) / "config.json")
+        return NoTokenizer(config.get("text_config", config)["vocab_size"])
+    location = model.tokenizer_path or model.location
+    folder = fetch_metadata(location)
+    has_code = "auto_map" in _settings(folder)
+    if model.tokenizer_mode == "slow" or (model.trust_remote_code and has_code):
+        return _through_transformers(location, trust_remote_code=model.trust_remote_code)
+    return read_tokenizer(folder)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    file = folder / "tokenizer.json"
+    if not file.is_file():
+        raise ChituError(
+            f"{folder} has no tokenizer.json. Set models.tokenizer_path to a folder or Hub id "
+            "that has one, or models.tokenizer_mode to slow or none."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
+    except Exception as error:  # the library has no narrower type
+        raise ChituError(f"{file} is not a tokenizer: {error}") from error
+
+    settings = _settings(folder)
+    # Some checkpoints list their newest tokens only in tokenizer_config.json.
+    added = settings.get("added_tokens_decoder", {})
+    for token in sorted(added, key=int):
+        if backend.token_to_id(added[token]["content"]) is None:
+            backend.add_tokens([tokenizers.AddedToken(**added[token])])
+    return FastTokenizer(backend, _named_tokens(settings))
+
+
+def load_template(model: ModelConfig) -> str | None:
+    """The chat template's source."""
+    if model.chat_template:
+        return _chosen_template(model.chat_template)
+    if model.tokenizer_mode == "none":
+        return None
+    folder = fetch_metadata(model.tokenizer_path or model.location)
+    if (file := folder / "chat_template.jinja").is_file():
+        return _read_text(file)
+    source: str | list[dict[str, str]] | None = _settings(folder).get("chat_template")
+    if isinstance(source, list):
+        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source
+
+
+def _chosen_template(choice: str) -> str:
+    built_in = {file.stem: file for file in _BUILT_IN_TEMPLATES.glob("*.jinja")}
+    file = built_in.get(choice) or Path(choice).expanduser()
+    if not file.is_file():
+        raise ChituError(
+            f"models.chat_template is {choice!r}, which is neither a file "
+            f"nor a built-in template ({', '.join(sorted(built_in))})."
+        )
+    return _read_text(file)
+
+
+def _through_transformers(location: str, *, trust_remote_code: bool) -> Tokenizer:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ChituError("This tokenizer needs transformers: pip install transformers") from None
+    try:
+        loaded: Any = AutoTokenizer.from_pretrained(
+            Path(location).expanduser().as_posix(),
+            use_fast=False,
+            trust_remote_code=trust_remote_code,
+        )
+    except Exception as error:  # it runs the checkpoint's code, which may raise anything
+        cause = str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            cause = "it is the checkpoint's own code, which needs models.trust_remote_code=true."
+        raise ChituError(f"transformers can't load the tokenizer of {location}: {cause}") from error
+    named_tokens = _named_tokens(loaded.special_tokens_map)
+    if loaded.is_fast:
+        return FastTokenizer(loaded.backend_tokenizer, named_tokens)
+    return SlowTokenizer(loaded, named_tokens)
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            settings |= read_json(folder / name)
+    return settings
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token` and its kin, each written as a string or as an object with `content`."""
+    return {
+        key: value["content"] if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key.endswith("_token") and isinstance(value, str | dict)
+    }
+
+
+def _read_text(file: Path) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ChituError(f"Can't read {file}: {error}") from None

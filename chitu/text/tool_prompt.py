@@ -1,0 +1,98 @@
+"""Gets tools, past calls and their results into the prompt, whatever the template leaves out."""
+
+from contextlib import suppress
+from itertools import groupby
+
+import msgspec
+from msgspec import structs
+
+from chitu.errors import ChituError
+from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.text.formats import TOOL_FORMATS, ToolFormat, to_json
+from chitu.text.template import ChatTemplate
+
+_INSTRUCTIONS = """\
+You can call the functions below. Each line describes one, with a JSON schema for its arguments.
+
+{tools}
+
+When a function would help, call it by writing this, with the real name and arguments:
+
+{example}
+
+Its result will come back in the next turn. When none would help, just answer."""
+
+# A template shows what it supports by what it makes of these.
+_QUESTION = Message(role="user", content="?")
+_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string"}}}
+_TOOL = Tool(name="probe_tool", description="A probe.", parameters=_PARAMETERS)
+_CALL = ToolCall(id="probe0000", function=Function("probe_tool", {"probe_key": "probe_value"}))
+_CALLED = Message(role="assistant", content="", tool_calls=[_CALL])
+_RESULT = Message(role="tool", content="probe_result", tool_call_id="probe0000")
+
+
+class ToolPrompt:
+    """Leaves to the template what it writes in the format that is parsed, and words the rest."""
+
+    def __init__(self, template: ChatTemplate, form: ToolFormat | None) -> None:
+        self._template = template
+        self._form = form or TOOL_FORMATS["hermes"]
+        trigger = form.trigger if form else ""
+
+        offer = self._probe(Conversation(messages=[_QUESTION], toolbox=Toolbox(tools=(_TOOL,))))
+        self._lists_tools = _TOOL.name in offer and trigger in offer
+
+        exchange = Conversation(messages=[_QUESTION, _CALLED, _RESULT])
+        history = self._probe(exchange)
+        # One that wants text either fails on a mapping or prints it as Python does.
+        self._quote = "probe_value" not in history or "'probe_value'" in history
+        history = self._probe(exchange, quote=self._quote) or history
+        self._writes_calls = "probe_value" in history and trigger in history
+        # Many templates print any role, even one that their model has never seen.
+        knows_tools = self._lists_tools or self._writes_calls
+        self._writes_results = knows_tools and _RESULT.content in history
+
+    def render(self, conversation: Conversation) -> str:
+        messages, toolbox = conversation.messages, conversation.toolbox
+        if toolbox.tools and not self._lists_tools:
+            messages, toolbox = self._with_instructions(messages, toolbox), Toolbox()
+        if not self._writes_calls:
+            messages = [self._calls_as_text(message) for message in messages]
+        if not self._writes_results:
+            messages = _results_as_text(messages)
+        adapted = structs.replace(conversation, messages=messages, toolbox=toolbox)
+        return self._template.render(adapted, quote_arguments=self._quote)
+
+    def _probe(self, conversation: Conversation, *, quote: bool = False) -> str:
+        with suppress(ChituError):
+            return self._template.render(conversation, quote_arguments=quote)
+        return ""
+
+    def _with_instructions(self, messages: list[Message], toolbox: Toolbox) -> list[Message]:
+        instructions = _INSTRUCTIONS.format(
+            tools="\n".join(to_json(msgspec.to_builtins(tool)) for tool in toolbox.tools),
+            example=self._form.write([Function("function_name", {"argument_name": "value"})]),
+        )
+        first, *rest = messages
+        if first.role != "system":
+            return [Message(role="system", content=instructions), *messages]
+        return [structs.replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
+
+    def _calls_as_text(self, message: Message) -> Message:
+        if not message.tool_calls:
+            return message
+        calls = self._form.write([call.function for call in message.tool_calls])
+        content = f"{message.content}\n{calls}" if message.content else calls
+        return structs.replace(message, content=content, tool_calls=[])
+
+
+def _results_as_text(messages: list[Message]) -> list[Message]:
+    """Each run of results becomes one turn of the user's, so that roles still alternate."""
+    turns: list[Message] = []
+    for role, run in groupby(messages, lambda message: message.role):
+        if role == "tool":
+            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in run)
+            turns.append(Message(role="user", content="\n".join(results)))
+        else:
+            turns += run
+    return turns
