@@ -61,6 +61,19 @@ def test_lines_are_answered_as_requests_are(tiny):
         tiny.openai.batches.cancel(batch.id)
 
 
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 3}),
+        ("/v1/messages", {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}),
+    ],
+)
+def test_other_dialects(tiny, url, body):
+    batch = tiny.finished_batch(tiny.start_batch(line(0, body | {"temperature": 0}, url), url))
+    [row] = results(tiny, batch.output_file_id)
+    assert row["response"]["body"]["usage"]["output_tokens"] == 3
+
+
 def test_a_bad_line_fails_alone(tiny):
     bad = [
         (b"{not json\n", None, "Line 2: .*JSON"),
@@ -125,6 +138,20 @@ def test_a_running_batch_leaves_room_and_can_be_cancelled(tiny):
     assert sorted(int(row["custom_id"]) for row in done + left) == list(range(51))
     assert {row["error"]["code"] for row in left} == {"batch_cancelled"}
     wait_until(tiny.is_idle)
+
+
+def test_a_later_request_goes_before_a_line(tiny):
+    """Both wait for one place. Whichever runs second finds the other's prompt in the cache."""
+    prompt = [11] * 100
+    with tiny.complete(stream=True, n=3, **ENDLESS):
+        with tiny.complete(stream=True, **ENDLESS):
+            batch = tiny.start_batch(line(0, {"prompt": prompt, "max_tokens": 1}))
+            wait_until(lambda: tiny.metric("waiting_requests") == 1)
+            stream = tiny.complete(prompt, max_tokens=1, stream=True)
+            wait_until(lambda: tiny.metric("waiting_requests") == 2)
+        assert list(stream)
+        [row] = results(tiny, tiny.finished_batch(batch).output_file_id)
+    assert row["response"]["body"]["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
 
 def test_a_batch_expires(tiny):
