@@ -108,8 +108,9 @@ def faults(rounds: list[Round]) -> list[str]:
     found = [f"{count} × {error}" for error, count in errors.items()]
     if not all(each.idle for each in rounds):
         found.append("Requests or pages were still held after a round.")
-    for name, last in rounds[-1].rss_mib.items():
-        growth = last - max(each.rss_mib[name] for each in rounds[:WARM_UP_ROUNDS])
+    for name in ("front", "engine"):
+        sizes = [each.rss_mib[name] for each in rounds]
+        growth = min(sizes[-3:]) - max(sizes[:WARM_UP_ROUNDS])  # a leak lifts even the troughs
         if growth > SLACK_MIB:
             found.append(f"The {name} grew by {growth:.1f} MiB after warming up.")
     return found
