@@ -73,6 +73,9 @@ class Admission:
         ]
         return Job(text=text, tokens=tokens, params=params, layout=layout, requests=requests)
 
+    def close(self) -> None:
+        self._grammars.close()
+
     def _layout(self, prompt: Prompt, text: str, params: SamplingParams) -> Layout:
         if not isinstance(prompt, Conversation):
             return Layout()

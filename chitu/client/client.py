@@ -74,6 +74,11 @@ class Client:
             lambda: "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
         )
 
+    def close(self) -> None:
+        """Ends what reads prompts. The engine's process has an owner of its own."""
+        self._admission.close()
+        self._workers.shutdown(wait=False)
+
     async def _in_worker(self, work: Callable[[], T]) -> T:
         """Text is read on other threads, so that a long one stalls no stream."""
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)

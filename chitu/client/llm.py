@@ -46,6 +46,7 @@ class LLM:
             process = stack.enter_context(closing(EngineProcess(config)))
             self._loop = stack.enter_context(closing(BackgroundLoop()))
             self._client = self._loop.run(Client.connect(config, process))
+            stack.callback(self._client.close)
             self._close = weakref.finalize(self, stack.pop_all().close)
 
     def generate(

@@ -15,7 +15,9 @@ _MAX_COUNTED_CHARACTERS = 2**22
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, chat: ChatFormat, context: int, vocab_size: int):
+    def __init__(
+        self, tokenizer: Tokenizer, chat: ChatFormat, context: int, vocab_size: int
+    ) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
         self._context = context

@@ -38,9 +38,12 @@ class CallReader:
             reader.mark()
             yield from reader.take(form.separator)
         reader.rewind()
-        if self.count > before:
-            yield from reader.take(form.close)
-        return self.count > before
+        if self.count == before:
+            return False
+        if reader.ended:  # it broke off the closing tag or one more call, and neither is text
+            reader.pop(len(reader.unread))
+        yield from reader.take(form.close)
+        return True
 
     def _call(self) -> Reading[bool]:
         reader, form = self._reader, self._form

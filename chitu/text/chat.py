@@ -50,10 +50,14 @@ class ChatFormat:
             ending = prompt.rstrip()
             is_open = reasoning.always or ending.endswith(reasoning.open)
             reasoning = None if ending.endswith(reasoning.close) else reasoning
+        toolbox = conversation.toolbox
+        if toolbox.required and not (self._prompt and self._prompt.knows_tools):
+            # A model that never learned to call never learned to stop calling.
+            toolbox = structs.replace(toolbox, parallel=False)
         return Layout(
             reasoning=reasoning,
             reasoning_open=is_open,
-            calls=self.calls if conversation.toolbox.tools else None,
-            toolbox=conversation.toolbox,
+            calls=self.calls if toolbox.tools else None,
+            toolbox=toolbox,
             structured=structured,
         )

@@ -120,7 +120,7 @@ def _dsml(block: str, *clues: str) -> ToolFormat:
 def _glm(gap: str) -> ToolFormat:
     between = f"</arg_key>{gap}<arg_value>"
     return ToolFormat(
-        clues=(f"</arg_key>{gap}<arg_value>" if gap else "<arg_key>",),
+        clues=(between if gap else "<arg_key>",),
         separator=gap,
         call_open="<tool_call>",
         after_name=gap,

@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from chitu.errors import ChituError
 from chitu.text.call_grammar import after_trigger
 from chitu.text.formats import Layout
+from chitu.text.grammar_check import GrammarChecker
 from chitu.text.lark import Lark, quote, regex
 from chitu.text.structured import StructuredOutputsParams
 from chitu.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
 
 _MAX_CHARACTERS = 2**20
 
@@ -23,9 +21,8 @@ class Grammars:
     """Makes grammars that the engine can trust, or raises ChituError. Threads may share it."""
 
     def __init__(self, tokenizer: Tokenizer, eos: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self._eos = list(eos)
-        self._fault = lru_cache(maxsize=64)(self._find_fault)  # agents repeat their schemas
+        self._checker = GrammarChecker(tokenizer, eos)
+        self._fault = lru_cache(maxsize=64)(self._checker.fault)  # agents repeat their schemas
 
     def compose(self, layout: Layout, structure: StructuredOutputsParams | None) -> str:
         lark = Lark(self._special)
@@ -33,37 +30,16 @@ class Grammars:
             grammar = lark.finish(f"{_reasoning(lark, layout)} {_answer(lark, layout, structure)}")
         except (ValueError, TypeError, RecursionError) as error:
             raise ChituError(f"The schema can't be read: {error}") from None
-        if len(grammar) > _MAX_CHARACTERS:
-            raise ChituError(f"The grammar is over {_MAX_CHARACTERS} characters.")
-        if fault := self._fault(grammar):
+        if fault := self._fault(_bounded(grammar)):
             raise ChituError(f"It can't be enforced: {fault}")
         return grammar
 
-    @cached_property
-    def vocabulary(self) -> "LLTokenizer":
-        """Made at first use, since most servers are never asked for a grammar."""
-        from llguidance import LLTokenizer
-
-        source = self._tokenizer.to_json()
-        if source is None or not self._eos:
-            raise ChituError("Grammars need a model with a tokenizer.json and an EOS token.")
-        try:
-            return LLTokenizer(source, eos_token=self._eos, slices=[])
-        except ValueError as error:
-            raise ChituError(f"Grammars don't work with this model's tokenizer: {error}") from None
+    def close(self) -> None:
+        self._checker.close()
 
     @cached_property
     def _special(self) -> dict[str, int]:
-        is_special = self.vocabulary.is_special_token
-        return {name: token for name, token in self._tokenizer.added.items() if is_special(token)}
-
-    def _find_fault(self, grammar: str) -> str:
-        from llguidance import LLMatcher, LLParserLimits
-
-        limits = LLParserLimits(verbose_errors=False, precompute_large_lexemes=False)
-        matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # a grammar that matches nothing fails only here
-        return matcher.get_error()[:500].strip()
+        return self._checker.special_tokens()
 
 
 def _reasoning(lark: Lark, layout: Layout) -> str:
@@ -95,10 +71,16 @@ def _structured(lark: Lark, structure: StructuredOutputsParams) -> str:
     if structure.choice is not None:
         return lark.terminal(*map(quote, structure.choice))
     if structure.grammar is not None:
-        return lark.embed(_as_lark(structure.grammar))
+        return lark.embed(_as_lark(_bounded(structure.grammar)))
     if isinstance(structure.json, str):
         return lark.json(msgspec.json.decode(structure.json, type=dict[str, Any]))
     return lark.json({"type": "object"} if structure.json is None else structure.json)
+
+
+def _bounded(grammar: str) -> str:
+    if len(grammar) > _MAX_CHARACTERS:
+        raise ChituError(f"The grammar is over {_MAX_CHARACTERS} characters.")
+    return grammar
 
 
 def _as_lark(grammar: str) -> str:

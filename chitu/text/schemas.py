@@ -1,6 +1,5 @@
 """What a tool's JSON schema says about an argument, for formats that write strings unquoted."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -17,25 +16,27 @@ _TYPES = {
     type(None): "null",
 }
 NOT_STRING = frozenset(_TYPES.values()) - {"string"}
+_MAX_BRANCHES = 256  # nested alternatives multiply
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's templates print these
 
 
 def branches(parameters: Schema, key: str) -> list[Schema]:
-    """An argument's schema as alternatives of one `type` each. Any nonsense in it is tolerated."""
+    """An argument's schema as alternatives of one `type` each. Nonsense yields none."""
     found: list[Schema] = []
     followed: set[str] = set()
-    pending = [_at(parameters, ["properties", key])]
-    while pending:
-        schema = dict(pending.pop())
-        if isinstance(ref := schema.pop("$ref", None), str):
-            if ref not in followed:
+    stated = _at(parameters, ["properties", key])
+    pending = _merged({}, [{} if stated is None else stated])
+    while pending and len(found) < _MAX_BRANCHES:
+        schema = pending.pop()
+        if "$ref" in schema:
+            if (ref := str(schema.pop("$ref"))) not in followed and ref.startswith("#/"):
                 followed.add(ref)
-                pending.append(schema | _at(parameters, ref.split("/")[1:]))
-        elif isinstance(options := schema.pop("anyOf", None) or schema.pop("oneOf", None), list):
-            pending += [schema | option for option in options if isinstance(option, dict)]
+                pending += _merged(schema, [_at(parameters, ref.split("/")[1:])])
+        elif options := schema.pop("anyOf", None) or schema.pop("oneOf", None):
+            pending += _merged(schema, options)
         elif isinstance(parts := schema.get("allOf"), list) and len(parts) == 1:
             del schema["allOf"]  # an old way to put a description beside a $ref
-            pending.append(schema | _at(parts[0], []))
+            pending += _merged(schema, parts)
         else:
             found += [schema | {"type": name} for name in _type_names(schema)]
     return found
@@ -52,10 +53,17 @@ def read_value(text: str, types: frozenset[str]) -> object:
     return value if fits or "string" not in types else text
 
 
-def _at(node: object, path: list[str]) -> Schema:
+def _at(node: object, path: list[str]) -> object:
     for name in path:
-        node = node.get(name) if isinstance(node, Mapping) else None
-    return node if isinstance(node, dict) else {}
+        node = node.get(name) if isinstance(node, dict) else None
+    return node
+
+
+def _merged(shared: Schema, options: object) -> list[Schema]:
+    """The schema `true` allows anything, and `false` nothing."""
+    listed = options if isinstance(options, list) else []
+    schemas: list[object] = [{} if option is True else option for option in listed]
+    return [shared | schema for schema in schemas if isinstance(schema, dict)]
 
 
 def _type_names(schema: Schema) -> list[str]:

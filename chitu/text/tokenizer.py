@@ -46,7 +46,7 @@ class Tokenizer(ABC):
         # A text that spells out its own BOS keeps just that one.
         if add_special_tokens and ids[:2] == [self.bos, self.bos]:
             own = self._encode(text, False)
-            return ids if ids[: len(own)] == own else ids[1:]
+            return ids[1:] if ids[1 : len(own) + 1] == own and own[:1] == [self.bos] else ids
         return ids
 
     def label(self, token: int) -> str:

@@ -48,9 +48,9 @@ class ToolPrompt:
         self._quote = "probe_value" not in history or "'probe_value'" in history
         history = self._probe(exchange, quote=self._quote) or history
         self._writes_calls = "probe_value" in history and trigger in history
+        self.knows_tools = self._lists_tools or self._writes_calls
         # Many templates print any role, even one that their model has never seen.
-        knows_tools = self._lists_tools or self._writes_calls
-        self._writes_results = knows_tools and _RESULT.content in history
+        self._writes_results = self.knows_tools and _RESULT.content in history
 
     def render(self, conversation: Conversation) -> str:
         messages, toolbox = conversation.messages, conversation.toolbox

@@ -2,32 +2,33 @@ import json
 import math
 
 import pytest
+from msgspec import structs
 
-from chitu import SamplingParams
+from chitu import SamplingParams, StructuredOutputsParams
 from chitu.client.admission import Admission
 from chitu.client.defaults import Defaults
 from chitu.client.errors import RequestError
-from chitu.config.checkpoint import fetch_metadata
+from chitu.client.metadata import Metadata
+from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.protocol.messages import Ready, Sampling
 from chitu.text.conversation import Conversation, Message
-from chitu.text.tokenizer import Tokenizer
 from support.server import SMOLLM
 
 
 @pytest.fixture(scope="module")
-def tokenizer():
-    return Tokenizer.load(fetch_metadata(SMOLLM))
+def metadata():
+    return Metadata.load(ModelConfig(source=SMOLLM))
 
 
 @pytest.fixture
-def gate(tokenizer, tmp_path):
+def gate(metadata, tmp_path):
     def build(generation=None, *, seed=0, vocab_size=49152):
         (tmp_path / "config.json").write_text('{"eos_token_id": 5}')
         if generation is not None:
             (tmp_path / "generation_config.json").write_text(json.dumps(generation))
         limits = Ready(max_seq_len=100, vocab_size=vocab_size, device="", isa="", attention="")
-        return Admission(tokenizer, Defaults.load(tmp_path), limits, seed)
+        return Admission(structs.replace(metadata, defaults=Defaults.load(tmp_path)), limits, seed)
 
     return build
 
@@ -133,3 +134,23 @@ def test_a_tokenizer_larger_than_the_embedding_can_not_reach_past_it(gate):
 def test_min_tokens_needs_a_token_that_does_not_stop(gate):
     with pytest.raises(RequestError, match="min_tokens"):
         request(gate(vocab_size=8), [3], stop_token_ids=list(range(8)), min_tokens=1)
+
+
+def test_a_grammar_always_has_eos_to_end_with(gate):
+    structure = StructuredOutputsParams(regex="a+")
+    admitted = request(gate(), structured_outputs=structure, ignore_eos=True)
+    assert admitted.grammar and admitted.stop_tokens == {2, 5}
+    with pytest.raises(RequestError, match="min_tokens"):
+        request(gate(), structured_outputs=structure, min_tokens=1)
+
+
+def test_a_structure_built_in_python_is_checked_too(gate):
+    with pytest.raises(RequestError, match=r"structured_outputs\.choice"):
+        request(gate(), structured_outputs=StructuredOutputsParams(choice=[1]))
+    with pytest.raises(ValueError, match="exactly one"):
+        StructuredOutputsParams(regex="a", json_object=True)
+
+
+def test_every_choice_has_the_callers_priority(gate):
+    requests = gate().admit("Hi", SamplingParams(n=2), priority=7).requests
+    assert [each.priority for each in requests] == [7, 7]

@@ -8,10 +8,11 @@ import numpy as np
 import psutil
 import pytest
 
-from chitu import LLM, SamplingParams
+from chitu import LLM, SamplingParams, StructuredOutputsParams
 from chitu.errors import ChituError
 from support.checkpoints import save_checkpoint
 from support.server import PATIENCE, wait_until
+from support.weather import SCHEMA, TOOL, fits
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 HI = [{"role": "user", "content": "Hi"}]
@@ -74,6 +75,22 @@ def test_chat_takes_one_conversation_or_many_and_streams(llm):
     assert "Hi" in one.prompt
     assert tokens(llm.chat([HI, HI], GREEDY)) == tokens([one, one])
     assert "".join(llm.stream_chat(HI, GREEDY)) == one.outputs[0].text
+
+
+def test_structured_outputs_and_tool_calls(llm):
+    params = SamplingParams(max_tokens=300, structured_outputs=StructuredOutputsParams(json=SCHEMA))
+    assert fits(llm.generate("Hi", params)[0].outputs[0].text)
+
+    fields = {
+        "tools": [{"function": TOOL}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+    }
+    [output] = llm.chat(HI, SamplingParams(max_tokens=300), **fields)[0].outputs
+    [call] = output.tool_calls
+    assert (output.finish_reason, call.name) == ("tool_calls", TOOL["name"]) and fits(
+        call.arguments
+    )
 
 
 def test_closing_a_stream_frees_the_engine(llm):

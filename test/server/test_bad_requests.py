@@ -77,10 +77,25 @@ def refusal(server, route, content, status=400):
         ("stop", ["x"] * 1000),
         ("stream", "yes"),
         ("logprobs", 1000),
-        ("tools", [TOOL]),
+        ("tools", [{"type": "web_search"}]),
+        ("tools", [TOOL, TOOL]),
+        ("tools", [{"function": {"name": "two words"}}]),
         ("tool_choice", "required"),
-        ("response_format", {"type": "json_object"}),
+        ("tool_choice", {"type": "function", "function": {"name": "f"}}),
+        ("response_format", {"type": "json_schema"}),
+        ("response_format", {"type": "structural_tag"}),
         ("structured_outputs", {"regex": "("}),
+        ("structured_outputs", {"regex": "a", "choice": ["a"]}),
+        ("structured_outputs", {"choice": []}),
+        ("structured_outputs", {"grammar": "start: missing"}),
+        ("structured_outputs", {"grammar": "root ::= ("}),
+        ("structured_outputs", {"json": "{"}),
+        ("structured_outputs", {"json": {"type": "dragon"}}),
+        ("structured_outputs", {"json": {"$ref": "#/$defs/missing"}}),
+        ("structured_outputs", {"json": {"type": "integer", "minimum": 2, "maximum": 1}}),
+        ("structured_outputs", {"json": {"type": "array", "uniqueItems": True}}),
+        ("structured_outputs", {"structural_tag": "x"}),
+        ("structured_outputs", "json"),
         ("best_of", 2),
     ],
     ids=lambda value: str(value)[:20],
@@ -88,6 +103,20 @@ def refusal(server, route, content, status=400):
 def test_a_bad_field_is_named(tiny, route, field, value):
     error = refusal(tiny, route, body(route, **{field: value}))
     assert error["param"].startswith(field) and field in error["message"]
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"json": {"$ref": "#/0"} | {str(n): {"$ref": f"#/{n + 1}"} for n in range(20000)}},
+        {"regex": "a?" * 30000},
+    ],
+    ids=["overflows the stack", "takes too long"],
+)
+def test_a_grammar_that_the_compiler_can_not_survive(tiny, structure):
+    error = refusal(tiny, CHAT, body(CHAT, structured_outputs=structure))
+    assert "can't be enforced" in error["message"]
+    assert tiny.complete("Hi", guided_choice=["fine"]).choices[0].text == "fine"
 
 
 @pytest.mark.parametrize(

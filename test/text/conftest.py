@@ -3,7 +3,8 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
 from chitu.config.checkpoint import fetch_metadata
-from chitu.text.tokenizer import Tokenizer
+from chitu.text.loading import read_tokenizer
+from chitu.text.tokenizer import FastTokenizer
 from support.server import SMOLLM
 
 
@@ -14,7 +15,7 @@ def smollm_folder():
 
 @pytest.fixture(scope="session")
 def smollm(smollm_folder):
-    return Tokenizer.load(smollm_folder)
+    return read_tokenizer(smollm_folder)
 
 
 @pytest.fixture(scope="session")
@@ -43,4 +44,17 @@ def sentencepiece_backend():
 
 @pytest.fixture(scope="session")
 def sentencepiece(sentencepiece_backend):
-    return Tokenizer(sentencepiece_backend, {"bos_token": "<s>"}, None)
+    return FastTokenizer(sentencepiece_backend, {"bos_token": "<s>"})
+
+
+@pytest.fixture(scope="session")
+def marked(smollm_folder, smollm):
+    """SmolLM's, with a token for each tag that has one in some model."""
+    backend = tokenizers.Tokenizer.from_file(str(smollm_folder / "tokenizer.json"))
+    deepseek = ["calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep"]
+    backend.add_special_tokens(
+        [*(f"<｜tool▁{name}｜>" for name in deepseek), "｜DSML｜", "<|tool_call|>", "<think>"]
+    )
+    plain = ["tool_call", "arg_key", "arg_value"]
+    backend.add_tokens(["</think>", *(f"<{slash}{tag}>" for tag in plain for slash in ("", "/"))])
+    return FastTokenizer(backend, smollm.named_tokens)

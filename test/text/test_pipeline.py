@@ -15,7 +15,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=3
 
 
 def run(tokenizer, steps, *, stops=(), finish="length", prompt=(), min_tokens=0, skip=True):
-    detokenizer = Detokenizer(tokenizer, prompt, skip_special_tokens=skip)
+    detokenizer = Detokenizer(tokenizer, prompt, tokenizer.special if skip else frozenset())
     pipeline = Pipeline(0, detokenizer, StopStrings(stops), min_tokens)
     events = []
     for number, tokens in enumerate(steps, 1):

@@ -54,7 +54,8 @@ def test_smollm_gets_the_prompt_that_transformers_gives_it(oracle, smollm, messa
     expected = oracle.apply_chat_template(
         msgspec.to_builtins(messages), add_generation_prompt=opened, return_dict=False
     )
-    text = smollm.render(Conversation(messages=messages, add_generation_prompt=opened))
+    template = ChatTemplate(oracle.chat_template, smollm.named_tokens)
+    text = template.render(Conversation(messages=messages, add_generation_prompt=opened))
     assert smollm.encode(text, add_special_tokens=False) == expected
 
 

@@ -4,9 +4,11 @@ import shutil
 import pytest
 import tokenizers
 
+from chitu.client.metadata import Metadata
+from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.text.conversation import Conversation, Message
-from chitu.text.tokenizer import Tokenizer
+from chitu.text.detokenizer import Detokenizer
 
 HI = Conversation(messages=[Message(role="user", content="Hi")])
 
@@ -17,14 +19,26 @@ def folder(tmp_path, sentencepiece_backend):
     return tmp_path
 
 
-def load(folder, **settings):
+def metadata(folder, model=None, **settings):
+    (folder / "config.json").write_text('{"vocab_size": 300}')
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    return Tokenizer.load(folder)
+    return Metadata.load(ModelConfig(ckpt_dir=str(folder), **model or {}))
 
 
-def test_smollm_is_read_whole(smollm):
+def load(folder, model=None, **settings):
+    return metadata(folder, model, **settings).tokenizer
+
+
+def render(folder, model=None, **settings):
+    return metadata(folder, model, **settings).chat.render(HI)
+
+
+@pytest.mark.parametrize("mode", ["auto", "slow"])
+def test_smollm_is_read_whole(smollm_folder, mode):
+    loaded = Metadata.load(ModelConfig(ckpt_dir=str(smollm_folder), tokenizer_mode=mode))
+    smollm = loaded.tokenizer
     assert (smollm.size, smollm.bos, smollm.eos) == (49152, 1, 2)
-    assert len(smollm.encode(smollm.render(HI), add_special_tokens=False)) == 31
+    assert len(smollm.encode(loaded.chat.render(HI), add_special_tokens=False)) == 31
 
 
 def test_every_token_has_the_bytes_that_the_library_decodes(smollm, smollm_folder):
@@ -66,7 +80,7 @@ def test_tokens_listed_only_in_the_config_are_added(folder, sentencepiece):
 
 
 def test_a_template_sees_named_tokens_in_either_form(folder):
-    tokenizer = load(
+    prompt = render(
         folder,
         bos_token={"content": "<s>"},
         eos_token="</s>",
@@ -76,17 +90,17 @@ def test_a_template_sees_named_tokens_in_either_form(folder):
             {"name": "default", "template": "{{ bos_token }}{{ eos_token }}"},
         ],
     )
-    assert tokenizer.render(HI) == "<s></s>"
+    assert prompt == "<s></s>"
 
 
 def test_a_template_file_wins_and_may_come_from_windows(folder):
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbf{% if true %}\r\na\r\nb{% endif %}")
-    assert load(folder, chat_template="wrong").render(HI) == "a\nb"
+    assert render(folder, chat_template="wrong") == "a\nb"
 
 
-def test_a_model_without_a_template_refuses_chat(sentencepiece):
+def test_a_model_without_a_template_refuses_chat(folder):
     with pytest.raises(ChituError, match="no chat template"):
-        sentencepiece.render(HI)
+        render(folder)
 
 
 def test_a_missing_or_broken_file_is_named(folder):
@@ -96,3 +110,55 @@ def test_a_missing_or_broken_file_is_named(folder):
     shutil.move(folder / "tokenizer.json", folder / "other")
     with pytest.raises(ChituError, match=r"models\.tokenizer_path"):
         load(folder)
+
+
+def test_a_setting_replaces_the_template(folder):
+    chatml = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    assert render(folder, {"chat_template": "chatml"}, chat_template="wrong") == chatml
+    (folder / "mine").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    assert render(folder, {"chat_template": str(folder / "mine")}, chat_template="wrong") == "a\nb"
+    with pytest.raises(ChituError, match=r"models\.chat_template.*chatml"):
+        render(folder, {"chat_template": "chatmll"})
+
+
+@pytest.mark.parametrize("setting", ["tool_call_parser", "reasoning_parser"])
+def test_an_unknown_parser_is_refused_with_the_known_ones(folder, setting):
+    with pytest.raises(ChituError, match=rf"models\.{setting} is 'oracle'.*auto, none.*glm45"):
+        load(folder, {setting: "oracle"})
+
+
+BYTES_TOKENIZER = """
+from transformers import PreTrainedTokenizer
+
+class Bytes(PreTrainedTokenizer):
+    vocab_size = 256
+
+    def get_vocab(self):
+        return {f"<0x{byte:02X}>": byte for byte in range(256)} | self.added_tokens_encoder
+
+    def _tokenize(self, text):
+        return [f"<0x{byte:02X}>" for byte in text.encode()]
+
+    def _convert_token_to_id(self, token):
+        return int(token[3:5], 16)
+
+    def convert_tokens_to_string(self, tokens):
+        data = (bytes.fromhex(t[3:5]) if t.startswith("<0x") else t.encode() for t in tokens)
+        return b"".join(data).decode(errors="replace")
+"""
+
+
+def test_a_checkpoints_own_code_runs_only_by_the_switch(tmp_path):
+    ran = tmp_path / "ran"
+    (tmp_path / "own_bytes.py").write_text(f"open({str(ran)!r}, 'w').close()\n{BYTES_TOKENIZER}")
+    settings = {"auto_map": {"AutoTokenizer": ["own_bytes.Bytes", None]}, "eos_token": "<end>"}
+    with pytest.raises(ChituError, match=r"models\.trust_remote_code=true"):
+        load(tmp_path, {"tokenizer_mode": "slow"}, **settings)
+    with pytest.raises(ChituError, match=r"no tokenizer\.json"):
+        load(tmp_path, **settings)
+    assert not ran.exists()
+
+    tokenizer = load(tmp_path, {"trust_remote_code": True}, **settings)
+    tokens = tokenizer.encode("a龜<end>", add_special_tokens=False)
+    assert tokens == [*"a龜".encode(), tokenizer.eos] and tokenizer.special == {tokenizer.eos}
+    assert list(map(Detokenizer(tokenizer).feed, tokens)) == ["a", "", "", "龜", "<end>"]

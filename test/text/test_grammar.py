@@ -1,0 +1,169 @@
+"""Grammars are run here as the engine runs them, with a random walk in place of a model."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from chitu.errors import ChituError
+from chitu.text.conversation import Function, Tool, Toolbox
+from chitu.text.events import merge
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
+from chitu.text.grammar import Grammars
+from chitu.text.parser import Parser
+from chitu.text.structured import StructuredOutputsParams as Structure
+
+EOS = 2
+PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "minLength": 1, "maxLength": 6},
+        "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+        "unit": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+        "days": {"type": "integer", "minimum": 1, "maximum": 20},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+    },
+    "required": ["city", "days"],
+    "$defs": {"unit": {"enum": ["C", "5"]}},
+}
+TOOLS = (Tool(name="f", parameters=PARAMETERS, strict=True), Tool(name="f_2"))
+GOOD = Function("f", {"city": "Oslo", "unit": None, "days": 3})
+THINK = REASONING_FORMATS["qwen3"]
+every_format = pytest.mark.parametrize("form", TOOL_FORMATS.values(), ids=TOOL_FORMATS)
+
+
+def fits(city, days, code="AA", unit=None, flags=()):
+    strings = 1 <= len(city) <= 6 and re.fullmatch("[A-C]{2}", code) and unit in ("C", "5", None)
+    return strings and days in range(1, 21) and len(flags) <= 2 and set(flags) <= {True, False}
+
+
+class Bench:
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        self.grammars = Grammars(tokenizer, [EOS])
+        self.vocabulary = LLTokenizer(tokenizer.to_json(), eos_token=EOS)
+
+    def matcher(self, layout, structure=None):
+        grammar = self.grammars.compose(layout, structure)
+        return LLMatcher(self.vocabulary, grammar, log_level=0)
+
+    def accepts(self, layout, structure, *texts):
+        """Each text is tokenized alone, so a tag that is cut in two is spelled out."""
+        matcher = self.matcher(layout, structure)
+        tokens = [
+            t for text in texts for t in self.tokenizer.encode(text, add_special_tokens=False)
+        ]
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+    def walk(self, layout, seed):
+        matcher, chance, data = self.matcher(layout), random.Random(seed), b""
+        while True:
+            allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
+            assert not matcher.is_error(), matcher.get_error()
+            if (token := int(chance.choice(allowed))) == EOS:
+                return data.decode()
+            assert matcher.consume_token(token)
+            data += self.tokenizer.token_bytes(token)
+
+
+@pytest.fixture(scope="module", params=["smollm", "marked"])
+def bench(request):
+    """With tags that are spelled out, and with tags that are tokens."""
+    bench = Bench(request.getfixturevalue(request.param))
+    yield bench
+    bench.grammars.close()
+
+
+@every_format
+def test_whatever_the_grammar_allows_parses_as_valid_calls(bench, form):
+    layout = Layout(calls=form, toolbox=Toolbox(tools=TOOLS, required=TOOLS))
+    for seed in range(6):
+        parser = Parser(layout)
+        calls = merge(parser.feed(bench.walk(layout, seed)) + parser.flush(cut=False))
+        assert calls and all(call.kind == "call" for call in calls)
+        for call in calls:
+            arguments = json.loads(call.text)
+            assert fits(**arguments) if call.name == "f" else arguments == {}
+
+
+@every_format
+def test_each_tool_choice_allows_what_it_should(bench, form):
+    one, two = form.write([GOOD]), form.write([Function("f_2", {}), GOOD])
+    wrong = form.write([Function("f", {"city": "Oslo", "days": 30})])
+    replies = [one, two, wrong, "Hello", f"Hello\n{one}", "yes"]
+
+    def allowed(toolbox, structure=None):
+        layout = Layout(calls=form, toolbox=toolbox)
+        return [reply for reply in replies if bench.accepts(layout, structure, reply)]
+
+    assert allowed(Toolbox(tools=TOOLS, required=TOOLS)) == [one, two]
+    assert allowed(Toolbox(tools=TOOLS, required=TOOLS[:1], parallel=False)) == [one]
+    assert allowed(Toolbox(tools=TOOLS)) == [reply for reply in replies if reply != wrong]
+    assert allowed(Toolbox(tools=TOOLS), Structure(choice=["yes"])) == [one, two, "yes"]
+
+
+@every_format
+def test_a_required_call_comes_after_reasoning(bench, form):
+    toolbox = Toolbox(tools=TOOLS, required=TOOLS)
+    layout = Layout(reasoning=THINK, reasoning_open=True, calls=form, toolbox=toolbox)
+    assert bench.accepts(layout, None, f"a < b\n</think>\n\n{form.write([GOOD])}")
+    assert not bench.accepts(layout, None, form.write([GOOD]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (Layout(), [True, False, False]),
+        (Layout(reasoning=THINK), [True, False, True]),
+        (Layout(reasoning=THINK, reasoning_open=True), [False, True, True]),
+    ],
+    ids=["absent", "optional", "open"],
+)
+def test_a_schema_starts_where_reasoning_ends(bench, layout, expected):
+    replies = ["{}", "Hm {\n</think>\n\n{}", "<think>\nHm</think>{}"]
+    structure = Structure(json_object=True)
+    assert [bench.accepts(layout, structure, reply) for reply in replies] == expected
+    assert not bench.accepts(layout, structure, "<think>Hm</th", "ink>free text", "</think>{}")
+
+
+@pytest.mark.parametrize(
+    ("structure", "good", "bad"),
+    [
+        (Structure(json_object=True), '{"a": [1, "龜"]}', '{"a":  1}'),
+        (Structure(json='{"type": "integer"}'), "12", "1.5"),
+        (Structure(json={}), "null", "nil"),
+        (Structure(regex=r"\d+/\w\n"), "12/a\n", "١/a\n"),
+        (Structure(choice=['a"b', "a", "\x7f\n"]), 'a"b', "ab"),
+        (Structure(grammar='start: "(" start ")" | "x"'), "((x))", "((x)"),
+        (Structure(grammar='root ::= "a" [0-9]+'), "a12", "a"),
+    ],
+)
+def test_each_kind_of_structure(bench, structure, good, bad):
+    for layout, before in ((Layout(), ""), (Layout(reasoning=THINK), "<think>Hm</think>\n")):
+        assert bench.accepts(layout, structure, before + good)
+        assert not bench.accepts(layout, structure, before + bad)
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm47"])
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": 5},
+        {"properties": {"a": {"type": "string", "pattern": "("}}},
+        {"properties": {"a": {"type": "string", "not": {"const": "x"}}}},
+        {"properties": {"a": {"type": "dragon"}}},
+        {"properties": {"a": {"$ref": "#/$defs/missing"}}},
+        {"properties": {"a": False}, "required": ["a"]},
+        {"properties": {}, "dependentRequired": {"a": ["b"]}},
+    ],
+    ids=str,
+)
+def test_a_schema_that_can_not_be_enforced_is_refused(bench, name, parameters):
+    tools = (Tool(name="f", parameters=parameters),)
+    with pytest.raises(ChituError):
+        bench.matcher(
+            Layout(calls=TOOL_FORMATS[name], toolbox=Toolbox(tools=tools, required=tools))
+        )

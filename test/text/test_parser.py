@@ -1,0 +1,214 @@
+"""The samples are written out by hand, so that they check the tables of formats too."""
+
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chitu.protocol.messages import Output
+from chitu.text.conversation import Function, Tool, Toolbox
+from chitu.text.detokenizer import Detokenizer
+from chitu.text.events import join, merge
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
+from chitu.text.parser import Parser
+from chitu.text.pipeline import Pipeline
+from chitu.text.stops import StopStrings
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
+
+PROPERTIES = {
+    "s": {"type": "string"},
+    "b": {"type": "boolean"},
+    "o": {"type": "object"},
+    "maybe": {"anyOf": [{"$ref": "#/$defs/word"}, {"type": "null"}]},
+}
+F = Tool(name="f", parameters={"properties": PROPERTIES, "$defs": {"word": {"type": "string"}}})
+DSML = (
+    '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="f">\n'
+    '<｜DSML｜parameter name="s" string="true">5</｜DSML｜parameter>\n'
+    '<｜DSML｜parameter name="b" string="false">true</｜DSML｜parameter>\n'
+    '</｜DSML｜invoke>\n<｜DSML｜invoke name="g">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
+)
+CALLS = [("f", {"s": "5", "b": True}), ("g", {})]
+SAMPLES = {
+    "hermes": '<tool_call>\n{"name": "f", "arguments": {"s": "5", "b": true}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>',
+    "granite": '<|tool_call|>[{"name": "f", "arguments": {"s": "5", "b": true}}, '
+    '{"name": "g", "arguments": {}}]',
+    "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=s>\n5\n</parameter>\n"
+    "<parameter=b>\ntrue\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=g>\n</function>\n</tool_call>",
+    "glm45": "<tool_call>f\n<arg_key>s</arg_key>\n<arg_value>5</arg_value>\n"
+    "<arg_key>b</arg_key>\n<arg_value>true</arg_value>\n</tool_call>\n<tool_call>g\n</tool_call>",
+    "glm47": "<tool_call>f<arg_key>s</arg_key><arg_value>5</arg_value>"
+    "<arg_key>b</arg_key><arg_value>true</arg_value></tool_call><tool_call>g</tool_call>",
+    "deepseekv3": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n"
+    '```json\n{"s": "5", "b": true}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function'
+    "<｜tool▁sep｜>g\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseekv31": '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{"s": "5", "b": true}'
+    "<｜tool▁call▁end｜><｜tool▁call▁begin｜>g<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
+    "<｜tool▁calls▁end｜>",
+    "deepseekv32": DSML.replace("tool_calls", "function_calls"),
+    "deepseekv4": DSML,
+}
+every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
+
+
+def layout(calls=None, reasoning=None, *, parallel=True, **fields):
+    toolbox = Toolbox(tools=(F, Tool(name="g")), parallel=parallel)
+    calls, reasoning = TOOL_FORMATS.get(calls), REASONING_FORMATS.get(reasoning)
+    return Layout(calls=calls, reasoning=reasoning, toolbox=toolbox, **fields)
+
+
+def pieces(layout, parts, *, cut=False):
+    parser = Parser(layout)
+    return merge([piece for part in parts for piece in parser.feed(part)] + parser.flush(cut=cut))
+
+
+def parse(layout, text):
+    """The reasoning, the text and the calls, which no split of the text may change."""
+    whole = pieces(layout, [text])
+    assert pieces(layout, text) == whole
+    for at in range(len(text)):
+        assert pieces(layout, [text[:at], text[at:]]) == whole
+    reasoning, said = ("".join(p.text for p in whole if p.kind == k) for k in ("reasoning", "text"))
+    calls = [piece for piece in whole if piece.kind == "call"]
+    assert [call.call for call in calls] == list(range(len(calls)))
+    return reasoning, said, [(call.name, json.loads(call.text)) for call in calls]
+
+
+@every_format
+def test_two_calls_after_reasoning_and_text(name):
+    text = f"<think>\nHm.\n</think>\n\nLet me see.\n\n{SAMPLES[name]}\n"
+    assert parse(layout(name, "qwen3"), text) == ("Hm.", "Let me see.", CALLS)
+    assert TOOL_FORMATS[name].write([Function(*call) for call in CALLS]) == SAMPLES[name]
+
+
+@every_format
+def test_a_string_may_hold_closing_tags(name):
+    form = TOOL_FORMATS[name]
+    closers = [form.tags.close if form.tags else "}", form.call_close.split("\n")[-1], form.close]
+    arguments = {"s": ' \\ "龜"\n' + " and ".join(closers) + "\n", "o": {"k": ["}", None]}}
+    assert parse(layout(name), form.write([Function("f", arguments)]))[2] == [("f", arguments)]
+
+
+@every_format
+def test_arguments_stream_and_stay_open_when_cut(name):
+    text = TOOL_FORMATS[name].write([Function("f", {"s": "a long file"})]).partition(" file")[0]
+    [call] = merge(Parser(layout(name)).feed(text))
+    assert (call.name, call.text) == ("f", '{"s": "a long')
+    assert pieces(layout(name), [text], cut=True) == [call]
+
+
+@every_format
+def test_no_markup_becomes_text_wherever_a_second_call_is_cut(name):
+    sample = SAMPLES[name]
+    for end in range(sample.index("5"), len(sample)):
+        assert {piece.kind for piece in pieces(layout(name), [sample[:end]], cut=True)} == {"call"}
+
+
+@every_format
+@pytest.mark.parametrize("rest", ["", " is the tag, and then more.", "\n<", '[{"oops": 1}] \n'])
+def test_a_tag_with_no_call_after_it_is_text(name, rest):
+    text = f"So, {TOOL_FORMATS[name].trigger}{rest}"
+    assert parse(layout(name), text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("granite", '<|tool_call|> [\n {"arguments": {"b": true}, "name": "f"}\n]', {"b": True}),
+        (
+            "hermes",
+            '<tool_call>{"id":1,"name":"f","arguments":"{\\"s\\": 1}"}</tool_call>',
+            {"s": 1},
+        ),
+        ("hermes", '<tool_call>\n{"name": "f"}\n</tool_call>', {}),
+        ("hermes", '<tool_call>\n{"name": "f", "arguments": {"s": 1}\n</tool_call>', {"s": 1}),
+        ("hermes", '<tool_call>\n{"name": "f", "arguments": {}}', {}),
+        ("deepseekv4", '<｜DSML｜tool_calls><｜DSML｜invoke name="f"/></｜DSML｜tool_calls>', {}),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=f>\n<parameter=b>\nTrue\n<parameter=s>\n\nTrue\n\n</parameter>"
+            "<parameter=maybe>None</parameter><parameter=new>\n[1]\n</function>\n</tool_call>",
+            {"b": True, "s": "\nTrue\n", "maybe": None, "new": [1]},
+        ),
+        (
+            "glm47",
+            "<tool_call>f<arg_key>maybe</arg_key><arg_value>5</arg_value>"
+            "<arg_key>o</arg_key><arg_value>{oops</arg_value></tool_call>",
+            {"maybe": "5", "o": "{oops"},
+        ),
+    ],
+)
+def test_what_models_write_besides_their_template(name, text, arguments):
+    assert parse(layout(name), text) == ("", "", [("f", arguments)])
+
+
+def test_structured_text_may_mention_the_tag():
+    text = json.dumps({"example": "<tool_call>g</tool_call>"})
+    assert parse(layout("glm47", structured=True), text) == ("", text, [])
+    assert parse(layout("glm47", structured=True), SAMPLES["glm47"]) == ("", "", CALLS)
+
+
+@pytest.mark.parametrize("name", REASONING_FORMATS)
+@pytest.mark.parametrize(
+    ("is_open", "text", "expected"),
+    [
+        (True, "a\n\nb\n</think>\n\nc </think>\n", ("a\n\nb", "c </think>\n")),
+        (True, "<think>\na</think>b", ("a", "b")),
+        (True, "a </thi", ("a </thi", "")),
+        (False, "\n<think>a</think>\n b", ("a", " b")),
+        (False, "<think>", ("", "")),
+        (False, " <th", ("", " <th")),
+        (False, "a <think>b</think>", ("", "a <think>b</think>")),
+    ],
+)
+def test_reasoning(name, is_open, text, expected):
+    assert parse(layout(reasoning=name, reasoning_open=is_open), text) == (*expected, [])
+
+
+def test_only_some_formats_end_reasoning_at_a_call():
+    text = "Hm.\n" + SAMPLES["glm47"]
+    assert parse(layout("glm47", "glm45", reasoning_open=True), text) == ("Hm.", "", CALLS)
+    assert parse(layout("glm47", "deepseek-r1", reasoning_open=True), text) == (text, "", [])
+
+
+@every_format
+@pytest.mark.parametrize("reasoning", REASONING_FORMATS)
+@seeded
+@given(data=st.data(), is_open=st.booleans(), cut=st.booleans(), parallel=st.booleans())
+def test_any_text_gives_the_same_however_it_is_split(name, reasoning, data, is_open, cut, parallel):
+    sample = f"<think>\nHm\n</think>\n\nSo \\ \n{SAMPLES[name]}\n"
+    place = st.integers(0, len(sample))
+    # A sample with spans left out and repeated reaches far more states than random text does.
+    joints = [0, *data.draw(st.lists(place, max_size=4)), len(sample)]
+    text = "".join(sample[a:b] for a, b in zip(joints[::2], joints[1::2], strict=False))
+    cuts = sorted({0, len(text)} | data.draw(st.sets(st.integers(0, len(text)))))
+    shape = layout(name, reasoning, reasoning_open=is_open, parallel=parallel)
+    whole = pieces(shape, [text], cut=cut)
+    assert pieces(shape, [text[a:b] for a, b in pairwise(cuts)], cut=cut) == whole
+    assert pieces(shape, text, cut=cut) == whole
+
+
+@every_format
+@pytest.mark.parametrize("step", [1, 3, 1000])
+@pytest.mark.parametrize("parallel", [True, False])
+def test_special_tokens_reach_the_parser_and_no_others(marked, name, step, parallel):
+    shape = layout(name, "qwen3", parallel=parallel)
+    text = f"<think>Hm.</think>So<|im_start|>.{SAMPLES[name]}<|im_end|>"
+    tokens = marked.encode(text, add_special_tokens=False)
+    detokenizer = Detokenizer(marked, [], marked.special_outside(shape.markup))
+    pipeline, events = Pipeline(0, detokenizer, StopStrings([]), 0, Parser(shape)), []
+    for at in range(0, len(tokens), step):
+        finish = "stop" if at + step >= len(tokens) else None
+        events.append(pipeline.feed(Output(id=0, tokens=tokens[at : at + step], finish=finish)))
+        if events[-1].finish_reason:
+            break
+    whole = join(events)
+    assert (whole.reasoning, whole.text, whole.finish_reason) == ("Hm.", "So.", "tool_calls")
+    assert [(c.name, json.loads(c.text)) for c in whole.calls] == (CALLS if parallel else CALLS[:1])
+    assert (whole.token_ids == tokens) == parallel
+    assert pipeline.reasoning_tokens == tokens.index(marked.added["</think>"])
