@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "kernels/attention.h"
+#include "kernels/experts.h"
 #include "kernels/linear.h"
 #include "kernels/pointwise.h"
 #include "kernels/sample.h"
@@ -24,7 +25,7 @@ struct Tape {
 
 // Python passes an address where C++ takes a pointer.
 template <class T>
-using Passed = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+using Passed = std::conditional_t<std::is_pointer_v<T>, uintptr_t, std::remove_cvref_t<T>>;
 
 template <class Struct, class... Fields>
 nb::class_<Struct> bind_struct(nb::module_& module, const char* name) {
@@ -57,7 +58,9 @@ std::vector<std::string> supported_builds() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) builds.push_back("avx512_bf16");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) builds.push_back("avx512_bf16");
+  if (vnni) builds.push_back("avx512_vnni");
   if (avx512) builds.push_back("avx512");
   if (avx2) builds.push_back("avx2");
 #endif
@@ -70,16 +73,18 @@ void bind(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("bfloat16", DType::bfloat16)
       .value("float16", DType::float16)
-      .value("float32", DType::float32);
+      .value("float32", DType::float32)
+      .value("float8_e4m3fn", DType::float8)
+      .value("int8", DType::int8)
+      .value("nibble", DType::nibble);
   bind_struct<Rows, float*, int64_t, int>(module, "Rows");
   bind_struct<Cache, void*, DType, int64_t, int, int, int, const int32_t*, int64_t>(module,
                                                                                     "Cache");
-  const auto write = [](const Matrix& matrix, int first, int count, uintptr_t rows) {
-    write_rows(matrix, first, count, reinterpret_cast<const void*>(rows));
-  };
-  bind_struct<Matrix, void*, DType, int, int, bool>(module, "Matrix")
-      .def("elements", &Matrix::elements)
-      .def("write_rows", write, Unlocked());
+  bind_struct<Heads, float*, int64_t, int64_t, int, int>(module, "Heads");
+  bind_struct<Scales, const void*, DType, const uint8_t*, int, const int32_t*, bool, const float*>(
+      module, "Scales");
+  bind_struct<Matrix, const void*, DType, int, int, const float*, DType, Scales>(module, "Matrix");
+  bind_struct<Routing, int, bool, bool, float, int, int, bool, bool>(module, "Routing");
 
   nb::class_<Tape> tapes(module, "Tape");
   nb::class_<Pool> pools(module, "Pool");
@@ -87,10 +92,15 @@ void bind(nb::module_& module) {
   pools.def(nb::init<std::vector<std::vector<int>>>()).def("replay", replay, Unlocked());
   bind_kernel(pools, tapes, "embed", embed);
   bind_kernel(pools, tapes, "linear", linear);
+  bind_kernel(pools, tapes, "linear_by_head", linear_by_head);
+  bind_kernel(pools, tapes, "route", route);
+  bind_kernel(pools, tapes, "experts", experts);
   bind_kernel(pools, tapes, "norm", norm);
   bind_kernel(pools, tapes, "add_norm", add_norm);
+  bind_kernel(pools, tapes, "add", add);
+  bind_kernel(pools, tapes, "copy", copy);
   bind_kernel(pools, tapes, "rotate", rotate);
-  bind_kernel(pools, tapes, "store_kv", store_kv);
+  bind_kernel(pools, tapes, "store_entries", store_entries);
   bind_kernel(pools, tapes, "attend", attend);
   bind_kernel(pools, tapes, "sample", sample);
 }

@@ -31,7 +31,7 @@ class PagedCache:
     def __init__(self, layout: CacheLayout, *, reuse: bool) -> None:
         self.page_size = layout.page_size
         self.pools = [PagePool(i, group, self.page_size) for i, group in enumerate(layout.groups)]
-        self.tree = PrefixTree(self.page_size, len(self.pools)) if reuse else None
+        self.tree = PrefixTree(self.page_size, len(self.pools), layout.lookahead) if reuse else None
         self._slides = any(group.window for group in layout.groups)
 
     @property

@@ -26,7 +26,9 @@ class Node:
 
 
 class PrefixTree:
-    def __init__(self, page_size: int, groups: int) -> None:
+    def __init__(self, page_size: int, groups: int, lookahead: int) -> None:
+        """A page's key has all the tokens that it depends on: `lookahead` more than its own."""
+        self._key_length = page_size + lookahead
         self.root = Node(None, b"", groups)
         self._page_size, self._groups = page_size, groups
 
@@ -34,8 +36,8 @@ class PrefixTree:
         """Lengthens a request's path to cover all the whole pages of its tokens."""
         size = self._page_size
         node = path[-1] if path else self.root
-        for start in range(len(path) * size, len(tokens) - size + 1, size):
-            key = array("i", tokens[start : start + size]).tobytes()
+        for start in range(len(path) * size, len(tokens) - self._key_length + 1, size):
+            key = array("i", tokens[start : start + self._key_length]).tobytes()
             if key not in node.children:
                 node.children[key] = Node(node, key, self._groups)
             node = node.children[key]

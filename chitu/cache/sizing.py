@@ -12,6 +12,7 @@ def plan_cache(
     *,
     context: int,
     max_chunk: int,
+    lookahead: int = 0,
     itemsize: int,
     memory: int,
 ) -> CacheLayout:
@@ -35,7 +36,9 @@ def plan_cache(
             count = min(pages, config.max_reqs * held) if trim else pages
             groups.append(PageGroup(window, count, min(held, count)))
         cramped = any(pages < most_held(group.window) for group in groups)
-        return CacheLayout(size, tuple(groups), min(longest, pages * size) if cramped else longest)
+        return CacheLayout(
+            size, tuple(groups), min(longest, pages * size) if cramped else longest, lookahead
+        )
 
     if config.max_total_tokens:
         return layout(-(-config.max_total_tokens // size), trim=False)

@@ -27,17 +27,7 @@ NOT_YET: dict[str, Literal["refuse", "warn"]] = {
     "infer.device_ids": "refuse",
     "infer.attn_type=triton": "refuse",
     "infer.attn_type=flash_*": "refuse",
-    "infer.kv_cache_dtype": "refuse",
-    "infer.raise_lower_bit_float_to": "refuse",
-    "quant": "refuse",
-    "skip_preprocess": "refuse",
-    "infer.mtp_size": "refuse",
-    "infer.drafter": "refuse",
-    "infer.mla_absorb": "warn",
-    "infer.fuse_shared_experts": "refuse",
     "infer.moe.*": "refuse",
-    "debug.force_moe_balance": "refuse",
-    "debug.miniature": "refuse",
     "infer.?p_size": "refuse",
     "infer.pp_layer_partition": "refuse",
     "scheduler.pp_config.pp_*": "refuse",
@@ -90,6 +80,8 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("infer.num_blocks must be positive, or -1 to size the cache by memory")
     if config.infer.num_blocks > 0 and config.infer.max_total_tokens is not None:
         raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
+    if config.infer.mtp_path and not config.infer.uses_mtp:
+        raise ChituError("infer.mtp_path needs infer.drafter=mtp, and infer.mtp_size above 1")
     if config.request.prompt_tokens_len == 0:
         raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 Auto = Literal["auto"]
 Precision = Literal["bfloat16", "float16", "float32"]
 Attention = Literal["auto", "ref", "triton", "flash_infer", "flash_attn", "flash_mla", "npu"]
+Quant = Literal["int8", "int4", "fp8", "mxfp4"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
@@ -99,6 +100,7 @@ class InferConfig:
     watchdog_timeout: Positive = 300.0
     mtp_size: Count = 1
     drafter: Literal["mtp", "ngram"] = "mtp"
+    mtp_path: str | None = None
     jump_forward: bool = True
 
     attn_type: Attention = "auto"
@@ -118,6 +120,14 @@ class InferConfig:
     # Legacy keys. Composing maps them to their successors, so nothing else reads them.
     do_load: bool = True
     soft_fp8: bool = False
+
+    @property
+    def mla_mode(self) -> str:
+        return "absorb-without-precomp" if self.mla_absorb == "auto" else self.mla_absorb
+
+    @property
+    def uses_mtp(self) -> bool:
+        return self.mtp_size > 1 and self.drafter == "mtp"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,7 +254,7 @@ class Config:
     dtype: Precision | None = None
     use_float32_rotary: bool = False
     keep_dtype_in_checkpoint: bool = False
-    quant: Literal["int8", "int4", "fp8", "mxfp4"] | None = None
+    quant: Quant | None = None
     skip_preprocess: bool = False
 
     @property

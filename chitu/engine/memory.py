@@ -1,16 +1,14 @@
 """Shares out memory before anything is loaded, and refuses a model that does not fit."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 
 from chitu.cache.sizing import cache_bytes, plan_cache
 from chitu.config.schema import Config
+from chitu.engine.model import UnloadedModel, imagine_model
 from chitu.errors import ChituError
 from chitu.machine import Budget as MemoryBudget
-from chitu.models.decoder import Decoder
-from chitu.models.families import build_model
 from chitu.ops.interface import Ops
 from chitu.protocol.state import CacheLayout
 from chitu.runner.logprobs import SLICE
@@ -24,8 +22,8 @@ SHORTEST_CONTEXT = 256  # a cache that holds less is of no use
 class MemoryPlan:
     """Sizes are in bytes."""
 
-    model: Decoder
     layout: CacheLayout
+    cache_dtype: torch.dtype
     max_rows: int  # of a step
     weights: int
     cache: int
@@ -38,10 +36,8 @@ class MemoryPlan:
         return self.weights + self.working + max(self.cache, self.least_cache) <= self.usable
 
 
-def plan_memory(
-    config: Config, architecture: dict[str, Any], ops: Ops, memory: MemoryBudget
-) -> MemoryPlan:
-    plan = _plan(config, architecture, config.models.type, ops, memory)
+def plan_memory(config: Config, unloaded: UnloadedModel, memory: MemoryBudget) -> MemoryPlan:
+    plan = _plan(config, unloaded, memory)
     if plan.fits:
         return plan
     problem = (
@@ -51,30 +47,24 @@ def plan_memory(
     )
     if plan.weights + plan.working + plan.least_cache <= plan.usable:
         raise ChituError(f"{problem}. Lower infer.num_blocks or infer.max_total_tokens")
-    raise ChituError(f"{problem}. {_suggest(config, ops, memory)}")
+    raise ChituError(f"{problem}. {_suggest(config, unloaded.model.ops, memory)}")
 
 
 def gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _plan(
-    config: Config, architecture: dict[str, Any], family: str | None, ops: Ops, memory: MemoryBudget
-) -> MemoryPlan:
-    infer = config.infer
-    model = build_model(architecture, ops, family)
-    dtype = getattr(torch, config.precision)
-    stored = getattr(
-        torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), dtype
-    )
-    weights = model.parameters.size(stored if config.keep_dtype_in_checkpoint else dtype)
+def _plan(config: Config, unloaded: UnloadedModel, memory: MemoryBudget) -> MemoryPlan:
+    infer, model, weights = config.infer, unloaded.model, unloaded.weights.size
+    dtype = unloaded.precision.dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
     longest = min(infer.max_seq_len, model.context)
     budget = Budget(infer, longest)
     chunk, sampled = min(budget.most, infer.max_reqs * longest), 1 + budget.most_drafts
     rows = chunk + infer.max_reqs * sampled
     logits = max(infer.max_reqs * (sampled + 1), 2 * SLICE) * model.vocab_size
-    working = RUNTIME + 4 * (rows * model.activation_width + logits + longest * model.rotary.width)
+    width = sum(stack.working_width for stack in model.stacks)
+    working = RUNTIME + 4 * (rows * width + logits + longest * model.rotary.width)
 
     usable = int(memory.amount * infer.memory_utilization)
     layout = plan_cache(
@@ -82,25 +72,35 @@ def _plan(
         infer,
         context=model.context,
         max_chunk=max(chunk, sampled),
+        lookahead=1 if model.predictor else 0,
         itemsize=dtype.itemsize,
         memory=usable - weights - working,
     )
     cache = cache_bytes(model.states, layout, dtype.itemsize)
     per_token = sum(state.elements for state in model.states) * dtype.itemsize
     least = per_token * min(longest, SHORTEST_CONTEXT)
-    return MemoryPlan(model, layout, rows, weights, cache, working, usable, least)
+    return MemoryPlan(layout, dtype, rows, weights, cache, working, usable, least)
 
 
 def _suggest(config: Config, ops: Ops, memory: MemoryBudget) -> str:
     from chitu.config.presets import presets  # imports Hydra, which the engine otherwise skips
 
-    plans = {
-        name: _plan(config, preset.architecture, preset.type, ops, memory)
-        for name, preset in presets().items()
-        if preset.architecture
-    }
-    if fitting := [name for name, plan in plans.items() if plan.fits]:
-        return (
-            f"The largest preset that fits is models={max(fitting, key=lambda n: plans[n].weights)}"
-        )
-    return "No preset fits: free some memory, or lower infer.max_reqs and infer.prefill_chunk_size"
+    def bulk(architecture: dict[str, int]) -> int:
+        return architecture["hidden_size"] * architecture["num_hidden_layers"]
+
+    sizes = {}
+    known = [preset for preset in presets().values() if preset.architecture]
+    for preset in sorted(known, key=lambda preset: bulk(preset.architecture)):
+        # Planning the largest takes a second each, so stop at the first that is plainly too large.
+        if 8 * bulk(preset.architecture) * preset.architecture["hidden_size"] > memory.amount:
+            break
+        if config.quant and "quantization_config" in preset.architecture:
+            continue
+        other = replace(config, models=preset)
+        if (plan := _plan(other, imagine_model(other, preset.architecture, ops), memory)).fits:
+            sizes[preset.name] = plan.weights
+    rehearse = "debug.miniature=true runs this one at toy size"
+    if sizes:
+        largest = max(sizes, key=sizes.__getitem__)
+        return f"The largest preset that fits is models={largest}, and {rehearse}"
+    return f"No preset fits: free some memory, or lower infer.max_reqs. {rehearse}"

@@ -21,9 +21,10 @@ class ProgressLog:
             return
         prompt = load.prompt_tokens - self._last.prompt_tokens
         cached = load.cached_tokens - self._last.cached_tokens
+        read = load.prefilled_tokens - self._last.prefilled_tokens
         generated = load.generated_tokens - self._last.generated_tokens
         log.info(
-            f"{prompt / self._busy:.1f} prompt and {generated / self._busy:.1f} output tokens/s; "
+            f"{read / self._busy:.1f} prompt and {generated / self._busy:.1f} output tokens/s; "
             f"{load.running} running, {load.waiting} waiting; cache {load.cache_usage:.1%} held; "
             f"prefix hit rate {cached / max(prompt, 1):.1%}"
         )

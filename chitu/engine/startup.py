@@ -3,31 +3,30 @@
 import logging
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
 
 import torch
 
 from chitu.cache.paged import PagedCache
 from chitu.cache.skew import SkewCache
-from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_json
-from chitu.config.schema import Config, ModelConfig
+from chitu.config.schema import Config
 from chitu.engine.loop import Engine
 from chitu.engine.memory import MemoryPlan, gib, plan_memory
+from chitu.engine.model import architecture_at_hand, imagine_model, open_model
 from chitu.engine.placement import place_rank
 from chitu.machine import memory_budget
 from chitu.models.decoder import Decoder
 from chitu.ops.select import select_ops
 from chitu.protocol.messages import Ready, Request, Vocabulary
 from chitu.protocol.step import Seating, Step
+from chitu.runner.drafters import Drafter, MtpDrafter, NgramDrafter
 from chitu.runner.runner import Runner
 from chitu.runner.storage import Storage
 from chitu.scheduler.budget import Budget
 from chitu.scheduler.policies import load_policies
 from chitu.scheduler.queue import Queue
 from chitu.scheduler.scheduler import Scheduler
-from chitu.weights.checkpoint import open_checkpoint
-from chitu.weights.loader import load_parameters
-from chitu.weights.random import random_checkpoint
+from chitu.weights.loader import load
 
 log = logging.getLogger(__name__)
 
@@ -36,44 +35,37 @@ def start_engine(
     config: Config, on_fit: Callable[[], None], vocabulary: Callable[[], Vocabulary]
 ) -> tuple[Engine, Ready]:
     """Calls `on_fit` before any large download, and `vocabulary` once the weights are in."""
-    infer, models = config.infer, config.models
+    infer = config.infer
     queue = Queue(load_policies(config.scheduler.type, infer.seed), config.scheduler.max_wait)
-    ops = select_ops(infer.attn_type, place_rank(infer))
-    memory = memory_budget()
-    by_preset = bool(models.architecture) and not models.ckpt_dir
-    plan = plan_memory(
-        config, models.architecture if by_preset else _config_json(models), ops, memory
-    )
-    on_fit()
-    if by_preset and not config.debug.skip_model_load:
-        plan = plan_memory(config, _config_json(models), ops, memory)
-    model, layout = plan.model, plan.layout
-    log.info(
-        f"weights: {gib(plan.weights)}; {infer.cache_type} cache: {gib(plan.cache)} for "
-        f"{max(group.pages for group in layout.groups) * layout.page_size} tokens, touched only as "
-        f"it is used; {gib(plan.usable)} usable, set by {memory.reason}"
-    )
-    if layout.max_seq_len < min(infer.max_seq_len, model.context):
-        log.warning("the cache limits a request to %d tokens", layout.max_seq_len)
+    model, plan = _load_model(config, on_fit)
+    if infer.uses_mtp and not model.predictor:
+        log.warning("this model has no MTP layer, so nothing drafts: try infer.drafter=ngram")
+        infer = replace(infer, mtp_size=1)
+    if config.debug.force_moe_balance:
+        log.warning("debug.force_moe_balance: routers are overruled, so the text means nothing")
 
-    dtype = getattr(torch, config.precision)
-    _load_weights(model, config, dtype)
-    model.rotary.tabulate(layout.max_seq_len, torch.float32 if config.use_float32_rotary else dtype)
+    layout, ops = plan.layout, model.ops
+    storage = Storage(model.states, layout, infer.max_reqs, plan.cache_dtype)
+    replay = ops.can_record if infer.use_cuda_graph == "auto" else infer.use_cuda_graph
+    drafter: Drafter | None = NgramDrafter() if infer.mtp_size > 1 else None
+    if model.predictor:
+        drafter = MtpDrafter(model, storage.caches, plan.max_rows, replay=replay)
     runner = Runner(
         model,
-        Storage(model.states, layout, infer.max_reqs, dtype),
+        storage,
         max_rows=plan.max_rows,
         vocabulary=vocabulary(),
+        drafter=drafter,
+        drafts=infer.mtp_size - 1,
         jump_forward=infer.jump_forward,
-        replay=ops.can_record if infer.use_cuda_graph == "auto" else infer.use_cuda_graph,
+        replay=replay,
     )
     if infer.full_warmup is True:
         _warm_up(runner, plan, infer.max_reqs)
-    cache = (SkewCache if infer.cache_type == "skew" else PagedCache)(
-        layout, reuse=infer.prefix_cache
-    )
+
+    kind = SkewCache if infer.cache_type == "skew" else PagedCache
     scheduler = Scheduler(
-        cache,
+        kind(layout, reuse=infer.prefix_cache),
         queue,
         Budget(infer, layout.max_seq_len),
         seats=infer.max_reqs,
@@ -90,26 +82,28 @@ def start_engine(
     return Engine(scheduler, runner.run, overlap=infer.schedule_overlap is True), ready
 
 
-def _config_json(models: ModelConfig) -> dict[str, Any]:
-    return read_json(fetch_metadata(models.location) / "config.json")
-
-
-def _load_weights(model: Decoder, config: Config, dtype: torch.dtype) -> None:
-    if config.debug.skip_model_load:
-        log.warning("debug.skip_model_load: the weights are random, and the text means nothing")
-        checkpoint = random_checkpoint(model.parameters, dtype, config.infer.seed)
-    else:
-        checkpoint = open_checkpoint(fetch_weights(config.models.location))
-    began = time.perf_counter()
-    load_parameters(
-        model.parameters,
-        checkpoint,
-        model.ops,
-        dtype,
-        keep_dtype=config.keep_dtype_in_checkpoint,
-        threads=config.infer.load_threads,
+def _load_model(config: Config, on_fit: Callable[[], None]) -> tuple[Decoder, MemoryPlan]:
+    infer, memory = config.infer, memory_budget()
+    ops = select_ops(infer.attn_type, place_rank(infer))
+    plan_memory(config, imagine_model(config, architecture_at_hand(config), ops), memory)
+    on_fit()
+    opened = open_model(config, ops)
+    model, plan = opened.model, plan_memory(config, opened, memory)  # exact, this time
+    layout = plan.layout
+    log.info(
+        f"weights: {gib(plan.weights)}; {infer.cache_type} cache: {gib(plan.cache)} for "
+        f"{max(group.pages for group in layout.groups) * layout.page_size} tokens, touched only as "
+        f"it is used; {gib(plan.usable)} usable, set by {memory.reason}"
     )
+    if layout.max_seq_len < min(infer.max_seq_len, model.context):
+        log.warning("the cache limits a request to %d tokens", layout.max_seq_len)
+
+    began = time.perf_counter()
+    load(opened.weights, ops, opened.precision, infer.load_threads)
+    angles = torch.float32 if config.use_float32_rotary else opened.precision.dtype
+    model.rotary.tabulate(layout.max_seq_len, angles)
     log.info("loaded the weights in %.1f s", time.perf_counter() - began)
+    return model, plan
 
 
 def _warm_up(runner: Runner, plan: MemoryPlan, seats: int) -> None:

@@ -21,30 +21,35 @@ class Attention:
         heads: int,
         kv_heads: int,
         width: int,
+        scale: float,
         window: int | None,
         qkv_bias: bool,
         out_bias: bool,
         head_norm_eps: float | None,
     ) -> None:
-        self.ops, self.rotary = ops, rotary
-        self.scale = width**-0.5
-        self.state = PagedState(parameters.prefix, (2, kv_heads, width), window)
-        self.widths = [heads * width, kv_heads * width, kv_heads * width]
-        projections = dict(zip(["q_proj", "k_proj", "v_proj"], self.widths, strict=True))
-        self.qkv = Linear(ops, parameters, projections, hidden, bias=qkv_bias)
-        self.out = Linear(ops, parameters, {"o_proj": hidden}, heads * width, bias=out_bias)
+        self.ops, self.rotary, self.width, self.scale = ops, rotary, width, scale
+        self.state = PagedState(parameters.prefix, (kv_heads, 2 * width), window)  # key, value
+        self.counts = [heads, kv_heads, kv_heads]
+        named = zip(["q_proj", "k_proj", "v_proj"], self.counts, strict=True)
+        self.qkv = Linear(
+            ops, *(parameters.matrix(name, n * width, hidden, bias=qkv_bias) for name, n in named)
+        )
+        self.out = Linear(ops, parameters.matrix("o_proj", hidden, heads * width, bias=out_bias))
         self.head_norms = head_norm_eps is not None and (
             RMSNorm(ops, parameters.under("q_norm"), width, head_norm_eps),
             RMSNorm(ops, parameters.under("k_norm"), width, head_norm_eps),
         )
+        self.working_width = 3 * (heads + kv_heads) * width
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = self.qkv(x).split_with_sizes(self.widths, dim=1)
+        q, k, v = self.qkv(x).unflatten(1, (-1, self.width)).split_with_sizes(self.counts, dim=1)
         if self.head_norms:
             q_norm, k_norm = self.head_norms
             q, k = q_norm(q), k_norm(k)
         self.rotary(q, batch.positions)
         self.rotary(k, batch.positions)
-        cache = batch.caches[self.state.name]
-        self.ops.store(k, v, batch, cache)
-        return self.out(self.ops.attend(q, batch, cache, self.scale, self.state.window))
+        cache, values = batch.caches[self.state.name], range(self.width, 2 * self.width)
+        self.ops.store(k, batch, cache, channel=0)
+        self.ops.store(v, batch, cache, channel=values.start)
+        y = self.ops.attend(q, batch, cache, values, self.scale, self.state.window)
+        return self.out(y.flatten(1))

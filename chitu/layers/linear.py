@@ -1,47 +1,43 @@
-"""Matrix products, and the feed-forward network made of two."""
-
-from collections.abc import Mapping
+"""Matrix products, and the feed-forward network made of three."""
 
 from torch import Tensor
 
 from chitu.ops.interface import Ops
-from chitu.weights.parameters import Parameters
+from chitu.weights.parameters import MatrixParameter, Parameters
 
 
 class Linear:
-    """One product for several of a checkpoint's projections, whose outputs lie side by side.
+    """Projections of one input, computed together. Their outputs lie side by side."""
 
-    A gated one has two projections, and gives silu(first) * second.
-    """
-
-    def __init__(
-        self,
-        ops: Ops,
-        parameters: Parameters,
-        outputs: Mapping[str, int],
-        inputs: int,
-        *,
-        bias: bool = False,
-        gated: bool = False,
-    ) -> None:
-        def named(tensor: str) -> dict[str, int]:
-            return {f"{projection}.{tensor}": width for projection, width in outputs.items()}
-
-        self.ops = ops
-        self.weight = parameters.matrix(named("weight"), inputs, gated)
-        self.bias = parameters.vector(named("bias")) if bias else None
+    def __init__(self, ops: Ops, *matrices: MatrixParameter) -> None:
+        self.ops, self.matrices = ops, matrices
+        self.widths = [matrix.shape[0] for matrix in matrices]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.ops.linear(x, self.weight.value, self.bias.value if self.bias else None)
+        return self.ops.linear(x, [matrix.value for matrix in self.matrices])
 
 
 class GatedMLP:
     def __init__(
-        self, ops: Ops, parameters: Parameters, hidden: int, width: int, *, bias: bool
+        self, ops: Ops, gate: MatrixParameter, up: MatrixParameter, down: MatrixParameter
     ) -> None:
-        both = {"gate_proj": width, "up_proj": width}
-        self.up = Linear(ops, parameters, both, hidden, bias=bias, gated=True)
-        self.down = Linear(ops, parameters, {"down_proj": hidden}, width, bias=bias)
+        self.ops, self.matrices = ops, (gate, up, down)
+        self.working_width = 2 * up.shape[0]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.up(x))
+        gate, up, down = (matrix.value for matrix in self.matrices)
+        return self.ops.linear(self.ops.linear(x, [gate, up], gated=True), [down])
+
+
+def gated_mlp(
+    ops: Ops,
+    parameters: Parameters,
+    hidden: int,
+    width: int,
+    *,
+    bias: bool = False,
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> GatedMLP:
+    shapes = [(width, hidden), (width, hidden), (hidden, width)]
+    named = zip(names, shapes, strict=True)
+    return GatedMLP(ops, *(parameters.matrix(name, *shape, bias=bias) for name, shape in named))

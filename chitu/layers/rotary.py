@@ -28,6 +28,10 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
     def magnitude(self) -> float:
         return 1.0
 
+    def sharpening(self) -> float:
+        """What latent attention multiplies its softmax scale by."""
+        return 1.0
+
     def context(self, stated: int) -> int:
         """The longest sequence, given config.json's max_position_embeddings."""
         return stated
@@ -87,6 +91,9 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
             return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
         return 1 + growth
 
+    def sharpening(self) -> float:
+        return (1 + 0.1 * self.mscale_all_dim * math.log(max(self.factor, 1))) ** 2
+
     def context(self, stated: int) -> int:
         # Users add YaRN to a config by hand, and leave the stated length as it was.
         return max(stated, int(self.original_max_position_embeddings * self.factor))
@@ -104,8 +111,8 @@ class Rotary:
 
     table: Tensor  # [positions, cos of each pair and then sin of each pair]
 
-    def __init__(self, ops: Ops, rope: Rope, width: int) -> None:
-        self.ops, self.rope, self.width = ops, rope, width
+    def __init__(self, ops: Ops, rope: Rope, width: int, interleaved: bool) -> None:
+        self.ops, self.rope, self.width, self.interleaved = ops, rope, width, interleaved
 
     def tabulate(self, positions: int, dtype: torch.dtype) -> None:
         angles = torch.arange(positions).float().outer(self.rope.frequencies(self.width))
@@ -113,4 +120,4 @@ class Rotary:
         self.table = (turns * self.rope.magnitude()).to(dtype)
 
     def __call__(self, x: Tensor, positions: Tensor) -> None:
-        self.ops.rotate(x, positions, self.table)
+        self.ops.rotate(x, positions, self.table, self.interleaved)

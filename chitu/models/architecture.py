@@ -1,6 +1,6 @@
 """Reads config.json into typed values. A default here is the one that the format defines."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -9,11 +9,14 @@ from chitu.errors import ChituError
 from chitu.layers.rotary import AnyRope
 
 Count = Annotated[int, Meta(ge=1)]
+Eps = Annotated[float, Meta(ge=0)]
 LayerType = Literal["full_attention", "sliding_attention"]
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
     """The keys that all families share. Each family adds its own."""
+
+    default_theta: ClassVar[float] = 1e4
 
     vocab_size: Count
     hidden_size: Count
@@ -24,7 +27,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     head_dim: Count | None = None
     max_position_embeddings: Count
     rope_parameters: AnyRope
-    rms_norm_eps: Annotated[float, Meta(ge=0)] = 1e-6
+    rms_norm_eps: Eps = 1e-6
     hidden_act: Literal["silu", "swish"] = "silu"
     tie_word_embeddings: bool = False
     layer_types: list[LayerType] | None = None
@@ -32,8 +35,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.head_width % 2 or not self.head_width:
-            raise ValueError(f"a head_dim of {self.head_width} can't be rotated in pairs")
+        if self.rotary_width % 2 or not self.rotary_width:
+            raise ValueError(f"a head_dim of {self.rotary_width} can't be rotated in pairs")
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
 
@@ -44,6 +47,14 @@ class Architecture(Struct, frozen=True, kw_only=True):
     @property
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rotary_width(self) -> int:
+        return self.head_width
+
+    @property
+    def rotary_interleaved(self) -> bool:
+        return False
 
     def windows(self, window: int | None, first_sliding: int = 0) -> list[int | None]:
         """Each layer's window. `layer_types`, if given, says which layers have one."""
@@ -57,21 +68,26 @@ A = TypeVar("A", bound=Architecture)
 
 def parse(config: dict[str, Any], family: type[A]) -> A:
     try:
-        return msgspec.convert(config | {"rope_parameters": _rope(config)}, family)
+        return msgspec.convert(
+            config | {"rope_parameters": _rope(config, family.default_theta)}, family
+        )
     except msgspec.ValidationError as error:
         raise ChituError(f"config.json is not supported: {error}") from None
 
 
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
+def _rope(config: dict[str, Any], theta: float) -> dict[str, Any]:
     """Gathers the older spellings into rope_parameters."""
-    given = msgspec.convert(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict)
+    scaling, newer = (
+        msgspec.convert(config.get(key) or {}, dict) for key in ("rope_scaling", "rope_parameters")
+    )
+    given = scaling or newer  # users add rope_scaling by hand, to configs of either age
     rope = {key: value for key, value in given.items() if value is not None}
     if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
         raise msgspec.ValidationError("partial_rotary_factor must be 1")
     older = {
         # Parameters without a kind are left without one, which is an error.
         "rope_type": rope.get("type", "default" if "factor" not in rope else None),
-        "rope_theta": config.get("rope_theta", 10000.0),
+        "rope_theta": newer.get("rope_theta", config.get("rope_theta", theta)),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
     }
     return older | rope

@@ -2,20 +2,24 @@
 
 from typing import Any
 
+from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.decoder import Decoder
-from chitu.models.llama import llama, mistral
-from chitu.models.qwen import qwen2, qwen3
+from chitu.models.deepseek import deepseek_v3
+from chitu.models.granite import granitemoe
+from chitu.models.llama import llama, mistral, mixtral
+from chitu.models.qwen import qwen2, qwen3, qwen3_moe
 from chitu.ops.interface import Ops
 
-FAMILIES = {"llama": llama, "mistral": mistral, "qwen2": qwen2, "qwen3": qwen3}
+FAMILIES = {
+    family.__name__: family
+    for family in (llama, mistral, mixtral, qwen2, qwen3, qwen3_moe, granitemoe, deepseek_v3)
+}
 
 
-def build_model(config: dict[str, Any], ops: Ops, family: str | None = None) -> Decoder:
+def build_model(architecture: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     """The model that a config.json describes, with its weights declared but not yet there."""
-    family = family or str(config.get("model_type"))
+    family = settings.models.type or str(architecture.get("model_type"))
     if family not in FAMILIES:
         raise ChituError(f"the model type {family} is not one of {', '.join(FAMILIES)}")
-    if config.get("quantization_config"):
-        raise ChituError("quantised checkpoints are not supported: use the model's float weights")
-    return FAMILIES[family](config, ops)
+    return FAMILIES[family](architecture, ops, settings)

@@ -1,11 +1,15 @@
-"""Llama, and Mistral, which adds a sliding window."""
+"""Llama; Mistral, which adds a sliding window; and Mixtral, which adds experts to that."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.decoder import Decoder
-from chitu.models.dense import dense_decoder
-from chitu.ops.interface import Ops
+from chitu.config.schema import Config
+from chitu.layers.linear import gated_mlp
+from chitu.layers.moe import MixtureOfExperts
+from chitu.models.architecture import Architecture, Count, Eps, parse
+from chitu.models.builder import Builder
+from chitu.models.decoder import Decoder, FeedForward, Mixer
+from chitu.ops.interface import Ops, Routing
+from chitu.weights.parameters import Parameters
 
 
 class Llama(Architecture, frozen=True, kw_only=True):
@@ -18,18 +22,50 @@ class Mistral(Architecture, frozen=True, kw_only=True):
     sliding_window: Count | None = 4096
 
 
-def llama(raw: dict[str, Any], ops: Ops) -> Decoder:
+class Mixtral(Mistral, frozen=True, kw_only=True):
+    default_theta: ClassVar[float] = 1e6
+    sliding_window: Count | None = None
+    rms_norm_eps: Eps = 1e-5
+    num_local_experts: Count
+    num_experts_per_tok: Count
+
+
+def llama(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     config = parse(raw, Llama)
-    return dense_decoder(
-        config,
-        ops,
-        windows=config.windows(None),
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
+    build, bias = Builder(config, ops, settings), config.attention_bias
+    return build.decoder(
+        lambda layer, _: (
+            build.attention(layer, qkv_bias=bias, out_bias=bias),
+            build.mlp(layer.under("mlp"), bias=config.mlp_bias),
+        )
     )
 
 
-def mistral(raw: dict[str, Any], ops: Ops) -> Decoder:
+def mistral(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     config = parse(raw, Mistral)
-    return dense_decoder(config, ops, windows=config.windows(config.sliding_window))
+    build, windows = Builder(config, ops, settings), config.windows(config.sliding_window)
+    return build.decoder(
+        lambda layer, i: (build.attention(layer, window=windows[i]), build.mlp(layer.under("mlp")))
+    )
+
+
+def mixtral(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+    config = parse(raw, Mixtral)
+    build, hidden, count = (
+        Builder(config, ops, settings),
+        config.hidden_size,
+        config.num_local_experts,
+    )
+    routing = Routing(chosen=config.num_experts_per_tok)
+
+    def blocks(layer: Parameters, _: int) -> tuple[Mixer, FeedForward]:
+        moe, width = layer.under("block_sparse_moe"), config.intermediate_size
+        router = moe.matrix("gate", count, hidden, role="router")
+        experts = [
+            gated_mlp(ops, moe.under(f"experts.{e}"), hidden, width, names=("w1", "w3", "w2"))
+            for e in range(count)
+        ]
+        attention = build.attention(layer, window=config.sliding_window)
+        return attention, MixtureOfExperts(ops, settings, router, routing, experts)
+
+    return build.decoder(blocks)

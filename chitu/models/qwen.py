@@ -1,11 +1,14 @@
-"""Qwen2, with biases on q, k and v, and Qwen3, with a norm on each head of q and k."""
+"""Qwen2, with biases on q, k and v; and Qwen3, dense or MoE, which norms each head of q and k."""
 
 from typing import Any
 
+from chitu.config.schema import Config
+from chitu.layers.moe import MixtureOfExperts
 from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.decoder import Decoder
-from chitu.models.dense import dense_decoder
-from chitu.ops.interface import Ops
+from chitu.models.builder import Builder
+from chitu.models.decoder import Decoder, FeedForward, Mixer
+from chitu.ops.interface import Ops, Routing
+from chitu.weights.parameters import Parameters
 
 
 class Qwen2(Architecture, frozen=True, kw_only=True):
@@ -13,9 +16,9 @@ class Qwen2(Architecture, frozen=True, kw_only=True):
     sliding_window: int | None = 4096  # published configs set it, and leave it unused
     max_window_layers: int = 28  # despite the name, the number of leading layers without one
 
-    def layer_windows(self) -> list[int | None]:
-        window = self.sliding_window if self.use_sliding_window else None
-        return self.windows(window, first_sliding=self.max_window_layers)
+    @property
+    def window(self) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
 
 
 class Qwen3(Qwen2, frozen=True, kw_only=True):
@@ -23,18 +26,54 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
     attention_bias: bool = False
 
 
-def qwen2(raw: dict[str, Any], ops: Ops) -> Decoder:
+class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
+    head_dim: Count | None = None
+    num_experts: Count
+    num_experts_per_tok: Count
+    moe_intermediate_size: Count
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Count = 1
+    mlp_only_layers: list[int] | None = None
+
+
+def qwen2(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     config = parse(raw, Qwen2)
-    return dense_decoder(config, ops, windows=config.layer_windows(), qkv_bias=True)
-
-
-def qwen3(raw: dict[str, Any], ops: Ops) -> Decoder:
-    config = parse(raw, Qwen3)
-    return dense_decoder(
-        config,
-        ops,
-        windows=config.layer_windows(),
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        head_norm=True,
+    build = Builder(config, ops, settings)
+    windows = config.windows(config.window, config.max_window_layers)
+    return build.decoder(
+        lambda layer, i: (
+            build.attention(layer, window=windows[i], qkv_bias=True),
+            build.mlp(layer.under("mlp")),
+        )
     )
+
+
+def qwen3(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+    config = parse(raw, Qwen3)
+    build, bias = Builder(config, ops, settings), config.attention_bias
+    windows = config.windows(config.window, config.max_window_layers)
+    return build.decoder(
+        lambda layer, i: (
+            build.attention(layer, window=windows[i], qkv_bias=bias, out_bias=bias, head_norm=True),
+            build.mlp(layer.under("mlp")),
+        )
+    )
+
+
+def qwen3_moe(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+    # transformers saves the count under another name than Qwen's.
+    config = parse({"num_experts": raw.get("num_local_experts")} | raw, Qwen3Moe)
+    build, bias, count = Builder(config, ops, settings), config.attention_bias, config.num_experts
+    routing = Routing(chosen=config.num_experts_per_tok, normalize=config.norm_topk_prob)
+
+    def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
+        mlp, window = layer.under("mlp"), config.window
+        mixer = build.attention(layer, window=window, qkv_bias=bias, out_bias=bias, head_norm=True)
+        if i in (config.mlp_only_layers or ()) or (i + 1) % config.decoder_sparse_step:
+            return mixer, build.mlp(mlp)
+        router = mlp.matrix("gate", count, config.hidden_size, role="router")
+        width = config.moe_intermediate_size
+        experts = [build.mlp(mlp.under(f"experts.{e}"), width) for e in range(count)]
+        return mixer, MixtureOfExperts(ops, settings, router, routing, experts)
+
+    return build.decoder(blocks)

@@ -1,9 +1,10 @@
 """The operations that models are made of. ops/reference.py says what each one computes.
 
-Activations are [rows, width] in float32, with a row for each token of the step.
+Activations are [rows, width] in float32, with a row for each token of the step. Cut into heads
+they are [rows, heads, width]. Any view will do whose last dimension is contiguous.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from chitu.ops.encoding import Encoded, Encoding
 
 # How to draw one token. The noise depends on `key` alone; a temperature of 0 is greedy.
 DRAW = np.dtype(
@@ -22,7 +25,7 @@ Replay = Callable[[int], Tensor]  # runs a recording on this many rows
 
 @dataclass(frozen=True)
 class PagedCache:
-    data: Tensor  # [pages, 2 (key, value), heads, page_size, head width]
+    data: Tensor  # [pages, heads, page_size, width of an entry]
     table: Tensor  # int32 [seats, pages of a seat]
 
 
@@ -36,13 +39,25 @@ class Batch:
     caches: Mapping[str, PagedCache]  # by the name of the state that a layer declared
 
 
+@dataclass(frozen=True, kw_only=True)
+class Routing:
+    """How a router's logits become a token's experts and their weights."""
+
+    chosen: int
+    sigmoid: bool = False  # or else softmax
+    normalize: bool = True  # the chosen weights sum to 1, before the scale
+    scale: float = 1.0
+    groups: int = 1  # of consecutive experts
+    kept_groups: int = 1
+    shared: bool = False  # every token also gets one last expert, with a weight of 1
+    balanced: bool = False  # deal the experts out in turn, whatever the logits say
+
+
 class Matrix(Protocol):
-    """Weights of shape [outputs, inputs], in whatever layout suits the ops that made them.
+    """Weights [outputs, inputs] and their bias, in whatever layout suits the ops that made them."""
 
-    A gated matrix has 2 × outputs rows: the gates, and then the values.
-    """
-
-    def write_rows(self, first: int, rows: Tensor) -> None: ...
+    def write_rows(self, first: int, rows: Encoded) -> None:
+        """`first` is a multiple of 32. Threads may write different rows at once."""
 
 
 class Ops(Protocol):
@@ -50,22 +65,47 @@ class Ops(Protocol):
     attention: str
     can_record: bool
 
-    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool) -> Matrix: ...
+    def matrix(
+        self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
+    ) -> Matrix:
+        """Products may round their inputs, and unpacked weights, as far as `coarsest`."""
 
-    def embed(self, tokens: Tensor, table: Any) -> Tensor: ...
+    def embed(self, tokens: Tensor, table: Any, scale: float = 1.0) -> Tensor: ...
 
-    def linear(self, x: Tensor, matrix: Any, bias: Tensor | None = None) -> Tensor: ...
+    def linear(self, x: Tensor, matrices: Sequence[Any], gated: bool = False) -> Tensor: ...
+
+    def linear_by_head(self, x: Tensor, matrices: Sequence[Any]) -> Tensor: ...
+
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[Any]
+    ) -> Tensor: ...
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+    def add_norm(
+        self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor: ...
 
-    def rotate(self, x: Tensor, positions: Tensor, table: Tensor) -> None: ...
+    def add(self, x: Tensor, into: Tensor) -> None: ...
 
-    def store(self, k: Tensor, v: Tensor, batch: Batch, cache: PagedCache) -> None: ...
+    def concat(self, a: Tensor, b: Tensor) -> Tensor: ...
+
+    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None: ...
+
+    def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None: ...
 
     def attend(
-        self, q: Tensor, batch: Batch, cache: PagedCache, scale: float, window: int | None
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None,
     ) -> Tensor: ...
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]: ...

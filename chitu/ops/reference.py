@@ -1,6 +1,6 @@
 """Every op in plain torch: the specification, and the fallback where nothing was compiled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -8,16 +8,34 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.errors import ChituError
-from chitu.ops.interface import Batch, PagedCache, Replay
+from chitu.ops.encoding import BITS, Encoded, Encoding
+from chitu.ops.interface import Batch, PagedCache, Replay, Routing
 
 
 class PlainMatrix:
-    def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool) -> None:
-        self.data = torch.empty(2 * outputs if gated else outputs, inputs, dtype=dtype)
-        self.gated = gated
+    def __init__(self, shape: tuple[int, int], encoding: Encoding, bias: Tensor | None) -> None:
+        self.outputs, self.inputs = shape
+        self.encoding, self.bias = encoding, bias
+        width = -(-self.inputs // 2) if BITS[encoding.code] == 4 else self.inputs
+        by_group = (self.outputs, encoding.groups(self.inputs))
+        self.parts = Encoded(
+            torch.empty(self.outputs, width, dtype=encoding.code_dtype),
+            torch.empty(by_group, dtype=encoding.scale_dtype) if encoding.low_bit else None,
+            torch.empty(by_group, dtype=torch.uint8) if encoding.has_zeros else None,
+        )
 
-    def write_rows(self, first: int, rows: Tensor) -> None:
-        self.data[first : first + len(rows)] = rows
+    def write_rows(self, first: int, rows: Encoded) -> None:
+        for whole, part in zip(self.parts, rows, strict=True):
+            if whole is not None and part is not None:
+                whole[first : first + len(part)] = part
+
+    def rows(self, index: Tensor | slice) -> Tensor:
+        return self.encoding.decode(self.parts.select(index), self.inputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # In slices, so that no whole matrix is ever held in float32.
+        y = torch.cat([x @ self.rows(slice(i, i + 512)).T for i in range(0, self.outputs, 512)], 1)
+        return y if self.bias is None else y + self.bias
 
 
 class ReferenceOps:
@@ -25,50 +43,103 @@ class ReferenceOps:
     attention = "ref"
     can_record = False
 
-    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool) -> PlainMatrix:
-        return PlainMatrix(outputs, inputs, dtype, gated)
+    def matrix(
+        self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
+    ) -> PlainMatrix:
+        return PlainMatrix(shape, encoding, bias)
 
-    def embed(self, tokens: Tensor, table: PlainMatrix) -> Tensor:
-        return table.data[tokens].float()
+    def embed(self, tokens: Tensor, table: PlainMatrix, scale: float = 1.0) -> Tensor:
+        return table.rows(tokens) * scale
 
-    def linear(self, x: Tensor, matrix: PlainMatrix, bias: Tensor | None = None) -> Tensor:
-        # In slices, so that no whole matrix is ever held in float32.
-        y = torch.cat([x @ rows.float().T for rows in matrix.data.split(512)], dim=1)
-        if bias is not None:
-            y += bias
-        if matrix.gated:
-            gate, value = y.chunk(2, dim=1)
+    def linear(self, x: Tensor, matrices: Sequence[PlainMatrix], gated: bool = False) -> Tensor:
+        """The products side by side; or, if gated, silu(the first) × the second."""
+        products = [matrix(x) for matrix in matrices]
+        if gated:
+            gate, value = products
             return torch.nn.functional.silu(gate) * value
+        return torch.cat(products, dim=1)
+
+    def linear_by_head(self, x: Tensor, matrices: Sequence[PlainMatrix]) -> Tensor:
+        return torch.stack([matrix(x[:, head]) for head, matrix in enumerate(matrices)], dim=1)
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each row's experts and their weights. The bias sways the choice, not the weights."""
+        rows, count = logits.shape
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        ranks = (scores if bias is None else scores + bias).view(rows, routing.groups, -1)
+        if routing.kept_groups < routing.groups:
+            totals = ranks.topk(2).values.sum(2)
+            dropped = totals.topk(routing.groups - routing.kept_groups, largest=False).indices
+            ranks = ranks.index_put(
+                (torch.arange(rows)[:, None], dropped), torch.tensor(-torch.inf)
+            )
+        ids = ranks.flatten(1).topk(routing.chosen).indices
+        if routing.balanced:
+            ids = torch.arange(ids.numel()).view_as(ids) % count
+        weights = scores.gather(1, ids)
+        if routing.normalize:
+            weights /= weights.sum(1, keepdim=True) + 1e-20
+        pad = torch.nn.functional.pad
+        last = (0, int(routing.shared))
+        return pad(ids, last, value=count).int(), pad(weights * routing.scale, last, value=1.0)
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PlainMatrix]
+    ) -> Tensor:
+        """The weighted sum of each row's experts. `matrices` has each one's gate, up and down."""
+        y = torch.zeros(x.shape)
+        for expert in ids.unique():
+            gate, up, down = matrices[3 * expert : 3 * expert + 3]
+            rows, slots = torch.where(ids == expert)
+            y[rows] += weights[rows, slots, None] * down(self.linear(x[rows], [gate, up], True))
         return y
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """The RMS norm of every len(weight) channels."""
-        x = x.reshape(len(x), -1, len(weight))
-        return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight).flatten(1)
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds x to the residual in place, and gives its norm."""
-        residual += x
+    def add_norm(
+        self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
+        """Adds scale × x to the residual in place, and gives its norm."""
+        residual += scale * x
         return self.norm(residual, weight, eps)
 
-    def rotate(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
-        """Turns the half-split pairs of each head in place. table: [positions, cos and sin]."""
-        cos, sin = table[positions, None].float().chunk(2, dim=-1)
-        a, b = x.reshape(len(x), -1, table.shape[1]).chunk(2, dim=-1)
-        x[:] = torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).flatten(1)
+    def add(self, x: Tensor, into: Tensor) -> None:
+        into += x
 
-    def store(self, k: Tensor, v: Tensor, batch: Batch, cache: PagedCache) -> None:
-        _, _, heads, page_size, width = cache.data.shape
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], dim=-1)
+
+    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        """Turns pairs of each head's channels in place. table: [positions, cos and sin]."""
+        cos, sin = table[positions, None].float().chunk(2, dim=-1)
+        a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+
+    def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+        """Writes each head into its entry, from `channel` on."""
+        if cache.data.dtype == torch.float8_e4m3fn:
+            x = x.clamp(-448, 448)
+        page_size = cache.data.shape[2]
         pages = cache.table[batch.seats, batch.positions // page_size]
-        entries = torch.stack([k, v], dim=1).view(-1, 2, heads, width)
-        cache.data[pages, :, :, batch.positions % page_size] = entries.to(cache.data.dtype)
+        channels = slice(channel, channel + x.shape[2])
+        cache.data[pages, :, batch.positions % page_size, channels] = x.to(cache.data.dtype)
 
     def attend(
-        self, q: Tensor, batch: Batch, cache: PagedCache, scale: float, window: int | None
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
-        """Each row attends to its seat's stored positions up to its own."""
-        _, _, heads, page_size, width = cache.data.shape
-        y = torch.empty(q.shape)
+        """Each row attends to its seat's entries up to its own position.
+
+        A key is the start of an entry, as wide as a query. A value is the channels `values`.
+        """
+        _, heads, page_size, _ = cache.data.shape
+        y = torch.empty(*q.shape[:2], len(values))
         for seat in batch.seats.unique():
             for rows in (batch.seats == seat).nonzero()[:, 0].split(64):
                 at = batch.positions[rows]
@@ -76,12 +147,12 @@ class ReferenceOps:
                 reach = window or end
                 seen = torch.arange(max(0, int(at[0]) + 1 - reach), end)
                 pages = cache.table[seat, seen // page_size]
-                k, v = cache.data[pages, :, :, seen % page_size].float().unbind(1)
-                queries = q[rows].view(len(rows), heads, -1, width)
-                scores = torch.einsum("qhgd,khd->hgqk", queries, k) * scale
+                entries = cache.data[pages, :, seen % page_size].float()
+                k, v = entries[..., : q.shape[2]], entries[..., values.start : values.stop]
+                scores = torch.einsum("qhgd,khd->hgqk", q[rows].unflatten(1, (heads, -1)), k)
                 age = at[:, None] - seen
-                weights = scores.masked_fill((age < 0) | (age >= reach), -torch.inf).softmax(-1)
-                y[rows] = torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1)
+                scores = (scores * scale).masked_fill((age < 0) | (age >= reach), -torch.inf)
+                y[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
         return y
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:

@@ -73,6 +73,7 @@ class Load(Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    prefilled_tokens: int = 0  # computed, where the last two count a prompt as it is admitted
     generated_tokens: int = 0
     proposed_drafts: int = 0
     accepted_drafts: int = 0

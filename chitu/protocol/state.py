@@ -29,3 +29,4 @@ class CacheLayout(Struct, frozen=True):
     page_size: int
     groups: tuple[PageGroup, ...]
     max_seq_len: int  # a request this long can run alone
+    lookahead: int = 0  # an entry depends on this many tokens after its own, as an MTP layer's does

@@ -7,6 +7,7 @@ from torch import Tensor
 from chitu.models.decoder import Decoder
 from chitu.protocol.messages import Vocabulary
 from chitu.protocol.step import Step, StepResult
+from chitu.runner.drafters import Drafter
 from chitu.runner.grammar import Grammars
 from chitu.runner.graph import GraphRunner
 from chitu.runner.logprobs import describe, score
@@ -28,14 +29,16 @@ class Runner:
         *,
         max_rows: int,
         vocabulary: Vocabulary,
+        drafter: Drafter | None,
+        drafts: int,
         jump_forward: bool,
         replay: bool,
     ) -> None:
         self._model = model
         self._storage = storage
-        self._graph = GraphRunner(model, storage.caches, max_rows, replay=replay)
+        self._graph = GraphRunner(model.ops, model.forward, storage.caches, max_rows, replay=replay)
         self._grammars = Grammars(vocabulary, model.vocab_size)
-        self._jump_forward = jump_forward
+        self._drafter, self._drafts, self._jump_forward = drafter, drafts, jump_forward
         self._vocabulary = min(vocabulary.size, model.vocab_size)  # the embedding may be padded
         self._seats: dict[int, Seat] = {}
 
@@ -44,7 +47,9 @@ class Runner:
         for seating in step.seatings:
             self._seats[seating.seat] = Seat.take(seating, self._grammars)
         self._storage.prepare(step)
-        if spans := self._lay_out(step):
+        counts = {self._seats[n]: count for n, count in zip(step.seats, step.counts, strict=True)}
+        forced, guessed = self._draft(counts)
+        if spans := _lay_out(counts, forced | guessed):
             hidden = self._graph.run(spans)
             for span in spans:
                 if span.seat.prompt_logprobs is not None:
@@ -52,22 +57,25 @@ class Runner:
             self._sample([span for span in spans if span.end >= span.seat.length], hidden, result)
             for span in spans:
                 span.seat.computed = min(span.end, span.seat.length - 1)
+            if self._drafter:
+                self._drafter.observe(spans, hidden)
+        result.proposed_drafts = sum(guessed.values())
+        result.accepted_drafts = sum(len(result.tokens[seat.number]) - 1 for seat in guessed)
         result.seconds = time.perf_counter() - began
         return result
 
-    def _lay_out(self, step: Step) -> list[Span]:
-        """Each seat's known tokens, and then drafts as far as there is room."""
-        spans, row = [], 0
-        for number, count in zip(step.seats, step.counts, strict=True):
-            seat = self._seats[number]
-            end = min(seat.computed + count, seat.length)
-            if (room := seat.computed + count - end) and seat.grammar and self._jump_forward:
-                drafts = seat.grammar.forced()[:room]
-                seat.buffer[end : end + len(drafts)] = drafts
-                end += len(drafts)
-            spans.append(Span(seat, seat.computed, end, row))
-            row += end - seat.computed
-        return spans
+    def _draft(self, counts: dict[Seat, int]) -> tuple[dict[Seat, int], dict[Seat, int]]:
+        """Fills the room beyond the known tokens: with those that a grammar forces, or guesses."""
+        forced, rooms = {}, {}
+        for seat, count in counts.items():
+            if (room := seat.computed + count - seat.length) <= 0:
+                continue
+            if seat.grammar and self._jump_forward and (tokens := seat.grammar.forced()[:room]):
+                seat.buffer[seat.length : seat.length + len(tokens)] = tokens
+                forced[seat] = len(tokens)
+            else:
+                rooms[seat] = min(room, self._drafts)
+        return forced, self._drafter.propose(rooms) if self._drafter and rooms else {}
 
     def _score_prompt(self, span: Span, hidden: Tensor, result: StepResult) -> None:
         seat = span.seat
@@ -122,6 +130,15 @@ class Runner:
                 entry = describe(logprobs[seat], token, top, self._vocabulary)
                 result.logprobs.setdefault(seat.number, []).append(entry)
         return tokens
+
+
+def _lay_out(counts: dict[Seat, int], drafts: dict[Seat, int]) -> list[Span]:
+    spans, row = [], 0
+    for seat, count in counts.items():
+        end = min(seat.computed + count, seat.length + drafts.get(seat, 0))
+        spans.append(Span(seat, seat.computed, end, row))
+        row += end - seat.computed
+    return spans
 
 
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:

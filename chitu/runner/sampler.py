@@ -21,6 +21,11 @@ def sample(ops: Ops, logits: Tensor, seats: Sequence[Seat], vocabulary: int) -> 
     return ops.sample(logits[:, :vocabulary], np.array([_draw(seat) for seat in seats], DRAW))
 
 
+def guess(ops: Ops, logits: Tensor, seats: Sequence[Seat], ahead: int) -> list[int]:
+    """Drafts. They have the noise of the samples to come, so like logits give the same tokens."""
+    return ops.sample(logits, np.array([_draw(seat, ahead) for seat in seats], DRAW))
+
+
 def _steer(logits: NDArray[np.float32], seat: Seat) -> None:
     request, sampling = seat.request, seat.request.sampling
     if sampling.logit_bias:
@@ -40,9 +45,9 @@ def _steer(logits: NDArray[np.float32], seat: Seat) -> None:
         logits[list(request.stop_tokens)] = -np.inf
 
 
-def _draw(seat: Seat) -> tuple[int, float, float, float, int]:
+def _draw(seat: Seat, ahead: int = 0) -> tuple[int, float, float, float, int]:
     sampling = seat.request.sampling
-    place = struct.pack("<3Q", sampling.seed, sampling.choice, seat.length)
+    place = struct.pack("<3Q", sampling.seed, sampling.choice, seat.length + ahead)
     key = int.from_bytes(blake2b(place, digest_size=8).digest(), "little")
     temperature = min(sampling.temperature, float(FLOAT32.max))
     return key, temperature, sampling.top_p, sampling.min_p, sampling.top_k

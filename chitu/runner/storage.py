@@ -29,13 +29,16 @@ class Storage:
                     part.unflatten(1, (*outer, size, width)), table
                 )
             self._tables.append(table.numpy())
-            self._pages.append(pages)
+            self._pages.append(pages.view(torch.uint8))
 
     def prepare(self, step: Step) -> None:
         for entry in step.pages:
             row = self._tables[entry.group][entry.seat]
             row[entry.first : entry.first + len(entry.pages)] = entry.pages
-        for group in {copy.group for copy in step.copies}:
-            moves = [(copy.source, copy.target) for copy in step.copies if copy.group == group]
-            sources, targets = torch.tensor(moves).T
-            self._pages[group][targets] = self._pages[group][sources]
+        # Page by page, setting aside only those that are overwritten before they are read.
+        written = {(copy.group, copy.target) for copy in step.copies}
+        overlap = written & {(c.group, c.source) for c in step.copies if c.source != c.target}
+        aside = {(group, page): self._pages[group][page].clone() for group, page in overlap}
+        for copy in step.copies:
+            pages = self._pages[copy.group]
+            pages[copy.target] = aside.get((copy.group, copy.source), pages[copy.source])

@@ -1,5 +1,6 @@
 """The waiting requests, in the order of the chained policies, with none left to starve."""
 
+import heapq
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -25,7 +26,8 @@ class Queue:
         self._policies, self._max_wait = policies, max_wait
         self._waiting: dict[Job, None] = {}
         self._front: dict[Job, None] = {}
-        self._departures = 0  # since the last full ranking; the front is right for DEPTH
+        self._reach = DEPTH  # departures that the front stays right for; it grows with the queue
+        self._departures = 0  # since the last full ranking
         self._ranked_at = 0.0
         self._overdue: Job | None = None  # the one that was last put first
         self._owes_turn = True
@@ -43,7 +45,7 @@ class Queue:
 
     def order(self, running: list[Job], now: float, *, admitting: bool) -> Iterator[Job]:
         """These running jobs and, if `admitting`, the best waiting ones, all in one order."""
-        worn = self._departures > DEPTH or len(self._front) > 4 * DEPTH
+        worn = self._departures > self._reach or len(self._front) > 4 * self._reach
         if admitting and (worn or now > self._ranked_at + REFRESH_SECONDS):
             self._refresh(now)
         jobs = self._rank([*running, *(self._front if admitting else ())], now)
@@ -67,9 +69,10 @@ class Queue:
 
     def _refresh(self, now: float) -> None:
         jobs = list(self._waiting)
-        if len(jobs) > 2 * DEPTH:
-            neglected = sorted(jobs, key=attrgetter("served"))[: DEPTH // 2]
-            jobs = self._rank(jobs, now)[: 2 * DEPTH] + neglected
+        self._reach = max(DEPTH, len(jobs) // 32)
+        if len(jobs) > self._reach + DEPTH:
+            neglected = heapq.nsmallest(DEPTH // 2, jobs, key=attrgetter("served"))
+            jobs = self._rank(jobs, now)[: self._reach + DEPTH] + neglected
         self._front, self._departures, self._ranked_at = dict.fromkeys(jobs), 0, now
 
     def _rank(self, jobs: list[Job], now: float) -> list[Job]:

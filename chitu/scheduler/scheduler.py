@@ -43,7 +43,7 @@ class Scheduler:
         self._flights: deque[Flight] = deque()
         self._steps = 0
         self._preemptions = self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
-        self._proposed_drafts = self._accepted_drafts = 0
+        self._proposed_drafts = self._accepted_drafts = self._prefilled_tokens = 0
 
     @property
     def idle(self) -> bool:
@@ -57,6 +57,7 @@ class Scheduler:
             preemptions=self._preemptions,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
+            prefilled_tokens=self._prefilled_tokens,
             generated_tokens=self._generated_tokens,
             proposed_drafts=self._proposed_drafts,
             accepted_drafts=self._accepted_drafts,
@@ -107,6 +108,7 @@ class Scheduler:
         """Takes the result of the earliest step in flight."""
         flight = self._flights.popleft()
         self._budget.observe(flight.prompt_tokens, result.seconds)
+        self._prefilled_tokens += flight.prompt_tokens
         self._proposed_drafts += result.proposed_drafts
         self._accepted_drafts += result.accepted_drafts
         outputs = []
@@ -143,7 +145,10 @@ class Scheduler:
             if waiting and not (admitting and self._free_seats):
                 continue
             start = self._reusable(job) if waiting else job.planned
-            if start is None or (gap := job.known - start) > longest:
+            if start is None:
+                job.served = now  # another is computing for it, and that one may need the turn
+                continue
+            if (gap := job.known - start) > longest:
                 continue
             if gap > budget and not self._budget.splits:
                 break

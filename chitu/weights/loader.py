@@ -1,93 +1,66 @@
-"""Streams a checkpoint into a model's parameters, and accounts for every tensor."""
+"""Finds the source of each of a model's matrices, and streams them into place."""
 
-import logging
-from collections.abc import Collection, Iterator
+import ctypes
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
-from math import prod
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from chitu.errors import ChituError
 from chitu.ops.interface import Ops
-from chitu.weights.checkpoint import StoredTensor
-from chitu.weights.parameters import Parameter, Parameters, Shape
-
-log = logging.getLogger(__name__)
-
-PIECE = 1 << 20  # elements that a thread reads at a time
-DERIVED = ("rotary_emb.inv_freq",)  # old checkpoints saved these; they follow from the config
+from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
+from chitu.weights.precision import Precision
+from chitu.weights.source import Checkpoint, Source
 
 
-def load_parameters(
-    parameters: Parameters,
-    checkpoint: dict[str, StoredTensor],
-    ops: Ops,
-    dtype: torch.dtype,
-    *,
-    keep_dtype: bool,
-    threads: int,
-) -> None:
-    tensors = _account(parameters, checkpoint)
-    pieces: list[tuple[Parameter, int, StoredTensor, slice]] = []
-    differing: set[torch.dtype] = set()
-    for parameter in parameters.declared:
-        stored = reduce(torch.promote_types, (_dtype(name, tensors) for name in parameter.sources))
-        if parameter.dtype(stored) != parameter.dtype(dtype):
-            differing.add(stored)
-        parameter.allocate(ops, stored if keep_dtype else dtype)
-        first = 0
-        for name, shape in parameter.sources.items():
-            pieces += [(parameter, first, tensors[name], rows) for rows in _pieces(shape)]
-            first += shape[0]
-    if differing:
-        found = " and ".join(sorted(map(str, differing)))
-        action = "keeping them" if keep_dtype else "converting them (see keep_dtype_in_checkpoint)"
-        log.warning(f"weights are {found}, not {dtype}: {action}".replace("torch.", ""))
+@dataclass(frozen=True)
+class Weights:
+    """All that a model will hold. No matrix has been read yet."""
 
-    def copy(parameter: Parameter, first: int, tensor: StoredTensor, rows: slice) -> None:
-        parameter.write_rows(first + rows.start, tensor.read(rows))
+    vectors: dict[VectorParameter, Tensor]
+    matrices: dict[MatrixParameter, Source]
 
+    @property
+    def size(self) -> int:
+        matrices = sum(source.encoding.size(*source.shape) for source in self.matrices.values())
+        return matrices + 4 * sum(vector.length for vector in self.vectors)
+
+
+def resolve(parameters: Parameters, checkpoint: Checkpoint, precision: Precision) -> Weights:
+    def find(matrix: MatrixParameter) -> Source:
+        cuts = [checkpoint.matrix(cut.name, cut.shape).part(cut.rows) for cut in matrix.cuts]
+        return _derived(matrix.shape, matrix.derive, cuts) if matrix.derive else cuts[0]
+
+    matrices = {matrix: precision.apply(matrix, find(matrix)) for matrix in parameters.matrices}
+    vectors = {
+        vector: checkpoint.vector(vector.name, vector.length).to(torch.float32, copy=True)
+        for vector in parameters.vectors
+    }
+    return Weights(vectors, matrices)
+
+
+def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], cuts: list[Source]) -> Source:
+    def read(rows: slice) -> Tensor:
+        return derive(*(cut.floats(slice(0, cut.shape[0])) for cut in cuts))[rows]
+
+    return Source.of_floats(shape, torch.float32, read, whole=True)
+
+
+def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
+    for vector, value in weights.vectors.items():
+        vector.value = value
+    for matrix, source in weights.matrices.items():
+        bias = matrix.bias.value if matrix.bias else None
+        coarsest = precision.coarsest(source.encoding)
+        matrix.value = ops.matrix(matrix.shape, source.encoding, coarsest, bias)
+
+    def copy(piece: tuple[MatrixParameter, slice]) -> None:
+        matrix, rows = piece
+        matrix.value.write_rows(rows.start, weights.matrices[matrix].read(rows))
+
+    pieces = [(m, rows) for m, source in weights.matrices.items() for rows in source.pieces()]
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda piece: copy(*piece), pieces))
-
-
-def _account(
-    parameters: Parameters, checkpoint: dict[str, StoredTensor]
-) -> dict[str, StoredTensor]:
-    """The checkpoint's tensors under exactly the declared names, with the declared shapes."""
-    tensors = {name: t for name, t in checkpoint.items() if not name.endswith(DERIVED)}
-    for name, declared in parameters.ties.items():
-        if twin := tensors.pop(name, None):
-            original = tensors.setdefault(declared, twin)
-            if original is not twin and not _equal(original, twin):
-                raise ChituError(f"config.json ties {name} to {declared}, but they differ")
-    shapes = parameters.shapes()
-    if missing := shapes.keys() - tensors.keys():
-        raise ChituError(f"the checkpoint lacks {_some(missing)}")
-    if unexpected := tensors.keys() - shapes.keys():
-        raise ChituError(f"config.json has no place for the checkpoint's {_some(unexpected)}")
-    for name, shape in shapes.items():
-        if (found := tensors[name].shape) != shape:
-            raise ChituError(f"{name} has shape {list(found)}; config.json implies {list(shape)}")
-    return tensors
-
-
-def _dtype(name: str, tensors: dict[str, StoredTensor]) -> torch.dtype:
-    if isinstance(dtype := tensors[name].dtype, str):
-        raise ChituError(f"{name} is stored as {dtype}, not as bfloat16, float16 or float32")
-    return dtype
-
-
-def _pieces(shape: Shape) -> Iterator[slice]:
-    rows = max(PIECE // prod(shape[1:]) // 32, 1) * 32  # whole panels
-    return (slice(first, min(first + rows, shape[0])) for first in range(0, shape[0], rows))
-
-
-def _equal(a: StoredTensor, b: StoredTensor) -> bool:
-    return a.shape == b.shape and all(a.read(r).equal(b.read(r)) for r in _pieces(a.shape))
-
-
-def _some(names: Collection[str]) -> str:
-    listed = ", ".join(sorted(names)[:3])
-    return f"{listed} and {len(names) - 3} more" if len(names) > 3 else listed
+        list(pool.map(copy, pieces))
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # or glibc keeps each thread's temporaries

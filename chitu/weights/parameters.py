@@ -1,54 +1,46 @@
 """What a model declares of its weights. Declaring allocates nothing, so it also sizes a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from math import prod
+from typing import Literal
 
-import torch
 from torch import Tensor
 
-from chitu.ops.interface import Matrix, Ops
+from chitu.ops.interface import Matrix
 
 Shape = tuple[int, ...]
 
+# A table is an embedding or a head. Routers stay in float32: a near-tie picks other experts.
+Role = Literal["projection", "table", "router"]
 
+
+@dataclass(frozen=True)
+class Cut:
+    """Rows of a checkpoint's matrix. A stack of matrices counts as one, top to bottom."""
+
+    name: str
+    shape: Shape  # of the whole tensor
+    rows: range
+
+
+@dataclass(eq=False)
 class VectorParameter:
     """A norm's weight or a bias. These are small, so they are always held in float32."""
 
-    value: Tensor
-
-    def __init__(self, sources: dict[str, Shape]) -> None:
-        self.sources = sources  # checkpoint tensors, to be stacked in this order
-
-    def dtype(self, wanted: torch.dtype) -> torch.dtype:
-        return torch.float32
-
-    def allocate(self, ops: Ops, dtype: torch.dtype) -> None:
-        self.value = torch.empty(sum(shape[0] for shape in self.sources.values()))
-
-    def write_rows(self, first: int, rows: Tensor) -> None:
-        self.value[first : first + len(rows)] = rows
+    name: str
+    length: int
+    value: Tensor = field(init=False, repr=False)
 
 
+@dataclass(eq=False)
 class MatrixParameter:
-    value: Matrix
-
-    def __init__(self, sources: dict[str, Shape], gated: bool) -> None:
-        self.sources = sources
-        self.gated = gated
-
-    def dtype(self, wanted: torch.dtype) -> torch.dtype:
-        return wanted
-
-    def allocate(self, ops: Ops, dtype: torch.dtype) -> None:
-        rows, inputs = zip(*self.sources.values(), strict=True)
-        self.value = ops.matrix(rows[0] if self.gated else sum(rows), inputs[0], dtype, self.gated)
-
-    def write_rows(self, first: int, rows: Tensor) -> None:
-        self.value.write_rows(first, rows)
-
-
-Parameter = VectorParameter | MatrixParameter
+    name: str
+    shape: tuple[int, int]
+    cuts: Sequence[Cut]
+    derive: Callable[..., Tensor] | None = None  # makes it from the cuts; or else it is its one cut
+    role: Role = "projection"
+    bias: VectorParameter | None = None
+    value: Matrix = field(init=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -56,33 +48,47 @@ class Parameters:
     """A model's declarations, seen from one prefix of the checkpoint's names."""
 
     prefix: str = ""
-    declared: list[Parameter] = field(default_factory=list)
+    vectors: list[VectorParameter] = field(default_factory=list)
+    matrices: list[MatrixParameter] = field(default_factory=list)
     ties: dict[str, str] = field(default_factory=dict)  # a second name -> the declared one
+    unused: list[str] = field(default_factory=list)  # prefixes of tensors that may be left over
 
     def under(self, name: str) -> "Parameters":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def vector(self, lengths: Mapping[str, int]) -> VectorParameter:
-        vector = VectorParameter({self.prefix + name: (n,) for name, n in lengths.items()})
-        self.declared.append(vector)
-        return vector
+    def vector(self, name: str, length: int) -> VectorParameter:
+        self.vectors.append(VectorParameter(self.prefix + name, length))
+        return self.vectors[-1]
 
-    def matrix(self, rows: Mapping[str, int], inputs: int, gated: bool = False) -> MatrixParameter:
-        shapes: dict[str, Shape] = {self.prefix + name: (n, inputs) for name, n in rows.items()}
-        matrix = MatrixParameter(shapes, gated)
-        self.declared.append(matrix)
+    def matrix(
+        self,
+        module: str,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        role: Role = "projection",
+    ) -> MatrixParameter:
+        """The checkpoint's `module`.weight, as it is."""
+        matrix = self.made_from(module, (outputs, inputs), [self.cut(module, (outputs, inputs))])
+        matrix.role, matrix.bias = role, self.vector(f"{module}.bias", outputs) if bias else None
         return matrix
+
+    def cut(self, module: str, shape: Shape, rows: range | None = None) -> Cut:
+        return Cut(f"{self.prefix}{module}.weight", shape, rows or range(shape[0]))
+
+    def made_from(
+        self,
+        module: str,
+        shape: tuple[int, int],
+        cuts: Sequence[Cut],
+        derive: Callable[..., Tensor] | None = None,
+    ) -> MatrixParameter:
+        self.matrices.append(MatrixParameter(f"{self.prefix}{module}.weight", shape, cuts, derive))
+        return self.matrices[-1]
 
     def tie(self, name: str, to: str) -> None:
         self.ties[self.prefix + name] = self.prefix + to
 
-    def shapes(self) -> dict[str, Shape]:
-        return {name: shape for p in self.declared for name, shape in p.sources.items()}
-
-    def size(self, dtype: torch.dtype) -> int:
-        """Bytes, once loaded."""
-        return sum(
-            prod(shape) * parameter.dtype(dtype).itemsize
-            for parameter in self.declared
-            for shape in parameter.sources.values()
-        )
+    def leave(self, name: str) -> None:
+        self.unused.append(f"{self.prefix}{name}.")

@@ -1,27 +1,44 @@
-"""A checkpoint of seeded noise, for debug.skip_model_load."""
+"""A checkpoint of seeded noise, in the formats that a config announces."""
 
 import zlib
-from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor
 
-from chitu.weights.checkpoint import StoredTensor
 from chitu.weights.parameters import Parameters, Shape
+from chitu.weights.quantize import quantized
+from chitu.weights.scheme import Scheme
+from chitu.weights.source import Source
+
+BLOCK = 32  # rows with a seed of their own, so that a weight is the same however it is cut
 
 
-def random_checkpoint(
-    parameters: Parameters, dtype: torch.dtype, seed: int
-) -> dict[str, StoredTensor]:
-    def read(name: str, shape: Shape, rows: slice) -> Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name} {rows}".encode()))
-        noise = torch.empty(len(range(shape[0])[rows]), *shape[1:])
-        if len(shape) == 2:
-            bound = (3 / shape[1]) ** 0.5  # keeps activations near a variance of 1
-            return noise.uniform_(-bound, bound, generator=generator)
-        return noise.normal_(0.0 if name.endswith("bias") else 1.0, 0.1, generator=generator)
+class RandomCheckpoint:
+    def __init__(
+        self, scheme: Scheme, parameters: Parameters, dtype: torch.dtype, seed: int
+    ) -> None:
+        self._scheme, self._dtype, self._seed = scheme, dtype, seed
+        self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}
 
-    return {
-        name: StoredTensor(shape, dtype, partial(read, name, shape))
-        for name, shape in parameters.shapes().items()
-    }
+    def vector(self, name: str, length: int) -> Tensor:
+        mean = 0.0 if name.endswith("bias") else 1.0
+        return torch.empty(length).normal_(mean, 0.1, generator=self._generator(name, 0))
+
+    def matrix(self, name: str, shape: Shape) -> Source:
+        inputs = shape[-1]
+        bound = (3 / inputs) ** 0.5  # keeps activations near a variance of 1
+
+        def read(rows: slice) -> Tensor:
+            blocks = range(rows.start // BLOCK, -(-rows.stop // BLOCK))
+            noise = torch.empty(len(blocks), BLOCK, inputs)
+            for block, part in zip(blocks, noise, strict=True):
+                part.uniform_(-bound, bound, generator=self._generator(name, block))
+            return noise.flatten(0, 1)[rows.start % BLOCK :][: rows.stop - rows.start]
+
+        source = Source.of_floats((prod(shape[:-1]), inputs), self._dtype, read)
+        quant = None if name in self._never_quantised else self._scheme.expected(name)
+        return quantized(source, quant) if quant else source
+
+    def _generator(self, name: str, block: int) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name} {block}".encode()))

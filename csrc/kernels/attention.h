@@ -37,8 +37,13 @@ struct Partial {
 template <class T>
 class Attention {
  public:
-  Attention(Rows q, const Cache& cache, float scale, int window, Rows y)
-      : q_(q), y_(y), cache_(cache), scale_(scale * kLog2E), window_(window) {}
+  Attention(Heads q, const Cache& cache, int value_start, float scale, int window, Heads y)
+      : q_(q),
+        y_(y),
+        cache_(cache),
+        channels_{q.width, value_start, y.width},
+        scale_(scale * kLog2E),
+        window_(window) {}
 
   void run(Step step, const int32_t* seats, const int32_t* positions) const {
     const std::vector<Unit> units = cut_into_units(step.rows, seats, positions);
@@ -81,8 +86,8 @@ class Attention {
   int first_block(const Unit& unit) const { return first_seen(unit.position) / kBlock; }
   Partial partial(float* all, int64_t i) const { return {all + i * Partial::size(width_), width_}; }
 
-  float* locate(Rows rows, const Unit& unit, int query) const {
-    return rows[unit.row + query / group_] + (unit.head * group_ + query % group_) * cache_.width;
+  float* locate(const Heads& heads, const Unit& unit, int query) const {
+    return heads.at(unit.row + query / group_, unit.head * group_ + query % group_);
   }
 
   std::vector<Unit> cut_into_units(int rows, const int32_t* seats, const int32_t* positions) const {
@@ -136,26 +141,26 @@ class Attention {
   // Lays out a thread's scratch memory, and packs the unit's queries into it.
   Workspace prepare(const Unit& unit, Scratch& scratch) const {
     const int count = queries(unit), size = Partial::size(width_);
-    const int tile = kTileRows * kBlock, panels = kBlock * width_;
-    float* next =
-        scratch.get<float>((count + 1) * width_ + 2 * (tile + panels) + (kTileRows + count) * size);
+    const int tile = kTileRows * kBlock, zeros = round_up(cache_.width, 64) + 64;
+    float* next = scratch.get<float>(count * depth_ + 2 * tile + kBlock * (depth_ + width_) +
+                                     (kTileRows + count) * size + zeros);
     const auto take = [&]<class E>(E*& pointer, int elements) {
       pointer = reinterpret_cast<E*>(next);
       next += elements * sizeof(E) / sizeof(float);
     };
     Workspace space;
-    take(space.queries, count * width_), take(space.weights, tile);
-    take(space.keys, panels), take(space.values, panels);
+    take(space.queries, count * depth_), take(space.weights, tile);
+    take(space.keys, kBlock * depth_), take(space.values, kBlock * width_);
     take(space.scores, tile), take(space.partials, kTileRows * size);
-    take(space.merged, count * size), take(space.zeros, width_);
-    std::fill_n(space.zeros, width_, T{});
+    take(space.merged, count * size), take(space.zeros, zeros);
+    std::fill_n(space.zeros, zeros, T{});
 
     const Strips strips{count};
     for (int s = 0; s < strips.count; ++s) {
       const int first = strips.first_row(s), height = strips.height(s);
       for (int r = 0; r < height; ++r) {
-        fill_strip_row(space.queries + first * width_, height, r, locate(q_, unit, first + r),
-                       cache_.width);
+        fill_strip_row(space.queries + first * depth_, height, r, locate(q_, unit, first + r),
+                       q_.width);
       }
     }
     return space;
@@ -167,7 +172,7 @@ class Attention {
   void attend(const Unit& unit, const Unit& following, int begin, int end, const Workspace& space,
               const Emit& emit) const {
     const Strips strips{queries(unit)};
-    Block<T> blocks[] = {{cache_, space.zeros}, {cache_, space.zeros}};
+    Block<T> blocks[] = {{cache_, channels_, space.zeros}, {cache_, channels_, space.zeros}};
     const auto locate = [&](Block<T>& into, const Unit& of, int block) {
       into.locate(of.seat, of.head, block, first_seen(of.position), of.end());
     };
@@ -198,9 +203,9 @@ class Attention {
 
     Prefetch none{reinterpret_cast<const char*>(space.keys), 0};
     for (int i = begin; i < end; i += kPanel) {
-      const S* strip = space.queries + first * width_;
-      const P* panel = space.keys + i * width_;
-      multiply<P>(height, {strip, panel, width_, space.scores + i, kBlock, false}, none);
+      const S* strip = space.queries + first * depth_;
+      const P* panel = space.keys + i * depth_;
+      multiply<P>(height, {strip, panel, depth_, space.scores + i, kBlock, false}, none);
     }
     weigh(space, height, from, to, begin, end);
     for (int c = 0; c < width_; c += kPanel) {
@@ -250,23 +255,26 @@ class Attention {
   void finish(const Unit& unit, int query, const Partial& merged) const {
     float* y = locate(y_, unit, query);
     const float scale = 1 / merged.total();
-    for (int i = 0; i < cache_.width; i += kLanes) {
-      store(y + i, load(merged.data + i) * scale, cache_.width - i);
+    for (int i = 0; i < y_.width; i += kLanes) {
+      store(y + i, load(merged.data + i) * scale, y_.width - i);
     }
   }
 
-  const Rows q_, y_;
+  const Heads q_, y_;
   const Cache cache_;
-  const float scale_;                                           // gives scores in base 2
-  const int window_;                                            // 0 sees everything
-  const int group_ = q_.width / (cache_.heads * cache_.width);  // query heads per cache head
-  const int width_ = round_up(cache_.width, kChunk);
+  const Channels channels_;
+  const float scale_;                          // gives scores in base 2
+  const int window_;                           // 0 sees everything
+  const int group_ = q_.count / cache_.heads;  // query heads per cache head
+  const int depth_ = round_up(q_.width, kChunk), width_ = round_up(y_.width, kPanel);
 };
 
-inline void attend(Step step, Rows q, const int32_t* seats, const int32_t* positions, Cache cache,
-                   float scale, int window, Rows y) {
-  with_element(cache.dtype, [&]<class T>(T) {
-    Attention<T>(q, cache, scale, window, y).run(step, seats, positions);
+// A key is the start of a cache entry, as wide as a query. A value is as wide as an output, from
+// `value_start` on: after the key, or overlapping it if the entry is a latent.
+inline void attend(Step step, Heads q, const int32_t* seats, const int32_t* positions, Cache cache,
+                   int value_start, float scale, int window, Heads y) {
+  with_entries(cache, [&]<class T>(T) {
+    Attention<T>(q, cache, value_start, scale, window, y).run(step, seats, positions);
   });
 }
 

@@ -45,7 +45,8 @@ CHITU_INLINE void fill_strip_row(S* strip, int rows, int row, const float* from,
 // Rows cut into the fewest strips, of nearly equal height.
 struct Strips {
   int rows;
-  int count = ceil_div(rows, kTileRows);
+  int tallest = kTileRows;
+  int count = ceil_div(rows, tallest);
 
   int first_row(int strip) const { return int64_t(rows) * strip / count; }
   int height(int strip) const { return first_row(strip + 1) - first_row(strip); }
@@ -58,7 +59,7 @@ struct Prefetch {
 };
 
 template <class T>
-struct Product {
+struct Tile {
   const StripElement<T>* strip;
   const T* panel;
   int depth;
@@ -113,7 +114,7 @@ constexpr int tile_columns(int rows) {
 }
 
 template <class T, int kRows>
-void multiply_rows(const Product<T>& p, Prefetch& prefetch) {
+void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
   constexpr int kVectors = tile_columns(kRows) / kLanes;
   const char* ahead = prefetch.at;
   const int64_t step = prefetch.step, stride = p.stride;
@@ -146,11 +147,11 @@ void multiply_rows(const Product<T>& p, Prefetch& prefetch) {
 }
 
 template <class T>
-CHITU_INLINE void multiply(int rows, const Product<T>& product, Prefetch& prefetch) {
+CHITU_INLINE void multiply(int rows, const Tile<T>& tile, Prefetch& prefetch) {
   static constexpr auto kByRows = []<int... i>(std::integer_sequence<int, i...>) {
     return std::array{multiply_rows<T, i + 1>...};
   }(std::make_integer_sequence<int, kTileRows>());
-  kByRows[rows - 1](product, prefetch);
+  kByRows[rows - 1](tile, prefetch);
 }
 
 }  // namespace chitu

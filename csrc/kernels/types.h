@@ -6,19 +6,13 @@
 
 namespace chitu {
 
-enum class DType { bfloat16, float16, float32 };
+enum class DType { bfloat16, float16, float32, float8, int8, nibble };
 
-// Calls f with a value of the element type.
+// Calls f with a value of the element type, which is one of the first three.
 template <class F>
-CHITU_INLINE void with_element(DType dtype, const F& f) {
-  switch (dtype) {
-    case DType::bfloat16:
-      return f(BFloat16{});
-    case DType::float16:
-      return f(Float16{});
-    case DType::float32:
-      return f(float{});
-  }
+CHITU_INLINE auto with_float(DType dtype, const F& f) {
+  if (dtype == DType::bfloat16) return f(BFloat16{});
+  return dtype == DType::float16 ? f(Float16{}) : f(float{});
 }
 
 // Every kernel's first argument: all that may differ between a recording and its replay.
@@ -44,6 +38,19 @@ struct Rows {
   int width;
 
   float* operator[](int row) const { return data + row * stride; }
+  Rows from(int row, int column = 0) const {
+    return {(*this)[row] + column, stride, width - column};
+  }
+};
+
+// Activations cut into heads: [rows, count, width].
+struct Heads {
+  float* data;
+  int64_t row_stride, head_stride;
+  int count, width;
+
+  float* at(int row, int head) const { return data + row * row_stride + head * head_stride; }
+  Rows operator[](int head) const { return {at(0, head), row_stride, width}; }
 };
 
 }  // namespace chitu

@@ -37,9 +37,11 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
+enum class Float8 : uint8_t {};  // e4m3: no infinities, and 448 at most
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504088896341f;
@@ -88,6 +90,23 @@ CHITU_INLINE Words widen(Halves h) {
 #endif
 }
 
+CHITU_INLINE Words widen(Bytes b) {
+#if defined(__AVX512F__)
+  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(b)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(b))));
+#else
+  return __builtin_convertvector(b, Words);
+#endif
+}
+
+// The Float8 in the top byte of each word. Its NaN reads as 480.
+CHITU_INLINE Floats float8_value(Words w) {
+  const Floats normal = Floats((w >> 4 & 0x07f00000) + (120 << 23));
+  const Floats subnormal = normal + normal - 0x1p-6f;  // the lesser just where the exponent is 0
+  return Floats(Words(subnormal < normal ? subnormal : normal) | (w & 0x80000000));
+}
+
 // Loads and stores convert to and from float32, and touch at most `count` elements.
 
 CHITU_INLINE Floats load(const float* from, int count = kLanes) {
@@ -109,6 +128,19 @@ CHITU_INLINE Floats load(const Float16* from, int count = kLanes) {
   const Words finite = Words(Floats(rest) * 0x1p112f);
   return Floats(sign | (rest >= 0x0f800000 ? rest | 0x7f800000 : finite));
 #endif
+}
+
+CHITU_INLINE Floats load(const Float8* from, int count = kLanes) {
+  return float8_value(widen(load_bytes<Bytes>(from, count)) << 24);
+}
+
+CHITU_INLINE void store(Float8* to, Floats v, int count = kLanes) {
+  Floats size = Floats(Words(v) & 0x7fffffff);
+  size = size < 448.0f ? size : splat(448);
+  const Words normal = (Words(size) - (120 << 23) + 0x7ffff + (Words(size) >> 20 & 1)) >> 20;
+  const Words subnormal = Words(size + 0x1p14f) & 0xf;  // the add does the rounding
+  const Words bits = (Words(v) >> 24 & 0x80) | (size < 0x1p-6f ? subnormal : normal);
+  store_bytes(to, __builtin_convertvector(bits, Bytes), count);
 }
 
 CHITU_INLINE void store(float* to, Floats v, int count = kLanes) { store_bytes(to, v, 4 * count); }
@@ -150,16 +182,45 @@ CHITU_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
-// c plus the dot product of two bfloat16 pairs, in each lane.
+// Lanes that hold two bfloat16 each: making them, and c plus their dot product.
 #if defined(__AVX512BF16__)
 constexpr bool kHasPairDot = true;
+CHITU_INLINE Words make_pairs(Floats low, Floats high) {
+  const Ints order = lane_numbers() * 0x10001 + (kLanes << 16);
+  return Words(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(high, low))));
+}
 CHITU_INLINE Floats pair_dot_add(Words a, Words b, Floats c) {
   return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
 }
 #else
 constexpr bool kHasPairDot = false;
+Words make_pairs(Floats low, Floats high);
 Floats pair_dot_add(Words a, Words b, Floats c);
 #endif
+
+// c plus the dot product of four unsigned and four signed bytes, in each lane.
+#if defined(__AVX512VNNI__)
+constexpr bool kHasByteDot = true;
+CHITU_INLINE Ints byte_dot_add(Words a, Words b, Ints c) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // GCC copies c around the intrinsic
+  return c;
+}
+#else
+constexpr bool kHasByteDot = false;
+Ints byte_dot_add(Words a, Words b, Ints c);
+#endif
+
+// table[i % 16] in each lane.
+CHITU_INLINE Floats look_up(const float* table, Words i) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(i), load(table));
+#elif defined(__AVX2__)
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(i)),
+                          _mm256_permutevar8x32_ps(load(table + 8), __m256i(i)), Floats(i << 28));
+#else
+  return Floats{table[i[0] % 16], table[i[1] % 16], table[i[2] % 16], table[i[3] % 16]};
+#endif
+}
 
 CHITU_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
@@ -173,6 +234,16 @@ CHITU_INLINE V shuffle(V a, V b, Pick) {
     return __builtin_shuffle(a, b, Ints{Pick{}(i)...});
 #endif
   }(std::make_integer_sequence<int, kLanes>());
+}
+
+// a[0], b[0], a[1], b[1] and so on, in two vectors.
+template <class V>
+CHITU_INLINE auto interleave(V a, V b) {
+  struct {
+    V first, second;
+  } both{shuffle(a, b, [](int i) { return i % 2 * kLanes + i / 2; }),
+         shuffle(a, b, [](int i) { return i % 2 * kLanes + (kLanes + i) / 2; })};
+  return both;
 }
 
 template <int kDistance = kLanes / 2, class Combine>

@@ -1,13 +1,14 @@
 """A request's tokens and logprobs have the same bits however the engine is loaded or set."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
 from chitu.engine import startup
 from chitu.protocol.messages import Sampling
-from support.checkpoints import save_checkpoint
+from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, request
 
 RNG = random.Random(0)
@@ -22,7 +23,7 @@ OTHERS = [
     request(STORY[: RNG.choice([0, 20, 64])] + RNG.choices(range(256), k=RNG.randint(1, 20)), n)
     for n in RNG.choices(range(4, 30), k=16)
 ]
-CRAMPED = {"max_total_tokens": 320, "conservativeness": 0}
+CRAMPED = {"max_total_tokens": 256, "conservativeness": 0}
 SETTINGS = {
     "default": {},
     "small chunks": {"prefill_chunk_size": 7, "page_size": 5},
@@ -31,6 +32,8 @@ SETTINGS = {
     "preempted": CRAMPED,
     "preempted with overlap": CRAMPED | {"schedule_overlap": True, "prefill_chunk_size": 48},
     "no replay": {"use_cuda_graph": False, "full_warmup": True},
+    "n-gram drafts": {"drafter": "ngram", "mtp_size": 5, "schedule_overlap": True},
+    "preempted with MTP": CRAMPED | {"mtp_size": 3, "schedule_overlap": True, "page_size": 8},
     "one thread": {"num_threads": 1},
 }
 
@@ -39,21 +42,28 @@ def bits(outputs):
     return [(o.tokens, o.logprobs, o.prompt_logprobs, o.finish) for o in outputs]
 
 
-@pytest.fixture(scope="module", params=["SmolLM2-135M", "sliding windows"])
+WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+MODELS = {
+    "SmolLM2-135M": (lambda _: SMOL, {}),
+    "sliding windows": (lambda folder: save_checkpoint(folder, "qwen3", **WINDOWS), {}),
+    "int8 experts": (lambda folder: save_checkpoint(folder, "mixtral"), {"quant": "int8"}),
+    "mxfp4 DeepSeek": (save_with_mtp, {"quant": "mxfp4", "kv_cache_dtype": "fp8_e4m3"}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
 def solo(request, tmp_path_factory):
-    """A model, and what each watched request gets alone, cold and in one chunk."""
-    model = SMOL
-    if request.param == "sliding windows":
-        windows = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
-        model = save_checkpoint(tmp_path_factory.mktemp("model"), "qwen3", **windows)
-    engine = LocalEngine(model, prefix_cache=False, num_threads=2)
-    return model, bits(engine.run(each)[0] for each in WATCHED)
+    """A way to start a model, and what each watched request gets alone, cold and in one chunk."""
+    make, numbers = MODELS[request.param]
+    start = partial(LocalEngine, make(tmp_path_factory.mktemp("model")), num_threads=2, **numbers)
+    engine = start(prefix_cache=False)
+    return start, bits(engine.run(each)[0] for each in WATCHED)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_the_same_answer(solo, setting):
-    model, expected = solo
-    engine = LocalEngine(model, **{"num_threads": 2, "max_seq_len": 256} | SETTINGS[setting])
+    start, expected = solo
+    engine = start(max_seq_len=256, **SETTINGS[setting])
     crowded = engine.run(*OTHERS[:8], *WATCHED, *OTHERS[8:])
     assert bits(crowded[8:11]) == expected
     assert (engine.load.preemptions > 0) == setting.startswith("preempted")

@@ -5,8 +5,9 @@ import logging
 import pytest
 
 from chitu.config.compose import config_for
-from chitu.engine import startup
+from chitu.engine import model, startup
 from chitu.engine.memory import plan_memory
+from chitu.engine.model import imagine_model
 from chitu.engine.placement import list_cores, process_cpus, share_cores
 from chitu.engine.progress import ProgressLog
 from chitu.errors import ChituError
@@ -26,18 +27,23 @@ PUBLISHED_PARAMETERS = {
     "SmolLM2-135M-Instruct": 134_515_008,
     "SmolLM2-360M-Instruct": 361_821_120,
     "SmolLM2-1.7B-Instruct": 1_711_376_384,
+    "Mixtral-8x7B": 46_702_792_704,
+    "Qwen3-30B-A3B": 30_532_122_624,
+    "granite-3.1-1b-a400m-instruct": 1_334_628_352,
 }
 
 
 def plan(preset, memory, **overrides):
     config = config_for(preset, **overrides)
     limit = Budget(memory, "the cgroup memory limit")
-    return plan_memory(config, config.models.architecture, ReferenceOps(), limit)
+    return plan_memory(
+        config, imagine_model(config, config.models.architecture, ReferenceOps()), limit
+    )
 
 
 @pytest.mark.parametrize("preset", PUBLISHED_PARAMETERS)
 def test_a_preset_has_its_models_parameters(preset):
-    assert plan(preset, 99 * GIB, dtype="float32").weights == 4 * PUBLISHED_PARAMETERS[preset]
+    assert plan(preset, 999 * GIB, dtype="float32").weights == 4 * PUBLISHED_PARAMETERS[preset]
 
 
 def test_the_cache_takes_what_is_left_and_no_more_than_it_can_use():
@@ -48,9 +54,9 @@ def test_the_cache_takes_what_is_left_and_no_more_than_it_can_use():
 
 
 def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
-    monkeypatch.setattr(startup, "memory_budget", lambda: Budget(3 * GIB, "the limit"))
+    monkeypatch.setattr(startup, "memory_budget", lambda: Budget(int(2.5 * GIB), "the limit"))
     for fetch in ("fetch_metadata", "fetch_weights"):
-        monkeypatch.setattr(startup, fetch, pytest.fail)
+        monkeypatch.setattr(model, fetch, pytest.fail)
     with pytest.raises(ChituError, match=r"needs 14\.19 GiB .*the limit .* models=Qwen3-0\.6B"):
         LocalEngine("Qwen2-7B-Instruct")
 
@@ -102,10 +108,15 @@ def test_binding_threads(system):
 def test_the_progress_line(caplog):
     caplog.set_level(logging.INFO, "chitu")
     progress = ProgressLog(10)
-    totals = {"prompt_tokens": 400, "cached_tokens": 100, "generated_tokens": 50}
+    totals = {
+        "prompt_tokens": 400,
+        "cached_tokens": 100,
+        "prefilled_tokens": 300,
+        "generated_tokens": 50,
+    }
     for _ in range(3):
         progress.note(Load(running=2, waiting=3, cache_usage=0.125, **totals), 5)
     assert caplog.messages == [
-        "40.0 prompt and 5.0 output tokens/s; 2 running, 3 waiting; cache 12.5% held; "
+        "30.0 prompt and 5.0 output tokens/s; 2 running, 3 waiting; cache 12.5% held; "
         "prefix hit rate 25.0%"
     ]

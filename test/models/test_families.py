@@ -1,15 +1,12 @@
 """Every family against transformers, in float32, over the whole vocabulary at every position."""
 
-import json
-import random
-
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chitu.errors import ChituError
-from support.checkpoints import random_model, save_checkpoint
-from support.engine import SMOL, LocalEngine, as_table, oracle_logprobs, request
+from support.checkpoints import edit_config, random_model, save_checkpoint
+from support.engine import SMOL, LocalEngine, oracle_logprobs, request, worst_error
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 8.0}
@@ -40,17 +37,11 @@ CASES = {
     ),
     "qwen3": ("qwen3", {}),
     "qwen3-biases": ("qwen3", {"attention_bias": True, "tie_word_embeddings": False}),
+    "mixtral": ("mixtral", {}),
+    "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_moe-mixed": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+    "granitemoe": ("granitemoe", {}),
 }
-PROMPT = random.Random(0).choices(range(256), k=150)
-
-
-def worst_error(folder, model, **overrides):
-    """Over a prompt in uneven chunks, and then over tokens decoded one at a time."""
-    size = model.config.vocab_size
-    engine = LocalEngine(folder, dtype="float32", prefill_chunk_size=37, **overrides)
-    [output] = engine.run(request(PROMPT, 20, logprobs=size, prompt_logprobs=size))
-    ours = as_table(output.prompt_logprobs + output.logprobs, size)
-    return (ours - oracle_logprobs(model, PROMPT + output.tokens[:-1])).abs().max()
 
 
 @pytest.mark.parametrize("attn_type", ["auto", "ref"])
@@ -62,9 +53,37 @@ def test_logprobs_match_transformers(tmp_path, case, attn_type):
     assert worst_error(tmp_path, model, attn_type=attn_type) < 1e-4
 
 
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(change(config)))
+@pytest.mark.parametrize("attn_type", ["auto", "ref"])
+@pytest.mark.parametrize("mla_absorb", ["none", "absorb-without-precomp", "absorb"])
+@pytest.mark.parametrize(
+    ("fused", "overrides"),
+    [
+        (False, {}),
+        (True, {"n_shared_experts": 2}),
+        (True, {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1}),
+    ],
+)
+def test_deepseek_matches_transformers(tmp_path, attn_type, mla_absorb, fused, overrides):
+    model = random_model("deepseek_v3", **overrides)
+    model.save_pretrained(tmp_path)
+    settings = {"attn_type": attn_type, "mla_absorb": mla_absorb, "fuse_shared_experts": fused}
+    assert worst_error(tmp_path, model, **settings) < 1e-4
+
+
+def test_forced_balance_overrules_the_router(tmp_path, caplog):
+    model = random_model("mixtral")
+    model.save_pretrained(tmp_path)
+    assert worst_error(tmp_path, model, force_moe_balance=True) > 0.1
+    assert "means nothing" in caplog.text
+
+
+def test_scaling_added_by_hand_keeps_the_base(tmp_path):
+    model = random_model("llama", **rope(YARN))
+    model.save_pretrained(tmp_path)
+    plain = {"rope_parameters": {"rope_type": "default", "rope_theta": 5000.0}}
+    added = {"rope_scaling": YARN | {"original_max_position_embeddings": 32}}
+    edit_config(tmp_path, lambda config: config | plain | added)
+    assert worst_error(tmp_path, model) < 1e-4
 
 
 @pytest.mark.parametrize("key", ["type", "rope_type"])
@@ -92,7 +111,9 @@ def test_older_rope_keys_mean_the_same(tmp_path, key):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"model_type": "gpt2"}, "gpt2 is not one of llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
     ],
 )
 def test_a_config_that_we_cannot_honour_is_refused(tmp_path, change, named):

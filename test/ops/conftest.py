@@ -4,7 +4,7 @@ from chitu.ops.cpu.builds import supported_builds
 from chitu.ops.cpu.kernels import CpuOps
 
 
-@pytest.fixture(scope="module", params=["avx512_bf16", "avx512", "avx2", "generic"])
+@pytest.fixture(scope="module", params=["avx512_bf16", "avx512_vnni", "avx512", "avx2", "generic"])
 def build(request):
     if request.param not in supported_builds():
         pytest.skip(f"this processor can't run {request.param}")

@@ -7,20 +7,21 @@ from torch.testing import assert_close
 from chitu.ops.interface import Batch, PagedCache
 from chitu.ops.reference import ReferenceOps
 
-DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn]
 
 
 class Sequences:
     """Random queries, keys and values, and a cache of scattered pages that start as NaN."""
 
-    def __init__(self, lengths, heads, kv_heads, width, page_size, dtype, window):
+    def __init__(self, lengths, heads, kv_heads, width, values, page_size, dtype, window):
         torch.manual_seed(0)
-        widths = (heads * width, kv_heads * width, kv_heads * width)
-        self.qkv = [torch.randn(n, sum(widths)).bfloat16().float() for n in lengths]
-        self.widths, self.scale, self.window = widths, width**-0.5, window
+        entry = max(width, values.stop)
+        self.queries = [torch.randn(n, heads, width).bfloat16().float() for n in lengths]
+        self.entries = [torch.randn(n, kv_heads, entry).bfloat16().float() for n in lengths]
+        self.how = (values, width**-0.5, window)
         per_seat = max(lengths) // page_size + 1
         table = torch.randperm(len(lengths) * per_seat, dtype=torch.int32).view(-1, per_seat)
-        shape = (table.numel(), 2, kv_heads, page_size, width)
+        shape = (table.numel(), kv_heads, page_size, entry)
         self.cache = PagedCache(torch.full(shape, torch.nan, dtype=dtype), table)
 
     def step(self, ops, spans):
@@ -29,24 +30,35 @@ class Sequences:
         positions = [position for span in spans.values() for position in range(*span)]
         seats, positions = torch.tensor([seats, positions], dtype=torch.int32)
         batch = Batch(seats, positions, seats, {})
-        rows = torch.cat([self.qkv[seat][slice(*span)] for seat, span in spans.items()])
-        q, k, v = rows.split(self.widths, dim=1)
-        ops.store(k, v, batch, self.cache)
-        return ops.attend(q, batch, self.cache, self.scale, self.window)
+        q, entries = (
+            torch.cat([rows[seat][slice(*span)] for seat, span in spans.items()])
+            for rows in (self.queries, self.entries)
+        )
+        ops.store(entries[..., 1:], batch, self.cache, channel=1)
+        ops.store(entries[..., :1], batch, self.cache, channel=0)
+        return ops.attend(q, batch, self.cache, *self.how)
 
     def whole(self, ops):
-        return self.step(ops, {seat: (0, len(rows)) for seat, rows in enumerate(self.qkv)})
+        return self.step(ops, {seat: (0, len(rows)) for seat, rows in enumerate(self.queries)})
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("window", [None, 1, 45, 200])
-@pytest.mark.parametrize("shape", [(1, 1, 2, 1), (6, 2, 22, 7), (7, 1, 80, 16), (3, 3, 64, 300)])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 1, 2, range(2, 4), 1),
+        (6, 2, 22, range(22, 61), 7),
+        (17, 1, 80, range(67), 16),
+        (3, 3, 64, range(64, 128), 300),
+    ],
+)
 def test_attention_matches_the_reference(build, native, dtype, window, shape):
     ours, theirs = (Sequences([1, 131, 290], *shape, dtype, window) for _ in range(2))
     # Only this build rounds the softmax weights: by 2**-9, and values reach 4.
     atol = 8e-3 if (build, dtype) == ("avx512_bf16", torch.bfloat16) else 2e-5
     assert_close(ours.whole(native), theirs.whole(ReferenceOps()), atol=atol, rtol=0)
-    assert_close(ours.cache.data, theirs.cache.data, atol=0, rtol=0, equal_nan=True)
+    assert_close(ours.cache.data.float(), theirs.cache.data.float(), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -54,8 +66,8 @@ def test_attention_matches_the_reference(build, native, dtype, window, shape):
 @pytest.mark.parametrize("chunk", [1, 3, 50])
 def test_chunks_pages_and_threads_leave_the_bits_alone(native, one_thread, dtype, window, chunk):
     length = 700  # long enough for threads to share out one token's blocks
-    expected = Sequences([length], 6, 2, 40, 16, dtype, window).whole(one_thread)
-    sequences = Sequences([length], 6, 2, 40, 5, dtype, window)
+    expected = Sequences([length], 6, 2, 40, range(40, 80), 16, dtype, window).whole(one_thread)
+    sequences = Sequences([length], 6, 2, 40, range(40, 80), 5, dtype, window)
     for start in range(0, length, chunk):
         if window:  # pages out of sight go to other requests
             gone = sequences.cache.table[0, : max(start + 1 - window, 0) // 5]
@@ -64,12 +76,13 @@ def test_chunks_pages_and_threads_leave_the_bits_alone(native, one_thread, dtype
         assert sequences.step(native, {0: (start, end)}).equal(expected[start:end])
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 def test_the_cache_rounds_as_torch_does(native, dtype):
     torch.manual_seed(0)
     edges = torch.tensor([0.0, 65504, 65519, 65520, 2**-25, 1 + 2**-8, 1 + 2**-11, torch.inf])
     values = torch.cat([torch.randn(999) * torch.logspace(-9, 6, 999), edges, -edges])[None]
     zero = torch.zeros(1, dtype=torch.int32)
-    cache = PagedCache(torch.zeros(1, 2, 1, 1, values.shape[1], dtype=dtype), zero[None])
-    native.store(values, values, Batch(zero, zero, zero, {}), cache)
-    assert cache.data[0, 0, 0].equal(values.to(dtype))
+    cache = PagedCache(torch.zeros(1, 1, 1, values.shape[1], dtype=dtype), zero[None])
+    native.store(values[None], Batch(zero, zero, zero, {}), cache, channel=0)
+    expected = values.clamp(-448, 448) if dtype.itemsize == 1 else values
+    assert cache.data[0, 0].float().equal(expected.to(dtype).float())

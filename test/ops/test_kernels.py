@@ -1,15 +1,22 @@
 """Each native kernel against its reference op, on shapes that fit no vector, in every build."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from chitu.errors import ChituError
 from chitu.ops.cpu.builds import choose_build, supported_builds
+from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.interface import Routing
 from chitu.ops.reference import ReferenceOps
+from chitu.weights.quantize import quantized
+from chitu.weights.source import Source
 
 REFERENCE = ReferenceOps()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+FORMATS = [*DTYPES, "int8", "int4", "fp8", "mxfp4", "scattered"]
 TIGHT = {"atol": 2e-5, "rtol": 2e-5}
 
 
@@ -25,39 +32,136 @@ def activations(rows, width):
     return wider[:, 2:-3]
 
 
-def packed(ops, weights, gated=False):
-    matrix = ops.matrix(len(weights) // (1 + gated), weights.shape[1], weights.dtype, gated)
-    for first in range(0, len(weights), 7):
-        matrix.write_rows(first, weights[first : first + 7])
+def packed(ops, source, bias=None, coarsest=torch.bfloat16):
+    if isinstance(source, torch.Tensor):
+        source = as_source(source)
+    matrix = ops.matrix(source.shape, source.encoding, coarsest, bias)
+    for first in range(0, source.shape[0], 64):
+        matrix.write_rows(first, source.read(slice(first, min(first + 64, source.shape[0]))))
     return matrix
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+def as_source(weights):
+    return Source.of_floats(tuple(weights.shape), weights.dtype, weights.__getitem__)
+
+
+def weights_in(format_, outputs, inputs):
+    """Of a float dtype, a `quant`, or 4-bit integers whose groups are scattered."""
+    weights = torch.randn(outputs, inputs) / inputs**0.5
+    if isinstance(format_, torch.dtype):
+        return as_source(weights.to(format_))
+    source = quantized(as_source(weights), "int4" if format_ == "scattered" else format_)
+    if format_ == "scattered":
+        groups = tuple((torch.randperm(inputs) // 32).tolist())
+        return replace(source, encoding=replace(source.encoding, scattered=groups))
+    return source
+
+
+@pytest.mark.parametrize("format_", FORMATS)
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
     [(1, 1, 1), (2, 33, 31), (5, 17, 65), (13, 95, 127), (29, 64, 2081), (401, 47, 50)],
 )
-def test_linear(native, dtype, gated, rows, outputs, inputs):
-    weights = (torch.randn(outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
-    x = activations(rows, inputs)
-    for bias in (None, torch.randn(len(weights))):
-        expected = REFERENCE.linear(x, packed(REFERENCE, weights, gated), bias)
-        assert_close(native.linear(x, packed(native, weights, gated), bias), expected, **TIGHT)
+def test_linear(native, format_, gated, rows, outputs, inputs):
+    """Beside a matrix of another format, which may want its inputs packed another way."""
+    x, bias = activations(rows, inputs), torch.randn(outputs)
+    first, second = (
+        weights_in(format_, outputs, inputs),
+        weights_in(torch.bfloat16, outputs, inputs),
+    )
+
+    def product(ops, coarsest):
+        return ops.linear(x, [packed(ops, first, bias, coarsest), packed(ops, second)], gated)
+
+    expected = product(REFERENCE, torch.float32)
+    assert_close(product(native, torch.float32), expected, **TIGHT)
+    # Unpacked weights may then be rounded by 2**-9 each, and int8 rounds the inputs by 2**-8.
+    rounding = {"atol": 0.06 if format_ == "int8" else 0.02, "rtol": 0.01}
+    close = TIGHT if format_ in DTYPES else rounding
+    assert_close(product(native, coarsest_for(format_)), expected, **close)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(native, one_thread, dtype):
-    matrix = packed(native, torch.randn(2 * 37, 1111).to(dtype), gated=True)
+def coarsest_for(format_):
+    return torch.int8 if format_ == "int8" else torch.bfloat16
+
+
+def test_inputs_that_int8_holds_exactly_lose_nothing(native):
+    x, source = torch.randint(-127, 128, (9, 1100)).float(), weights_in("int8", 40, 1100)
+    x[:, ::32] = 127
+    got = native.linear(x, [packed(native, source, coarsest=torch.int8)])
+    assert_close(got, REFERENCE.linear(x, [packed(REFERENCE, source)]), atol=1e-3, rtol=1e-5)
+
+
+def test_int8_rounds_inputs_just_where_there_are_byte_dot_products(build, native):
+    matrix = packed(native, quantized(as_source(torch.ones(1, 2)), "int8"), coarsest=torch.int8)
+    a, b = native.linear(torch.tensor([[1.0, 0.0], [1.0, 0.001]]), [matrix])
+    assert a.equal(b) == (build in ("avx512_vnni", "avx512_bf16"))
+
+
+def test_every_float8_code(native):
+    codes = torch.tensor([[code for code in range(256) if code % 128 != 127]], dtype=torch.uint8)
+    source = Source(
+        (1, 254), Encoding("float8_e4m3fn", 254), lambda _: Encoded(codes, torch.ones(1, 1))
+    )
+    row = native.embed(torch.zeros(1, dtype=torch.int32), packed(native, source))
+    assert row.equal(codes.view(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(native, one_thread, format_):
+    both = [
+        packed(native, weights_in(format_, 37, 1111), None, coarsest_for(format_)) for _ in "gu"
+    ]
     x = torch.randn(400, 1111)
-    alone = torch.cat([one_thread.linear(row[None], matrix) for row in x])
+    alone = torch.cat([one_thread.linear(row[None], both, gated=True) for row in x])
     for rows in [*range(1, 31), 113, 400]:
-        assert native.linear(x[:rows], matrix).equal(alone[:rows])
+        assert native.linear(x[:rows], both, gated=True).equal(alone[:rows])
+
+
+def test_linear_by_head(native):
+    x, sources = (
+        activations(19, 5 * 21).unflatten(1, (5, 21)),
+        [torch.randn(35, 21) for _ in range(5)],
+    )
+    ours, theirs = (
+        ops.linear_by_head(x, [packed(ops, s) for s in sources]) for ops in (native, REFERENCE)
+    )
+    assert_close(ours, theirs, **TIGHT)
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [
+        Routing(chosen=1),
+        Routing(chosen=5, normalize=False, shared=True),
+        Routing(chosen=4, sigmoid=True, scale=2.5, groups=7, kept_groups=2),
+        Routing(chosen=3, balanced=True),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 150])
+def test_routing_and_experts(native, routing, rows):
+    x, logits, bias = activations(rows, 45), torch.randn(rows, 21), torch.randn(21) / 5
+    ids, weights = native.route(logits, bias, routing)
+    assert_close((ids, weights), REFERENCE.route(logits, bias, routing), **TIGHT)
+    sources = [
+        weights_in(FORMATS[(expert + i) % len(FORMATS)], *shape)
+        for expert, width in enumerate([37] * 21 + [70])
+        for i, shape in enumerate([(width, 45), (width, 45), (45, width)])
+    ]
+    ours, theirs = (
+        ops.experts(
+            x, ids, weights, [packed(ops, source, None, torch.float32) for source in sources]
+        )
+        for ops in (native, REFERENCE)
+    )
+    assert_close(ours, theirs, **TIGHT)
 
 
 def test_the_gate_saturates(native):
-    weights = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4], *[[1.0]] * 5])
-    y = native.linear(torch.ones(1, 1), packed(native, weights, gated=True))
+    gates = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
+    both = [packed(native, gates), packed(native, torch.ones(5, 1))]
+    y = native.linear(torch.ones(1, 1), both, gated=True)
     assert_close(y, torch.tensor([[0.0, 0.0, 0.0, 90.0, 1e4]]))
 
 
@@ -65,30 +169,34 @@ def test_the_gate_saturates(native):
 def test_embed(native, dtype):
     table = (torch.randn(77, 43) * torch.logspace(-7, 3, 43)).to(dtype)  # subnormal halves too
     tokens = torch.randint(77, (300,), dtype=torch.int32)
-    assert native.embed(tokens, packed(native, table)).equal(table[tokens].float())
+    assert native.embed(tokens, packed(native, table), 2.0).equal(2 * table[tokens].float())
 
 
 @pytest.mark.parametrize(("rows", "heads", "width"), [(1, 1, 1), (3, 5, 19), (70, 1, 333)])
 def test_norms(native, rows, heads, width):
     x, weight = activations(rows, heads * width), torch.randn(width)
-    assert_close(native.norm(x, weight, 1e-2), REFERENCE.norm(x, weight, 1e-2), **TIGHT)
+    cut = x.unflatten(1, (heads, width))
+    assert_close(native.norm(cut, weight, 1e-2), REFERENCE.norm(cut, weight, 1e-2), **TIGHT)
+    assert native.concat(cut, cut[..., :1]).equal(torch.cat([cut, cut[..., :1]], 2))
 
     weight, residual = torch.randn(heads * width), activations(rows, heads * width)
     summed = residual.clone()
-    expected = REFERENCE.add_norm(x, summed, weight, 1e-2)
-    assert_close(native.add_norm(x, residual, weight, 1e-2), expected, **TIGHT)
-    assert residual.equal(summed)
+    expected = REFERENCE.add_norm(x, 0.5, summed, weight, 1e-2)
+    assert_close(native.add_norm(x, 0.5, residual, weight, 1e-2), expected, **TIGHT)
+    native.add(x, into=residual)
+    assert residual.equal(summed + x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("rows", "heads", "width"), [(1, 1, 2), (3, 5, 22), (99, 3, 70)])
-def test_rotate(native, dtype, rows, heads, width):
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rotate(native, dtype, interleaved, rows, heads, width):
     table = torch.randn(50, width).to(dtype)
     positions = torch.randint(50, (rows,), dtype=torch.int32)
-    x = activations(rows, heads * width)
+    x = activations(rows, heads * (width + 1)).unflatten(1, (heads, -1))[..., 1:]
     expected = x.clone()
-    REFERENCE.rotate(expected, positions, table)
-    native.rotate(x, positions, table)
+    REFERENCE.rotate(expected, positions, table, interleaved)
+    native.rotate(x, positions, table, interleaved)
     assert_close(x, expected, **TIGHT)
 
 
@@ -98,8 +206,8 @@ def test_a_replay_computes_on_the_rows_and_values_of_the_moment(native):
 
     def forward(x):
         for _ in range(5):
-            kept = native.linear(x, matrix)[:, 33:]  # only a view keeps this buffer in use
-            x = native.add_norm(kept, native.linear(x, matrix)[:, :33], weight, 1e-5)
+            kept = native.linear(x, [matrix])[:, 33:]  # only a view keeps this buffer in use
+            x = native.add_norm(kept, 1, native.linear(x, [matrix])[:, :33], weight, 1e-5)
         return x
 
     replay = native.record(lambda: forward(x))

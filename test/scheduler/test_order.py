@@ -145,6 +145,18 @@ def test_a_stream_of_favourites_starves_nobody(policy):
         assert sim.now < 60
 
 
+@pytest.mark.parametrize("policy", ["request_preset", "lpm", "dfs-weight"])
+def test_waiting_on_a_neglected_request_starves_nobody(policy):
+    sim = Sim(policy=policy, max_reqs=8, max_wait=5, prefill_chunk_size=16)
+    favourite = [1] * 40
+    sim.add(favourite), sim.drain()
+    twins = {sim.add([2] * 200, priority=-1) for _ in range(2)}
+    while not twins <= set(sim.finished):
+        sim.add(favourite + [sim.add(favourite) + 9] * 16, priority=9)
+        sim.step()
+        assert sim.now < 400
+
+
 def test_priorities_still_count_when_everybody_is_overdue():
     sim = Sim(policy="request_preset", max_reqs=1, max_wait=1)
     crowd = [sim.add(3) for _ in range(20)]

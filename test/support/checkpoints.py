@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -25,6 +26,46 @@ FAMILIES = {
     "mistral": {"sliding_window": 16},
     "qwen2": {},
     "qwen3": {"head_dim": 48, "tie_word_embeddings": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
+    "qwen3_moe": {
+        "head_dim": 48,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 72,
+        "norm_topk_prob": True,
+    },
+    "granitemoe": {
+        "intermediate_size": 56,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.125,
+        "residual_multiplier": 0.5,
+        "logits_scaling": 2.0,
+    },
+    "deepseek_v3": {
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 4,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+        "q_lora_rank": 64,
+        "kv_lora_rank": 40,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 24,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 8.0,
+            "original_max_position_embeddings": 32,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
 }
 TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
@@ -37,12 +78,12 @@ def random_model(family, **overrides):
     config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | overrides)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.named_parameters():
+    for name, tensor in model.state_dict().items():
         if tensor.dim() == 1:
             tensor.data.normal_(0.0 if "bias" in name else 1.0, 0.2, generator=generator)
         else:
             unit = "embed" in name and not config.tie_word_embeddings
-            tensor.data.normal_(0.0, 1.0 if unit else tensor.shape[1] ** -0.5, generator=generator)
+            tensor.data.normal_(0.0, 1.0 if unit else tensor.shape[-1] ** -0.5, generator=generator)
     return model
 
 
@@ -71,3 +112,36 @@ def save_byte_tokenizer(folder):
         "chat_template": TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def edit_tensors(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(change(config)))
+
+
+def mtp_layer(scratch, number=3):
+    """An MTP layer for the tiny DeepSeek: its tensors, and its block as a transformers model."""
+    block = random_model("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0)
+    block.save_pretrained(scratch)
+    saved, generator = load_file(scratch / "model.safetensors"), torch.Generator().manual_seed(1)
+    tensors = {
+        k.removeprefix("model.layers.0."): v for k, v in saved.items() if ".layers." in k
+    } | {
+        "shared_head.norm.weight": saved["model.norm.weight"],
+        "enorm.weight": torch.normal(1, 0.2, (128,), generator=generator),
+        "hnorm.weight": torch.normal(1, 0.2, (128,), generator=generator),
+        "eh_proj.weight": torch.normal(0, 1 / 16, (128, 256), generator=generator),
+        "embed_tokens.weight": torch.zeros(256, 128),  # copies, which must go unread
+        "shared_head.head.weight": torch.zeros(256, 128),
+    }
+    return {f"model.layers.{number}.{name}": tensor for name, tensor in tensors.items()}, block
+
+
+def save_with_mtp(folder):
+    tensors, _ = mtp_layer(folder / "scratch")
+    edit_tensors(save_checkpoint(folder, "deepseek_v3"), lambda main: main | tensors)
+    return folder

@@ -1,5 +1,6 @@
 """An engine inside the test's own process, and transformers as its oracle."""
 
+import random
 from itertools import count
 
 import torch
@@ -56,6 +57,15 @@ def oracle_logprobs(model, tokens):
     """[positions, vocabulary]: row i is transformers' distribution after token i."""
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+def worst_error(folder, model, **overrides):
+    """Against transformers, over a prompt in uneven chunks and then tokens decoded singly."""
+    size, prompt = model.config.vocab_size, random.Random(0).choices(range(256), k=150)
+    engine = LocalEngine(folder, **{"dtype": "float32", "prefill_chunk_size": 37} | overrides)
+    [output] = engine.run(request(prompt, 20, logprobs=size, prompt_logprobs=size))
+    ours = as_table(output.prompt_logprobs + output.logprobs, size)
+    return (ours - oracle_logprobs(model, prompt + output.tokens[:-1])).abs().max()
 
 
 def as_table(logprobs, vocabulary):

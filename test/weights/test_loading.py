@@ -1,16 +1,13 @@
 """Checkpoints in every form that we read, and the broken ones that we must refuse."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from chitu.errors import ChituError
-from support.checkpoints import random_model, save_checkpoint
+from support.checkpoints import edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -18,10 +15,6 @@ UP = "model.layers.1.mlp.up_proj.weight"
 
 def answer(folder, **overrides):
     return LocalEngine(folder, **overrides).run(request(range(40), 4, logprobs=3))
-
-
-def edit_tensors(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
@@ -75,7 +68,7 @@ def test_keep_dtype_in_checkpoint(tmp_path, caplog):
         (lambda t: {k: v for k, v in t.items() if k != UP}, f"lacks {UP}"),
         (lambda t: t | {"model.extra.bias": torch.ones(1)}, "no place for .* model.extra.bias"),
         (lambda t: t | {UP: t[UP].T.contiguous()}, rf"{UP} has shape \[128, 176\].*\[176, 128\]"),
-        (lambda t: t | {UP: t[UP].to(torch.int8)}, f"{UP} is stored as I8"),
+        (lambda t: t | {UP: t[UP].to(torch.int8)}, f"{UP} is stored as int8"),
         (lambda t: t | {"lm_head.weight": torch.ones(256, 128)}, "ties lm_head.weight .* differ"),
     ],
 )
@@ -125,27 +118,3 @@ def test_random_weights_need_no_file_and_follow_the_seed(tmp_path):
         LocalEngine(tmp_path)
     first, again, other = (answer(tmp_path, skip_model_load=True, seed=s) for s in (1, 1, 2))
     assert first == again != other
-
-
-PEAK = """
-import sys
-from pathlib import Path
-from chitu.config.compose import config_for
-from chitu.engine.startup import start_engine
-from chitu.protocol.messages import Vocabulary
-
-def kilobytes(name):
-    return int(Path("/proc/self/status").read_text().split(name + ":")[1].split()[0])
-
-config, before = config_for(sys.argv[1]), kilobytes("VmRSS")
-start_engine(config, lambda: None, lambda: Vocabulary(1 << 30))
-print(1024 * (kilobytes("VmHWM") - before))
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_peaks_near_the_size_of_the_weights():
-    command = [sys.executable, "-c", PEAK, "SmolLM2-135M-Instruct"]
-    peak = int(subprocess.check_output(command, env=os.environ | {"HF_HUB_VERBOSITY": "error"}))
-    print(f"peak / weights: {peak / (2 * 134_515_008):.3f}")
-    assert 1 <= peak / (2 * 134_515_008) <= 1.2

@@ -25,3 +25,8 @@ def choose_build(wanted: str | None) -> str:
 
 def load_build(build: str) -> Native:
     return import_module(f"chitu.ops.cpu._native_{build}")
+
+
+def native_dtype(native: Native, dtype: object) -> Native:
+    """For a torch dtype, or the name of a code."""
+    return native.DType[str(dtype).removeprefix("torch.")]

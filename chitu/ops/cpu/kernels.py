@@ -1,33 +1,18 @@
 """The ops on our native CPU kernels: tensors are checked here, and go on as addresses."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.cpu.builds import Native, load_build
+from chitu.ops.cpu.builds import Native, load_build, native_dtype
+from chitu.ops.cpu.matrix import PackedMatrix, Slabs
 from chitu.ops.cpu.tape import Arena, OnlyViews
-from chitu.ops.interface import DRAW, Batch, PagedCache, Replay
-from chitu.ops.memory import untouched_zeros
-
-
-class PackedMatrix:
-    """Panels, as csrc/kernels/matrix.h lays them out."""
-
-    def __init__(
-        self, native: Native, outputs: int, inputs: int, dtype: torch.dtype, gated: bool
-    ) -> None:
-        self.outputs, self.inputs, self.gated = outputs, inputs, gated
-        description = (_dtype(native, dtype), outputs, inputs, gated)
-        self._data = untouched_zeros((native.Matrix(0, *description).elements(),), dtype)
-        self.handle = native.Matrix(self._data.data_ptr(), *description)
-
-    def write_rows(self, first: int, rows: Tensor) -> None:
-        assert rows.shape[1] == self.inputs and first + len(rows) <= self.outputs * (1 + self.gated)
-        rows = rows.to(self._data.dtype).contiguous()
-        self.handle.write_rows(first, len(rows), rows.data_ptr())
+from chitu.ops.encoding import Encoding
+from chitu.ops.interface import DRAW, Batch, PagedCache, Replay, Routing
 
 
 class CpuOps:
@@ -39,56 +24,108 @@ class CpuOps:
         self.isa = build.partition("_")[0]
         self._native = load_build(build)
         self._pool = self._native.Pool(cpus)
+        self._slabs = Slabs()
         # While recording, these are a tape and its arena.
         self._calls = self._pool
-        self._empty: Callable[[tuple[int, int]], Tensor] = torch.empty
+        self._empty: Callable[[tuple[int, ...]], Tensor] = torch.empty
 
-    def matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool) -> PackedMatrix:
-        return PackedMatrix(self._native, outputs, inputs, dtype, gated)
+    def matrix(
+        self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
+    ) -> PackedMatrix:
+        return PackedMatrix(self._native, self._slabs, shape, encoding, coarsest, bias)
 
-    def embed(self, tokens: Tensor, table: PackedMatrix) -> Tensor:
+    def embed(self, tokens: Tensor, table: PackedMatrix, scale: float = 1.0) -> Tensor:
         y = self._empty((len(tokens), table.inputs))
-        self._calls.embed(len(y), _ints(tokens), table.handle, self._rows(y))
+        self._calls.embed(len(y), _ints(tokens), table.handle, scale, self._rows(y))
         return y
 
-    def linear(self, x: Tensor, matrix: PackedMatrix, bias: Tensor | None = None) -> Tensor:
-        assert x.shape[1] == matrix.inputs
-        y = self._empty((len(x), matrix.outputs))
-        offsets = 0 if bias is None else _floats(bias, matrix.outputs * (1 + matrix.gated))
-        self._calls.linear(len(x), self._rows(x), matrix.handle, offsets, self._rows(y))
+    def linear(self, x: Tensor, matrices: Sequence[PackedMatrix], gated: bool = False) -> Tensor:
+        widths = [matrix.outputs for matrix in matrices]
+        assert not gated or widths == 2 * widths[:1]
+        y = self._empty((len(x), sum(widths[gated:])))
+        self._calls.linear(len(x), self._rows(x), _handles(matrices, x), gated, self._rows(y))
+        return y
+
+    def linear_by_head(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
+        [width] = {matrix.outputs for matrix in matrices}
+        assert len(matrices) == x.shape[1]
+        y = self._empty((*x.shape[:2], width))
+        self._calls.linear_by_head(len(x), self._heads(x), _handles(matrices, x), self._heads(y))
+        return y
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        rows, count = logits.shape
+        shape = (rows, routing.chosen + routing.shared)
+        ids, weights = self._empty(shape).view(torch.int32), self._empty(shape)
+        offsets = 0 if bias is None else _floats(bias, count)
+        how = self._native.Routing(*astuple(routing))
+        self._calls.route(rows, self._rows(logits), offsets, how, _ints(ids), self._rows(weights))
+        return ids, weights
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PackedMatrix]
+    ) -> Tensor:
+        assert all(down.outputs == x.shape[1] for down in matrices[2::3])
+        inner = self._empty((ids.numel(), max(gate.outputs for gate in matrices[::3])))
+        outer, y = self._empty((ids.numel(), x.shape[1])), self._empty(x.shape)
+        handles, buffers = (
+            [matrix.handle for matrix in matrices],
+            map(self._rows, (inner, outer, y)),
+        )
+        self._calls.experts(
+            len(x), self._rows(x), _ints(ids), self._rows(weights), handles, *buffers
+        )
         return y
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        width = len(weight)
-        assert x.shape[1] % width == 0
-        y = self._empty((len(x), x.shape[1]))
-        self._calls.norm(len(x), self._rows(x), _floats(weight, width), width, eps, self._rows(y))
+        y = self._empty(x.shape)
+        self._calls.norm(len(x), self._heads(x), _floats(weight, x.shape[-1]), eps, self._heads(y))
         return y
 
-    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def add_norm(
+        self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
         assert x.shape == residual.shape
-        y = self._empty((len(x), x.shape[1]))
-        scale = _floats(weight, x.shape[1])
-        self._calls.add_norm(len(x), self._rows(x), self._rows(residual), scale, eps, self._rows(y))
+        y, gains = self._empty(x.shape), _floats(weight, x.shape[1])
+        self._calls.add_norm(
+            len(x), self._rows(x), scale, self._rows(residual), gains, eps, self._rows(y)
+        )
         return y
 
-    def rotate(self, x: Tensor, positions: Tensor, table: Tensor) -> None:
-        width = table.shape[1]
-        assert table.is_contiguous() and x.shape[1] % width == 0
-        dtype = _dtype(self._native, table.dtype)
-        self._calls.rotate(len(x), self._rows(x), _ints(positions), table.data_ptr(), dtype, width)
+    def add(self, x: Tensor, into: Tensor) -> None:
+        assert x.shape == into.shape
+        self._calls.add(len(x), self._rows(x), self._rows(into))
 
-    def store(self, k: Tensor, v: Tensor, batch: Batch, cache: PagedCache) -> None:
-        assert k.shape[1] == v.shape[1] == cache.data.shape[2] * cache.data.shape[4]
-        self._calls.store_kv(len(k), self._rows(k), self._rows(v), *self._places(batch, cache))
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        assert a.shape[:-1] == b.shape[:-1]
+        y = self._empty((*a.shape[:-1], a.shape[-1] + b.shape[-1]))
+        self._calls.copy(len(y), self._heads(a), self._heads(y))
+        self._calls.copy(len(y), self._heads(b), self._heads(y[..., a.shape[-1] :]))
+        return y
+
+    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        assert table.is_contiguous() and x.shape[2] == table.shape[1]
+        turns = (table.data_ptr(), native_dtype(self._native, table.dtype))
+        self._calls.rotate(len(x), self._heads(x), _ints(positions), *turns, interleaved)
+
+    def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+        assert x.shape[1] == cache.data.shape[1] and channel + x.shape[2] <= cache.data.shape[3]
+        self._calls.store_entries(len(x), self._heads(x), *self._places(batch, cache), channel)
 
     def attend(
-        self, q: Tensor, batch: Batch, cache: PagedCache, scale: float, window: int | None
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None,
     ) -> Tensor:
-        assert q.shape[1] % (cache.data.shape[2] * cache.data.shape[4]) == 0
-        y = self._empty((len(q), q.shape[1]))
-        places = self._places(batch, cache)
-        self._calls.attend(len(q), self._rows(q), *places, scale, window or 0, self._rows(y))
+        _, heads, _, width = cache.data.shape
+        assert q.shape[1] % heads == 0 and max(q.shape[2], values.stop) <= width
+        y = self._empty((*q.shape[:2], len(values)))
+        how = (*self._places(batch, cache), values.start, scale, window or 0)
+        self._calls.attend(len(q), self._heads(q), *how, self._heads(y))
         return y
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
@@ -118,18 +155,24 @@ class CpuOps:
         assert x.dtype == torch.float32 and x.stride(1) == 1
         return self._native.Rows(x.data_ptr(), x.stride(0), x.shape[1])
 
+    def _heads(self, x: Tensor) -> Native:
+        x = x if x.dim() == 3 else x[:, None]
+        assert x.dtype == torch.float32 and x.stride(2) == 1
+        return self._native.Heads(x.data_ptr(), *x.stride()[:2], *x.shape[1:])
+
     def _places(self, batch: Batch, cache: PagedCache) -> tuple[int, int, Native]:
         data, table = cache.data, cache.table
         assert data[0].is_contiguous()
-        dtype = _dtype(self._native, data.dtype)
+        dtype = native_dtype(self._native, data.dtype)
         handle = self._native.Cache(
-            data.data_ptr(), dtype, data.stride(0), *data.shape[2:], _ints(table), table.stride(0)
+            data.data_ptr(), dtype, data.stride(0), *data.shape[1:], _ints(table), table.stride(0)
         )
         return _ints(batch.seats), _ints(batch.positions), handle
 
 
-def _dtype(native: Native, dtype: torch.dtype) -> Native:
-    return native.DType[str(dtype).removeprefix("torch.")]
+def _handles(matrices: Sequence[PackedMatrix], x: Tensor) -> list[Native]:
+    assert all(matrix.inputs == x.shape[-1] for matrix in matrices)
+    return [matrix.handle for matrix in matrices]
 
 
 def _ints(x: Tensor) -> int:

@@ -16,9 +16,9 @@ class Arena:
 
     def __init__(self) -> None:
         self._buffers: list[Tensor] = []  # keeps every recorded address valid
-        self._idle: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._idle: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
 
-    def empty(self, shape: tuple[int, int]) -> Tensor:
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
         idle = self._idle[shape]
         with _disable_current_modes():
             if not idle:

@@ -1,4 +1,4 @@
-"""Lists the tensors of a checkpoint folder, and reads rows of them on demand."""
+"""Lists the tensors of a checkpoint folder, and reads parts of them on demand."""
 
 import pickle
 import zipfile
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,20 +15,31 @@ from torch import Tensor
 from chitu.config.checkpoint import WEIGHT_FORMATS, read_json
 from chitu.errors import ChituError
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+Index = slice | tuple[slice, ...] | EllipsisType
 
 
 @dataclass(frozen=True)
 class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype | str  # the file's word for it, if it is none of DTYPES
-    read: Callable[[slice], Tensor]  # these rows
+    read: Callable[[Index], Tensor]
 
 
-def open_checkpoint(folder: Path) -> dict[str, StoredTensor]:
+def open_folder(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for shard in _shards(folder):
-        found = _open_shard(shard)
+        found = open_shard(shard)
         if twice := found.keys() & tensors.keys():
             raise ChituError(f"the tensor {min(twice)} is in {shard} and in another file too")
         tensors |= found
@@ -49,12 +61,12 @@ def _shards(folder: Path) -> list[Path]:
     raise ChituError(f"{folder} holds no weights ({' or '.join(WEIGHT_FORMATS)})")
 
 
-def _open_shard(path: Path) -> dict[str, StoredTensor]:
+def open_shard(path: Path) -> dict[str, StoredTensor]:
     try:
         with path.open("rb") as file:
             if file.read(64).startswith(b"version https://git-lfs"):
                 raise ChituError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
-        return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+        return _open_pickle(path) if path.suffix == ".bin" else _open_safetensors(path)
     except FileNotFoundError:
         raise ChituError(f"the shard {path} is missing") from None
     except pickle.UnpicklingError:
@@ -65,10 +77,10 @@ def _open_shard(path: Path) -> dict[str, StoredTensor]:
 
 
 def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    def read(name: str, rows: slice) -> Tensor:
+    def read(name: str, index: Index) -> Tensor:
         # Mapped anew for each read, so that the file leaves our resident memory as we go.
         with safe_open(path, "pt") as file:
-            piece: Tensor = file.get_slice(name)[rows]
+            piece: Tensor = file.get_tensor(name) if index is ... else file.get_slice(name)[index]
             return piece
 
     with safe_open(path, "pt") as file:
@@ -91,7 +103,7 @@ def _open_pickle(path: Path) -> dict[str, StoredTensor]:
     return {
         name: StoredTensor(
             tuple(t.shape),
-            t.dtype if t.dtype in DTYPES.values() else str(t.dtype),
+            t.dtype,
             t.detach().__getitem__,
         )
         for name, t in content.items()

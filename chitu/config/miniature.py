@@ -1,0 +1,46 @@
+"""Shrinks an architecture to toy size, and keeps its kinds of layer and its number format."""
+
+from typing import Any
+
+# They divide by 8, so that a miniature can be cut as its model is.
+SIZES = {
+    "vocab_size": 320,  # bytes, and a few special tokens
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 8,
+    "head_dim": 32,
+    "moe_intermediate_size": 256,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "n_routed_experts": 16,
+    "num_experts": 16,
+    "num_local_experts": 8,
+}
+CAPS = {
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "max_window_layers": 4,
+    "sliding_window": 64,
+}
+
+
+def shrink(architecture: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in architecture.items() if value}
+    small = architecture | {key: size for key, size in SIZES.items() if key in given}
+    small |= {key: min(cap, given[key]) for key, cap in CAPS.items() if key in given}
+    layers, heads = SIZES["num_hidden_layers"], given.get("num_attention_heads")
+    small["num_key_value_heads"] = 8 if given.get("num_key_value_heads", heads) == heads else 2
+    if kinds := given.get("layer_types"):
+        small["layer_types"] = [kinds[i * (len(kinds) - 1) // (layers - 1)] for i in range(layers)]
+    if exclude := given.get("quantization_config", {}).get("exclude"):
+        # A rule for the MTP layer names it by its number.
+        old, new = f"layers.{given['num_hidden_layers']}.", f"layers.{layers}."
+        renumbered = [entry.replace(old, new) for entry in exclude]
+        small["quantization_config"] = given["quantization_config"] | {"exclude": renumbered}
+    return small

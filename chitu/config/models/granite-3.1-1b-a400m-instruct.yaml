@@ -1,0 +1,23 @@
+name: granite-3.1-1b-a400m-instruct
+source: ibm-granite/granite-3.1-1b-a400m-instruct
+architecture:
+  model_type: granitemoe
+  vocab_size: 49155
+  hidden_size: 1024
+  intermediate_size: 512
+  num_hidden_layers: 24
+  num_attention_heads: 16
+  num_key_value_heads: 8
+  hidden_act: silu
+  rms_norm_eps: 1.0e-06
+  max_position_embeddings: 131072
+  rope_theta: 1500000.0
+  tie_word_embeddings: true
+  torch_dtype: bfloat16
+  eos_token_id: 0
+  num_local_experts: 32
+  num_experts_per_tok: 8
+  attention_multiplier: 0.015625
+  embedding_multiplier: 12.0
+  residual_multiplier: 0.22
+  logits_scaling: 6.0

@@ -1,0 +1,100 @@
+"""From a config to a model and the sources of its weights."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_json
+from chitu.config.miniature import shrink
+from chitu.config.schema import Config
+from chitu.errors import ChituError
+from chitu.models.decoder import Decoder
+from chitu.models.families import build_model
+from chitu.ops.encoding import FLOATS
+from chitu.ops.interface import Ops
+from chitu.weights import preprocessed
+from chitu.weights.files import open_folder
+from chitu.weights.loader import Weights, resolve
+from chitu.weights.precision import Precision
+from chitu.weights.published import PublishedCheckpoint, with_draft_layer
+from chitu.weights.random import RandomCheckpoint
+from chitu.weights.scheme import Scheme
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class UnloadedModel:
+    model: Decoder
+    weights: Weights
+    precision: Precision
+
+
+def architecture_at_hand(config: Config) -> dict[str, Any]:
+    """The preset's dimensions, or else config.json: no weights are downloaded for it."""
+    models = config.models
+    if config.skip_preprocess:
+        return read_json(fetch_metadata(models.location) / "config.json")
+    architecture = models.architecture
+    if models.ckpt_dir or not architecture:
+        architecture = read_json(fetch_metadata(models.location) / "config.json")
+    return shrink(architecture) if config.debug.miniature else architecture
+
+
+def imagine_model(config: Config, architecture: dict[str, Any], ops: Ops) -> UnloadedModel:
+    """With random weights, in the formats that the checkpoint is likely to have."""
+    model, scheme = build_model(architecture, ops, config), Scheme.of(architecture)
+    precision = Precision.of(config, scheme)
+    stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
+    dtype = stated if stated in FLOATS else torch.float32
+    checkpoint = RandomCheckpoint(scheme, model.parameters, dtype, config.infer.seed)
+    return UnloadedModel(model, resolve(model.parameters, checkpoint, precision), precision)
+
+
+def open_model(config: Config, ops: Ops) -> UnloadedModel:
+    """Downloads the checkpoint if need be, and checks that it has just the tensors it should."""
+    if (config.debug.skip_model_load or config.debug.miniature) and not config.skip_preprocess:
+        log.warning("the weights are random, so the text means nothing")
+        return imagine_model(config, architecture_at_hand(config), ops)
+    folder = fetch_weights(config.models.location)
+    architecture = read_json(folder / "config.json")
+    model, scheme = build_model(architecture, ops, config), Scheme.of(architecture)
+    precision = Precision.of(config, scheme)
+    if config.skip_preprocess:
+        weights = preprocessed.open_preprocessed(model.parameters, config, folder)
+    else:
+        weights = _open_published(folder, model, scheme, precision, config.infer.mtp_path)
+    return UnloadedModel(model, weights, precision)
+
+
+def _open_published(
+    folder: Path, model: Decoder, scheme: Scheme, precision: Precision, mtp_path: str | None
+) -> Weights:
+    if (folder / preprocessed.FILE).exists():
+        raise ChituError(f"{folder} holds preprocessed weights: add skip_preprocess=true")
+    stored = open_folder(folder)
+    if model.predictor:
+        prefix = model.predictor.prefix
+        if mtp_path:
+            stored = with_draft_layer(stored, open_folder(fetch_weights(mtp_path)), prefix)
+        elif not any(name.startswith(prefix) for name in stored):
+            raise ChituError(
+                f"the checkpoint lacks its MTP layer ({prefix}*): give one in infer.mtp_path, "
+                "or use infer.drafter=ngram"
+            )
+    checkpoint = PublishedCheckpoint(stored, scheme, model.parameters)
+    weights = resolve(model.parameters, checkpoint, precision)
+    checkpoint.check_all_taken()
+
+    found = stored.get(model.embedding.name)
+    if found and found.dtype != precision.dtype and not precision.quant:
+        action = (
+            "keeping them" if precision.keep else "converting them (see keep_dtype_in_checkpoint)"
+        )
+        log.warning(
+            f"weights are {found.dtype}, not {precision.dtype}: {action}".replace("torch.", "")
+        )
+    return weights

@@ -1,0 +1,156 @@
+"""Multi-head latent attention, in three forms of the same mathematics.
+
+A token has one latent c and one rotary key. Head h's key is [K_h c | the rotary key], and its value
+is V_h c. Since q · K_h c = K_hᵀ q · c, the up-projections can move from the cache to the queries.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from chitu.layers.linear import Linear
+from chitu.layers.norm import RMSNorm
+from chitu.layers.rotary import Rotary
+from chitu.ops.interface import Batch, Ops
+from chitu.protocol.state import PagedState
+from chitu.weights.parameters import Parameters
+
+EPS = 1e-6  # of the norms on the two low ranks, whatever the model's own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Widths:
+    hidden: int
+    heads: int
+    query_rank: int | None
+    rank: int  # of the latent
+    plain: int  # of a query or key head, before its rotary part
+    rotary: int
+    value: int
+
+
+class LatentAttention(ABC):
+    query: Linear
+    out: Linear
+    state: PagedState
+
+    def __init__(
+        self, ops: Ops, parameters: Parameters, rotary: Rotary, widths: Widths, scale: float
+    ) -> None:
+        self.ops, self.rotary, self.widths, self.scale = ops, rotary, widths, scale
+        w = widths
+        down = [parameters.matrix("kv_a_proj_with_mqa", w.rank + w.rotary, w.hidden)]
+        self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), w.rank, EPS)
+        self.query_norm = None
+        if w.query_rank:
+            down.append(parameters.matrix("q_a_proj", w.query_rank, w.hidden))
+            self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), w.query_rank, EPS)
+        self.down = Linear(ops, *down)
+        self.working_width = w.heads * (3 * w.rank + 4 * (w.plain + w.rotary) + 2 * w.value)
+
+        # The checkpoint's other three matrices, which each form declares in its own way.
+        self.query_module = "q_b_proj" if w.query_rank else "q_proj"
+        self.query_shape = (w.heads * (w.plain + w.rotary), w.query_rank or w.hidden)
+        self.up_shape = (w.heads * (w.plain + w.value), w.rank)  # K_h and then V_h, for each head
+        self.out_shape = (w.hidden, w.heads * w.value)
+        self.declare(parameters)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        w = self.widths
+        latent, key, low = self.down(x).split_with_sizes([w.rank, w.rotary, w.query_rank or 0], 1)
+        q = self.query(self.query_norm(low) if self.query_norm else x).unflatten(1, (w.heads, -1))
+        self.rotary(q[..., -w.rotary :], batch.positions)
+        self.rotary(key[:, None], batch.positions)
+        return self.out(self.attend(q, self.latent_norm(latent), key[:, None], batch).flatten(1))
+
+    @abstractmethod
+    def declare(self, parameters: Parameters) -> None: ...
+
+    def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
+        """Over latents: they are the one head's values, and most of its keys."""
+        cache, rank = batch.caches[self.state.name], self.widths.rank
+        self.ops.store(latent[:, None], batch, cache, channel=0)
+        self.ops.store(key, batch, cache, channel=rank)
+        return self.ops.attend(q, batch, cache, range(rank), self.scale, None)
+
+
+class Expanded(LatentAttention):
+    """Caches every head's key and value: the least arithmetic, and by far the most memory."""
+
+    def declare(self, parameters: Parameters) -> None:
+        w = self.widths
+        self.state = PagedState(parameters.prefix, (w.heads, w.plain + w.rotary + w.value))
+        self.query = Linear(self.ops, parameters.matrix(self.query_module, *self.query_shape))
+        self.up = Linear(self.ops, parameters.matrix("kv_b_proj", *self.up_shape))
+        self.out = Linear(self.ops, parameters.matrix("o_proj", *self.out_shape))
+
+    def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
+        w, cache = self.widths, batch.caches[self.state.name]
+        values = range(w.plain + w.rotary, w.plain + w.rotary + w.value)
+        k, v = self.up(latent).unflatten(1, (w.heads, -1)).split_with_sizes([w.plain, w.value], 2)
+        self.ops.store(k, batch, cache, channel=0)
+        self.ops.store(key.expand(-1, w.heads, -1), batch, cache, channel=w.plain)
+        self.ops.store(v, batch, cache, channel=values.start)
+        return self.ops.attend(q, batch, cache, values, self.scale, None)
+
+
+class Absorbing(LatentAttention):
+    """Caches latents, and applies K_hᵀ to each query and V_h to each output."""
+
+    def declare(self, parameters: Parameters) -> None:
+        w = self.widths
+        self.state = PagedState(parameters.prefix, (1, w.rank + w.rotary))
+        self.query = Linear(self.ops, parameters.matrix(self.query_module, *self.query_shape))
+        self.out = Linear(self.ops, parameters.matrix("o_proj", *self.out_shape))
+        self.keys, self.values = [], []
+        for head in range(w.heads):
+            rows = range(self.up_shape[0])[head * (w.plain + w.value) :][: w.plain + w.value]
+            k, v = (
+                parameters.cut("kv_b_proj", self.up_shape, r)
+                for r in (rows[: w.plain], rows[w.plain :])
+            )
+            self.keys.append(parameters.made_from(f"keys.{head}", (w.rank, w.plain), [k], torch.t))
+            self.values.append(parameters.made_from(f"values.{head}", (w.value, w.rank), [v]))
+
+    def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
+        plain, turned = q.split_with_sizes([self.widths.plain, self.widths.rotary], 2)
+        absorbed = self.ops.linear_by_head(plain, [matrix.value for matrix in self.keys])
+        y = super().attend(self.ops.concat(absorbed, turned), latent, key, batch)
+        return self.ops.linear_by_head(y, [matrix.value for matrix in self.values])
+
+
+class Absorbed(LatentAttention):
+    """Multiplies K_hᵀ and V_h into their neighbours at load: fewer products, of larger matrices."""
+
+    def declare(self, parameters: Parameters) -> None:
+        w = self.widths
+
+        def query(q: Tensor, up: Tensor) -> Tensor:
+            q, up = q.unflatten(0, (w.heads, -1)), up.unflatten(0, (w.heads, -1))
+            return torch.cat([up[:, : w.plain].mT @ q[:, : w.plain], q[:, w.plain :]], 1).flatten(
+                0, 1
+            )
+
+        def out(o: Tensor, up: Tensor) -> Tensor:
+            values = up.unflatten(0, (w.heads, -1))[:, w.plain :]
+            return torch.einsum("ohv,hvr->ohr", o.unflatten(1, (w.heads, -1)), values).flatten(1)
+
+        up = parameters.cut("kv_b_proj", self.up_shape)
+        q, o = (
+            parameters.cut(self.query_module, self.query_shape),
+            parameters.cut("o_proj", self.out_shape),
+        )
+        shape = (w.heads * (w.rank + w.rotary), self.query_shape[1])
+        self.state = PagedState(parameters.prefix, (1, w.rank + w.rotary))
+        self.query = Linear(self.ops, parameters.made_from("query", shape, [q, up], query))
+        shape = (w.hidden, w.heads * w.rank)
+        self.out = Linear(self.ops, parameters.made_from("out", shape, [o, up], out))
+
+
+FORMS: dict[str, type[Expanded | Absorbing | Absorbed]] = {
+    "none": Expanded,
+    "absorb-without-precomp": Absorbing,
+    "absorb": Absorbed,
+}

@@ -1,0 +1,113 @@
+"""DeepSeek-V3 and R1: latent attention, grouped routing with a shared expert, and an MTP layer."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from chitu.config.schema import Config
+from chitu.layers.linear import Linear
+from chitu.layers.mla import FORMS, Widths
+from chitu.layers.moe import MixtureOfExperts
+from chitu.models.architecture import Architecture, Count, parse
+from chitu.models.builder import Blocks, Builder
+from chitu.models.decoder import Decoder, FeedForward, Mixer, Predictor, Stack
+from chitu.ops.interface import Ops, Routing
+from chitu.weights.parameters import Parameters
+
+
+class DeepSeekV3(Architecture, frozen=True, kw_only=True):
+    q_lora_rank: Count | None
+    kv_lora_rank: Count
+    qk_nope_head_dim: Count
+    qk_rope_head_dim: Count
+    v_head_dim: Count
+    rope_interleave: bool = True
+    attention_bias: bool = False
+
+    first_k_dense_replace: int
+    moe_intermediate_size: Count
+    n_routed_experts: Count
+    n_shared_experts: int
+    num_experts_per_tok: Count
+    n_group: Count
+    topk_group: Count
+    routed_scaling_factor: float
+    norm_topk_prob: bool = True
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    moe_layer_freq: Literal[1] = 1
+    num_nextn_predict_layers: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.attention_bias:
+            raise ValueError("attention_bias must be false")
+
+    @property
+    def rotary_width(self) -> int:
+        return self.qk_rope_head_dim
+
+    @property
+    def rotary_interleaved(self) -> bool:
+        return self.rope_interleave
+
+
+def deepseek_v3(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+    config = parse(raw, DeepSeekV3)
+    build, count = Builder(config, ops, settings), config.n_routed_experts
+    widths = Widths(
+        hidden=config.hidden_size,
+        heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        rank=config.kv_lora_rank,
+        plain=config.qk_nope_head_dim,
+        rotary=config.qk_rope_head_dim,
+        value=config.v_head_dim,
+    )
+    scale = (widths.plain + widths.rotary) ** -0.5 * config.rope_parameters.sharpening()
+    routing = Routing(
+        chosen=config.num_experts_per_tok,
+        sigmoid=True,
+        normalize=config.norm_topk_prob,
+        scale=config.routed_scaling_factor,
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+    )
+
+    def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
+        form = FORMS[settings.infer.mla_mode]
+        attention = form(ops, layer.under("self_attn"), build.rotary, widths, scale)
+        mlp, width = layer.under("mlp"), config.moe_intermediate_size
+        if i < config.first_k_dense_replace:
+            return attention, build.mlp(mlp)
+        shared = config.n_shared_experts * width
+        return attention, MixtureOfExperts(
+            ops,
+            settings,
+            mlp.matrix("gate", count, config.hidden_size, role="router"),
+            routing,
+            [build.mlp(mlp.under(f"experts.{e}"), width) for e in range(count)],
+            bias=mlp.vector("gate.e_score_correction_bias", count),
+            shared=build.mlp(mlp.under("shared_experts"), shared) if shared else None,
+        )
+
+    decoder = build.decoder(blocks)
+    drafts = settings.infer.uses_mtp and bool(
+        config.num_nextn_predict_layers or settings.infer.mtp_path
+    )
+    for extra in range(drafts, config.num_nextn_predict_layers):
+        build.root.leave(f"model.layers.{config.num_hidden_layers + extra}")
+    return replace(decoder, predictor=_predictor(build, blocks)) if drafts else decoder
+
+
+def _predictor(build: Builder, blocks: Blocks) -> Predictor:
+    number, hidden = build.config.num_hidden_layers, build.config.hidden_size
+    layer = build.root.under(f"model.layers.{number}")
+    layer.leave("embed_tokens")  # these two are copies of the main model's
+    layer.leave("shared_head.head")
+    return Predictor(
+        layer.prefix,
+        build.norm(layer, "enorm"),
+        build.norm(layer, "hnorm"),
+        Linear(build.ops, layer.matrix("eh_proj", hidden, 2 * hidden)),
+        Stack([build.layer(blocks, number)], build.norm(layer, "shared_head.norm")),
+    )

@@ -1,0 +1,96 @@
+"""Packs weights into panels, as csrc/kernels/matrix.h reads them."""
+
+from functools import cache
+from math import prod
+
+import torch
+from torch import Tensor
+
+from chitu.ops.cpu.builds import Native, native_dtype
+from chitu.ops.encoding import BITS, Encoded, Encoding
+from chitu.ops.memory import untouched_zeros
+
+PANEL = CHUNK = 32
+SLAB = 256 << 20
+
+
+class Slabs:
+    """Lays matrices end to end, so that small ones are on huge pages too."""
+
+    def __init__(self) -> None:
+        self._left = torch.empty(0, dtype=torch.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = prod(shape) * dtype.itemsize
+        if size > len(self._left):
+            self._left = untouched_zeros((max(size, SLAB),), torch.uint8)
+        taken, self._left = self._left[:size], self._left[-(-size // 64) * 64 :]
+        return taken.view(dtype).view(shape)
+
+
+class PackedMatrix:
+    def __init__(
+        self,
+        native: Native,
+        slabs: Slabs,
+        shape: tuple[int, int],
+        encoding: Encoding,
+        coarsest: torch.dtype,
+        bias: Tensor | None,
+    ) -> None:
+        self.outputs, self.inputs = shape
+        panels, depth = -(-self.outputs // PANEL), -(-self.inputs // CHUNK) * CHUNK
+        unit = torch.int16 if encoding.code == "float16" else torch.int32
+        units = depth * BITS[encoding.code] // (8 * unit.itemsize)
+        groups = encoding.groups(self.inputs)
+        by_group = (panels, groups, PANEL)
+        self._parts = Encoded(
+            slabs.zeros((panels, units, PANEL), unit),
+            slabs.zeros(by_group, encoding.scale_dtype) if groups else None,
+            slabs.zeros(by_group, torch.uint8) if encoding.has_zeros else None,
+        )
+        group_of, by_chunk, levels = (
+            _tables(encoding, self.inputs) if groups else (None, True, None)
+        )
+        self._alive = (bias, group_of, levels)
+        assert bias is None or (bias.dtype, bias.shape) == (torch.float32, (self.outputs,))
+        if coarsest == torch.int8:  # all that the byte tile reads
+            assert (encoding.code, encoding.scale_dtype) == ("int8", torch.bfloat16)
+            assert encoding.group_size == CHUNK and not encoding.has_zeros
+
+        codes, scales, zeros, offsets, table, values = (
+            0 if part is None else part.data_ptr() for part in (*self._parts, *self._alive)
+        )
+        scale_dtype = native_dtype(native, encoding.scale_dtype)
+        self.handle = native.Matrix(
+            codes,
+            native_dtype(native, encoding.code),
+            *shape,
+            offsets,
+            native_dtype(native, coarsest),
+            native.Scales(scales, scale_dtype, zeros, groups, table, by_chunk, values),
+        )
+
+    def write_rows(self, first: int, rows: Encoded) -> None:
+        assert first % PANEL == 0
+        for panels, part in zip(self._parts, rows, strict=True):
+            if panels is not None and part is not None:
+                assert part.dtype == panels.dtype or panels is self._parts.codes
+                _write(panels[first // PANEL :], part.contiguous().view(torch.uint8))
+
+
+def _write(panels: Tensor, rows: Tensor) -> None:
+    """Each of these rows of bytes becomes a column."""
+    padding = (0, panels.shape[1] * panels.element_size() - rows.shape[1], 0, -len(rows) % PANEL)
+    if any(padding):
+        rows = torch.nn.functional.pad(rows, padding)
+    columns = rows.view(panels.dtype).unflatten(0, (-1, PANEL))
+    panels[: len(columns)] = columns.transpose(1, 2)
+
+
+@cache  # matrices of one encoding and width share these
+def _tables(encoding: Encoding, inputs: int) -> tuple[Tensor, bool, Tensor]:
+    """The group of each input, whether that is the same all through each chunk, and the levels."""
+    group_of = encoding.group_of(inputs).int()
+    chunks = torch.cat([group_of, group_of[-1].repeat(-inputs % CHUNK)]).view(-1, CHUNK)
+    return chunks, bool((chunks == chunks[:, :1]).all()), torch.tensor(encoding.levels)

@@ -1,0 +1,55 @@
+"""Decides each matrix's format in memory, and how far its inputs may be rounded."""
+
+from dataclasses import dataclass
+
+import torch
+
+from chitu.config.schema import Config, Quant
+from chitu.errors import ChituError
+from chitu.ops.encoding import Encoding
+from chitu.weights.parameters import MatrixParameter
+from chitu.weights.quantize import quantized
+from chitu.weights.scheme import Scheme
+from chitu.weights.source import Source
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: torch.dtype
+    keep: bool = False  # a float matrix stays as the checkpoint has it
+    quant: Quant | None = None
+    widen_to: str = "float8_e4m3fn"  # infer.raise_lower_bit_float_to
+
+    @classmethod
+    def of(cls, config: Config, scheme: Scheme) -> "Precision":
+        if config.quant and scheme.quant not in (None, config.quant):
+            raise ChituError(
+                f"quant={config.quant} needs float weights, and this checkpoint is already "
+                f"quantised ({scheme.quant_method}); leave quant unset"
+            )
+        return cls(
+            getattr(torch, config.precision),
+            config.keep_dtype_in_checkpoint,
+            None if scheme.quant else config.quant,
+            config.infer.raise_lower_bit_float_to,
+        )
+
+    def apply(self, parameter: MatrixParameter, source: Source) -> Source:
+        if source.encoding.low_bit:
+            return source
+        if parameter.role == "router":
+            return source.converted(torch.float32)
+        if self.quant:
+            # Every token passes a table's errors straight on, so it keeps 8 bits.
+            return quantized(source, "int8" if parameter.role == "table" else self.quant)
+        return source if self.keep and not parameter.derive else source.converted(self.dtype)
+
+    def coarsest(self, encoding: Encoding) -> torch.dtype:
+        """Float16 arithmetic is done in float32, which holds all its values."""
+        if self.dtype == torch.float32:
+            return torch.float32
+        if self.quant == "int8" and encoding.code == "int8":
+            return torch.int8
+        name = self.widen_to if encoding.low_bit else ""
+        dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)
+        return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32

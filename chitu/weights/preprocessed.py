@@ -1,0 +1,120 @@
+"""Weights saved as the engine holds them: cut, derived and quantised. See docs/quantisation.md."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from chitu.config.schema import Config
+from chitu.errors import ChituError
+from chitu.ops.encoding import Code, Encoded, Encoding
+from chitu.ops.reference import PlainMatrix
+from chitu.weights.files import open_shard
+from chitu.weights.loader import Weights
+from chitu.weights.parameters import MatrixParameter, Parameters
+from chitu.weights.source import Source
+from chitu.weights.tensors import Tensors
+
+VERSION = 1
+FILE = "rank-0.chitu"  # safetensors, under a name that no other reader takes for a checkpoint
+
+
+class SavedEncoding(msgspec.Struct, omit_defaults=True):
+    code: Code
+    group_size: int = 0
+    scale_dtype: str = "float32"
+    has_zeros: bool = False
+    levels: tuple[float, ...] = ()
+    scattered: tuple[int, ...] = ()
+
+
+class Header(msgspec.Struct):
+    layout: dict[str, Any]
+    encodings: dict[str, SavedEncoding]
+
+
+def layout(config: Config) -> dict[str, Any]:
+    """The settings that decide what a rank holds."""
+    infer = config.infer
+    return {
+        "dtype": config.precision,
+        "keep_dtype_in_checkpoint": config.keep_dtype_in_checkpoint,
+        "quant": config.quant,
+        "infer.mla_absorb": infer.mla_mode,
+        **{f"infer.{k}_size": getattr(infer, f"{k}_size") for k in ("tp", "pp", "dp", "ep")},
+    }
+
+
+def save(parameters: Parameters, config: Config, folder: Path) -> None:
+    """The parameters were loaded into the reference ops."""
+    tensors: dict[str, Tensor] = {vector.name: vector.value for vector in parameters.vectors}
+    header = Header(layout(config), {})
+    for matrix in parameters.matrices:
+        assert isinstance(matrix.value, PlainMatrix)
+        parts = matrix.value.parts._asdict().items()
+        tensors |= {f"{matrix.name}.{name}": part for name, part in parts if part is not None}
+        encoding = matrix.value.encoding
+        scale_dtype = str(encoding.scale_dtype).removeprefix("torch.")
+        fields = vars(encoding) | {"scale_dtype": scale_dtype}
+        header.encodings[matrix.name] = msgspec.convert(fields, SavedEncoding)
+    metadata = {"version": str(VERSION), "header": msgspec.json.encode(header).decode()}
+    save_file(tensors, folder / FILE, metadata)
+    shutil.copymode(folder / "config.json", folder / FILE)  # safetensors makes it private
+
+
+def open_preprocessed(parameters: Parameters, config: Config, folder: Path) -> Weights:
+    path = folder / FILE
+    if not path.exists():
+        raise ChituError(
+            f"skip_preprocess=true, but {folder} has no {FILE}: see script/preprocess_and_save.py"
+        )
+    tensors, header = Tensors(open_shard(path)), _header(path)
+    wanted = layout(config)
+    if differing := [key for key, value in header.layout.items() if wanted.get(key) != value]:
+        saved = " ".join(
+            f"{key}={msgspec.json.encode(header.layout[key]).decode()}" for key in differing
+        )
+        raise ChituError(
+            f"{folder} was saved with {saved}: use that, or preprocess it again".replace('"', "")
+        )
+
+    def source(matrix: MatrixParameter) -> Source:
+        if not (entry := header.encodings.get(matrix.name)):
+            raise ChituError(
+                f"{path} lacks {matrix.name}: it is for another model, or has no MTP layer"
+            )
+        encoding = Encoding(
+            **msgspec.structs.asdict(entry) | {"scale_dtype": getattr(torch, entry.scale_dtype)}
+        )
+        with torch.device("meta"):
+            blanks = PlainMatrix(matrix.shape, encoding, None).parts._asdict().items()
+        parts = [
+            None
+            if blank is None
+            else tensors.take(f"{matrix.name}.{name}", blank.shape, [blank.dtype])
+            for name, blank in blanks
+        ]
+        return Source(
+            matrix.shape, encoding, lambda rows: Encoded._make(p and p.read(rows) for p in parts)
+        )
+
+    matrices = {matrix: source(matrix) for matrix in parameters.matrices}
+    vectors = {v: tensors.take(v.name, (v.length,)).read(...).clone() for v in parameters.vectors}
+    tensors.check_all_taken(parameters.unused)
+    return Weights(vectors, matrices)
+
+
+def _header(path: Path) -> Header:
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    if (version := metadata.get("version")) != str(VERSION):
+        raise ChituError(f"{path} has format version {version}, and this chitu reads {VERSION}")
+    try:
+        return msgspec.json.decode(metadata.get("header", ""), type=Header)
+    except msgspec.DecodeError as error:
+        raise ChituError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,120 @@
+// A band of rows, packed into strips, times one panel of weights in any format.
+#pragma once
+
+#include "kernels/byte_tile.h"
+
+namespace chitu {
+
+constexpr int kBandRows = 336;    // at most
+constexpr int kLeadBytes = 4096;  // of weights requested from memory and not yet needed
+
+struct Band {
+  DType operand;  // what the strips hold
+  int depth;
+  Strips strips;
+  char* data = nullptr;
+
+  Band(DType operand, int depth, int rows)
+      : operand(operand),
+        depth(depth),
+        strips{rows, operand == DType::int8 ? kByteTileRows : kTileRows} {}
+
+  static int64_t row_bytes(DType operand, int depth) {
+    if (operand == DType::int8) return depth / kChunk * sizeof(ByteChunk);
+    return depth * (operand == DType::bfloat16 ? 2 : 4);
+  }
+
+  // Strip number s, from depth k on.
+  template <class S>
+  S* strip(int s, int k) const {
+    return reinterpret_cast<S*>(data + strips.first_row(s) * row_bytes(operand, depth) +
+                                strips.height(s) * row_bytes(operand, k));
+  }
+
+  void fill(int s, int row, const float* from, int width) const {
+    const auto as = [&]<class S>(S) {
+      fill_strip_row(strip<S>(s, 0), strips.height(s), row, from, width);
+    };
+    operand == DType::int8       ? as(ByteChunk{})
+    : operand == DType::bfloat16 ? as(BFloat16{})
+                                 : as(float{});
+  }
+};
+
+// The first strip reads a block of weights and the others find it in cache, while memory should
+// work all the time. So the prefetch runs at 1/passes of a strip's pace, and far enough ahead to
+// reach the block's end before the first strip does.
+inline Prefetch pace_prefetch(const Matrix& w, int panel, int k, int depth, int passes) {
+  const int bytes = depth * kPanel / 8 * w.bits();
+  return {w.block<char>(panel, k) + bytes - bytes / passes + kLeadBytes, ceil_div(64, passes)};
+}
+
+// Calls run(strip, k, depth, prefetch) over blocks that stay in cache while the strips pass.
+template <class Run>
+CHITU_INLINE void each_block(const Band& band, const Matrix& w, int panel, int passes,
+                             bool followed, const Run& run) {
+  constexpr int kDepth = 1024;
+  for (int k = 0; k < band.depth; k += kDepth) {
+    const int depth = std::min(kDepth, band.depth - k);
+    Prefetch prefetch = pace_prefetch(w, panel, k, depth, passes);
+    for (int s = 0; s < band.strips.count; ++s) {
+      if (s > 0 && k + depth == band.depth && !followed) prefetch.step = 0;
+      run(s, k, depth, prefetch);
+    }
+  }
+}
+
+template <class T>
+void multiply_plain(const Band& band, const Matrix& w, int panel, bool followed, float* sums) {
+  const Strips& strips = band.strips;
+  const int passes = strips.count * (kPanel / tile_columns(strips.height(0)));
+  each_block(band, w, panel, passes, followed, [&](int s, int k, int depth, Prefetch& prefetch) {
+    const auto* strip = band.strip<StripElement<T>>(s, k);
+    float* out = sums + strips.first_row(s) * kPanel;
+    multiply<T>(strips.height(s), {strip, w.block<T>(panel, k), depth, out, kPanel, k > 0},
+                prefetch);
+  });
+}
+
+// Unpacks a little of the panel at a time, into the L1 cache.
+template <class P>
+void multiply_unpacked(const Band& band, const Matrix& w, int panel, float* sums) {
+  constexpr int kMost = 256;
+  alignas(64) P block[kMost * kPanel];
+  const Strips& strips = band.strips;
+  // With few rows the tile waits on its own additions, and the next unpacking fills that time.
+  const int most = strips.rows < 4 ? 64 : kMost;
+  Prefetch prefetch{w.block<char>(panel, 0) + std::max(kLeadBytes, most * kPanel), 64};
+  Prefetch none{reinterpret_cast<const char*>(block), 0};
+  for (int k = 0; k < band.depth; k += most) {
+    const int depth = std::min(most, band.depth - k);
+    unpack(w, panel, k, depth, block, prefetch);
+    for (int s = 0; s < strips.count; ++s) {
+      float* out = sums + strips.first_row(s) * kPanel;
+      multiply<P>(strips.height(s), {band.strip<P>(s, k), block, depth, out, kPanel, k > 0}, none);
+    }
+  }
+}
+
+// sums is [rows][32]. `followed` says that the matrix's next panel is worth prefetching.
+inline void multiply_band(const Band& band, const Matrix& w, int panel, bool followed,
+                          float* sums) {
+  const Strips& strips = band.strips;
+  if (band.operand == DType::int8) {
+    each_block(band, w, panel, strips.count, followed,
+               [&](int s, int k, int depth, Prefetch& ahead) {
+                 float* out = sums + strips.first_row(s) * kPanel;
+                 multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,
+                                out, ahead);
+               });
+  } else if (band.operand == DType::bfloat16 && w.bits() < 16) {
+    multiply_unpacked<StripElement<BFloat16>>(band, w, panel, sums);
+  } else if (w.bits() < 16 ||
+             (kHasPairDot && w.dtype == DType::bfloat16 && band.operand != w.dtype)) {
+    multiply_unpacked<float>(band, w, panel, sums);
+  } else {
+    with_float(w.dtype, [&]<class T>(T) { multiply_plain<T>(band, w, panel, followed, sums); });
+  }
+}
+
+}  // namespace chitu

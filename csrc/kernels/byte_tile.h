@@ -1,0 +1,102 @@
+// The tile for int8 weights where the processor has byte dot products. Activations are rounded to
+// int8 too, and both have a scale for each chunk: a chunk's sum is exact, and chunks add in order.
+#pragma once
+
+#include "kernels/matrix.h"
+
+namespace chitu {
+
+constexpr int kByteTileRows = 6;  // each has two integer and two float accumulators
+
+// A strip is [depth / 32][rows] of these.
+struct ByteChunk {
+  int8_t values[kChunk];
+  float scale;
+  int32_t correction;  // weights are stored plus 128, and this takes that out again
+};
+
+inline void fill_strip_row(ByteChunk* strip, int rows, int row, const float* from, int width) {
+  for (int k = 0; k < width; k += kChunk) {
+    Floats x[kChunk / kLanes], top{}, sum{};
+    // On the bits, so that a NaN wins.
+    const auto larger = [](Floats a, Floats b) {
+      return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+    };
+    CHITU_UNROLL for (int v = 0; v < kChunk / kLanes; ++v) {
+      x[v] = load(from + k + v * kLanes, width - k - v * kLanes);
+      top = larger(top, Floats(Words(x[v]) & 0x7fffffff));
+    }
+    ByteChunk& chunk = strip[k / kChunk * rows + row];
+    const float largest = reduce(top, larger), inverse = largest > 1e-30f ? 127 / largest : 0;
+    CHITU_UNROLL for (int v = 0; v < kChunk / kLanes; ++v) {
+      const Floats shifted =
+          x[v] * inverse + 0x1.8p23f;  // leaves the rounded value in the low bits
+      store_bytes(chunk.values + v * kLanes, __builtin_convertvector(Words(shifted), Bytes));
+      sum += shifted - 0x1.8p23f;
+    }
+    chunk.scale = largest * (1.0f / 127);
+    chunk.correction = largest < kInfinity ? -128 * int(reduce_sum(sum)) : 0;
+  }
+}
+
+// sums is [rows][32]. The matrix has a bfloat16 scale for each chunk, and no zeros.
+template <int kRows>
+void multiply_byte_rows(const ByteChunk* strip, const Matrix& w, int panel, int from, int depth,
+                        float* out, Prefetch& prefetch) {
+  constexpr int kVectors = kPanel / kLanes;
+  const uint32_t* words = w.block<uint32_t>(panel, from);
+  const BFloat16* scales = static_cast<const BFloat16*>(w.scales.data) +
+                           (int64_t(panel) * w.scales.groups + from / kChunk) * kPanel;
+  const char* ahead = prefetch.at;
+  const int64_t step = prefetch.step;
+  Floats sums[kRows][kVectors];
+  CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+    CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = from ? load(out + r * kPanel + v * kLanes) : Floats{};
+    }
+  }
+  for (int left = depth; left > 0; left -= kChunk, strip += kRows, scales += kPanel) {
+    __builtin_prefetch(scales + 32 * kPanel, 0, 2);
+    Ints dots[kRows][kVectors];
+    CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = strip[r].correction + Ints{};
+    }
+    CHITU_UNROLL for (int k = 0; k < kChunk; k += 4, words += kPanel) {
+      Words weights[kVectors];
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+        __builtin_prefetch(ahead, 0, 2);
+        ahead += step;
+        weights[v] = load_bytes<Words>(words + v * kLanes);
+      }
+      CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Words x = load_bytes<uint32_t>(strip[r].values + k) + Words{};
+        CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+          dots[r][v] = byte_dot_add(weights[v], x, dots[r][v]);
+        }
+      }
+    }
+    CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = load(scales + v * kLanes);
+      CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Floats dot = __builtin_convertvector(dots[r][v], Floats);
+        sums[r][v] = multiply_add(dot, scale * strip[r].scale, sums[r][v]);
+      }
+    }
+  }
+  CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+    CHITU_UNROLL for (int v = 0; v < kVectors; ++v)
+        store(out + r * kPanel + v * kLanes, sums[r][v]);
+  }
+  prefetch.at = ahead;
+}
+
+template <class... Args>
+CHITU_INLINE void multiply_bytes(int rows, Args&&... args) {
+  if constexpr (kHasByteDot) {
+    [&]<int... i>(std::integer_sequence<int, i...>) {
+      ((rows == i + 1 ? multiply_byte_rows<i + 1>(args...) : void()), ...);
+    }(std::make_integer_sequence<int, kByteTileRows>());
+  }
+}
+
+}  // namespace chitu

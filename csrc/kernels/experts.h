@@ -1,0 +1,107 @@
+// Mixture of experts: choosing each token's experts, and running them all in two passes.
+#pragma once
+
+#include <numeric>
+
+#include "kernels/linear.h"
+#include "kernels/pointwise.h"
+
+namespace chitu {
+
+// As chitu.ops.interface.Routing.
+struct Routing {
+  int chosen;
+  bool sigmoid, normalize;
+  float scale;
+  int groups, kept_groups;
+  bool shared, balanced;
+
+  int slots() const { return chosen + shared; }
+};
+
+// Takes the best of some scores out of the running, and gives its index. The first wins a tie.
+inline int take_best(float* scores, int count) {
+  const int best = std::max_element(scores, scores + count) - scores;
+  scores[best] = -kInfinity;
+  return best;
+}
+
+inline void score_experts(const float* logits, int count, bool by_sigmoid, float* scores) {
+  const float top = *std::max_element(logits, logits + count);
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load(logits + i, count - i);
+    store(scores + i, by_sigmoid ? sigmoid(x) : exp2((x - top) * kLog2E), count - i);
+  }
+  if (by_sigmoid) return;
+  const float total = std::accumulate(scores, scores + count, 0.0f);
+  for (int i = 0; i < count; ++i) scores[i] /= total;
+}
+
+// Rules out all but the best groups, each of which counts as its two best experts.
+inline void keep_groups(float* ranks, int count, const Routing& routing, float* totals) {
+  const int size = count / routing.groups;
+  for (int g = 0; g < routing.groups; ++g) {
+    float first = -kInfinity, second = -kInfinity;
+    for (const float rank : std::span(ranks + g * size, size)) {
+      second = std::max(second, std::min(first, rank)), first = std::max(first, rank);
+    }
+    totals[g] = first + second;
+  }
+  for (int i = 0; i < routing.kept_groups; ++i) take_best(totals, routing.groups);
+  for (int g = 0; g < routing.groups; ++g) {
+    if (totals[g] != -kInfinity) std::fill_n(ranks + g * size, size, -kInfinity);
+  }
+}
+
+// ids and weights are [rows, slots].
+inline void route(Step step, Rows logits, const float* bias, Routing routing, int32_t* ids,
+                  Rows weights) {
+  const int count = logits.width;
+  step.each_row(32 * count, [&](int row) {
+    std::vector<float> memory(3 * count);
+    float *scores = memory.data(), *ranks = scores + count;
+    score_experts(logits[row], count, routing.sigmoid, scores);
+    for (int e = 0; e < count; ++e) ranks[e] = scores[e] + (bias ? bias[e] : 0);
+    if (routing.kept_groups < routing.groups) keep_groups(ranks, count, routing, ranks + count);
+    int32_t* chosen = ids + row * routing.slots();
+    float total = 1e-20f;
+    for (int i = 0; i < routing.chosen; ++i) {
+      chosen[i] = routing.balanced ? (row * routing.chosen + i) % count : take_best(ranks, count);
+      total += scores[chosen[i]];
+    }
+    for (int i = 0; i < routing.chosen; ++i) {
+      weights[row][i] = scores[chosen[i]] / (routing.normalize ? total : 1) * routing.scale;
+    }
+    if (routing.shared) chosen[routing.chosen] = count, weights[row][routing.chosen] = 1;
+  });
+}
+
+// y is the weighted sum of a row's experts, in the order of its slots. `matrices` has each expert's
+// gate, up and down. `inner` and `outer` are working memory, with a row for every slot.
+inline void experts(Step step, Rows x, const int32_t* ids, Rows weights,
+                    const std::vector<Matrix>& matrices, Rows inner, Rows outer, Rows y) {
+  const int count = matrices.size() / 3, slots = weights.width, total = step.rows * slots;
+  // A counting sort by expert: slot i goes to place[i], and tokens says whose each place is.
+  std::vector<int> starts(count + 1), place(total), tokens(total);
+  for (int i = 0; i < total; ++i) place[i] = starts[ids[i]]++;
+  std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0);
+  for (int i = 0; i < total; ++i) tokens[place[i] += starts[ids[i]]] = i / slots;
+
+  Products up, down;
+  for (int e = 0; e < count; ++e) {
+    const int first = starts[e], rows = starts[e + 1] - first;
+    if (!rows) continue;
+    up.add(x, &tokens[first], rows, {&matrices[3 * e], 2}, true, inner.from(first));
+    down.add(inner.from(first), nullptr, rows, {&matrices[3 * e + 2], 1}, false, outer.from(first));
+  }
+  up.run(step.pool);
+  down.run(step.pool);
+  step.each_row(slots * y.width, [&](int row) {
+    std::fill_n(y[row], y.width, 0.0f);
+    for (int i = 0; i < slots; ++i) {
+      add_scaled(outer[place[row * slots + i]], weights[row][i], y.width, y[row]);
+    }
+  });
+}
+
+}  // namespace chitu

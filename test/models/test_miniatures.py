@@ -1,0 +1,35 @@
+"""Every preset at toy size."""
+
+import pytest
+
+from chitu.config.compose import config_for
+from chitu.config.presets import presets
+from chitu.engine import model as models
+from chitu.ops.reference import ReferenceOps
+from support.engine import LocalEngine, request
+
+PRESETS = [name for name, preset in presets().items() if preset.architecture]
+
+
+def kinds(name, **overrides):
+    """Its kinds of layer, and the number format of each kind of matrix."""
+    config = config_for(name, mtp_size=2, **overrides)
+    imagined = models.imagine_model(config, models.architecture_at_hand(config), ReferenceOps())
+    stacks = imagined.model.stacks
+    layers = [{(type(x.mixer), type(x.feed_forward)) for x in stack.layers} for stack in stacks]
+    formats = {
+        ("".join(c for c in matrix.name if not c.isdigit()), source.encoding)
+        for matrix, source in imagined.weights.matrices.items()
+    }
+    return layers, formats
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch):
+    for fetch in ("fetch_metadata", "fetch_weights"):
+        monkeypatch.setattr(models, fetch, pytest.fail)
+    assert kinds(name, miniature=True) == kinds(name)
+    engine = LocalEngine(name, miniature=True, mtp_size=2, max_seq_len=64)
+    [output] = engine.run(request(range(20), 8))
+    assert len(output.tokens) == 8
+    assert (engine.load.proposed_drafts > 0) == name.startswith("DeepSeek")

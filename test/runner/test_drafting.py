@@ -1,0 +1,135 @@
+"""Drafts are right where they should be, and never change the output."""
+
+import pytest
+import torch
+
+from chitu.errors import ChituError
+from chitu.protocol.messages import Sampling
+from chitu.runner import drafters
+from support.checkpoints import (
+    edit_tensors,
+    mtp_layer,
+    random_model,
+    save_checkpoint,
+    save_with_mtp,
+)
+from support.engine import GREEDY, SMOL, LocalEngine, request
+
+PROMPT = list(range(30, 97))
+SEEDED = Sampling(temperature=0.8, top_p=0.9, seed=3)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_with_mtp(tmp_path_factory.mktemp("model"))
+
+
+@torch.no_grad()
+def reference_drafts(scratch, tokens, drafts):
+    """The logits of each draft after `tokens`, from transformers' block on projected inputs."""
+    main, (tensors, block) = random_model("deepseek_v3"), mtp_layer(scratch)
+
+    def weight(name):
+        return tensors[f"model.layers.3.{name}.weight"]
+
+    hidden, logits = main.model(torch.tensor([tokens[:-1]])).last_hidden_state, []
+    for count in range(len(drafts)):
+        embedded = main.model.embed_tokens(torch.tensor([tokens[1:] + drafts[:count]]))
+        halves = [(embedded, "enorm"), (hidden, "hnorm")]
+        both = torch.cat([torch.rms_norm(x, [128], weight(norm), 1e-6) for x, norm in halves], 2)
+        last = block.model(inputs_embeds=both @ weight("eh_proj").T).last_hidden_state[:, -1:]
+        hidden = torch.cat([hidden, last], 1)
+        logits.append(main.lm_head(last)[0, 0])
+    return torch.stack(logits)
+
+
+@pytest.mark.parametrize("mla_absorb", ["none", "absorb-without-precomp", "absorb"])
+def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absorb):
+    """Cold in chunks, and then on a cached prefix whose next token differs."""
+    rounds, guess = {}, drafters.guess
+
+    def spy(ops, logits, seats, ahead):
+        [token] = guess(ops, logits, seats, ahead)
+        rounds.setdefault(tuple(seats[0].tokens.tolist()), []).append((logits[0].clone(), token))
+        return [token]
+
+    monkeypatch.setattr(drafters, "guess", spy)
+    settings = {"mtp_size": 4, "prefill_chunk_size": 29, "mla_absorb": mla_absorb}
+    engine = LocalEngine(folder, dtype="float32", **settings)
+    engine.run(request(PROMPT, 7))
+    [warm] = engine.run(request([*PROMPT[:48], 5, 6], 7))
+    assert warm.cached_tokens == 32 and max(map(len, rounds.values())) == 3
+    for tokens, seen in rounds.items():
+        logits, drafts = zip(*seen, strict=True)
+        expected = reference_drafts(tmp_path, list(tokens), list(drafts))
+        assert (torch.stack(logits) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, SEEDED])
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("right", [0, 1, 3])
+def test_accepting_none_some_or_all(folder, monkeypatch, sampling, overlap, right):
+    asked = request(PROMPT, 41, sampling, logprobs=2)
+    [expected] = LocalEngine(folder).run(asked)
+    truth = PROMPT + expected.tokens
+
+    def scripted(ops, logits, seats, ahead):
+        return [(truth[seat.length + ahead] + (ahead >= right)) % 256 for seat in seats]
+
+    monkeypatch.setattr(drafters, "guess", scripted)
+    engine = LocalEngine(folder, mtp_size=4, schedule_overlap=overlap)
+    assert engine.run(asked) == [expected]
+    assert engine.load.accepted_drafts == 40 * right // (right + 1)
+    assert (engine.load.accepted_drafts == engine.load.proposed_drafts) == (right == 3)
+
+    stop = next(t for i, t in enumerate(expected.tokens) if i > 5 and t not in expected.tokens[:i])
+    [stopped] = engine.run(request(PROMPT, 41, sampling, stop_tokens=frozenset([stop])))
+    assert stopped.tokens == expected.tokens[: expected.tokens.index(stop) + 1]
+
+
+def test_a_true_mtp_layer_is_accepted_even_when_sampling(tmp_path):
+    def transparent(tensors):
+        """No block adds anything, so the model and its MTP layer both map a token to its logits."""
+        mtp = "model.layers.3."
+        return {
+            k: v * 0 if "o_proj" in k or "down_proj" in k else v for k, v in tensors.items()
+        } | {
+            mtp + "enorm.weight": torch.ones(128),
+            mtp + "eh_proj.weight": torch.eye(128, 256),
+            mtp + "shared_head.norm.weight": tensors["model.norm.weight"].clone(),
+        }
+
+    edit_tensors(save_with_mtp(tmp_path), transparent)
+    engine = LocalEngine(tmp_path, mtp_size=3, dtype="float32")
+    engine.run(request(PROMPT, 61, SEEDED), request(PROMPT[:9], 31, GREEDY))
+    assert engine.load.accepted_drafts == engine.load.proposed_drafts == 60
+
+
+def test_an_mtp_layer_from_a_path_of_its_own(folder, tmp_path, monkeypatch):
+    main = save_checkpoint(tmp_path / "main", "deepseek_v3")
+    with pytest.raises(ChituError, match=r"lacks its MTP layer .* infer\.mtp_path"):
+        LocalEngine(main, mtp_size=2)
+    with pytest.raises(ChituError, match="holds no MTP layer"):
+        LocalEngine(main, mtp_size=2, mtp_path=str(main))
+    tensors, _ = mtp_layer(tmp_path / "draft", number=0)
+    edit_tensors(tmp_path / "draft", lambda _: tensors)
+
+    seen = []
+    monkeypatch.setattr(drafters, "guess", lambda ops, logits, *_: seen.append(logits) or [0])
+    LocalEngine(main, mtp_size=2, mtp_path=str(tmp_path / "draft")).run(request(PROMPT, 3))
+    LocalEngine(folder, mtp_size=2).run(request(PROMPT, 3))
+    assert len(seen) == 2 and seen[0].equal(seen[1])
+
+
+def test_a_model_without_mtp_says_so(tmp_path, caplog):
+    engine = LocalEngine(save_checkpoint(tmp_path, "llama"), mtp_size=3)
+    engine.run(request([7] * 30, 20))
+    assert engine.load.proposed_drafts == 0 and "no MTP layer" in caplog.text
+
+
+def test_ngram_drafts_copy_a_repeat():
+    verse = list(range(2000, 2020))
+    asked = request(verse * 3 + verse[:4], 37, logprobs=1)
+    engine = LocalEngine(SMOL, drafter="ngram", mtp_size=10)
+    assert engine.run(asked) == LocalEngine(SMOL).run(asked)
+    assert engine.steps == 5

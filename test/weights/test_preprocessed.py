@@ -1,0 +1,92 @@
+"""script/preprocess_and_save.py, and loading what it saves."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from chitu.config.compose import config_for
+from chitu.engine import preprocess
+from chitu.errors import ChituError
+from support.checkpoints import save_with_mtp
+from support.engine import LocalEngine, request
+
+SCRIPT = Path(__file__).parents[2] / "script/preprocess_and_save.py"
+SETTINGS = {"quant": "int4", "mtp_size": 2}
+
+
+def answer(folder, **overrides):
+    return LocalEngine(folder, **overrides).run(request(range(40), 9, logprobs=3))
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_with_mtp(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def saved(original, tmp_path_factory):
+    target = tmp_path_factory.mktemp("saved") / "new" / "model"
+    model = ["models=auto", f"models.ckpt_dir={original}", "quant=int4", "infer.mtp_size=2"]
+    subprocess.run([sys.executable, SCRIPT, *model, "--output", target], check=True)
+    return target
+
+
+def test_it_loads_to_the_same_bits(original, saved):
+    expected = answer(original, **SETTINGS)
+    assert answer(saved, skip_preprocess=True, **SETTINGS) == expected
+    assert answer(saved, skip_preprocess=True, quant="int4") == expected  # without its MTP layer
+    assert (saved / "tokenizer.json").read_bytes() == (original / "tokenizer.json").read_bytes()
+    assert (saved / "rank-0.chitu").stat().st_size < (
+        original / "model.safetensors"
+    ).stat().st_size / 3
+
+
+def test_format_version_1_opens():
+    """The folder was saved from a tiny random GPTQ model with scattered groups."""
+    folder = Path(__file__).with_name("preprocessed-v1")
+    [output] = answer(folder, skip_preprocess=True, dtype="float32")
+    assert output.tokens == [40, 40, 40, 40, 40, 40, 40, 40, 40]
+    assert output.logprobs[-1].value == pytest.approx(-1.7998, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"quant": None}, "saved with quant=int4"),
+        ({"dtype": "float16", "mla_absorb": "none"}, "dtype=bfloat16 infer.mla_absorb=absorb-with"),
+        ({"skip_preprocess": False}, "add skip_preprocess=true"),
+    ],
+)
+def test_a_mismatch_is_refused(saved, change, message):
+    with pytest.raises(ChituError, match=message):
+        LocalEngine(saved, **{"skip_preprocess": True} | SETTINGS | change)
+
+
+def test_other_files_are_refused(original, saved, tmp_path):
+    with pytest.raises(ChituError, match=r"has no rank-0\.chitu"):
+        LocalEngine(original, skip_preprocess=True)
+    path = shutil.copytree(saved, tmp_path / "copy") / "rank-0.chitu"
+    with safe_open(saved / path.name, "pt") as file:
+        save_file(load_file(saved / path.name), path, file.metadata() | {"version": "2"})
+    with pytest.raises(ChituError, match="format version 2"):
+        LocalEngine(path.parent, skip_preprocess=True, **SETTINGS)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ChituError, match="truncated"):
+        LocalEngine(path.parent, skip_preprocess=True, **SETTINGS)
+
+
+def test_a_failed_save_leaves_nothing_and_nothing_is_overwritten(original, tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError("the disk is full")
+
+    with pytest.raises(ChituError, match="exists"):
+        preprocess.preprocess(config_for(str(original)), original)
+    monkeypatch.setattr(preprocess.os, "fsync", fail)
+    with pytest.raises(ChituError, match="the disk is full"):
+        preprocess.preprocess(config_for(str(original)), tmp_path / "model")
+    assert not any(tmp_path.iterdir())
