@@ -29,7 +29,7 @@ class Queue:
         self._reach = DEPTH  # departures that the front stays right for; it grows with the queue
         self._departures = 0  # since the last full ranking
         self._ranked_at = 0.0
-        self._overdue: Job | None = None  # the one that was last put first
+        self._overdue: Job | None = None
         self._owes_turn = True
 
     def __len__(self) -> int:
@@ -49,12 +49,12 @@ class Queue:
         if admitting and (worn or now > self._ranked_at + REFRESH_SECONDS):
             self._refresh(now)
         jobs = self._rank([*running, *(self._front if admitting else ())], now)
-        self._overdue = None
-        if self._owes_turn and jobs:
-            neglected = min(jobs, key=attrgetter("served"))
-            if now - neglected.served > self._max_wait:
-                self._overdue = jobs.pop(jobs.index(neglected))
-                yield self._overdue
+        if self._overdue not in running:  # or else it keeps its turns until its prompt is done
+            neglected = min(jobs, key=attrgetter("served"), default=None)
+            overdue = neglected and now - neglected.served > self._max_wait
+            self._overdue = neglected if overdue else None
+        if self._overdue and self._owes_turn:
+            yield jobs.pop(jobs.index(self._overdue))
         looked_at = 0
         for job in jobs:
             waiting = job in self._waiting

@@ -22,7 +22,7 @@ def quantized(source: Source, quant: Quant) -> Source:
     inputs, size = source.shape[1], encoding.group_size
 
     def read(rows: slice) -> Encoded:
-        weights = torch.nn.functional.pad(source.floats(rows), (0, -inputs % size))
+        weights = torch.nn.functional.pad(source.floats(rows).contiguous(), (0, -inputs % size))
         codes, scales, zeros = round_groups(weights.unflatten(1, (-1, size)))
         codes = codes.flatten(1)[:, :inputs]
         return Encoded(

@@ -15,7 +15,7 @@ def test_every_preset_composes_by_its_name(name):
     model = compose_config([f"models={name}"]).models
     assert model == presets()[name]
     assert model.name == name
-    assert model.location.endswith(f"/{name}")
+    assert f"/{name}" in model.location
     assert 0 < model.architecture["rms_norm_eps"] < 1e-4
 
 

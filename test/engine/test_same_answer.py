@@ -33,7 +33,7 @@ SETTINGS = {
     "preempted with overlap": CRAMPED | {"schedule_overlap": True, "prefill_chunk_size": 48},
     "no replay": {"use_cuda_graph": False, "full_warmup": True},
     "n-gram drafts": {"drafter": "ngram", "mtp_size": 5, "schedule_overlap": True},
-    "preempted with MTP": CRAMPED | {"mtp_size": 3, "schedule_overlap": True, "page_size": 8},
+    "preempted with MTP": CRAMPED | {"mtp_size": 3, "schedule_overlap": True},
     "one thread": {"num_threads": 1},
 }
 

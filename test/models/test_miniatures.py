@@ -14,7 +14,8 @@ PRESETS = [name for name, preset in presets().items() if preset.architecture]
 def kinds(name, **overrides):
     """Its kinds of layer, and the number format of each kind of matrix."""
     config = config_for(name, mtp_size=2, **overrides)
-    imagined = models.imagine_model(config, models.architecture_at_hand(config), ReferenceOps())
+    architecture = models.architecture_at_hand(config) | {"n_routed_experts": 16}  # for speed
+    imagined = models.imagine_model(config, architecture, ReferenceOps())
     stacks = imagined.model.stacks
     layers = [{(type(x.mixer), type(x.feed_forward)) for x in stack.layers} for stack in stacks]
     formats = {

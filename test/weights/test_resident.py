@@ -25,25 +25,27 @@ before = size("VmRSS")
 engine = start(*sys.argv[1:])
 print(size("VmHWM") - before, size("VmRSS") - before)
 """
-WEIGHTS, TABLE = 134_515_008, 49_152 * 576
+SMALL, WEIGHTS, TABLE = 134_515_008, 361_821_120, 49_152 * 960
 
 
 def measure(*overrides):
-    command = [sys.executable, "-c", MEASURE, "models=SmolLM2-135M-Instruct", *overrides]
+    command = [sys.executable, "-c", MEASURE, *overrides]
     return map(int, subprocess.check_output(command).split())
 
 
 def test_loading_peaks_near_the_size_of_the_weights():
-    peak, _ = measure()
-    print(f"peak / weights: {peak / (2 * WEIGHTS):.3f}")
-    assert 0.95 <= peak / (2 * WEIGHTS) <= 1.2
+    peak, _ = measure("models=SmolLM2-135M-Instruct")
+    print(f"peak / weights: {peak / (2 * SMALL):.3f}")
+    assert 0.95 <= peak / (2 * SMALL) <= 1.2
 
 
 @pytest.mark.parametrize(
     ("quant", "bits"), [("int8", 8.5), ("fp8", 8.25), ("int4", 4.75), ("mxfp4", 4.25)]
 )
 def test_weights_stay_low_bit(quant, bits):
-    _, resident = measure(f"quant={quant}")
+    _, resident = measure(
+        "models=SmolLM2-360M-Instruct", "debug.skip_model_load=true", f"quant={quant}"
+    )
     stored = ((WEIGHTS - TABLE) * bits + TABLE * 8.5) / 8
     print(f"{quant}: resident / stored: {resident / stored:.3f}")
     assert 0.9 <= resident / stored <= 1.15

@@ -76,7 +76,8 @@ class PackedMatrix:
         for panels, part in zip(self._parts, rows, strict=True):
             if panels is not None and part is not None:
                 assert part.dtype == panels.dtype or panels is self._parts.codes
-                _write(panels[first // PANEL :], part.contiguous().view(torch.uint8))
+                flat = part.contiguous().as_strided([part.numel()], [1])
+                _write(panels[first // PANEL :], flat.view(torch.uint8).view(len(part), -1))
 
 
 def _write(panels: Tensor, rows: Tensor) -> None:
