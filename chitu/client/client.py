@@ -40,7 +40,8 @@ class Client:
         engine = Engine(process, config.infer.watchdog_timeout)
         try:
             await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
-            metadata = await asyncio.to_thread(Metadata.load, config.models)
+            load = Metadata.miniature if config.debug.miniature else Metadata.load
+            metadata = await asyncio.to_thread(load, config.models)
             ready = await engine.wait_until_ready(metadata.vocabulary())
         except BaseException:
             engine.close()

@@ -1,5 +1,6 @@
 """All that the front reads from a checkpoint."""
 
+from dataclasses import replace
 from typing import Self
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from chitu.config.checkpoint import fetch_metadata
 from chitu.config.schema import ModelConfig
 from chitu.protocol.messages import Vocabulary
 from chitu.text.chat import ChatFormat
-from chitu.text.loading import load_template, load_tokenizer
+from chitu.text.loading import byte_tokenizer, load_template, load_tokenizer
 from chitu.text.tokenizer import Tokenizer
 
 
@@ -23,6 +24,14 @@ class Metadata(Struct, frozen=True):
         tokenizer = load_tokenizer(model)
         chat = ChatFormat(model, tokenizer, load_template(model))
         return cls(tokenizer, chat, Defaults.load(fetch_metadata(model.location)))
+
+    @classmethod
+    def miniature(cls, model: ModelConfig) -> Self:
+        """For debug.miniature, which reads nothing."""
+        model = replace(model, chat_template=model.chat_template or "chatml")
+        tokenizer = byte_tokenizer()
+        defaults = Defaults(sampling={}, max_tokens=None, eos=frozenset())
+        return cls(tokenizer, ChatFormat(model, tokenizer, load_template(model)), defaults)
 
     @property
     def eos(self) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from chitu.children import start_module
 from chitu.config.schema import Config
 
 _EXIT_SECONDS = 3.0
@@ -27,8 +27,7 @@ class EngineProcess:
         self.socket.sndhwm = 0  # sending never waits: the watchdog deals with a deaf engine
         self.socket.bind(address)
 
-        command = [sys.executable, "-m", "chitu.engine", address]
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
+        self._child = start_module("chitu.engine", address, stdin=subprocess.PIPE, bufsize=0)
         assert self._child.stdin
         self._lifeline = self._child.stdin
         with suppress(BrokenPipeError):  # `wait` tells why

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -24,9 +25,10 @@ def select_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
             ops = CpuOps(build, cpus)
         except ImportError as error:
             log.warning(
-                "RUNNING MANY TIMES SLOWER THAN IT COULD: the native kernels are missing (%s). "
-                "They are built at install time, if there is a C++ compiler. Install g++ or "
-                "clang++, and then install chitu again.",
+                "RUNNING MANY TIMES SLOWER THAN IT COULD: %s has no native kernels (%s). They are "
+                "built at install time, if there is a C++ compiler: install g++ or clang++, and "
+                "then chitu again. If that folder is a clone, run from outside it.",
+                Path(__file__).parents[1],
                 error,
             )
         else:

@@ -77,7 +77,7 @@ async def _provide_model(
     app.state.client = client = await Client.connect(config, process)
     client.engine.capacity = config.infer.max_reqs + config.serve.max_queue
     worker = Worker(app.state.storage, Caller(app, client.engine, config), stopping)
-    worker.start(client.model, checkpoint_name(config.models))
+    worker.start(client.model, checkpoint_name(config))
     gc.freeze()  # or each full collection walks all that was loaded, and stalls every stream
     logger.info("Serving %s at %s", client.model, url)
     print(f"\nTry it:\n\n{_example(url, config.serve)}\n", flush=True)

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from chitu.children import start_module
 from chitu.errors import ChituError
 from chitu.text.tokenizer import Tokenizer
 
@@ -59,8 +60,8 @@ class GrammarChecker:
         source = self._tokenizer.to_json()
         if source is None or not self._eos:
             raise ChituError("Grammars need a model with a tokenizer.json and an EOS token.")
-        self._child = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+        self._child = start_module(
+            __name__,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             process_group=0,  # a terminal's Ctrl-C is for the parent

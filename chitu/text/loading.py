@@ -47,6 +47,17 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return FastTokenizer(backend, _named_tokens(settings))
 
 
+def byte_tokenizer() -> Tokenizer:
+    """A token for each byte, and then the two markers of the chatml template."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {letter: token for token, letter in enumerate(letters)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    return FastTokenizer(backend, {"eos_token": "<|im_end|>"})
+
+
 def load_template(model: ModelConfig) -> str | None:
     """The chat template's source."""
     if model.chat_template:

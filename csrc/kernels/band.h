@@ -65,20 +65,20 @@ CHITU_INLINE void each_block(const Band& band, const Matrix& w, int panel, int p
 }
 
 template <class T>
-void multiply_plain(const Band& band, const Matrix& w, int panel, bool followed, float* sums) {
+void multiply_plain(const Band& band, const Matrix& w, int panel, bool followed, Rows sums) {
   const Strips& strips = band.strips;
   const int passes = strips.count * (kPanel / tile_columns(strips.height(0)));
   each_block(band, w, panel, passes, followed, [&](int s, int k, int depth, Prefetch& prefetch) {
     const auto* strip = band.strip<StripElement<T>>(s, k);
-    float* out = sums + strips.first_row(s) * kPanel;
-    multiply<T>(strips.height(s), {strip, w.block<T>(panel, k), depth, out, kPanel, k > 0},
+    float* out = sums[strips.first_row(s)];
+    multiply<T>(strips.height(s), {strip, w.block<T>(panel, k), depth, out, sums.stride, k > 0},
                 prefetch);
   });
 }
 
 // Unpacks a little of the panel at a time, into the L1 cache.
 template <class P>
-void multiply_unpacked(const Band& band, const Matrix& w, int panel, float* sums) {
+void multiply_unpacked(const Band& band, const Matrix& w, int panel, Rows sums) {
   constexpr int kMost = 256;
   alignas(64) P block[kMost * kPanel];
   const Strips& strips = band.strips;
@@ -90,20 +90,20 @@ void multiply_unpacked(const Band& band, const Matrix& w, int panel, float* sums
     const int depth = std::min(most, band.depth - k);
     unpack(w, panel, k, depth, block, prefetch);
     for (int s = 0; s < strips.count; ++s) {
-      float* out = sums + strips.first_row(s) * kPanel;
-      multiply<P>(strips.height(s), {band.strip<P>(s, k), block, depth, out, kPanel, k > 0}, none);
+      float* out = sums[strips.first_row(s)];
+      multiply<P>(strips.height(s), {band.strip<P>(s, k), block, depth, out, sums.stride, k > 0},
+                  none);
     }
   }
 }
 
-// sums is [rows][32]. `followed` says that the matrix's next panel is worth prefetching.
-inline void multiply_band(const Band& band, const Matrix& w, int panel, bool followed,
-                          float* sums) {
+// sums is 32 wide. `followed` says that the matrix's next panel is worth prefetching.
+inline void multiply_band(const Band& band, const Matrix& w, int panel, bool followed, Rows sums) {
   const Strips& strips = band.strips;
   if (band.operand == DType::int8) {
     each_block(band, w, panel, strips.count, followed,
                [&](int s, int k, int depth, Prefetch& ahead) {
-                 float* out = sums + strips.first_row(s) * kPanel;
+                 float* out = sums[strips.first_row(s)];
                  multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,
                                 out, ahead);
                });

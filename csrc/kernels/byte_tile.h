@@ -39,10 +39,10 @@ inline void fill_strip_row(ByteChunk* strip, int rows, int row, const float* fro
   }
 }
 
-// sums is [rows][32]. The matrix has a bfloat16 scale for each chunk, and no zeros.
+// out is [rows][stride]. The matrix has a bfloat16 scale for each chunk, and no zeros.
 template <int kRows>
 void multiply_byte_rows(const ByteChunk* strip, const Matrix& w, int panel, int from, int depth,
-                        float* out, Prefetch& prefetch) {
+                        float* out, int64_t stride, Prefetch& prefetch) {
   constexpr int kVectors = kPanel / kLanes;
   const uint32_t* words = w.block<uint32_t>(panel, from);
   const BFloat16* scales = static_cast<const BFloat16*>(w.scales.data) +
@@ -52,7 +52,7 @@ void multiply_byte_rows(const ByteChunk* strip, const Matrix& w, int panel, int 
   Floats sums[kRows][kVectors];
   CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
     CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = from ? load(out + r * kPanel + v * kLanes) : Floats{};
+      sums[r][v] = from ? load(out + r * stride + v * kLanes) : Floats{};
     }
   }
   for (int left = depth; left > 0; left -= kChunk, strip += kRows, scales += kPanel) {
@@ -85,7 +85,7 @@ void multiply_byte_rows(const ByteChunk* strip, const Matrix& w, int panel, int 
   }
   CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
     CHITU_UNROLL for (int v = 0; v < kVectors; ++v)
-        store(out + r * kPanel + v * kLanes, sums[r][v]);
+        store(out + r * stride + v * kLanes, sums[r][v]);
   }
   prefetch.at = ahead;
 }

@@ -95,13 +95,15 @@ class Products {
     const int panel = task.index - output.first_task, first = panel * kPanel;
     const Matrix &w = *output.value.w, *gate = output.gate.w;
     const Band& band = inputs_[output.value.input].band;
-    alignas(64) float values[kBandRows][kPanel], gates[kBandRows][kPanel];
-    if (gate) multiply_band(inputs_[output.gate.input].band, *gate, panel, task.followed, gates[0]);
-    multiply_band(band, w, panel, task.followed, values[0]);
-
     const Rows y = output.y.from(0, first);
     const int outputs = w.outputs - first;
     const float *bias = w.bias, *gate_bias = gate ? gate->bias : nullptr;
+    if (!gate && !bias && outputs >= kPanel) return multiply_band(band, w, panel, task.followed, y);
+
+    alignas(64) float memory[2][kBandRows * kPanel];
+    const Rows values{memory[0], kPanel, kPanel}, gates{memory[1], kPanel, kPanel};
+    if (gate) multiply_band(inputs_[output.gate.input].band, *gate, panel, task.followed, gates);
+    multiply_band(band, w, panel, task.followed, values);
     for (int r = 0, rows = band.strips.rows; r < rows; ++r) {
       CHITU_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
         const auto biased = [&](const float* sums, const float* offsets) {

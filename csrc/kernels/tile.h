@@ -64,7 +64,7 @@ struct Tile {
   const T* panel;
   int depth;
   float* sums;  // [rows][stride]
-  int stride;
+  int64_t stride;
   bool resume;  // add to the sums, rather than start from zero
 };
 

@@ -45,7 +45,7 @@ async def create_batch(request: Request, storage: UsableStorage) -> Response:
         created_at=created,
         expires_at=created + int(window[:-1]) * _SECONDS_IN[window[-1]],
     )
-    checkpoint = checkpoint_name(request.app.state.config.models)
+    checkpoint = checkpoint_name(request.app.state.config)
     job = Job(batch=batch, checkpoint=checkpoint, output_lifetime=new.output_expires_after)
     await asyncio.to_thread(_enqueue, storage, job)
     return reply(batch)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from pathlib import Path
 
-from chitu.config.schema import ModelConfig
+from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.server.batches.caller import Caller
 from chitu.server.batches.journal import claim
@@ -17,10 +17,13 @@ from chitu.server.batches.storage import Storage
 logger = logging.getLogger(__name__)
 
 
-def checkpoint_name(model: ModelConfig) -> str:
+def checkpoint_name(config: Config) -> str:
     """A Hub id, or a folder spelled the same wherever the server was started."""
-    folder = Path(model.location).expanduser()
-    return str(folder.resolve()) if folder.is_dir() else model.location
+    folder = Path(config.models.location).expanduser()
+    name = str(folder.resolve()) if folder.is_dir() else config.models.location
+    # A rehearsal must not take up the real model's batches.
+    random = config.debug.miniature or config.debug.skip_model_load
+    return f"{name} with random weights" if random else name
 
 
 class Worker:
