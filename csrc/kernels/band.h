@@ -105,7 +105,7 @@ inline void multiply_band(const Band& band, const Matrix& w, int panel, bool fol
                [&](int s, int k, int depth, Prefetch& ahead) {
                  float* out = sums[strips.first_row(s)];
                  multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,
-                                out, ahead);
+                                out, sums.stride, ahead);
                });
   } else if (band.operand == DType::bfloat16 && w.bits() < 16) {
     multiply_unpacked<StripElement<BFloat16>>(band, w, panel, sums);
