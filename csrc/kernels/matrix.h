@@ -77,7 +77,10 @@ struct Affine {
 template <DType kCode>
 CHITU_INLINE Floats level(Words codes, int i, const float* levels) {
   if constexpr (kCode == DType::nibble) return look_up(levels, codes >> 4 * i);
-  if constexpr (kCode == DType::float8) return float8_value(codes << (24 - 8 * i));
+  if constexpr (kCode == DType::float8) {
+    // Shorter than float8_value. Subnormals can slow it, but scaled weights have few.
+    return Floats(Words(Ints(codes << (24 - 8 * i)) >> 4) & 0x87f00000) * 0x1p120f;
+  }
   return __builtin_convertvector(Ints(codes >> 8 * i & 0xff) - 128, Floats);
 }
 

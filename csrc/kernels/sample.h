@@ -36,7 +36,24 @@ inline float top_logit(const float* logits, int count) {
 struct Candidates {
   static constexpr int kStride = 4 * kLanes;
   float *gaps, *weights;
-  int count;  // a multiple of kStride
+  int32_t* tokens;  // once some are dropped
+  int count;        // a multiple of kStride
+
+  // Drops the tokens beyond `gap`, or of less than `weight`. Call it once.
+  void keep(float gap, float weight) {
+    int kept = 0;
+    for (int i = 0; i < count; i += kLanes) {
+      const Ints wanted = (load(gaps + i) <= gap) & (load(weights + i) >= weight);
+      if (reduce_max(wanted ? splat(1) : Floats{}) == 0) continue;
+      for (int j = 0; j < kLanes; ++j) {
+        gaps[kept] = gaps[i + j], weights[kept] = weights[i + j], tokens[kept] = i + j;
+        kept += wanted[j] & 1;
+      }
+    }
+    count = round_up(kept, kStride);
+    std::fill(gaps + kept, gaps + count, kInfinity);
+    std::fill(weights + kept, weights + count, 0.0f);
+  }
 
   // The number, or the weight, of the tokens within `gap`.
   template <bool kWeighted>
@@ -66,12 +83,11 @@ struct Candidates {
 inline int draw_token(const float* logits, int count, const Draw& draw, Scratch& scratch) {
   const float top = top_logit(logits, count);
   if (!std::isfinite(top)) return -1;
-  const int best = std::find(logits, logits + count, top) - logits;
-  if (draw.temperature == 0) return best;
+  if (draw.temperature == 0) return std::find(logits, logits + count, top) - logits;
 
   const int padded = round_up(count, Candidates::kStride);
-  float* memory = scratch.get<float>(2 * padded);
-  const Candidates all{memory, memory + padded, padded};
+  float* memory = scratch.get<float>(3 * padded);
+  Candidates all{memory, memory + padded, reinterpret_cast<int32_t*>(memory + 2 * padded), padded};
   const float rate = std::clamp(kLog2E / draw.temperature, 1e-30f, 1e30f);
   for (int i = 0; i < padded; i += kLanes) {
     const Floats gap =
@@ -81,19 +97,20 @@ inline int draw_token(const float* logits, int count, const Draw& draw, Scratch&
   }
   float gap = kInfinity;
   if (draw.top_k > 0) gap = all.narrowest<false>(draw.top_k, gap);
-  if (draw.top_p < 1) gap = all.narrowest<true>(draw.top_p * all.within<true>(gap), gap);
+  // Tokens this light can't add up to what top_p leaves out, and most are that light.
+  const float total = all.within<true>(gap), negligible = (1 - draw.top_p) * total / (2 * count);
+  all.keep(gap, std::max({draw.min_p, negligible, std::numeric_limits<float>::min()}));
+  if (draw.top_p < 1) gap = all.narrowest<true>(draw.top_p * total, gap);
 
   // An exponential race: the first to arrive, at -log(1 - u) / weight, is a fair sample. That
   // time is at least u / weight, which rules out nearly every token without a logarithm.
-  int winner = best;
+  int winner = -1;
   double first = kInfinity;
-  for (int token = 0; token < count; ++token) {
-    const double weight = all.weights[token];
-    if (all.gaps[token] > gap || weight < draw.min_p || weight == 0) continue;
-    const double u = noise(draw.key, token);
-    if (u >= first * weight) continue;
+  for (int i = 0; i < all.count && all.weights[i] > 0; ++i) {
+    const double weight = all.weights[i], u = noise(draw.key, all.tokens[i]);
+    if (u >= first * weight || all.gaps[i] > gap) continue;
     const double time = -std::log1p(-u) / weight;
-    if (time < first) first = time, winner = token;
+    if (time < first) first = time, winner = all.tokens[i];
   }
   return winner;
 }
