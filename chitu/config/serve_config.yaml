@@ -114,10 +114,10 @@ infer:
   # `auto` takes the fastest attention at hand and `ref` the plain torch one. GPUs also have triton,
   # flash_infer, flash_attn and flash_mla.
   attn_type: auto
-  # How latent attention (MLA) treats its up-projections. `none` expands keys and values, and caches
-  # them: the least arithmetic. `auto` is the next one.
-  # `absorb-without-precomp` applies them to queries and outputs,
-  # so that only latents are cached. `absorb` also folds them into the neighbouring weights at load.
+  # How latent attention (MLA) treats its up-projections. `none` expands and caches keys and values,
+  # which is the least arithmetic. `absorb-without-precomp`, which `auto` means, applies them to
+  # queries and outputs, so that only latents are cached. `absorb` also folds them into the
+  # neighbouring weights at load.
   mla_absorb: auto
   # The format that 8- and 4-bit floats are widened to for arithmetic: float8_e4m3fn, or bfloat16 or
   # float16 on hardware without FP8.
