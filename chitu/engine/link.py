@@ -6,12 +6,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import msgspec
 import zmq
 
 from chitu.protocol.messages import Command, Notice
+
+READABLE = int(zmq.POLLIN)
 
 
 class Link:
@@ -34,7 +36,7 @@ class Link:
         """All that have arrived; with `wait`, at least one."""
         if wait:
             yield self.receive()
-        while self._socket.poll(0):
+        while cast(int, self._socket.get(zmq.EVENTS)) & READABLE:
             yield self.receive()
 
     def close(self) -> None:

@@ -24,7 +24,7 @@ class GatedMLP:
         self.ops, self.matrices = ops, (gate, up, down)
         self.working_width = 2 * up.shape[0]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, wanted: Tensor | None) -> Tensor:
         gate, up, down = (matrix.value for matrix in self.matrices)
         return self.ops.linear(self.ops.linear(x, [gate, up], gated=True), [down])
 

@@ -41,10 +41,10 @@ class MixtureOfExperts:
             experts[-1].working_width + 2 * router.shape[1]
         )
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, wanted: Tensor | None) -> Tensor:
         bias = self.bias.value if self.bias else None
-        ids, weights = self.ops.route(self.router(x), bias, self.routing)
+        ids, weights = self.ops.route(self.router(x), bias, self.routing, wanted)
         y = self.ops.experts(x, ids, weights, [matrix.value for matrix in self.matrices])
         if self.shared:
-            self.ops.add(self.shared(x), into=y)
+            self.ops.add(self.shared(x, wanted), into=y)
         return y

@@ -16,7 +16,8 @@ from chitu.weights.parameters import MatrixParameter, Parameters
 class FeedForward(Protocol):
     working_width: int  # values that it holds for a token at once, at most
 
-    def __call__(self, x: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor, wanted: Tensor | None) -> Tensor:
+        """It may leave out work for the rows that are not wanted."""
 
 
 class Mixer(Protocol):
@@ -46,7 +47,8 @@ class Stack:
         update, scale = None, self.scale  # each norm first adds the last block's output
         for layer in self.layers:
             update = layer.mixer(layer.mixer_norm(stream, update, scale), batch)
-            update = layer.feed_forward(layer.feed_forward_norm(stream, update, scale))
+            wanted = batch.wanted if layer is self.layers[-1] else None  # no cache depends on it
+            update = layer.feed_forward(layer.feed_forward_norm(stream, update, scale), wanted)
         return self.final_norm(stream, update, scale)
 
     @property

@@ -37,6 +37,7 @@ class Batch:
     positions: Tensor  # int32 [rows]
     seats: Tensor  # int32 [rows]
     caches: Mapping[str, PagedCache]  # by the name of the state that a layer declared
+    wanted: Tensor | None = None  # int32 [rows]: 0 where the output will go unread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +78,7 @@ class Ops(Protocol):
     def linear_by_head(self, x: Tensor, matrices: Sequence[Any]) -> Tensor: ...
 
     def route(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
     ) -> tuple[Tensor, Tensor]: ...
 
     def experts(

@@ -62,8 +62,13 @@ class ReferenceOps:
     def linear_by_head(self, x: Tensor, matrices: Sequence[PlainMatrix]) -> Tensor:
         return torch.stack([matrix(x[:, head]) for head, matrix in enumerate(matrices)], dim=1)
 
-    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their weights. The bias sways the choice, not the weights."""
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's experts and their weights. The bias sways the choice, not the weights.
+
+        A row that is not wanted gets the id -1, which is no expert, and any weights.
+        """
         rows, count = logits.shape
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
         ranks = (scores if bias is None else scores + bias).view(rows, routing.groups, -1)
@@ -81,14 +86,17 @@ class ReferenceOps:
             weights /= weights.sum(1, keepdim=True) + 1e-20
         pad = torch.nn.functional.pad
         last = (0, int(routing.shared))
-        return pad(ids, last, value=count).int(), pad(weights * routing.scale, last, value=1.0)
+        ids, weights = pad(ids, last, value=count), pad(weights * routing.scale, last, value=1.0)
+        if wanted is not None:
+            ids[wanted == 0] = -1
+        return ids.int(), weights
 
     def experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PlainMatrix]
     ) -> Tensor:
         """The weighted sum of each row's experts. `matrices` has each one's gate, up and down."""
         y = torch.zeros(x.shape)
-        for expert in ids.unique():
+        for expert in ids[ids >= 0].unique():
             gate, up, down = matrices[3 * expert : 3 * expert + 3]
             rows, slots = torch.where(ids == expert)
             y[rows] += weights[rows, slots, None] * down(self.linear(x[rows], [gate, up], True))

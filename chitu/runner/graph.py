@@ -20,20 +20,21 @@ class GraphRunner:
         *,
         replay: bool,
     ) -> None:
-        inputs = torch.zeros(3, max_rows, dtype=torch.int32)
-        self._tokens, self._positions, self._seats = inputs.numpy()
+        inputs = torch.zeros(4, max_rows, dtype=torch.int32)
+        self._tokens, self._positions, self._seats, self._wanted = inputs.numpy()
 
         def directly(rows: int) -> Tensor:
-            tokens, positions, seats = inputs[:, :rows]
-            return forward(Batch(tokens, positions, seats, caches))
+            tokens, positions, seats, wanted = inputs[:, :rows]
+            return forward(Batch(tokens, positions, seats, caches, wanted))
 
         self._forward = ops.record(lambda: directly(max_rows)) if replay else directly
 
     def run(self, spans: Sequence[Span], ahead: int = 0) -> Tensor:
-        """The output for every row, valid until the next run. A row's token is `ahead` of it."""
+        """The output for each wanted row, valid until the next run. A row's token is `ahead` of it."""
         for span in spans:
             rows = slice(span.row, span.row_of(span.end))
             self._tokens[rows] = span.seat.buffer[span.start + ahead : span.end + ahead]
             self._positions[rows] = np.arange(span.start, span.end)
             self._seats[rows] = span.seat.number
+            self._wanted[rows] = self._positions[rows] >= span.wanted_from
         return self._forward(rows.stop)

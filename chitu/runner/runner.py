@@ -49,7 +49,7 @@ class Runner:
         self._storage.prepare(step)
         counts = {self._seats[n]: count for n, count in zip(step.seats, step.counts, strict=True)}
         forced, guessed = self._draft(counts)
-        if spans := _lay_out(counts, forced | guessed):
+        if spans := _lay_out(counts, forced | guessed, want_all=bool(self._model.predictor)):
             hidden = self._graph.run(spans)
             for span in spans:
                 if span.seat.prompt_logprobs is not None:
@@ -132,11 +132,12 @@ class Runner:
         return tokens
 
 
-def _lay_out(counts: dict[Seat, int], drafts: dict[Seat, int]) -> list[Span]:
+def _lay_out(counts: dict[Seat, int], drafts: dict[Seat, int], *, want_all: bool) -> list[Span]:
     spans, row = [], 0
     for seat, count in counts.items():
         end = min(seat.computed + count, seat.length + drafts.get(seat, 0))
-        spans.append(Span(seat, seat.computed, end, row))
+        wanted_from = 0 if want_all or seat.prompt_logprobs is not None else seat.length - 1
+        spans.append(Span(seat, seat.computed, end, row, wanted_from))
         row += end - seat.computed
     return spans
 

@@ -53,6 +53,7 @@ class Span:
     start: int
     end: int
     row: int
+    wanted_from: int = 0  # the outputs of earlier positions will go unread
 
     def row_of(self, position: int) -> int:
         return self.row + position - self.start

@@ -136,6 +136,8 @@ class Scheduler:
         admitting = bool(self._free_seats)
         reading = [job for job in self._running if job.planned + 1 < job.known]
         chunks: Plan = {}
+        if not (reading or self._queue):
+            return chunks
         cut: Job | None = None  # the first that did not fit
         longest = float("inf")
         for job in self._queue.order(reading, now, admitting=admitting):

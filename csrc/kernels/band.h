@@ -52,13 +52,17 @@ inline Prefetch pace_prefetch(const Matrix& w, int panel, int k, int depth, int 
 // Calls run(strip, k, depth, prefetch) over blocks that stay in cache while the strips pass.
 template <class Run>
 CHITU_INLINE void each_block(const Band& band, const Matrix& w, int panel, int passes,
-                             bool followed, const Run& run) {
+                             bool followed, Rows sums, const Run& run) {
   constexpr int kDepth = 1024;
   for (int k = 0; k < band.depth; k += kDepth) {
     const int depth = std::min(kDepth, band.depth - k);
     Prefetch prefetch = pace_prefetch(w, panel, k, depth, passes);
     for (int s = 0; s < band.strips.count; ++s) {
       if (s > 0 && k + depth == band.depth && !followed) prefetch.step = 0;
+      // A tile ends in a burst of stores to rows far apart, which would all miss the cache.
+      for (int r = band.strips.first_row(s); r < band.strips.first_row(s + 1) && !k; ++r) {
+        __builtin_prefetch(sums[r], 1), __builtin_prefetch(sums[r] + kPanel / 2, 1);
+      }
       run(s, k, depth, prefetch);
     }
   }
@@ -68,12 +72,13 @@ template <class T>
 void multiply_plain(const Band& band, const Matrix& w, int panel, bool followed, Rows sums) {
   const Strips& strips = band.strips;
   const int passes = strips.count * (kPanel / tile_columns(strips.height(0)));
-  each_block(band, w, panel, passes, followed, [&](int s, int k, int depth, Prefetch& prefetch) {
-    const auto* strip = band.strip<StripElement<T>>(s, k);
-    float* out = sums[strips.first_row(s)];
-    multiply<T>(strips.height(s), {strip, w.block<T>(panel, k), depth, out, sums.stride, k > 0},
-                prefetch);
-  });
+  each_block(band, w, panel, passes, followed, sums,
+             [&](int s, int k, int depth, Prefetch& prefetch) {
+               const auto* strip = band.strip<StripElement<T>>(s, k);
+               float* out = sums[strips.first_row(s)];
+               multiply<T>(strips.height(s),
+                           {strip, w.block<T>(panel, k), depth, out, sums.stride, k > 0}, prefetch);
+             });
 }
 
 // Unpacks a little of the panel at a time, into the L1 cache.
@@ -101,7 +106,7 @@ void multiply_unpacked(const Band& band, const Matrix& w, int panel, Rows sums) 
 inline void multiply_band(const Band& band, const Matrix& w, int panel, bool followed, Rows sums) {
   const Strips& strips = band.strips;
   if (band.operand == DType::int8) {
-    each_block(band, w, panel, strips.count, followed,
+    each_block(band, w, panel, strips.count, followed, sums,
                [&](int s, int k, int depth, Prefetch& ahead) {
                  float* out = sums[strips.first_row(s)];
                  multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,

@@ -53,17 +53,18 @@ inline void keep_groups(float* ranks, int count, const Routing& routing, float* 
   }
 }
 
-// ids and weights are [rows, slots].
-inline void route(Step step, Rows logits, const float* bias, Routing routing, int32_t* ids,
-                  Rows weights) {
+// ids and weights are [rows, slots]. A row that is not wanted gets the id -1 throughout.
+inline void route(Step step, Rows logits, const float* bias, Routing routing, const int32_t* wanted,
+                  int32_t* ids, Rows weights) {
   const int count = logits.width;
   step.each_row(32 * count, [&](int row) {
+    int32_t* chosen = ids + row * routing.slots();
+    if (wanted && !wanted[row]) return void(std::fill_n(chosen, routing.slots(), -1));
     std::vector<float> memory(3 * count);
     float *scores = memory.data(), *ranks = scores + count;
     score_experts(logits[row], count, routing.sigmoid, scores);
     for (int e = 0; e < count; ++e) ranks[e] = scores[e] + (bias ? bias[e] : 0);
     if (routing.kept_groups < routing.groups) keep_groups(ranks, count, routing, ranks + count);
-    int32_t* chosen = ids + row * routing.slots();
     float total = 1e-20f;
     for (int i = 0; i < routing.chosen; ++i) {
       chosen[i] = routing.balanced ? (row * routing.chosen + i) % count : take_best(ranks, count);
@@ -83,9 +84,13 @@ inline void experts(Step step, Rows x, const int32_t* ids, Rows weights,
   const int count = matrices.size() / 3, slots = weights.width, total = step.rows * slots;
   // A counting sort by expert: slot i goes to place[i], and tokens says whose each place is.
   std::vector<int> starts(count + 1), place(total), tokens(total);
-  for (int i = 0; i < total; ++i) place[i] = starts[ids[i]]++;
+  for (int i = 0; i < total; ++i) {
+    if (ids[i] >= 0) place[i] = starts[ids[i]]++;
+  }
   std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0);
-  for (int i = 0; i < total; ++i) tokens[place[i] += starts[ids[i]]] = i / slots;
+  for (int i = 0; i < total; ++i) {
+    if (ids[i] >= 0) tokens[place[i] += starts[ids[i]]] = i / slots;
+  }
 
   Products up, down;
   for (int e = 0; e < count; ++e) {
@@ -99,6 +104,7 @@ inline void experts(Step step, Rows x, const int32_t* ids, Rows weights,
   step.each_row(slots * y.width, [&](int row) {
     std::fill_n(y[row], y.width, 0.0f);
     for (int i = 0; i < slots; ++i) {
+      if (ids[row * slots + i] < 0) continue;
       add_scaled(outer[place[row * slots + i]], weights[row][i], y.width, y[row]);
     }
   });

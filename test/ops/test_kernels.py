@@ -142,8 +142,11 @@ def test_linear_by_head(native):
 @pytest.mark.parametrize("rows", [1, 150])
 def test_routing_and_experts(native, routing, rows):
     x, logits, bias = activations(rows, 45), torch.randn(rows, 21), torch.randn(21) / 5
-    ids, weights = native.route(logits, bias, routing)
-    assert_close((ids, weights), REFERENCE.route(logits, bias, routing), **TIGHT)
+    wanted = (torch.arange(rows) % 4 != 3).int()
+    ids, weights = native.route(logits, bias, routing, wanted)
+    expected_ids, expected_weights = REFERENCE.route(logits, bias, routing, wanted)
+    assert ids.equal(expected_ids)
+    assert_close(weights[ids >= 0], expected_weights[ids >= 0], **TIGHT)
     sources = [
         weights_in(FORMATS[(expert + i) % len(FORMATS)], *shape)
         for expert, width in enumerate([37] * 21 + [70])

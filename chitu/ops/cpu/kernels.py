@@ -53,13 +53,15 @@ class CpuOps:
         self._calls.linear_by_head(len(x), self._heads(x), _handles(matrices, x), self._heads(y))
         return y
 
-    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         rows, count = logits.shape
         shape = (rows, routing.chosen + routing.shared)
         ids, weights = self._empty(shape).view(torch.int32), self._empty(shape)
         offsets = 0 if bias is None else _floats(bias, count)
-        how = self._native.Routing(*astuple(routing))
-        self._calls.route(rows, self._rows(logits), offsets, how, _ints(ids), self._rows(weights))
+        how = (self._native.Routing(*astuple(routing)), 0 if wanted is None else _ints(wanted))
+        self._calls.route(rows, self._rows(logits), offsets, *how, _ints(ids), self._rows(weights))
         return ids, weights
 
     def experts(
