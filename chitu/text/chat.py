@@ -10,6 +10,8 @@ from chitu.text.template import ChatTemplate
 from chitu.text.tokenizer import Tokenizer
 from chitu.text.tool_prompt import ToolPrompt
 
+_CUT = "CHITU_CONTINUES_HERE"
+
 
 class ChatFormat:
     def __init__(self, model: ModelConfig, tokenizer: Tokenizer, template: str | None) -> None:
@@ -32,12 +34,14 @@ class ChatFormat:
             )
         if not conversation.continue_final_message:
             return self._prompt.render(conversation)
-        closed = self._prompt.render(structs.replace(conversation, add_generation_prompt=False))
-        begun = conversation.messages[-1].content
-        for kept in (begun, begun.strip()):  # some templates trim a message
-            if kept and kept in closed:
-                return closed[: closed.rindex(kept) + len(kept)]
-        raise ChituError("The final message has no text in the prompt, so it can't be continued.")
+        # The message's own text can't show where it ends: `<` is also in `<|im_end|>`.
+        *earlier, last = conversation.messages
+        messages = [*earlier, structs.replace(last, content=last.content + _CUT)]
+        marked = structs.replace(conversation, messages=messages, add_generation_prompt=False)
+        prompt, found, _ = self._prompt.render(marked).rpartition(_CUT)
+        if not found or last.tool_calls:
+            raise ChituError("The final message does not end in text, so it can't be continued.")
+        return prompt
 
     def layout(self, conversation: Conversation, prompt: str, *, structured: bool) -> Layout:
         """Whether the reply reasons is read from its prompt, whatever switch the template has."""

@@ -117,7 +117,10 @@ def test_the_prompts_ending_decides_how_a_reply_starts(smollm, name, ending, sta
     assert not layout.reasoning or layout.reasoning_open == (state == "open")
 
 
-@pytest.mark.parametrize(("begun", "is_open"), [("Well, ", False), ("<think>Well, ", True)])
+@pytest.mark.parametrize(
+    ("begun", "is_open"),
+    [("Well, ", False), ("<think>Well, ", True), ("[", False), ("end", False), ("", False)],
+)
 def test_a_final_message_is_continued(smollm, begun, is_open):
     form = chat(smollm, TURNS.replace("CALLS", "[end]"), reasoning_parser="deepseek-r1")
     messages = [HI, Message(role="assistant", content=begun)]
