@@ -26,6 +26,7 @@ class CallReader:
         self._toolbox = toolbox
         self._emit = emit
         self.count = 0
+        self.inside = False  # a call has been announced, and has not ended
 
     def read(self) -> Reading[bool]:
         """Reads a run of calls, or nothing if no call comes next."""
@@ -33,6 +34,7 @@ class CallReader:
         reader.mark()
         more = yield from reader.take(form.open)
         while more and (yield from self._call()):
+            self.inside = False
             if not self._toolbox.parallel:
                 return True
             reader.mark()
@@ -172,6 +174,7 @@ class CallReader:
     def _announce(self, name: str) -> None:
         self._emit(Piece("call", "", self.count, name))
         self.count += 1
+        self.inside = True
 
     def _arguments(self, text: str) -> None:
         if text:

@@ -18,7 +18,14 @@ class Parser:
         self._layout = layout
         self._reader = Reader()
         self._pieces: list[Piece] = []
+        self._calls: CallReader | None = None
         self._reading = self._reply()
+
+    def breaks_a_call(self, stop: str) -> bool:
+        """Whether ending here would. A stop string such as `</tool_call>` is a call's own end."""
+        if not (self._calls and self._calls.inside and (form := self._layout.calls)):
+            return False
+        return not (stop.strip() and stop.strip() in form.call_close + form.close)
 
     def feed(self, text: str) -> list[Piece]:
         self._reader.unread += text
@@ -53,7 +60,7 @@ class Parser:
 
     def _text_and_calls(self, form: ToolFormat) -> Reading[None]:
         reader, toolbox, say = self._reader, self._layout.toolbox, partial(self._say, "text")
-        calls = CallReader(reader, form, toolbox, self._add_call)
+        self._calls = calls = CallReader(reader, form, toolbox, self._add_call)
         if self._layout.structured:  # a tag inside such text is just part of it
             yield from calls.read()
             return

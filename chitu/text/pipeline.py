@@ -53,8 +53,10 @@ class Pipeline:
                 if self._stops.found:
                     finish, stop_reason = "stop", self._stops.found
         if finish and parser:
-            pieces += parser.flush(cut=finish == "length")
-            if finish == "stop" and parser.called:
+            found = self._stops.found
+            cut = finish == "length" or bool(found and parser.breaks_a_call(found))
+            pieces += parser.flush(cut=cut)
+            if parser.called and not cut:
                 finish = "tool_calls"
 
         first, self._first = self._first, False

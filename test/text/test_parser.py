@@ -212,3 +212,18 @@ def test_special_tokens_reach_the_parser_and_no_others(marked, name, step, paral
     assert [(c.name, json.loads(c.text)) for c in whole.calls] == (CALLS if parallel else CALLS[:1])
     assert (whole.token_ids == tokens) == parallel
     assert pipeline.reasoning_tokens == tokens.index(marked.added["</think>"])
+
+
+@every_format
+def test_a_call_that_a_stop_string_cuts_does_not_pass_for_whole(marked, name):
+    def ending(stop):
+        shape = layout(name)
+        text = shape.calls.write([Function("f", {"s": "rm old/tmp"})]) + "Done."
+        detokenizer = Detokenizer(marked, [], marked.special_outside(shape.markup))
+        pipeline = Pipeline(0, detokenizer, StopStrings([stop]), 0, Parser(shape))
+        event = pipeline.feed(Output(id=0, tokens=marked.encode(text, add_special_tokens=False)))
+        return event.finish_reason, event.calls[0].text
+
+    assert ending("/tmp") == ("stop", '{"s": "rm old')
+    for stop in ("Done", TOOL_FORMATS[name].call_close.split("\n")[-1] or "]"):
+        assert ending(stop) == ("tool_calls", '{"s": "rm old/tmp"}')
