@@ -37,11 +37,16 @@ class ToolFormat(Struct, frozen=True, kw_only=True):
     tags: Tags | None = None  # None: the arguments are a JSON object
     call_close: str = ""
     bare_close: str | None = None  # may follow the name of a call with no arguments, and ends it
+    other_trigger: str | None = None  # what the model may write in place of `trigger`
 
     @property
     def trigger(self) -> str:
         """The tag that turns text into calls."""
         return (self.open + self.call_open).partition(">")[0] + ">"
+
+    @property
+    def triggers(self) -> list[str]:
+        return [self.trigger, *filter(None, [self.other_trigger])]
 
     def frame(self, name: str) -> tuple[str, str]:
         """What stands between `call_open` and the arguments, and what follows them."""
@@ -172,6 +177,7 @@ TOOL_FORMATS = {
         open="<|tool_call|>[",
         separator=", ",
         close="]",
+        other_trigger="<tool_call>",
     ),
     "hermes": ToolFormat(
         clues=("<tool_call>",), call_open="<tool_call>\n", call_close="\n</tool_call>"

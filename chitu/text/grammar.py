@@ -61,8 +61,8 @@ def _answer(lark: Lark, layout: Layout, structure: StructuredOutputsParams | Non
         return f"{lark.markup(form.trigger)} {calls}"
     if structure:
         return lark.rule(_structured(lark, structure), f"{lark.markup(form.trigger)} {calls}")
-    text = lark.without([form.trigger])
-    return lark.rule(text, f"{lark.closed(text, form.trigger)} {calls}")
+    text = lark.without(form.triggers)
+    return lark.rule(text, *(f"{lark.closed(text, each)} {calls}" for each in form.triggers))
 
 
 def _structured(lark: Lark, structure: StructuredOutputsParams) -> str:

@@ -64,9 +64,9 @@ class Parser:
         if self._layout.structured:  # a tag inside such text is just part of it
             yield from calls.read()
             return
-        while (yield from reader.until([form.trigger], say, trim=whitespace)):
-            if not (yield from calls.read()):
-                say(reader.pop(reader.unread.index(form.trigger) + len(form.trigger)))
+        while trigger := (yield from reader.until(form.triggers, say, trim=whitespace)):
+            if not (yield from calls.read(trigger)):
+                say(reader.pop(reader.unread.index(trigger) + len(trigger)))
             elif not toolbox.parallel:
                 self.complete = True
                 return

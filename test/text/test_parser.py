@@ -125,6 +125,7 @@ def test_a_tag_with_no_call_after_it_is_text(name, rest):
             '<tool_call>{"id":1,"name":"f","arguments":"{\\"s\\": 1}"}</tool_call>',
             {"s": 1},
         ),
+        ("granite", '<tool_call>[{"arguments": {"b": true}, "name": "f"}]', {"b": True}),
         ("hermes", '<tool_call>\n{"name": "f"}\n</tool_call>', {}),
         ("hermes", '<tool_call>\n{"name": "f", "arguments": {"s": 1}\n</tool_call>', {"s": 1}),
         ("hermes", '<tool_call>\n{"name": "f", "arguments": {}}', {}),
