@@ -1,7 +1,7 @@
 """Holds a request's output to its grammar, with llguidance."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -42,12 +42,17 @@ class Grammar:
 class Grammars:
     def __init__(self, vocabulary: Vocabulary, width: int) -> None:
         self._vocabulary, self._width = vocabulary, max(width, vocabulary.size)
+        # Every stream waits for a compilation, so a request's choices must share one.
+        self._compiled = lru_cache(maxsize=8)(self._compile)
 
     def start(self, source: str, generated: Sequence[int]) -> Grammar:
-        grammar = Grammar(LLMatcher(self._tokenizer, source, log_level=0))
+        grammar = Grammar(self._compiled(source).deep_copy())
         for token in generated:
             grammar.advance(token)
         return grammar
+
+    def _compile(self, source: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, source, log_level=0)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

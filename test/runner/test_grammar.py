@@ -1,6 +1,7 @@
 """Grammars in the engine, on a trained model with its real tokenizer."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 from llguidance import LLMatcher
@@ -69,3 +70,10 @@ def test_limits_inside_forced_tokens_and_a_grammar_that_fails(start, tokenizer):
     assert (tokenizer.decode(cut.tokens), cut.finish) == ("one two three", "length")
     assert (len(short.tokens), short.finish) == (7, "stop")
     assert (failed.finish, failed.tokens) == ("error", []) and "nothing" in failed.error
+
+
+def test_choices_share_one_compilation(start):
+    grammar = LLMatcher.grammar_from_regex("[a-z]{5}")
+    with patch("chitu.runner.grammar.LLMatcher", wraps=LLMatcher) as compile_:
+        outputs = start().run(*(bound(grammar, seed) for seed in range(3)))
+    assert compile_.call_count == 1 and {output.finish for output in outputs} == {"stop"}
