@@ -28,11 +28,11 @@ class CallReader:
         self.count = 0
         self.inside = False  # a call has been announced, and has not ended
 
-    def read(self, trigger: str | None = None) -> Reading[bool]:
+    def read(self, trigger: str) -> Reading[bool]:
         """Reads a run of calls, or nothing if no call comes next."""
         reader, form, before = self._reader, self._form, self.count
         reader.mark()
-        more = yield from reader.take(form.open.replace(form.trigger, trigger or form.trigger))
+        more = yield from reader.take(form.open.replace(form.trigger, trigger))
         while more and (yield from self._call()):
             self.inside = False
             if not self._toolbox.parallel:

@@ -60,7 +60,8 @@ def _answer(lark: Lark, layout: Layout, structure: StructuredOutputsParams | Non
     if toolbox.required:
         return f"{lark.markup(form.trigger)} {calls}"
     if structure:
-        return lark.rule(_structured(lark, structure), f"{lark.markup(form.trigger)} {calls}")
+        called = (f"{lark.markup(each)} {calls}" for each in form.triggers)
+        return lark.rule(_structured(lark, structure), *called)
     text = lark.without(form.triggers)
     return lark.rule(text, *(f"{lark.closed(text, each)} {calls}" for each in form.triggers))
 

@@ -62,7 +62,9 @@ class Parser:
         reader, toolbox, say = self._reader, self._layout.toolbox, partial(self._say, "text")
         self._calls = calls = CallReader(reader, form, toolbox, self._add_call)
         if self._layout.structured:  # a tag inside such text is just part of it
-            yield from calls.read()
+            for each in form.triggers:
+                if (yield from calls.read(each)):
+                    break
             return
         while trigger := (yield from reader.until(form.triggers, say, trim=whitespace)):
             if not (yield from calls.read(trigger)):
