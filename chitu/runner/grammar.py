@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from chitu.protocol.messages import Vocabulary
@@ -52,7 +52,8 @@ class Grammars:
         return grammar
 
     def _compile(self, source: str) -> LLMatcher:
-        return LLMatcher(self._tokenizer, source, log_level=0)
+        limits = LLParserLimits(verbose_errors=False)  # or an error holds the whole grammar
+        return LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

@@ -310,6 +310,7 @@ def test_how_a_response_ends(smollm, stream):
         {"input": [{"content": "Hi"}]},
         {"text": {"format": {"type": "json_schema", "name": "x"}}},
         {"n": 2},
+        {"response_format": {"type": "json_object"}},
     ],
     ids=lambda fields: str(fields)[:40],
 )
@@ -322,6 +323,8 @@ def test_responses_names_what_it_refuses(thinker, fields):
     "fields",
     [
         {"max_tokens": 0},
+        {"max_tokens": 10**4300 - 1},
+        {"guided_choice": ["a"]},
         {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]},
         {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         {"tool_choice": {"type": "tool"}},

@@ -8,6 +8,7 @@ from chitu.server.anthropic.reply import MessageReply
 from chitu.server.anthropic.request import MessagesRequest, Prompt
 from chitu.server.generating import admit, refuse_unsupported
 from chitu.server.incoming import json_fields, ready_client
+from chitu.server.openai.options import NOT_ELSEWHERE
 from chitu.server.openapi import documented
 from chitu.server.response import GenerationResponse
 
@@ -18,7 +19,7 @@ router = APIRouter()
 async def create_message(request: Request) -> Response:
     client = ready_client(request)
     fields = await json_fields(request)
-    refuse_unsupported(fields, {"container": (), "mcp_servers": ()})
+    refuse_unsupported(fields, NOT_ELSEWHERE | {"container": (), "mcp_servers": ()})
     asked = checked(fields, MessagesRequest)
     generation = await admit(request, [(asked.conversation(), asked.sampling_params(fields))])
     reply = MessageReply(generation, client.model)

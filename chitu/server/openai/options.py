@@ -28,6 +28,10 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad_words": (),
     "prompt_logprobs": (),
 }
+# For the dialects that take chat's sampling fields, but have their own name for a schema.
+NOT_ELSEWHERE = _UNSUPPORTED | dict.fromkeys(
+    ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()
+)
 
 
 class _StreamOptions(Struct):

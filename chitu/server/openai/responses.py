@@ -6,6 +6,7 @@ from chitu.client.errors import RequestError, checked
 from chitu.client.params import SamplingParams
 from chitu.server.generating import admit, refuse_unsupported
 from chitu.server.incoming import json_fields, ready_client
+from chitu.server.openai.options import NOT_ELSEWHERE
 from chitu.server.openai.responses_reply import ResponsesReply
 from chitu.server.openai.responses_request import ResponsesRequest
 from chitu.server.openapi import documented
@@ -22,7 +23,7 @@ async def create_response(request: Request) -> Response:
     fields = await json_fields(request)
     for name in filter(fields.get, _STATEFUL):
         raise RequestError("This server stores nothing. Send the whole history as input.", name)
-    refuse_unsupported(fields, {"truncation": ("disabled",), "top_logprobs": ()})
+    refuse_unsupported(fields, NOT_ELSEWHERE | {"truncation": ("disabled",), "top_logprobs": ()})
     asked = checked(fields, ResponsesRequest)
     generation = await admit(request, [(asked.conversation(), asked.sampling_params(fields))])
     reply = ResponsesReply(generation, client.model, fields)
