@@ -82,6 +82,8 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
     if config.infer.mtp_path and not config.infer.uses_mtp:
         raise ChituError("infer.mtp_path needs infer.drafter=mtp, and infer.mtp_size above 1")
+    if config.infer.drafter == "ngram" and config.infer.mtp_size == 1:
+        logger.warning("infer.drafter=ngram drafts nothing while infer.mtp_size is 1: try 8")
     if config.request.prompt_tokens_len == 0:
         raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
 

@@ -1,5 +1,7 @@
 """Lists the tensors of a checkpoint folder, and reads parts of them on demand."""
 
+import json
+import mmap
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -7,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import EllipsisType
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -77,22 +80,28 @@ def open_shard(path: Path) -> dict[str, StoredTensor]:
 
 
 def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    def read(name: str, index: Index) -> Tensor:
-        # Mapped anew for each read, so that the file leaves our resident memory as we go.
-        with safe_open(path, "pt") as file:
-            piece: Tensor = file.get_tensor(name) if index is ... else file.get_slice(name)[index]
-            return piece
+    """The library would parse the whole header for each read, so it only checks the file."""
+    with safe_open(path, "pt"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
 
-    with safe_open(path, "pt") as file:
-        views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        return {
-            name: StoredTensor(
-                tuple(view.get_shape()),
-                DTYPES.get(view.get_dtype(), view.get_dtype()),
-                partial(read, name),
-            )
-            for name, view in views.items()
-        }
+    def read(entry: dict[str, Any], index: Index) -> Tensor:
+        start, stop = (data + offset for offset in entry["data_offsets"])
+        first = start - start % mmap.ALLOCATIONGRANULARITY
+        # Mapped anew for each read, so that the file leaves our resident memory as we go.
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), stop - first, offset=first, access=mmap.ACCESS_COPY)
+        dtype = DTYPES[entry["dtype"]]
+        whole = torch.frombuffer(mapped, dtype=dtype, offset=start - first).view(entry["shape"])
+        return whole[index].clone() if start % dtype.itemsize else whole[index]
+
+    return {
+        name: StoredTensor(
+            tuple(entry["shape"]), DTYPES.get(entry["dtype"], entry["dtype"]), partial(read, entry)
+        )
+        for name, entry in header.items()
+        if name != "__metadata__"
+    }
 
 
 def _open_pickle(path: Path) -> dict[str, StoredTensor]:

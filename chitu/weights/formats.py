@@ -143,7 +143,8 @@ def _gptq(module: Module) -> Source:
     groups = tensors.take(prefix + "g_idx", (module.inputs,), [torch.int32, torch.int64]).read(...)
     if groups.min() < 0 or groups.max() >= source.encoding.groups(module.inputs):
         raise ChituError(f"{prefix}g_idx names a group that {prefix}scales lacks")
-    if (groups == source.encoding.group_of(module.inputs)).all():
+    # All zeros is how some early tools wrote "in order".
+    if not groups.any() or (groups == source.encoding.group_of(module.inputs)).all():
         return source
     return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
 

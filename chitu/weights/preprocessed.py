@@ -75,6 +75,8 @@ def open_preprocessed(parameters: Parameters, config: Config, folder: Path) -> W
         )
     tensors, header = Tensors(open_shard(path)), _header(path)
     wanted = layout(config)
+    if not any(".kv_a_proj_with_mqa." in name for name in header.encodings):
+        header.layout.pop("infer.mla_absorb", None)  # it means nothing without latent attention
     if differing := [key for key, value in header.layout.items() if wanted.get(key) != value]:
         saved = " ".join(
             f"{key}={msgspec.json.encode(header.layout[key]).decode()}" for key in differing

@@ -1,5 +1,7 @@
 """Rounds float weights to a low-bit format, a few rows at a time."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -17,8 +19,9 @@ FP8 = Encoding("float8_e4m3fn", 128)
 MXFP4 = Encoding("nibble", 32, torch.bfloat16, levels=(*E2M1, *(-level for level in E2M1)))
 
 
-def quantized(source: Source, quant: Quant) -> Source:
+def quantized(source: Source, quant: Quant, group_size: int | None = None) -> Source:
     encoding, round_groups = FORMATS[quant]
+    encoding = replace(encoding, group_size=group_size or encoding.group_size)
     inputs, size = source.shape[1], encoding.group_size
 
     def read(rows: slice) -> Encoded:

@@ -38,7 +38,7 @@ class RandomCheckpoint:
 
         source = Source.of_floats((prod(shape[:-1]), inputs), self._dtype, read)
         quant = None if name in self._never_quantised else self._scheme.expected(name)
-        return quantized(source, quant) if quant else source
+        return quantized(source, quant, self._scheme.group(inputs)) if quant else source
 
     def _generator(self, name: str, block: int) -> torch.Generator:
         return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name} {block}".encode()))

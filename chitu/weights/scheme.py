@@ -28,6 +28,8 @@ class Scheme(msgspec.Struct, frozen=True):
             fields = {k: v for k, v in msgspec.convert(given, dict).items() if v is not None}
             if fields.get("quant_method") != "awq":
                 fields.pop("version", None)  # the others mean their own release by it
+            if fields.get("quant_method") == "gptq" and "format" in fields:
+                fields.setdefault("checkpoint_format", fields["format"])  # its newer name
             return msgspec.convert({"quant_method": "none"} | fields if fields else {}, cls)
         except msgspec.ValidationError as error:
             raise ChituError(
@@ -42,6 +44,12 @@ class Scheme(msgspec.Struct, frozen=True):
         if self.global_quant_config.get("weight", {}).get("dtype") == "fp4":
             return "mxfp4"
         return "fp8" if self.quant_method else None
+
+    def group(self, inputs: int) -> int | None:
+        """How many of a row's inputs share a scale, where the config says."""
+        if self.quant_method not in ("awq", "gptq"):
+            return None
+        return self.group_size if self.group_size > 0 else inputs
 
     def expected(self, name: str) -> Quant | None:
         """A projection's likely format: good for sizing before a download, and for miniatures."""

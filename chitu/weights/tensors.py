@@ -13,10 +13,12 @@ from chitu.weights.parameters import Shape
 NOT_NEEDED = (
     "rotary_emb.inv_freq",
     ".input_scale",
+    ".q_scale",
     ".k_scale",
     ".v_scale",
     ".kv_scale",
     ".output_scale",
+    ".prob_output_scale",
 )
 
 

@@ -127,6 +127,11 @@ def test_a_model_without_mtp_says_so(tmp_path, caplog):
     assert engine.load.proposed_drafts == 0 and "no MTP layer" in caplog.text
 
 
+def test_a_drafter_with_no_room_says_so(folder, caplog):
+    LocalEngine(folder, drafter="ngram")
+    assert "drafts nothing" in caplog.text
+
+
 def test_ngram_drafts_copy_a_repeat():
     verse = list(range(2000, 2020))
     asked = request(verse * 3 + verse[:4], 37, logprobs=1)

@@ -7,7 +7,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from chitu.config.compose import config_for
+from chitu.engine.model import architecture_at_hand, imagine_model, open_model
 from chitu.errors import ChituError
+from chitu.ops.reference import ReferenceOps
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
 from support.formats import awq, fp8, gptq, mxfp4, nf4, quantise
@@ -37,6 +40,7 @@ FORMATS = {
         GPTQ | {"group_size": -1, "checkpoint_format": "gptq_v2"},
         partial(gptq, group_size=None, v2=True),
     ),
+    "gptq v2, newer key": (GPTQ | {"format": "gptq_v2"}, partial(gptq, group_size=32, v2=True)),
     "nf4": (NF4, nf4),
     "nf4 nested": (NF4, partial(nf4, nested=True)),
 }
@@ -125,3 +129,24 @@ def test_quant_must_match_a_quantised_checkpoint(tmp_path):
     assert worst_error(tmp_path, twin, quant="int4") < 1e-4
     with pytest.raises(ChituError, match=r"already quantised \(awq\)"):
         LocalEngine(tmp_path, quant="int8")
+
+
+@pytest.mark.parametrize(
+    ("format_", "name", "value"),
+    [
+        ("gptq", UP + "g_idx", torch.zeros(128).int()),
+        ("mxfp4", "model.layers.0.self_attn.prob_output_scale", torch.tensor(1.0)),
+    ],
+)
+def test_tensors_that_say_nothing(tmp_path, format_, name, value):
+    twin = save_quantised(tmp_path, "llama", format_)
+    edit_tensors(tmp_path, lambda tensors: tensors | {name: value})
+    assert worst_error(tmp_path, twin) < 1e-4
+
+
+def test_awq_is_sized_by_its_own_groups(tmp_path):
+    """The estimate comes first, and must not refuse a model that fits."""
+    save_quantised(tmp_path, "llama", "awq")
+    config, ops = config_for(str(tmp_path)), ReferenceOps()
+    imagined = imagine_model(config, architecture_at_hand(config), ops)
+    assert imagined.weights.size == open_model(config, ops).weights.size

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from chitu.errors import ChituError
+from chitu.weights import files
 from support.checkpoints import edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request
 
@@ -118,3 +119,11 @@ def test_random_weights_need_no_file_and_follow_the_seed(tmp_path):
         LocalEngine(tmp_path)
     first, again, other = (answer(tmp_path, skip_model_load=True, seed=s) for s in (1, 1, 2))
     assert first == again != other
+
+
+def test_a_header_is_parsed_once(tmp_path, monkeypatch):
+    """For each read instead, loading would take the square of the number of experts."""
+    opened, safe_open = [], files.safe_open
+    monkeypatch.setattr(files, "safe_open", lambda *how: opened.append(how) or safe_open(*how))
+    LocalEngine(save_checkpoint(tmp_path, "mixtral"))
+    assert len(opened) == 1

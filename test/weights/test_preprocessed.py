@@ -49,7 +49,7 @@ def test_it_loads_to_the_same_bits(original, saved):
 def test_format_version_1_opens():
     """The folder was saved from a tiny random GPTQ model with scattered groups."""
     folder = Path(__file__).with_name("preprocessed-v1")
-    [output] = answer(folder, skip_preprocess=True, dtype="float32")
+    [output] = answer(folder, skip_preprocess=True, dtype="float32", mla_absorb="none")
     assert output.tokens == [40, 40, 40, 40, 40, 40, 40, 40, 40]
     assert output.logprobs[-1].value == pytest.approx(-1.7998, abs=1e-3)
 
