@@ -106,7 +106,8 @@ void multiply_unpacked(const Band& band, const Matrix& w, int panel, Rows sums) 
 inline void multiply_band(const Band& band, const Matrix& w, int panel, bool followed, Rows sums) {
   const Strips& strips = band.strips;
   if (band.operand == DType::int8) {
-    each_block(band, w, panel, strips.count, followed, sums,
+    const int passes = strips.count * (kPanel / byte_tile_columns(strips.height(0)));
+    each_block(band, w, panel, passes, followed, sums,
                [&](int s, int k, int depth, Prefetch& ahead) {
                  float* out = sums[strips.first_row(s)];
                  multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,

@@ -6,13 +6,15 @@
 
 namespace chitu {
 
-constexpr int kByteTileRows = 6;  // each has two integer and two float accumulators
+constexpr int kByteTileRows = kLanes == 16 ? 6 : 4;  // each has two accumulators of each kind
+
+constexpr int byte_tile_columns(int rows) { return rows == 1 ? kPanel : 2 * kLanes; }
 
 // A strip is [depth / 32][rows] of these.
 struct ByteChunk {
   int8_t values[kChunk];
   float scale;
-  int32_t correction;  // weights are stored plus 128, and this takes that out again
+  int32_t correction;  // takes kByteDotExcess out again
 };
 
 inline void fill_strip_row(ByteChunk* strip, int rows, int row, const float* from, int width) {
@@ -35,17 +37,18 @@ inline void fill_strip_row(ByteChunk* strip, int rows, int row, const float* fro
       sum += shifted - 0x1.8p23f;
     }
     chunk.scale = largest * (1.0f / 127);
-    chunk.correction = largest < kInfinity ? -128 * int(reduce_sum(sum)) : 0;
+    chunk.correction = largest < kInfinity ? -kByteDotExcess * int(reduce_sum(sum)) : 0;
   }
 }
 
 // out is [rows][stride]. The matrix has a bfloat16 scale for each chunk, and no zeros.
 template <int kRows>
-void multiply_byte_rows(const ByteChunk* strip, const Matrix& w, int panel, int from, int depth,
-                        float* out, int64_t stride, Prefetch& prefetch) {
-  constexpr int kVectors = kPanel / kLanes;
-  const uint32_t* words = w.block<uint32_t>(panel, from);
-  const BFloat16* scales = static_cast<const BFloat16*>(w.scales.data) +
+void multiply_byte_rows(int column, const ByteChunk* strip, const Matrix& w, int panel, int from,
+                        int depth, float* out, int64_t stride, Prefetch& prefetch) {
+  constexpr int kVectors = byte_tile_columns(kRows) / kLanes;
+  out += column;
+  const uint32_t* words = w.block<uint32_t>(panel, from) + column;
+  const BFloat16* scales = static_cast<const BFloat16*>(w.scales.data) + column +
                            (int64_t(panel) * w.scales.groups + from / kChunk) * kPanel;
   const char* ahead = prefetch.at;
   const int64_t step = prefetch.step;
@@ -63,9 +66,10 @@ void multiply_byte_rows(const ByteChunk* strip, const Matrix& w, int panel, int 
     }
     CHITU_UNROLL for (int k = 0; k < kChunk; k += 4, words += kPanel) {
       Words weights[kVectors];
-      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      CHITU_UNROLL for (int line = 0; line < 2; ++line, ahead += step) {
         __builtin_prefetch(ahead, 0, 2);
-        ahead += step;
+      }
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
         weights[v] = load_bytes<Words>(words + v * kLanes);
       }
       CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -93,9 +97,11 @@ void multiply_byte_rows(const ByteChunk* strip, const Matrix& w, int panel, int 
 template <class... Args>
 CHITU_INLINE void multiply_bytes(int rows, Args&&... args) {
   if constexpr (kHasByteDot) {
-    [&]<int... i>(std::integer_sequence<int, i...>) {
-      ((rows == i + 1 ? multiply_byte_rows<i + 1>(args...) : void()), ...);
-    }(std::make_integer_sequence<int, kByteTileRows>());
+    for (int column = 0; column < kPanel; column += byte_tile_columns(rows)) {
+      [&]<int... i>(std::integer_sequence<int, i...>) {
+        ((rows == i + 1 ? multiply_byte_rows<i + 1>(column, args...) : void()), ...);
+      }(std::make_integer_sequence<int, kByteTileRows>());
+    }
   }
 }
 

@@ -198,16 +198,30 @@ Words make_pairs(Floats low, Floats high);
 Floats pair_dot_add(Words a, Words b, Floats c);
 #endif
 
-// c plus the dot product of four unsigned and four signed bytes, in each lane.
+// In each lane, c plus the dot product of four weights, which are stored plus 128, and four signed
+// bytes above -128. It counts every weight kByteDotExcess too high.
 #if defined(__AVX512VNNI__)
 constexpr bool kHasByteDot = true;
-CHITU_INLINE Ints byte_dot_add(Words a, Words b, Ints c) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // GCC copies c around the intrinsic
+constexpr int kByteDotExcess = 128;
+CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(weights), "v"(x));  // GCC copies c for the intrinsic
+  return c;
+}
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+constexpr bool kHasByteDot = true;
+constexpr int kByteDotExcess = 0;
+CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
+  // With the signs moved to x, a pair of products fits 16 bits.
+  const auto w = __m256i(weights ^ 0x80808080);
+  const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
+  c += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  asm("" : "+x"(c));  // or GCC reorders the additions, and runs out of registers
   return c;
 }
 #else
 constexpr bool kHasByteDot = false;
-Ints byte_dot_add(Words a, Words b, Ints c);
+constexpr int kByteDotExcess = 0;
+Ints byte_dot_add(Words weights, Words x, Ints c);
 #endif
 
 // table[i % 16] in each lane.

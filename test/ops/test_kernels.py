@@ -96,7 +96,7 @@ def test_inputs_that_int8_holds_exactly_lose_nothing(native):
 def test_int8_rounds_inputs_just_where_there_are_byte_dot_products(build, native):
     matrix = packed(native, quantized(as_source(torch.ones(1, 2)), "int8"), coarsest=torch.int8)
     a, b = native.linear(torch.tensor([[1.0, 0.0], [1.0, 0.001]]), [matrix])
-    assert a.equal(b) == (build in ("avx512_vnni", "avx512_bf16"))
+    assert a.equal(b) == (build in ("avx2", "avx512_vnni", "avx512_bf16"))
 
 
 def test_every_float8_code(native):
