@@ -60,9 +60,8 @@ def main(argv: list[str]) -> None:
                 if tokens != same:
                     sys.exit("drafting changed the answer")
                 gains.append(slow / fast)
-            print(
-                f"{task}: {statistics.median(gains):.2f} times as fast ({min(gains):.2f} to {max(gains):.2f})"
-            )
+            spread = f"{min(gains):.2f} to {max(gains):.2f}"
+            print(f"{task}: {statistics.median(gains):.2f} times as fast ({spread})")
 
 
 if __name__ == "__main__":

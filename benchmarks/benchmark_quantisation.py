@@ -16,9 +16,11 @@ from chitu.command import run_command
 from chitu.config.checkpoint import fetch_weights
 from chitu.config.cli import parse_command_line
 from chitu.config.schema import Config
+from chitu.distributed.ranks import Ranks
 from chitu.engine.memory import plan_memory
 from chitu.engine.model import open_model
 from chitu.machine import cpu_budget, memory_budget
+from chitu.models.builder import Target
 from chitu.ops.interface import Batch
 from chitu.ops.select import select_ops
 from chitu.protocol.step import Pages, Step
@@ -40,7 +42,7 @@ QUESTIONS = [
 def chitu_logprobs(config: Config, texts: list[list[int]]) -> tuple[Tensor, int]:
     """At every position of every text; and the bytes of the weights."""
     ops = select_ops(config.infer.attn_type, [[]] * cpu_budget().amount)
-    opened = open_model(config, ops)
+    opened = open_model(Target(ops, config, Ranks()))
     model, plan = opened.model, plan_memory(config, opened, memory_budget())
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
     model.rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)

@@ -3,3 +3,7 @@
 
 class ChituError(Exception):
     """Its message names the cause and, where there is one, what would work."""
+
+
+class PeerLostError(ChituError):
+    """A collective failed. That is seldom this rank's fault, and whoever watches knows whose."""

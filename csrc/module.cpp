@@ -6,6 +6,7 @@
 
 #include <functional>
 
+#include "counters.h"
 #include "kernels/attention.h"
 #include "kernels/experts.h"
 #include "kernels/linear.h"
@@ -48,6 +49,7 @@ void bind_kernel(nb::class_<Pool>& pools, nb::class_<Tape>& tapes, const char* n
 }
 
 void replay(Pool& pool, const Tape& tape, int rows) {
+  if (rows == 0) return;
   for (const auto& call : tape.calls) call({pool, rows});
 }
 
@@ -70,6 +72,7 @@ std::vector<std::string> supported_builds() {
 
 void bind(nb::module_& module) {
   module.def("supported_builds", supported_builds);
+  module.def("announce", announce).def("await_all", await_all, Unlocked());
   nb::enum_<DType>(module, "DType")
       .value("bfloat16", DType::bfloat16)
       .value("float16", DType::float16)

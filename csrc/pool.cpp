@@ -1,6 +1,6 @@
 #include "pool.h"
 
-#include <chrono>
+#include "spin.h"
 
 #ifdef __linux__
 #include <sched.h>
@@ -8,9 +8,6 @@
 
 namespace chitu {
 namespace {
-
-// Long enough to bridge the Python between two steps. An idle pool sleeps.
-constexpr auto kPatience = std::chrono::milliseconds(2);
 
 void confine_this_thread([[maybe_unused]] const std::vector<int>& cpus) {
 #ifdef __linux__
@@ -20,21 +17,6 @@ void confine_this_thread([[maybe_unused]] const std::vector<int>& cpus) {
   for (int cpu : cpus) CPU_SET(cpu, &set);
   sched_setaffinity(0, sizeof set, &set);
 #endif
-}
-
-// Spins for some microseconds, then offers the core to whoever else wants it.
-template <class Condition>
-bool spin_briefly(const Condition& met) {
-  for (int i = 0; i < 512; ++i) {
-    if (met()) return true;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-  std::this_thread::yield();
-  return false;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Decides how many pages each group gets."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 
 from chitu.config.schema import InferConfig
 from chitu.protocol.state import CacheLayout, PagedState, PageGroup
@@ -10,6 +11,7 @@ def plan_cache(
     states: list[PagedState],
     config: InferConfig,
     *,
+    windows: Sequence[int | None] = (),
     context: int,
     max_chunk: int,
     lookahead: int = 0,
@@ -19,6 +21,7 @@ def plan_cache(
     """The size that the config gives, or else the most that is of use and fits in `memory` bytes.
 
     The result may be too large for `memory`, but only if the config says so or one page is.
+    It has a group for each of `windows`, even if only other stages have states for it.
     """
     size = config.page_size
     longest = min(config.max_seq_len, context)
@@ -31,9 +34,9 @@ def plan_cache(
 
     def layout(pages: int, *, trim: bool) -> CacheLayout:
         groups = []
-        for window in dict.fromkeys(state.window for state in states):
+        for window in dict.fromkeys([*windows, *(state.window for state in states)]):
             held = most_held(window)
-            count = min(pages, config.max_reqs * held) if trim else pages
+            count = min(pages, config.seats * held) if trim else pages
             groups.append(PageGroup(window, count, min(held, count)))
         cramped = any(pages < most_held(group.window) for group in groups)
         return CacheLayout(
@@ -45,7 +48,7 @@ def plan_cache(
     if config.num_blocks > 0:
         return layout(config.num_blocks, trim=False)
     affordable = bisect_right(
-        range(1, config.max_reqs * per_request + 1),
+        range(1, config.seats * per_request + 1),
         memory,
         key=lambda pages: cache_bytes(states, layout(pages, trim=True), itemsize),
     )

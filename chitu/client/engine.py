@@ -11,7 +11,6 @@ from chitu.client.process import EngineProcess
 from chitu.client.watchdog import Watchdog
 from chitu.protocol.messages import (
     Abort,
-    Failed,
     Fits,
     Flush,
     Load,
@@ -25,9 +24,6 @@ from chitu.protocol.messages import (
 )
 
 Receiver = Callable[[Output], None]
-
-# An engine's `Failed` says more than its exit status, and may arrive just after it.
-_LAST_WORD_SECONDS = 0.2
 
 
 class Engine:
@@ -55,7 +51,7 @@ class Engine:
     async def wait_until_fits(self) -> None:
         await self._handshake.get()
         self.check_alive()
-        self._process.remove_address()
+        self._process.start_remaining()
 
     async def wait_until_ready(self, vocabulary: Vocabulary) -> Ready:
         self.check_alive()
@@ -63,6 +59,7 @@ class Engine:
         ready = await self._handshake.get()
         self.check_alive()
         assert isinstance(ready, Ready)
+        self._process.remove_folder()
         return ready
 
     def check_alive(self) -> None:
@@ -121,8 +118,6 @@ class Engine:
                     self._watchdog.heard()
                 else:
                     self._watchdog.rest()
-            case Failed():
-                self.close(notice.reason)
             case _:
                 self._handshake.put_nowait(notice)
 
@@ -137,6 +132,6 @@ class Engine:
         self._process.kill()
 
     def _watch_exit(self, loop: asyncio.AbstractEventLoop) -> None:
-        reason = self._process.wait()
+        reason = self._process.wait() or "The engine has ended."
         with suppress(RuntimeError):  # the loop has closed: nobody is left to tell
-            loop.call_soon_threadsafe(loop.call_later, _LAST_WORD_SECONDS, self.close, reason)
+            loop.call_soon_threadsafe(self.close, reason)

@@ -1,56 +1,111 @@
-"""The engine as a child process. This module imports little, so that the child starts early."""
+"""A node's ranks as child processes. This module imports little, so that they start early."""
 
+import os
 import shutil
+import socket
 import subprocess
 import tempfile
+import threading
+import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from queue import SimpleQueue
 
 import msgspec
 import zmq
 
 from chitu.children import start_module
+from chitu.config.layout import Layout
+from chitu.config.place import Orders, Place, places
 from chitu.config.schema import Config
+from chitu.errors import ChituError
 
 _EXIT_SECONDS = 3.0
 
 
-class EngineProcess:
-    """The child and the socket to it. The child exits when this process does, however it ends."""
+class Launcher:
+    """Its ranks exit when this process does, however it ends."""
 
     def __init__(self, config: Config) -> None:
+        self._config = config
+        self._waiting = places(config.infer, os.environ)
         # A socket's whole path must fit in about 100 bytes, and TMPDIR can be longer than that.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) < 70 else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="chitu-", dir=parent))  # mode 0700
-        address = f"ipc://{self._folder}/engine"
+        self.folder = Path(tempfile.mkdtemp(prefix="chitu-", dir=parent))  # mode 0700
+        self._ranks: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
+        self._endings: SimpleQueue[str] = SimpleQueue()
+        self._fault = ""
+
+    def start_remaining(self) -> None:
+        while self._waiting:
+            self._start_next()
+
+    def remove_folder(self) -> None:
+        """A connection outlives its path. Once that is gone, not even SIGKILL leaves litter."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def wait(self) -> str:
+        """Blocks until a rank ends, and gives the fault; or "" if the job is simply over."""
+        self._fault = self._endings.get()
+        return self._fault
+
+    def kill(self) -> None:
+        for child, _ in self._ranks:
+            child.kill()
+
+    def close(self) -> None:
+        self.remove_folder()
+        for _, lifeline in self._ranks:
+            with suppress(OSError):
+                lifeline.sendall(f"{self._fault}\n".encode())
+                lifeline.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        for child, _ in self._ranks:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(max(deadline - time.monotonic(), 0))
+            child.kill()
+            child.wait()
+
+    def _start_next(self, *arguments: str) -> None:
+        place = replace(self._waiting.pop(0), folder=str(self.folder))
+        lifeline, theirs = socket.socketpair()
+        with theirs:
+            child = start_module("chitu.engine", *arguments, stdin=theirs)
+        self._ranks.append((child, lifeline))
+        threading.Thread(target=self._attend, args=(place, child, lifeline), daemon=True).start()
+        with suppress(OSError):  # `wait` tells why
+            lifeline.sendall(msgspec.json.encode(Orders(self._config, place)) + b"\n")
+
+    def _attend(
+        self, place: Place, child: subprocess.Popen[bytes], lifeline: socket.socket
+    ) -> None:
+        last_word = b""
+        with suppress(OSError):
+            last_word = lifeline.recv(1 << 16)
+        if last_word:  # it comes before the other ranks hear of it
+            return self._endings.put(last_word.decode(errors="replace"))
+        code = child.wait()
+        who = f"Rank {place.rank}" if Layout.of(self._config.infer).world > 1 else "The engine"
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return self._endings.put(f"{who} (pid {child.pid}) {how}." if code else "")
+
+
+class EngineProcess(Launcher):
+    """Rank 0 and the socket to it. The others wait until it has found that the model fits."""
+
+    def __init__(self, config: Config) -> None:
+        if places(config.infer, os.environ)[0].rank:
+            raise ChituError(
+                "only rank 0 takes requests: run `python -m chitu.serve` for the others"
+            )
+        super().__init__(config)
+        address = f"ipc://{self.folder}/engine"
         self.socket = zmq.Context().socket(zmq.DEALER)
         self.socket.sndhwm = 0  # sending never waits: the watchdog deals with a deaf engine
         self.socket.bind(address)
-
-        self._child = start_module("chitu.engine", address, stdin=subprocess.PIPE, bufsize=0)
-        assert self._child.stdin
-        self._lifeline = self._child.stdin
-        with suppress(BrokenPipeError):  # `wait` tells why
-            self._lifeline.write(msgspec.json.encode(config) + b"\n")
-
-    def remove_address(self) -> None:
-        """A connection outlives its path. Once that is gone, not even SIGKILL leaves litter."""
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def wait(self) -> str:
-        """Blocks until the child ends, and says how it did."""
-        code = self._child.wait()
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return f"The engine (pid {self._child.pid}) {how}."
-
-    def kill(self) -> None:
-        self._child.kill()
+        self._start_next(address)
 
     def close(self) -> None:
-        self.remove_address()
-        self._lifeline.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._child.wait(_EXIT_SECONDS)
-        self._child.kill()
-        self._child.wait()
+        super().close()
         self.socket.context.destroy(linger=0)

@@ -78,6 +78,7 @@ def _find_file(folder: Path | None, name: str) -> Path:
 
 def _full_key(name: str) -> str:
     keys = keys_ending_in(name)
+    keys = [key for key in keys if not key.startswith("dp_config.")] or keys  # it repeats names
     if len(keys) > 1 and name not in keys:
         raise ChituError(f"{name} is ambiguous; write {' or '.join(keys)}")
     return keys[0] if len(keys) == 1 else name

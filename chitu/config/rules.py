@@ -6,7 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar
 
 from chitu.config.keys import settings
-from chitu.config.schema import Config
+from chitu.config.layout import Layout
+from chitu.config.place import parse_rendezvous
+from chitu.config.schema import Config, InferConfig
 from chitu.errors import ChituError
 
 logger = logging.getLogger(__name__)
@@ -24,13 +26,8 @@ FOREIGN = {
 # it cannot change an answer or who gets one.
 NOT_YET: dict[str, Literal["refuse", "warn"]] = {
     "infer.device=cuda": "refuse",
-    "infer.device_ids": "refuse",
     "infer.attn_type=triton": "refuse",
     "infer.attn_type=flash_*": "refuse",
-    "infer.moe.*": "refuse",
-    "infer.?p_size": "refuse",
-    "infer.pp_layer_partition": "refuse",
-    "scheduler.pp_config.pp_*": "refuse",
     "dp_config.*host": "warn",
     "dp_config.router.dp_addresses": "warn",
     "dp_config.router.*_schedulers": "warn",
@@ -43,6 +40,7 @@ def apply_rules(config: Config) -> Config:
     """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
     config = map_legacy_keys(config)
     _check_conflicts(config)
+    _check_ranks(config.infer)
     _check_support(config)
     return _set(config, "models.name", config.models.name or config.models.location)
 
@@ -86,6 +84,39 @@ def _check_conflicts(config: Config) -> None:
         logger.warning("infer.drafter=ngram drafts nothing while infer.mtp_size is 1: try 8")
     if config.request.prompt_tokens_len == 0:
         raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
+
+
+def _check_ranks(infer: InferConfig) -> None:
+    """What can be said without the model."""
+    layout, moe = Layout.of(infer), infer.moe
+    for key, size, total, what in [
+        ("ep_size", layout.ep, layout.stage, "infer.tp_size × infer.dp_size"),
+        ("num_nodes", infer.num_nodes, layout.world, "the number of ranks"),
+    ]:
+        if total % size:
+            sizes = ", ".join(str(n) for n in range(1, total + 1) if total % n == 0)
+            raise ChituError(f"infer.{key}={size} must divide {what}, {total}: {sizes} would")
+    for key, given, length in [
+        ("pp_layer_partition", infer.pp_layer_partition, layout.pp),
+        ("device_ids", infer.device_ids, layout.world),
+    ]:
+        if given is not None and len(given) != length:
+            raise ChituError(f"infer.{key} has {len(given)} entries, and {layout} needs {length}")
+    if infer.max_reqs < layout.dp:
+        raise ChituError("infer.max_reqs is a total, so it must be at least infer.dp_size")
+    if layout.dp > 1 and "tp" in (moe.prefill_token_dispatcher, moe.decode_token_dispatcher):
+        raise ChituError(
+            "the dispatcher `tp` moves no tokens, so it needs infer.dp_size=1; "
+            "use allgather, or deepep-nl and deepep-ll"
+        )
+    if moe.two_batch_overlap and layout.stage == 1:
+        raise ChituError("infer.moe.two_batch_overlap needs infer.tp_size or infer.dp_size above 1")
+    if infer.node_rank >= infer.num_nodes:
+        raise ChituError(f"infer.node_rank must be below infer.num_nodes, {infer.num_nodes}")
+    if (infer.num_nodes > 1) != bool(infer.rendezvous):
+        raise ChituError("infer.rendezvous=HOST:PORT and infer.num_nodes above 1 need each other")
+    if infer.rendezvous:
+        parse_rendezvous(infer.rendezvous)
 
 
 def _check_support(config: Config) -> None:

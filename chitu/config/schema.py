@@ -70,6 +70,7 @@ class MoeConfig:
     prefill_memory_tolerance: Annotated[float, Meta(ge=1)] = 2.0
     prefill_token_dispatcher: Literal["auto", "tp", "allgather", "deepep-nl"] = "auto"
     decode_token_dispatcher: Literal["auto", "tp", "allgather", "deepep-ll"] = "auto"
+    two_batch_overlap: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +116,15 @@ class InferConfig:
     dp_size: Count = 1
     ep_size: Count = 1
     pp_layer_partition: tuple[Count, ...] | None = None
+    replicate_dense_mlp: bool = False
+    dp_local_head: bool = False
     moe: MoeConfig = MoeConfig()
+
+    num_nodes: Count = 1
+    node_rank: Index = 0
+    rendezvous: str | None = None
+    rendezvous_timeout: Positive = 600.0
+    p2p_check: bool = False
 
     # Legacy keys. Composing maps them to their successors, so nothing else reads them.
     do_load: bool = True
@@ -128,6 +137,18 @@ class InferConfig:
     @property
     def uses_mtp(self) -> bool:
         return self.mtp_size > 1 and self.drafter == "mtp"
+
+    @property
+    def seats(self) -> int:
+        """Requests that a data-parallel rank runs at once, at most."""
+        return -(-self.max_reqs // self.dp_size)
+
+    @property
+    def chunk(self) -> int | None:
+        """Prompt tokens that it computes in a step, at most."""
+        if self.prefill_chunk_size == "auto":
+            return 512  # more gains no throughput
+        return self.prefill_chunk_size and max(self.prefill_chunk_size // self.dp_size, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,6 +168,8 @@ class SchedulerConfig:
     type: str = "request_preset,prefill_first"
     conservativeness: NonNegative = 0.3
     max_wait: Positive = 30.0
+    dp_balance: Literal["shortest_queue", "round_robin"] = "shortest_queue"
+    prefill_delay: Index = 0
     pp_config: PipelineConfig = PipelineConfig()
 
 

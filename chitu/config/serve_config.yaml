@@ -55,7 +55,8 @@ infer:
 
   # auto, cpu or cuda.
   device: auto
-  # The GPU for each local rank, as in [2, 3]. null counts up from 0.
+  # The device for each rank, as in [2, 3]. null counts up from 0 on each node. On CPU, a node has a
+  # device for each of its ranks: an equal share of its cores.
   device_ids: null
   # Threads that compute on CPU. `auto` takes what CPU affinity and the cgroup's quota allow.
   num_threads: auto
@@ -140,14 +141,34 @@ infer:
   ep_size: 1
   # Layers in each pipeline stage, as in [14, 18]. null balances them.
   pp_layer_partition: null
+  # Every rank holds an MoE model's dense MLPs whole. Otherwise a stage's ranks all split them.
+  replicate_dense_mlp: false
+  # Only tensor-parallel ranks split the output head, so data-parallel ones need no exchange for it.
+  dp_local_head: false
   moe:
-    # Room for uneven routing: a rank's buffers hold this many times its even share of a chunk.
+    # Room for uneven routing under `deepep-nl`: a rank takes at most this many times its even share
+    # of a chunk at once, and the rest in further rounds.
     prefill_memory_tolerance: 2.0
     # How tokens reach their experts, in steps with and without prompt tokens. Both take auto, `tp`
     # (tokens stay, results are summed) and `allgather` (every rank sees every token). All-to-all is
     # `deepep-nl` for prefill and `deepep-ll` for decode.
     prefill_token_dispatcher: auto
     decode_token_dispatcher: auto
+    # Cut a step's tokens in two in each MoE layer, so that one half travels while the other computes.
+    two_batch_overlap: false
+
+  # --- Several nodes. Under torchrun, leave the first three alone.
+
+  # The nodes that share the ranks equally, and which of them this is. Node 0 serves HTTP.
+  num_nodes: 1
+  node_rank: 0
+  # HOST:PORT on node 0, where the ranks meet. Anyone who reaches the nodes can join: see
+  # docs/parallelism.md.
+  rendezvous: null
+  # Seconds to wait for every rank.
+  rendezvous_timeout: 600.0
+  # Send test data over every link between ranks before loading.
+  p2p_check: false
 
   # --- Legacy
 
@@ -173,9 +194,13 @@ scheduler:
   conservativeness: 0.3
   # Seconds after which a request that has been passed over goes first, whatever the policy.
   max_wait: 30.0
+  # The data-parallel rank that gets a new request: shortest_queue or round_robin.
+  dp_balance: shortest_queue
+  # Steps that a new prompt may be held back, so that data-parallel ranks read prompts together.
+  prefill_delay: 0
   pp_config:
-    # Requests in one pipeline micro-batch: a number, or `max` and `auto` for an even share of a
-    # data-parallel rank's requests.
+    # Requests in one pipeline micro-batch: at most this number, and at most an even share of those
+    # that a data-parallel rank runs. `max` and `auto` set only the second limit.
     pp_micro_batch_size_prefill: auto
     pp_micro_batch_size_decode: auto
     # Legacy. When a switch is false, the number after it becomes that micro-batch size.

@@ -1,40 +1,55 @@
-"""An engine's process. Its front starts it: see chitu/protocol/messages.py."""
+"""A rank's process. A launcher starts it: see chitu/protocol/messages.py."""
 
 import gc
 import logging
-import os
 import signal
 import sys
 import time
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-import msgspec
-
-from chitu.config.schema import Config
+from chitu.config.layout import Layout
 from chitu.engine.garbage import collect_if_due, defer_full_collections
+from chitu.engine.lifeline import Lifeline
 from chitu.engine.link import Link
 from chitu.engine.progress import ProgressLog
-from chitu.errors import ChituError
+from chitu.engine.watch import SILENCE
+from chitu.errors import ChituError, PeerLostError
 from chitu.logs import setup_logging
-from chitu.protocol.messages import Abort, Failed, Fits, Flush, Report, Submit, Vocabulary
+from chitu.protocol.messages import Abort, Fits, Flush, Report, Submit, Vocabulary
+
+if TYPE_CHECKING:
+    from chitu.engine.loop import Engine
 
 log = logging.getLogger("chitu.engine")
 
 
-def serve(config: Config, link: Link) -> NoReturn:
+def run_rank(lifeline: Lifeline) -> NoReturn:
+    gc.disable()  # what start-up makes lives for good, and scanning it costs a third of a second
+    from chitu.engine.loop import follow  # slow: the lifeline must be watching by now
+    from chitu.engine.startup import start_engine, start_follower
+
+    config, place = lifeline.orders.config, lifeline.orders.place
+    if place.rank:
+        crew, run = start_follower(config, place, lifeline.watch)
+        defer_full_collections()
+        follow(crew, run)
+    link = Link(sys.argv[1])
+
     def vocabulary() -> Vocabulary:
         command = link.receive()
         assert isinstance(command, Vocabulary)
         return command
 
-    gc.disable()  # what start-up makes lives for good, and scanning it costs a third of a second
-    from chitu.engine.startup import start_engine  # slow: the link must be watching by now
-
-    engine, ready = start_engine(config, lambda: link.send(Fits()), vocabulary)
+    engine, ready = start_engine(
+        config, lambda: link.send(Fits()), vocabulary, place, lifeline.watch
+    )
     defer_full_collections()
     link.send(ready)
+    serve(engine, link, ProgressLog(config.metrics.log_interval))
 
-    scheduler, progress = engine.scheduler, ProgressLog(config.metrics.log_interval)
+
+def serve(engine: "Engine", link: Link, progress: ProgressLog) -> NoReturn:
+    scheduler = engine.scheduler
     while True:
         for command in link.commands(wait=scheduler.idle):
             match command:
@@ -56,19 +71,23 @@ def serve(config: Config, link: Link) -> NoReturn:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the front too, and it decides
-    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=Config)
-    setup_logging("engine", config.serve.log_level)
-    link = Link(sys.argv[1])
+    for number in (signal.SIGINT, signal.SIGTERM):  # these reach the launcher too, and it decides
+        signal.signal(number, signal.SIG_IGN)
+    lifeline = Lifeline()
+    config, place = lifeline.orders.config, lifeline.orders.place
+    name = f"rank {place.rank}" if Layout.of(config.infer).world > 1 else "engine"
+    repeats = place.local_rank and config.serve.log_level != "debug"  # what the first one says
+    setup_logging(name, "error" if repeats else config.serve.log_level)
     try:
-        serve(config, link)
+        run_rank(lifeline)
+    except PeerLostError as error:
+        time.sleep(SILENCE + 2)  # for the watch to end this process with the real cause
+        lifeline.end(f"{name}: {error}")
     except ChituError as error:
-        link.send(Failed(str(error)))
+        lifeline.end(f"{name}: {error}" if place.rank else str(error))
     except Exception as error:
-        log.exception("the engine failed")
-        link.send(Failed(f"the engine failed: {error!r}"))
-    link.close()
-    os._exit(1)  # without waiting for a runner thread
+        log.exception("failed")
+        lifeline.end(f"{name} failed: {error!r}")
 
 
 if __name__ == "__main__":

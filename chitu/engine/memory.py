@@ -1,14 +1,21 @@
-"""Shares out memory before anything is loaded, and refuses a model that does not fit."""
+"""Shares out a rank's memory before anything is loaded, and refuses a model that does not fit."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from chitu.cache.sizing import cache_bytes, plan_cache
+from chitu.config.layout import Layout
 from chitu.config.schema import Config
+from chitu.distributed.ranks import Ranks
+from chitu.distributed.shared import SLOTS
 from chitu.engine.model import UnloadedModel, imagine_model
 from chitu.errors import ChituError
 from chitu.machine import Budget as MemoryBudget
+from chitu.machine import memory_budget
+from chitu.models.builder import Target
 from chitu.ops.interface import Ops
 from chitu.protocol.state import CacheLayout
 from chitu.runner.logprobs import SLICE
@@ -29,6 +36,7 @@ class MemoryPlan:
     cache: int
     working: int
     usable: int
+    per_token: int  # of the cache
     least_cache: int
 
     @property
@@ -36,53 +44,95 @@ class MemoryPlan:
         return self.weights + self.working + max(self.cache, self.least_cache) <= self.usable
 
 
-def plan_memory(config: Config, unloaded: UnloadedModel, memory: MemoryBudget) -> MemoryPlan:
-    plan = _plan(config, unloaded, memory)
+def rank_budget(local_ranks: int) -> MemoryBudget:
+    """CPU ranks share their node's memory equally."""
+    whole = memory_budget()
+    if local_ranks == 1:
+        return whole
+    reason = f"1/{local_ranks} of {gib(whole.amount)}, {whole.reason}"
+    return MemoryBudget(whole.amount // local_ranks, reason)
+
+
+def imagine_stages(
+    config: Config, architecture: dict[str, Any], ops: Ops
+) -> Iterator[UnloadedModel]:
+    """The last rank of each stage. The others differ only by a few rows of the vocabulary."""
+    layout = Layout.of(config.infer)
+    for rank in range(layout.stage - 1, layout.world, layout.stage):
+        yield imagine_model(architecture, Target(ops, config, Ranks(layout, rank)))
+
+
+def check_fit(config: Config, architecture: dict[str, Any], ops: Ops, memory: MemoryBudget) -> None:
+    for stage in imagine_stages(config, architecture, ops):
+        plan_memory(config, stage, memory)
+
+
+def plan_memory(
+    config: Config,
+    unloaded: UnloadedModel,
+    memory: MemoryBudget,
+    windows: Sequence[int | None] = (),
+) -> MemoryPlan:
+    """`windows` are those of every stage."""
+    plan, ranks = estimate(config, unloaded, memory.amount, windows), unloaded.model.ranks
     if plan.fits:
         return plan
+    world = ranks.layout.world
+    where = "" if world == 1 else f", on rank {ranks.rank} of {world}"
     problem = (
         f"{config.models.name} needs {gib(plan.weights)} for its weights, "
         f"{gib(max(plan.cache, plan.least_cache))} for the cache and {gib(plan.working)} to work "
-        f"in, but only {gib(plan.usable)} is usable ({memory.reason} × infer.memory_utilization)"
+        f"in{where}, but only {gib(plan.usable)} is usable "
+        f"({memory.reason} × infer.memory_utilization)"
     )
     if plan.weights + plan.working + plan.least_cache <= plan.usable:
         raise ChituError(f"{problem}. Lower infer.num_blocks or infer.max_total_tokens")
-    raise ChituError(f"{problem}. {_suggest(config, unloaded.model.ops, memory)}")
+    preset = _largest_preset(config, unloaded.model.ops, memory) if world == 1 else None
+    advice = f"The largest preset that fits is models={preset}. " if preset else ""
+    raise ChituError(
+        f"{problem}. {advice}`python -m chitu.plan` lists the layouts that would fit, "
+        "and debug.miniature=true runs this model at toy size"
+    )
 
 
-def gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
-
-
-def _plan(config: Config, unloaded: UnloadedModel, memory: MemoryBudget) -> MemoryPlan:
+def estimate(
+    config: Config, unloaded: UnloadedModel, memory: int, windows: Sequence[int | None] = ()
+) -> MemoryPlan:
     infer, model, weights = config.infer, unloaded.model, unloaded.weights.size
     dtype = unloaded.precision.dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
     longest = min(infer.max_seq_len, model.context)
     budget = Budget(infer, longest)
-    chunk, sampled = min(budget.most, infer.max_reqs * longest), 1 + budget.most_drafts
-    rows = chunk + infer.max_reqs * sampled
-    logits = max(infer.max_reqs * (sampled + 1), 2 * SLICE) * model.vocab_size
+    chunk, sampled = min(budget.most, infer.seats * longest), 1 + budget.most_drafts
+    rows = chunk + infer.seats * sampled
+    logits = max(infer.seats * (sampled + 1), 2 * SLICE) * model.vocab_size if model.head else 0
     width = sum(stack.working_width for stack in model.stacks)
+    if model.ranks.layout.stage > 1:  # what is on its way to other ranks
+        width, logits = width + SLOTS * infer.dp_size * model.hidden_size, 2 * logits
     working = RUNTIME + 4 * (rows * width + logits + longest * model.rotary.width)
 
-    usable = int(memory.amount * infer.memory_utilization)
+    usable = int(memory * infer.memory_utilization)
     layout = plan_cache(
         model.states,
         infer,
+        windows=windows,
         context=model.context,
-        max_chunk=max(chunk, sampled),
-        lookahead=1 if model.predictor else 0,
+        max_chunk=max(chunk, sampled) + budget.most_drafts,
+        lookahead=model.lookahead,
         itemsize=dtype.itemsize,
         memory=usable - weights - working,
     )
     cache = cache_bytes(model.states, layout, dtype.itemsize)
     per_token = sum(state.elements for state in model.states) * dtype.itemsize
     least = per_token * min(longest, SHORTEST_CONTEXT)
-    return MemoryPlan(layout, dtype, rows, weights, cache, working, usable, least)
+    return MemoryPlan(layout, dtype, rows, weights, cache, working, usable, per_token, least)
 
 
-def _suggest(config: Config, ops: Ops, memory: MemoryBudget) -> str:
+def gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _largest_preset(config: Config, ops: Ops, memory: MemoryBudget) -> str | None:
     from chitu.config.presets import presets  # imports Hydra, which the engine otherwise skips
 
     def bulk(architecture: dict[str, int]) -> int:
@@ -97,10 +147,7 @@ def _suggest(config: Config, ops: Ops, memory: MemoryBudget) -> str:
         if config.quant and "quantization_config" in preset.architecture:
             continue
         other = replace(config, models=preset)
-        if (plan := _plan(other, imagine_model(other, preset.architecture, ops), memory)).fits:
+        [model] = imagine_stages(other, preset.architecture, ops)
+        if (plan := estimate(other, model, memory.amount)).fits:
             sizes[preset.name] = plan.weights
-    rehearse = "debug.miniature=true runs this one at toy size"
-    if sizes:
-        largest = max(sizes, key=sizes.__getitem__)
-        return f"The largest preset that fits is models={largest}, and {rehearse}"
-    return f"No preset fits: free some memory, or lower infer.max_reqs. {rehearse}"
+    return max(sizes, key=sizes.__getitem__, default=None)

@@ -11,10 +11,10 @@ from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_json
 from chitu.config.miniature import shrink
 from chitu.config.schema import Config
 from chitu.errors import ChituError
+from chitu.models.builder import Target
 from chitu.models.decoder import Decoder
 from chitu.models.families import build_model
 from chitu.ops.encoding import FLOATS
-from chitu.ops.interface import Ops
 from chitu.weights import preprocessed
 from chitu.weights.files import open_folder
 from chitu.weights.loader import Weights, resolve
@@ -44,9 +44,10 @@ def architecture_at_hand(config: Config) -> dict[str, Any]:
     return shrink(architecture) if config.debug.miniature else architecture
 
 
-def imagine_model(config: Config, architecture: dict[str, Any], ops: Ops) -> UnloadedModel:
+def imagine_model(architecture: dict[str, Any], target: Target) -> UnloadedModel:
     """With random weights, in the formats that the checkpoint is likely to have."""
-    model, scheme = build_model(architecture, ops, config), Scheme.of(architecture)
+    config = target.settings
+    model, scheme = build_model(architecture, target), Scheme.of(architecture)
     precision = Precision.of(config, scheme)
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
     dtype = stated if stated in FLOATS else torch.float32
@@ -54,17 +55,19 @@ def imagine_model(config: Config, architecture: dict[str, Any], ops: Ops) -> Unl
     return UnloadedModel(model, resolve(model.parameters, checkpoint, precision), precision)
 
 
-def open_model(config: Config, ops: Ops) -> UnloadedModel:
+def open_model(target: Target) -> UnloadedModel:
     """Downloads the checkpoint if need be, and checks that it has just the tensors it should."""
+    config = target.settings
     if (config.debug.skip_model_load or config.debug.miniature) and not config.skip_preprocess:
         log.warning("the weights are random, so the text means nothing")
-        return imagine_model(config, architecture_at_hand(config), ops)
+        return imagine_model(architecture_at_hand(config), target)
     folder = fetch_weights(config.models.location)
     architecture = read_json(folder / "config.json")
-    model, scheme = build_model(architecture, ops, config), Scheme.of(architecture)
+    model, scheme = build_model(architecture, target), Scheme.of(architecture)
     precision = Precision.of(config, scheme)
     if config.skip_preprocess:
-        weights = preprocessed.open_preprocessed(model.parameters, config, folder)
+        path = folder / preprocessed.FILE.format(target.ranks.rank)
+        weights = preprocessed.open_preprocessed(model.parameters, config, path)
     else:
         weights = _open_published(folder, model, scheme, precision, config.infer.mtp_path)
     return UnloadedModel(model, weights, precision)
@@ -73,7 +76,7 @@ def open_model(config: Config, ops: Ops) -> UnloadedModel:
 def _open_published(
     folder: Path, model: Decoder, scheme: Scheme, precision: Precision, mtp_path: str | None
 ) -> Weights:
-    if (folder / preprocessed.FILE).exists():
+    if any(folder.glob(preprocessed.FILE.format("*"))):
         raise ChituError(f"{folder} holds preprocessed weights: add skip_preprocess=true")
     stored = open_folder(folder)
     if model.predictor:
@@ -89,7 +92,7 @@ def _open_published(
     weights = resolve(model.parameters, checkpoint, precision)
     checkpoint.check_all_taken()
 
-    found = stored.get(model.embedding.name)
+    found = stored.get(model.embedding.table.name) if model.embedding else None
     if found and found.dtype != precision.dtype and not precision.quant:
         action = (
             "keeping them" if precision.keep else "converting them (see keep_dtype_in_checkpoint)"

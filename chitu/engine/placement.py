@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+from chitu.config.place import Place
 from chitu.config.schema import InferConfig
 from chitu.errors import ChituError
 from chitu.machine import Budget, cpu_budget
@@ -13,34 +14,61 @@ log = logging.getLogger(__name__)
 SYSTEM = Path("/sys/devices/system")
 
 
-def place_rank(config: InferConfig, rank: int = 0) -> list[list[int]]:
+def place_rank(config: InferConfig, place: Place) -> list[list[int]]:
     """Binds this process as the config says, and gives the CPUs of each compute thread."""
+    device = config.device_ids[place.rank] if config.device_ids else place.local_rank
+    if device >= place.local_size:
+        raise ChituError(
+            f"infer.device_ids has {device}, but on CPU a node has a device for each of its ranks: "
+            f"0 to {place.local_size - 1}"
+        )
     allowed = set(range(os.cpu_count() or 1))
     if hasattr(os, "sched_getaffinity"):
-        allowed = process_cpus(config.bind_process_to_cpu, os.sched_getaffinity(0), rank, SYSTEM)
-        os.sched_setaffinity(0, allowed)  # memory follows: a page goes where it is first touched
-    cores = list_cores(config.bind_thread_to_cpu, allowed, SYSTEM)
-    budget = min(cpu_budget(), Budget(len(cores), "the physical cores"))
+        allowed = os.sched_getaffinity(0)
+    quota = cpu_budget()
+    domains = numa_domains(config.bind_process_to_cpu, allowed, place.local_size, SYSTEM)
+    turn, home = divmod(device, len(domains))
+    if len(domains) > 1:
+        log.info("bound to the NUMA node of CPUs %s", sorted(domains[home]))
+        os.sched_setaffinity(0, domains[home])  # memory follows: a page goes where it is touched
+    sharers = len(range(home, place.local_size, len(domains)))
+    cores = device_cores(
+        list_cores(config.bind_thread_to_cpu, domains[home], SYSTEM), turn, sharers
+    )
+
+    budget = min(
+        Budget(max(quota.amount // place.local_size, 1), quota.reason),
+        Budget(len(cores), "the physical cores"),
+    )
     if config.num_threads != "auto":
         budget = Budget(config.num_threads, "infer.num_threads")
-    log.info("compute threads: %d, set by %s", budget.amount, budget.reason)
+    among = f" among {place.local_size} ranks" if place.local_size > 1 else ""
+    log.info("compute threads: %d, set by %s%s", budget.amount, budget.reason, among)
     if config.bind_thread_to_cpu == "none":
         return [[] for _ in range(budget.amount)]
     return share_cores(cores, budget.amount)
 
 
-def process_cpus(binding: str, allowed: set[int], rank: int, system: Path) -> set[int]:
+def numa_domains(binding: str, allowed: set[int], ranks: int, system: Path) -> list[set[int]]:
+    """The sets of CPUs that a node's ranks take in turn."""
     if binding == "numa_near_device":
         raise ChituError(
             "infer.bind_process_to_cpu=numa_near_device needs a GPU; use one_numa_per_rank"
         )
-    if binding != "one_numa_per_rank":
-        return allowed  # for one rank, auto is the whole machine
     paths = sorted(system.glob("node/node[0-9]*"), key=lambda path: int(path.name[4:]))
     nodes = [cpus for path in paths if (cpus := _cpu_list(path / "cpulist") & allowed)]
-    chosen = nodes[rank % len(nodes)] if nodes else allowed
-    log.info("bound to the NUMA node of CPUs %s", sorted(chosen))
-    return chosen
+    if nodes and (
+        binding == "one_numa_per_rank" or (binding == "auto" and ranks % len(nodes) == 0)
+    ):
+        return nodes
+    return [allowed]
+
+
+def device_cores(cores: list[list[int]], device: int, devices: int) -> list[list[int]]:
+    """An equal share. With too few cores to go round, a rank runs wherever there is room."""
+    if each := len(cores) // devices:
+        return cores[device * each :][:each]
+    return [[cpu for core in cores for cpu in core]]
 
 
 def list_cores(binding: str, allowed: set[int], system: Path) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """Saves a model as the engine will hold it, to be loaded with skip_preprocess=true."""
 
+import gc
 import json
 import os
 import shutil
@@ -9,11 +10,14 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from chitu.config.checkpoint import METADATA, fetch_metadata
+from chitu.config.layout import Layout
 from chitu.config.schema import Config
-from chitu.engine.memory import plan_memory
-from chitu.engine.model import architecture_at_hand, imagine_model, open_model
+from chitu.distributed.ranks import Ranks
+from chitu.engine.memory import check_fit
+from chitu.engine.model import architecture_at_hand, open_model
 from chitu.errors import ChituError
 from chitu.machine import memory_budget
+from chitu.models.builder import Target
 from chitu.ops.reference import ReferenceOps
 from chitu.weights import preprocessed
 from chitu.weights.loader import load
@@ -23,9 +27,8 @@ def preprocess(config: Config, target: Path) -> None:
     """The folder appears whole or not at all."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise ChituError(f"{target} exists; give a new or an empty folder")
-    ops, architecture = ReferenceOps(), architecture_at_hand(config)
-    plan_memory(config, imagine_model(config, architecture, ops), memory_budget())
-    opened = open_model(config, ops)
+    architecture = architecture_at_hand(config)
+    check_fit(config, architecture, ReferenceOps(), memory_budget())  # one rank at a time
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
@@ -34,14 +37,22 @@ def preprocess(config: Config, target: Path) -> None:
                 (folder / "config.json").write_text(json.dumps(architecture, indent=2))
             else:
                 _copy_metadata(fetch_metadata(config.models.location), folder)
-            load(opened.weights, ops, opened.precision, config.infer.load_threads)
-            preprocessed.save(opened.model.parameters, config, folder)
+            for rank in range(Layout.of(config.infer).world):
+                _save_rank(config, rank, folder)
+                gc.collect()
             for path in folder.iterdir():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             folder.replace(target)
     except (OSError, SafetensorError) as error:
         raise ChituError(f"cannot write {target}: {error}") from None
+
+
+def _save_rank(config: Config, rank: int, folder: Path) -> None:
+    ops = ReferenceOps()
+    opened = open_model(Target(ops, config, Ranks(Layout.of(config.infer), rank)))
+    load(opened.weights, ops, opened.precision, config.infer.load_threads)
+    preprocessed.save(opened.model.parameters, config, folder / preprocessed.FILE.format(rank))
 
 
 def _copy_metadata(source: Path, folder: Path) -> None:

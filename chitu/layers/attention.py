@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from chitu.layers.linear import Linear
+from chitu.distributed.group import Group
+from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Batch, Ops
@@ -16,6 +17,7 @@ class Attention:
         ops: Ops,
         parameters: Parameters,
         rotary: Rotary,
+        group: Group,
         *,
         hidden: int,
         heads: int,
@@ -28,18 +30,25 @@ class Attention:
         head_norm_eps: float | None,
     ) -> None:
         self.ops, self.rotary, self.width, self.scale = ops, rotary, width, scale
-        self.state = PagedState(parameters.prefix, (kv_heads, 2 * width), window)  # key, value
-        self.counts = [heads, kv_heads, kv_heads]
-        named = zip(["q_proj", "k_proj", "v_proj"], self.counts, strict=True)
-        self.qkv = Linear(
-            ops, *(parameters.matrix(name, n * width, hidden, bias=qkv_bias) for name, n in named)
-        )
-        self.out = Linear(ops, parameters.matrix("o_proj", hidden, heads * width, bias=out_bias))
+        self.group = group
+        projections = [
+            parameters.matrix(name, count * width, hidden, bias=qkv_bias).keep_outputs(
+                group.share(count, width)
+            )
+            for name, count in [("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)]
+        ]
+        self.qkv = Linear(ops, *projections)
+        self.counts = [matrix.shape[0] // width for matrix in projections]  # of this rank's heads
+        self.state = PagedState(
+            parameters.prefix, (self.counts[1], 2 * width), window
+        )  # key, value
+        out = parameters.matrix("o_proj", hidden, heads * width, bias=out_bias)
+        self.out = Linear(ops, out.keep_inputs(group.share(heads, width)))
         self.head_norms = head_norm_eps is not None and (
             RMSNorm(ops, parameters.under("q_norm"), width, head_norm_eps),
             RMSNorm(ops, parameters.under("k_norm"), width, head_norm_eps),
         )
-        self.working_width = 3 * (heads + kv_heads) * width
+        self.working_width = 3 * sum(self.counts[:2]) * width
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv(x).unflatten(1, (-1, self.width)).split_with_sizes(self.counts, dim=1)
@@ -52,4 +61,4 @@ class Attention:
         self.ops.store(k, batch, cache, channel=0)
         self.ops.store(v, batch, cache, channel=values.start)
         y = self.ops.attend(q, batch, cache, values, self.scale, self.state.window)
-        return self.out(y.flatten(1))
+        return summed(self.ops, self.group, self.out(y.flatten(1)))

@@ -1,8 +1,13 @@
 """Matrix products, and the feed-forward network made of three."""
 
+from functools import partial
+from typing import Self
+
 from torch import Tensor
 
-from chitu.ops.interface import Ops
+from chitu.distributed.group import Group, Team
+from chitu.layers.dispatch import AllGather, run_in_turns
+from chitu.ops.interface import Batch, Lockstep, Ops
 from chitu.weights.parameters import MatrixParameter, Parameters
 
 
@@ -11,7 +16,6 @@ class Linear:
 
     def __init__(self, ops: Ops, *matrices: MatrixParameter) -> None:
         self.ops, self.matrices = ops, matrices
-        self.widths = [matrix.shape[0] for matrix in matrices]
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, [matrix.value for matrix in self.matrices])
@@ -22,11 +26,46 @@ class GatedMLP:
         self, ops: Ops, gate: MatrixParameter, up: MatrixParameter, down: MatrixParameter
     ) -> None:
         self.ops, self.matrices = ops, (gate, up, down)
-        self.working_width = 2 * up.shape[0]
+        self.width = up.shape[0]
 
-    def __call__(self, x: Tensor, wanted: Tensor | None) -> Tensor:
+    def split(self, group: Group) -> Self:
+        """Keeps this rank's part of the width. The ranks' outputs add up to the whole's."""
+        gate, up, down = self.matrices
+        part = group.share(self.width)
+        gate.keep_outputs(part)
+        up.keep_outputs(part)
+        down.keep_inputs(part)
+        self.width = len(part)
+        return self
+
+    def __call__(self, x: Tensor) -> Tensor:
         gate, up, down = (matrix.value for matrix in self.matrices)
         return self.ops.linear(self.ops.linear(x, [gate, up], gated=True), [down])
+
+
+class DenseFeedForward:
+    """An MLP that a team splits."""
+
+    def __init__(self, ops: Ops, mlp: GatedMLP, team: Team) -> None:
+        self.ops, self.mlp, self.team = ops, mlp.split(team.group), team
+        self.working_width = 2 * mlp.width * team.peers.size
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.team.peers.size == 1:
+            return summed(self.ops, self.team.group, self.mlp(x))
+        y = self.ops.empty(x.shape)
+        self.ops.on_host(partial(self._for_all_peers, batch.lockstep), x, y)
+        return y
+
+    def _for_all_peers(self, lockstep: Lockstep, x: Tensor, y: Tensor) -> None:
+        run_in_turns([AllGather(self.team, self.mlp)(x, y, lockstep.rows)])
+
+
+def summed(ops: Ops, group: Group, x: Tensor) -> Tensor:
+    """x, with the other ranks' added to it."""
+    if group.size > 1:
+        ops.on_host(group.sum, x)
+    return x
 
 
 def gated_mlp(

@@ -5,17 +5,18 @@ is V_h c. Since q · K_h c = K_hᵀ q · c, the up-projections can move from the
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from chitu.layers.linear import Linear
+from chitu.distributed.group import Group
+from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Batch, Ops
 from chitu.protocol.state import PagedState
-from chitu.weights.parameters import Parameters
+from chitu.weights.parameters import Cut, MatrixParameter, Parameters
 
 EPS = 1e-6  # of the norms on the two low ranks, whatever the model's own
 
@@ -37,10 +38,16 @@ class LatentAttention(ABC):
     state: PagedState
 
     def __init__(
-        self, ops: Ops, parameters: Parameters, rotary: Rotary, widths: Widths, scale: float
+        self,
+        ops: Ops,
+        parameters: Parameters,
+        rotary: Rotary,
+        group: Group,
+        widths: Widths,
+        scale: float,
     ) -> None:
-        self.ops, self.rotary, self.widths, self.scale = ops, rotary, widths, scale
-        w = widths
+        self.ops, self.rotary, self.group, self.scale = ops, rotary, group, scale
+        self.widths = w = replace(widths, heads=len(group.share(widths.heads)))
         down = [parameters.matrix("kv_a_proj_with_mqa", w.rank + w.rotary, w.hidden)]
         self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), w.rank, EPS)
         self.query_norm = None
@@ -50,12 +57,18 @@ class LatentAttention(ABC):
         self.down = Linear(ops, *down)
         self.working_width = w.heads * (3 * w.rank + 4 * (w.plain + w.rotary) + 2 * w.value)
 
-        # The checkpoint's other three matrices, which each form declares in its own way.
-        self.query_module = "q_b_proj" if w.query_rank else "q_proj"
-        self.query_shape = (w.heads * (w.plain + w.rotary), w.query_rank or w.hidden)
-        self.up_shape = (w.heads * (w.plain + w.value), w.rank)  # K_h and then V_h, for each head
-        self.out_shape = (w.hidden, w.heads * w.value)
-        self.declare(parameters)
+        def by_head(module: str, width: int, inputs: int) -> Cut:
+            rows = group.share(widths.heads, width)
+            return parameters.cut(module, (widths.heads * width, inputs), rows)
+
+        query = "q_b_proj" if w.query_rank else "q_proj"
+        values = group.share(widths.heads, w.value)
+        self.declare(
+            parameters,
+            by_head(query, w.plain + w.rotary, w.query_rank or w.hidden),
+            by_head("kv_b_proj", w.plain + w.value, w.rank),
+            parameters.cut("o_proj", (w.hidden, widths.heads * w.value), columns=values),
+        )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         w = self.widths
@@ -63,10 +76,12 @@ class LatentAttention(ABC):
         q = self.query(self.query_norm(low) if self.query_norm else x).unflatten(1, (w.heads, -1))
         self.rotary(q[..., -w.rotary :], batch.positions)
         self.rotary(key[:, None], batch.positions)
-        return self.out(self.attend(q, self.latent_norm(latent), key[:, None], batch).flatten(1))
+        y = self.attend(q, self.latent_norm(latent), key[:, None], batch)
+        return summed(self.ops, self.group, self.out(y.flatten(1)))
 
     @abstractmethod
-    def declare(self, parameters: Parameters) -> None: ...
+    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
+        """Takes this rank's heads of three matrices. `up` has K_h and then V_h, for each head."""
 
     def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
         """Over latents: they are the one head's values, and most of its keys."""
@@ -79,12 +94,12 @@ class LatentAttention(ABC):
 class Expanded(LatentAttention):
     """Caches every head's key and value: the least arithmetic, and by far the most memory."""
 
-    def declare(self, parameters: Parameters) -> None:
+    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
         w = self.widths
         self.state = PagedState(parameters.prefix, (w.heads, w.plain + w.rotary + w.value))
-        self.query = Linear(self.ops, parameters.matrix(self.query_module, *self.query_shape))
-        self.up = Linear(self.ops, parameters.matrix("kv_b_proj", *self.up_shape))
-        self.out = Linear(self.ops, parameters.matrix("o_proj", *self.out_shape))
+        self.query, self.up, self.out = (
+            Linear(self.ops, _as_it_is(parameters, cut)) for cut in (query, up, out)
+        )
 
     def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
         w, cache = self.widths, batch.caches[self.state.name]
@@ -99,18 +114,14 @@ class Expanded(LatentAttention):
 class Absorbing(LatentAttention):
     """Caches latents, and applies K_hᵀ to each query and V_h to each output."""
 
-    def declare(self, parameters: Parameters) -> None:
+    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
         w = self.widths
         self.state = PagedState(parameters.prefix, (1, w.rank + w.rotary))
-        self.query = Linear(self.ops, parameters.matrix(self.query_module, *self.query_shape))
-        self.out = Linear(self.ops, parameters.matrix("o_proj", *self.out_shape))
+        self.query, self.out = (Linear(self.ops, _as_it_is(parameters, c)) for c in (query, out))
         self.keys, self.values = [], []
         for head in range(w.heads):
-            rows = range(self.up_shape[0])[head * (w.plain + w.value) :][: w.plain + w.value]
-            k, v = (
-                parameters.cut("kv_b_proj", self.up_shape, r)
-                for r in (rows[: w.plain], rows[w.plain :])
-            )
+            rows = up.rows[head * (w.plain + w.value) :][: w.plain + w.value]
+            k, v = replace(up, rows=rows[: w.plain]), replace(up, rows=rows[w.plain :])
             self.keys.append(parameters.made_from(f"keys.{head}", (w.rank, w.plain), [k], torch.t))
             self.values.append(parameters.made_from(f"values.{head}", (w.value, w.rank), [v]))
 
@@ -124,29 +135,29 @@ class Absorbing(LatentAttention):
 class Absorbed(LatentAttention):
     """Multiplies K_hᵀ and V_h into their neighbours at load: fewer products, of larger matrices."""
 
-    def declare(self, parameters: Parameters) -> None:
+    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
         w = self.widths
 
-        def query(q: Tensor, up: Tensor) -> Tensor:
+        def fold_query(q: Tensor, up: Tensor) -> Tensor:
             q, up = q.unflatten(0, (w.heads, -1)), up.unflatten(0, (w.heads, -1))
             return torch.cat([up[:, : w.plain].mT @ q[:, : w.plain], q[:, w.plain :]], 1).flatten(
                 0, 1
             )
 
-        def out(o: Tensor, up: Tensor) -> Tensor:
+        def fold_out(o: Tensor, up: Tensor) -> Tensor:
             values = up.unflatten(0, (w.heads, -1))[:, w.plain :]
             return torch.einsum("ohv,hvr->ohr", o.unflatten(1, (w.heads, -1)), values).flatten(1)
 
-        up = parameters.cut("kv_b_proj", self.up_shape)
-        q, o = (
-            parameters.cut(self.query_module, self.query_shape),
-            parameters.cut("o_proj", self.out_shape),
-        )
-        shape = (w.heads * (w.rank + w.rotary), self.query_shape[1])
+        shape = (w.heads * (w.rank + w.rotary), len(query.columns))
         self.state = PagedState(parameters.prefix, (1, w.rank + w.rotary))
-        self.query = Linear(self.ops, parameters.made_from("query", shape, [q, up], query))
+        self.query = Linear(self.ops, parameters.made_from("query", shape, [query, up], fold_query))
         shape = (w.hidden, w.heads * w.rank)
-        self.out = Linear(self.ops, parameters.made_from("out", shape, [o, up], out))
+        self.out = Linear(self.ops, parameters.made_from("out", shape, [out, up], fold_out))
+
+
+def _as_it_is(parameters: Parameters, cut: Cut) -> MatrixParameter:
+    module = cut.name.removeprefix(parameters.prefix).removesuffix(".weight")
+    return parameters.made_from(module, (len(cut.rows), len(cut.columns)), [cut])
 
 
 FORMS: dict[str, type[Expanded | Absorbing | Absorbed]] = {

@@ -1,13 +1,18 @@
-"""A mixture of experts: route each token, run its experts, and combine their outputs."""
+"""A mixture of experts: route each token, dispatch it, run its experts, and combine them."""
 
 from dataclasses import replace
+from functools import partial
+from math import ceil
 
+import torch
 from torch import Tensor
 
-from chitu.config.schema import Config
+from chitu.config.schema import Config, InferConfig
+from chitu.distributed.ranks import Ranks
 from chitu.errors import ChituError
-from chitu.layers.linear import GatedMLP, Linear
-from chitu.ops.interface import Ops, Routing
+from chitu.layers.dispatch import AllGather, AllToAll, Dispatcher, run_in_turns
+from chitu.layers.linear import GatedMLP, Linear, summed
+from chitu.ops.interface import Batch, Lockstep, Ops, Routing
 from chitu.weights.parameters import MatrixParameter, VectorParameter
 
 
@@ -16,6 +21,7 @@ class MixtureOfExperts:
         self,
         ops: Ops,
         settings: Config,
+        ranks: Ranks,
         router: MatrixParameter,
         routing: Routing,
         experts: list[GatedMLP],
@@ -23,28 +29,91 @@ class MixtureOfExperts:
         bias: VectorParameter | None = None,
         shared: GatedMLP | None = None,
     ) -> None:
-        """`bias` sways the router's choice. Every token goes through `shared` as well."""
-        size, uneven = divmod(len(experts), routing.groups)
-        reachable = size * min(routing.kept_groups, routing.groups)
-        if uneven or routing.chosen > reachable or (size < 2 and reachable < len(experts)):
-            raise ChituError(
-                f"config.json can't choose {routing.chosen} of {len(experts)} experts from "
-                f"{routing.kept_groups} of {routing.groups} groups"
-            )
-        if shared and settings.infer.fuse_shared_experts:
+        """`experts` are this rank's. `bias` sways the router, and `shared` takes every token."""
+        infer, (count, hidden) = settings.infer, router.shape
+        _check(routing, count)
+        if shared and infer.fuse_shared_experts:
             routing, experts, shared = replace(routing, shared=True), [*experts, shared], None
-        self.ops, self.bias, self.shared = ops, bias, shared
+        self.ops, self.ranks, self.bias = ops, ranks, bias
         self.router = Linear(ops, router)
         self.routing = replace(routing, balanced=settings.debug.force_moe_balance)
-        self.matrices = [matrix for expert in experts for matrix in expert.matrices]
-        self.working_width = (routing.chosen + 1) * (
-            experts[-1].working_width + 2 * router.shape[1]
+        self.held = ranks.group("ep").share(count)
+        etp = ranks.group("etp")
+        self.matrices = [matrix for expert in experts for matrix in expert.split(etp).matrices]
+        self.shared = shared and shared.split(ranks.group("tp"))
+        self.dispatchers = self._choose_dispatchers(infer)
+        self.parts = 2 if infer.moe.two_batch_overlap else 1
+        per_slot = 2 * (experts[-1].width + hidden)
+        self.working_width = (routing.chosen + 1) * per_slot * infer.dp_size
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        ops, tp = self.ops, self.ranks.group("tp")
+        bias = self.bias.value if self.bias else None
+        ids, weights = ops.route(self.router(x), bias, self.routing, batch.wanted)
+        if not self.dispatchers:
+            y = self._experts(x, ids, weights)
+            if self.shared:
+                ops.add(self.shared(x), into=y)
+            return summed(ops, tp, y)
+        y = ops.empty(x.shape)
+        ops.on_host(partial(self._dispatch, batch.lockstep), x, ids, weights, y)
+        if self.shared:
+            ops.add(summed(ops, tp, self.shared(x)), into=y)
+        return y
+
+    def _choose_dispatchers(self, infer: InferConfig) -> list[Dispatcher]:
+        """For steps without and with prompt tokens; or none, if tokens simply stay."""
+        moe, ranks = infer.moe, self.ranks
+        names = [moe.decode_token_dispatcher, moe.prefill_token_dispatcher]
+        if infer.dp_size == 1 and not moe.two_batch_overlap and {*names} <= {"auto", "tp"}:
+            return []
+        pairs = (infer.chunk or infer.max_seq_len) * infer.dp_size * self.routing.chosen
+        room = ceil(moe.prefill_memory_tolerance * pairs / infer.ep_size)
+        all_to_all = AllToAll(
+            ranks.group("stage"), ranks.group("tp"), self._work, self._loads, room
+        )
+        special = {"deepep-nl": all_to_all.of_any_size, "deepep-ll": all_to_all.of_fixed_size}
+        return [special.get(name, AllGather(ranks.team("stage"), self._work)) for name in names]
+
+    def _dispatch(
+        self, lockstep: Lockstep, x: Tensor, ids: Tensor, weights: Tensor, y: Tensor
+    ) -> None:
+        """A token travels as one row: its input, its experts' ids and their weights."""
+        tokens, dispatcher = (
+            torch.cat([x, ids.float(), weights], 1),
+            self.dispatchers[lockstep.reading],
+        )
+        parts = zip(tokens.tensor_split(self.parts), y.tensor_split(self.parts), strict=True)
+        run_in_turns(
+            [
+                dispatcher(*part, [len(range(i, rows, self.parts)) for rows in lockstep.rows])
+                for i, part in enumerate(parts)
+            ]
         )
 
-    def __call__(self, x: Tensor, wanted: Tensor | None) -> Tensor:
-        bias = self.bias.value if self.bias else None
-        ids, weights = self.ops.route(self.router(x), bias, self.routing, wanted)
-        y = self.ops.experts(x, ids, weights, [matrix.value for matrix in self.matrices])
-        if self.shared:
-            self.ops.add(self.shared(x, wanted), into=y)
-        return y
+    def _unpack(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        slots = self.routing.chosen + self.routing.shared
+        x, ids, weights = tokens.tensor_split([-2 * slots, -slots], dim=1)
+        return x, ids.int().contiguous(), weights
+
+    def _work(self, tokens: Tensor) -> Tensor:
+        return self._experts(*self._unpack(tokens))
+
+    def _loads(self, tokens: Tensor) -> Tensor:
+        layout = self.ranks.layout
+        homes = self._unpack(tokens)[1][:, : self.routing.chosen, None] // len(self.held)
+        return (homes == torch.arange(layout.stage) * layout.ep // layout.stage).sum(1)
+
+    def _experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        matrices = [matrix.value for matrix in self.matrices]
+        return self.ops.experts(x, ids, weights, matrices, self.held)
+
+
+def _check(routing: Routing, count: int) -> None:
+    size, uneven = divmod(count, routing.groups)
+    reachable = size * min(routing.kept_groups, routing.groups)
+    if uneven or routing.chosen > reachable or (size < 2 and reachable < count):
+        raise ChituError(
+            f"config.json can't choose {routing.chosen} of {count} experts from "
+            f"{routing.kept_groups} of {routing.groups} groups"
+        )

@@ -17,6 +17,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     """The keys that all families share. Each family adds its own."""
 
     default_theta: ClassVar[float] = 1e4
+    has_experts: ClassVar[bool] = False
 
     vocab_size: Count
     hidden_size: Count

@@ -1,27 +1,49 @@
-"""The parts and tensor names that families share, which are Llama's."""
+"""The parts and tensor names that families share, which are Llama's, and which rank gets what."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from chitu.config.layout import Axis, Division, split_layers
 from chitu.config.schema import Config
+from chitu.distributed.group import Group
+from chitu.distributed.ranks import Ranks
+from chitu.errors import ChituError
 from chitu.layers.attention import Attention
-from chitu.layers.linear import GatedMLP, gated_mlp
+from chitu.layers.linear import DenseFeedForward, GatedMLP, gated_mlp
+from chitu.layers.mla import FORMS, LatentAttention, Widths
+from chitu.layers.moe import MixtureOfExperts
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
+from chitu.layers.vocabulary import Embedding, Head
 from chitu.models.architecture import Architecture
 from chitu.models.decoder import Decoder, FeedForward, Layer, Mixer, Stack
-from chitu.ops.interface import Ops
-from chitu.weights.parameters import Parameters
+from chitu.ops.interface import Ops, Routing
+from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 
 Blocks = Callable[[Parameters, int], tuple[Mixer, FeedForward]]  # of the layer with this number
 
 
+@dataclass(frozen=True)
+class Target:
+    """What a model is built for."""
+
+    ops: Ops
+    settings: Config
+    ranks: Ranks
+
+
 class Builder:
-    def __init__(self, config: Architecture, ops: Ops, settings: Config) -> None:
-        self.config, self.ops, self.settings = config, ops, settings
+    def __init__(self, config: Architecture, target: Target) -> None:
+        self.config, self.ops, self.ranks = config, target.ops, target.ranks
+        self.settings, self.infer = target.settings, target.settings.infer
+        if self.infer.ep_size > 1 and not config.has_experts:
+            raise ChituError("this model has no experts, so infer.ep_size must be 1")
         self.root = Parameters()
         self.rotary = Rotary(
-            ops, config.rope_parameters, config.rotary_width, config.rotary_interleaved
+            self.ops, config.rope_parameters, config.rotary_width, config.rotary_interleaved
         )
+        self.is_last_stage = self.ranks.group("pp").index == self.infer.pp_size - 1
+        self._divisions: dict[Division, None] = {}
 
     def norm(self, parameters: Parameters, name: str) -> RMSNorm:
         config = self.config
@@ -38,10 +60,12 @@ class Builder:
         head_norm: bool = False,
     ) -> Attention:
         config = self.config
+        self._divide("tp", config.num_attention_heads, "attention heads")
         return Attention(
             self.ops,
             layer.under("self_attn"),
             self.rotary,
+            self._divide("tp", config.kv_heads, "key-value heads", repeats=True),
             hidden=config.hidden_size,
             heads=config.num_attention_heads,
             kv_heads=config.kv_heads,
@@ -53,11 +77,47 @@ class Builder:
             head_norm_eps=config.rms_norm_eps if head_norm else None,
         )
 
-    def mlp(
-        self, parameters: Parameters, width: int | None = None, *, bias: bool = False
-    ) -> GatedMLP:
-        width = width or self.config.intermediate_size
-        return gated_mlp(self.ops, parameters, self.config.hidden_size, width, bias=bias)
+    def latent_attention(self, layer: Parameters, widths: Widths, scale: float) -> LatentAttention:
+        form, group = (
+            FORMS[self.infer.mla_mode],
+            self._divide("tp", widths.heads, "attention heads"),
+        )
+        return form(self.ops, layer.under("self_attn"), self.rotary, group, widths, scale)
+
+    def mlp(self, parameters: Parameters, *, bias: bool = False) -> FeedForward:
+        config = self.config
+        axis: Axis = "stage" if config.has_experts else "tp"
+        axis = "one" if self.infer.replicate_dense_mlp else axis
+        self._divide(axis, config.intermediate_size, "channels of an MLP")
+        sizes = (config.hidden_size, config.intermediate_size)
+        mlp = gated_mlp(self.ops, parameters, *sizes, bias=bias)
+        return DenseFeedForward(self.ops, mlp, self.ranks.team(axis))
+
+    def expert(self, parameters: Parameters, width: int) -> GatedMLP:
+        return gated_mlp(self.ops, parameters, self.config.hidden_size, width)
+
+    def mixture(
+        self,
+        parameters: Parameters,
+        router: MatrixParameter,
+        routing: Routing,
+        expert: Callable[[int], GatedMLP],
+        *,
+        bias: VectorParameter | None = None,
+        shared: GatedMLP | None = None,
+    ) -> FeedForward:
+        """`expert` declares the one with this number, under experts.NUMBER."""
+        count = router.shape[0]
+        held = self._divide("ep", count, "experts").share(count)
+        for number in (*range(held.start), *range(held.stop, count)):
+            parameters.leave(f"experts.{number}")
+        experts = [expert(number) for number in held]
+        self._divide("etp", experts[0].width, "channels of an expert")
+        if shared and not self.infer.fuse_shared_experts:
+            self._divide("tp", shared.width, "channels of the shared expert")
+        return MixtureOfExperts(
+            self.ops, self.settings, self.ranks, router, routing, experts, bias=bias, shared=shared
+        )
 
     def layer(self, blocks: Blocks, number: int) -> Layer:
         layer = self.root.under(f"model.layers.{number}")
@@ -69,21 +129,63 @@ class Builder:
             feed_forward,
         )
 
-    def decoder(self, blocks: Blocks, *, residual_scale: float = 1.0) -> Decoder:
-        config, root = self.config, self.root
-        table = (config.vocab_size, config.hidden_size)
-        head = embedding = root.matrix("model.embed_tokens", *table, role="table")
-        layers = [self.layer(blocks, number) for number in range(config.num_hidden_layers)]
-        if config.tie_word_embeddings:
-            root.tie("lm_head.weight", to=embedding.name)
-        else:
-            head = root.matrix("lm_head", *table, role="table")
+    def decoder(
+        self, blocks: Blocks, *, residual_scale: float = 1.0, predicts: bool = False
+    ) -> Decoder:
+        """`predicts` says that the last stage will get an MTP layer, which needs the embedding."""
+        config, root, last = self.config, self.root, self.is_last_stage
+        own = self._own_layers()
+        layers = [self.layer(blocks, number) for number in own]
+        self.ranks.layout.check(self._divisions)
+        for number in (*range(own.start), *range(own.stop, config.num_hidden_layers)):
+            root.leave(f"model.layers.{number}")
+        if not last:
+            root.leave("model.norm")
+        final_norm = self.norm(root, "model.norm") if last else None
+        embedding, head = self._tables(embeds=own.start == 0 or (last and predicts))
         return Decoder(
             ops=self.ops,
+            ranks=self.ranks,
             parameters=root,
             embedding=embedding,
             rotary=self.rotary,
-            stack=Stack(layers, self.norm(root, "model.norm"), residual_scale),
+            stack=Stack(self.ops, layers, final_norm, residual_scale),
             head=head,
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
             context=config.rope_parameters.context(config.max_position_embeddings),
+            lookahead=int(predicts),
         )
+
+    def _own_layers(self) -> range:
+        config = self.config
+        layer = 4 * config.hidden_size + 3 * config.intermediate_size  # roughly, over hidden_size
+        head = config.vocab_size / layer / 2  # half, as prompts don't pass through it
+        stages = split_layers(self.infer, config.num_hidden_layers, head)
+        return stages[self.ranks.group("pp").index]
+
+    def _tables(self, *, embeds: bool) -> tuple[Embedding | None, Head | None]:
+        config, root, size = self.config, self.root, self.config.vocab_size
+        tied, last = config.tie_word_embeddings, self.is_last_stage
+
+        def table(module: str, axis: Axis, needed: bool) -> MatrixParameter | None:
+            if not needed:
+                root.leave(module)
+                return None
+            whole = root.matrix(module, size, config.hidden_size, role="table")
+            return whole.keep_outputs(self.ranks.group(axis).share(size))
+
+        axis: Axis = "tp" if tied or self.infer.dp_local_head else "stage"
+        inputs = table("model.embed_tokens", "tp", embeds or (tied and last))
+        outputs = inputs if tied else table("lm_head", axis, last)
+        if tied:
+            root.tie("lm_head.weight", to="model.embed_tokens.weight")
+        return (
+            Embedding(self.ops, inputs, size, self.ranks.group("tp")) if inputs else None,
+            Head(self.ops, outputs, size, self.ranks.team(axis)) if outputs and last else None,
+        )
+
+    def _divide(self, axis: Axis, total: int, what: str, *, repeats: bool = False) -> Group:
+        """The group that splits it. Whether it can is checked for all at once, to advise well."""
+        self._divisions[Division(axis, total, what, repeats)] = None
+        return self.ranks.group(axis)

@@ -1,20 +1,20 @@
 """DeepSeek-V3 and R1: latent attention, grouped routing with a shared expert, and an MTP layer."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from chitu.config.schema import Config
 from chitu.layers.linear import Linear
-from chitu.layers.mla import FORMS, Widths
-from chitu.layers.moe import MixtureOfExperts
+from chitu.layers.mla import Widths
 from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.builder import Blocks, Builder
+from chitu.models.builder import Blocks, Builder, Target
 from chitu.models.decoder import Decoder, FeedForward, Mixer, Predictor, Stack
-from chitu.ops.interface import Ops, Routing
+from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
 
 
 class DeepSeekV3(Architecture, frozen=True, kw_only=True):
+    has_experts: ClassVar[bool] = True
+
     q_lora_rank: Count | None
     kv_lora_rank: Count
     qk_nope_head_dim: Count
@@ -51,9 +51,9 @@ class DeepSeekV3(Architecture, frozen=True, kw_only=True):
         return self.rope_interleave
 
 
-def deepseek_v3(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def deepseek_v3(raw: dict[str, Any], target: Target) -> Decoder:
     config = parse(raw, DeepSeekV3)
-    build, count = Builder(config, ops, settings), config.n_routed_experts
+    build, count = Builder(config, target), config.n_routed_experts
     widths = Widths(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
@@ -74,26 +74,23 @@ def deepseek_v3(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     )
 
     def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
-        form = FORMS[settings.infer.mla_mode]
-        attention = form(ops, layer.under("self_attn"), build.rotary, widths, scale)
+        attention = build.latent_attention(layer, widths, scale)
         mlp, width = layer.under("mlp"), config.moe_intermediate_size
         if i < config.first_k_dense_replace:
             return attention, build.mlp(mlp)
         shared = config.n_shared_experts * width
-        return attention, MixtureOfExperts(
-            ops,
-            settings,
+        return attention, build.mixture(
+            mlp,
             mlp.matrix("gate", count, config.hidden_size, role="router"),
             routing,
-            [build.mlp(mlp.under(f"experts.{e}"), width) for e in range(count)],
+            lambda e: build.expert(mlp.under(f"experts.{e}"), width),
             bias=mlp.vector("gate.e_score_correction_bias", count),
-            shared=build.mlp(mlp.under("shared_experts"), shared) if shared else None,
+            shared=build.expert(mlp.under("shared_experts"), shared) if shared else None,
         )
 
-    decoder = build.decoder(blocks)
-    drafts = settings.infer.uses_mtp and bool(
-        config.num_nextn_predict_layers or settings.infer.mtp_path
-    )
+    has_layer = bool(config.num_nextn_predict_layers or build.infer.mtp_path)
+    decoder = build.decoder(blocks, predicts=build.infer.uses_mtp and has_layer)
+    drafts = bool(decoder.lookahead and decoder.head)
     for extra in range(drafts, config.num_nextn_predict_layers):
         build.root.leave(f"model.layers.{config.num_hidden_layers + extra}")
     return replace(decoder, predictor=_predictor(build, blocks)) if drafts else decoder
@@ -109,5 +106,5 @@ def _predictor(build: Builder, blocks: Blocks) -> Predictor:
         build.norm(layer, "enorm"),
         build.norm(layer, "hnorm"),
         Linear(build.ops, layer.matrix("eh_proj", hidden, 2 * hidden)),
-        Stack([build.layer(blocks, number)], build.norm(layer, "shared_head.norm")),
+        Stack(build.ops, [build.layer(blocks, number)], build.norm(layer, "shared_head.norm")),
     )

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from chitu.config.schema import Config
 from chitu.errors import ChituError
+from chitu.models.builder import Target
 from chitu.models.decoder import Decoder
 from chitu.models.deepseek import deepseek_v3
 from chitu.models.granite import granitemoe
 from chitu.models.llama import llama, mistral, mixtral
 from chitu.models.qwen import qwen2, qwen3, qwen3_moe
-from chitu.ops.interface import Ops
 
 FAMILIES = {
     family.__name__: family
@@ -17,9 +16,9 @@ FAMILIES = {
 }
 
 
-def build_model(architecture: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def build_model(architecture: dict[str, Any], target: Target) -> Decoder:
     """The model that a config.json describes, with its weights declared but not yet there."""
-    family = settings.models.type or str(architecture.get("model_type"))
+    family = target.settings.models.type or str(architecture.get("model_type"))
     if family not in FAMILIES:
         raise ChituError(f"the model type {family} is not one of {', '.join(FAMILIES)}")
-    return FAMILIES[family](architecture, ops, settings)
+    return FAMILIES[family](architecture, target)

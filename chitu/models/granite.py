@@ -1,20 +1,20 @@
 """GraniteMoE: experts stacked in two tensors, and a multiplier at four places."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
-from chitu.config.schema import Config
 from chitu.layers.linear import GatedMLP
-from chitu.layers.moe import MixtureOfExperts
 from chitu.layers.rotary import Positive
 from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.builder import Builder
+from chitu.models.builder import Builder, Target
 from chitu.models.decoder import Decoder, FeedForward, Mixer
-from chitu.ops.interface import Ops, Routing
+from chitu.ops.interface import Routing
 from chitu.weights.parameters import MatrixParameter, Parameters
 
 
 class GraniteMoe(Architecture, frozen=True, kw_only=True):
+    has_experts: ClassVar[bool] = True
     num_local_experts: Count
     num_experts_per_tok: Count
     attention_bias: bool = False
@@ -24,9 +24,9 @@ class GraniteMoe(Architecture, frozen=True, kw_only=True):
     logits_scaling: Positive = 1.0
 
 
-def granitemoe(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def granitemoe(raw: dict[str, Any], target: Target) -> Decoder:
     config = parse(raw, GraniteMoe)
-    build, bias = Builder(config, ops, settings), config.attention_bias
+    build, bias = Builder(config, target), config.attention_bias
     count, hidden, width = config.num_local_experts, config.hidden_size, config.intermediate_size
     routing = Routing(chosen=config.num_experts_per_tok)
 
@@ -41,7 +41,7 @@ def granitemoe(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
             return moe.made_from(f"experts.{e}.{name}", shape, [cut])
 
         return GatedMLP(
-            ops,
+            build.ops,
             part("gate", "input_linear", 2, 0, (width, hidden)),
             part("up", "input_linear", 2, 1, (width, hidden)),
             part("down", "output_linear", 1, 0, (hidden, width)),
@@ -51,8 +51,7 @@ def granitemoe(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
         moe, scale = layer.under("block_sparse_moe"), config.attention_multiplier
         attention = build.attention(layer, scale=scale, qkv_bias=bias, out_bias=bias)
         router = moe.matrix("router.layer", count, hidden, role="router")
-        experts = [expert(moe, e) for e in range(count)]
-        return attention, MixtureOfExperts(ops, settings, router, routing, experts)
+        return attention, build.mixture(moe, router, routing, partial(expert, moe))
 
     return replace(
         build.decoder(blocks, residual_scale=config.residual_multiplier),

@@ -2,13 +2,11 @@
 
 from typing import Any, ClassVar
 
-from chitu.config.schema import Config
-from chitu.layers.linear import gated_mlp
-from chitu.layers.moe import MixtureOfExperts
+from chitu.layers.linear import GatedMLP, gated_mlp
 from chitu.models.architecture import Architecture, Count, Eps, parse
-from chitu.models.builder import Builder
+from chitu.models.builder import Builder, Target
 from chitu.models.decoder import Decoder, FeedForward, Mixer
-from chitu.ops.interface import Ops, Routing
+from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
 
 
@@ -24,15 +22,16 @@ class Mistral(Architecture, frozen=True, kw_only=True):
 
 class Mixtral(Mistral, frozen=True, kw_only=True):
     default_theta: ClassVar[float] = 1e6
+    has_experts: ClassVar[bool] = True
     sliding_window: Count | None = None
     rms_norm_eps: Eps = 1e-5
     num_local_experts: Count
     num_experts_per_tok: Count
 
 
-def llama(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def llama(raw: dict[str, Any], target: Target) -> Decoder:
     config = parse(raw, Llama)
-    build, bias = Builder(config, ops, settings), config.attention_bias
+    build, bias = Builder(config, target), config.attention_bias
     return build.decoder(
         lambda layer, _: (
             build.attention(layer, qkv_bias=bias, out_bias=bias),
@@ -41,31 +40,28 @@ def llama(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     )
 
 
-def mistral(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def mistral(raw: dict[str, Any], target: Target) -> Decoder:
     config = parse(raw, Mistral)
-    build, windows = Builder(config, ops, settings), config.windows(config.sliding_window)
+    build, windows = Builder(config, target), config.windows(config.sliding_window)
     return build.decoder(
         lambda layer, i: (build.attention(layer, window=windows[i]), build.mlp(layer.under("mlp")))
     )
 
 
-def mixtral(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def mixtral(raw: dict[str, Any], target: Target) -> Decoder:
     config = parse(raw, Mixtral)
-    build, hidden, count = (
-        Builder(config, ops, settings),
-        config.hidden_size,
-        config.num_local_experts,
-    )
+    build, hidden, count = Builder(config, target), config.hidden_size, config.num_local_experts
     routing = Routing(chosen=config.num_experts_per_tok)
 
     def blocks(layer: Parameters, _: int) -> tuple[Mixer, FeedForward]:
         moe, width = layer.under("block_sparse_moe"), config.intermediate_size
         router = moe.matrix("gate", count, hidden, role="router")
-        experts = [
-            gated_mlp(ops, moe.under(f"experts.{e}"), hidden, width, names=("w1", "w3", "w2"))
-            for e in range(count)
-        ]
+
+        def expert(e: int) -> GatedMLP:
+            names = ("w1", "w3", "w2")
+            return gated_mlp(build.ops, moe.under(f"experts.{e}"), hidden, width, names=names)
+
         attention = build.attention(layer, window=config.sliding_window)
-        return attention, MixtureOfExperts(ops, settings, router, routing, experts)
+        return attention, build.mixture(moe, router, routing, expert)
 
     return build.decoder(blocks)

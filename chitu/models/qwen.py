@@ -1,13 +1,11 @@
 """Qwen2, with biases on q, k and v; and Qwen3, dense or MoE, which norms each head of q and k."""
 
-from typing import Any
+from typing import Any, ClassVar
 
-from chitu.config.schema import Config
-from chitu.layers.moe import MixtureOfExperts
 from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.builder import Builder
+from chitu.models.builder import Builder, Target
 from chitu.models.decoder import Decoder, FeedForward, Mixer
-from chitu.ops.interface import Ops, Routing
+from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
 
 
@@ -27,6 +25,7 @@ class Qwen3(Qwen2, frozen=True, kw_only=True):
 
 
 class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
+    has_experts: ClassVar[bool] = True
     head_dim: Count | None = None
     num_experts: Count
     num_experts_per_tok: Count
@@ -36,9 +35,9 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
     mlp_only_layers: list[int] | None = None
 
 
-def qwen2(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def qwen2(raw: dict[str, Any], target: Target) -> Decoder:
     config = parse(raw, Qwen2)
-    build = Builder(config, ops, settings)
+    build = Builder(config, target)
     windows = config.windows(config.window, config.max_window_layers)
     return build.decoder(
         lambda layer, i: (
@@ -48,9 +47,9 @@ def qwen2(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     )
 
 
-def qwen3(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def qwen3(raw: dict[str, Any], target: Target) -> Decoder:
     config = parse(raw, Qwen3)
-    build, bias = Builder(config, ops, settings), config.attention_bias
+    build, bias = Builder(config, target), config.attention_bias
     windows = config.windows(config.window, config.max_window_layers)
     return build.decoder(
         lambda layer, i: (
@@ -60,10 +59,10 @@ def qwen3(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
     )
 
 
-def qwen3_moe(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
+def qwen3_moe(raw: dict[str, Any], target: Target) -> Decoder:
     # transformers saves the count under another name than Qwen's.
     config = parse({"num_experts": raw.get("num_local_experts")} | raw, Qwen3Moe)
-    build, bias, count = Builder(config, ops, settings), config.attention_bias, config.num_experts
+    build, bias, count = Builder(config, target), config.attention_bias, config.num_experts
     routing = Routing(chosen=config.num_experts_per_tok, normalize=config.norm_topk_prob)
 
     def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
@@ -73,7 +72,8 @@ def qwen3_moe(raw: dict[str, Any], ops: Ops, settings: Config) -> Decoder:
             return mixer, build.mlp(mlp)
         router = mlp.matrix("gate", count, config.hidden_size, role="router")
         width = config.moe_intermediate_size
-        experts = [build.mlp(mlp.under(f"experts.{e}"), width) for e in range(count)]
-        return mixer, MixtureOfExperts(ops, settings, router, routing, experts)
+        return mixer, build.mixture(
+            mlp, router, routing, lambda e: build.expert(mlp.under(f"experts.{e}"), width)
+        )
 
     return build.decoder(blocks)

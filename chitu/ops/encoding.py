@@ -87,6 +87,13 @@ def split_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], dim=-1).flatten(-2)
 
 
+def nibble_columns(packed: Tensor, columns: range) -> Tensor:
+    touched = packed[:, columns.start // 2 : -(-columns.stop // 2)]
+    if columns.start % 2 == 0:
+        return touched
+    return join_nibbles(split_nibbles(touched)[:, 1 : 1 + len(columns)])
+
+
 def join_nibbles(codes: Tensor) -> Tensor:
     codes = torch.nn.functional.pad(codes.to(torch.uint8), (0, codes.shape[-1] % 2))
     return codes[..., 0::2] | codes[..., 1::2] << 4

@@ -5,7 +5,7 @@ they are [rows, heads, width]. Any view will do whose last dimension is contiguo
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,6 +29,14 @@ class PagedCache:
     table: Tensor  # int32 [seats, pages of a seat]
 
 
+@dataclass
+class Lockstep:
+    """What the data-parallel ranks know of each other's step. Like a tensor, it is refilled."""
+
+    rows: list[int] = field(default_factory=list)  # of each
+    reading: bool = False  # any of them has prompt tokens
+
+
 @dataclass(frozen=True)
 class Batch:
     """The tokens of one step. A seat's rows are adjacent, and its positions consecutive."""
@@ -38,6 +46,7 @@ class Batch:
     seats: Tensor  # int32 [rows]
     caches: Mapping[str, PagedCache]  # by the name of the state that a layer declared
     wanted: Tensor | None = None  # int32 [rows]: 0 where the output will go unread
+    lockstep: Lockstep = field(default_factory=Lockstep)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +80,9 @@ class Ops(Protocol):
     ) -> Matrix:
         """Products may round their inputs, and unpacked weights, as far as `coarsest`."""
 
-    def embed(self, tokens: Tensor, table: Any, scale: float = 1.0) -> Tensor: ...
+    def empty(self, shape: tuple[int, ...]) -> Tensor: ...
+
+    def embed(self, tokens: Tensor, table: Any, scale: float = 1.0, first: int = 0) -> Tensor: ...
 
     def linear(self, x: Tensor, matrices: Sequence[Any], gated: bool = False) -> Tensor: ...
 
@@ -82,7 +93,7 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[Any]
+        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[Any], held: range
     ) -> Tensor: ...
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
@@ -91,7 +102,7 @@ class Ops(Protocol):
         self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float
     ) -> Tensor: ...
 
-    def add(self, x: Tensor, into: Tensor) -> None: ...
+    def add(self, x: Tensor, into: Tensor, scale: float = 1.0) -> None: ...
 
     def concat(self, a: Tensor, b: Tensor) -> Tensor: ...
 
@@ -110,5 +121,7 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]: ...
+
+    def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None: ...
 
     def record(self, forward: Callable[[], Tensor]) -> Replay: ...

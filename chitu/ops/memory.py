@@ -13,6 +13,8 @@ HUGE_PAGE = 2 << 20
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Zeros that take no memory until they are written, on huge pages where there are any."""
     size = prod(shape) * dtype.itemsize
+    if not size:
+        return torch.zeros(shape, dtype=dtype)
     slack = HUGE_PAGE if size >= HUGE_PAGE else 0
     memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
     everything = torch.frombuffer(memory, dtype=torch.uint8)

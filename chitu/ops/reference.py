@@ -48,8 +48,15 @@ class ReferenceOps:
     ) -> PlainMatrix:
         return PlainMatrix(shape, encoding, bias)
 
-    def embed(self, tokens: Tensor, table: PlainMatrix, scale: float = 1.0) -> Tensor:
-        return table.rows(tokens) * scale
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape)
+
+    def embed(
+        self, tokens: Tensor, table: PlainMatrix, scale: float = 1.0, first: int = 0
+    ) -> Tensor:
+        """The table starts at the token `first`, and those that it lacks get zeros."""
+        entries = (tokens - first).clamp(0, table.outputs - 1)
+        return table.rows(entries) * scale * (entries == tokens - first)[:, None]
 
     def linear(self, x: Tensor, matrices: Sequence[PlainMatrix], gated: bool = False) -> Tensor:
         """The products side by side; or, if gated, silu(the first) × the second."""
@@ -71,7 +78,7 @@ class ReferenceOps:
         """
         rows, count = logits.shape
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
-        ranks = (scores if bias is None else scores + bias).view(rows, routing.groups, -1)
+        ranks = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
         if routing.kept_groups < routing.groups:
             totals = ranks.topk(2).values.sum(2)
             dropped = totals.topk(routing.groups - routing.kept_groups, largest=False).indices
@@ -92,10 +99,17 @@ class ReferenceOps:
         return ids.int(), weights
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PlainMatrix]
+        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PlainMatrix], held: range
     ) -> Tensor:
-        """The weighted sum of each row's experts. `matrices` has each one's gate, up and down."""
+        """The weighted sum of each row's experts, as far as they are `held` here.
+
+        `matrices` has each one's gate, up and down. It may end with those of a shared expert, which
+        has a row's last slot and runs wherever its first expert does.
+        """
         y = torch.zeros(x.shape)
+        ids = torch.where((ids >= held.start) & (ids < held.stop), ids - held.start, -1)
+        if len(matrices) > 3 * len(held):
+            ids[:, -1] = torch.where(ids[:, 0] >= 0, len(held), -1)
         for expert in ids[ids >= 0].unique():
             gate, up, down = matrices[3 * expert : 3 * expert + 3]
             rows, slots = torch.where(ids == expert)
@@ -112,8 +126,8 @@ class ReferenceOps:
         residual += scale * x
         return self.norm(residual, weight, eps)
 
-    def add(self, x: Tensor, into: Tensor) -> None:
-        into += x
+    def add(self, x: Tensor, into: Tensor, scale: float = 1.0) -> None:
+        into += scale * x
 
     def concat(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], dim=-1)
@@ -167,6 +181,13 @@ class ReferenceOps:
         """A token for each row, or -1 where the top logit is not finite."""
         rows = zip(logits.double().numpy(), draws.tolist(), strict=True)
         return [_draw(row, *draw) for row, draw in rows]
+
+    def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None:
+        """Calls `work`, which may use torch, other ops and other ranks, and writes in place.
+
+        A replay calls it again, with the same tensors cut to that replay's rows.
+        """
+        work(*tensors)
 
     def record(self, forward: Callable[[], Tensor]) -> Replay:
         raise ChituError("infer.use_cuda_graph=true needs the native kernels; set it to auto")

@@ -1,9 +1,10 @@
 """What the front and an engine say to each other, as msgpack over a pair of DEALER sockets.
 
-The front binds an address, starts `python -m chitu.engine ADDRESS` and writes the config to its
-standard input as one line of JSON. It keeps that pipe open: the engine exits when it closes.
+The front binds an address and starts rank 0, `python -m chitu.engine ADDRESS`. Every rank's
+standard input is a socket to its launcher, which sends its Orders as a line of JSON. Whichever of
+the two ends first sends its fault, if it has one, and closes the socket; the other then ends too.
 
-    engine: Fits                      or Failed, which may come at any time and is its last word
+    engine: Fits                      and the front starts the node's other ranks
     front:  Vocabulary                while the engine loads weights
     engine: Ready
     front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands
@@ -119,9 +120,5 @@ class Report(Struct, frozen=True, tag=True):
     load: Load
 
 
-class Failed(Struct, frozen=True, tag=True):
-    reason: str
-
-
 Command = Vocabulary | Submit | Abort | Flush
-Notice = Fits | Ready | Report | Failed
+Notice = Fits | Ready | Report

@@ -40,7 +40,7 @@ class Step(Struct):
     """Computes up to `counts` more positions of each seat, and samples where it catches up.
 
     The runner keeps the tokens that it samples, so a step can be planned before they are seen.
-    What a count leaves beyond the known tokens is room for drafts.
+    What a count leaves beyond the known tokens is room for the drafts that the last step made.
     """
 
     seats: list[int] = field(default_factory=list)
@@ -48,6 +48,10 @@ class Step(Struct):
     seatings: list[Seating] = field(default_factory=list)
     pages: list[Pages] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
+    reading: bool = False  # some data-parallel rank has prompt tokens
+    # For the stages of a pipeline that don't sample: each seat's first position, and its tokens.
+    starts: list[int] = field(default_factory=list)
+    tokens: list[list[int]] = field(default_factory=list)
 
 
 class StepResult(Struct):
@@ -56,6 +60,7 @@ class StepResult(Struct):
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # for the next step to verify
     errors: dict[int, str] = field(default_factory=dict)
     proposed_drafts: int = 0
     accepted_drafts: int = 0

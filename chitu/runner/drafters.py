@@ -21,7 +21,7 @@ class Drafter(Protocol):
     def propose(self, rooms: Mapping[Seat, int]) -> dict[Seat, int]:
         """Writes up to that many drafts after each seat's tokens, and says how many."""
 
-    def observe(self, spans: Sequence[Span], hidden: Tensor) -> None:
+    def observe(self, spans: Sequence[Span], hidden: Tensor, reading: bool) -> None:
         """Sees a step's hidden states, once its tokens are sampled."""
 
 
@@ -31,7 +31,7 @@ class NgramDrafter:
     def propose(self, rooms: Mapping[Seat, int]) -> dict[Seat, int]:
         return {seat: self._copy(seat, room) for seat, room in rooms.items()}
 
-    def observe(self, spans: Sequence[Span], hidden: Tensor) -> None:
+    def observe(self, spans: Sequence[Span], hidden: Tensor, reading: bool) -> None:
         pass
 
     def _copy(self, seat: Seat, room: int) -> int:
@@ -59,38 +59,40 @@ class MtpDrafter:
         self, model: Decoder, caches: Mapping[str, PagedCache], max_rows: int, *, replay: bool
     ) -> None:
         self._model = model
-        self._input = untouched_zeros((max_rows, model.head.shape[1]), torch.float32)
+        self._input = untouched_zeros((max_rows, model.hidden_size), torch.float32)
         self._graph = GraphRunner(
-            model.ops,
+            model,
             lambda batch: model.predict(batch, self._input[: len(batch.tokens)]),
             caches,
             max_rows,
             replay=replay,
         )
-        self._last: dict[int, Tensor] = {}  # by seat: the layer's output at its last position
+        self._output = self._input[:0]  # of the latest `observe`
+        self._last_rows: dict[Seat, int] = {}  # in it
 
     def propose(self, rooms: Mapping[Seat, int]) -> dict[Seat, int]:
         seats = sorted(rooms, key=lambda seat: -rooms[seat])
-        hidden = torch.stack([self._last[seat.number] for seat in seats])
-        for ahead in range(rooms[seats[0]]):
+        hidden = self._output[[self._last_rows[seat] for seat in seats]]
+        deepest = max(self._model.ranks.group("dp").tell(max(rooms.values(), default=0)))
+        for ahead in range(deepest):
             seats = [seat for seat in seats if rooms[seat] > ahead]
+            hidden = hidden[: len(seats)]
             if ahead:  # these rows stay in the cache only until `observe` writes the true ones
-                self._input[: len(seats)] = hidden[: len(seats)]
-                at = [seat.computed + ahead - 1 for seat in seats]
-                hidden = self._graph.run(
-                    [Span(s, at[i], at[i] + 1, i) for i, s in enumerate(seats)], 1
-                )
+                self._input[: len(seats)] = hidden
+                spans = (Span(s, s.computed + ahead - 1, s.computed + ahead, 0) for s in seats)
+                hidden = self._graph.run([span.piece(1) for span in spans], reading=False)
             tokens = guess(self._model.ops, self._model.logits(hidden), seats, ahead)
             for seat, token in zip(seats, tokens, strict=True):
                 seat.buffer[seat.length + ahead] = max(token, 0)
         return dict(rooms)
 
-    def observe(self, spans: Sequence[Span], hidden: Tensor) -> None:
-        kept, row = [], 0
+    def observe(self, spans: Sequence[Span], hidden: Tensor, reading: bool) -> None:
+        pieces, row, self._last_rows = [], 0, {}
         for span in spans:
-            count = span.seat.computed - span.start  # rejected drafts are left out
+            end = span.seat.computed  # rejected drafts are left out
+            count = end - span.start
             self._input[row : row + count] = hidden[span.row : span.row + count]
-            kept.append(Span(span.seat, span.start, span.seat.computed, row))
+            pieces.append(Span(span.seat, span.start, end, row, wanted_from=end - 1).piece(1))
             row += count
-        last = self._graph.run(kept, 1)[[span.row_of(span.end - 1) for span in kept]]
-        self._last |= {span.seat.number: state for span, state in zip(kept, last, strict=True)}
+            self._last_rows[span.seat] = row - 1
+        self._output = self._graph.run(pieces, reading=reading)

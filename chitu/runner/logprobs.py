@@ -6,6 +6,7 @@ from torch import Tensor
 
 from chitu.models.decoder import Decoder
 from chitu.protocol.messages import Logprob
+from chitu.runner.seats import Span
 
 SLICE = 64  # rows of a prompt whose logits exist at once
 
@@ -16,14 +17,21 @@ def describe(logprobs: Tensor, token: int, alternatives: int, vocabulary: int) -
     return Logprob(float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
 
-def score(
-    model: Decoder, hidden: Tensor, following: Sequence[int], alternatives: int, vocabulary: int
-) -> list[Logprob]:
-    """How likely each row of `hidden` made the token that follows it."""
-    scores = []
-    for first in range(0, len(following), SLICE):
-        tokens = following[first : first + SLICE]
-        rows = model.logits(hidden[first : first + len(tokens)]).log_softmax(1)
-        for row, token in zip(rows, tokens, strict=True):
-            scores.append(describe(row, token, alternatives, vocabulary))
-    return scores
+def score(model: Decoder, spans: Sequence[Span], hidden: Tensor, vocabulary: int) -> None:
+    """Adds how likely each row made the prompt's next token, for the seats that ask."""
+    rows = [
+        (span.seat, span.row_of(position), token)
+        for span in spans
+        if span.seat.prompt_logprobs is not None
+        for position, token in enumerate(
+            span.seat.request.prompt[span.start + 1 : span.end + 1], span.start
+        )
+    ]
+    most = max(model.ranks.group("dp").tell(len(rows)))  # peers may share the head
+    for first in range(0, most, SLICE):
+        part = rows[first : first + SLICE]
+        logprobs = model.logits(hidden[[row for _, row, _ in part]]).log_softmax(1)
+        for (seat, _, token), each in zip(part, logprobs, strict=True):
+            assert seat.prompt_logprobs is not None
+            alternatives = seat.request.prompt_logprobs or 0
+            seat.prompt_logprobs.append(describe(each, token, alternatives, vocabulary))

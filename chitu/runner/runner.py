@@ -1,4 +1,4 @@
-"""Carries out a step: drafts, a forward pass, and then samples."""
+"""Carries out a step: a forward pass, samples, and then drafts for the next."""
 
 import time
 
@@ -36,7 +36,7 @@ class Runner:
     ) -> None:
         self._model = model
         self._storage = storage
-        self._graph = GraphRunner(model.ops, model.forward, storage.caches, max_rows, replay=replay)
+        self._graph = GraphRunner(model, model.forward, storage.caches, max_rows, replay=replay)
         self._grammars = Grammars(vocabulary, model.vocab_size)
         self._drafter, self._drafts, self._jump_forward = drafter, drafts, jump_forward
         self._vocabulary = min(vocabulary.size, model.vocab_size)  # the embedding may be padded
@@ -47,45 +47,49 @@ class Runner:
         for seating in step.seatings:
             self._seats[seating.seat] = Seat.take(seating, self._grammars)
         self._storage.prepare(step)
-        counts = {self._seats[n]: count for n, count in zip(step.seats, step.counts, strict=True)}
-        forced, guessed = self._draft(counts)
-        if spans := _lay_out(counts, forced | guessed, want_all=bool(self._model.predictor)):
-            hidden = self._graph.run(spans)
-            for span in spans:
-                if span.seat.prompt_logprobs is not None:
-                    self._score_prompt(span, hidden, result)
-            self._sample([span for span in spans if span.end >= span.seat.length], hidden, result)
-            for span in spans:
-                span.seat.computed = min(span.end, span.seat.length - 1)
-            if self._drafter:
-                self._drafter.observe(spans, hidden)
+        spans = self._lay_out(step)
+        hidden = self._graph.run([span.piece() for span in spans], reading=step.reading)
+        score(self._model, spans, hidden, self._vocabulary)
+        caught_up = [span for span in spans if span.end >= span.seat.length]
+        guessed = {s.seat.number: s.end - s.seat.length for s in caught_up if s.seat.guessed}
+        self._sample(caught_up, hidden, result)
+        for span in spans:
+            span.seat.computed = min(span.end, span.seat.length - 1)
+        if self._drafter:
+            self._drafter.observe(spans, hidden, step.reading)
+        self._draft([span.seat for span in caught_up], result)
         result.proposed_drafts = sum(guessed.values())
-        result.accepted_drafts = sum(len(result.tokens[seat.number]) - 1 for seat in guessed)
+        result.accepted_drafts = sum(len(result.tokens[seat]) - 1 for seat in guessed)
         result.seconds = time.perf_counter() - began
         return result
 
-    def _draft(self, counts: dict[Seat, int]) -> tuple[dict[Seat, int], dict[Seat, int]]:
-        """Fills the room beyond the known tokens: with those that a grammar forces, or guesses."""
-        forced, rooms = {}, {}
-        for seat, count in counts.items():
-            if (room := seat.computed + count - seat.length) <= 0:
-                continue
-            if seat.grammar and self._jump_forward and (tokens := seat.grammar.forced()[:room]):
-                seat.buffer[seat.length : seat.length + len(tokens)] = tokens
-                forced[seat] = len(tokens)
-            else:
-                rooms[seat] = min(room, self._drafts)
-        return forced, self._drafter.propose(rooms) if self._drafter and rooms else {}
+    def _lay_out(self, step: Step) -> list[Span]:
+        spans, row = [], 0
+        for number, count in zip(step.seats, step.counts, strict=True):
+            seat = self._seats[number]
+            end = min(seat.computed + count, seat.length + seat.drafts)
+            all_wanted = self._model.predictor or seat.prompt_logprobs is not None
+            spans.append(Span(seat, seat.computed, end, row, 0 if all_wanted else seat.length - 1))
+            row += end - seat.computed
+        return spans
 
-    def _score_prompt(self, span: Span, hidden: Tensor, result: StepResult) -> None:
-        seat = span.seat
-        assert seat.prompt_logprobs is not None
-        following = seat.request.prompt[span.start + 1 : span.end + 1]
-        top = seat.request.prompt_logprobs or 0
-        rows = hidden[span.row :]
-        seat.prompt_logprobs += score(self._model, rows, following, top, self._vocabulary)
-        if span.end >= seat.length:
-            result.prompt_logprobs[seat.number], seat.prompt_logprobs = seat.prompt_logprobs, None
+    def _draft(self, seats: list[Seat], result: StepResult) -> None:
+        """Follows each seat's tokens with those that a grammar forces, or with guesses."""
+        rooms = {}
+        for seat in seats:
+            seat.drafts, seat.guessed = 0, False
+            if seat.grammar and self._jump_forward and (forced := seat.grammar.forced()):
+                seat.drafts = min(len(forced), seat.room)
+                seat.buffer[seat.length :][: seat.drafts] = forced[: seat.drafts]
+            elif self._drafter and (room := min(seat.room, self._drafts)):
+                rooms[seat] = room
+        for seat, count in self._drafter.propose(rooms).items() if self._drafter else ():
+            seat.drafts, seat.guessed = count, True
+        result.drafts = {
+            seat.number: seat.buffer[seat.length :][: seat.drafts].tolist()
+            for seat in seats
+            if seat.drafts
+        }
 
     def _sample(self, spans: list[Span], hidden: Tensor, result: StepResult) -> None:
         """Draws one token for each seat, and another for as long as they equal its drafts.
@@ -97,8 +101,11 @@ class Runner:
         for span in spans:
             pending.append((span, len(rows)))
             rows += range(span.row_of(span.seat.length - 1), span.row_of(span.end))
-        if not rows:
-            return
+            if (seat := span.seat).prompt_logprobs is not None:
+                result.prompt_logprobs[seat.number], seat.prompt_logprobs = (
+                    seat.prompt_logprobs,
+                    None,
+                )
         logits = self._model.logits(_select(hidden, rows))
         while pending:
             seats = [span.seat for span, _ in pending]
@@ -132,16 +139,7 @@ class Runner:
         return tokens
 
 
-def _lay_out(counts: dict[Seat, int], drafts: dict[Seat, int], *, want_all: bool) -> list[Span]:
-    spans, row = [], 0
-    for seat, count in counts.items():
-        end = min(seat.computed + count, seat.length + drafts.get(seat, 0))
-        wanted_from = 0 if want_all or seat.prompt_logprobs is not None else seat.length - 1
-        spans.append(Span(seat, seat.computed, end, row, wanted_from))
-        row += end - seat.computed
-    return spans
-
-
 def _select(tensor: Tensor, rows: list[int]) -> Tensor:
     """These rows, which ascend; without a copy if they are adjacent."""
-    return tensor[rows[0] : rows[-1] + 1] if rows[-1] - rows[0] < len(rows) else tensor[rows]
+    adjacent = rows and rows[-1] - rows[0] < len(rows)
+    return tensor[rows[0] : rows[-1] + 1] if adjacent else tensor[rows]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from chitu.protocol.messages import Logprob, Request
 from chitu.protocol.step import Seating
 from chitu.runner.grammar import Grammar, Grammars
+from chitu.runner.graph import Piece
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +20,8 @@ class Seat:
     computed: int  # positions whose state is in the cache
     grammar: Grammar | None
     prompt_logprobs: list[Logprob] | None  # so far; None if there are none to compute
+    drafts: int = 0  # in the buffer
+    guessed: bool = False  # they are a drafter's, not a grammar's
 
     @classmethod
     def take(cls, seating: Seating, grammars: Grammars) -> "Seat":
@@ -37,6 +40,12 @@ class Seat:
     @property
     def generated(self) -> NDArray[np.int32]:
         return self.buffer[len(self.request.prompt) : self.length]
+
+    @property
+    def room(self) -> int:
+        """For drafts. The last token of all is sampled, but never computed."""
+        ended = self.buffer[self.length - 1] in self.request.stop_tokens
+        return 0 if ended else max(len(self.buffer) - self.length - 2, 0)
 
     def append(self, token: int) -> None:
         self.buffer[self.length] = token
@@ -57,3 +66,8 @@ class Span:
 
     def row_of(self, position: int) -> int:
         return self.row + position - self.start
+
+    def piece(self, ahead: int = 0) -> Piece:
+        """Each position has the token that is `ahead` of it."""
+        tokens = self.seat.buffer[self.start + ahead : self.end + ahead]
+        return Piece(self.seat.number, self.start, tokens, self.wanted_from)

@@ -23,7 +23,7 @@ class Storage:
             lengths = [state.elements * size for state in members]
             pages = untouched_zeros((group.pages, sum(lengths)), dtype)
             table = untouched_zeros((seats, layout.max_seq_len // size + 1), torch.int32)
-            for state, part in zip(members, pages.split(lengths, dim=1), strict=True):
+            for state, part in zip(members, pages.split_with_sizes(lengths, 1), strict=True):
                 *outer, width = state.shape
                 self.caches[state.name] = PagedCache(
                     part.unflatten(1, (*outer, size, width)), table

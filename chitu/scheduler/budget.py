@@ -3,7 +3,6 @@
 from chitu.config.schema import InferConfig
 from chitu.protocol.messages import Request
 
-AUTO_MOST = 512  # more gains no throughput
 AUTO_LEAST = 32  # fewer cost as much, as the weights must be read anyway
 AUTO_SECONDS = 0.3  # for a step that other users are waiting on
 JUMP = 8  # tokens forced by a grammar that one step takes
@@ -15,7 +14,7 @@ class Budget:
         self._drafts = config.mtp_size - 1
         self.most_drafts = max(self._drafts, JUMP if config.jump_forward else 0)
         self.splits = setting is not None  # whether a prompt may take several steps
-        self.most = AUTO_MOST if setting == "auto" else setting or max_seq_len
+        self.most = config.chunk or max_seq_len
         self._adapts = setting == "auto"
         self._shared = 2 * AUTO_LEAST if self._adapts else self.most
 
@@ -31,4 +30,4 @@ class Budget:
             fitting = int(tokens * AUTO_SECONDS / seconds)
             # A quick step on a few tokens understates the speed, so it never lowers the budget.
             if seconds > AUTO_SECONDS or fitting > self._shared:
-                self._shared = min(max(fitting, AUTO_LEAST), AUTO_MOST)
+                self._shared = min(max(fitting, AUTO_LEAST), self.most)

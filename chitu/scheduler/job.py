@@ -11,6 +11,7 @@ class Job:
         "arrival",
         "cached_tokens",
         "computed",
+        "drafted",
         "drafts",
         "known",
         "lease",
@@ -31,6 +32,7 @@ class Job:
         self.most = len(self.tokens) + max(request.max_tokens, 1)  # it ends with this many
         self.computed = 0  # positions, by the steps that are back
         self.drafts = drafts  # that a step may verify
+        self.drafted: list[int] = []  # by the latest step that is back
         # These two count on every draft in flight being accepted, until its step is back.
         self.known = len(self.tokens)
         self.planned = 0  # positions that are computed, or will be by steps in flight
@@ -42,3 +44,8 @@ class Job:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    def reach(self, positions: int) -> int:
+        """The positions that need pages after it computes this many: drafting writes ahead."""
+        end = self.planned + positions
+        return min(end + self.drafts, self.most - 1) if self.drafts and end >= self.known else end

@@ -1,6 +1,7 @@
 """Plans each step on one token budget, and folds its result back in. Plain data in and out."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -30,7 +31,6 @@ class Scheduler:
         cache: PagedCache,
         queue: Queue,
         budget: Budget,
-        *,
         seats: int,
         conservativeness: float,
     ) -> None:
@@ -40,6 +40,7 @@ class Scheduler:
         self._numbers = count()
         self._running: dict[Job, None] = {}
         self._free_seats = list(reversed(range(seats)))
+        self._most_prompts = seats  # in a step
         self._flights: deque[Flight] = deque()
         self._steps = 0
         self._preemptions = self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
@@ -48,6 +49,18 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not (self._jobs or self._flights)
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def running(self) -> Collection[Job]:
+        return self._running
+
+    @property
+    def could_admit(self) -> bool:
+        return bool(self._queue and self._free_seats)
 
     def load(self) -> Load:
         return Load(
@@ -79,28 +92,21 @@ class Scheduler:
     def flush_cache(self) -> None:
         self._cache.flush()
 
-    def schedule(self, now: float) -> Step | None:
+    def schedule(self, now: float, *, admitting: bool = True) -> Step | None:
         """The next step, or None if nothing can be done until a result or a request comes."""
         step = Step()
         self._steps += 1
-        plan = {
-            job: min(1 + job.drafts, job.most - job.known) if job.drafts else 1
-            for job in self._running
-            if job.planned + 1 == job.known < job.most
-        }
-        chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), now, step)
+        plan = self._next_tokens()
+        chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), admitting, now, step)
         plan |= chunks
-        for job in [job for job, n in plan.items() if job.planned + n > job.lease.capacity]:
+        step.reading = bool(chunks)
+        for job in [job for job, n in plan.items() if job.reach(n) > job.lease.capacity]:
             self._find_pages(job, plan, step)
         if not (plan or step.seatings):
             return None
         for job, positions in plan.items():
-            step.seats.append(job.lease.seat)
-            step.counts.append(positions)
+            self._enter(job, positions, step)
             job.served = now
-            job.planned += positions
-            if job.planned >= job.known:
-                job.known = job.planned + 1  # this step will sample
         self._flights.append(Flight(self._steps, plan, sum(chunks.values())))
         return step
 
@@ -128,12 +134,26 @@ class Scheduler:
                 self.remove(output.id)
         return outputs
 
-    def _share_budget(self, budget: int, now: float, step: Step) -> Plan:
+    def _next_tokens(self) -> Plan:
+        return {
+            job: min(1 + job.drafts, job.most - job.known) if job.drafts else 1
+            for job in self._running
+            if job.planned + 1 == job.known < job.most
+        }
+
+    def _enter(self, job: Job, positions: int, step: Step) -> None:
+        step.seats.append(job.lease.seat)
+        step.counts.append(positions)
+        job.planned += positions
+        if job.planned >= job.known:
+            job.known = job.planned + 1  # this step will sample
+
+    def _share_budget(self, budget: int, admitting: bool, now: float, step: Step) -> Plan:
         """Hands out prompt tokens in the policies' order, admitting requests on the way.
 
         A prompt too long for this step leaves half of the budget to much shorter ones behind it.
         """
-        admitting = bool(self._free_seats)
+        admitting &= bool(self._free_seats)
         reading = [job for job in self._running if job.planned + 1 < job.known]
         chunks: Plan = {}
         if not (reading or self._queue):
@@ -141,7 +161,7 @@ class Scheduler:
         cut: Job | None = None  # the first that did not fit
         longest = float("inf")
         for job in self._queue.order(reading, now, admitting=admitting):
-            if not budget:
+            if not budget or len(chunks) == self._most_prompts:
                 break
             waiting = job.lease.seat == NO_SEAT
             if waiting and not (admitting and self._free_seats):
@@ -191,7 +211,7 @@ class Scheduler:
 
     def _find_pages(self, job: Job, plan: Plan, step: Step) -> None:
         """Preempts until the job has its pages. The oldest is spared, so it always advances."""
-        while job in plan and not self._cache.grow(job.lease, job.planned + plan[job], step):
+        while job in plan and not self._cache.grow(job.lease, job.reach(plan[job]), step):
             _, *others = sorted(self._running, key=attrgetter("number"))
             if not others:
                 del plan[job]  # its own steps in flight hold pages that are about to come back
@@ -207,7 +227,7 @@ class Scheduler:
             del self._running[job]
             self._free_seats.append(job.lease.seat)
             self._cache.release(job.lease)
-            job.known, job.planned = len(job.tokens), 0
+            job.known, job.planned, job.drafted = len(job.tokens), 0, []
 
     def _extend(self, job: Job, result: StepResult) -> Output:
         request, seat = job.request, job.lease.seat
@@ -222,6 +242,7 @@ class Scheduler:
         else:
             output.tokens = result.tokens[seat]
             job.tokens += output.tokens
+            job.drafted = result.drafts.get(seat, [])
             self._generated_tokens += len(output.tokens)
             if request.logprobs is not None:
                 output.logprobs = result.logprobs[seat]

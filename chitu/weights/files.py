@@ -87,6 +87,8 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
 
     def read(entry: dict[str, Any], index: Index) -> Tensor:
         start, stop = (data + offset for offset in entry["data_offsets"])
+        if start == stop:
+            return torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]])[index]
         first = start - start % mmap.ALLOCATIONGRANULARITY
         # Mapped anew for each read, so that the file leaves our resident memory as we go.
         with path.open("rb") as file:

@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 
 from chitu.errors import ChituError
-from chitu.ops.encoding import FLOATS, Encoded, Encoding, join_nibbles, split_nibbles
+from chitu.ops.encoding import (
+    FLOATS,
+    Encoded,
+    Encoding,
+    join_nibbles,
+    nibble_columns,
+    split_nibbles,
+)
 from chitu.weights.files import StoredTensor
 from chitu.weights.parameters import Shape
 from chitu.weights.quantize import INTEGERS, MXFP4
@@ -21,6 +28,7 @@ from chitu.weights.scheme import Scheme
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors
 
+EVERY = slice(None)
 BYTES = (torch.uint8, torch.int8)
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 NF4_STATE = "weight.quant_state.bitsandbytes__nf4"
@@ -42,6 +50,11 @@ class Module:
 
     def source(self, encoding: Encoding, read: Callable[[slice], Encoded]) -> Source:
         return Source((self.outputs, self.inputs), encoding, read)
+
+    def repacked(self, encoding: Encoding, read: Callable[[slice, range], Encoded]) -> Source:
+        """For codes that must be rearranged, which is done only for the inputs that are wanted."""
+        shape, every = (self.outputs, self.inputs), range(self.inputs)
+        return Source(shape, encoding, lambda rows: read(rows, every), read_within=read)
 
 
 def open_matrix(tensors: Tensors, name: str, shape: Shape, scheme: Scheme) -> Source:
@@ -123,19 +136,35 @@ def _awq(module: Module) -> Source:
         module.prefix + "qweight", (module.inputs, module.outputs // 8), [torch.int32]
     )
 
-    def by_output(words: StoredTensor, rows: slice) -> Tensor:
-        return _output_nibbles(words, rows, order=[0, 4, 1, 5, 2, 6, 3, 7])
+    order = [0, 4, 1, 5, 2, 6, 3, 7]
 
-    return _grouped_integers(module, lambda rows: join_nibbles(by_output(weight, rows)), by_output)
+    def codes(rows: slice, columns: range) -> Tensor:
+        return join_nibbles(
+            _output_nibbles(weight, rows, order, slice(columns.start, columns.stop))
+        )
+
+    return _grouped_integers(module, codes, lambda words, rows: _output_nibbles(words, rows, order))
 
 
 def _gptq(module: Module) -> Source:
     tensors, prefix = module.tensors, module.prefix
     weight = tensors.take(prefix + "qweight", (module.inputs // 8, module.outputs), [torch.int32])
     offset = module.scheme.checkpoint_format != "gptq_v2"  # the first format stores zero - 1
+
+    def codes(rows: slice, columns: range) -> Tensor:
+        first, before = divmod(columns.start, 8)
+        words = weight.read((slice(first, -(-columns.stop // 8)), rows)).T
+        packed = (
+            words.clone(memory_format=torch.contiguous_format)
+            .flatten()
+            .view(torch.uint8)
+            .view(len(words), -1)
+        )
+        return nibble_columns(packed, range(before, before + len(columns)))
+
     source = _grouped_integers(
         module,
-        lambda rows: weight.read((slice(None), rows)).T.contiguous().view(torch.uint8),
+        codes,
         lambda words, rows: _output_nibbles(words, rows, order=list(range(8))) + offset,
     )
     if prefix + "g_idx" not in tensors:
@@ -150,7 +179,9 @@ def _gptq(module: Module) -> Source:
 
 
 def _grouped_integers(
-    module: Module, codes: Callable[[slice], Tensor], zeros: Callable[[StoredTensor, slice], Tensor]
+    module: Module,
+    codes: Callable[[slice, range], Tensor],
+    zeros: Callable[[StoredTensor, slice], Tensor],
 ) -> Source:
     """What AWQ and GPTQ share: scales and packed zeros, by group and then by output."""
     size = module.scheme.group_size if module.scheme.group_size > 0 else module.inputs
@@ -160,16 +191,18 @@ def _grouped_integers(
         module.prefix + "qzeros", (groups, module.outputs // 8), [torch.int32]
     )
     assert isinstance(scales.dtype, torch.dtype)
-    return module.source(
+    return module.repacked(
         Encoding("nibble", size, scales.dtype, has_zeros=True, levels=INTEGERS),
-        lambda rows: Encoded(codes(rows), scales.read((slice(None), rows)).T, zeros(words, rows)),
+        lambda rows, columns: Encoded(
+            codes(rows, columns), scales.read((EVERY, rows)).T, zeros(words, rows)
+        ),
     )
 
 
-def _output_nibbles(words: StoredTensor, rows: slice, order: list[int]) -> Tensor:
+def _output_nibbles(words: StoredTensor, rows: slice, order: list[int], n: slice = EVERY) -> Tensor:
     """[rows, n] from [n, outputs / 8] words, whose nibble order[i] is that of output i."""
     first = rows.start // 8
-    stored = words.read((slice(None), slice(first, -(-rows.stop // 8)))).contiguous()
+    stored = words.read((n, slice(first, -(-rows.stop // 8)))).contiguous()
     nibbles: Tensor = (
         split_nibbles(stored.view(torch.uint8)).unflatten(1, (-1, 8))[..., order].flatten(1)
     )
@@ -202,15 +235,21 @@ def _nf4(module: Module) -> Source:
         outer_levels = take("weight.nested_quant_map", (256,), torch.float32)
     size = gcd(block, inputs)  # a run of this many inputs never leaves its block
 
-    def read(rows: slice) -> Encoded:
+    def read(rows: slice, columns: range) -> Encoded:
         start, stop = rows.start * inputs, rows.stop * inputs
         pairs = weight.read(slice(start // 2, -(-stop // 2))).flatten()
-        codes = split_nibbles(pairs >> 4 | pairs << 4)[start % 2 :][: stop - start]
+        if inputs % 2:  # a byte, too, may run on
+            codes = split_nibbles(pairs >> 4 | pairs << 4)[start % 2 :][: stop - start]
+            codes = nibble_columns(join_nibbles(codes.view(-1, inputs)), columns)
+        else:
+            first, before = divmod(columns.start, 2)
+            pairs = pairs.view(-1, inputs // 2)[:, first : -(-columns.stop // 2)]
+            codes = nibble_columns(pairs >> 4 | pairs << 4, range(before, before + len(columns)))
         block_of = torch.arange(start, stop, size).view(-1, inputs // size) // block
         scales = absmax.read(...)[block_of]
         if nested:
             scales = outer_levels.read(...)[scales.int()] * outer.read(...)[block_of // nested[0]]
             scales += nested[1]
-        return Encoded(join_nibbles(codes.view(-1, inputs)), scales)
+        return Encoded(codes, scales)
 
-    return module.source(Encoding("nibble", size, levels=tuple(levels.tolist())), read)
+    return module.repacked(Encoding("nibble", size, levels=tuple(levels.tolist())), read)

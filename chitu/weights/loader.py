@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from chitu.ops.interface import Ops
 from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 from chitu.weights.precision import Precision
+from chitu.weights.quantize import LARGEST_GROUP
 from chitu.weights.source import Checkpoint, Source
 
 
@@ -21,21 +23,33 @@ class Weights:
     vectors: dict[VectorParameter, Tensor]
     matrices: dict[MatrixParameter, Source]
 
-    @property
+    @cached_property
     def size(self) -> int:
         matrices = sum(source.encoding.size(*source.shape) for source in self.matrices.values())
-        return matrices + 4 * sum(vector.length for vector in self.vectors)
+        return matrices + 4 * sum(map(len, self.vectors.values()))
 
 
 def resolve(parameters: Parameters, checkpoint: Checkpoint, precision: Precision) -> Weights:
     def find(matrix: MatrixParameter) -> Source:
-        cuts = [checkpoint.matrix(cut.name, cut.shape).part(cut.rows) for cut in matrix.cuts]
-        return _derived(matrix.shape, matrix.derive, cuts) if matrix.derive else cuts[0]
+        if matrix.derive:
+            cuts = [checkpoint.matrix(c.name, c.shape).part(c.rows, c.columns) for c in matrix.cuts]
+            return precision.apply(matrix, _derived(matrix.shape, matrix.derive, cuts))
+        [cut] = matrix.cuts
+        whole, columns = checkpoint.matrix(cut.name, cut.shape), cut.columns
+        if not precision.quant:
+            return precision.apply(matrix, whole.part(cut.rows, columns))
+        # Whole groups are rounded and then cut, so that every layout has the same weights.
+        before = columns.start % LARGEST_GROUP
+        wide = range(whole.shape[1])[
+            columns.start - before : columns.stop + -columns.stop % LARGEST_GROUP
+        ]
+        rounded = precision.apply(matrix, whole.part(cut.rows, wide))
+        return rounded.part(range(len(cut.rows)), range(before, before + len(columns)))
 
-    matrices = {matrix: precision.apply(matrix, find(matrix)) for matrix in parameters.matrices}
+    matrices = {matrix: find(matrix) for matrix in parameters.matrices}
     vectors = {
-        vector: checkpoint.vector(vector.name, vector.length).to(torch.float32, copy=True)
-        for vector in parameters.vectors
+        v: checkpoint.vector(v.name, v.length)[v.part].to(torch.float32, copy=True)
+        for v in parameters.vectors
     }
     return Weights(vectors, matrices)
 

@@ -1,8 +1,8 @@
 """What a model declares of its weights. Declaring allocates nothing, so it also sizes a model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, Self
 
 from torch import Tensor
 
@@ -16,11 +16,12 @@ Role = Literal["projection", "table", "router"]
 
 @dataclass(frozen=True)
 class Cut:
-    """Rows of a checkpoint's matrix. A stack of matrices counts as one, top to bottom."""
+    """A part of a checkpoint's matrix. A stack of matrices counts as one, top to bottom."""
 
     name: str
     shape: Shape  # of the whole tensor
     rows: range
+    columns: range
 
 
 @dataclass(eq=False)
@@ -28,7 +29,8 @@ class VectorParameter:
     """A norm's weight or a bias. These are small, so they are always held in float32."""
 
     name: str
-    length: int
+    length: int  # in the checkpoint
+    part: slice = field(default_factory=lambda: slice(None))  # that this rank holds
     value: Tensor = field(init=False, repr=False)
 
 
@@ -42,6 +44,25 @@ class MatrixParameter:
     bias: VectorParameter | None = None
     value: Matrix = field(init=False, repr=False)
 
+    def keep_outputs(self, part: range) -> Self:
+        if len(part) < self.shape[0]:
+            [cut], within = self.cuts, slice(part.start, part.stop)
+            self.cuts = [Cut(cut.name, cut.shape, cut.rows[within], cut.columns)]
+            self.shape = (len(part), self.shape[1])
+            if self.bias:
+                self.bias.part = within
+        return self
+
+    def keep_inputs(self, part: range) -> Self:
+        """The ranks' products will be added up, so only the first adds the bias."""
+        if len(part) < self.shape[1]:
+            [cut], within = self.cuts, slice(part.start, part.stop)
+            self.cuts = [Cut(cut.name, cut.shape, cut.rows, cut.columns[within])]
+            self.shape = (self.shape[0], len(part))
+            if self.bias and part.start:
+                self.bias.part, self.bias = slice(0), None
+        return self
+
 
 @dataclass(frozen=True)
 class Parameters:
@@ -54,7 +75,9 @@ class Parameters:
     unused: list[str] = field(default_factory=list)  # prefixes of tensors that may be left over
 
     def under(self, name: str) -> "Parameters":
-        return replace(self, prefix=f"{self.prefix}{name}.")
+        return Parameters(
+            f"{self.prefix}{name}.", self.vectors, self.matrices, self.ties, self.unused
+        )
 
     def vector(self, name: str, length: int) -> VectorParameter:
         self.vectors.append(VectorParameter(self.prefix + name, length))
@@ -74,8 +97,11 @@ class Parameters:
         matrix.role, matrix.bias = role, self.vector(f"{module}.bias", outputs) if bias else None
         return matrix
 
-    def cut(self, module: str, shape: Shape, rows: range | None = None) -> Cut:
-        return Cut(f"{self.prefix}{module}.weight", shape, rows or range(shape[0]))
+    def cut(
+        self, module: str, shape: Shape, rows: range | None = None, columns: range | None = None
+    ) -> Cut:
+        name = f"{self.prefix}{module}.weight"
+        return Cut(name, shape, rows or range(shape[0]), columns or range(shape[-1]))
 
     def made_from(
         self,

@@ -8,7 +8,7 @@ from chitu.config.schema import Config, Quant
 from chitu.errors import ChituError
 from chitu.ops.encoding import Encoding
 from chitu.weights.parameters import MatrixParameter
-from chitu.weights.quantize import quantized
+from chitu.weights.quantize import INT8, quantized
 from chitu.weights.scheme import Scheme
 from chitu.weights.source import Source
 
@@ -48,7 +48,7 @@ class Precision:
         """Float16 arithmetic is done in float32, which holds all its values."""
         if self.dtype == torch.float32:
             return torch.float32
-        if self.quant == "int8" and encoding.code == "int8":
+        if self.quant == "int8" and encoding == INT8:
             return torch.int8
         name = self.widen_to if encoding.low_bit else ""
         dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.ops.encoding import Code, Encoded, Encoding
@@ -21,7 +22,7 @@ from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors
 
 VERSION = 1
-FILE = "rank-0.chitu"  # safetensors, under a name that no other reader takes for a checkpoint
+FILE = "rank-{}.chitu"  # safetensors, under a name that no other reader takes for a checkpoint
 
 
 class SavedEncoding(msgspec.Struct, omit_defaults=True):
@@ -41,16 +42,18 @@ class Header(msgspec.Struct):
 def layout(config: Config) -> dict[str, Any]:
     """The settings that decide what a rank holds."""
     infer = config.infer
+    sharing = ("pp_layer_partition", "replicate_dense_mlp", "dp_local_head", "fuse_shared_experts")
     return {
         "dtype": config.precision,
         "keep_dtype_in_checkpoint": config.keep_dtype_in_checkpoint,
         "quant": config.quant,
         "infer.mla_absorb": infer.mla_mode,
         **{f"infer.{k}_size": getattr(infer, f"{k}_size") for k in ("tp", "pp", "dp", "ep")},
+        **{f"infer.{k}": getattr(infer, k) for k in sharing if Layout.of(infer).world > 1},
     }
 
 
-def save(parameters: Parameters, config: Config, folder: Path) -> None:
+def save(parameters: Parameters, config: Config, path: Path) -> None:
     """The parameters were loaded into the reference ops."""
     tensors: dict[str, Tensor] = {vector.name: vector.value for vector in parameters.vectors}
     header = Header(layout(config), {})
@@ -63,18 +66,20 @@ def save(parameters: Parameters, config: Config, folder: Path) -> None:
         fields = vars(encoding) | {"scale_dtype": scale_dtype}
         header.encodings[matrix.name] = msgspec.convert(fields, SavedEncoding)
     metadata = {"version": str(VERSION), "header": msgspec.json.encode(header).decode()}
-    save_file(tensors, folder / FILE, metadata)
-    shutil.copymode(folder / "config.json", folder / FILE)  # safetensors makes it private
+    save_file(tensors, path, metadata)
+    shutil.copymode(path.with_name("config.json"), path)  # safetensors makes it private
 
 
-def open_preprocessed(parameters: Parameters, config: Config, folder: Path) -> Weights:
-    path = folder / FILE
-    if not path.exists():
+def open_preprocessed(parameters: Parameters, config: Config, path: Path) -> Weights:
+    folder = path.parent
+    # A node needs only its own ranks' files, and any of them tells the layout.
+    if not (known := path if path.exists() else next(folder.glob(FILE.format("*")), None)):
         raise ChituError(
-            f"skip_preprocess=true, but {folder} has no {FILE}: see script/preprocess_and_save.py"
+            f"skip_preprocess=true, but {folder} has no {path.name}: "
+            "see script/preprocess_and_save.py"
         )
-    tensors, header = Tensors(open_shard(path)), _header(path)
-    wanted = layout(config)
+    tensors, header = Tensors(open_shard(known)), _header(known)
+    wanted = msgspec.json.decode(msgspec.json.encode(layout(config)))
     if not any(".kv_a_proj_with_mqa." in name for name in header.encodings):
         header.layout.pop("infer.mla_absorb", None)  # it means nothing without latent attention
     if differing := [key for key, value in header.layout.items() if wanted.get(key) != value]:
@@ -84,6 +89,8 @@ def open_preprocessed(parameters: Parameters, config: Config, folder: Path) -> W
         raise ChituError(
             f"{folder} was saved with {saved}: use that, or preprocess it again".replace('"', "")
         )
+    if known != path:
+        raise ChituError(f"{path} is missing")
 
     def source(matrix: MatrixParameter) -> Source:
         if not (entry := header.encodings.get(matrix.name)):
@@ -106,7 +113,10 @@ def open_preprocessed(parameters: Parameters, config: Config, folder: Path) -> W
         )
 
     matrices = {matrix: source(matrix) for matrix in parameters.matrices}
-    vectors = {v: tensors.take(v.name, (v.length,)).read(...).clone() for v in parameters.vectors}
+    vectors = {
+        v: tensors.take(v.name, (len(range(v.length)[v.part]),)).read(...).clone()
+        for v in parameters.vectors
+    }
     tensors.check_all_taken(parameters.unused)
     return Weights(vectors, matrices)
 

@@ -17,11 +17,13 @@ INT8 = Encoding("int8", 32, torch.bfloat16)
 INT4 = Encoding("nibble", 32, torch.bfloat16, has_zeros=True, levels=INTEGERS)
 FP8 = Encoding("float8_e4m3fn", 128)
 MXFP4 = Encoding("nibble", 32, torch.bfloat16, levels=(*E2M1, *(-level for level in E2M1)))
+LARGEST_GROUP = FP8.group_size  # and a multiple of the others
 
 
 def quantized(source: Source, quant: Quant, group_size: int | None = None) -> Source:
     encoding, round_groups = FORMATS[quant]
-    encoding = replace(encoding, group_size=group_size or encoding.group_size)
+    if group_size:
+        encoding = replace(encoding, group_size=group_size)
     inputs, size = source.shape[1], encoding.group_size
 
     def read(rows: slice) -> Encoded:

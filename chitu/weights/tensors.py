@@ -1,6 +1,7 @@
 """Hands out a checkpoint's tensors by name, and accounts for every one."""
 
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 import torch
 
@@ -49,8 +50,12 @@ class Tensors:
 
     def check_all_taken(self, unused: Sequence[str]) -> None:
         """`unused` are prefixes of those that the model knows of and does without."""
+        excused = set(unused)
         left = sorted(
-            n for n in self._left if not (n.endswith(NOT_NEEDED) or n.startswith(tuple(unused)))
+            name
+            for name in self._left
+            if not name.endswith(NOT_NEEDED)
+            and excused.isdisjoint(accumulate(f"{word}." for word in name.split(".")))
         )
         if left:
             more = f" and {len(left) - 3} more" if len(left) > 3 else ""

@@ -77,11 +77,19 @@ inline void route(Step step, Rows logits, const float* bias, Routing routing, co
   });
 }
 
-// y is the weighted sum of a row's experts, in the order of its slots. `matrices` has each expert's
-// gate, up and down. `inner` and `outer` are working memory, with a row for every slot.
-inline void experts(Step step, Rows x, const int32_t* ids, Rows weights,
-                    const std::vector<Matrix>& matrices, Rows inner, Rows outer, Rows y) {
+// y is the weighted sum of a row's experts, in the order of its slots, as far as they are here.
+// `matrices` has the gate, up and down of `held` experts from `first_id` on, and perhaps then of
+// a shared one. `inner` and `outer` are working memory, with a row for every slot.
+inline void experts(Step step, Rows x, const int32_t* chosen, Rows weights,
+                    const std::vector<Matrix>& matrices, int first_id, int held, Rows inner,
+                    Rows outer, Rows y) {
   const int count = matrices.size() / 3, slots = weights.width, total = step.rows * slots;
+  std::vector<int> ids(total);  // among those that are here, or -1
+  for (int i = 0; i < total; ++i) {
+    const int id = chosen[i] - first_id;
+    const bool shared = count > held && i % slots == slots - 1;
+    ids[i] = shared ? (ids[i + 1 - slots] < 0 ? -1 : held) : id >= 0 && id < held ? id : -1;
+  }
   // A counting sort by expert: slot i goes to place[i], and tokens says whose each place is.
   std::vector<int> starts(count + 1), place(total), tokens(total);
   for (int i = 0; i < total; ++i) {

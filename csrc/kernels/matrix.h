@@ -140,9 +140,11 @@ void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& pr
   }
 }
 
-inline void embed(Step step, const int32_t* tokens, Matrix table, float scale, Rows y) {
+// The table starts at the token `first`, and those that it lacks get zeros.
+inline void embed(Step step, const int32_t* tokens, Matrix table, int first, float scale, Rows y) {
   step.each_row(kPanel * y.width, [&](int row) {
-    const int panel = tokens[row] / kPanel, column = tokens[row] % kPanel;
+    const int entry = tokens[row] - first, panel = entry / kPanel, column = entry % kPanel;
+    if (entry < 0 || entry >= table.outputs) return void(std::fill_n(y[row], y.width, 0.0f));
     Prefetch prefetch{table.block<char>(panel, kChunk), 64};
     for (int k = 0; k < y.width; k += kChunk) {
       alignas(64) float block[kChunk][kPanel];

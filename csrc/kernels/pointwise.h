@@ -41,8 +41,8 @@ inline void add_norm(Step step, Rows x, float scale, Rows residual, const float*
   });
 }
 
-inline void add(Step step, Rows x, Rows sum) {
-  step.each_row(x.width, [&](int row) { add_scaled(x[row], 1, x.width, sum[row]); });
+inline void add(Step step, Rows x, float scale, Rows sum) {
+  step.each_row(x.width, [&](int row) { add_scaled(x[row], scale, x.width, sum[row]); });
 }
 
 inline void copy(Step step, Heads x, Heads y) {

@@ -5,10 +5,9 @@ import logging
 import pytest
 
 from chitu.config.compose import config_for
-from chitu.engine import model, startup
-from chitu.engine.memory import plan_memory
-from chitu.engine.model import imagine_model
-from chitu.engine.placement import list_cores, process_cpus, share_cores
+from chitu.engine import memory, model
+from chitu.engine.memory import imagine_stages, plan_memory
+from chitu.engine.placement import device_cores, list_cores, numa_domains, share_cores
 from chitu.engine.progress import ProgressLog
 from chitu.errors import ChituError
 from chitu.machine import Budget
@@ -33,12 +32,11 @@ PUBLISHED_PARAMETERS = {
 }
 
 
-def plan(preset, memory, **overrides):
+def plan(preset, size, **overrides):
     config = config_for(preset, **overrides)
-    limit = Budget(memory, "the cgroup memory limit")
-    return plan_memory(
-        config, imagine_model(config, config.models.architecture, ReferenceOps()), limit
-    )
+    limit = Budget(size, "the cgroup memory limit")
+    [whole] = imagine_stages(config, config.models.architecture, ReferenceOps())
+    return plan_memory(config, whole, limit)
 
 
 @pytest.mark.parametrize("preset", PUBLISHED_PARAMETERS)
@@ -54,7 +52,7 @@ def test_the_cache_takes_what_is_left_and_no_more_than_it_can_use():
 
 
 def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
-    monkeypatch.setattr(startup, "memory_budget", lambda: Budget(int(2.5 * GIB), "the limit"))
+    monkeypatch.setattr(memory, "memory_budget", lambda: Budget(int(2.5 * GIB), "the limit"))
     for fetch in ("fetch_metadata", "fetch_weights"):
         monkeypatch.setattr(model, fetch, pytest.fail)
     with pytest.raises(ChituError, match=r"needs 14\.19 GiB .*the limit .* models=Qwen3-0\.6B"):
@@ -88,13 +86,20 @@ def system(tmp_path):
 
 
 def test_binding_a_process(system):
-    everything = set(range(8))
-    assert process_cpus("auto", everything, 0, system) == everything
-    assert process_cpus("one_numa_per_rank", everything, 0, system) == {0, 1, 4, 5}
-    assert process_cpus("one_numa_per_rank", everything, 1, system) == {2, 3, 6, 7}
-    assert process_cpus("one_numa_per_rank", {3, 6}, 0, system) == {3, 6}
+    everything, nodes = set(range(8)), [{0, 1, 4, 5}, {2, 3, 6, 7}]
+    assert numa_domains("auto", everything, 1, system) == [everything]
+    assert numa_domains("auto", everything, 4, system) == nodes
+    assert numa_domains("none", everything, 4, system) == [everything]
+    assert numa_domains("one_numa_per_rank", everything, 1, system) == nodes
+    assert numa_domains("one_numa_per_rank", {3, 6}, 1, system) == [{3, 6}]
     with pytest.raises(ChituError, match="needs a GPU"):
-        process_cpus("numa_near_device", everything, 0, system)
+        numa_domains("numa_near_device", everything, 1, system)
+
+
+def test_ranks_share_the_cores():
+    cores = [[0, 4], [1, 5], [2], [3]]
+    assert [device_cores(cores, rank, 2) for rank in (0, 1)] == [cores[:2], cores[2:]]
+    assert device_cores(cores, 6, 8) == [[0, 4, 1, 5, 2, 3]]
 
 
 def test_binding_threads(system):

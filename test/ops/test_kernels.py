@@ -152,13 +152,13 @@ def test_routing_and_experts(native, routing, rows):
         for expert, width in enumerate([37] * 21 + [70])
         for i, shape in enumerate([(width, 45), (width, 45), (45, width)])
     ]
-    ours, theirs = (
-        ops.experts(
-            x, ids, weights, [packed(ops, source, None, torch.float32) for source in sources]
+    for held in (range(21), range(7, 14)):
+        here = sources[3 * held.start : 3 * held.stop] + sources[-3:] * routing.shared
+        ours, theirs = (
+            ops.experts(x, ids, weights, [packed(ops, s, None, torch.float32) for s in here], held)
+            for ops in (native, REFERENCE)
         )
-        for ops in (native, REFERENCE)
-    )
-    assert_close(ours, theirs, **TIGHT)
+        assert_close(ours, theirs, **TIGHT)
 
 
 def test_the_gate_saturates(native):
@@ -173,6 +173,9 @@ def test_embed(native, dtype):
     table = (torch.randn(77, 43) * torch.logspace(-7, 3, 43)).to(dtype)  # subnormal halves too
     tokens = torch.randint(77, (300,), dtype=torch.int32)
     assert native.embed(tokens, packed(native, table), 2.0).equal(2 * table[tokens].float())
+    for ops in (native, REFERENCE):
+        part = ops.embed(tokens, packed(ops, table[20:57]), first=20)
+        assert part.equal(table[tokens].float() * ((tokens >= 20) & (tokens < 57))[:, None])
 
 
 @pytest.mark.parametrize(("rows", "heads", "width"), [(1, 1, 1), (3, 5, 19), (70, 1, 333)])
@@ -211,10 +214,11 @@ def test_a_replay_computes_on_the_rows_and_values_of_the_moment(native):
         for _ in range(5):
             kept = native.linear(x, [matrix])[:, 33:]  # only a view keeps this buffer in use
             x = native.add_norm(kept, 1, native.linear(x, [matrix])[:, :33], weight, 1e-5)
+            native.on_host(torch.Tensor.sin_, x[:, 2:9])
         return x
 
     replay = native.record(lambda: forward(x))
-    for rows in (40, 1, 17):
+    for rows in (40, 1, 0, 17):
         x.normal_()
         assert replay(rows).equal(forward(x[:rows]))
 

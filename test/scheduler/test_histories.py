@@ -62,6 +62,7 @@ def run_history(policy, seed):
         max_wait=rng.choice([3, 1000]),
         max_reqs=rng.randint(1, 8),
         max_seq_len=60,
+        pp_size=rng.choice([1, depth]),
         mtp_size=rng.choice([1, 1, 2, 5]),
         page_size=page_size,
         num_blocks=rng.choice([-1, *(tokens // page_size for tokens in (20, 35, 70, 120))]),

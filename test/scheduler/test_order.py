@@ -7,7 +7,7 @@ import pytest
 from chitu.config.schema import InferConfig
 from chitu.errors import ChituError
 from chitu.protocol.messages import Request
-from chitu.scheduler.budget import AUTO_LEAST, AUTO_MOST, AUTO_SECONDS, Budget
+from chitu.scheduler.budget import AUTO_LEAST, AUTO_SECONDS, Budget
 from support.hashing import build
 
 
@@ -220,7 +220,7 @@ def test_conservativeness(conservativeness, preempts):
 
 
 @pytest.mark.parametrize(
-    ("per_token", "settles"), [(1e-5, AUTO_MOST), (2e-3, None), (1, AUTO_LEAST)]
+    ("per_token", "settles"), [(1e-5, InferConfig().chunk), (2e-3, None), (1, AUTO_LEAST)]
 )
 def test_the_automatic_chunk_follows_the_speed(per_token, settles):
     budget = Budget(InferConfig(), 8192)
@@ -229,4 +229,4 @@ def test_the_automatic_chunk_follows_the_speed(per_token, settles):
         budget.observe(tokens, 0.02 + tokens * per_token)
         budget.observe(1, 0.02)  # a tiny prompt says little
     assert tokens == settles or tokens == pytest.approx((AUTO_SECONDS - 0.02) / per_token, abs=2)
-    assert budget.tokens(decoding=False) == AUTO_MOST
+    assert budget.tokens(decoding=False) == InferConfig().chunk

@@ -1,14 +1,19 @@
 """An engine inside the test's own process, and transformers as its oracle."""
 
 import random
+import tempfile
+import threading
 from itertools import count
 
 import torch
 from msgspec.structs import replace
 
 from chitu.config.compose import config_for
-from chitu.engine.startup import start_engine
+from chitu.config.layout import Layout
+from chitu.config.place import Place
+from chitu.engine.startup import start_engine, start_follower
 from chitu.protocol.messages import Output, Request, Sampling, Vocabulary
+from chitu.protocol.step import Step
 
 GREEDY = Sampling(temperature=0)
 WHOLE = Vocabulary(1 << 30)
@@ -20,11 +25,32 @@ def request(prompt, max_tokens=0, sampling=GREEDY, **fields):
 
 
 class LocalEngine:
+    """Further ranks are threads, which spares each an import of torch. Close it to end them."""
+
     def __init__(self, model, vocabulary=WHOLE, **overrides):
         # A bound thread would pass its one CPU on to every server that a later test starts.
         config = config_for(str(model), **{"bind_thread_to_cpu": "none"} | overrides)
-        self.engine, self.ready = start_engine(config, lambda: None, lambda: vocabulary)
+        world, self._folder = Layout.of(config.infer).world, tempfile.TemporaryDirectory()
+        first, *others = (Place(rank, world, folder=self._folder.name) for rank in range(world))
+        self._threads = [
+            threading.Thread(target=_follow, args=(config, place), daemon=True) for place in others
+        ]
+
+        def on_fit():
+            for thread in self._threads:
+                thread.start()
+
+        self.engine, self.ready = start_engine(config, on_fit, lambda: vocabulary, first)
         self._ids, self.steps = count(), 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        for rank, thread in enumerate(self._threads, 1):
+            self.engine._crew.star.send(None, rank)
+            thread.join(0 if failure else None)
+        self._folder.cleanup()
 
     @property
     def load(self):
@@ -42,6 +68,12 @@ class LocalEngine:
             for output in self.engine.advance():
                 join(joined[output.id], output)
         return list(joined.values())
+
+
+def _follow(config, place):
+    crew, run = start_follower(config, place, None)
+    while step := crew.star.receive(Step | None):
+        crew.report(run(step))
 
 
 def join(whole, part):
@@ -62,8 +94,10 @@ def oracle_logprobs(model, tokens):
 def worst_error(folder, model, **overrides):
     """Against transformers, over a prompt in uneven chunks and then tokens decoded singly."""
     size, prompt = model.config.vocab_size, random.Random(0).choices(range(256), k=150)
-    engine = LocalEngine(folder, **{"dtype": "float32", "prefill_chunk_size": 37} | overrides)
-    [output] = engine.run(request(prompt, 20, logprobs=size, prompt_logprobs=size))
+    with LocalEngine(
+        folder, **{"dtype": "float32", "prefill_chunk_size": 37} | overrides
+    ) as engine:
+        [output] = engine.run(request(prompt, 20, logprobs=size, prompt_logprobs=size))
     ours = as_table(output.prompt_logprobs + output.logprobs, size)
     return (ours - oracle_logprobs(model, prompt + output.tokens[:-1])).abs().max()
 

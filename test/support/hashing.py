@@ -4,19 +4,22 @@ A wrong, stale or missing page changes its output, so the scheduler can be teste
 """
 
 import random
+from functools import partial
 
 from chitu.cache.paged import PagedCache
 from chitu.cache.sizing import plan_cache
 from chitu.cache.skew import SkewCache
-from chitu.config.schema import InferConfig
+from chitu.config.schema import InferConfig, PipelineConfig
 from chitu.protocol.messages import Logprob
 from chitu.protocol.state import PagedState
 from chitu.protocol.step import StepResult
 from chitu.scheduler.budget import Budget
+from chitu.scheduler.pipeline import PipelineScheduler
 from chitu.scheduler.policies import load_policies
 from chitu.scheduler.queue import Queue
 from chitu.scheduler.scheduler import Scheduler
 
+EVEN = PipelineConfig()
 VOCABULARY = 5  # so small that requests often come to the same tokens
 
 
@@ -36,11 +39,12 @@ def solo_run(request, windows):
 
 
 class HashingRunner:
-    def __init__(self, layout):
+    def __init__(self, layout, most_drafts):
         self.layout = layout
         self.memory = [[[None] * layout.page_size for _ in range(g.pages)] for g in layout.groups]
         self.tables, self.tokens, self.scores, self.computed = {}, {}, {}, {}
-        self.requests, self.rng = {}, random.Random(0)
+        self.requests, self.drafts, self.rng = {}, {}, random.Random(0)
+        self.most_drafts = most_drafts
 
     def run(self, step):
         for seating in step.seatings:
@@ -49,6 +53,7 @@ class HashingRunner:
                 seating.request,
                 seating.cached,
             )
+            self.drafts[seating.seat] = []
             self.scores[seating.seat] = [] if seating.score_prompt else None
             self.tables[seating.seat] = [{} for _ in self.memory]
         for entry in step.pages:
@@ -60,9 +65,11 @@ class HashingRunner:
         inputs = {}
         for seat, count in zip(step.seats, step.counts, strict=True):
             start = self.computed[seat]
-            drafts = self.rng.choices(range(VOCABULARY), k=self.rng.randint(0, count))
-            for position, token in enumerate((self.tokens[seat] + drafts)[start:][:count], start):
-                inputs[seat, position] = token
+            tokens = (self.tokens[seat] + self.drafts[seat])[start:][:count]
+            inputs |= {(seat, position): token for position, token in enumerate(tokens, start)}
+        if step.tokens:  # what a pipeline's earlier stages are told
+            told = zip(step.seats, step.starts, step.tokens, strict=True)
+            assert inputs == {(s, p): t for s, first, run in told for p, t in enumerate(run, first)}
         rows = inputs
         for group in range(len(self.memory)):
             rows = self._layer(group, rows)
@@ -83,7 +90,18 @@ class HashingRunner:
                     result.prompt_logprobs[seat], self.scores[seat] = self.scores[seat], None
             elif self.scores[seat] is not None:
                 self.scores[seat].append(Logprob(hidden, []))
+        for seat in result.tokens:
+            self._draft(seat, result)
         return result
+
+    def _draft(self, seat, result):
+        """Like an MTP layer, it scribbles on the positions ahead."""
+        request, start = self.requests[seat], self.computed[seat]
+        room = len(request.prompt) + request.max_tokens - len(self.tokens[seat]) - 1
+        count = self.rng.randint(0, max(min(room, self.most_drafts), 0))
+        self.drafts[seat] = result.drafts[seat] = self.rng.choices(range(VOCABULARY), k=count)
+        for group in range(len(self.memory)):
+            self._layer(group, {(seat, start + ahead): -1 for ahead in range(count - 1)})
 
     def _layer(self, group, rows):
         size, window = self.layout.page_size, self.layout.groups[group].window
@@ -100,21 +118,29 @@ class HashingRunner:
         return {row: read(*row) for row in rows}
 
 
-def build(windows=(None,), policy="fcfs", conservativeness=0.3, max_wait=30.0, **settings):
+def build(
+    windows=(None,),
+    policy="fcfs",
+    conservativeness=0.3,
+    max_wait=30.0,
+    micro_batches=EVEN,
+    **settings,
+):
     """A scheduler, its cache, and a hashing model with a layer for each window."""
     config = InferConfig(**settings)
     states = [PagedState(f"layer {window}", (1,), window) for window in windows]
-    chunk = max(Budget(config, config.max_seq_len).most, config.mtp_size)
+    chunk = max(Budget(config, config.max_seq_len).most, config.mtp_size) + config.mtp_size - 1
     layout = plan_cache(
         states, config, context=1 << 20, max_chunk=chunk, itemsize=1, memory=1 << 40
     )
     kind = SkewCache if config.cache_type == "skew" else PagedCache
     cache = kind(layout, reuse=config.prefix_cache)
-    scheduler = Scheduler(
+    pipeline = partial(PipelineScheduler, stages=config.pp_size, config=micro_batches)
+    scheduler = (pipeline if config.pp_size > 1 else Scheduler)(
         cache,
         Queue(load_policies(policy, seed=0), max_wait),
         Budget(config, layout.max_seq_len),
         seats=config.max_reqs,
         conservativeness=conservativeness,
     )
-    return scheduler, cache, HashingRunner(layout)
+    return scheduler, cache, HashingRunner(layout, config.mtp_size - 1)

@@ -16,6 +16,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PYTHON = (sys.executable,)
 PATIENCE = 120  # seconds; only a hang comes near it
 
 
@@ -46,7 +47,9 @@ class Server:
     Its clients send `key`. Its storage folder is its own, unless an override names another.
     """
 
-    def __init__(self, checkpoint, *overrides, port=None, cwd=None, env=None, key="none"):
+    def __init__(
+        self, checkpoint, *overrides, port=None, cwd=None, env=None, key="none", python=PYTHON
+    ):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(
@@ -62,13 +65,12 @@ class Server:
         self._scratch = tempfile.TemporaryDirectory()
         self.storage = Path(self._scratch.name) / "storage"
         settings = [
-            "models=auto",
-            f"models.ckpt_dir={checkpoint}",
+            *(["models=auto", f"models.ckpt_dir={checkpoint}"] if checkpoint else []),
             f"serve.port={self.port}",
             f"serve.storage_dir={self.storage}",
         ]
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "chitu.serve", *settings, *overrides],
+            [*python, "-m", "chitu.serve", *settings, *overrides],
             stdout=self._log,
             stderr=self._log,
             cwd=cwd,

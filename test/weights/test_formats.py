@@ -1,15 +1,19 @@
 """Each published format against transformers on its independently dequantised twin."""
 
+import random
 from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from chitu.config.compose import config_for
+from chitu.distributed.ranks import Ranks
 from chitu.engine.model import architecture_at_hand, imagine_model, open_model
 from chitu.errors import ChituError
+from chitu.models.builder import Target
 from chitu.ops.reference import ReferenceOps
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
@@ -147,6 +151,24 @@ def test_tensors_that_say_nothing(tmp_path, format_, name, value):
 def test_awq_is_sized_by_its_own_groups(tmp_path):
     """The estimate comes first, and must not refuse a model that fits."""
     save_quantised(tmp_path, "llama", "awq")
-    config, ops = config_for(str(tmp_path)), ReferenceOps()
-    imagined = imagine_model(config, architecture_at_hand(config), ops)
-    assert imagined.weights.size == open_model(config, ops).weights.size
+    target = Target(ReferenceOps(), config_for(str(tmp_path)), Ranks())
+    imagined = imagine_model(architecture_at_hand(target.settings), target)
+    assert imagined.weights.size == open_model(target).weights.size
+
+
+@pytest.mark.parametrize("format_", FORMATS)
+def test_any_part_of_a_matrix_has_its_weights(tmp_path, format_):
+    """However a rank's slice cuts through blocks, words and bytes."""
+    twin = save_quantised(tmp_path, "llama", format_).state_dict()
+    opened = open_model(Target(ReferenceOps(), config_for(str(tmp_path), dtype="float32"), Ranks()))
+    rng = random.Random(0)
+    for matrix, source in opened.weights.matrices.items():
+        rows, columns = (range(rng.randrange(20), n - rng.randrange(20)) for n in source.shape)
+        part = source.part(rows, columns).floats(slice(0, len(rows)))
+        assert_close(part, twin[matrix.name][rows][:, columns], atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("format_", ["fp8 blocks", "mxfp4", "awq", "gptq desc_act", "nf4"])
+def test_quantised_shards(tmp_path, format_):
+    twin = save_quantised(tmp_path, "llama", format_)
+    assert worst_error(tmp_path, twin, tp_size=4) < 1e-4

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from chitu.ops.cpu.builds import Native, load_build, native_dtype
 from chitu.ops.cpu.matrix import PackedMatrix, Slabs
-from chitu.ops.cpu.tape import Arena, OnlyViews
+from chitu.ops.cpu.tape import OnlyViews, Recording
 from chitu.ops.encoding import Encoding
 from chitu.ops.interface import DRAW, Batch, PagedCache, Replay, Routing
 
@@ -25,31 +25,34 @@ class CpuOps:
         self._native = load_build(build)
         self._pool = self._native.Pool(cpus)
         self._slabs = Slabs()
-        # While recording, these are a tape and its arena.
-        self._calls = self._pool
-        self._empty: Callable[[tuple[int, ...]], Tensor] = torch.empty
+        self._recording: Recording | None = None
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
     ) -> PackedMatrix:
         return PackedMatrix(self._native, self._slabs, shape, encoding, coarsest, bias)
 
-    def embed(self, tokens: Tensor, table: PackedMatrix, scale: float = 1.0) -> Tensor:
-        y = self._empty((len(tokens), table.inputs))
-        self._calls.embed(len(y), _ints(tokens), table.handle, scale, self._rows(y))
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return self._recording.arena.empty(shape) if self._recording else torch.empty(shape)
+
+    def embed(
+        self, tokens: Tensor, table: PackedMatrix, scale: float = 1.0, first: int = 0
+    ) -> Tensor:
+        y = self.empty((len(tokens), table.inputs))
+        self._calls.embed(len(y), _ints(tokens), table.handle, first, scale, self._rows(y))
         return y
 
     def linear(self, x: Tensor, matrices: Sequence[PackedMatrix], gated: bool = False) -> Tensor:
         widths = [matrix.outputs for matrix in matrices]
         assert not gated or widths == 2 * widths[:1]
-        y = self._empty((len(x), sum(widths[gated:])))
+        y = self.empty((len(x), sum(widths[gated:])))
         self._calls.linear(len(x), self._rows(x), _handles(matrices, x), gated, self._rows(y))
         return y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
         [width] = {matrix.outputs for matrix in matrices}
         assert len(matrices) == x.shape[1]
-        y = self._empty((*x.shape[:2], width))
+        y = self.empty((*x.shape[:2], width))
         self._calls.linear_by_head(len(x), self._heads(x), _handles(matrices, x), self._heads(y))
         return y
 
@@ -58,29 +61,25 @@ class CpuOps:
     ) -> tuple[Tensor, Tensor]:
         rows, count = logits.shape
         shape = (rows, routing.chosen + routing.shared)
-        ids, weights = self._empty(shape).view(torch.int32), self._empty(shape)
+        ids, weights = self.empty(shape).view(torch.int32), self.empty(shape)
         offsets = 0 if bias is None else _floats(bias, count)
         how = (self._native.Routing(*astuple(routing)), 0 if wanted is None else _ints(wanted))
         self._calls.route(rows, self._rows(logits), offsets, *how, _ints(ids), self._rows(weights))
         return ids, weights
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PackedMatrix]
+        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PackedMatrix], held: range
     ) -> Tensor:
         assert all(down.outputs == x.shape[1] for down in matrices[2::3])
-        inner = self._empty((ids.numel(), max(gate.outputs for gate in matrices[::3])))
-        outer, y = self._empty((ids.numel(), x.shape[1])), self._empty(x.shape)
-        handles, buffers = (
-            [matrix.handle for matrix in matrices],
-            map(self._rows, (inner, outer, y)),
-        )
-        self._calls.experts(
-            len(x), self._rows(x), _ints(ids), self._rows(weights), handles, *buffers
-        )
+        inner = self.empty((ids.numel(), max(gate.outputs for gate in matrices[::3])))
+        outer, y = self.empty((ids.numel(), x.shape[1])), self.empty(x.shape)
+        here = ([matrix.handle for matrix in matrices], held.start, len(held))
+        buffers = map(self._rows, (inner, outer, y))
+        self._calls.experts(len(x), self._rows(x), _ints(ids), self._rows(weights), *here, *buffers)
         return y
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y = self._empty(x.shape)
+        y = self.empty(x.shape)
         self._calls.norm(len(x), self._heads(x), _floats(weight, x.shape[-1]), eps, self._heads(y))
         return y
 
@@ -88,19 +87,19 @@ class CpuOps:
         self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float
     ) -> Tensor:
         assert x.shape == residual.shape
-        y, gains = self._empty(x.shape), _floats(weight, x.shape[1])
+        y, gains = self.empty(x.shape), _floats(weight, x.shape[1])
         self._calls.add_norm(
             len(x), self._rows(x), scale, self._rows(residual), gains, eps, self._rows(y)
         )
         return y
 
-    def add(self, x: Tensor, into: Tensor) -> None:
+    def add(self, x: Tensor, into: Tensor, scale: float = 1.0) -> None:
         assert x.shape == into.shape
-        self._calls.add(len(x), self._rows(x), self._rows(into))
+        self._calls.add(len(x), self._rows(x), scale, self._rows(into))
 
     def concat(self, a: Tensor, b: Tensor) -> Tensor:
         assert a.shape[:-1] == b.shape[:-1]
-        y = self._empty((*a.shape[:-1], a.shape[-1] + b.shape[-1]))
+        y = self.empty((*a.shape[:-1], a.shape[-1] + b.shape[-1]))
         self._calls.copy(len(y), self._heads(a), self._heads(y))
         self._calls.copy(len(y), self._heads(b), self._heads(y[..., a.shape[-1] :]))
         return y
@@ -125,7 +124,7 @@ class CpuOps:
     ) -> Tensor:
         _, heads, _, width = cache.data.shape
         assert q.shape[1] % heads == 0 and max(q.shape[2], values.stop) <= width
-        y = self._empty((*q.shape[:2], len(values)))
+        y = self.empty((*q.shape[:2], len(values)))
         how = (*self._places(batch, cache), values.start, scale, window or 0)
         self._calls.attend(len(q), self._heads(q), *how, self._heads(y))
         return y
@@ -136,22 +135,31 @@ class CpuOps:
         self._pool.sample(len(draws), self._rows(logits), draws.ctypes.data, tokens.ctypes.data)
         return list(tokens.tolist())
 
+    def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None:
+        if self._recording:
+            self._recording.interrupt(work, tensors)
+        else:
+            work(*tensors)
+
     def record(self, forward: Callable[[], Tensor]) -> Replay:
         """`forward` is given the most rows that a replay will have. Nothing is computed yet."""
-        tape, arena = self._native.Tape(), Arena()
-        self._calls, self._empty = tape, arena.empty
+        self._recording = recording = Recording(self._native)
         try:
             with OnlyViews():  # type: ignore[no-untyped-call]
                 output = forward()
         finally:
-            self._calls, self._empty = self._pool, torch.empty
+            self._recording = None
 
-        def replay(rows: int, _keep_alive: object = (arena, forward)) -> Tensor:
-            assert 0 < rows <= len(output)
-            self._pool.replay(tape, rows)
+        def replay(rows: int, _keep_alive: object = forward) -> Tensor:
+            assert rows <= len(output)
+            recording.replay(self._pool, rows)
             return output[:rows]
 
         return replay
+
+    @property
+    def _calls(self) -> Native:
+        return self._recording.tape if self._recording else self._pool
 
     def _rows(self, x: Tensor) -> Native:
         assert x.dtype == torch.float32 and x.stride(1) == 1

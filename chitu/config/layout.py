@@ -1,0 +1,105 @@
+"""How a job's ranks are numbered and grouped, and which sizes a model allows."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from chitu.config.schema import InferConfig
+from chitu.errors import ChituError
+
+# A stage is tp × dp ranks. Its experts see the same ranks as etp × ep. `one` is a rank alone.
+Axis = Literal["one", "tp", "dp", "etp", "ep", "stage", "pp"]
+
+
+class Division(NamedTuple):
+    """Something of which each rank along an axis takes an equal part."""
+
+    axis: Axis
+    total: int
+    what: str
+    repeats: bool = False  # or several ranks take the same one
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    dp: int = 1
+    pp: int = 1
+    ep: int = 1
+
+    @classmethod
+    def of(cls, infer: InferConfig) -> "Layout":
+        return cls(infer.tp_size, infer.dp_size, infer.pp_size, infer.ep_size)
+
+    def __str__(self) -> str:
+        sizes = [f"infer.{axis}_size={size}" for axis, size in vars(self).items() if size > 1]
+        return " ".join(sizes) or "one rank"
+
+    @property
+    def stage(self) -> int:
+        return self.tp * self.dp
+
+    @property
+    def world(self) -> int:
+        return self.stage * self.pp
+
+    def members(self, axis: Axis, rank: int) -> range:
+        """The ranks that differ from this one only along `axis`."""
+        etp = self.stage // self.ep
+        step, size = {
+            "one": (1, 1),
+            "tp": (1, self.tp),
+            "dp": (self.tp, self.dp),
+            "etp": (1, etp),
+            "ep": (etp, self.ep),
+            "stage": (1, self.stage),
+            "pp": (self.stage, self.pp),
+        }[axis]
+        first = rank - rank // step % size * step
+        return range(first, first + size * step, step)
+
+    def index(self, axis: Axis, rank: int) -> int:
+        return self.members(axis, rank).index(rank)
+
+    def check(self, divisions: Collection[Division]) -> None:
+        if not (fault := self._first_uneven(divisions)):
+            return
+        largest = min(max(division.total for division in divisions), 256)
+        advice = []
+        for axis in ("tp", "dp", "ep"):
+            others = {size: replace(self, **{axis: size}) for size in range(1, largest + 1)}
+            sizes = [
+                str(size)
+                for size, other in others.items()
+                if other.stage % other.ep == 0 and not other._first_uneven(divisions)
+            ]
+            advice += [f"infer.{axis}_size of {', '.join(sizes)}"] if sizes else []
+        raise ChituError(
+            f"{self} can't divide {fault.total} {fault.what} among "
+            f"{len(self.members(fault.axis, 0))} ranks. "
+            + (f"What divides: {'; or '.join(advice)}" if advice else "Use fewer ranks")
+        )
+
+    def _first_uneven(self, divisions: Collection[Division]) -> Division | None:
+        for division in divisions:
+            ranks = len(self.members(division.axis, 0))
+            if division.total % ranks and not (division.repeats and ranks % division.total == 0):
+                return division
+        return None
+
+
+def split_layers(infer: InferConfig, layers: int, head: float) -> list[range]:
+    """Each stage's layers. The last also runs the head, which costs as much as `head` layers."""
+    stages, counts = infer.pp_size, infer.pp_layer_partition
+    if stages > layers:
+        raise ChituError(f"infer.pp_size={stages} is too many stages: 1 to {layers} would do")
+    if counts and sum(counts) != layers:
+        raise ChituError(
+            f"infer.pp_layer_partition has {sum(counts)} layers, and the model {layers}"
+        )
+    edges = [0]
+    for stage in range(stages - 1):
+        left, after = layers - edges[-1], stages - stage - 1
+        even = min(max(round((left + head) / (after + 1)), 1), left - after)
+        edges.append(edges[-1] + (counts[stage] if counts else even))
+    return list(map(range, edges, [*edges[1:], layers]))

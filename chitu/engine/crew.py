@@ -1,0 +1,98 @@
+"""What the ranks say to each other, apart from tensors."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from chitu.config.keys import settings
+from chitu.config.layout import Layout
+from chitu.config.place import Place
+from chitu.config.schema import Config
+from chitu.distributed.ranks import Ranks, check_links, link_ranks
+from chitu.distributed.rendezvous import meet
+from chitu.distributed.star import Star
+from chitu.engine.watch import Watch
+from chitu.protocol.step import Step, StepResult
+
+T = TypeVar("T")
+
+ALIKE = ("infer.", "debug.", "dtype", "quant", "float_16", "use_float32", "keep_", "skip_")
+LOCAL = {
+    *("node_rank", "rendezvous", "rendezvous_timeout", "mtp_path", "memory_utilization"),
+    *("num_threads", "load_threads", "bind_process_to_cpu", "bind_thread_to_cpu"),
+}
+
+
+@dataclass(frozen=True)
+class Crew:
+    ranks: Ranks
+    star: Star | None = None  # a rank alone needs none
+
+    @classmethod
+    def join(
+        cls,
+        config: Config,
+        place: Place,
+        architecture: dict[str, Any],
+        isa: str,
+        watch: Watch | None,
+    ) -> "Crew":
+        infer, layout = config.infer, Layout.of(config.infer)
+        if layout.world == 1:
+            return cls(Ranks())
+        # A stage's ranks each sample for themselves, so they must compute the same bits.
+        facts = {"the instruction set": isa, "config.json": architecture} | {
+            key: value
+            for key, (_, value) in settings(config).items()
+            if key.startswith(ALIKE) and key.removeprefix("infer.") not in LOCAL
+        }
+        meeting = meet(place, layout.world, facts, infer.rendezvous_timeout)
+        if watch:
+            watch.start(Star(meeting, "beats"), place.rank, layout.world, infer.watchdog_timeout)
+        # Longer than the front's own deadline, for every stage that a step may wait behind.
+        seconds = (layout.pp + 1) * max(infer.watchdog_timeout, 30)
+        ranks = link_ranks(meeting, layout, torch.device("cpu"), seconds)
+        if infer.p2p_check:
+            check_links(ranks)
+        return cls(ranks, Star(meeting, "steps"))
+
+    def share(self, value: T, kind: Any) -> list[T]:
+        """Every rank's value, once all have given theirs."""
+        if not (star := self.star):
+            return [value]
+        if self.ranks.rank:
+            star.send(value)
+            return star.receive(list[kind])
+        values = [value, *(star.receive(kind, rank) for rank in self._others)]
+        for rank in self._others:
+            star.send(values, rank)
+        return values
+
+    def hand_out(self, steps: list[Step]) -> None:
+        """`steps` has one for each data-parallel rank."""
+        for rank in self._others:
+            assert self.star
+            self.star.send(steps[self.ranks.layout.index("dp", rank)], rank)
+
+    def results(self, own: StepResult) -> list[StepResult]:
+        star = self.star
+        return [star.receive(StepResult, r) if star and r else own for r in self._reporters]
+
+    def next_step(self) -> Step:
+        assert self.star
+        return self.star.receive(Step)
+
+    def report(self, result: StepResult) -> None:
+        if self.star and self.ranks.rank in self._reporters:
+            self.star.send(result)
+
+    @property
+    def _others(self) -> range:
+        return range(1, self.ranks.layout.world)
+
+    @property
+    def _reporters(self) -> range:
+        """One for each data-parallel rank, on the last stage."""
+        layout = self.ranks.layout
+        return range(layout.world - layout.stage, layout.world, layout.tp)

@@ -1,0 +1,154 @@
+"""What each rank would hold, and which layouts would fit, from the model's own declarations."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from chitu.config.checkpoint import read_json
+from chitu.config.layout import Layout
+from chitu.config.schema import Config
+from chitu.engine.memory import estimate, gib, imagine_stages
+from chitu.engine.model import UnloadedModel, architecture_at_hand
+from chitu.errors import ChituError
+from chitu.ops.reference import ReferenceOps
+
+NODE = 8  # devices; a tensor-parallel group seldom spans more
+
+
+class RankForecast(Struct):
+    rank: int
+    layers: int
+    weight_bytes: int
+    working_bytes: int
+    cache_bytes: int  # what is left, or what the settings fix
+    kv_bytes_per_token: int
+    largest_batch: int  # requests of the greatest length
+
+
+class Option(Struct):
+    devices: int
+    layout: Layout
+    largest_batch: int  # over all data-parallel ranks
+
+
+class Forecast(Struct):
+    model: str
+    parameters: int
+    kv_bytes_per_token: int
+    max_seq_len: int
+    device_bytes: int
+    layout: Layout
+    largest_batch: int
+    ranks: list[RankForecast]
+    layouts: list[Option]
+
+
+def forecast(config: Config, memory: int) -> Forecast:
+    file = Path(config.models.location).expanduser()
+    architecture = read_json(file) if file.is_file() else architecture_at_hand(config)
+    layout = Layout.of(config.infer)
+    ranks = _ranks(config, architecture, memory)
+    alone = _with_layout(config, Layout())
+    [whole] = imagine_stages(alone, architecture, ReferenceOps())
+    declared = whole.model.parameters
+    tensors = {cut.name: cut.shape for matrix in declared.matrices for cut in matrix.cuts}
+    return Forecast(
+        model=config.models.name,
+        parameters=sum(map(prod, tensors.values())) + sum(v.length for v in declared.vectors),
+        kv_bytes_per_token=estimate(alone, whole, memory).per_token,
+        max_seq_len=min(config.infer.max_seq_len, whole.model.context),
+        device_bytes=memory,
+        layout=layout,
+        largest_batch=_largest_batch(layout, ranks),
+        ranks=ranks,
+        layouts=_options(config, architecture, memory, whole.weights.size),
+    )
+
+
+def show(result: Forecast) -> None:
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    console.print(
+        f"{result.model}: {result.parameters / 1e9:,.2f} billion parameters, and "
+        f"{result.kv_bytes_per_token:,} cache bytes a token.\n"
+        f"A device has {gib(result.device_bytes)}. A batch counts requests of "
+        f"{result.max_seq_len:,} tokens (infer.max_seq_len).\n"
+    )
+    verdict = f"a batch of {result.largest_batch:,}" if result.largest_batch else "does not fit"
+    console.print(f"{result.layout}: {verdict}")
+    table = _table("ranks", "layers", "weights", "working", "cache", "largest batch")
+    for first in result.ranks[:: result.layout.stage]:
+        last = first.rank + result.layout.stage - 1
+        sizes = map(gib, (first.weight_bytes, first.working_bytes, first.cache_bytes))
+        name = f"{first.rank} to {last}, each" if last > first.rank else str(last)
+        table.add_row(name, str(first.layers), *sizes, f"{first.largest_batch:,}")
+    console.print(table)
+    table = _table("devices", "largest batch", "settings")
+    for option in result.layouts:
+        table.add_row(str(option.devices), f"{option.largest_batch:,}", str(option.layout))
+    console.print("The smallest layouts that fit:" if result.layouts else "No layout fits.")
+    if result.layouts:
+        console.print(table)
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=box.SIMPLE)
+
+
+def _ranks(config: Config, architecture: dict[str, Any], memory: int) -> list[RankForecast]:
+    return [
+        _rank(config, stage, rank, memory)
+        for stage in imagine_stages(config, architecture, ReferenceOps())
+        for rank in stage.model.ranks.layout.members("stage", stage.model.ranks.rank)
+    ]
+
+
+def _rank(config: Config, stage: UnloadedModel, rank: int, memory: int) -> RankForecast:
+    infer, plan = config.infer, estimate(config, stage, memory)
+    free = max(plan.usable - plan.weights - plan.working, 0)
+    cache = min(free, plan.cache) if infer.num_blocks > 0 or infer.max_total_tokens else free
+    unbounded = replace(config, infer=replace(infer, num_blocks=-1, max_total_tokens=None))
+    per_request = estimate(unbounded, stage, 1 << 62).cache // infer.seats
+    layers = len(stage.model.stack.layers)
+    return RankForecast(
+        rank, layers, plan.weights, plan.working, cache, plan.per_token, cache // per_request
+    )
+
+
+def _largest_batch(layout: Layout, ranks: list[RankForecast]) -> int:
+    return layout.dp * min(rank.largest_batch for rank in ranks)
+
+
+def _options(config: Config, architecture: dict[str, Any], memory: int, size: int) -> list[Option]:
+    """The usual shapes that fit, on the two least powers of two that have any."""
+    options: list[Option] = []
+    for devices in (1 << power for power in range(11)):
+        if len({option.devices for option in options}) == 2:
+            break
+        for layout in _shapes(devices) if devices * memory > size else ():
+            with suppress(ChituError):  # it doesn't divide
+                ranks = _ranks(_with_layout(config, layout), architecture, memory)
+                if batch := _largest_batch(layout, ranks):
+                    options.append(Option(devices, layout, batch))
+    return options
+
+
+def _shapes(devices: int) -> Iterator[Layout]:
+    tp = min(devices, NODE)
+    yield Layout(tp=tp, pp=devices // tp)
+    if devices > 1:
+        yield Layout(dp=devices, ep=devices)
+        yield Layout(pp=devices) if devices <= NODE else Layout(tp, devices // tp, ep=devices)
+
+
+def _with_layout(config: Config, layout: Layout) -> Config:
+    sizes: dict[str, Any] = {f"{axis}_size": size for axis, size in vars(layout).items()}
+    infer = replace(config.infer, **sizes, pp_layer_partition=None)
+    return replace(config, infer=infer)

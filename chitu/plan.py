@@ -1,0 +1,45 @@
+"""Plan a model's memory without its weights: `python -m chitu.plan [overrides]`, or `chitu plan`.
+
+--memory SIZE  of one device, as in 80GiB; by default, what this machine has available
+--json         print JSON instead of tables
+"""
+
+import argparse
+import re
+import sys
+
+import msgspec
+
+from chitu.command import run_command
+from chitu.config.cli import parse_command_line
+from chitu.errors import ChituError
+from chitu.logs import setup_logging
+from chitu.machine import memory_budget
+
+
+def plan(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("chitu plan", add_help=False, allow_abbrev=False)
+    parser.add_argument("--memory")
+    parser.add_argument("--json", action="store_true")
+    options, rest = parser.parse_known_args(argv)
+    config = parse_command_line(rest, "chitu plan", __doc__)
+    memory = _bytes(options.memory) if options.memory else memory_budget().amount
+    setup_logging("plan", config.serve.log_level)
+    from chitu.engine.forecast import forecast, show  # slow, and --help needs none of it
+
+    result = forecast(config, memory)
+    if options.json:
+        print(msgspec.json.format(msgspec.json.encode(result)).decode())
+    else:
+        show(result)
+
+
+def _bytes(size: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B?", size, re.IGNORECASE)):
+        raise ChituError(f"--memory {size} is not a size such as 80GiB or 141GB")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (2 + "MGT".index(prefix.upper())))
+
+
+if __name__ == "__main__":
+    run_command(plan, sys.argv[1:])

@@ -1,0 +1,66 @@
+import json
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from chitu.plan import plan
+from support.checkpoints import random_model, save_checkpoint
+from support.server import Server
+
+
+@pytest.fixture
+def planned(capsys):
+    def run(*words):
+        plan(["--json", *words])
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_deepseek_r1(planned):
+    result = planned("models=DeepSeek-R1", "infer.tp_size=8", "--memory", "141GB")
+    assert round(result["parameters"] / 1e9) == 671 and result["kv_bytes_per_token"] == 70272
+    assert len(result["ranks"]) == 8 and result["largest_batch"] > 0
+    assert 671e9 < sum(rank["weight_bytes"] for rank in result["ranks"]) < 1.06 * 671e9
+    assert min(option["devices"] for option in result["layouts"]) == 8
+
+
+def test_a_bare_config_json(tmp_path):
+    file = save_checkpoint(tmp_path, "mixtral") / "config.json"
+    (tmp_path / "model.safetensors").unlink()
+    command = [sys.executable, "-m", "chitu.plan", "models=auto", f"models.ckpt_dir={file}"]
+    result = json.loads(subprocess.check_output([*command, "--json"]))
+    assert result["parameters"] == random_model("mixtral").num_parameters()
+
+
+def test_the_table_says_what_does_not_fit_and_what_would(capsys):
+    plan(["models=Llama-3.1-8B", "--memory", "12GiB"])
+    before, after = capsys.readouterr().out.split("layouts that fit")
+    assert "one rank: does not fit" in before and "14.96 GiB" in before
+    assert "infer.tp_size=2" in after and "infer.pp_size=2" in after
+
+
+def resident(*settings):
+    """Each rank's memory of its own, once it has loaded."""
+    with Server(None, *settings) as server:
+        children = psutil.Process(server.ready().process.pid).children()
+        sizes = [child.memory_info() for child in sorted(children, key=psutil.Process.create_time)]
+    return [size.rss - size.shared for size in sizes]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "models=SmolLM2-360M-Instruct infer.pp_size=2 debug.skip_model_load=true",
+        "models=granite-3.1-1b-a400m-instruct infer.dp_size=2 infer.ep_size=2",
+    ],
+)
+def test_the_plan_is_near_measured_memory(planned, settings):
+    runtime = resident("models=Qwen3-0.6B", "debug.miniature=true", "infer.pp_size=2")
+    for rank, measured in zip(
+        planned(*settings.split())["ranks"], resident(*settings.split()), strict=True
+    ):
+        ratio = (measured - runtime[rank["rank"]]) / rank["weight_bytes"]
+        assert 0.95 < ratio < 1.05
