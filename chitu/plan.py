@@ -12,6 +12,7 @@ import msgspec
 
 from chitu.command import run_command
 from chitu.config.cli import parse_command_line
+from chitu.engine.garbage import no_collections
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
 from chitu.machine import memory_budget
@@ -27,7 +28,8 @@ def plan(argv: list[str]) -> None:
     setup_logging("plan", config.serve.log_level)
     from chitu.engine.forecast import forecast, show  # slow, and --help needs none of it
 
-    result = forecast(config, memory)
+    with no_collections():
+        result = forecast(config, memory)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(result)).decode())
     else:

@@ -8,6 +8,7 @@ import pytest
 from chitu.plan import plan
 from support.checkpoints import random_model, save_checkpoint
 from support.server import Server
+from support.tools import GRANITE, downloaded_or_skip
 
 
 @pytest.fixture
@@ -50,17 +51,10 @@ def resident(*settings):
     return [size.rss - size.shared for size in sizes]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        "models=SmolLM2-360M-Instruct infer.pp_size=2 debug.skip_model_load=true",
-        "models=granite-3.1-1b-a400m-instruct infer.dp_size=2 infer.ep_size=2",
-    ],
-)
-def test_the_plan_is_near_measured_memory(planned, settings):
-    runtime = resident("models=Qwen3-0.6B", "debug.miniature=true", "infer.pp_size=2")
-    for rank, measured in zip(
-        planned(*settings.split())["ranks"], resident(*settings.split()), strict=True
-    ):
-        ratio = (measured - runtime[rank["rank"]]) / rank["weight_bytes"]
-        assert 0.95 < ratio < 1.05
+@pytest.mark.parametrize("layout", ["infer.pp_size=2", "infer.dp_size=2 infer.ep_size=2"])
+def test_the_plan_is_near_measured_memory(planned, layout):
+    downloaded_or_skip(GRANITE)
+    settings = ["models=granite-3.1-1b-a400m-instruct", *layout.split()]
+    runtime, measured = resident(*settings, "debug.miniature=true"), resident(*settings)
+    for number, rank in enumerate(planned(*settings)["ranks"]):
+        assert 0.95 < (measured[number] - runtime[number]) / rank["weight_bytes"] < 1.05

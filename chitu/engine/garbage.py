@@ -1,6 +1,18 @@
-"""Keeps Python's cycle collector from stalling steps."""
+"""Keeps Python's cycle collector from stalling work."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """For declaring a large model, where they would take most of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def defer_full_collections() -> None:

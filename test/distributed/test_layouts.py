@@ -14,8 +14,8 @@ from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, random_model, save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, as_table, request, worst_error
+from support.tools import GRANITE, downloaded_or_skip
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ALL_TO_ALL = {"prefill_token_dispatcher": "deepep-nl", "decode_token_dispatcher": "deepep-ll"}
 DISPATCHERS = {
     "tp": {"prefill_token_dispatcher": "tp", "decode_token_dispatcher": "tp"},
@@ -147,6 +147,9 @@ def test_drafts_that_are_accepted_cross_the_stages():
     ids=["135M", "MoE"],
 )
 def test_trained_models(model, layouts):
+    if model == GRANITE:
+        downloaded_or_skip(model)
+
     def answer(**overrides):
         prompt = random.Random(0).choices(range(1000, 9000), k=12)
         settings = {"dtype": "float32", "keep_dtype_in_checkpoint": True, "max_seq_len": 64}

@@ -15,6 +15,8 @@ import openai
 import psutil
 import pytest
 
+from chitu.protocol.messages import Vocabulary
+from chitu.text.loading import byte_tokenizer
 from support.checkpoints import edit_tensors, save_checkpoint
 from support.engine import LocalEngine, request
 from support.server import PYTHON, Server, free_port, has_ended, wait_until
@@ -66,7 +68,9 @@ def test_deepseek_r1_on_eight_processes():
     settings = ("models=DeepSeek-R1", "infer.tp_size=8", "debug.miniature=true", "dtype=float32")
     with Server(None, *settings) as server:
         children = ranks(server.ready(), 8)
-        assert_as_one_rank(ask(server), "DeepSeek-R1", miniature=True)
+        assert_as_one_rank(
+            ask(server), "DeepSeek-R1", vocabulary=Vocabulary(byte_tokenizer().size), miniature=True
+        )
         listening = [c for p in children for c in p.net_connections() if c.status == "LISTEN"]
         assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
         server.process.terminate()

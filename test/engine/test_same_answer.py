@@ -88,7 +88,7 @@ def test_identical_prompts_in_a_small_pool_whose_free_pages_are_nan(
     make = startup.Storage
     monkeypatch.setattr(startup, "Storage", lambda *a: storages.append(make(*a)) or storages[0])
     engine = LocalEngine(tmp_path, cache_type=cache_type, num_blocks=12, conservativeness=0)
-    advance, [pool] = engine.engine.advance, engine.engine.scheduler._cache.pools
+    advance, [pool] = engine.engine.advance, engine.engine.scheduler._schedulers[0]._cache.pools
 
     def poison_and_advance():
         for cache in storages[0].caches.values():
