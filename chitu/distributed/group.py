@@ -9,6 +9,8 @@ from torch import Tensor
 from chitu.distributed.transport import Pending, Shape, Transport
 from chitu.distributed.wire import Wire
 
+LARGE = 1 << 13  # values; from here on, each rank sums a part, to move less in two exchanges
+
 
 @dataclass(frozen=True)
 class Group:
@@ -44,8 +46,16 @@ class Group:
         return told().flatten().int().tolist()
 
     def sum(self, x: Tensor) -> None:
-        """In place."""
-        add_up(self.exchange([x] * self.size, [x.shape] * self.size)(), into=x)
+        """In place. The two ways give the same bits."""
+        if self.size == 2 or x.numel() < LARGE:
+            add_up(self.exchange([x] * self.size, [x.shape] * self.size)(), into=x)
+            return
+        parts = x.view(-1).tensor_split(self.size)
+        own = parts[self.index]
+        add_up(self.exchange(parts, [own.shape] * self.size)(), into=own)
+        totals = self.exchange([own] * self.size, [part.shape for part in parts])()
+        for part, total in zip(parts, totals, strict=True):
+            part.copy_(total)
 
     def send_to_next(self, x: Tensor) -> None:
         assert self.wire

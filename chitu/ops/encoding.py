@@ -55,6 +55,10 @@ class Encoding:
             else torch.arange(inputs) // self.group_size
         )
 
+    def is_ragged(self, inputs: int) -> bool:
+        """Whether some aligned run of 32 inputs is in two groups."""
+        return self.groups(inputs) > 1 and bool(self.scattered or self.group_size % 32)
+
     def size(self, rows: int, inputs: int) -> int:
         """In bytes."""
         per_group = self.scale_dtype.itemsize + self.has_zeros

@@ -1,6 +1,7 @@
 """Finds the source of each of a model's matrices, and streams them into place."""
 
 import ctypes
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from chitu.weights.parameters import MatrixParameter, Parameters, VectorParamete
 from chitu.weights.precision import Precision
 from chitu.weights.quantize import LARGEST_GROUP
 from chitu.weights.source import Checkpoint, Source
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,13 @@ def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], cuts: list[S
 def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
     for vector, value in weights.vectors.items():
         vector.value = value
+    if slow := [m.name for m, s in weights.matrices.items() if s.encoding.is_ragged(m.shape[1])]:
+        log.warning(
+            "%d matrices, such as %s, change scale within runs of 32 inputs, which is several "
+            "times slower: GPTQ's desc_act does that, and so can a rank's slice",
+            len(slow),
+            slow[0],
+        )
     for matrix, source in weights.matrices.items():
         bias = matrix.bias.value if matrix.bias else None
         coarsest = precision.coarsest(source.encoding)

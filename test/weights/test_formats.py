@@ -169,6 +169,8 @@ def test_any_part_of_a_matrix_has_its_weights(tmp_path, format_):
 
 
 @pytest.mark.parametrize("format_", ["fp8 blocks", "mxfp4", "awq", "gptq desc_act", "nf4"])
-def test_quantised_shards(tmp_path, format_):
+def test_quantised_shards(tmp_path, format_, caplog):
+    """Each rank has 44 of the MLP's channels, so most slices start inside a block."""
     twin = save_quantised(tmp_path, "llama", format_)
     assert worst_error(tmp_path, twin, tp_size=4) < 1e-4
+    assert "several times slower" in caplog.text
