@@ -1,5 +1,6 @@
 """A grammar for valid calls, from a tool format and the tools' schemas."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from chitu.errors import ChituError
 from chitu.text.conversation import Tool
 from chitu.text.formats import Tags, ToolFormat
 from chitu.text.lark import ANY_TEXT, Lark, quote, regex
-from chitu.text.schemas import Schema, branches
+from chitu.text.schemas import Schema, branches, has_values
 
 # Keywords that tie arguments, or parts of a string, to each other. Tags can't express them.
 _COMBINING = frozenset(
@@ -46,9 +47,16 @@ def _call(lark: Lark, form: ToolFormat, tool: Tool) -> str:
         arguments = _tagged(lark, form.tags, parameters)
     else:
         # A schema allows unlisted keys unless it says not to, but a function has no use for them.
-        closed = {"additionalProperties": False} if "properties" in parameters else {}
+        closed = {"additionalProperties": False} if _lists_every_key(parameters) else {}
         arguments = lark.json(closed | parameters | {"type": "object"})
     return f"{lark.markup(head)} {arguments} {lark.markup(tail)}"
+
+
+def _lists_every_key(parameters: Schema) -> bool:
+    stated = msgspec.convert(parameters, _Object)
+    elsewhere = parameters.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    unlisted = set(stated.required) - stated.properties.keys()
+    return "properties" in parameters and not (elsewhere or unlisted)
 
 
 def _tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
@@ -62,7 +70,7 @@ def _tagged(lark: Lark, tags: Tags, parameters: Schema) -> str:
             if branch["type"] == "string"
             else f"{lark.markup(tags.open + key + tags.json)} {lark.json(branch | definitions)} "
             + lark.markup(tags.close)
-            for branch in branches(parameters, key)
+            for branch in filter(has_values, branches(parameters, key))
         ]
         if not values:
             raise ChituError(f"No value fits the schema of {key!r}.")
@@ -78,13 +86,19 @@ def _raw_string(lark: Lark, tags: Tags, schema: Schema) -> str:
     demands = [f"/(?s:.{{{string.min_length},{longest}}})/"]
     if (allowed := string.enum if string.const is None else [string.const]) is not None:
         demands.append(" | ".join(quote(each) for each in allowed if isinstance(each, str)))
-    if pattern := string.pattern:  # which may match anywhere, unless it is anchored
-        before = "" if pattern.startswith("^") else ANY_TEXT
-        after = "" if pattern.endswith("$") else ANY_TEXT
-        demands.append(f"{before} {regex(pattern.removeprefix('^').removesuffix('$'))} {after}")
+    if string.pattern:
+        demands.append(_matching(string.pattern))
     ends = [tags.close.strip(), *([f"\n{tags.open}"] if tags.close_optional else [])]
     text = lark.without(ends, " & ".join(f"({demand})" for demand in demands))
     return lark.closed(text, tags.close)
+
+
+def _matching(pattern: str) -> str:
+    """A pattern may match anywhere. One anchor, in any alternative, holds them all to that end."""
+    bare = re.sub(r"\\.|\[(?:\\.|[^]\\[])*]", "_", pattern)  # without escapes and classes
+    inner = (pattern[:-1] if bare.endswith("$") else pattern).removeprefix("^")
+    before, after = ("" if anchor in bare else ANY_TEXT for anchor in "^$")
+    return f"{before} {regex(inner)} {after}"
 
 
 def _refuse_combining(schema: Schema) -> None:

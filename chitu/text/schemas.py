@@ -42,6 +42,14 @@ def branches(parameters: Schema, key: str) -> list[Schema]:
     return found
 
 
+def has_values(branch: Schema) -> bool:
+    """An enum need not have a member of every type that its schema lists."""
+    stated: Schema = {key: branch[key] for key in ("const", "enum") if key in branch}
+    names, kind = set(_type_names(stated)), branch["type"]
+    numbers = {"integer", "number"}
+    return not stated or bool(names & (numbers if kind in numbers else {kind}))
+
+
 def read_value(text: str, types: frozenset[str]) -> object:
     """What unquoted text means. It stays a string unless it is JSON of one of the other types."""
     try:

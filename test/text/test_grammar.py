@@ -105,6 +105,40 @@ def test_each_tool_choice_allows_what_it_should(bench, form):
     assert allowed(Toolbox(tools=TOOLS), Structure(choice=["yes"])) == [one, two, "yes"]
 
 
+def allows(bench, form, parameters, arguments):
+    tools = (Tool(name="f", parameters=parameters),)
+    layout = Layout(calls=form, toolbox=Toolbox(tools=tools, required=tools))
+    return bench.accepts(layout, None, form.write([Function("f", arguments)]))
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "deepseekv4"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": ["string", "null"], "enum": ["F", "C"]}, "C", None),
+        ({"type": ["string", "number"], "enum": [1, 2]}, 2, "x"),
+        ({"type": "string", "pattern": r"^[0-9]\$"}, "5$ each", "5"),
+        ({"type": "string", "pattern": "[^$]b"}, "xabx", "$b"),
+        ({"type": "string", "pattern": "a$|b"}, "xa", "ax"),
+    ],
+    ids=str,
+)
+def test_an_argument_is_held_to_its_schema(bench, name, schema, good, bad):
+    form, parameters = TOOL_FORMATS[name], {"properties": {"a": schema}, "required": ["a"]}
+    assert allows(bench, form, parameters, {"a": good})
+    assert not allows(bench, form, parameters, {"a": bad})
+
+
+@pytest.mark.parametrize(
+    ("more", "allowed"),
+    [({}, False), ({"required": ["b"]}, True), ({"allOf": [{"properties": {"b": {}}}]}, True)],
+    ids=str,
+)
+def test_an_argument_may_be_named_outside_properties(bench, more, allowed):
+    parameters = {"properties": {"a": {}}} | more
+    assert allows(bench, TOOL_FORMATS["hermes"], parameters, {"a": 1, "b": 2}) == allowed
+
+
 @every_format
 def test_a_required_call_comes_after_reasoning(bench, form):
     toolbox = Toolbox(tools=TOOLS, required=TOOLS)
