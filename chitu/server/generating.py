@@ -39,6 +39,13 @@ def as_batch(prompt: str | list[Any], param: str) -> list[str | list[int]]:
     return [prompt] if kinds <= {int} else prompt
 
 
+def sole_structure(fields: Json, structure: Json) -> Json:
+    """For a dialect's own spelling of `structured_outputs`, which must not hide the other."""
+    if fields.get("structured_outputs"):
+        raise RequestError("The request has another schema or grammar.", "structured_outputs")
+    return structure
+
+
 def refuse_unsupported(fields: Json, unsupported: Mapping[str, tuple[object, ...]]) -> None:
     """An unknown field is passed over, but these are known to change the answer.
 

@@ -12,8 +12,9 @@ from chitu.client.params import SamplingParams
 from chitu.client.prompts import Prompt
 from chitu.protocol.messages import Logprob
 from chitu.server.errors import describe
-from chitu.server.generating import Json, admit, as_batch, refuse_unsupported
+from chitu.server.generating import Json, admit, as_batch, refuse_unsupported, sole_structure
 from chitu.server.incoming import json_fields, ready_client
+from chitu.server.openai.options import NOT_ELSEWHERE
 from chitu.server.openapi import documented
 from chitu.server.response import DONE, GenerationResponse, data_frame
 from chitu.text.events import Event, join
@@ -59,10 +60,10 @@ class _Generate(Struct, kw_only=True):
         return list(zip(prompts, map(self._params, self.sampling_params), strict=True))
 
     def _params(self, stated: Json) -> SamplingParams:
-        refuse_unsupported(stated, _UNSUPPORTED)
+        refuse_unsupported(stated, NOT_ELSEWHERE | _UNSUPPORTED)
         fields = {_RENAMED.get(key, key): v for key, v in stated.items() if v is not None}
         if structure := {ours: fields[key] for key, ours in _STRUCTURES.items() if key in fields}:
-            fields["structured_outputs"] = structure
+            fields["structured_outputs"] = sole_structure(fields, structure)
         alternatives = self.top_logprobs_num if self.return_logprob else None
         fields["logprobs"] = alternatives
         fields["prompt_logprobs"] = alternatives if self.logprob_start_len >= 0 else None

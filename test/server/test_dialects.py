@@ -271,6 +271,15 @@ def test_two_structures_are_refused(thinker):
     with pytest.raises(openai.BadRequestError, match=r"response_format.*guided_regex"):
         thinker.chat("Hi", guided_regex="a", response_format={"type": "json_object"})
 
+    other, form = {"structured_outputs": {"regex": "a"}}, {"type": "json_schema", "schema": {}}
+    for route, body in {
+        "/v1/responses": {"input": "Hi", "text": {"format": form}} | other,
+        "/v1/messages": {"messages": [USER], "max_tokens": 1, "output_format": form} | other,
+        "/generate": {"text": "Hi", "sampling_params": {"regex": "b"} | other},
+    }.items():
+        reply = thinker.http.post(route, json=body)
+        assert reply.status_code == 400 and "another schema" in reply.text
+
 
 @both_ways
 def test_how_a_message_ends(smollm, stream):
@@ -310,6 +319,7 @@ def test_how_a_response_ends(smollm, stream):
         {"input": [{"content": "Hi"}]},
         {"text": {"format": {"type": "json_schema", "name": "x"}}},
         {"n": 2},
+        {"logprobs": True},
         {"response_format": {"type": "json_object"}},
     ],
     ids=lambda fields: str(fields)[:40],
@@ -325,6 +335,7 @@ def test_responses_names_what_it_refuses(thinker, fields):
         {"max_tokens": 0},
         {"max_tokens": 10**4300 - 1},
         {"guided_choice": ["a"]},
+        {"logprobs": True},
         {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]},
         {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         {"tool_choice": {"type": "tool"}},

@@ -9,7 +9,7 @@ from chitu.client.errors import RequestError, checked
 from chitu.client.messages import Content, Effort, text_of, thinking_kwargs, tool_call
 from chitu.client.params import SamplingParams, Stop
 from chitu.client.tools import offer
-from chitu.server.generating import Json
+from chitu.server.generating import Json, sole_structure
 from chitu.text.conversation import Conversation, Message, Tool, Toolbox
 
 
@@ -138,5 +138,5 @@ class MessagesRequest(Prompt, kw_only=True):
         if self.stop_sequences:
             translated["stop"] = self.stop_sequences
         if form := self.output_config.format or self.output_format:
-            translated["structured_outputs"] = {"json": form.schema}
+            translated["structured_outputs"] = sole_structure(fields, {"json": form.schema})
         return checked(fields | translated, SamplingParams)

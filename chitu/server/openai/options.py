@@ -28,10 +28,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad_words": (),
     "prompt_logprobs": (),
 }
-# For the dialects that take chat's sampling fields, but have their own name for a schema.
+# For the dialects that take chat's sampling fields, but spell a schema in their own way,
+# and logprobs too if they have them.
 NOT_ELSEWHERE = _UNSUPPORTED | dict.fromkeys(
     ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()
 )
+NOT_ELSEWHERE |= {"logprobs": (), "top_logprobs": ()}
 
 
 class _StreamOptions(Struct):

@@ -23,7 +23,7 @@ async def create_response(request: Request) -> Response:
     fields = await json_fields(request)
     for name in filter(fields.get, _STATEFUL):
         raise RequestError("This server stores nothing. Send the whole history as input.", name)
-    refuse_unsupported(fields, NOT_ELSEWHERE | {"truncation": ("disabled",), "top_logprobs": ()})
+    refuse_unsupported(fields, NOT_ELSEWHERE | {"truncation": ("disabled",)})
     asked = checked(fields, ResponsesRequest)
     generation = await admit(request, [(asked.conversation(), asked.sampling_params(fields))])
     reply = ResponsesReply(generation, client.model, fields)

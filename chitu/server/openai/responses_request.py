@@ -8,7 +8,7 @@ from chitu.client.errors import RequestError, checked
 from chitu.client.messages import Content, Effort, effort_kwargs, text_of, tool_call
 from chitu.client.params import SamplingParams
 from chitu.client.tools import Mode, offer
-from chitu.server.generating import Json
+from chitu.server.generating import Json, sole_structure
 from chitu.text.conversation import Conversation, Message, Tool, Toolbox
 
 
@@ -103,11 +103,11 @@ class ResponsesRequest(Struct, kw_only=True):
         translated["max_tokens"] = self.max_output_tokens or fields.get("max_tokens")
         match self.text.format:
             case _Format("json_object"):
-                translated["structured_outputs"] = {"json_object": True}
+                translated["structured_outputs"] = sole_structure(fields, {"json_object": True})
             case _Format("json_schema", None):
                 raise RequestError("It has no schema.", "text.format")
             case _Format("json_schema", schema):
-                translated["structured_outputs"] = {"json": schema}
+                translated["structured_outputs"] = sole_structure(fields, {"json": schema})
         return checked(fields | translated, SamplingParams)
 
     def _toolbox(self) -> Toolbox:
