@@ -14,6 +14,10 @@ Prompt = str | list[int] | Conversation
 _MAX_COUNTED_CHARACTERS = 2**22
 
 
+class Verbatim(str):
+    """A text to which the tokenizer may add no special token."""
+
+
 class Prompts:
     def __init__(
         self, tokenizer: Tokenizer, chat: ChatFormat, context: int, vocab_size: int
@@ -34,7 +38,8 @@ class Prompts:
             if at_least > self._context:
                 raise self.too_long(f"the prompt has at least {at_least}")
             # A template writes its own special tokens.
-            tokens = self._tokenizer.encode(text, add_special_tokens=isinstance(prompt, str))
+            add = not isinstance(prompt, Conversation | Verbatim)
+            tokens = self._tokenizer.encode(text, add_special_tokens=add)
         if not tokens:
             raise RequestError("The prompt has no tokens.", _field(prompt))
         self.check_ids(tokens, _field(prompt))

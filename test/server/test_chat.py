@@ -89,6 +89,13 @@ def test_nulls_unknown_fields_and_requests_for_nothing_are_tolerated(tiny):
         assert tiny.http.post("/v1/chat/completions", json=body | extra).status_code == 200
 
 
+@pytest.mark.parametrize("fields", [{"documents": [{"text": "a"}]}, {"add_special_tokens": True}])
+def test_a_field_that_would_change_the_prompt_is_refused(tiny, fields):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1} | fields
+    reply = tiny.http.post("/v1/chat/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, *fields)
+
+
 def test_a_conversation_id_names_the_reply(tiny):
     assert tiny.chat("Hi", max_tokens=1, conversation_id="talk-7").id == "talk-7"
 
@@ -114,6 +121,10 @@ def test_a_checkpoints_own_tokenizer_and_defaults(tmp_path):
         assert prompt_of(server, "hi", chat_template_kwargs={"thinking": True}) == [0, 3, 4]
         reply = server.complete(["hi", "<s>hi", [3], [0, 0, 3]], return_token_ids=True)
         assert [c.prompt_token_ids for c in reply.choices] == [[0, 3], [0, 3], [3], [0, 0, 3]]
+        fields = {"add_special_tokens": False, "return_token_ids": True, "echo": True}
+        reply = server.complete(["hi", "<s>hi"], max_tokens=0, **fields)
+        assert [c.prompt_token_ids for c in reply.choices] == [[3], [0, 3]]
+        assert [c.text for c in reply.choices] == ["hi", "<s>hi"]
 
         [ended] = server.chat("hi", logit_bias={"2": 100}).choices
         assert (ended.finish_reason, ended.stop_reason) == ("stop", 2)

@@ -27,7 +27,7 @@ class _ChatOptions(Options, kw_only=True):
 async def chat(request: Request) -> Response:
     client = ready_client(request)
     fields = await json_fields(request)
-    refuse_unsupported(fields, {"echo": ()})
+    refuse_unsupported(fields, {"echo": (), "add_special_tokens": (), "documents": ()})
     options = checked(fields, _ChatOptions)
     params = options.sampling_params(
         fields,

@@ -8,6 +8,7 @@ from chitu.client.admission import Job
 from chitu.client.errors import checked
 from chitu.client.generation import Generation
 from chitu.client.params import SamplingParams
+from chitu.client.prompts import Verbatim
 from chitu.protocol.messages import Logprob
 from chitu.server.generating import Json, admit, as_batch, refuse_unsupported
 from chitu.server.incoming import json_fields, ready_client
@@ -25,6 +26,7 @@ _Row = tuple[int, int, Logprob | None]  # a token, its offset in the text, and i
 
 class _CompletionOptions(Options, kw_only=True):
     prompt: str | list[int | str | list[int]]
+    add_special_tokens: bool = True
     echo: bool = False
     logprobs: Alternatives | None = None
 
@@ -38,8 +40,10 @@ async def complete(request: Request) -> Response:
     params = options.sampling_params(
         fields, prompt_logprobs=options.logprobs if options.echo else None
     )
-    prompts = [(prompt, params) for prompt in as_batch(options.prompt, "prompt")]
-    generation = await admit(request, prompts, options.conversation_id)
+    prompts = as_batch(options.prompt, "prompt")
+    if not options.add_special_tokens:
+        prompts = [Verbatim(each) if isinstance(each, str) else each for each in prompts]
+    generation = await admit(request, [(each, params) for each in prompts], options.conversation_id)
     reply = _CompletionReply(generation, client.model, options)
     return GenerationResponse(generation, reply, stream=options.stream)
 
