@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from llguidance import LLMatcher
 
 from chitu.errors import ChituError
-from chitu.protocol.messages import Sampling
+from chitu.protocol.messages import Sampling, Vocabulary
 from chitu.runner import drafters
 from support.checkpoints import (
     edit_tensors,
@@ -103,6 +104,23 @@ def test_a_true_mtp_layer_is_accepted_even_when_sampling(tmp_path):
     engine = LocalEngine(tmp_path, mtp_size=3, dtype="float32")
     engine.run(request(PROMPT, 61, SEEDED), request(PROMPT[:9], 31, GREEDY))
     assert engine.load.accepted_drafts == engine.load.proposed_drafts == 60
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_mtp_drafts_between_forced_tokens_in_a_small_pool(folder, overlap):
+    """So hot that the noise, which drafts share, gets many accepted even from random weights."""
+    vocabulary = Vocabulary(256, (folder / "tokenizer.json").read_text(), (1,))
+    grammar = LLMatcher.grammar_from_regex(r"([\x02-\x7f]{7}and then){4}")
+    fields = {"grammar": grammar, "stop_tokens": frozenset([1]), "logprobs": 2}
+    requests = [request(PROMPT, 70, Sampling(temperature=4, choice=i), **fields) for i in range(6)]
+    expected = LocalEngine(folder, vocabulary, jump_forward=False).run(*requests)
+    assert {output.finish for output in expected} == {"stop"}
+
+    cramped = {"max_total_tokens": 256, "conservativeness": 0, "schedule_overlap": overlap}
+    engine = LocalEngine(folder, vocabulary, mtp_size=4, **cramped)
+    outputs = engine.run(*requests)
+    assert [(o.tokens, o.logprobs) for o in outputs] == [(o.tokens, o.logprobs) for o in expected]
+    assert engine.load.preemptions and engine.load.accepted_drafts > 20
 
 
 def test_an_mtp_layer_from_a_path_of_its_own(folder, tmp_path, monkeypatch):
