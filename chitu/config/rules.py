@@ -80,6 +80,11 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
     if config.infer.mtp_path and not config.infer.uses_mtp:
         raise ChituError("infer.mtp_path needs infer.drafter=mtp, and infer.mtp_size above 1")
+    if config.skip_preprocess and config.debug.skip_model_load:
+        logger.warning("skip_preprocess=true loads what was saved, despite debug.skip_model_load")
+    reads_none = config.skip_preprocess or config.debug.skip_model_load or config.debug.miniature
+    if config.infer.mtp_path and reads_none:
+        logger.warning("infer.mtp_path is not read, as these weights are preprocessed or random")
     if config.infer.drafter == "ngram" and config.infer.mtp_size == 1:
         logger.warning("infer.drafter=ngram drafts nothing while infer.mtp_size is 1: try 8")
     if config.request.prompt_tokens_len == 0:

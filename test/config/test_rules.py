@@ -43,6 +43,18 @@ def test_what_cannot_be_honoured_is_refused(overrides, message):
         compose_config(overrides.split())
 
 
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("skip_preprocess=true debug.skip_model_load=true", "despite debug.skip_model_load"),
+        ("debug.miniature=true infer.mtp_size=2 infer.mtp_path=x", "infer.mtp_path is not read"),
+    ],
+)
+def test_a_setting_that_another_overrules_says_so(overrides, message, caplog):
+    compose_config(overrides.split())
+    assert message in caplog.text
+
+
 def test_a_row_for_one_value_spares_the_others(caplog):
     infer = compose_config(["infer.device=cpu", "infer.attn_type=ref"]).infer
     assert (infer.device, infer.attn_type, caplog.messages) == ("cpu", "ref", [])
