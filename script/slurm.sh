@@ -9,10 +9,12 @@ set -euo pipefail
 
 # The script runs on the first node. Its name may mean loopback there, so take an address.
 address=${CHITU_ADDRESS:-$(hostname -I | cut -d' ' -f1)}
-port=$((20000 + SLURM_JOB_ID % 10000))
+port=$((22000 + SLURM_JOB_ID % 10000))  # above serve.port's default, and below ephemeral ports
+if ((SLURM_JOB_NUM_NODES > 1)); then
+  set -- "$@" infer.num_nodes="$SLURM_JOB_NUM_NODES" infer.rendezvous="$address:$port"
+fi
 
 # shellcheck disable=SC2016  # SLURM_NODEID is each node's own
 exec srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit \
   bash -c 'exec "$@" infer.node_rank="$SLURM_NODEID"' chitu \
-  "${CHITU_PYTHON:-.venv/bin/python}" -m chitu.serve "$@" \
-  infer.num_nodes="$SLURM_JOB_NUM_NODES" infer.rendezvous="$address:$port"
+  "${CHITU_PYTHON:-.venv/bin/python}" -m chitu.serve "$@"
