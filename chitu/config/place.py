@@ -27,6 +27,12 @@ class Place:
     def local_rank(self) -> int:
         return self.rank % self.local_size
 
+    @property
+    def neighbours(self) -> range:
+        """The ranks on this node."""
+        first = self.rank - self.local_rank
+        return range(first, first + self.local_size)
+
 
 @dataclass(frozen=True)
 class Orders:

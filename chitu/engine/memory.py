@@ -8,6 +8,7 @@ import torch
 
 from chitu.cache.sizing import cache_bytes, plan_cache
 from chitu.config.layout import Layout
+from chitu.config.place import Place
 from chitu.config.schema import Config
 from chitu.distributed.ranks import Ranks
 from chitu.distributed.shared import SLOTS
@@ -65,6 +66,16 @@ def imagine_stages(
 def check_fit(config: Config, architecture: dict[str, Any], ops: Ops, memory: MemoryBudget) -> None:
     for stage in imagine_stages(config, architecture, ops):
         plan_memory(config, stage, memory)
+
+
+def check_node(config: Config, architecture: dict[str, Any], ops: Ops, place: Place) -> None:
+    """Only this node's stages must fit here: another may have more memory, and more layers."""
+    memory = rank_budget(place.local_size)
+    for stage in imagine_stages(config, architecture, ops):
+        ranks = stage.model.ranks
+        members = ranks.layout.members("stage", ranks.rank)
+        if any(rank in place.neighbours for rank in members):
+            plan_memory(config, stage, memory)
 
 
 def plan_memory(

@@ -13,7 +13,7 @@ from chitu.config.place import Place
 from chitu.config.schema import Config
 from chitu.engine.crew import Crew
 from chitu.engine.loop import Engine, Run
-from chitu.engine.memory import MemoryPlan, check_fit, gib, plan_memory, rank_budget
+from chitu.engine.memory import MemoryPlan, check_node, gib, plan_memory, rank_budget
 from chitu.engine.model import architecture_at_hand, open_model
 from chitu.engine.placement import place_rank
 from chitu.engine.watch import Watch
@@ -61,7 +61,7 @@ def start_engine(
     infer = config.infer
     load_policies(config.scheduler.type, infer.seed)  # a mistyped name should not wait for weights
     ops = select_ops(infer.attn_type, place_rank(infer, place))
-    check_fit(config, architecture_at_hand(config), ops, rank_budget(place.local_size))
+    check_node(config, architecture_at_hand(config), ops, place)
     on_fit()
     rank = _start_rank(config, place, ops, vocabulary, watch)
     ready = Ready(
@@ -81,6 +81,8 @@ def start_engine(
 
 def start_follower(config: Config, place: Place, watch: Watch | None) -> tuple[Crew, Run]:
     ops = select_ops(config.infer.attn_type, place_rank(config.infer, place))
+    if not place.local_rank:  # or it would wait for a rank 0 that has refused the same job
+        check_node(config, architecture_at_hand(config), ops, place)
     rank = _start_rank(config, place, ops, lambda: None, watch)
     return rank.crew, rank.run
 

@@ -185,6 +185,12 @@ def test_nodes_with_different_settings(checkpoint):
             assert "infer.page_size is " in error_line(node)
 
 
+def test_a_job_that_is_refused_leaves_no_node_waiting(checkpoint):
+    with two_nodes(checkpoint, *DP_EP, "infer.memory_utilization=0.00001") as nodes:
+        for node in nodes:
+            assert "is usable" in error_line(node)
+
+
 def test_a_node_that_never_comes(checkpoint):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))  # and nothing listens on it
