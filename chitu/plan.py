@@ -1,6 +1,6 @@
 """Plan a model's memory without its weights: `python -m chitu.plan [overrides]`, or `chitu plan`.
 
---memory SIZE  of one device, as in 80GiB; by default, what this machine has available
+--memory SIZE  of one device, as in 80GiB; by default, a rank's share of this machine
 --json         print JSON instead of tables
 """
 
@@ -12,6 +12,7 @@ import msgspec
 
 from chitu.command import run_command
 from chitu.config.cli import parse_command_line
+from chitu.config.layout import Layout
 from chitu.engine.garbage import no_collections
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
@@ -24,7 +25,8 @@ def plan(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options, rest = parser.parse_known_args(argv)
     config = parse_command_line(rest, "chitu plan", __doc__)
-    memory = _bytes(options.memory) if options.memory else memory_budget().amount
+    local_ranks = Layout.of(config.infer).world // config.infer.num_nodes
+    memory = _bytes(options.memory) if options.memory else memory_budget().amount // local_ranks
     setup_logging("plan", config.serve.log_level)
     from chitu.engine.forecast import forecast, show  # slow, and --help needs none of it
 

@@ -5,6 +5,7 @@ import sys
 import psutil
 import pytest
 
+from chitu.machine import Budget
 from chitu.plan import plan
 from support.checkpoints import random_model, save_checkpoint
 from support.server import Server
@@ -41,6 +42,20 @@ def test_the_table_says_what_does_not_fit_and_what_would(capsys):
     before, after = capsys.readouterr().out.split("layouts that fit")
     assert "one rank: does not fit" in before and "14.96 GiB" in before
     assert "infer.tp_size=2" in after and "infer.pp_size=2" in after
+
+
+@pytest.mark.parametrize(
+    ("setting", "verdict"),
+    [
+        ("infer.num_blocks=100000", "one rank: does not fit"),
+        ("infer.max_seq_len=32768", "one rank: fits only shorter requests"),
+        ("infer.dp_size=2", "infer.dp_size=2: does not fit"),  # they share the machine
+    ],
+)
+def test_the_verdict_is_the_servers(capsys, monkeypatch, setting, verdict):
+    monkeypatch.setattr("chitu.plan.memory_budget", lambda: Budget(20 << 30, "the test"))
+    plan(["models=Qwen3-8B", setting])
+    assert verdict in capsys.readouterr().out
 
 
 def resident(*settings):

@@ -30,6 +30,7 @@ class RankForecast(Struct):
     working_bytes: int
     cache_bytes: int  # what is left, or what the settings fix
     kv_bytes_per_token: int
+    fits: bool  # as the server judges it: the cache may still limit a request's length
     largest_batch: int  # requests of the greatest length
 
 
@@ -81,8 +82,7 @@ def show(result: Forecast) -> None:
         f"A device has {gib(result.device_bytes)}. A batch counts requests of "
         f"{result.max_seq_len:,} tokens (infer.max_seq_len).\n"
     )
-    verdict = f"a batch of {result.largest_batch:,}" if result.largest_batch else "does not fit"
-    console.print(f"{result.layout}: {verdict}")
+    console.print(f"{result.layout}: {_verdict(result)}")
     table = _table("ranks", "layers", "weights", "working", "cache", "largest batch")
     for first in result.ranks[:: result.layout.stage]:
         last = first.rank + result.layout.stage - 1
@@ -96,6 +96,12 @@ def show(result: Forecast) -> None:
     console.print("The smallest layouts that fit:" if result.layouts else "No layout fits.")
     if result.layouts:
         console.print(table)
+
+
+def _verdict(result: Forecast) -> str:
+    if result.largest_batch:
+        return f"a batch of {result.largest_batch:,}"
+    return "fits only shorter requests" if all(r.fits for r in result.ranks) else "does not fit"
 
 
 def _table(*columns: str) -> Table:
@@ -113,12 +119,12 @@ def _ranks(config: Config, architecture: dict[str, Any], memory: int) -> list[Ra
 def _rank(config: Config, stage: UnloadedModel, rank: int, memory: int) -> RankForecast:
     infer, plan = config.infer, estimate(config, stage, memory)
     free = max(plan.usable - plan.weights - plan.working, 0)
-    cache = min(free, plan.cache) if infer.num_blocks > 0 or infer.max_total_tokens else free
+    cache = plan.cache if infer.num_blocks > 0 or infer.max_total_tokens else free
     unbounded = replace(config, infer=replace(infer, num_blocks=-1, max_total_tokens=None))
     per_request = estimate(unbounded, stage, 1 << 62).cache // infer.seats
-    layers = len(stage.model.stack.layers)
+    layers, batch = len(stage.model.stack.layers), cache // per_request if plan.fits else 0
     return RankForecast(
-        rank, layers, plan.weights, plan.working, cache, plan.per_token, cache // per_request
+        rank, layers, plan.weights, plan.working, cache, plan.per_token, plan.fits, batch
     )
 
 

@@ -101,8 +101,8 @@ def plan_memory(
     preset = _largest_preset(config, unloaded.model.ops, memory) if world == 1 else None
     advice = f"The largest preset that fits is models={preset}. " if preset else ""
     raise ChituError(
-        f"{problem}. {advice}`python -m chitu.plan` lists the layouts that would fit, "
-        "and debug.miniature=true runs this model at toy size"
+        f"{problem}. {advice}`python -m chitu.plan --memory SIZE` lists the layouts that would fit "
+        "devices of that size, and debug.miniature=true runs this model at toy size"
     )
 
 
