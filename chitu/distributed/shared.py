@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from chitu.distributed.transport import Pending, Shape
-from chitu.errors import PeerLostError
+from chitu.errors import ChituError, PeerLostError
 from chitu.ops.cpu.builds import Native
 
 # Who posts exchange n has finished n - 2, so all have posted that, and have used up n - 4.
@@ -26,8 +26,14 @@ class Mailbox:
     def __init__(self, file: int, ranks: int) -> None:
         header = 8 * (16 + SLOTS * ranks)
         header += -header % mmap.PAGESIZE
-        os.ftruncate(file, header + 4 * SLOTS * SLOT)
-        memory = mmap.mmap(file, 0)
+        try:
+            os.ftruncate(file, size := header + 4 * SLOTS * SLOT)
+            memory = mmap.mmap(file, 0)
+        except OSError as error:
+            raise ChituError(
+                f"can't map shared memory ({error.strerror}): it takes {size >> 30} GiB of "
+                "addresses for each rank, though little memory, so lift `ulimit -v` and `ulimit -f`"
+            ) from None
         words = np.frombuffer(memory, np.int64, 16 + SLOTS * ranks)
         self.counter = words.ctypes.data
         self.starts = words[16:].reshape(SLOTS, ranks)
@@ -49,7 +55,10 @@ class SharedMemory:
         store.set(str(index), f"/proc/{os.getpid()}/fd/{own}")
         self._boxes = []
         for rank in range(size):
-            file = os.open(store.get(str(rank)), os.O_RDWR)
+            try:
+                file = os.open(store.get(str(rank)), os.O_RDWR)
+            except FileNotFoundError:
+                raise PeerLostError(f"member {rank} of a group has ended") from None
             self._boxes.append(Mailbox(file, size))
             os.close(file)
         self._counters = [box.counter for box in self._boxes]

@@ -147,6 +147,12 @@ def test_a_tensor_that_only_another_rank_misses(checkpoint, tmp_path):
         assert f"rank 1: the checkpoint lacks {lost}" in error_line(server)
 
 
+def test_a_limit_on_addresses_is_named(checkpoint):
+    limited = ("bash", "-c", f'ulimit -v {30 << 20}; exec "$@"', "bash", *PYTHON)
+    with Server(checkpoint, *DP_EP, python=limited) as server:
+        assert "ulimit -v" in error_line(server)
+
+
 def test_under_torchrun(checkpoint):
     torchrun = (*PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2")
     place = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
