@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -70,7 +72,7 @@ class Launcher:
     def _start_next(self, *arguments: str) -> None:
         place = replace(self._waiting.pop(0), folder=str(self.folder))
         lifeline, theirs = socket.socketpair()
-        with theirs:
+        with theirs, _signals_held():
             child = start_module("chitu.engine", *arguments, stdin=theirs)
         self._ranks.append((child, lifeline))
         threading.Thread(target=self._attend, args=(place, child, lifeline), daemon=True).start()
@@ -109,3 +111,13 @@ class EngineProcess(Launcher):
     def close(self) -> None:
         super().close()
         self.socket.context.destroy(linger=0)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A child inherits this, so Ctrl-C can't kill it before it has told Python to ignore that."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

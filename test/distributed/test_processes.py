@@ -139,6 +139,14 @@ def test_killing_the_launcher_leaves_nothing_behind(checkpoint, moment):
         assert server.health() is None and not list(Path(scratch).glob("chitu-*"))
 
 
+def test_ctrl_c_as_a_rank_starts_is_no_fault(checkpoint):
+    with Server(checkpoint, *DP_EP) as server:
+        children = ranks(server, 2)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.exit_status() == 0 and "Traceback" not in server.log
+        assert all(map(has_ended, children))
+
+
 def test_a_tensor_that_only_another_rank_misses(checkpoint, tmp_path):
     shutil.copytree(checkpoint, tmp_path, dirs_exist_ok=True)
     lost = "model.layers.1.mlp.experts.7.up_proj.weight"
