@@ -19,7 +19,7 @@ import zmq
 
 from chitu.children import start_module
 from chitu.config.layout import Layout
-from chitu.config.place import Orders, Place, places
+from chitu.config.place import Orders, Place, places, under_torchrun
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 
@@ -38,6 +38,10 @@ class Launcher:
         self._ranks: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
         self._endings: SimpleQueue[str] = SimpleQueue()
         self._fault = ""
+        if under_torchrun(os.environ):
+            threading.Thread(
+                target=self._follow_torchrun, args=(os.getppid(),), daemon=True
+            ).start()
 
     def start_remaining(self) -> None:
         while self._waiting:
@@ -78,6 +82,12 @@ class Launcher:
         threading.Thread(target=self._attend, args=(place, child, lifeline), daemon=True).start()
         with suppress(OSError):  # `wait` tells why
             lifeline.sendall(msgspec.json.encode(Orders(self._config, place)) + b"\n")
+
+    def _follow_torchrun(self, pid: int) -> None:
+        """Its workers are in sessions of their own, and nothing tells them if it is killed."""
+        while os.getppid() == pid:
+            time.sleep(1)
+        self._endings.put(f"torchrun (pid {pid}) has died.")
 
     def _attend(
         self, place: Place, child: subprocess.Popen[bytes], lifeline: socket.socket

@@ -45,11 +45,15 @@ class Orders:
 def places(infer: InferConfig, environment: Mapping[str, str]) -> list[Place]:
     """A node's ranks; or under torchrun, which runs the command once for each, just one."""
     layout = Layout.of(infer)
-    if "TORCHELASTIC_RUN_ID" in environment:
+    if under_torchrun(environment):
         return [_from_torchrun(infer, layout, environment)]
     count = layout.world // infer.num_nodes
     rendezvous = parse_rendezvous(infer.rendezvous) if infer.rendezvous else None
     return [Place(infer.node_rank * count + i, count, rendezvous) for i in range(count)]
+
+
+def under_torchrun(environment: Mapping[str, str]) -> bool:
+    return "TORCHELASTIC_RUN_ID" in environment
 
 
 def parse_rendezvous(address: str) -> Rendezvous:

@@ -161,7 +161,8 @@ def test_a_limit_on_addresses_is_named(checkpoint):
         assert "ulimit -v" in error_line(server)
 
 
-def test_under_torchrun(checkpoint):
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_under_torchrun(checkpoint, ending):
     torchrun = (*PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2")
     place = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
     with Server(checkpoint, "infer.pp_size=2", "dtype=float32", python=torchrun + place) as server:
@@ -169,7 +170,7 @@ def test_under_torchrun(checkpoint):
             assert_as_one_rank(ask(server.ready()), checkpoint)
         finally:  # torchrun gives its workers process groups of their own
             everyone = psutil.Process(server.process.pid).children(recursive=True)
-            server.process.terminate()
+            server.process.send_signal(ending)
             wait_until(lambda: all(map(has_ended, everyone)))
 
 
