@@ -102,6 +102,11 @@ void multiply_unpacked(const Band& band, const Matrix& w, int panel, Rows sums) 
   }
 }
 
+// Where bfloat16 has a tile of its own, that one rounds the inputs.
+inline bool needs_widening(const Band& band, const Matrix& w) {
+  return kHasPairDot && w.dtype == DType::bfloat16 && band.operand != w.dtype;
+}
+
 // sums is 32 wide. `followed` says that the matrix's next panel is worth prefetching.
 inline void multiply_band(const Band& band, const Matrix& w, int panel, bool followed, Rows sums) {
   const Strips& strips = band.strips;
@@ -115,8 +120,7 @@ inline void multiply_band(const Band& band, const Matrix& w, int panel, bool fol
                });
   } else if (band.operand == DType::bfloat16 && w.bits() < 16) {
     multiply_unpacked<StripElement<BFloat16>>(band, w, panel, sums);
-  } else if (w.bits() < 16 ||
-             (kHasPairDot && w.dtype == DType::bfloat16 && band.operand != w.dtype)) {
+  } else if (w.bits() < 16 || needs_widening(band, w)) {
     multiply_unpacked<float>(band, w, panel, sums);
   } else {
     with_float(w.dtype, [&]<class T>(T) { multiply_plain<T>(band, w, panel, followed, sums); });

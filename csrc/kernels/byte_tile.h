@@ -98,9 +98,8 @@ template <class... Args>
 CHITU_INLINE void multiply_bytes(int rows, Args&&... args) {
   if constexpr (kHasByteDot) {
     for (int column = 0; column < kPanel; column += byte_tile_columns(rows)) {
-      [&]<int... i>(std::integer_sequence<int, i...>) {
-        ((rows == i + 1 ? multiply_byte_rows<i + 1>(column, args...) : void()), ...);
-      }(std::make_integer_sequence<int, kByteTileRows>());
+      with_constant<kByteTileRows>(
+          rows, [&]<int kRows>() { multiply_byte_rows<kRows>(column, args...); });
     }
   }
 }

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/band.h"
+#include "kernels/streams.h"
 
 namespace chitu {
 
@@ -38,7 +38,7 @@ class Products {
       int column = 0;
       for (const Matrix& w : matrices.subspan(gated)) {
         const Factor gate = gated ? Factor{&matrices[0], input_for(matrices[0])} : Factor{};
-        outputs_.push_back({{&w, input_for(w)}, gate, y.from(first, column), panels_});
+        outputs_.push_back({{&w, input_for(w)}, gate, y.from(first, column)});
         column += w.outputs, panels_ += w.panels();
       }
     }
@@ -50,7 +50,13 @@ class Products {
     char* memory = pool.shared_scratch().get<char>(bytes);
     for (Input& input : inputs_) input.band.data = memory, memory += size(input.band);
     pool.run(strips_, [&](Task task) { pack(owner(inputs_, task.index), task.index); });
-    pool.run(panels_, [&](Task task) { compute(owner(outputs_, task.index), task); });
+    int tasks = 0;
+    for (Output& output : outputs_) {
+      output.first_task = tasks;
+      output.streams = streams_for(output, pool.threads());
+      tasks += ceil_div(output.value.w->panels(), output.streams);
+    }
+    pool.run(tasks, [&](Task task) { compute(owner(outputs_, task.index), task); });
   }
 
  private:
@@ -70,7 +76,8 @@ class Products {
   struct Output {
     Factor value, gate;
     Rows y;
-    int first_task;  // it has one for each panel
+    int first_task = 0;
+    int streams = 1;  // panels in each of its tasks
   };
 
   static int64_t size(const Band& band) {
@@ -91,27 +98,54 @@ class Products {
     }
   }
 
+  // As many as leave every thread a few tasks; and rather fewer, if that makes the tasks equal.
+  int streams_for(const Output& output, int threads) const {
+    for (const Factor& factor : {output.value, output.gate}) {
+      if (factor.w && !can_stream(inputs_[factor.input].band, *factor.w)) return 1;
+    }
+    const int most = std::clamp(panels_ / (3 * threads), 1, kStreams);
+    const int panels = output.value.w->panels();
+    return most > 2 && panels % most && panels % (most - 1) == 0 ? most - 1 : most;
+  }
+
   void compute(const Output& output, Task task) const {
-    const int panel = task.index - output.first_task, first = panel * kPanel;
     const Matrix &w = *output.value.w, *gate = output.gate.w;
     const Band& band = inputs_[output.value.input].band;
+    const int panel = task.index - output.first_task, gap = ceil_div(w.panels(), output.streams);
+    if (output.streams == 1 && !gate && !w.bias && w.outputs >= (panel + 1) * kPanel) {
+      return multiply_band(band, w, panel, task.followed, output.y.from(0, panel * kPanel));
+    }
+    // A stream runs on into the same thread's next task.
+    const Streams streams{panel, gap, ceil_div(w.panels() - panel, gap)};
+    const auto multiply = [&](const Factor& factor, float* sums) {
+      const Band& input = inputs_[factor.input].band;
+      if (output.streams > 1) return multiply_streams(input, *factor.w, streams, sums);
+      multiply_band(input, *factor.w, panel, task.followed, {sums, kPanel, kPanel});
+    };
+    alignas(64) float values[kBandRows * kPanel], gates[kBandRows * kPanel];
+    if (gate) multiply(output.gate, gates);
+    multiply(output.value, values);
+    for (int stream = 0, rows = band.strips.rows; stream < streams.count; ++stream) {
+      const int at = stream * rows * kPanel;
+      finish(output, streams.panel(stream) * kPanel, rows, values + at, gates + at);
+    }
+  }
+
+  // Applies the biases and the gate to the sums of the outputs from `first` on.
+  static void finish(const Output& output, int first, int rows, const float* values,
+                     const float* gates) {
+    const Matrix &w = *output.value.w, *gate = output.gate.w;
     const Rows y = output.y.from(0, first);
     const int outputs = w.outputs - first;
     const float *bias = w.bias, *gate_bias = gate ? gate->bias : nullptr;
-    if (!gate && !bias && outputs >= kPanel) return multiply_band(band, w, panel, task.followed, y);
-
-    alignas(64) float memory[2][kBandRows * kPanel];
-    const Rows values{memory[0], kPanel, kPanel}, gates{memory[1], kPanel, kPanel};
-    if (gate) multiply_band(inputs_[output.gate.input].band, *gate, panel, task.followed, gates);
-    multiply_band(band, w, panel, task.followed, values);
-    for (int r = 0, rows = band.strips.rows; r < rows; ++r) {
+    for (int r = 0; r < rows; ++r, values += kPanel, gates += kPanel) {
       CHITU_UNROLL for (int i = 0; i < kPanel; i += kLanes) {
         const auto biased = [&](const float* sums, const float* offsets) {
           return offsets ? load(sums + i) + load(offsets + first + i, outputs - i) : load(sums + i);
         };
-        Floats value = biased(values[r], bias);
+        Floats value = biased(values, bias);
         if (gate) {
-          const Floats g = biased(gates[r], gate_bias);
+          const Floats g = biased(gates, gate_bias);
           value *= g * sigmoid(g);
         }
         store(y[r] + i, value, outputs - i);

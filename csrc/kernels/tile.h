@@ -79,6 +79,22 @@ CHITU_INLINE Floats load_panel(const T* panel, int k, int column) {
   }
 }
 
+// Calls f(sum, row, column) for every accumulator.
+template <class V, int kRows, int kVectors, class F>
+CHITU_INLINE void each_sum(V (&sums)[kRows][kVectors], const F& f) {
+  CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+    CHITU_UNROLL for (int v = 0; v < kVectors; ++v) f(sums[r][v], r, v * kLanes);
+  }
+}
+
+// Calls f<n>(), for n from 1 to kMost.
+template <int kMost, class F>
+CHITU_INLINE void with_constant(int n, const F& f) {
+  [&]<int... i>(std::integer_sequence<int, i...>) {
+    ((n == i + 1 ? f.template operator()<i + 1>() : void()), ...);
+  }(std::make_integer_sequence<int, kMost>());
+}
+
 // Advances every accumulator by two steps of depth.
 template <class T, int kRows, int kVectors>
 CHITU_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const StripElement<T>* strip,

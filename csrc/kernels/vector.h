@@ -33,6 +33,9 @@ constexpr int kLanes = 4, kTileRows = 12;
 constexpr int kLanes = 4, kTileRows = 5;
 #endif
 
+// Panels that a thread reads at once, for a few rows: see streams.h. Zen 5 gains nothing from it.
+constexpr int kStreams = kLanes == 8 ? 4 : 1;
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));

@@ -119,6 +119,18 @@ def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(native, one_threa
         assert native.linear(x[:rows], both, gated=True).equal(alone[:rows])
 
 
+@pytest.mark.parametrize("format_", [*DTYPES, "int8"])
+@pytest.mark.parametrize("outputs", [400, 960, 1000, 1175])
+@pytest.mark.parametrize("gated", [False, True])
+def test_few_rows_of_a_wide_matrix_have_the_same_bits_too(native, format_, outputs, gated):
+    """These may read several panels at once."""
+    x, bias, coarsest = torch.randn(20, 77), torch.randn(outputs), coarsest_for(format_)
+    both = [packed(native, weights_in(format_, outputs, 77), b, coarsest) for b in (bias, None)]
+    among_many = native.linear(x, both, gated)
+    for rows in range(1, 5):
+        assert native.linear(x[:rows], both, gated).equal(among_many[:rows])
+
+
 def test_linear_by_head(native):
     x, sources = (
         activations(19, 5 * 21).unflatten(1, (5, 21)),
