@@ -103,7 +103,8 @@ class PagedCache:
     def grow(self, lease: Lease, tokens: int, step: Step) -> bool:
         """Gives a request pages for this many tokens, or nothing if there are too few."""
         have = lease.capacity // self.page_size
-        count = self.pools[0].pages_for(tokens) - have
+        if (count := self.pools[0].pages_for(tokens) - have) <= 0:
+            return True
         if any(pool.available < count for pool in self.pools):
             return False
         self._promise(lease, -1)
@@ -118,7 +119,7 @@ class PagedCache:
     def commit(self, lease: Lease, tokens: list[int], computed: int) -> None:
         """Offers the newly completed pages for reuse, and takes back those out of sight."""
         complete = computed // self.page_size
-        if self.tree and complete > lease.published:
+        if complete > lease.published and self.tree:
             self.tree.extend(lease.path, tokens)
             for pool, held, first in zip(self.pools, lease.pages, lease.first, strict=True):
                 for index in range(max(lease.published, first), complete):

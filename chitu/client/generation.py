@@ -116,7 +116,8 @@ class Generation:
     def _gather(self, output: Output) -> None:
         """Passes a choice's first output on at once, and then serve.stream_interval at a time."""
         if held := self._gathering.get(output.id):
-            output.tokens[:0], output.logprobs[:0] = held.tokens, held.logprobs
+            output.tokens = [*held.tokens, *output.tokens]
+            output.logprobs = [*held.logprobs, *output.logprobs]
             if len(output.tokens) < self._serve.stream_interval and not output.finish:
                 self._gathering[output.id] = output
                 return

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from chitu.config.keys import settings
 from chitu.config.layout import Layout
 from chitu.config.place import parse_rendezvous
-from chitu.config.schema import Config, InferConfig
+from chitu.config.schema import Config, InferConfig, MoeConfig
 from chitu.errors import ChituError
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,15 @@ NOT_YET: dict[str, Literal["refuse", "warn"]] = {
     "dp_config.router.*_schedulers": "warn",
     "dp_config.*": "refuse",
     "benchmark.*": "refuse",
+}
+
+
+# Settings that mean something only with several ranks along one axis.
+NEEDS_RANKS = {
+    "scheduler.pp_config.pp_*": "infer.pp_size",
+    "scheduler.dp_balance": "infer.dp_size",
+    "scheduler.prefill_delay": "infer.dp_size",
+    "infer.dp_local_head": "infer.dp_size",
 }
 
 
@@ -116,6 +125,9 @@ def _check_ranks(infer: InferConfig) -> None:
         )
     if moe.two_batch_overlap and layout.stage == 1:
         raise ChituError("infer.moe.two_batch_overlap needs infer.tp_size or infer.dp_size above 1")
+    tolerance_given = moe.prefill_memory_tolerance != MoeConfig().prefill_memory_tolerance
+    if tolerance_given and moe.prefill_token_dispatcher != "deepep-nl":
+        logger.warning("infer.moe.prefill_memory_tolerance has no effect without deepep-nl")
     if infer.node_rank >= infer.num_nodes:
         raise ChituError(f"infer.node_rank must be below infer.num_nodes, {infer.num_nodes}")
     if (infer.num_nodes > 1) != bool(infer.rendezvous):
@@ -137,6 +149,9 @@ def _check_support(config: Config) -> None:
         if value == defaults[key].value:
             continue
         setting = f"{key}={_spell(value)}"
+        for pattern, size in NEEDS_RANKS.items():
+            if fnmatchcase(key, pattern) and current[size].value == 1:
+                logger.warning("%s has no effect while %s is 1", setting, size)
         rows = (row for row in NOT_YET if fnmatchcase(setting if "=" in row else key, row))
         match NOT_YET.get(next(rows, "")):
             case "refuse":

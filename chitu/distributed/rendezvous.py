@@ -5,7 +5,7 @@ import socket
 import time
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import torch.distributed as dist
@@ -50,8 +50,9 @@ def _tcp_store(at: Rendezvous, rank: int, deadline: float) -> dist.Store:
             family = socket.getaddrinfo(at.host, at.port)[0][0]
             listener = socket.create_server((at.host, at.port), family=family).detach()
         except OSError as error:
+            cause = str(error.strerror).partition(" (")[0]  # the rest repeats the address
             raise ChituError(
-                f"can't listen on {at.host}:{at.port} ({error.strerror}): infer.rendezvous "
+                f"can't listen on {at.host}:{at.port} ({cause}): infer.rendezvous "
                 "takes an address of node 0, and a free port"
             ) from None
     else:
@@ -83,20 +84,26 @@ def _wait_for_listener(at: Rendezvous, deadline: float) -> None:
 def _compare(
     store: dist.Store, rank: int, world: int, facts: dict[str, Any], deadline: float
 ) -> None:
+    def refuse(reason: str) -> NoReturn:
+        store.set("refusal", reason)
+        time.sleep(0.5)  # so that the others find out too, while the store is there
+        raise ChituError(reason)
+
     if store.add(f"claims {rank}", 1) > 1:
-        raise ChituError(f"rank {rank} has joined already: each node needs its own infer.node_rank")
+        refuse(f"rank {rank} has joined twice: each node needs its own infer.node_rank")
     store.set(f"facts {rank}", encoded := msgspec.json.encode(facts).decode())
     ours, missing = msgspec.json.decode(encoded), list(range(world))
     while missing:
         for other in [other for other in missing if store.check([f"facts {other}"])]:
             missing.remove(other)
             theirs = msgspec.json.decode(store.get(f"facts {other}"))
-            for key in (key for key in ours if ours[key] != theirs.get(key)):
-                time.sleep(0.5)  # so that the others find out too, while the store is there
-                raise ChituError(
-                    f"{key} is {ours[key]} on rank {rank} and {theirs.get(key)} on rank {other}: "
-                    "it must be the same on every node"
+            for key in (key for key in ours | theirs if ours.get(key) != theirs.get(key)):
+                refuse(
+                    f"{key} is {ours.get(key)} on rank {rank} and {theirs.get(key)} on rank "
+                    f"{other}: it must be the same on every node"
                 )
+        if store.check(["refusal"]):
+            raise ChituError(store.get("refusal").decode())
         if missing and time.monotonic() > deadline:
             raise ChituError(f"ranks {missing} did not join within infer.rendezvous_timeout")
         time.sleep(0.02)

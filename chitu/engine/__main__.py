@@ -8,7 +8,7 @@ import time
 from typing import TYPE_CHECKING, NoReturn
 
 from chitu.config.layout import Layout
-from chitu.engine.garbage import collect_if_due, defer_full_collections
+from chitu.engine.garbage import collect_if_due, defer_full_collections, resume_collections
 from chitu.engine.lifeline import Lifeline
 from chitu.engine.link import Link
 from chitu.engine.progress import ProgressLog
@@ -31,7 +31,7 @@ def run_rank(lifeline: Lifeline) -> NoReturn:
     config, place = lifeline.orders.config, lifeline.orders.place
     if place.rank:
         crew, run = start_follower(config, place, lifeline.watch)
-        defer_full_collections()
+        resume_collections()  # it keeps no queue and no prefix tree, so they are quick
         follow(crew, run)
     link = Link(sys.argv[1])
 

@@ -42,7 +42,9 @@ class Crew:
         if layout.world == 1:
             return cls(Ranks())
         # A stage's ranks each sample for themselves, so they must compute the same bits.
-        facts = {"the instruction set": isa, "config.json": architecture} | {
+        facts: dict[str, Any] = {"the instruction set": isa}
+        facts |= {f"config.json's {key}": value for key, value in architecture.items()}
+        facts |= {
             key: value
             for key, (_, value) in settings(config).items()
             if key.startswith(ALIKE) and key.removeprefix("infer.") not in LOCAL

@@ -15,12 +15,17 @@ def no_collections() -> Iterator[None]:
         gc.enable()
 
 
+def resume_collections() -> None:
+    """Of what is made from now on."""
+    gc.freeze()
+    gc.enable()
+
+
 def defer_full_collections() -> None:
     """A full one visits every queued request and cached page: a second, under a long queue."""
     young, middle, _ = gc.get_threshold()
-    gc.freeze()
     gc.set_threshold(young, middle, 2**31 - 1)
-    gc.enable()
+    resume_collections()
 
 
 def collect_if_due() -> None:

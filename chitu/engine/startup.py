@@ -10,7 +10,7 @@ import torch
 from chitu.cache.paged import PagedCache
 from chitu.cache.skew import SkewCache
 from chitu.config.place import Place
-from chitu.config.schema import Config
+from chitu.config.schema import Config, MoeConfig
 from chitu.engine.crew import Crew
 from chitu.engine.loop import Engine, Run
 from chitu.engine.memory import MemoryPlan, check_node, gib, plan_memory, rank_budget
@@ -99,6 +99,8 @@ def _start_rank(
     if config.infer.uses_mtp and not model.lookahead:
         log.warning("this model has no MTP layer, so nothing drafts: try infer.drafter=ngram")
         config = replace(config, infer=replace(config.infer, mtp_size=1))
+    if config.infer.moe != MoeConfig() and not model.has_experts:
+        log.warning("this model has no experts, so infer.moe has no effect")
     if config.debug.force_moe_balance:
         log.warning("debug.force_moe_balance: routers are overruled, so the text means nothing")
     known = crew.share(vocabulary(), Vocabulary | None)[0]

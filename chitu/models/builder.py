@@ -153,6 +153,7 @@ class Builder:
             head=head,
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
+            has_experts=config.has_experts,
             context=config.rope_parameters.context(config.max_position_embeddings),
             lookahead=int(predicts),
         )

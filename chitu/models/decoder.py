@@ -91,6 +91,7 @@ class Decoder:
     head: Head | None  # on the last stage
     vocab_size: int
     hidden_size: int
+    has_experts: bool  # on any stage
     context: int  # the longest sequence that it was trained for
     embedding_scale: float = 1.0
     logit_scale: float = 1.0

@@ -10,6 +10,7 @@ the two ends first sends its fault, if it has one, and closes the socket; the ot
     front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -54,13 +55,13 @@ class Logprob(Struct, frozen=True, array_like=True):
     top: list[tuple[int, float]]  # (token, value), best first
 
 
-class Output(Struct, kw_only=True, omit_defaults=True):
+class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     """What a request gained in a step. A stop token is included as its last token."""
 
     id: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)  # one per token, if asked for
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # whole, in the first Output
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprob] = ()  # one per token, if asked for
+    prompt_logprobs: Sequence[Logprob] = ()  # whole, in the first Output
     cached_tokens: int = 0  # prompt tokens that were not computed; in the first Output
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""

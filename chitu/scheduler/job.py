@@ -1,5 +1,7 @@
 """A request as the scheduler and its policies see it."""
 
+from collections.abc import Sequence
+
 from chitu.cache.paged import Lease
 from chitu.protocol.messages import Request
 
@@ -32,7 +34,7 @@ class Job:
         self.most = len(self.tokens) + max(request.max_tokens, 1)  # it ends with this many
         self.computed = 0  # positions, by the steps that are back
         self.drafts = drafts  # that a step may verify
-        self.drafted: list[int] = []  # by the latest step that is back
+        self.drafted: Sequence[int] = ()  # by the latest step that is back
         # These two count on every draft in flight being accepted, until its step is back.
         self.known = len(self.tokens)
         self.planned = 0  # positions that are computed, or will be by steps in flight

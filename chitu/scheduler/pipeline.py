@@ -5,7 +5,6 @@ from typing import Any
 
 from chitu.config.schema import PipelineConfig
 from chitu.protocol.step import Step
-from chitu.scheduler.job import Job
 from chitu.scheduler.scheduler import Plan, Scheduler
 
 
@@ -24,10 +23,11 @@ class PipelineScheduler(Scheduler):
         most = self._limit(self._config.pp_micro_batch_size_decode, len(self._running))
         return {job: 1 + len(job.drafted[: job.drafts]) for job in ready[:most]}
 
-    def _enter(self, job: Job, positions: int, step: Step) -> None:
-        step.starts.append(job.planned)
-        step.tokens.append((job.tokens[job.planned :][:positions] + job.drafted)[:positions])
-        super()._enter(job, positions, step)
+    def _enter(self, plan: Plan, now: float, step: Step) -> None:
+        for job, count in plan.items():
+            step.starts.append(job.planned)
+            step.tokens.append([*job.tokens[job.planned :][:count], *job.drafted][:count])
+        super()._enter(plan, now, step)
 
     def _limit(self, setting: int | str, requests: int) -> int:
         even = -(-requests // self._stages)

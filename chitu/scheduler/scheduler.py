@@ -100,13 +100,11 @@ class Scheduler:
         chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), admitting, now, step)
         plan |= chunks
         step.reading = bool(chunks)
-        for job in [job for job, n in plan.items() if job.reach(n) > job.lease.capacity]:
+        for job in [j for j, n in plan.items() if j.planned + n + j.drafts > j.lease.capacity]:
             self._find_pages(job, plan, step)
         if not (plan or step.seatings):
             return None
-        for job, positions in plan.items():
-            self._enter(job, positions, step)
-            job.served = now
+        self._enter(plan, now, step)
         self._flights.append(Flight(self._steps, plan, sum(chunks.values())))
         return step
 
@@ -125,10 +123,10 @@ class Scheduler:
             output = None
             if job.computed >= len(job.tokens):
                 outputs.append(output := self._extend(job, result))
-                rejected = job.computed - (len(job.tokens) - 1)
-                job.computed -= rejected
-                job.planned -= rejected
-                job.known -= rejected
+                if rejected := job.computed - (len(job.tokens) - 1):
+                    job.computed -= rejected
+                    job.planned -= rejected
+                    job.known -= rejected
             self._cache.commit(job.lease, job.tokens, job.computed)
             if output and output.finish:
                 self.remove(output.id)
@@ -141,12 +139,13 @@ class Scheduler:
             if job.planned + 1 == job.known < job.most
         }
 
-    def _enter(self, job: Job, positions: int, step: Step) -> None:
-        step.seats.append(job.lease.seat)
-        step.counts.append(positions)
-        job.planned += positions
-        if job.planned >= job.known:
-            job.known = job.planned + 1  # this step will sample
+    def _enter(self, plan: Plan, now: float, step: Step) -> None:
+        step.seats, step.counts = [job.lease.seat for job in plan], list(plan.values())
+        for job, positions in plan.items():
+            job.served = now
+            job.planned += positions
+            if job.planned >= job.known:
+                job.known = job.planned + 1  # this step will sample
 
     def _share_budget(self, budget: int, admitting: bool, now: float, step: Step) -> Plan:
         """Hands out prompt tokens in the policies' order, admitting requests on the way.
@@ -227,28 +226,29 @@ class Scheduler:
             del self._running[job]
             self._free_seats.append(job.lease.seat)
             self._cache.release(job.lease)
-            job.known, job.planned, job.drafted = len(job.tokens), 0, []
+            job.known, job.planned, job.drafted = len(job.tokens), 0, ()
 
     def _extend(self, job: Job, result: StepResult) -> Output:
-        request, seat = job.request, job.lease.seat
+        request, tokens, seat = job.request, job.tokens, job.lease.seat
         output = Output(id=request.id)
-        if len(job.tokens) == len(request.prompt):
+        if len(tokens) == len(request.prompt):
             output.cached_tokens = job.cached_tokens or 0
-            output.prompt_logprobs = result.prompt_logprobs.get(seat, [])
+            output.prompt_logprobs = result.prompt_logprobs.get(seat, ())
         if seat in result.errors:
             output.finish, output.error = "error", result.errors[seat]
         elif not request.max_tokens:
             output.finish = "length"
         else:
-            output.tokens = result.tokens[seat]
-            job.tokens += output.tokens
-            job.drafted = result.drafts.get(seat, [])
-            self._generated_tokens += len(output.tokens)
+            output.tokens = new = result.tokens[seat]
+            tokens += new
+            self._generated_tokens += len(new)
+            if job.drafts:
+                job.drafted = result.drafts.get(seat, ())
             if request.logprobs is not None:
                 output.logprobs = result.logprobs[seat]
-            if job.tokens[-1] in request.stop_tokens:
+            if new[-1] in request.stop_tokens:
                 output.finish = "stop"
-            elif len(job.tokens) == job.most:
+            elif len(tokens) == job.most:
                 output.finish = "length"
         return output
 

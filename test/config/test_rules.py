@@ -46,6 +46,8 @@ def test_what_cannot_be_honoured_is_refused(overrides, message):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ("scheduler.prefill_delay=3", "no effect while infer.dp_size is 1"),
+        ("infer.moe.prefill_memory_tolerance=3", "no effect without deepep-nl"),
         ("skip_preprocess=true debug.skip_model_load=true", "despite debug.skip_model_load"),
         ("debug.miniature=true infer.mtp_size=2 infer.mtp_path=x", "infer.mtp_path is not read"),
     ],

@@ -195,9 +195,10 @@ def test_a_rank_that_dies_on_another_node(checkpoint):
 
 
 def test_nodes_with_different_settings(checkpoint):
-    with two_nodes(checkpoint, *DP_EP, second=["infer.page_size=32"]) as nodes:
+    """The second starts ranks 2 and 3, which the first does not wait for."""
+    with two_nodes(checkpoint, *DP_EP, second=["infer.tp_size=2"]) as nodes:
         for node in nodes:
-            assert "infer.page_size is " in error_line(node)
+            assert "infer.tp_size is " in error_line(node)
 
 
 def test_a_job_that_is_refused_leaves_no_node_waiting(checkpoint):

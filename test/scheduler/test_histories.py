@@ -6,8 +6,8 @@ from collections import Counter, deque
 import pytest
 
 from chitu.cache.prefix import ABSENT
-from chitu.protocol.messages import Output, Request
-from support.engine import join
+from chitu.protocol.messages import Request
+from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
 
 POLICIES = [
@@ -75,7 +75,7 @@ def run_history(policy, seed):
     for now in range(5000):
         while len(expected) < 16 and rng.random() < 0.4:
             request = random_request(rng, len(expected), runner.layout.max_seq_len, earlier)
-            expected[request.id], got[request.id] = solo_run(request, windows), Output(id=0)
+            expected[request.id], got[request.id] = solo_run(request, windows), nothing_yet()
             earlier.append(request.prompt + expected[request.id][0])
             scheduler.add(request, now)
         if expected and rng.random() < 0.03:

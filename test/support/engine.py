@@ -61,7 +61,7 @@ class LocalEngine:
         joined = {}
         for each in requests:
             each = replace(each, id=next(self._ids))
-            joined[each.id] = Output(id=0)
+            joined[each.id] = nothing_yet()
             self.engine.scheduler.add(each, float(each.id))
         while not self.engine.scheduler.idle:
             self.steps += 1
@@ -74,6 +74,10 @@ def _follow(config, place):
     crew, run = start_follower(config, place, None)
     while step := crew.star.receive(Step | None):
         crew.report(run(step))
+
+
+def nothing_yet():
+    return Output(id=0, tokens=[], logprobs=[], prompt_logprobs=[])
 
 
 def join(whole, part):
