@@ -14,6 +14,7 @@ from chitu.engine.link import Link
 from chitu.engine.progress import ProgressLog
 from chitu.engine.watch import SILENCE
 from chitu.errors import ChituError, PeerLostError
+from chitu.heap import keep_one_heap
 from chitu.logs import setup_logging
 from chitu.protocol.messages import Abort, Fits, Flush, Report, Submit, Vocabulary
 
@@ -73,6 +74,7 @@ def serve(engine: "Engine", link: Link, progress: ProgressLog) -> NoReturn:
 def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # these reach the launcher too, and it decides
         signal.signal(number, signal.SIG_IGN)
+    keep_one_heap()
     lifeline = Lifeline()
     config, place = lifeline.orders.config, lifeline.orders.place
     name = f"rank {place.rank}" if Layout.of(config.infer).world > 1 else "engine"

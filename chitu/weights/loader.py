@@ -1,6 +1,5 @@
 """Finds the source of each of a model's matrices, and streams them into place."""
 
-import ctypes
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from chitu.heap import keep_one_heap, trim_heap
 from chitu.ops.interface import Ops
 from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 from chitu.weights.precision import Precision
@@ -84,7 +84,7 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
         matrix.value.write_rows(rows.start, weights.matrices[matrix].read(rows))
 
     pieces = [(m, rows) for m, source in weights.matrices.items() for rows in source.pieces()]
+    keep_one_heap()
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(copy, pieces))
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # or glibc keeps each thread's temporaries
+    trim_heap()
