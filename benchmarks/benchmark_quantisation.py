@@ -22,7 +22,7 @@ from chitu.engine.model import open_model
 from chitu.machine import cpu_budget, memory_budget
 from chitu.models.builder import Target
 from chitu.ops.interface import Batch
-from chitu.ops.select import select_ops
+from chitu.ops.select import select_cpu_ops
 from chitu.protocol.step import Pages, Step
 from chitu.runner.storage import Storage
 from chitu.weights.loader import load
@@ -41,12 +41,12 @@ QUESTIONS = [
 
 def chitu_logprobs(config: Config, texts: list[list[int]]) -> tuple[Tensor, int]:
     """At every position of every text; and the bytes of the weights."""
-    ops = select_ops(config.infer.attn_type, [[]] * cpu_budget().amount)
+    ops = select_cpu_ops(config.infer.attn_type, [[]] * cpu_budget().amount)
     opened = open_model(Target(ops, config, Ranks()))
     model, plan = opened.model, plan_memory(config, opened, memory_budget())
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
     model.rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)
-    storage = Storage(model.states, plan.layout, 1, plan.cache_dtype)
+    storage = Storage(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
     pages = list(range(max(map(len, texts)) // plan.layout.page_size + 1))
     storage.prepare(Step(pages=[Pages(g, 0, 0, pages) for g in range(len(plan.layout.groups))]))
     rows = []

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from chitu.config.schema import InferConfig
 from chitu.protocol.state import CacheLayout, PagedState, PageGroup
 
+MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
+
 
 def plan_cache(
     states: list[PagedState],
@@ -47,12 +49,14 @@ def plan_cache(
         return layout(-(-config.max_total_tokens // size), trim=False)
     if config.num_blocks > 0:
         return layout(config.num_blocks, trim=False)
+    # A GPU's memory is for nothing else, so there the prefix cache gets all that is spare.
+    trim = not (config.device == "cuda" and config.prefix_cache and config.cache_type == "paged")
     affordable = bisect_right(
-        range(1, config.seats * per_request + 1),
+        range(1, max(config.seats * per_request, 0 if trim else MOST_SPARE_PAGES) + 1),
         memory,
-        key=lambda pages: cache_bytes(states, layout(pages, trim=True), itemsize),
+        key=lambda pages: cache_bytes(states, layout(pages, trim=trim), itemsize),
     )
-    return layout(max(affordable, 1), trim=True)
+    return layout(max(affordable, 1), trim=trim)
 
 
 def cache_bytes(states: list[PagedState], layout: CacheLayout, itemsize: int) -> int:

@@ -21,13 +21,13 @@ FOREIGN = {
     ("infer.op_impl", "muxi_custom_kernel"): ("a MetaX GPU", "torch"),
 }
 
-# Features that are not built yet, as patterns over the `key` or `key=value` of a setting that is
+# The size of page that a library's kernels read.
+LIBRARY_PAGES = {"flash_attn": 256, "flash_mla": 64}
+
+# Features that are not built yet, as patterns over the key of a setting that is
 # not at its default. The first match decides. A row only warns if operators' stock files set it and
 # it cannot change an answer or who gets one.
 NOT_YET: dict[str, Literal["refuse", "warn"]] = {
-    "infer.device=cuda": "refuse",
-    "infer.attn_type=triton": "refuse",
-    "infer.attn_type=flash_*": "refuse",
     "dp_config.*host": "warn",
     "dp_config.router.dp_addresses": "warn",
     "dp_config.router.*_schedulers": "warn",
@@ -47,7 +47,7 @@ NEEDS_RANKS = {
 
 def apply_rules(config: Config) -> Config:
     """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
-    config = map_legacy_keys(config)
+    config = _suit_pages(map_legacy_keys(config))
     _check_conflicts(config)
     _check_ranks(config.infer)
     _check_support(config)
@@ -80,7 +80,24 @@ def _succeed(config: Config, old: str, new: str, value: Any) -> Config:
     return _set(config, new, value)
 
 
+def _suit_pages(config: Config) -> Config:
+    infer = config.infer
+    size = LIBRARY_PAGES.get(infer.attn_type)
+    if not size or infer.page_size != InferConfig().page_size:
+        return config
+    logger.warning(
+        "infer.attn_type=%s needs infer.page_size=%d: taking that", infer.attn_type, size
+    )
+    return _set(config, "infer.page_size", size)
+
+
 def _check_conflicts(config: Config) -> None:
+    if not (batches := config.infer.graph_batches) or batches[0] < 1:
+        raise ChituError(
+            "infer.cuda_graph_bs takes auto, a list as in [1,2,4] or a range as in 1-128"
+        )
+    if config.infer.cuda_graph_bs != "auto" and config.infer.use_cuda_graph is False:
+        logger.warning("infer.cuda_graph_bs has no effect while infer.use_cuda_graph is false")
     if not config.models.location:
         raise ChituError("no checkpoint is named; add models.ckpt_dir=<folder or Hub id>")
     if config.infer.num_blocks == 0:
@@ -152,7 +169,7 @@ def _check_support(config: Config) -> None:
         for pattern, size in NEEDS_RANKS.items():
             if fnmatchcase(key, pattern) and current[size].value == 1:
                 logger.warning("%s has no effect while %s is 1", setting, size)
-        rows = (row for row in NOT_YET if fnmatchcase(setting if "=" in row else key, row))
+        rows = (row for row in NOT_YET if fnmatchcase(key, row))
         match NOT_YET.get(next(rows, "")):
             case "refuse":
                 default = _spell(defaults[key].value)

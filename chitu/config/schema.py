@@ -1,5 +1,6 @@
 """The type, range and default of every setting. serve_config.yaml says what each one means."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -97,6 +98,9 @@ class InferConfig:
     prefill_chunk_size: Auto | Count | None = "auto"
     schedule_overlap: Auto | bool = "auto"
     use_cuda_graph: Auto | bool = "auto"
+    cuda_graph_bs: Annotated[str, Meta(pattern=r"^(auto|\d{1,6}-\d{1,6})$")] | tuple[Count, ...] = (
+        "auto"
+    )
     full_warmup: Auto | bool = "auto"
     watchdog_timeout: Positive = 300.0
     mtp_size: Count = 1
@@ -105,6 +109,9 @@ class InferConfig:
     jump_forward: bool = True
 
     attn_type: Attention = "auto"
+    flashinfer_sampling: Auto | bool = "auto"
+    torch_compile: bool = False
+    compile_cache: bool = True
     op_impl: Literal["torch", "muxi_custom_kernel"] = "torch"
     mla_absorb: Literal["auto", "none", "absorb-without-precomp", "absorb"] = "auto"
     raise_lower_bit_float_to: Literal["float8_e4m3fn", "bfloat16", "float16"] = "float8_e4m3fn"
@@ -146,9 +153,22 @@ class InferConfig:
     @property
     def chunk(self) -> int | None:
         """Prompt tokens that it computes in a step, at most."""
-        if self.prefill_chunk_size == "auto":
-            return 512  # more gains no throughput
+        if self.prefill_chunk_size == "auto":  # more gains no throughput
+            return max(8192 // self.dp_size, 2048) if self.device == "cuda" else 512
         return self.prefill_chunk_size and max(self.prefill_chunk_size // self.dp_size, 1)
+
+    @property
+    def graph_batches(self) -> Sequence[int]:
+        """The numbers of decoding requests that a GPU's graphs are asked for."""
+        if not isinstance(self.cuda_graph_bs, str):
+            return self.cuda_graph_bs
+        if self.cuda_graph_bs == "auto":
+            most = min(self.seats, 512)
+            return [n for n in (1, 2, 4, *range(8, 64, 8), *range(64, most, 32)) if n < most] + [
+                most
+            ]
+        first, last = map(int, self.cuda_graph_bs.split("-"))
+        return range(first, last + 1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,7 +53,7 @@ infer:
 
   # --- Hardware
 
-  # auto, cpu or cuda.
+  # cpu, cuda (which is also ROCm), or auto: a GPU if torch sees one. See docs/gpu.md.
   device: auto
   # The device for each rank, as in [2, 3]. null counts up from 0 on each node. On CPU, a node has a
   # device for each of its ranks: an equal share of its cores.
@@ -79,7 +79,8 @@ infer:
   # `auto` stores keys and values in the model's precision, `fp8_e4m3` in 8 bits.
   kv_cache_dtype: auto
   # The share of usable memory for weights, activations and cache together. The cache gets what is
-  # left, and on CPU no more than max_reqs × max_seq_len tokens.
+  # left: on a GPU after the largest step is measured, and on CPU no more than max_reqs ×
+  # max_seq_len tokens.
   memory_utilization: 0.98
   # Or fix the cache's size with one of these: in pages (-1 is unset), or in tokens.
   num_blocks: -1
@@ -90,13 +91,16 @@ infer:
   # Prompt tokens in one step, over all data-parallel ranks. More reads prompts faster; fewer
   # shortens the pauses in other users' streams. A number, `auto`, or null never to split a prompt.
   prefill_chunk_size: auto
-  # Plan the next step while this one computes: auto, true or false.
+  # Plan the next step while this one computes: true, false, or auto, which is true on a GPU.
   schedule_overlap: auto
   # Record a step's kernel calls and replay them without Python, as a CUDA graph on a GPU and in
   # C++ on CPU: auto, true or false.
   use_cuda_graph: auto
-  # Exercise the model before serving, for a slower start and a faster first request: auto, true or
-  # false.
+  # The numbers of decoding requests on a rank that get a CUDA graph: auto, a list as in [1, 2, 4],
+  # or a range as in 1-128. A step is padded to the next one up.
+  cuda_graph_bs: auto
+  # Exercise the model before serving, for a slower start and a faster first request: true, false,
+  # or auto, which is true on a GPU.
   full_warmup: auto
   # Seconds that one step may take before the engine is given up as stuck.
   watchdog_timeout: 300.0
@@ -115,6 +119,12 @@ infer:
   # `auto` takes the fastest attention at hand and `ref` the plain torch one. GPUs also have triton,
   # flash_infer, flash_attn and flash_mla.
   attn_type: auto
+  # On a GPU, FlashInfer applies top-k and top-p: true, false, or auto, which is true where it attends.
+  flashinfer_sampling: auto
+  # On a GPU, torch.compile makes the norm and activation kernels, in place of chitu's.
+  torch_compile: false
+  # false keeps no compiled GPU kernels on disk once the server ends.
+  compile_cache: true
   # How latent attention (MLA) treats its up-projections. `none` expands and caches keys and values,
   # which is the least arithmetic. `absorb-without-precomp`, which `auto` means, applies them to
   # queries and outputs, so that only latents are cached. `absorb` also folds them into the

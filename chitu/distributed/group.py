@@ -20,6 +20,7 @@ class Group:
     size: int = 1
     wire: Wire | None = None
     quickest: Transport | None = None
+    between_hosts: Transport | None = None  # where the others link GPUs
 
     def share(self, total: int, unit: int = 1, *, of: int | None = None) -> range:
         """A rank's part of `total` runs of `unit`. With too few to go round, ranks repeat them."""
@@ -39,23 +40,26 @@ class Group:
         return lambda: torch.cat(pending())
 
     def tell(self, number: int) -> list[int]:
-        """Every rank's number, each below 2²⁴."""
+        """Every rank's number. It does not wait for a GPU."""
         if self.size == 1:
             return [number]
-        told = self.gather(torch.tensor([[float(number)]]), [1] * self.size)
-        return told().flatten().int().tolist()
+        link = self.between_hosts or self
+        told = link.exchange([torch.tensor([number])] * self.size, [(1,)] * self.size)
+        return [int(each) for each in told()]
 
     def sum(self, x: Tensor) -> None:
-        """In place. The two ways give the same bits."""
-        if self.size == 2 or x.numel() < LARGE:
+        """In place. On CPU, both ways give the same bits."""
+        if self.wire and self.wire.on_gpus:
+            self.wire.sum(x)
+        elif self.size == 2 or x.numel() < LARGE:
             add_up(self.exchange([x] * self.size, [x.shape] * self.size)(), into=x)
-            return
-        parts = x.view(-1).tensor_split(self.size)
-        own = parts[self.index]
-        add_up(self.exchange(parts, [own.shape] * self.size)(), into=own)
-        totals = self.exchange([own] * self.size, [part.shape for part in parts])()
-        for part, total in zip(parts, totals, strict=True):
-            part.copy_(total)
+        else:
+            parts = x.view(-1).tensor_split(self.size)
+            own = parts[self.index]
+            add_up(self.exchange(parts, [own.shape] * self.size)(), into=own)
+            totals = self.exchange([own] * self.size, [part.shape for part in parts])()
+            for part, total in zip(parts, totals, strict=True):
+                part.copy_(total)
 
     def send_to_next(self, x: Tensor) -> None:
         assert self.wire

@@ -15,6 +15,7 @@ from chitu.distributed.transport import Transport
 from chitu.distributed.wire import Wire
 from chitu.errors import ChituError
 from chitu.ops.cpu.builds import load_build
+from chitu.ops.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -35,33 +36,40 @@ class Ranks:
         return Team(self.group(axis), self.group("dp" if axis == "stage" else "one"))
 
 
-def link_ranks(meeting: Meeting, layout: Layout, device: torch.device, seconds: float) -> Ranks:
-    """A collective fails after `seconds`."""
+def link_ranks(
+    meeting: Meeting, layout: Layout, device: Device, seconds: float, *, has_kernels: bool
+) -> Ranks:
+    """A collective fails after `seconds`. Shared memory needs the native CPU kernels."""
     rank, local_size = meeting.place.rank, meeting.place.local_size
+
+    def wire(name: str, members: range, between: Device) -> Wire:
+        store = dist.PrefixStore(f"{name} {members}", meeting.store)
+        where = (members.index(rank), len(members))
+        return Wire(store, *where, host=meeting.host, device=between, seconds=seconds)
+
     linked = {}
     for axis in LINKED:
         members = layout.members(axis, rank)
         if len(members) == 1 or members in linked:
             continue
-        index, size = members.index(rank), len(members)
-        store = dist.PrefixStore(f"wire {members}", meeting.store)
-        wire = Wire(store, index, size, host=meeting.host, device=device, seconds=seconds)
-        quickest: Transport = wire
+        index, size, plain = members.index(rank), len(members), wire("wire", members, device)
+        quickest: Transport = plain
         one_node = members[0] // local_size == members[-1] // local_size
-        if one_node and device.type == "cpu" and meeting.has_kernels and axis != "pp":
+        if one_node and has_kernels and axis != "pp":
             store = dist.PrefixStore(f"shared {members}", meeting.store)
             native = load_build("generic")
             quickest = SharedMemory(store, index, size, native=native, seconds=seconds)
-        linked[members] = Group(index, size, wire, quickest)
+        hosts = wire("hosts", members, Device()) if device.queues and axis == "dp" else None
+        linked[members] = Group(index, size, plain, quickest, hosts)
     return Ranks(layout, rank, linked)
 
 
-def check_links(ranks: Ranks) -> None:
+def check_links(ranks: Ranks, device: Device) -> None:
     """Sends a megabyte both ways over every link, and checks that it arrives whole."""
 
     def pattern(source: int, target: int) -> torch.Tensor:
-        seed = source * ranks.layout.world + target
-        return torch.rand(1 << 18, generator=torch.Generator().manual_seed(seed))
+        generator = torch.Generator().manual_seed(source * ranks.layout.world + target)
+        return torch.rand(1 << 18, generator=generator).to(device.place)
 
     for members, group in ranks.linked.items():
         sent = [pattern(ranks.rank, other) for other in members]

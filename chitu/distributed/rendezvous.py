@@ -21,7 +21,6 @@ class Meeting:
     place: Place
     store: dist.Store
     host: str  # this rank's address, as the others reach it
-    has_kernels: bool
 
 
 def meet(place: Place, world: int, facts: dict[str, Any], seconds: float) -> Meeting:
@@ -40,7 +39,7 @@ def meet(place: Place, world: int, facts: dict[str, Any], seconds: float) -> Mee
             f"rank {place.rank} lost the rendezvous; see rank 0's log ({cause})"
         ) from None
     host = _own_address(at) if at and place.local_size < world else "127.0.0.1"
-    return Meeting(place, store, host, facts["the instruction set"] != "none")
+    return Meeting(place, store, host)
 
 
 def _tcp_store(at: Rendezvous, rank: int, deadline: float) -> dist.Store:

@@ -17,7 +17,7 @@ from chitu.ops.cpu.builds import Native
 
 # Who posts exchange n has finished n - 2, so all have posted that, and have used up n - 4.
 SLOTS = 4
-SLOT = 1 << 31  # floats; only what is written takes memory
+SLOT = 1 << 33  # bytes; only what is written takes memory
 
 
 class Mailbox:
@@ -27,7 +27,7 @@ class Mailbox:
         header = 8 * (16 + SLOTS * ranks)
         header += -header % mmap.PAGESIZE
         try:
-            os.ftruncate(file, size := header + 4 * SLOTS * SLOT)
+            os.ftruncate(file, size := header + SLOTS * SLOT)
             memory = mmap.mmap(file, 0)
         except OSError as error:
             raise ChituError(
@@ -37,10 +37,10 @@ class Mailbox:
         words = np.frombuffer(memory, np.int64, 16 + SLOTS * ranks)
         self.counter = words.ctypes.data
         self.starts = words[16:].reshape(SLOTS, ranks)
-        self.slots = torch.frombuffer(memory, dtype=torch.float32, offset=header).chunk(SLOTS)
+        self.slots = torch.frombuffer(memory, dtype=torch.uint8, offset=header).chunk(SLOTS)
 
-    def view(self, slot: int, start: int, shape: Shape) -> Tensor:
-        return self.slots[slot][start : start + prod(shape)].view(shape)
+    def view(self, slot: int, start: int, shape: Shape, dtype: torch.dtype) -> Tensor:
+        return self.slots[slot].view(dtype)[start : start + prod(shape)].view(shape)
 
 
 class SharedMemory:
@@ -70,7 +70,7 @@ class SharedMemory:
         starts, end = {}, 0  # a part for several ranks is written once
         for part in parts:
             if id(part) not in starts:
-                own.view(slot, end, part.shape).copy_(part)
+                own.view(slot, end, part.shape, part.dtype).copy_(part)
                 starts[id(part)], end = end, end + part.numel()
         own.starts[slot] = [starts[id(part)] for part in parts]
         self._native.announce(own.counter, number)
@@ -79,7 +79,7 @@ class SharedMemory:
             if (late := self._native.await_all(self._counters, number, self._seconds)) >= 0:
                 raise PeerLostError(f"member {late} of a group missed a collective")
             return [
-                box.view(slot, box.starts.item(slot, self._index), shape)
+                box.view(slot, box.starts.item(slot, self._index), shape, parts[0].dtype)
                 for box, shape in zip(self._boxes, shapes, strict=True)
             ]
 

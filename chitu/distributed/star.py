@@ -41,6 +41,9 @@ class Star:
             self._early[sender].append(data)
         return msgspec.msgpack.decode(self._early[source].popleft(), type=kind)
 
+    def has_message(self, source: int = 0) -> bool:
+        return bool(self._early[source] or self._socket.poll(0))
+
     def arrivals(self, kind: Any) -> Iterator[tuple[int, Any]]:
         """What has come from anyone, with its sender. It does not wait."""
         while self._socket.poll(0):

@@ -12,7 +12,7 @@ Shape = tuple[int, ...]
 
 class Transport(Protocol):
     def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Shape]) -> Pending[list[Tensor]]:
-        """Sends parts[i] to rank i, and receives a float32 tensor of shapes[i] from it.
+        """Sends parts[i] to rank i, and receives a tensor of the same dtype and shapes[i] from it.
 
         At most two may be pending. Wait for them in order, and use up each result at once.
         """

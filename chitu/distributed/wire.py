@@ -14,10 +14,14 @@ from torch import Tensor
 
 from chitu.distributed.transport import Pending, Shape
 from chitu.errors import PeerLostError
+from chitu.ops.device import Device
 
 
 class Wire:
-    """A process group of its own: the library's default one would be a global."""
+    """A process group of its own: the library's default one would be a global.
+
+    On GPUs a wait holds up the device's queue and not the host, so a graph can capture it.
+    """
 
     def __init__(
         self,
@@ -26,15 +30,15 @@ class Wire:
         size: int,
         *,
         host: str,
-        device: torch.device,
+        device: Device,
         seconds: float,
     ) -> None:
-        self._size, self._device = size, device
+        self._size, self.on_gpus = size, device.queues
         self._sending: deque[tuple[Any, Tensor]] = deque()
         timeout = timedelta(seconds=seconds)
         backends: Any = dist
         with _peer_faults():
-            if device.type == "cuda":
+            if device.place.type != "cpu":
                 options = backends.ProcessGroupNCCL.Options()
                 options._timeout = timeout
                 self._group = backends.ProcessGroupNCCL(store, index, size, options)
@@ -47,7 +51,7 @@ class Wire:
                 self._group = backends.ProcessGroupGloo(store, index, size, options)
 
     def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Shape]) -> Pending[list[Tensor]]:
-        sent = torch.cat([part.flatten() for part in parts]).to(self._device)
+        sent = torch.cat([part.flatten() for part in parts])
         sizes = [prod(shape) for shape in shapes]
         received = sent.new_empty(sum(sizes))
         with _peer_faults():
@@ -56,14 +60,23 @@ class Wire:
         def wait() -> list[Tensor]:
             with _peer_faults():
                 work.wait()
-            pieces = received.to(parts[0].device).split_with_sizes(sizes)
+            pieces = received.split_with_sizes(sizes)
             return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
         return wait
 
+    def sum(self, x: Tensor) -> None:
+        """In place, and in whatever order is quickest."""
+        if x.numel():
+            with _peer_faults():
+                self._group.allreduce([x]).wait()
+
     def send(self, x: Tensor, to: int) -> None:
         """Returns at once, so that a stage can start its next step while its successor is busy."""
         with _peer_faults():
+            if self.on_gpus:
+                self._group.send([x], to, 0).wait()
+                return
             if len(self._sending) > self._size:  # more than can be in flight: this one is over
                 self._sending.popleft()[0].wait()
             copy = x.clone()

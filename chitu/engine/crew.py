@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-
 from chitu.config.keys import settings
 from chitu.config.layout import Layout
 from chitu.config.place import Place
@@ -13,6 +11,8 @@ from chitu.distributed.ranks import Ranks, check_links, link_ranks
 from chitu.distributed.rendezvous import meet
 from chitu.distributed.star import Star
 from chitu.engine.watch import Watch
+from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.interface import Ops
 from chitu.protocol.step import Step, StepResult
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 ALIKE = ("infer.", "debug.", "dtype", "quant", "float_16", "use_float32", "keep_", "skip_")
 LOCAL = {
     *("node_rank", "rendezvous", "rendezvous_timeout", "mtp_path", "memory_utilization"),
-    *("num_threads", "load_threads", "bind_process_to_cpu", "bind_thread_to_cpu"),
+    *("num_threads", "load_threads", "bind_process_to_cpu", "bind_thread_to_cpu", "compile_cache"),
 }
 
 
@@ -35,14 +35,14 @@ class Crew:
         config: Config,
         place: Place,
         architecture: dict[str, Any],
-        isa: str,
+        ops: Ops,
         watch: Watch | None,
     ) -> "Crew":
         infer, layout = config.infer, Layout.of(config.infer)
         if layout.world == 1:
             return cls(Ranks())
         # A stage's ranks each sample for themselves, so they must compute the same bits.
-        facts: dict[str, Any] = {"the instruction set": isa}
+        facts: dict[str, Any] = {"the instruction set": ops.isa}
         facts |= {f"config.json's {key}": value for key, value in architecture.items()}
         facts |= {
             key: value
@@ -54,9 +54,11 @@ class Crew:
             watch.start(Star(meeting, "beats"), place.rank, layout.world, infer.watchdog_timeout)
         # Longer than the front's own deadline, for every stage that a step may wait behind.
         seconds = (layout.pp + 1) * max(infer.watchdog_timeout, 30)
-        ranks = link_ranks(meeting, layout, torch.device("cpu"), seconds)
+        ranks = link_ranks(
+            meeting, layout, ops.device, seconds, has_kernels=isinstance(ops, CpuOps)
+        )
         if infer.p2p_check:
-            check_links(ranks)
+            check_links(ranks, ops.device)
         return cls(ranks, Star(meeting, "steps"))
 
     def share(self, value: T, kind: Any) -> list[T]:
@@ -80,6 +82,10 @@ class Crew:
     def results(self, own: StepResult) -> list[StepResult]:
         star = self.star
         return [star.receive(StepResult, r) if star and r else own for r in self._reporters]
+
+    def step_has_come(self) -> bool:
+        assert self.star
+        return self.star.has_message()
 
     def next_step(self) -> Step:
         assert self.star

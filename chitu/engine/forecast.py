@@ -18,7 +18,6 @@ from chitu.config.schema import Config
 from chitu.engine.memory import estimate, gib, imagine_stages
 from chitu.engine.model import UnloadedModel, architecture_at_hand
 from chitu.errors import ChituError
-from chitu.ops.reference import ReferenceOps
 
 NODE = 8  # devices; a tensor-parallel group seldom spans more
 
@@ -58,7 +57,7 @@ def forecast(config: Config, memory: int) -> Forecast:
     layout = Layout.of(config.infer)
     ranks = _ranks(config, architecture, memory)
     alone = _with_layout(config, Layout())
-    [whole] = imagine_stages(alone, architecture, ReferenceOps())
+    [whole] = imagine_stages(alone, architecture)
     declared = whole.model.parameters
     tensors = {cut.name: cut.shape for matrix in declared.matrices for cut in matrix.cuts}
     return Forecast(
@@ -109,23 +108,20 @@ def _table(*columns: str) -> Table:
 
 
 def _ranks(config: Config, architecture: dict[str, Any], memory: int) -> list[RankForecast]:
-    return [
-        _rank(config, stage, rank, memory)
-        for stage in imagine_stages(config, architecture, ReferenceOps())
-        for rank in stage.model.ranks.layout.members("stage", stage.model.ranks.rank)
-    ]
+    stages = imagine_stages(config, architecture)
+    return [rank for stage in stages for rank in _stage(config, stage, memory)]
 
 
-def _rank(config: Config, stage: UnloadedModel, rank: int, memory: int) -> RankForecast:
+def _stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankForecast]:
     infer, plan = config.infer, estimate(config, stage, memory)
     free = max(plan.usable - plan.weights - plan.working, 0)
     cache = plan.cache if infer.num_blocks > 0 or infer.max_total_tokens else free
-    unbounded = replace(config, infer=replace(infer, num_blocks=-1, max_total_tokens=None))
-    per_request = estimate(unbounded, stage, 1 << 62).cache // infer.seats
+    needs = replace(infer, num_blocks=-1, max_total_tokens=None, prefix_cache=False)
+    per_request = estimate(replace(config, infer=needs), stage, 1 << 62).cache // infer.seats
     layers, batch = len(stage.model.stack.layers), cache // per_request if plan.fits else 0
-    return RankForecast(
-        rank, layers, plan.weights, plan.working, cache, plan.per_token, plan.fits, batch
-    )
+    sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
+    members = ranks.layout.members("stage", ranks.rank)
+    return [RankForecast(rank, layers, *sizes, plan.fits, batch) for rank in members]
 
 
 def _largest_batch(layout: Layout, ranks: list[RankForecast]) -> int:

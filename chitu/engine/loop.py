@@ -8,10 +8,10 @@ from typing import NoReturn
 
 from chitu.engine.crew import Crew
 from chitu.protocol.messages import Output
-from chitu.protocol.step import Step, StepResult
+from chitu.protocol.step import Outcome, Step
 from chitu.scheduler.balancer import Balancer
 
-Run = Callable[[Step], StepResult]
+Run = Callable[[Step], Outcome]
 
 
 class Engine:
@@ -21,8 +21,7 @@ class Engine:
         self.scheduler = scheduler
         self._crew, self._run = crew, run
         self._depth = max(crew.ranks.layout.pp, 2 if overlap else 1)
-        self._worker = ThreadPoolExecutor(1, "runner") if overlap else None
-        self._in_flight: deque[Callable[[], StepResult]] = deque()
+        self._in_flight: deque[Outcome] = deque()
 
     def advance(self) -> list[Output]:
         """Fills the queue with steps, and waits for the earliest one."""
@@ -30,19 +29,23 @@ class Engine:
             steps := self.scheduler.schedule(time.monotonic())
         ):
             self._crew.hand_out(steps)
-            self._in_flight.append(self._start(steps[0]))
+            self._in_flight.append(self._run(steps[0]))
         if not self._in_flight:
             return []
-        return self.scheduler.update(self._crew.results(own=self._in_flight.popleft()()))
+        return self.scheduler.update(self._crew.results(own=self._in_flight.popleft().result()))
 
-    def _start(self, step: Step) -> Callable[[], StepResult]:
-        if self._worker:
-            return self._worker.submit(self._run, step).result
-        result = self._run(step)
-        return lambda: result
+
+def on_a_thread(run: Run) -> Run:
+    """Gives a CPU what a GPU has: a queue that works while the next step is planned."""
+    worker = ThreadPoolExecutor(1, "runner")
+    return lambda step: worker.submit(lambda: run(step).result())
 
 
 def follow(crew: Crew, run: Run) -> NoReturn:
-    """Every other rank."""
+    """Every other rank. It starts a step as soon as that comes, even if the last is not done."""
+    in_flight: deque[Outcome] = deque()
     while True:
-        crew.report(run(crew.next_step()))
+        if in_flight and in_flight[0].done():
+            crew.report(in_flight.popleft().result())
+        elif not in_flight or crew.step_has_come():
+            in_flight.append(run(crew.next_step()))

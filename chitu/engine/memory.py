@@ -8,7 +8,6 @@ import torch
 
 from chitu.cache.sizing import cache_bytes, plan_cache
 from chitu.config.layout import Layout
-from chitu.config.place import Place
 from chitu.config.schema import Config
 from chitu.distributed.ranks import Ranks
 from chitu.distributed.shared import SLOTS
@@ -17,7 +16,7 @@ from chitu.errors import ChituError
 from chitu.machine import Budget as MemoryBudget
 from chitu.machine import memory_budget
 from chitu.models.builder import Target
-from chitu.ops.interface import Ops
+from chitu.ops.reference import ReferenceOps
 from chitu.protocol.state import CacheLayout
 from chitu.runner.logprobs import SLICE
 from chitu.scheduler.budget import Budget
@@ -55,27 +54,21 @@ def rank_budget(local_ranks: int) -> MemoryBudget:
 
 
 def imagine_stages(
-    config: Config, architecture: dict[str, Any], ops: Ops
+    config: Config, architecture: dict[str, Any], ranks: range | None = None
 ) -> Iterator[UnloadedModel]:
-    """The last rank of each stage. The others differ only by a few rows of the vocabulary."""
+    """The last rank of each stage that has some of these. Its others hardly differ."""
     layout = Layout.of(config.infer)
-    for rank in range(layout.stage - 1, layout.world, layout.stage):
-        yield imagine_model(architecture, Target(ops, config, Ranks(layout, rank)))
+    for last in range(layout.stage - 1, layout.world, layout.stage):
+        if ranks is None or (ranks.start <= last and last - layout.stage < ranks[-1]):
+            yield imagine_model(architecture, Target(ReferenceOps(), config, Ranks(layout, last)))
 
 
-def check_fit(config: Config, architecture: dict[str, Any], ops: Ops, memory: MemoryBudget) -> None:
-    for stage in imagine_stages(config, architecture, ops):
+def check_fit(
+    config: Config, architecture: dict[str, Any], memory: MemoryBudget, ranks: range
+) -> None:
+    """The stages of these ranks. Another node may have more memory, and more layers."""
+    for stage in imagine_stages(config, architecture, ranks):
         plan_memory(config, stage, memory)
-
-
-def check_node(config: Config, architecture: dict[str, Any], ops: Ops, place: Place) -> None:
-    """Only this node's stages must fit here: another may have more memory, and more layers."""
-    memory = rank_budget(place.local_size)
-    for stage in imagine_stages(config, architecture, ops):
-        ranks = stage.model.ranks
-        members = ranks.layout.members("stage", ranks.rank)
-        if any(rank in place.neighbours for rank in members):
-            plan_memory(config, stage, memory)
 
 
 def plan_memory(
@@ -83,9 +76,10 @@ def plan_memory(
     unloaded: UnloadedModel,
     memory: MemoryBudget,
     windows: Sequence[int | None] = (),
+    working: int | None = None,
 ) -> MemoryPlan:
-    """`windows` are those of every stage."""
-    plan, ranks = estimate(config, unloaded, memory.amount, windows), unloaded.model.ranks
+    """`windows` are those of every stage. `working` is given once it has been measured."""
+    plan, ranks = estimate(config, unloaded, memory.amount, windows, working), unloaded.model.ranks
     if plan.fits:
         return plan
     world = ranks.layout.world
@@ -98,7 +92,7 @@ def plan_memory(
     )
     if plan.weights + plan.working + plan.least_cache <= plan.usable:
         raise ChituError(f"{problem}. Lower infer.num_blocks or infer.max_total_tokens")
-    preset = _largest_preset(config, unloaded.model.ops, memory) if world == 1 else None
+    preset = _largest_preset(config, memory) if world == 1 else None
     advice = f"The largest preset that fits is models={preset}. " if preset else ""
     raise ChituError(
         f"{problem}. {advice}`python -m chitu.plan --memory SIZE` lists the layouts that would fit "
@@ -107,7 +101,11 @@ def plan_memory(
 
 
 def estimate(
-    config: Config, unloaded: UnloadedModel, memory: int, windows: Sequence[int | None] = ()
+    config: Config,
+    unloaded: UnloadedModel,
+    memory: int,
+    windows: Sequence[int | None] = (),
+    working: int | None = None,
 ) -> MemoryPlan:
     infer, model, weights = config.infer, unloaded.model, unloaded.weights.size
     dtype = unloaded.precision.dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
@@ -120,7 +118,9 @@ def estimate(
     width = sum(stack.working_width for stack in model.stacks)
     if model.ranks.layout.stage > 1:  # what is on its way to other ranks
         width, logits = width + SLOTS * infer.dp_size * model.hidden_size, 2 * logits
-    working = RUNTIME + 4 * (rows * width + logits + longest * model.rotary.width)
+    if working is None:
+        value = unloaded.precision.dtype.itemsize if infer.device == "cuda" else 4
+        working = RUNTIME + value * rows * width + 4 * (logits + longest * model.rotary.width)
 
     usable = int(memory * infer.memory_utilization)
     layout = plan_cache(
@@ -143,7 +143,7 @@ def gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _largest_preset(config: Config, ops: Ops, memory: MemoryBudget) -> str | None:
+def _largest_preset(config: Config, memory: MemoryBudget) -> str | None:
     from chitu.config.presets import presets  # imports Hydra, which the engine otherwise skips
 
     def bulk(architecture: dict[str, int]) -> int:
@@ -158,7 +158,7 @@ def _largest_preset(config: Config, ops: Ops, memory: MemoryBudget) -> str | Non
         if config.quant and "quantization_config" in preset.architecture:
             continue
         other = replace(config, models=preset)
-        [model] = imagine_stages(other, preset.architecture, ops)
+        [model] = imagine_stages(other, preset.architecture)
         if (plan := estimate(other, model, memory.amount)).fits:
             sizes[preset.name] = plan.weights
     return max(sizes, key=sizes.__getitem__, default=None)

@@ -11,22 +11,22 @@ from chitu.machine import Budget, cpu_budget
 
 log = logging.getLogger(__name__)
 
-SYSTEM = Path("/sys/devices/system")
+SYSTEM, PCI = Path("/sys/devices/system"), Path("/sys/bus/pci/devices")
 
 
-def place_rank(config: InferConfig, place: Place) -> list[list[int]]:
+def device_number(config: InferConfig, place: Place) -> int:
+    return config.device_ids[place.rank] if config.device_ids else place.local_rank
+
+
+def place_cpu_rank(config: InferConfig, place: Place) -> list[list[int]]:
     """Binds this process as the config says, and gives the CPUs of each compute thread."""
-    device = config.device_ids[place.rank] if config.device_ids else place.local_rank
-    if device >= place.local_size:
+    if (device := device_number(config, place)) >= place.local_size:
         raise ChituError(
             f"infer.device_ids has {device}, but on CPU a node has a device for each of its ranks: "
             f"0 to {place.local_size - 1}"
         )
-    allowed = set(range(os.cpu_count() or 1))
-    if hasattr(os, "sched_getaffinity"):
-        allowed = os.sched_getaffinity(0)
     quota = cpu_budget()
-    domains = numa_domains(config.bind_process_to_cpu, allowed, place.local_size, SYSTEM)
+    domains = numa_domains(config.bind_process_to_cpu, _allowed(), place.local_size, SYSTEM)
     turn, home = divmod(device, len(domains))
     if len(domains) > 1:
         log.info("bound to the NUMA node of CPUs %s", sorted(domains[home]))
@@ -47,6 +47,24 @@ def place_rank(config: InferConfig, place: Place) -> list[list[int]]:
     if config.bind_thread_to_cpu == "none":
         return [[] for _ in range(budget.amount)]
     return share_cores(cores, budget.amount)
+
+
+def place_gpu_rank(config: InferConfig, place: Place, bus_id: str, pci: Path = PCI) -> None:
+    """Binds this process as the config says. It has one busy thread, which feeds the card."""
+    binding, allowed = config.bind_process_to_cpu, _allowed()
+    if binding in ("auto", "numa_near_device"):
+        cpus = _cpu_list(pci / bus_id / "local_cpulist") & allowed
+        if not cpus and binding != "auto":
+            raise ChituError(
+                f"infer.bind_process_to_cpu={binding}: no allowed CPU is known to be near the GPU "
+                f"at {bus_id}; use none"
+            )
+    else:
+        domains = numa_domains(binding, allowed, place.local_size, SYSTEM)
+        cpus = domains[place.local_rank % len(domains)]
+    if cpus and cpus != allowed:
+        log.info("bound to the NUMA node of CPUs %s", sorted(cpus))
+        os.sched_setaffinity(0, cpus)
 
 
 def numa_domains(binding: str, allowed: set[int], ranks: int, system: Path) -> list[set[int]]:
@@ -87,6 +105,12 @@ def share_cores(cores: list[list[int]], threads: int) -> list[list[int]]:
     if threads > len(cores):
         return [cores[thread % len(cores)] for thread in range(threads)]
     return [[cpu for core in cores[thread::threads] for cpu in core] for thread in range(threads)]
+
+
+def _allowed() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
 def _cpu_list(path: Path) -> set[int]:

@@ -28,7 +28,8 @@ def preprocess(config: Config, target: Path) -> None:
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise ChituError(f"{target} exists; give a new or an empty folder")
     architecture = architecture_at_hand(config)
-    check_fit(config, architecture, ReferenceOps(), memory_budget())  # one rank at a time
+    ranks = range(Layout.of(config.infer).world)
+    check_fit(config, architecture, memory_budget(), ranks)  # one at a time
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
@@ -37,7 +38,7 @@ def preprocess(config: Config, target: Path) -> None:
                 (folder / "config.json").write_text(json.dumps(architecture, indent=2))
             else:
                 _copy_metadata(fetch_metadata(config.models.location), folder)
-            for rank in range(Layout.of(config.infer).world):
+            for rank in ranks:
                 _save_rank(config, rank, folder)
                 gc.collect()
             for path in folder.iterdir():

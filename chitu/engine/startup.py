@@ -11,23 +11,18 @@ from chitu.cache.paged import PagedCache
 from chitu.cache.skew import SkewCache
 from chitu.config.place import Place
 from chitu.config.schema import Config, MoeConfig
+from chitu.engine.assembly import assemble, spare_memory, warm_up
 from chitu.engine.crew import Crew
-from chitu.engine.loop import Engine, Run
-from chitu.engine.memory import MemoryPlan, check_node, gib, plan_memory, rank_budget
-from chitu.engine.model import architecture_at_hand, open_model
-from chitu.engine.placement import place_rank
+from chitu.engine.hardware import Hardware, open_hardware
+from chitu.engine.loop import Engine, Run, on_a_thread
+from chitu.engine.memory import MemoryPlan, gib, plan_memory
+from chitu.engine.model import UnloadedModel, architecture_at_hand, open_model
 from chitu.engine.watch import Watch
 from chitu.models.builder import Target
 from chitu.models.decoder import Decoder
-from chitu.ops.interface import Ops
-from chitu.ops.select import select_ops
-from chitu.protocol.messages import Ready, Request, Vocabulary
+from chitu.ops.gpu.card import Card
+from chitu.protocol.messages import Ready, Vocabulary
 from chitu.protocol.state import CacheLayout
-from chitu.protocol.step import Seating, Step
-from chitu.runner.drafters import Drafter, MtpDrafter, NgramDrafter
-from chitu.runner.relay import Relay
-from chitu.runner.runner import Runner
-from chitu.runner.storage import Storage
 from chitu.scheduler.balancer import Balancer
 from chitu.scheduler.budget import Budget
 from chitu.scheduler.pipeline import PipelineScheduler
@@ -58,44 +53,60 @@ def start_engine(
     watch: Watch | None = None,
 ) -> tuple[Engine, Ready]:
     """Rank 0. Calls `on_fit` before any large download, and `vocabulary` once weights are in."""
-    infer = config.infer
-    load_policies(config.scheduler.type, infer.seed)  # a mistyped name should not wait for weights
-    ops = select_ops(infer.attn_type, place_rank(infer, place))
-    check_node(config, architecture_at_hand(config), ops, place)
+    load_policies(config.scheduler.type, config.infer.seed)  # a mistyped name should not wait
+    hardware = open_hardware(config, place)
     on_fit()
-    rank = _start_rank(config, place, ops, vocabulary, watch)
+    rank = _start_rank(hardware, place, vocabulary, watch)
+    infer, ops = rank.config.infer, hardware.ops
     ready = Ready(
         max_seq_len=rank.layout.max_seq_len,
         vocab_size=rank.model.vocab_size,
-        device="cpu",
+        device=infer.device,
         isa=ops.isa,
         attention=ops.attention,
     )
     schedulers = [_scheduler(rank.config, rank.layout, i) for i in range(infer.dp_size)]
     # On CPU, auto is no overlap: the scheduler would only take its time from a compute thread.
-    overlap = infer.schedule_overlap is True
-    return Engine(
-        Balancer(schedulers, config.scheduler), rank.crew, rank.run, overlap=overlap
-    ), ready
+    overlap = ops.device.queues if infer.schedule_overlap == "auto" else infer.schedule_overlap
+    run = on_a_thread(rank.run) if overlap and not ops.device.queues else rank.run
+    return Engine(Balancer(schedulers, config.scheduler), rank.crew, run, overlap=overlap), ready
 
 
 def start_follower(config: Config, place: Place, watch: Watch | None) -> tuple[Crew, Run]:
-    ops = select_ops(config.infer.attn_type, place_rank(config.infer, place))
-    if not place.local_rank:  # or it would wait for a rank 0 that has refused the same job
-        check_node(config, architecture_at_hand(config), ops, place)
-    rank = _start_rank(config, place, ops, lambda: None, watch)
+    rank = _start_rank(open_hardware(config, place), place, lambda: None, watch)
     return rank.crew, rank.run
 
 
 def _start_rank(
-    config: Config,
+    hardware: Hardware,
     place: Place,
-    ops: Ops,
     vocabulary: Callable[[], Vocabulary | None],
     watch: Watch | None,
 ) -> _Rank:
-    crew = Crew.join(config, place, architecture_at_hand(config), ops.isa, watch)
-    model, plan = _load_model(Target(ops, config, crew.ranks), crew, place)
+    config, ops, memory = hardware.config, hardware.ops, hardware.memory
+    crew = Crew.join(config, place, architecture_at_hand(config), ops, watch)
+    opened = open_model(Target(ops, config, crew.ranks))
+    model, config = opened.model, _suited_to(opened.model, config)
+    infer, on_gpu = config.infer, config.infer.device == "cuda"
+    plan = _agree_on_memory(hardware, opened, crew)
+    _load(
+        config, opened, min(infer.max_seq_len, model.context) if on_gpu else plan.layout.max_seq_len
+    )
+    known = crew.share(vocabulary(), Vocabulary | None)[0]
+    assert known
+    if on_gpu:
+        assert isinstance(ops.device, Card)
+        used = memory.amount - spare_memory(ops.device, infer, model, plan, known)
+        plan = _agree_on_memory(hardware, opened, crew, working=used - plan.weights)
+    _log_memory(hardware, model, plan)
+    run = assemble(infer, model, plan, known)
+    if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
+        warm_up(run, plan, infer.seats)
+    crew.share(None, None)  # all are ready
+    return _Rank(config, crew, model, plan.layout, run)
+
+
+def _suited_to(model: Decoder, config: Config) -> Config:
     if config.infer.uses_mtp and not model.lookahead:
         log.warning("this model has no MTP layer, so nothing drafts: try infer.drafter=ngram")
         config = replace(config, infer=replace(config.infer, mtp_size=1))
@@ -103,60 +114,43 @@ def _start_rank(
         log.warning("this model has no experts, so infer.moe has no effect")
     if config.debug.force_moe_balance:
         log.warning("debug.force_moe_balance: routers are overruled, so the text means nothing")
-    known = crew.share(vocabulary(), Vocabulary | None)[0]
-    assert known
-    run = _runner(config, model, plan, known)
-    if config.infer.full_warmup is True:
-        _warm_up(run, plan, config.infer.seats)
-    crew.share(None, None)  # all are ready
-    return _Rank(config, crew, model, plan.layout, run)
+    return config
 
 
-def _load_model(target: Target, crew: Crew, place: Place) -> tuple[Decoder, MemoryPlan]:
-    config, infer, memory = target.settings, target.settings.infer, rank_budget(place.local_size)
-    opened = open_model(target)
-    model = opened.model
-    # One scheduler hands out pages for all: each rank has every group, as large as the poorest can.
-    own = [state.window for state in model.states]
+def _agree_on_memory(
+    hardware: Hardware, opened: UnloadedModel, crew: Crew, working: int | None = None
+) -> MemoryPlan:
+    """One scheduler hands out pages for all: each has every group, as large as the poorest can."""
+    own = [state.window for state in opened.model.states]
     windows = [window for each in crew.share(own, list[int | None]) for window in each]
-    plan = plan_memory(config, opened, memory, windows)
+    plan = plan_memory(hardware.config, opened, hardware.memory, windows, working)
     layouts = crew.share(plan.layout, CacheLayout)
-    layout = min(layouts, key=lambda each: sum(group.pages for group in each.groups))
+    return replace(plan, layout=min(layouts, key=lambda each: sum(g.pages for g in each.groups)))
+
+
+def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
+    infer, layout = hardware.config.infer, plan.layout
+    tokens = max(group.pages for group in layout.groups) * layout.page_size
+    cache = f"{gib(plan.cache)} for {tokens} tokens"
+    if infer.device == "cuda":
+        cache = f"{cache}; working memory: {gib(plan.working)}, as measured"
+    else:
+        cache = f"up to {cache}, touched only as it is used"
     log.info(
-        f"weights: {gib(plan.weights)}; {infer.cache_type} cache: up to {gib(plan.cache)} for "
-        f"{max(group.pages for group in layout.groups) * layout.page_size} tokens, touched only as "
-        f"it is used; {gib(plan.usable)} usable, set by {memory.reason}"
+        f"weights: {gib(plan.weights)}; {infer.cache_type} cache: {cache}; "
+        f"{gib(plan.usable)} usable, set by {hardware.memory.reason}"
     )
     if layout.max_seq_len < min(infer.max_seq_len, model.context):
         log.warning("the cache limits a request to %d tokens", layout.max_seq_len)
 
-    began = time.perf_counter()
-    load(opened.weights, target.ops, opened.precision, infer.load_threads)
-    angles = torch.float32 if config.use_float32_rotary else opened.precision.dtype
-    model.rotary.tabulate(layout.max_seq_len, angles)
+
+def _load(config: Config, opened: UnloadedModel, positions: int) -> None:
+    began, model, precision = time.perf_counter(), opened.model, opened.precision
+    load(opened.weights, model.ops, precision, config.infer.load_threads)
+    model.rotary.tabulate(
+        positions, torch.float32 if config.use_float32_rotary else precision.dtype
+    )
     log.info("loaded the weights in %.1f s", time.perf_counter() - began)
-    return model, replace(plan, layout=layout)
-
-
-def _runner(config: Config, model: Decoder, plan: MemoryPlan, vocabulary: Vocabulary) -> Run:
-    infer = config.infer
-    storage = Storage(model.states, plan.layout, infer.seats, plan.cache_dtype)
-    replay = model.ops.can_record if infer.use_cuda_graph == "auto" else infer.use_cuda_graph
-    if not model.head:
-        return Relay(model, storage, max_rows=plan.max_rows, replay=replay).run
-    drafter: Drafter | None = NgramDrafter() if infer.mtp_size > 1 else None
-    if model.predictor:
-        drafter = MtpDrafter(model, storage.caches, plan.max_rows, replay=replay)
-    return Runner(
-        model,
-        storage,
-        max_rows=plan.max_rows,
-        vocabulary=vocabulary,
-        drafter=drafter,
-        drafts=infer.mtp_size - 1,
-        jump_forward=infer.jump_forward,
-        replay=replay,
-    ).run
 
 
 def _scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Scheduler:
@@ -172,18 +166,3 @@ def _scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Scheduler:
     if infer.pp_size == 1:
         return Scheduler(*parts)
     return PipelineScheduler(*parts, stages=infer.pp_size, config=policy.pp_config)
-
-
-def _warm_up(run: Run, plan: MemoryPlan, seats: int) -> None:
-    """Runs the largest step, so that no request waits for working memory to be touched.
-
-    The page tables are still blank, so it writes only to page 0, which nobody has yet.
-    """
-    began = time.perf_counter()
-    length = min(plan.max_rows // seats, plan.layout.max_seq_len)
-    request = Request(id=0, prompt=[0] * length, max_tokens=1, logprobs=1)
-    step = Step(list(range(seats)), [length] * seats, reading=True)
-    step.seatings = [Seating(seat, request, [], 0, False) for seat in step.seats]
-    step.starts, step.tokens = [0] * seats, [request.prompt] * seats
-    run(step)
-    log.info("warmed up on %d tokens in %.1f s", seats * length, time.perf_counter() - began)

@@ -6,7 +6,7 @@ from chitu.distributed.group import Group
 from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
-from chitu.ops.interface import Batch, Ops
+from chitu.ops.interface import Batch, Heads, Ops
 from chitu.protocol.state import PagedState
 from chitu.weights.parameters import Parameters
 
@@ -39,9 +39,8 @@ class Attention:
         ]
         self.qkv = Linear(ops, *projections)
         self.counts = [matrix.shape[0] // width for matrix in projections]  # of this rank's heads
-        self.state = PagedState(
-            parameters.prefix, (self.counts[1], 2 * width), window
-        )  # key, value
+        self.heads = Heads(self.counts[0], self.counts[1], width, range(width, 2 * width))
+        self.state = PagedState(parameters.prefix, (self.heads.cached, 2 * width), window)
         out = parameters.matrix("o_proj", hidden, heads * width, bias=out_bias)
         self.out = Linear(ops, out.keep_inputs(group.share(heads, width)))
         self.head_norms = head_norm_eps is not None and (
@@ -57,7 +56,7 @@ class Attention:
             q, k = q_norm(q), k_norm(k)
         self.rotary(q, batch.positions)
         self.rotary(k, batch.positions)
-        cache, values = batch.caches[self.state.name], range(self.width, 2 * self.width)
+        cache, values = batch.caches[self.state.name], self.heads.values
         self.ops.store(k, batch, cache, channel=0)
         self.ops.store(v, batch, cache, channel=values.start)
         y = self.ops.attend(q, batch, cache, values, self.scale, self.state.window)

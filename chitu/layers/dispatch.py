@@ -50,11 +50,14 @@ class AllToAll:
     room: int  # for pairs of a token and an expert, on a rank at once
 
     def of_any_size(self, tokens: Tensor, y: Tensor, rows: Sequence[int]) -> Iterator[None]:
-        """The ranks first tell each other how much is coming. More than fits comes in rounds."""
+        """The ranks first tell each other how much is coming. More than fits comes in rounds.
+
+        On a GPU the host must wait to hear it, so this one is only for prompts.
+        """
         own, ranks = self._own(tokens), range(self.stage.size)
         loads = self.loads(own)
-        sizes = torch.stack([loads.count_nonzero(0), loads.sum(0)]).float()
-        told = self.stage.gather(sizes, [2 for _ in ranks])().int()
+        sizes = torch.stack([loads.count_nonzero(0), loads.sum(0)])
+        told = self.stage.gather(sizes, [2 for _ in ranks])().cpu()
         arriving = told[0::2, self.stage.index].tolist()
         rounds = ceil(int(told[1::2].sum(0).max()) / self.room)
 

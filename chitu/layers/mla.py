@@ -14,7 +14,7 @@ from chitu.distributed.group import Group
 from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
-from chitu.ops.interface import Batch, Ops
+from chitu.ops.interface import Batch, Heads, Ops
 from chitu.protocol.state import PagedState
 from chitu.weights.parameters import Cut, MatrixParameter, Parameters
 
@@ -35,7 +35,6 @@ class Widths:
 class LatentAttention(ABC):
     query: Linear
     out: Linear
-    state: PagedState
 
     def __init__(
         self,
@@ -55,6 +54,10 @@ class LatentAttention(ABC):
             down.append(parameters.matrix("q_a_proj", w.query_rank, w.hidden))
             self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), w.query_rank, EPS)
         self.down = Linear(ops, *down)
+        self.heads = heads = self.cached_heads()
+        self.state = PagedState(
+            parameters.prefix, (heads.cached, max(heads.key, heads.values.stop))
+        )
         self.working_width = w.heads * (3 * w.rank + 4 * (w.plain + w.rotary) + 2 * w.value)
 
         def by_head(module: str, width: int, inputs: int) -> Cut:
@@ -83,27 +86,32 @@ class LatentAttention(ABC):
     def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
         """Takes this rank's heads of three matrices. `up` has K_h and then V_h, for each head."""
 
+    def cached_heads(self) -> Heads:
+        """Latents are the one head's values, and most of its keys."""
+        w = self.widths
+        return Heads(w.heads, 1, w.rank + w.rotary, range(w.rank))
+
     def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
-        """Over latents: they are the one head's values, and most of its keys."""
         cache, rank = batch.caches[self.state.name], self.widths.rank
         self.ops.store(latent[:, None], batch, cache, channel=0)
         self.ops.store(key, batch, cache, channel=rank)
-        return self.ops.attend(q, batch, cache, range(rank), self.scale, None)
+        return self.ops.attend(q, batch, cache, self.heads.values, self.scale, None)
 
 
 class Expanded(LatentAttention):
     """Caches every head's key and value: the least arithmetic, and by far the most memory."""
 
+    def cached_heads(self) -> Heads:
+        w, key = self.widths, self.widths.plain + self.widths.rotary
+        return Heads(w.heads, w.heads, key, range(key, key + w.value))
+
     def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
-        w = self.widths
-        self.state = PagedState(parameters.prefix, (w.heads, w.plain + w.rotary + w.value))
         self.query, self.up, self.out = (
             Linear(self.ops, _as_it_is(parameters, cut)) for cut in (query, up, out)
         )
 
     def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
-        w, cache = self.widths, batch.caches[self.state.name]
-        values = range(w.plain + w.rotary, w.plain + w.rotary + w.value)
+        w, cache, values = self.widths, batch.caches[self.state.name], self.heads.values
         k, v = self.up(latent).unflatten(1, (w.heads, -1)).split_with_sizes([w.plain, w.value], 2)
         self.ops.store(k, batch, cache, channel=0)
         self.ops.store(key.expand(-1, w.heads, -1), batch, cache, channel=w.plain)
@@ -116,7 +124,6 @@ class Absorbing(LatentAttention):
 
     def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
         w = self.widths
-        self.state = PagedState(parameters.prefix, (1, w.rank + w.rotary))
         self.query, self.out = (Linear(self.ops, _as_it_is(parameters, c)) for c in (query, out))
         self.keys, self.values = [], []
         for head in range(w.heads):
@@ -149,7 +156,6 @@ class Absorbed(LatentAttention):
             return torch.einsum("ohv,hvr->ohr", o.unflatten(1, (w.heads, -1)), values).flatten(1)
 
         shape = (w.heads * (w.rank + w.rotary), len(query.columns))
-        self.state = PagedState(parameters.prefix, (1, w.rank + w.rotary))
         self.query = Linear(self.ops, parameters.made_from("query", shape, [query, up], fold_query))
         shape = (w.hidden, w.heads * w.rank)
         self.out = Linear(self.ops, parameters.made_from("out", shape, [out, up], fold_out))

@@ -78,11 +78,9 @@ class MixtureOfExperts:
     def _dispatch(
         self, lockstep: Lockstep, x: Tensor, ids: Tensor, weights: Tensor, y: Tensor
     ) -> None:
-        """A token travels as one row: its input, its experts' ids and their weights."""
-        tokens, dispatcher = (
-            torch.cat([x, ids.float(), weights], 1),
-            self.dispatchers[lockstep.reading],
-        )
+        """A token travels as one row of words: its input, its experts' ids and their weights."""
+        tokens = torch.cat([part.view(torch.int32) for part in (x, ids, weights)], 1)
+        dispatcher = self.dispatchers[lockstep.reading]
         parts = zip(tokens.tensor_split(self.parts), y.tensor_split(self.parts), strict=True)
         run_in_turns(
             [
@@ -94,7 +92,7 @@ class MixtureOfExperts:
     def _unpack(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         slots = self.routing.chosen + self.routing.shared
         x, ids, weights = tokens.tensor_split([-2 * slots, -slots], dim=1)
-        return x, ids.int().contiguous(), weights
+        return x.view(self.ops.dtype), ids.contiguous(), weights.view(torch.float32)
 
     def _work(self, tokens: Tensor) -> Tensor:
         return self._experts(*self._unpack(tokens))
@@ -102,7 +100,8 @@ class MixtureOfExperts:
     def _loads(self, tokens: Tensor) -> Tensor:
         layout = self.ranks.layout
         homes = self._unpack(tokens)[1][:, : self.routing.chosen, None] // len(self.held)
-        return (homes == torch.arange(layout.stage) * layout.ep // layout.stage).sum(1)
+        ranks = torch.arange(layout.stage, device=tokens.device)
+        return (homes == ranks * layout.ep // layout.stage).sum(1)
 
     def _experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         matrices = [matrix.value for matrix in self.matrices]

@@ -117,7 +117,7 @@ class Rotary:
     def tabulate(self, positions: int, dtype: torch.dtype) -> None:
         angles = torch.arange(positions).float().outer(self.rope.frequencies(self.width))
         turns = torch.cat([angles.cos(), angles.sin()], dim=1)
-        self.table = (turns * self.rope.magnitude()).to(dtype)
+        self.table = (turns * self.rope.magnitude()).to(self.ops.device.place, dtype)
 
     def __call__(self, x: Tensor, positions: Tensor) -> None:
         self.ops.rotate(x, positions, self.table, self.interleaved)

@@ -10,7 +10,7 @@ from chitu.layers.linear import Linear
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.layers.vocabulary import Embedding, Head
-from chitu.ops.interface import Batch, Ops
+from chitu.ops.interface import Batch, Heads, Ops
 from chitu.protocol.state import PagedState
 from chitu.weights.parameters import Parameters
 
@@ -25,6 +25,7 @@ class FeedForward(Protocol):
 class Mixer(Protocol):
     """The part of a layer that looks at other tokens."""
 
+    heads: Heads
     state: PagedState
     working_width: int
 
@@ -48,7 +49,7 @@ class Stack:
 
     def __call__(self, stream: Tensor, batch: Batch) -> Tensor:
         update, scale = None, self.scale  # each norm first adds the last block's output
-        every_row = replace(batch, wanted=None)  # what a later layer caches depends on all
+        every_row = replace(batch, wanted=batch.real)  # what a later layer caches depends on all
         for layer in self.layers:
             update = layer.mixer(layer.mixer_norm(stream, update, scale), batch)
             last = self.final_norm and layer is self.layers[-1]
@@ -103,8 +104,12 @@ class Decoder:
         return [self.stack, self.predictor.stack] if self.predictor else [self.stack]
 
     @property
+    def mixers(self) -> list[Mixer]:
+        return [layer.mixer for stack in self.stacks for layer in stack.layers]
+
+    @property
     def states(self) -> list[PagedState]:
-        return [layer.mixer.state for stack in self.stacks for layer in stack.layers]
+        return [mixer.state for mixer in self.mixers]
 
     def forward(self, batch: Batch) -> Tensor:
         """The last hidden state of every token: [rows, hidden]. Earlier stages pass theirs on."""
@@ -128,7 +133,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head
-        logits = self.head(hidden)
+        logits = self.head(hidden).float()
         return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
 
     def _embed(self, batch: Batch) -> Tensor:

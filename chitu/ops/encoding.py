@@ -9,6 +9,10 @@ from torch import Tensor
 Code = Literal["bfloat16", "float16", "float32", "float8_e4m3fn", "int8", "nibble"]
 BITS = {"bfloat16": 16, "float16": 16, "float32": 32, "float8_e4m3fn": 8, "int8": 8, "nibble": 4}
 
+# Levels of the 16 nibbles.
+INTEGERS = tuple(map(float, range(16)))
+E2M1 = tuple(sign * size for sign in (1, -1) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0))
+
 
 class Encoded(NamedTuple):
     """Some rows of a matrix.

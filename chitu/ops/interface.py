@@ -1,7 +1,8 @@
 """The operations that models are made of. ops/reference.py says what each one computes.
 
-Activations are [rows, width] in float32, with a row for each token of the step. Cut into heads
-they are [rows, heads, width]. Any view will do whose last dimension is contiguous.
+Activations are [rows, width], with a row for each token of the step. Cut into heads they are
+[rows, heads, width]. Any view will do whose last dimension is contiguous. They are float32 on CPU,
+and of the model's dtype on a GPU.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from chitu.ops.device import Device
 from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.outline import Outline
 
 # How to draw one token. The noise depends on `key` alone; a temperature of 0 is greedy.
 DRAW = np.dtype(
@@ -27,6 +30,17 @@ Replay = Callable[[int], Tensor]  # runs a recording on this many rows
 class PagedCache:
     data: Tensor  # [pages, heads, page_size, width of an entry]
     table: Tensor  # int32 [seats, pages of a seat]
+    host_table: NDArray[np.int32]  # the same, to plan from
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of a layer's attention, on one rank."""
+
+    queries: int
+    cached: int  # heads
+    key: int  # channels of a query, and of the start of an entry
+    values: range  # an entry's channels
 
 
 @dataclass
@@ -39,14 +53,19 @@ class Lockstep:
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens of one step. A seat's rows are adjacent, and its positions consecutive."""
+    """The tokens of one step. A seat's rows are adjacent, and its positions consecutive.
+
+    Where ops pad a recording's rows, the spare ones come last and have the seat -1.
+    """
 
     tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
     seats: Tensor  # int32 [rows]
     caches: Mapping[str, PagedCache]  # by the name of the state that a layer declared
     wanted: Tensor | None = None  # int32 [rows]: 0 where the output will go unread
+    real: Tensor | None = None  # int32 [rows]: 0 where a row only pads
     lockstep: Lockstep = field(default_factory=Lockstep)
+    outline: Outline | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +90,14 @@ class Matrix(Protocol):
 
 
 class Ops(Protocol):
+    dtype: torch.dtype  # of activations
     isa: str
     attention: str
     can_record: bool
+    pads: bool  # a replay has all the rows that it was recorded with
+
+    @property
+    def device(self) -> Device: ...
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
@@ -120,7 +144,9 @@ class Ops(Protocol):
         window: int | None,
     ) -> Tensor: ...
 
-    def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]: ...
+    def sample(
+        self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None
+    ) -> Tensor: ...
 
     def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None: ...
 

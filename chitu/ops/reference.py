@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.errors import ChituError
+from chitu.ops.device import Device
 from chitu.ops.encoding import BITS, Encoded, Encoding
 from chitu.ops.interface import Batch, PagedCache, Replay, Routing
 
@@ -39,9 +39,9 @@ class PlainMatrix:
 
 
 class ReferenceOps:
-    isa = "none"
-    attention = "ref"
-    can_record = False
+    device, dtype = Device(), torch.float32
+    isa, attention = "none", "ref"
+    can_record = pads = False
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
@@ -161,13 +161,13 @@ class ReferenceOps:
         A key is the start of an entry, as wide as a query. A value is the channels `values`.
         """
         _, heads, page_size, _ = cache.data.shape
-        y = torch.empty(*q.shape[:2], len(values))
+        y = q.new_empty(*q.shape[:2], len(values))
         for seat in batch.seats.unique():
             for rows in (batch.seats == seat).nonzero()[:, 0].split(64):
                 at = batch.positions[rows]
                 end = int(at[-1]) + 1
                 reach = window or end
-                seen = torch.arange(max(0, int(at[0]) + 1 - reach), end)
+                seen = torch.arange(max(0, int(at[0]) + 1 - reach), end, device=q.device)
                 pages = cache.table[seat, seen // page_size]
                 entries = cache.data[pages, :, seen % page_size].float()
                 k, v = entries[..., : q.shape[2]], entries[..., values.start : values.stop]
@@ -177,10 +177,13 @@ class ReferenceOps:
                 y[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
         return y
 
-    def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
-        """A token for each row, or -1 where the top logit is not finite."""
-        rows = zip(logits.double().numpy(), draws.tolist(), strict=True)
-        return [_draw(row, *draw) for row, draw in rows]
+    def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
+        """A token for each row in int32, or -1 where the top logit is not finite.
+
+        `keys`, as int64, replace those of the draws where only the device knows them.
+        """
+        rows = zip(logits.double().numpy(), with_keys(draws, keys).tolist(), strict=True)
+        return torch.tensor([_draw(row, *draw) for row, draw in rows], dtype=torch.int32)
 
     def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None:
         """Calls `work`, which may use torch, other ops and other ranks, and writes in place.
@@ -190,7 +193,14 @@ class ReferenceOps:
         work(*tensors)
 
     def record(self, forward: Callable[[], Tensor]) -> Replay:
-        raise ChituError("infer.use_cuda_graph=true needs the native kernels; set it to auto")
+        raise NotImplementedError("can_record is false")
+
+
+def with_keys(draws: NDArray[np.void], keys: Tensor | None) -> NDArray[np.void]:
+    if keys is not None:
+        draws = draws.copy()
+        draws["key"] = keys.numpy().view(np.uint64)
+    return draws
 
 
 def _draw(

@@ -1,4 +1,4 @@
-"""Picks the ops that an engine runs on."""
+"""Picks the ops that an engine runs on CPU."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from chitu.ops.reference import ReferenceOps
 log = logging.getLogger(__name__)
 
 
-def select_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
+def select_cpu_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
     """`cpus` has an entry for each compute thread."""
     if attn_type == "ref":
         log.warning("infer.attn_type=ref: running on the reference ops, which are slow")

@@ -4,6 +4,8 @@ A running request has a seat: a row of the runner's token and page tables. Steps
 planned, so a seat or a page may be given out again while an earlier step still uses it.
 """
 
+from typing import Protocol
+
 from msgspec import Struct, field
 
 from chitu.protocol.messages import Logprob, Request
@@ -65,3 +67,12 @@ class StepResult(Struct):
     proposed_drafts: int = 0
     accepted_drafts: int = 0
     seconds: float = 0.0
+
+
+class Outcome(Protocol):
+    """A step that has been started."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> StepResult:
+        """Waits for it."""

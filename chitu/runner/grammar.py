@@ -25,10 +25,9 @@ class Grammar:
     def error(self) -> str:
         return self._matcher.get_error()
 
-    def mask(self, logits: NDArray[np.float32]) -> None:
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
-        # A ceiling of ±inf: several times quicker than assigning through a mask.
-        np.minimum(logits, (allowed - np.float32(0.5)) * np.float32(np.inf), out=logits)
+    def allowed(self) -> NDArray[np.uint8]:
+        """For each token, 0 if it may not come next."""
+        return np.frombuffer(bytearray(self._matcher.compute_logit_bias()), np.uint8)
 
     def forced(self) -> list[int]:
         """The next tokens, as far as there is no choice."""
@@ -37,6 +36,12 @@ class Grammar:
     def advance(self, token: int) -> None:
         if not self.complete:
             self._matcher.consume_token(token)
+
+    def after(self, token: int) -> "Grammar":
+        """Where it would stand. This one stays where it is."""
+        following = Grammar(self._matcher.deep_copy())
+        following.advance(token)
+        return following
 
 
 class Grammars:

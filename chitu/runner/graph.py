@@ -1,6 +1,7 @@
 """Runs a forward pass from static input buffers, by replaying a recording or directly."""
 
-from collections.abc import Callable, Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.models.decoder import Decoder
-from chitu.ops.interface import Batch, Lockstep, PagedCache
+from chitu.ops.interface import Batch, Lockstep, PagedCache, Replay
+from chitu.ops.outline import Outline, Run
+
+PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)  # token, position, seat, wanted, real
 
 
 class Piece(NamedTuple):
@@ -19,6 +23,15 @@ class Piece(NamedTuple):
     start: int  # the position of the first
     tokens: NDArray[np.int32] | list[int]
     wanted_from: int = 0  # the outputs of earlier positions will go unread
+    unsure: bool = False  # a patch will move it on
+
+
+class Patch(NamedTuple):
+    """What only the device knows of some rows: the host may not have seen the last samples."""
+
+    rows: Tensor
+    tokens: Tensor
+    shifts: Tensor | None = None  # are added to their positions
 
 
 class GraphRunner:
@@ -28,27 +41,66 @@ class GraphRunner:
         forward: Callable[[Batch], Tensor],
         caches: Mapping[str, PagedCache],
         max_rows: int,
-        *,
-        replay: bool,
+        buckets: Sequence[int],
     ) -> None:
-        inputs = torch.zeros(4, max_rows, dtype=torch.int32)
-        self._tokens, self._positions, self._seats, self._wanted = inputs.numpy()
+        """`buckets` are the numbers of rows to record. A step takes the least that holds it."""
+        self._ops, self._forward, self._caches = model.ops, forward, caches
         self._peers, self._lockstep = model.ranks.group("dp"), Lockstep()
+        self._inputs = model.ops.device.zeros((len(PADDING), max_rows), torch.int32)
+        self._outline = Outline(recorded=False)
+        self._buckets = sorted(buckets)
+        # Graphs share their working memory, so a result that outlasts one must be elsewhere.
+        longest = max(buckets, default=0) if model.ops.pads else 0
+        self._output = model.ops.empty((longest, model.hidden_size))
+        # The largest first, so that the others find memory in the pool.
+        self._recordings = {rows: self._record(rows) for rows in reversed(self._buckets)}
 
-        def directly(rows: int) -> Tensor:
-            tokens, positions, seats, wanted = inputs[:, :rows]
-            return forward(Batch(tokens, positions, seats, caches, wanted, self._lockstep))
-
-        self._forward = model.ops.record(lambda: directly(max_rows)) if replay else directly
-
-    def run(self, pieces: Iterable[Piece], *, reading: bool) -> Tensor:
+    def run(self, pieces: Sequence[Piece], patch: Patch | None = None, *, reading: bool) -> Tensor:
         """Each wanted row's output, valid until the next run. Idle peers must run too."""
-        end = 0
-        for seat, start, tokens, wanted_from in pieces:
-            rows = slice(end, end := end + len(tokens))
-            self._tokens[rows] = tokens
-            self._positions[rows] = np.arange(start, start + len(tokens))
-            self._seats[rows] = seat
-            self._wanted[rows] = self._positions[rows] >= wanted_from
-        self._lockstep.rows, self._lockstep.reading = self._peers.tell(end), reading
-        return self._forward(end)
+        rows = sum(len(piece.tokens) for piece in pieces)
+        everyones, pads = self._peers.tell(rows), self._ops.pads
+        bucket = bisect_left(self._buckets, max(everyones))
+        if bucket == len(self._buckets) or (pads and reading):
+            self._fill(pieces, patch, self._outline, everyones, reading)
+            return self._forward(self._batch(rows, self._outline))
+        outline, replay = self._recordings[size := self._buckets[bucket]]
+        self._fill(pieces, patch, outline, [size] * len(everyones) if pads else everyones, reading)
+        return replay(rows)
+
+    def _record(self, rows: int) -> tuple[Outline, Replay]:
+        outline = Outline(recorded=True)
+
+        def forward() -> Tensor:
+            y = self._forward(self._batch(rows, outline))
+            return self._output[:rows].copy_(y) if self._ops.pads else y
+
+        self._fill([], None, outline, [rows] * self._peers.size, reading=False)
+        return outline, self._ops.record(forward)
+
+    def _batch(self, rows: int, outline: Outline) -> Batch:
+        tokens, positions, seats, wanted, real = self._inputs[:, :rows]
+        return Batch(tokens, positions, seats, self._caches, wanted, real, self._lockstep, outline)
+
+    def _fill(
+        self,
+        pieces: Sequence[Piece],
+        patch: Patch | None,
+        outline: Outline,
+        everyones: list[int],
+        reading: bool,
+    ) -> None:
+        size, end = everyones[self._peers.index], 0
+        tokens, positions, seats, wanted, real = inputs = PADDING.repeat(size, 1)
+        for piece in pieces:
+            rows = slice(end, end := end + len(piece.tokens))
+            tokens[rows], seats[rows] = piece.tokens, piece.seat
+            positions[rows] = np.arange(piece.start, piece.start + len(piece.tokens))
+            wanted[rows] = positions[rows] >= piece.wanted_from
+        real[:end] = 1
+        self._inputs[:, :size] = self._ops.device.upload(inputs)
+        if patch:
+            self._inputs[0, patch.rows] = patch.tokens
+            if patch.shifts is not None:
+                self._inputs[1, patch.rows] += patch.shifts
+        outline.refill([Run(p.seat, p.start, len(p.tokens), p.unsure) for p in pieces], size)
+        self._lockstep.rows, self._lockstep.reading = everyones, reading

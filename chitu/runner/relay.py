@@ -1,7 +1,10 @@
 """Carries out a step on a pipeline stage before the last."""
 
+from collections.abc import Sequence
+from concurrent.futures import Future
+
 from chitu.models.decoder import Decoder
-from chitu.protocol.step import Step, StepResult
+from chitu.protocol.step import Outcome, Step, StepResult
 from chitu.runner.graph import GraphRunner, Piece
 from chitu.runner.storage import Storage
 
@@ -9,11 +12,16 @@ from chitu.runner.storage import Storage
 class Relay:
     """It knows nothing of requests: a pipelined step spells out its tokens."""
 
-    def __init__(self, model: Decoder, storage: Storage, *, max_rows: int, replay: bool) -> None:
+    def __init__(
+        self, model: Decoder, storage: Storage, *, max_rows: int, buckets: Sequence[int]
+    ) -> None:
         self._storage = storage
-        self._graph = GraphRunner(model, model.forward, storage.caches, max_rows, replay=replay)
+        self._graph = GraphRunner(model, model.forward, storage.caches, max_rows, buckets)
+        self._nothing: Future[StepResult] = Future()
+        self._nothing.set_result(StepResult())
 
-    def run(self, step: Step) -> StepResult:
+    def run(self, step: Step) -> Outcome:
         self._storage.prepare(step)
-        self._graph.run(map(Piece, step.seats, step.starts, step.tokens), reading=step.reading)
-        return StepResult()
+        pieces = list(map(Piece, step.seats, step.starts, step.tokens))
+        self._graph.run(pieces, reading=step.reading)
+        return self._nothing

@@ -1,145 +1,104 @@
-"""Carries out a step: a forward pass, samples, and then drafts for the next."""
+"""Starts a step: a forward pass, samples, and then drafts for the next."""
 
 import time
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from chitu.models.decoder import Decoder
 from chitu.protocol.messages import Vocabulary
-from chitu.protocol.step import Step, StepResult
-from chitu.runner.drafters import Drafter
+from chitu.protocol.step import Outcome, Step
+from chitu.runner.drafters import HostDrafter
+from chitu.runner.flight import Ahead, Flight
 from chitu.runner.grammar import Grammars
-from chitu.runner.graph import GraphRunner
-from chitu.runner.logprobs import describe, score
-from chitu.runner.sampler import sample
+from chitu.runner.graph import GraphRunner, Piece
+from chitu.runner.logprobs import Scores, score_prompts
+from chitu.runner.mtp import MtpDrafter
+from chitu.runner.sampler import Choice, choices_of, sample
 from chitu.runner.seats import Seat, Span
 from chitu.runner.storage import Storage
 
-NO_TOKEN = (
-    "no token could be sampled: every one is ruled out, or the model's logits are not finite "
-    "(float16 can overflow where bfloat16 does not)"
-)
-
 
 class Runner:
+    """It never waits for the step that it starts, and for the one before only once the device has
+    a forward pass to get on with. That pass takes the newest tokens from the device, and sampling,
+    which grammars and penalties steer from the host, knows them all."""
+
     def __init__(
         self,
         model: Decoder,
         storage: Storage,
         *,
         max_rows: int,
+        buckets: Sequence[int],
         vocabulary: Vocabulary,
-        drafter: Drafter | None,
-        drafts: int,
-        jump_forward: bool,
-        replay: bool,
+        drafter: HostDrafter,
+        mtp: MtpDrafter | None,
     ) -> None:
-        self._model = model
-        self._storage = storage
-        self._graph = GraphRunner(model, model.forward, storage.caches, max_rows, replay=replay)
+        self._model, self._device, self._storage = model, model.ops.device, storage
+        self._graph = GraphRunner(model, model.forward, storage.caches, max_rows, buckets)
         self._grammars = Grammars(vocabulary, model.vocab_size)
-        self._drafter, self._drafts, self._jump_forward = drafter, drafts, jump_forward
+        self._drafter, self._mtp = drafter, mtp
         self._vocabulary = min(vocabulary.size, model.vocab_size)  # the embedding may be padded
         self._seats: dict[int, Seat] = {}
+        self._flight: Flight | None = None
 
-    def run(self, step: Step) -> StepResult:
-        began, result = time.perf_counter(), StepResult()
+    def run(self, step: Step) -> Outcome:
+        began, earlier = time.perf_counter(), self._flight
+        if earlier and earlier.needs_host:
+            earlier.result()
         for seating in step.seatings:
             self._seats[seating.seat] = Seat.take(seating, self._grammars)
         self._storage.prepare(step)
         spans = self._lay_out(step)
-        hidden = self._graph.run([span.piece() for span in spans], reading=step.reading)
-        score(self._model, spans, hidden, self._vocabulary)
-        caught_up = [span for span in spans if span.end >= span.seat.length]
-        guessed = {s.seat.number: s.end - s.seat.length for s in caught_up if s.seat.guessed}
-        self._sample(caught_up, hidden, result)
-        for span in spans:
-            span.seat.computed = min(span.end, span.seat.length - 1)
-        if self._drafter:
-            self._drafter.observe(spans, hidden, step.reading)
-        self._draft([span.seat for span in caught_up], result)
-        result.proposed_drafts = sum(guessed.values())
-        result.accepted_drafts = sum(len(result.tokens[seat]) - 1 for seat in guessed)
-        result.seconds = time.perf_counter() - began
-        return result
+        patch = earlier.patch(spans) if earlier else None
+        hidden = self._graph.run(list(map(self._piece, spans)), patch, reading=step.reading)
+        if earlier:
+            earlier.result()
+        for span in spans:  # accepted drafts have moved them on
+            span.start, span.end = span.seat.computed, span.seat.computed + span.end - span.start
+            span.seat.computed = span.end
+        self._flight = self._finish(spans, hidden, step.reading, began)
+        return self._flight
 
     def _lay_out(self, step: Step) -> list[Span]:
         spans, row = [], 0
         for number, count in zip(step.seats, step.counts, strict=True):
             seat = self._seats[number]
-            end = min(seat.computed + count, seat.length + seat.drafts)
-            all_wanted = self._model.predictor or seat.prompt_logprobs is not None
-            spans.append(Span(seat, seat.computed, end, row, 0 if all_wanted else seat.length - 1))
+            end = min(seat.computed + count, seat.length + self._is_carried(seat) + seat.drafts)
+            spans.append(Span(seat, seat.computed, end, row))
             row += end - seat.computed
         return spans
 
-    def _draft(self, seats: list[Seat], result: StepResult) -> None:
-        """Follows each seat's tokens with those that a grammar forces, or with guesses."""
-        rooms = {}
-        for seat in seats:
-            seat.drafts, seat.guessed = 0, False
-            if seat.grammar and self._jump_forward and (forced := seat.grammar.forced()):
-                seat.drafts = min(len(forced), seat.room)
-                seat.buffer[seat.length :][: seat.drafts] = forced[: seat.drafts]
-            elif self._drafter and (room := min(seat.room, self._drafts)):
-                rooms[seat] = room
-        for seat, count in self._drafter.propose(rooms).items() if self._drafter else ():
-            seat.drafts, seat.guessed = count, True
-        result.drafts = {
-            seat.number: seat.buffer[seat.length :][: seat.drafts].tolist()
-            for seat in seats
-            if seat.drafts
-        }
+    def _is_carried(self, seat: Seat) -> bool:
+        """Whether it has a token that the host has not seen."""
+        return self._flight is not None and seat in self._flight.carried
 
-    def _sample(self, spans: list[Span], hidden: Tensor, result: StepResult) -> None:
-        """Draws one token for each seat, and another for as long as they equal its drafts.
+    def _piece(self, span: Span) -> Piece:
+        seat = span.seat
+        all_wanted = self._mtp or seat.prompt_logprobs is not None
+        unsure = bool(self._mtp) and self._is_carried(seat)
+        return span.piece(wanted_from=0 if all_wanted else seat.length - 1, unsure=unsure)
 
-        A draft never enters the output: it only lets the next position's logits be ready.
-        """
-        rows: list[int] = []
-        pending = []  # (a span, the row of the logits that it needs next)
-        for span in spans:
-            pending.append((span, len(rows)))
-            rows += range(span.row_of(span.seat.length - 1), span.row_of(span.end))
-            if (seat := span.seat).prompt_logprobs is not None:
-                result.prompt_logprobs[seat.number], seat.prompt_logprobs = (
-                    seat.prompt_logprobs,
-                    None,
-                )
-        logits = self._model.logits(_select(hidden, rows))
-        while pending:
-            seats = [span.seat for span, _ in pending]
-            drafts = [int(seat.buffer[seat.length]) for seat in seats]
-            tokens = self._draw(_select(logits, [row for _, row in pending]), seats, result)
-            pending = [
-                (span, row + 1)
-                for (span, row), draft, token in zip(pending, drafts, tokens, strict=True)
-                if span.seat.length <= span.end
-                and token == draft
-                and token not in span.seat.request.stop_tokens
-            ]
+    def _finish(self, spans: list[Span], hidden: Tensor, reading: bool, began: float) -> Flight:
+        model, device = self._model, self._device
+        prompt_scores = score_prompts(model, spans, hidden, self._vocabulary)
+        choices = [choices_of(span) for span in spans if span.samples]
+        rows = [row for span in spans for row in span.sampled_rows]
+        logits = model.logits(device.select(hidden, rows))
+        samples, scores = self._sample(logits, [each for own in choices for each in own])
+        if self._mtp:
+            ahead = self._mtp.draft(spans, hidden, samples, reading)
+        else:  # any drafts are the host's, and then the next step waits and takes nothing from here
+            ahead = Ahead([own[0].seat for own in choices], samples[:, None], [0] * len(choices))
+        return Flight(device, self._drafter, choices, samples, ahead, scores, prompt_scores, began)
 
-    def _draw(self, logits: Tensor, seats: list[Seat], result: StepResult) -> list[int]:
-        logprobs = {
-            seat: logits[row].log_softmax(0)
-            for row, seat in enumerate(seats)
-            if seat.request.logprobs is not None
-        }
-        tokens = sample(self._model.ops, logits, seats, self._vocabulary)
-        for seat, token in zip(seats, tokens, strict=True):
-            if seat.grammar and seat.grammar.error:
-                result.errors[seat.number] = f"the grammar failed: {seat.grammar.error}"
-            elif token < 0:
-                result.errors[seat.number] = NO_TOKEN
-            seat.append(max(token, 0))  # even so, as the next step may be planned already
-            result.tokens.setdefault(seat.number, []).append(token)
-            if (top := seat.request.logprobs) is not None:
-                entry = describe(logprobs[seat], token, top, self._vocabulary)
-                result.logprobs.setdefault(seat.number, []).append(entry)
-        return tokens
-
-
-def _select(tensor: Tensor, rows: list[int]) -> Tensor:
-    """These rows, which ascend; without a copy if they are adjacent."""
-    adjacent = rows and rows[-1] - rows[0] < len(rows)
-    return tensor[rows[0] : rows[-1] + 1] if adjacent else tensor[rows]
+    def _sample(self, logits: Tensor, choices: list[Choice]) -> tuple[Tensor, Scores | None]:
+        ops, device, vocabulary = self._model.ops, self._device, self._vocabulary
+        tops = [choice.seat.request.logprobs for choice in choices]
+        if not (asking := {row: top for row, top in enumerate(tops) if top is not None}):
+            return sample(ops, logits, choices, vocabulary), None
+        logprobs = device.select(logits, list(asking)).log_softmax(1)  # before they are steered
+        samples = sample(ops, logits, choices, vocabulary)
+        chosen = device.select(samples, list(asking))
+        return samples, Scores(device, logprobs, chosen, list(asking.values()), vocabulary)

@@ -1,53 +1,111 @@
-"""Chooses each seat's next token. It keeps no state, so a resumed request samples as before."""
+"""Chooses tokens on the device. It keeps no state, so a resumed request samples as before."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from hashlib import blake2b
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from chitu.ops.device import Device
 from chitu.ops.interface import DRAW, Ops
-from chitu.runner.seats import Seat
+from chitu.runner.grammar import Grammar
+from chitu.runner.seats import Seat, Span
 
-FLOAT32 = np.finfo(np.float32)
+LARGEST = float(np.finfo(np.float32).max)
+
+# For a row: some tokens, all different, and a number for each or for all.
+Edit = tuple[int, NDArray[Any] | list[int], NDArray[Any] | list[float] | float]
 
 
-def sample(ops: Ops, logits: Tensor, seats: Sequence[Seat], vocabulary: int) -> list[int]:
+class Choice(NamedTuple):
+    """A token to be chosen, supposing that the drafts before it are right."""
+
+    seat: Seat
+    length: int  # tokens before it
+    grammar: Grammar | None  # after those
+
+
+def choices_of(span: Span) -> list[Choice]:
+    seat = span.seat
+    choices = [Choice(seat, seat.length, seat.grammar)]
+    for length in range(seat.length, span.end):
+        grammar = choices[-1].grammar
+        choices.append(
+            Choice(seat, length + 1, grammar and grammar.after(int(seat.buffer[length])))
+        )
+    return choices
+
+
+def sample(ops: Ops, logits: Tensor, choices: Sequence[Choice], vocabulary: int) -> Tensor:
     """A token below `vocabulary` for each row, or -1 if there is none. Overwrites the logits."""
-    for row, seat in zip(logits.numpy(), seats, strict=True):
-        _steer(row, seat)
-    return ops.sample(logits[:, :vocabulary], np.array([_draw(seat) for seat in seats], DRAW))
+    _steer(ops.device, logits, choices)
+    draws = np.array([_draw(seat, length) for seat, length, _ in choices], DRAW)
+    return ops.sample(logits[:, :vocabulary], draws)
 
 
-def guess(ops: Ops, logits: Tensor, seats: Sequence[Seat], ahead: int) -> list[int]:
-    """Drafts. They have the noise of the samples to come, so like logits give the same tokens."""
-    return ops.sample(logits, np.array([_draw(seat, ahead) for seat in seats], DRAW))
+def guess(ops: Ops, logits: Tensor, seats: Sequence[Seat], accepted: Tensor, ahead: int) -> Tensor:
+    """Drafts, `ahead` places after the token that follows each seat's accepted drafts.
+
+    They have the noise of the samples to come, so like logits give the same tokens.
+    """
+    cases = range(1 + max((seat.drafts for seat in seats), default=0))
+    draws = np.array([_draw(s, s.length + 1 + n + ahead) for s in seats for n in cases], DRAW)
+    draws = draws.reshape(len(seats), len(cases))
+    keys = ops.device.upload(draws["key"].astype(np.int64)).gather(1, accepted[:, None].long())
+    return ops.sample(logits, draws[:, 0].copy(), keys[:, 0]).clamp(min=0)
 
 
-def _steer(logits: NDArray[np.float32], seat: Seat) -> None:
-    request, sampling = seat.request, seat.request.sampling
-    if sampling.logit_bias:
-        logits[list(sampling.logit_bias)] += np.array(list(sampling.logit_bias.values()), "f4")
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = logits[seat.tokens].astype(np.float64)
-        with np.errstate(over="ignore"):
-            seen = np.where(seen > 0, seen / penalty, seen * penalty)
-        logits[seat.tokens] = seen.clip(FLOAT32.min / 2, FLOAT32.max / 2)
-    if sampling.presence_penalty or sampling.frequency_penalty:
-        said, counts = np.unique(seat.generated, return_counts=True)
-        logits[said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if seat.grammar:
-        seat.grammar.mask(logits)
-    too_short = seat.length - len(request.prompt) < request.min_tokens
-    if too_short and not (seat.grammar and seat.grammar.complete):
-        logits[list(request.stop_tokens)] = -np.inf
+def _steer(device: Device, logits: Tensor, choices: Sequence[Choice]) -> None:
+    biases: list[Edit] = []
+    repeats: list[Edit] = []
+    penalties: list[Edit] = []
+    for row, (seat, length, _) in enumerate(choices):
+        sampling, prompt = seat.request.sampling, len(seat.request.prompt)
+        if sampling.logit_bias:
+            biases.append((row, list(sampling.logit_bias), list(sampling.logit_bias.values())))
+        if sampling.repetition_penalty != 1:
+            repeats.append((row, np.unique(seat.buffer[:length]), sampling.repetition_penalty))
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            said, counts = np.unique(seat.buffer[prompt:length], return_counts=True)
+            amounts = sampling.presence_penalty + sampling.frequency_penalty * counts
+            penalties.append((row, said, amounts))
+    _edit(device, logits, biases, lambda old, bias: old + bias.float())
+    _edit(device, logits, repeats, _repeated)
+    _edit(device, logits, penalties, torch.sub)
+
+    early_stops: list[Edit] = []
+    for row, (seat, length, grammar) in enumerate(choices):
+        if grammar:  # a ceiling of ±inf is several times quicker than assigning through a mask
+            allowed = device.upload(grammar.allowed()[: logits.shape[1]])
+            logits[row].clamp_(max=allowed.float().sub_(0.5).mul_(torch.inf))
+        too_short = length - len(seat.request.prompt) < seat.request.min_tokens
+        if too_short and not (grammar and grammar.complete):
+            early_stops.append((row, list(seat.request.stop_tokens), -np.inf))
+    _edit(device, logits, early_stops, lambda _, value: value)
 
 
-def _draw(seat: Seat, ahead: int = 0) -> tuple[int, float, float, float, int]:
+def _edit(
+    device: Device, logits: Tensor, edits: list[Edit], change: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    """Every row's at once, as a GPU should have few calls."""
+    if edits:
+        places = [row * logits.shape[1] + np.asarray(tokens, np.int64) for row, tokens, _ in edits]
+        numbers = [np.full(len(tokens), each, np.float64) for _, tokens, each in edits]
+        flat, index = logits.view(-1), device.upload(np.concatenate(places))
+        flat[index] = change(flat[index], device.upload(np.concatenate(numbers))).float()
+
+
+def _repeated(logits: Tensor, penalties: Tensor) -> Tensor:
+    changed = torch.where(logits > 0, logits / penalties, logits * penalties)
+    return changed.clamp(-LARGEST / 2, LARGEST / 2)
+
+
+def _draw(seat: Seat, length: int) -> tuple[int, float, float, float, int]:
     sampling = seat.request.sampling
-    place = struct.pack("<3Q", sampling.seed, sampling.choice, seat.length + ahead)
+    place = struct.pack("<3Q", sampling.seed, sampling.choice, length)
     key = int.from_bytes(blake2b(place, digest_size=8).digest(), "little")
-    temperature = min(sampling.temperature, float(FLOAT32.max))
-    return key, temperature, sampling.top_p, sampling.min_p, sampling.top_k
+    return key, min(sampling.temperature, LARGEST), sampling.top_p, sampling.min_p, sampling.top_k

@@ -20,7 +20,7 @@ class Seat:
     computed: int  # positions whose state is in the cache
     grammar: Grammar | None
     prompt_logprobs: list[Logprob] | None  # so far; None if there are none to compute
-    drafts: int = 0  # in the buffer
+    drafts: int = 0  # in the buffer, or on their way to it
     guessed: bool = False  # they are a drafter's, not a grammar's
 
     @classmethod
@@ -37,15 +37,9 @@ class Seat:
     def tokens(self) -> NDArray[np.int32]:
         return self.buffer[: self.length]
 
-    @property
-    def generated(self) -> NDArray[np.int32]:
-        return self.buffer[len(self.request.prompt) : self.length]
-
-    @property
-    def room(self) -> int:
-        """For drafts. The last token of all is sampled, but never computed."""
-        ended = self.buffer[self.length - 1] in self.request.stop_tokens
-        return 0 if ended else max(len(self.buffer) - self.length - 2, 0)
+    def room(self, length: int) -> int:
+        """For drafts after this many tokens. The last of all is sampled, but never computed."""
+        return max(len(self.buffer) - length - 2, 0)
 
     def append(self, token: int) -> None:
         self.buffer[self.length] = token
@@ -62,12 +56,20 @@ class Span:
     start: int
     end: int
     row: int
-    wanted_from: int = 0  # the outputs of earlier positions will go unread
+
+    @property
+    def samples(self) -> int:
+        """One if it catches up with the seat's tokens, and one more for each draft."""
+        return max(self.end - self.seat.length + 1, 0)
+
+    @property
+    def sampled_rows(self) -> range:
+        return range(self.row_of(self.end - self.samples), self.row_of(self.end))
 
     def row_of(self, position: int) -> int:
         return self.row + position - self.start
 
-    def piece(self, ahead: int = 0) -> Piece:
+    def piece(self, *, wanted_from: int, ahead: int = 0, unsure: bool = False) -> Piece:
         """Each position has the token that is `ahead` of it."""
         tokens = self.seat.buffer[self.start + ahead : self.end + ahead]
-        return Piece(self.seat.number, self.start, tokens, self.wanted_from)
+        return Piece(self.seat.number, self.start, tokens, wanted_from, unsure)

@@ -1,40 +1,43 @@
 """The cache's tensors and page tables. Which page holds what is the scheduler's business."""
 
+import numpy as np
 import torch
 
+from chitu.ops.device import Device
 from chitu.ops.interface import PagedCache
-from chitu.ops.memory import untouched_zeros
 from chitu.protocol.state import CacheLayout, PagedState
-from chitu.protocol.step import Step
+from chitu.protocol.step import Pages, Step
 
 
 class Storage:
     """A page is one run of memory for all its group's layers, so it moves in a single copy."""
 
     def __init__(
-        self, states: list[PagedState], layout: CacheLayout, seats: int, dtype: torch.dtype
+        self,
+        device: Device,
+        states: list[PagedState],
+        layout: CacheLayout,
+        seats: int,
+        dtype: torch.dtype,
     ) -> None:
         self.caches: dict[str, PagedCache] = {}
-        self._tables = []
-        self._pages = []
+        self._device, self._pages = device, []
         size = layout.page_size
-        for group in layout.groups:
+        shape = (len(layout.groups), seats, layout.max_seq_len // size + 1)
+        self._tables, self._host = device.zeros(shape, torch.int32), np.zeros(shape, np.int32)
+        for group, table, host in zip(layout.groups, self._tables, self._host, strict=True):
             members = [state for state in states if state.window == group.window]
             lengths = [state.elements * size for state in members]
-            pages = untouched_zeros((group.pages, sum(lengths)), dtype)
-            table = untouched_zeros((seats, layout.max_seq_len // size + 1), torch.int32)
+            pages = device.zeros((group.pages, sum(lengths)), dtype)
             for state, part in zip(members, pages.split_with_sizes(lengths, 1), strict=True):
                 *outer, width = state.shape
-                self.caches[state.name] = PagedCache(
-                    part.unflatten(1, (*outer, size, width)), table
-                )
-            self._tables.append(table.numpy())
+                data = part.unflatten(1, (*outer, size, width))
+                self.caches[state.name] = PagedCache(data, table, host)
             self._pages.append(pages.view(torch.uint8))
 
     def prepare(self, step: Step) -> None:
-        for entry in step.pages:
-            row = self._tables[entry.group][entry.seat]
-            row[entry.first : entry.first + len(entry.pages)] = entry.pages
+        if step.pages:
+            self._enter(step.pages)
         # Page by page, setting aside only those that are overwritten before they are read.
         written = {(copy.group, copy.target) for copy in step.copies}
         overlap = written & {(c.group, c.source) for c in step.copies if c.source != c.target}
@@ -42,3 +45,13 @@ class Storage:
         for copy in step.copies:
             pages = self._pages[copy.group]
             pages[copy.target] = aside.get((copy.group, copy.source), pages[copy.source])
+
+    def _enter(self, entries: list[Pages]) -> None:
+        _, seats, width = self._host.shape
+        host, changed = self._host.reshape(-1), []
+        for entry in entries:
+            first = (entry.group * seats + entry.seat) * width + entry.first
+            host[first : first + len(entry.pages)] = entry.pages
+            changed.append(np.arange(first, first + len(entry.pages)))
+        places, upload = np.concatenate(changed), self._device.upload
+        self._tables.view(-1)[upload(places)] = upload(host[places])

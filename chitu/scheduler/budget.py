@@ -15,7 +15,7 @@ class Budget:
         self.most_drafts = max(self._drafts, JUMP if config.jump_forward else 0)
         self.splits = setting is not None  # whether a prompt may take several steps
         self.most = config.chunk or max_seq_len
-        self._adapts = setting == "auto"
+        self._adapts = setting == "auto" and config.device != "cuda"  # there, any chunk is quick
         self._shared = 2 * AUTO_LEAST if self._adapts else self.most
 
     def drafts(self, request: Request) -> int:

@@ -15,6 +15,7 @@ from torch import Tensor
 from chitu.errors import ChituError
 from chitu.ops.encoding import (
     FLOATS,
+    INTEGERS,
     Encoded,
     Encoding,
     join_nibbles,
@@ -23,7 +24,7 @@ from chitu.ops.encoding import (
 )
 from chitu.weights.files import StoredTensor
 from chitu.weights.parameters import Shape
-from chitu.weights.quantize import INTEGERS, MXFP4
+from chitu.weights.quantize import MXFP4
 from chitu.weights.scheme import Scheme
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors

@@ -66,7 +66,7 @@ def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], cuts: list[S
 
 def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
     for vector, value in weights.vectors.items():
-        vector.value = value
+        vector.value = value.to(ops.device.place)
     if slow := [m.name for m, s in weights.matrices.items() if s.encoding.is_ragged(m.shape[1])]:
         log.warning(
             "%d matrices, such as %s, change scale within runs of 32 inputs, which is several "

@@ -45,11 +45,9 @@ class Precision:
         return source if self.keep and not parameter.derive else source.converted(self.dtype)
 
     def coarsest(self, encoding: Encoding) -> torch.dtype:
-        """Float16 arithmetic is done in float32, which holds all its values."""
         if self.dtype == torch.float32:
             return torch.float32
         if self.quant == "int8" and encoding == INT8:
             return torch.int8
         name = self.widen_to if encoding.low_bit else ""
-        dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)
-        return torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)

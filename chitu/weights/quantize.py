@@ -6,17 +6,15 @@ import torch
 from torch import Tensor
 
 from chitu.config.schema import Quant
-from chitu.ops.encoding import Encoded, Encoding, join_nibbles
+from chitu.ops.encoding import E2M1, INTEGERS, Encoded, Encoding, join_nibbles
 from chitu.weights.source import Source
 
-INTEGERS = tuple(map(float, range(16)))
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 TINY = 1e-30  # the least scale, so that a group of zeros divides by something
 
 INT8 = Encoding("int8", 32, torch.bfloat16)
 INT4 = Encoding("nibble", 32, torch.bfloat16, has_zeros=True, levels=INTEGERS)
 FP8 = Encoding("float8_e4m3fn", 128)
-MXFP4 = Encoding("nibble", 32, torch.bfloat16, levels=(*E2M1, *(-level for level in E2M1)))
+MXFP4 = Encoding("nibble", 32, torch.bfloat16, levels=E2M1)
 LARGEST_GROUP = FP8.group_size  # and a multiple of the others
 
 
@@ -62,7 +60,7 @@ def _fp8(groups: Tensor) -> Rounded:
 
 def _mxfp4(groups: Tensor) -> Rounded:
     scales = (_largest(groups) / 7).log2().ceil().exp2()  # up to 7 is nearest to the top level, 6
-    levels = torch.tensor(E2M1)
+    levels = torch.tensor(E2M1[:8])
     nearest = torch.bucketize(groups.abs() / scales, (levels[:-1] + levels[1:]) / 2)
     return nearest + 8 * (groups < 0), scales, None
 

@@ -33,7 +33,9 @@ from chitu.errors import ChituError
         ("infer.node_rank=1", "below infer.num_nodes"),
         ("infer.tp_size=2 infer.num_nodes=2", "need each other"),
         ("infer.tp_size=2 infer.num_nodes=2 infer.rendezvous=node0", "is not HOST:PORT"),
-        ("infer.device=cuda", "infer.device=cuda is not supported yet"),
+        ("infer.cuda_graph_bs=8-2", "a range as in 1-128"),
+        ("infer.cuda_graph_bs=0-2", "a range as in 1-128"),
+        ("infer.cuda_graph_bs=[]", "a list as in [1,2,4]"),
         ("dp_config.enabled=true", "dp_config.enabled=true is not supported yet"),
         ("scheduler.pp_config.enforce_decode_num_tasks_max=false", "needs scheduler.pp_config.dec"),
     ],
@@ -48,6 +50,8 @@ def test_what_cannot_be_honoured_is_refused(overrides, message):
     [
         ("scheduler.prefill_delay=3", "no effect while infer.dp_size is 1"),
         ("infer.moe.prefill_memory_tolerance=3", "no effect without deepep-nl"),
+        ("infer.cuda_graph_bs=1-4 infer.use_cuda_graph=false", "infer.use_cuda_graph is false"),
+        ("infer.attn_type=flash_attn", "needs infer.page_size=256: taking that"),
         ("skip_preprocess=true debug.skip_model_load=true", "despite debug.skip_model_load"),
         ("debug.miniature=true infer.mtp_size=2 infer.mtp_path=x", "infer.mtp_path is not read"),
     ],
@@ -57,14 +61,9 @@ def test_a_setting_that_another_overrules_says_so(overrides, message, caplog):
     assert message in caplog.text
 
 
-def test_a_row_for_one_value_spares_the_others(caplog):
-    infer = compose_config(["infer.device=cpu", "infer.attn_type=ref"]).infer
-    assert (infer.device, infer.attn_type, caplog.messages) == ("cpu", "ref", [])
-
-
 @pytest.mark.parametrize("row", NOT_YET)
 def test_every_row_names_a_setting(row):
-    assert matching(settings(Config()), row.partition("=")[0])
+    assert matching(settings(Config()), row)
 
 
 def test_a_legacy_key_warns_and_maps(caplog):

@@ -12,7 +12,6 @@ from chitu.engine.progress import ProgressLog
 from chitu.errors import ChituError
 from chitu.machine import Budget
 from chitu.ops import select
-from chitu.ops.reference import ReferenceOps
 from chitu.protocol.messages import Load
 from support.checkpoints import save_checkpoint
 from support.engine import LocalEngine, request
@@ -35,7 +34,7 @@ PUBLISHED_PARAMETERS = {
 def plan(preset, size, **overrides):
     config = config_for(preset, **overrides)
     limit = Budget(size, "the cgroup memory limit")
-    [whole] = imagine_stages(config, config.models.architecture, ReferenceOps())
+    [whole] = imagine_stages(config, config.models.architecture)
     return plan_memory(config, whole, limit)
 
 

@@ -6,7 +6,6 @@ from chitu.config.compose import config_for
 from chitu.config.presets import presets
 from chitu.engine import model as models
 from chitu.engine.memory import imagine_stages
-from chitu.ops.reference import ReferenceOps
 from support.engine import LocalEngine, request
 
 PRESETS = [name for name, preset in presets().items() if preset.architecture]
@@ -16,7 +15,7 @@ def kinds(name, **overrides):
     """Its kinds of layer, and the number format of each kind of matrix."""
     config = config_for(name, mtp_size=2, **overrides)
     architecture = models.architecture_at_hand(config) | {"n_routed_experts": 16}  # for speed
-    [imagined] = imagine_stages(config, architecture, ReferenceOps())
+    [imagined] = imagine_stages(config, architecture)
     stacks = imagined.model.stacks
     layers = [{(type(x.mixer), type(x.feed_forward)) for x in stack.layers} for stack in stacks]
     formats = {

@@ -6,40 +6,9 @@ from torch.testing import assert_close
 
 from chitu.ops.interface import Batch, PagedCache
 from chitu.ops.reference import ReferenceOps
+from support.sequences import Sequences
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn]
-
-
-class Sequences:
-    """Random queries, keys and values, and a cache of scattered pages that start as NaN."""
-
-    def __init__(self, lengths, heads, kv_heads, width, values, page_size, dtype, window):
-        torch.manual_seed(0)
-        entry = max(width, values.stop)
-        self.queries = [torch.randn(n, heads, width).bfloat16().float() for n in lengths]
-        self.entries = [torch.randn(n, kv_heads, entry).bfloat16().float() for n in lengths]
-        self.how = (values, width**-0.5, window)
-        per_seat = max(lengths) // page_size + 1
-        table = torch.randperm(len(lengths) * per_seat, dtype=torch.int32).view(-1, per_seat)
-        shape = (table.numel(), kv_heads, page_size, entry)
-        self.cache = PagedCache(torch.full(shape, torch.nan, dtype=dtype), table)
-
-    def step(self, ops, spans):
-        """`spans` is {seat: (start, end)}."""
-        seats = [seat for seat, span in spans.items() for _ in range(*span)]
-        positions = [position for span in spans.values() for position in range(*span)]
-        seats, positions = torch.tensor([seats, positions], dtype=torch.int32)
-        batch = Batch(seats, positions, seats, {})
-        q, entries = (
-            torch.cat([rows[seat][slice(*span)] for seat, span in spans.items()])
-            for rows in (self.queries, self.entries)
-        )
-        ops.store(entries[..., 1:], batch, self.cache, channel=1)
-        ops.store(entries[..., :1], batch, self.cache, channel=0)
-        return ops.attend(q, batch, self.cache, *self.how)
-
-    def whole(self, ops):
-        return self.step(ops, {seat: (0, len(rows)) for seat, rows in enumerate(self.queries)})
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -82,7 +51,9 @@ def test_the_cache_rounds_as_torch_does(native, dtype):
     edges = torch.tensor([0.0, 65504, 65519, 65520, 2**-25, 1 + 2**-8, 1 + 2**-11, torch.inf])
     values = torch.cat([torch.randn(999) * torch.logspace(-9, 6, 999), edges, -edges])[None]
     zero = torch.zeros(1, dtype=torch.int32)
-    cache = PagedCache(torch.zeros(1, 1, 1, values.shape[1], dtype=dtype), zero[None])
+    cache = PagedCache(
+        torch.zeros(1, 1, 1, values.shape[1], dtype=dtype), zero[None], zero[None].numpy()
+    )
     native.store(values[None], Batch(zero, zero, zero, {}), cache, channel=0)
     expected = values.clamp(-448, 448) if dtype.itemsize == 1 else values
     assert cache.data[0, 0].float().equal(expected.to(dtype).float())

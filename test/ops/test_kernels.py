@@ -1,7 +1,5 @@
 """Each native kernel against its reference op, on shapes that fit no vector, in every build."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -9,10 +7,10 @@ from torch.testing import assert_close
 from chitu.errors import ChituError
 from chitu.ops.cpu.builds import choose_build, supported_builds
 from chitu.ops.encoding import Encoded, Encoding
-from chitu.ops.interface import Routing
 from chitu.ops.reference import ReferenceOps
 from chitu.weights.quantize import quantized
 from chitu.weights.source import Source
+from support.matrices import ROUTINGS, activations, as_source, packed, weights_in
 
 REFERENCE = ReferenceOps()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -23,38 +21,6 @@ TIGHT = {"atol": 2e-5, "rtol": 2e-5}
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def activations(rows, width):
-    """A view into a wider tensor, of values that rounding to bfloat16 leaves alone."""
-    wider = torch.full((rows, width + 5), torch.nan)
-    wider[:, 2:-3] = torch.randn(rows, width).bfloat16()
-    return wider[:, 2:-3]
-
-
-def packed(ops, source, bias=None, coarsest=torch.bfloat16):
-    if isinstance(source, torch.Tensor):
-        source = as_source(source)
-    matrix = ops.matrix(source.shape, source.encoding, coarsest, bias)
-    for first in range(0, source.shape[0], 64):
-        matrix.write_rows(first, source.read(slice(first, min(first + 64, source.shape[0]))))
-    return matrix
-
-
-def as_source(weights):
-    return Source.of_floats(tuple(weights.shape), weights.dtype, weights.__getitem__)
-
-
-def weights_in(format_, outputs, inputs):
-    """Of a float dtype, a `quant`, or 4-bit integers whose groups are scattered."""
-    weights = torch.randn(outputs, inputs) / inputs**0.5
-    if isinstance(format_, torch.dtype):
-        return as_source(weights.to(format_))
-    source = quantized(as_source(weights), "int4" if format_ == "scattered" else format_)
-    if format_ == "scattered":
-        groups = tuple((torch.randperm(inputs) // 32).tolist())
-        return replace(source, encoding=replace(source.encoding, scattered=groups))
-    return source
 
 
 @pytest.mark.parametrize("format_", FORMATS)
@@ -142,15 +108,7 @@ def test_linear_by_head(native):
     assert_close(ours, theirs, **TIGHT)
 
 
-@pytest.mark.parametrize(
-    "routing",
-    [
-        Routing(chosen=1),
-        Routing(chosen=5, normalize=False, shared=True),
-        Routing(chosen=4, sigmoid=True, scale=2.5, groups=7, kept_groups=2),
-        Routing(chosen=3, balanced=True),
-    ],
-)
+@pytest.mark.parametrize("routing", ROUTINGS)
 @pytest.mark.parametrize("rows", [1, 150])
 def test_routing_and_experts(native, routing, rows):
     x, logits, bias = activations(rows, 45), torch.randn(rows, 21), torch.randn(21) / 5

@@ -1,6 +1,5 @@
 """The native sampler against the reference, and both against the distribution they should have."""
 
-import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -11,22 +10,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from chitu.ops.interface import DRAW
 from chitu.ops.reference import ReferenceOps
-
-FILTERS = [
-    {},
-    {"temperature": 0.5},
-    {"top_k": 5},
-    {"top_p": 0.7},
-    {"min_p": 0.2},
-    {"temperature": 1.7, "top_k": 12, "top_p": 0.8, "min_p": 0.05},
-]
-
-
-def draws(count, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
-    keys = np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
-    return np.array([(key, temperature, top_p, min_p, top_k) for key in keys], DRAW)
+from support.draws import FILTERS, draws
 
 
 @pytest.mark.parametrize("filters", [*FILTERS, {"temperature": 0}, {"top_k": 5000}])
@@ -36,7 +21,7 @@ def test_sample_matches_the_reference(native, filters, vocabulary):
     logits = (torch.randn(200, vocabulary + 3) * 2 - 20)[:, :vocabulary]
     logits[:, 3::7] = -torch.inf
     how = draws(200, **filters)
-    assert native.sample(logits, how) == ReferenceOps().sample(logits, how)
+    assert native.sample(logits, how).equal(ReferenceOps().sample(logits, how))
 
 
 @pytest.mark.parametrize("filters", FILTERS)
@@ -52,7 +37,7 @@ def test_tokens_follow_the_distribution_of_transformers(native, filters):
     warp = LogitsProcessorList(warpers[name](value) for name, value in filters.items())
     expected = warp(None, logits.clone()).softmax(1)[0] * count
     tokens = native.sample(logits.expand(count, -1), draws(count, **filters))
-    seen = torch.tensor(tokens).bincount(minlength=37)
+    seen = tokens.bincount(minlength=37)
     assert ((seen - expected).abs() <= 4.5 * expected.sqrt()).all()
 
 
@@ -62,7 +47,7 @@ def test_tokens_follow_the_distribution_of_transformers(native, filters):
 def test_extreme_settings_are_greedy(native, filters):
     torch.manual_seed(0)
     logits = torch.randn(20, 100)
-    assert native.sample(logits, draws(20, **filters)) == logits.argmax(1).tolist()
+    assert native.sample(logits, draws(20, **filters)).equal(logits.argmax(1).int())
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -70,4 +55,4 @@ def test_a_row_without_a_finite_top_has_no_token(native, temperature):
     logits = torch.zeros(4, 70)
     logits[0, 33], logits[1, 69], logits[2], logits[3, 7] = torch.nan, torch.inf, -torch.inf, 99
     for ops in (native, ReferenceOps()):
-        assert ops.sample(logits, draws(4, temperature)) == [-1, -1, -1, 7]
+        assert ops.sample(logits, draws(4, temperature)).tolist() == [-1, -1, -1, 7]

@@ -6,7 +6,7 @@ from llguidance import LLMatcher
 
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling, Vocabulary
-from chitu.runner import drafters
+from chitu.runner import mtp
 from support.checkpoints import (
     edit_tensors,
     mtp_layer,
@@ -47,22 +47,24 @@ def reference_drafts(scratch, tokens, drafts):
 @pytest.mark.parametrize("mla_absorb", ["none", "absorb-without-precomp", "absorb"])
 def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absorb):
     """Cold in chunks, and then on a cached prefix whose next token differs."""
-    rounds, guess = {}, drafters.guess
+    rounds, guess = {}, mtp.guess
 
-    def spy(ops, logits, seats, ahead):
-        [token] = guess(ops, logits, seats, ahead)
-        rounds.setdefault(tuple(seats[0].tokens.tolist()), []).append((logits[0].clone(), token))
-        return [token]
+    def spy(ops, logits, seats, accepted, ahead):
+        tokens = guess(ops, logits, seats, accepted, ahead)
+        for seat in seats:
+            place = (seat, seat.length + 1 + int(accepted))
+            rounds.setdefault(place, []).append((logits[0].clone(), int(tokens)))
+        return tokens
 
-    monkeypatch.setattr(drafters, "guess", spy)
+    monkeypatch.setattr(mtp, "guess", spy)
     settings = {"mtp_size": 4, "prefill_chunk_size": 29, "mla_absorb": mla_absorb}
     engine = LocalEngine(folder, dtype="float32", **settings)
     engine.run(request(PROMPT, 7))
     [warm] = engine.run(request([*PROMPT[:48], 5, 6], 7))
     assert warm.cached_tokens == 32 and max(map(len, rounds.values())) == 3
-    for tokens, seen in rounds.items():
+    for (seat, length), seen in rounds.items():
         logits, drafts = zip(*seen, strict=True)
-        expected = reference_drafts(tmp_path, list(tokens), list(drafts))
+        expected = reference_drafts(tmp_path, seat.buffer[:length].tolist(), list(drafts))
         assert (torch.stack(logits) - expected).abs().max() < 1e-4
 
 
@@ -74,10 +76,11 @@ def test_accepting_none_some_or_all(folder, monkeypatch, sampling, overlap, righ
     [expected] = LocalEngine(folder).run(asked)
     truth = PROMPT + expected.tokens
 
-    def scripted(ops, logits, seats, ahead):
-        return [(truth[seat.length + ahead] + (ahead >= right)) % 256 for seat in seats]
+    def scripted(ops, logits, seats, accepted, ahead):
+        token = truth[seats[0].length + 1 + int(accepted) + ahead]
+        return torch.tensor([(token + (ahead >= right)) % 256])
 
-    monkeypatch.setattr(drafters, "guess", scripted)
+    monkeypatch.setattr(mtp, "guess", scripted)
     engine = LocalEngine(folder, mtp_size=4, schedule_overlap=overlap)
     assert engine.run(asked) == [expected]
     assert engine.load.accepted_drafts == 40 * right // (right + 1)
@@ -91,13 +94,13 @@ def test_accepting_none_some_or_all(folder, monkeypatch, sampling, overlap, righ
 def test_a_true_mtp_layer_is_accepted_even_when_sampling(tmp_path):
     def transparent(tensors):
         """No block adds anything, so the model and its MTP layer both map a token to its logits."""
-        mtp = "model.layers.3."
+        layer = "model.layers.3."
         return {
             k: v * 0 if "o_proj" in k or "down_proj" in k else v for k, v in tensors.items()
         } | {
-            mtp + "enorm.weight": torch.ones(128),
-            mtp + "eh_proj.weight": torch.eye(128, 256),
-            mtp + "shared_head.norm.weight": tensors["model.norm.weight"].clone(),
+            layer + "enorm.weight": torch.ones(128),
+            layer + "eh_proj.weight": torch.eye(128, 256),
+            layer + "shared_head.norm.weight": tensors["model.norm.weight"].clone(),
         }
 
     edit_tensors(save_with_mtp(tmp_path), transparent)
@@ -133,7 +136,7 @@ def test_an_mtp_layer_from_a_path_of_its_own(folder, tmp_path, monkeypatch):
     edit_tensors(tmp_path / "draft", lambda _: tensors)
 
     seen = []
-    monkeypatch.setattr(drafters, "guess", lambda ops, logits, *_: seen.append(logits) or [0])
+    monkeypatch.setattr(mtp, "guess", lambda ops, logits, *_: seen.append(logits) or 0)
     LocalEngine(main, mtp_size=2, mtp_path=str(tmp_path / "draft")).run(request(PROMPT, 3))
     LocalEngine(folder, mtp_size=2).run(request(PROMPT, 3))
     assert len(seen) == 2 and seen[0].equal(seen[1])

@@ -3,17 +3,19 @@
 import random
 import tempfile
 import threading
+from contextlib import suppress
 from itertools import count
 
 import torch
+from msgspec import ValidationError
 from msgspec.structs import replace
 
 from chitu.config.compose import config_for
 from chitu.config.layout import Layout
 from chitu.config.place import Place
+from chitu.engine.loop import follow
 from chitu.engine.startup import start_engine, start_follower
 from chitu.protocol.messages import Output, Request, Sampling, Vocabulary
-from chitu.protocol.step import Step
 
 GREEDY = Sampling(temperature=0)
 WHOLE = Vocabulary(1 << 30)
@@ -72,8 +74,8 @@ class LocalEngine:
 
 def _follow(config, place):
     crew, run = start_follower(config, place, None)
-    while step := crew.star.receive(Step | None):
-        crew.report(run(step))
+    with suppress(ValidationError):  # the None that ends it is no step
+        follow(crew, run)
 
 
 def nothing_yet():

@@ -11,13 +11,16 @@ from torch import Tensor
 from chitu.ops.cpu.builds import Native, load_build, native_dtype
 from chitu.ops.cpu.matrix import PackedMatrix, Slabs
 from chitu.ops.cpu.tape import OnlyViews, Recording
+from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
 from chitu.ops.interface import DRAW, Batch, PagedCache, Replay, Routing
+from chitu.ops.reference import with_keys
 
 
 class CpuOps:
+    device, dtype = Device(), torch.float32
     attention = "native"
-    can_record = True
+    can_record, pads = True, False
 
     def __init__(self, build: str, cpus: Sequence[Sequence[int]]) -> None:
         """`cpus` has an entry for each thread: where it may run, or nothing for anywhere."""
@@ -30,6 +33,8 @@ class CpuOps:
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
     ) -> PackedMatrix:
+        if coarsest == torch.float16:  # its arithmetic is done in float32, which holds it exactly
+            coarsest = torch.float32
         return PackedMatrix(self._native, self._slabs, shape, encoding, coarsest, bias)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
@@ -129,11 +134,12 @@ class CpuOps:
         self._calls.attend(len(q), self._heads(q), *how, self._heads(y))
         return y
 
-    def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
+    def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
+        draws = with_keys(draws, keys)
         assert draws.dtype == DRAW and draws.flags.c_contiguous and len(draws) == len(logits)
         tokens = np.empty(len(draws), np.int32)
         self._pool.sample(len(draws), self._rows(logits), draws.ctypes.data, tokens.ctypes.data)
-        return list(tokens.tolist())
+        return torch.from_numpy(tokens)
 
     def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None:
         if self._recording:

@@ -1,0 +1,173 @@
+"""The ops on a GPU: Triton kernels, torch for plain products, and a choice of attention."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from chitu.ops.encoding import Encoding
+from chitu.ops.gpu import sampling
+from chitu.ops.gpu.banks import Bank, GpuMatrix, join
+from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.lookup import Attend, Lookup
+from chitu.ops.gpu.mixture import Mixture
+from chitu.ops.interface import Batch, PagedCache, Replay, Routing
+from chitu.ops.triton import pointwise, product
+from chitu.ops.triton.routing import route
+
+
+@dataclass(frozen=True)
+class Attention:
+    name: str
+    decoding: Attend
+    reading: Attend
+    can_record: bool = True
+
+
+class GpuOps:
+    """Matrices are joined at their first use, which must come before any recording."""
+
+    pads = True
+
+    def __init__(
+        self,
+        card: Card,
+        dtype: torch.dtype,
+        attention: Attention,
+        keep: sampling.Filter = sampling.keep_by_sorting,
+        *,
+        fp8_products: bool,
+    ) -> None:
+        self.device, self.dtype, self.isa = card, dtype, card.arch
+        self.attention, self.can_record = attention.name, attention.can_record
+        self._attention, self._keep, self._fp8_products = attention, keep, fp8_products
+        self._banks: dict[tuple[GpuMatrix, ...], list[Bank]] = {}
+        self._mixtures: dict[tuple[GpuMatrix, ...], Mixture] = {}
+
+    def matrix(
+        self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
+    ) -> GpuMatrix:
+        operand = self.dtype if coarsest == torch.int8 else coarsest
+        if coarsest != torch.float32 and not encoding.low_bit:
+            operand = encoding.code_dtype
+        elif coarsest != torch.float32 and encoding.code == "float8_e4m3fn":
+            usable = self._fp8_products and not encoding.is_ragged(shape[1])
+            operand = torch.float8_e4m3fn if usable else operand
+        return GpuMatrix(self.device.place, shape, encoding, operand, bias)
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        return self.device.empty(shape, self.dtype)
+
+    def embed(self, tokens: Tensor, table: GpuMatrix, scale: float = 1.0, first: int = 0) -> Tensor:
+        [bank], y = self._joined([[table]]), self.empty((len(tokens), table.inputs))
+        product.embed(self.device, tokens, bank, float(scale), first, y)
+        return y
+
+    def linear(self, x: Tensor, matrices: Sequence[GpuMatrix], gated: bool = False) -> Tensor:
+        """A float32 matrix, as a router is, gives float32."""
+        products = [self._multiply(x, bank) for bank in self._joined([matrices])]
+        y = torch.cat(products, 1) if products[1:] else products[0]
+        return self.gate(y) if gated else y
+
+    def linear_by_head(self, x: Tensor, matrices: Sequence[GpuMatrix]) -> Tensor:
+        [bank] = self._joined([[matrix] for matrix in matrices])
+        y = self.empty((*x.shape[:2], bank.outputs))
+        if bank.is_plain and bank.operand == x.dtype == y.dtype and bank.bias is None:
+            torch.bmm(x.transpose(0, 1), bank.parts.codes.mT, out=y.transpose(0, 1))
+        else:
+            tile = product.product_tile(self.device, bank, len(x))
+            product.multiply(self.device, x, bank, y, tile)
+        return y
+
+    def gate(self, both: Tensor) -> Tensor:
+        y = self.empty((len(both), both.shape[1] // 2))
+        pointwise.gate(self.device, both, y)
+        return y
+
+    def route(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return route(self.device, logits, bias, routing, wanted)
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[GpuMatrix], held: range
+    ) -> Tensor:
+        if (key := tuple(matrices)) not in self._mixtures:
+            self._mixtures[key] = Mixture(self.device, matrices)
+            self.device.release()
+        return self._mixtures[key](x, ids, weights, held, self.gate)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        y = self.empty(x.shape)
+        pointwise.norm(self.device, x, weight, float(eps), y, None, 0.0)
+        return y
+
+    def add_norm(
+        self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
+        y = self.empty(x.shape)
+        pointwise.norm(self.device, residual, weight, float(eps), y, x, float(scale))
+        return y
+
+    def add(self, x: Tensor, into: Tensor, scale: float = 1.0) -> None:
+        into.add_(x, alpha=scale)
+
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], dim=-1)
+
+    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+        pointwise.rotate(self.device, x, positions, table, interleaved)
+
+    def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+        pointwise.store(self.device, x, batch, cache, channel)
+
+    def attend(
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        assert batch.outline
+        outline, attention, results = batch.outline, self._attention, []
+        parts = [(outline.decoding, attention.decoding), (outline.reading, attention.reading)]
+        for part, kernel in parts:
+            if part.rows:
+                rows = slice(part.rows.start, part.rows.stop)
+                inputs = (q[rows].to(self.dtype), batch.seats[rows], batch.positions[rows])
+                results.append(kernel(Lookup(*inputs, part, cache, values, scale, window)))
+        if not results:
+            return self.empty((*q.shape[:2], len(values)))
+        return torch.cat(results) if results[1:] else results[0]
+
+    def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
+        return sampling.sample(self.device, self._keep, logits, draws, keys)
+
+    def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None:
+        """A graph captures what `work` does to tensors, collectives too, and not `work` itself."""
+        work(*tensors)
+
+    def record(self, forward: Callable[[], Tensor]) -> Replay:
+        replay = self.device.capture(forward)
+        return lambda rows: replay()[:rows]
+
+    def _joined(self, entries: Sequence[Sequence[GpuMatrix]]) -> list[Bank]:
+        if (key := tuple(matrix for entry in entries for matrix in entry)) not in self._banks:
+            self._banks[key] = join(entries)
+            self.device.release()  # or torch would keep the old copies' memory from NCCL and Triton
+        return self._banks[key]
+
+    def _multiply(self, x: Tensor, bank: Bank) -> Tensor:
+        if not bank.is_plain:
+            y = self.empty((len(x), bank.outputs))
+            tile = product.product_tile(self.device, bank, len(x))
+            product.multiply(self.device, x, bank, y, tile)
+            return y
+        bias = None if bank.bias is None else bank.bias[0]
+        y = torch.nn.functional.linear(x.to(bank.operand), bank.parts.codes[0], bias)
+        return y if bank.operand == torch.float32 else y.to(self.dtype)

@@ -1,0 +1,140 @@
+"""A step whose tokens the device may still be working on, and what the host does with them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice, repeat
+
+import numpy as np
+from torch import Tensor
+
+from chitu.ops.device import Device
+from chitu.protocol.messages import Logprob
+from chitu.protocol.step import StepResult
+from chitu.runner.drafters import HostDrafter
+from chitu.runner.graph import Patch
+from chitu.runner.logprobs import Scores
+from chitu.runner.sampler import Choice
+from chitu.runner.seats import Seat, Span
+
+NO_TOKEN = (
+    "no token could be sampled: every one is ruled out, or the model's logits are not finite "
+    "(float16 can overflow where bfloat16 does not)"
+)
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """The inputs of the next step, on the device, for the seats that sampled."""
+
+    seats: list[Seat]
+    tokens: Tensor  # [seats, the newest token and then drafts]
+    drafts: list[int]  # how many
+    accepted: Tensor | None = None  # drafts before the newest token; None if there were none
+
+
+class Flight:
+    """Until it lands, a seat that sampled stands as if none of its drafts were accepted."""
+
+    def __init__(
+        self,
+        device: Device,
+        drafter: HostDrafter,
+        choices: list[list[Choice]],
+        samples: Tensor,
+        ahead: Ahead,
+        scores: Scores | None,
+        prompt_scores: list[tuple[list[Seat], Scores]],
+        began: float,
+    ) -> None:
+        """`choices` are by seat. `scores` has those whose requests ask for logprobs."""
+        self._device, self._drafter, self._choices, self._ahead = device, drafter, choices, ahead
+        self._scores, self._prompt_scores, self._began = scores, prompt_scores, began
+        self._samples, self._next = device.download(samples), device.download(ahead.tokens)
+        self._mark = device.mark()
+        self._result: StepResult | None = None
+        self.carried = {seat: row for row, seat in enumerate(ahead.seats)}  # while it flies
+        for seat, drafts in zip(ahead.seats, ahead.drafts, strict=True):
+            seat.computed, seat.drafts = seat.length, drafts
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether the next step has to wait for it to land, as the host will draft."""
+        return any(map(self._drafter.serves, self.carried))
+
+    def patch(self, spans: Sequence[Span]) -> Patch | None:
+        """For the next step's rows whose tokens are still on the device."""
+        places = [
+            (span.row + column, self.carried[span.seat], column)
+            for span in spans
+            if span.seat in self.carried
+            for column in range(span.end - span.start)
+        ]
+        if not places:
+            return None
+        rows, seats, columns = self._device.upload(np.array(places).T.copy())
+        tokens, accepted = self._ahead.tokens[seats, columns], self._ahead.accepted
+        return Patch(rows, tokens.clamp(min=0), None if accepted is None else accepted[seats])
+
+    def done(self) -> bool:
+        return self._mark.query()
+
+    def result(self) -> StepResult:
+        if self._result is None:
+            self._mark.synchronize()
+            self._result = self._land()
+        return self._result
+
+    def _land(self) -> StepResult:
+        result = StepResult()
+        for seats, scores in self._prompt_scores:
+            for seat, entry in zip(seats, scores.read(), strict=True):
+                assert seat.prompt_logprobs is not None
+                seat.prompt_logprobs.append(entry)
+        samples, upcoming = iter(self._samples.tolist()), self._next.numpy()
+        entries = iter(self._scores.read() if self._scores else ())
+        for choices in self._choices:
+            seat, count = choices[0].seat, len(choices)
+            scored = repeat(None) if seat.request.logprobs is None else entries
+            drawn = zip(choices, islice(samples, count), islice(scored, count), strict=True)
+            stopped = _extend(seat, list(drawn), result)
+            if seat.guessed:
+                result.proposed_drafts += count - 1
+                result.accepted_drafts += len(result.tokens[seat.number]) - 1
+            if seat.prompt_logprobs is not None:
+                result.prompt_logprobs[seat.number] = seat.prompt_logprobs
+            seat.computed, seat.guessed, seat.prompt_logprobs = seat.length - 1, not stopped, None
+            drafts = seat.buffer[seat.length :]
+            drafts[: seat.drafts] = upcoming[self.carried[seat], 1 : 1 + seat.drafts]
+            if not stopped:
+                self._drafter.draft(seat)
+            if seat.drafts:
+                result.drafts[seat.number] = drafts[: seat.drafts].tolist()
+        self.carried, result.seconds = {}, time.perf_counter() - self._began
+        return result
+
+
+def _extend(
+    seat: Seat, drawn: list[tuple[Choice, int, Logprob | None]], result: StepResult
+) -> bool:
+    """Takes samples for as long as they equal the drafts, and says whether one was a stop.
+
+    A draft never enters the output: it only lets the next position's logits be ready. Tokens after
+    a stop go unreported, but the seat keeps them, as the device has gone on from the last.
+    """
+    stopped = False
+    for choice, token, entry in drawn:
+        draft, seat.grammar = seat.buffer[seat.length], choice.grammar
+        if not stopped:
+            if seat.grammar and seat.grammar.error:
+                result.errors[seat.number] = f"the grammar failed: {seat.grammar.error}"
+            elif token < 0:
+                result.errors[seat.number] = NO_TOKEN
+            result.tokens.setdefault(seat.number, []).append(token)
+            if entry is not None:
+                result.logprobs.setdefault(seat.number, []).append(entry)
+        seat.append(max(token, 0))  # even after an error, as the next step may be under way
+        stopped |= token in seat.request.stop_tokens
+        if token != draft:
+            break
+    return stopped

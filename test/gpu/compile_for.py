@@ -1,0 +1,106 @@
+"""Compiles, with no GPU, the kernels that real models call: python compile_for.py sm_90
+
+Each kernel's name, shared memory and matrix instructions are printed as a line of JSON.
+"""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from chitu.config.presets import presets
+from chitu.ops.gpu.card import OPTIONS
+from chitu.ops.gpu.kernels import Attention, GpuOps
+from chitu.weights.quantize import INT4, INT8, MXFP4
+from support.cards import Dataless, engines_on
+from support.engine import LocalEngine, request
+
+NF4 = replace(MXFP4, group_size=64, scale_dtype=torch.float32, levels=(0.5,) * 16)
+MATRIX_INSTRUCTIONS = r"wgmma\.mma_async\S+|mma\.sync\S+|v_mfma\S+"
+
+
+class Driver:
+    """As much of one as compiling needs."""
+
+    def __init__(self, arch):
+        self._arch = arch
+
+    def get_current_target(self):
+        if self._arch.startswith("gfx"):
+            return GPUTarget("hip", self._arch, 64)
+        return GPUTarget("cuda", int(self._arch[3:]), 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, _):
+        return 0
+
+
+class Compiling(Dataless):
+    """Triton specialises each kernel to its arguments just as it would at a launch."""
+
+    def __init__(self, arch):
+        super().__init__(arch)
+        self.compiled = {}
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        compiled = kernel.warmup(*arguments, grid=grid, **constants, **OPTIONS)
+        if compiled.hash not in self.compiled:
+            self.compiled[compiled.hash] = compiled
+            code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
+            facts = {
+                "name": compiled.name,
+                "constants": {key: str(value) for key, value in constants.items()},
+                "shared": compiled.metadata.shared,
+                "instructions": sorted(set(re.findall(MATRIX_INSTRUCTIONS, code))),
+            }
+            print(json.dumps(facts), flush=True)
+
+
+def run_model(card, name, **settings):
+    """Prompts and decoding. One layer has all the shapes, with an MTP layer for the experts'."""
+    architecture = presets()[name].architecture | {"num_hidden_layers": 1}
+    architecture |= {"first_k_dense_replace": 1}
+    small = {"max_reqs": 1, "max_total_tokens": 4096, "attn_type": "triton"}
+    with (
+        TemporaryDirectory() as folder,
+        engines_on(lambda: card, "cuda"),
+        patch("chitu.weights.source.Source.pieces", lambda _: []),
+    ):
+        Path(folder, "config.json").write_text(json.dumps(architecture))
+        engine = LocalEngine(folder, skip_model_load=True, **small | settings)
+        engine.run(request(range(100), 3))
+
+
+def run_formats(card):
+    """Qwen3-8B's widest product, in each format and for each size of tile."""
+    for encoding in (INT8, INT4, MXFP4, NF4):
+        ops = GpuOps(card, torch.bfloat16, Attention("", None, None), fp8_products=False)
+        matrix = ops.matrix((4096, 12288), encoding, torch.bfloat16, None)
+        for rows in (1, 64, 1024):
+            ops.linear(ops.empty((rows, 12288)), [matrix])
+
+
+def run_all(card):
+    run_model(card, "Qwen3-8B")
+    run_model(card, "Qwen3-8B", kv_cache_dtype="fp8_e4m3")
+    run_model(card, "DeepSeek-R1", mtp_size=2)
+    run_model(card, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")
+    run_model(card, "DeepSeek-R1", mla_absorb="none")
+    run_model(card, "Qwen3-30B-A3B")
+    run_formats(card)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(Driver(sys.argv[1]))
+    run_all(Compiling(sys.argv[1]))

@@ -1,0 +1,53 @@
+"""Every kernel compiles for real cards at real shapes, fits them, and uses their matrix units."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import chitu
+
+# Bytes for a program. sm_86 and sm_89 take sm_80's tiles, and have less than it: so this is theirs.
+SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+
+
+@pytest.fixture(scope="module")
+def compilers(on_gpu):
+    if on_gpu:
+        pytest.skip("it needs no GPU, and a GPU's time is short")
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    command = [sys.executable, Path(__file__).with_name("compile_for.py")]
+    running = {
+        arch: subprocess.Popen([*command, arch], env=environment, stdout=subprocess.PIPE, text=True)
+        for arch in SHARED_MEMORY
+    }
+    yield running
+    for process in running.values():
+        process.kill()
+        process.wait()
+
+
+def launched_kernels():
+    sources = (Path(chitu.__file__).parent / "ops/triton").glob("*.py")
+    return {name for path in sources for name in re.findall(r"launch\(\s*(_\w+)", path.read_text())}
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_the_kernels_of_qwen3_and_deepseek(compilers, arch):
+    output, _ = compilers[arch].communicate()
+    assert compilers[arch].returncode == 0
+    kernels = [json.loads(line) for line in output.splitlines()]
+    unused = set() if arch == "sm_90" else {"_to_fp8_runs"}
+    assert {kernel["name"] for kernel in kernels} == launched_kernels() - unused
+
+    for kernel in kernels:
+        constants, instructions = kernel["constants"], " ".join(kernel["instructions"])
+        assert kernel["shared"] <= SHARED_MEMORY[arch], kernel
+        if kernel["name"] in ("_multiply", "_attend"):
+            fp8 = arch == "sm_90" and constants.get("CODE") == "float8_e4m3fn"
+            assert ("e4m3" if fp8 else "bf16") in instructions, kernel
+            assert arch != "sm_90" or int(constants["ROWS"]) < 64 or "wgmma" in instructions, kernel

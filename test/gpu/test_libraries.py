@@ -1,0 +1,129 @@
+"""The adapters: on a GPU with the libraries themselves, and otherwise with strict stand-ins."""
+
+import logging
+import re
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from chitu.config.compose import config_for
+from chitu.errors import ChituError
+from chitu.ops.gpu import select
+from chitu.ops.gpu.card import Interpreter
+from chitu.ops.gpu.kernels import GpuOps
+from chitu.ops.gpu.library import Job
+from chitu.ops.interface import Heads
+from chitu.ops.outline import Outline
+from chitu.ops.reference import ReferenceOps
+from support.draws import FILTERS, draws
+from support.libraries import STAND_INS
+from support.sequences import Sequences
+
+F16, FP8 = torch.float16, torch.float8_e4m3fn
+GQA, MLA = Heads(6, 2, 64, range(64, 128)), Heads(3, 1, 576, range(512))
+
+
+def install(monkeypatch, *modules):
+    def find(name):
+        if name not in modules:
+            raise ModuleNotFoundError(name=name)
+        return STAND_INS[name]
+
+    monkeypatch.setattr(select, "import_module", find)
+
+
+@pytest.fixture
+def need(on_gpu, monkeypatch):
+    return pytest.importorskip if on_gpu else partial(install, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("name", "heads", "page_size", "cache", "window"),
+    [
+        ("flash_infer", GQA, 16, F16, None),
+        ("flash_infer", GQA, 7, FP8, 50),
+        ("flash_infer", MLA, 16, F16, None),
+        ("flash_attn", GQA, 256, F16, None),
+        ("flash_attn", GQA, 256, F16, 50),
+        ("flash_mla", MLA, 64, F16, None),
+        ("ref", GQA, 5, FP8, 50),
+    ],
+)
+def test_attention(card, need, name, heads, page_size, cache, window):
+    job = Job(card, heads, F16, cache, page_size, False)
+    if library := select.LIBRARIES.get(name):
+        need(library.module)
+        if name == "flash_mla" and card.arch != "sm_90":
+            pytest.skip("it is for sm_90")
+    ops = GpuOps(card, F16, select.choose_attention(name, job), fp8_products=False)
+    shape = (heads.queries, heads.cached, heads.key, heads.values, page_size)
+    ours, theirs = (Sequences([4, 47, 300], *shape, cache, window) for _ in range(2))
+    for each in (ours, theirs):
+        each.cache.data.zero_()  # libraries may read a whole page, and mask it afterwards
+        each.step(ReferenceOps(), {2: (0, 236)})
+    eager, graph = Outline(recorded=False), Outline(recorded=True)
+    for spans, outline, padding in [
+        ({0: (0, 1), 1: (0, 21), 2: (236, 255)}, eager, 0),
+        ({0: (1, 3), 2: (255, 256), 1: (21, 39)}, eager, 0),
+        ({1: (39, 40), 2: (256, 260)}, graph, 3 * ops.can_record),
+        ({0: (3, 4), 1: (40, 46), 2: (260, 261)}, graph, 0),
+    ]:
+        expected = theirs.step(ReferenceOps(), spans)
+        assert_close(ours.step(ops, spans, outline, padding), expected, atol=4e-3, rtol=0)
+
+
+@pytest.mark.parametrize("filters", FILTERS)
+def test_flashinfers_filters_give_the_same_tokens(card, need, filters):
+    need("flashinfer")
+    config = config_for("Qwen3-8B", attn_type="triton", flashinfer_sampling=True)
+    ops, logits, how = (
+        select.select_gpu_ops(card, config, GQA, False),
+        torch.randn(70, 50),
+        draws(70, **filters),
+    )
+    assert ops.sample(logits.to(card.place), how).cpu().equal(ReferenceOps().sample(logits, how))
+
+
+H100 = Job(Interpreter(), GQA, F16, F16, 16, False)
+
+
+@pytest.mark.parametrize(
+    ("installed", "changes", "chosen", "said"),
+    [
+        ([], {}, "triton", "passed over flash_infer, which needs flashinfer installed"),
+        (STAND_INS, {}, "flash_infer", "passed over flash_mla"),
+        (STAND_INS, {"drafts_on_device": True}, "flash_infer", "Triton decodes and checks drafts"),
+        (STAND_INS, {"heads": MLA, "page_size": 64}, "flash_mla", "Triton reads prompts"),
+        (STAND_INS, {"heads": MLA}, "flash_infer", "needs infer.page_size=64"),
+        (STAND_INS, {"heads": MLA, "cache_dtype": FP8}, "triton", "a 16-bit cache for MLA"),
+        (["flash_attn"], {"page_size": 512}, "flash_attn", "passed over flash_infer"),
+        (["flash_attn"], {}, "triton", "a multiple of 256"),
+    ],
+)
+def test_auto_takes_the_best_that_is_installed_and_fits(
+    monkeypatch, caplog, installed, changes, chosen, said
+):
+    install(monkeypatch, *installed)
+    caplog.set_level(logging.INFO)
+    assert select.choose_attention("auto", replace(H100, **changes)).name == chosen
+    assert said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "heads", "message"),
+    [
+        ({"attn_type": "flash_infer"}, GQA, 'pip install ".[flashinfer]"'),
+        ({"attn_type": "flash_attn"}, GQA, "pip install --no-build-isolation"),
+        ({"attn_type": "flash_mla"}, MLA, "github.com/deepseek-ai/FlashMLA"),
+        ({"attn_type": "flash_mla"}, GQA, "flash_mla needs a cache of latents"),
+        ({"attn_type": "flash_infer", "dtype": "float32"}, GQA, "needs a 16-bit dtype"),
+        ({"flashinfer_sampling": True}, GQA, "infer.flashinfer_sampling=true needs flashinfer"),
+    ],
+)
+def test_one_that_is_missing_or_unfit_is_refused(monkeypatch, settings, heads, message):
+    install(monkeypatch)
+    with pytest.raises(ChituError, match=re.escape(message)):
+        select.select_gpu_ops(Interpreter(), config_for("Qwen3-8B", **settings), heads, False)

@@ -1,0 +1,47 @@
+"""Steps that start before the host has the last one's tokens, as on a GPU, give the same bits."""
+
+import pytest
+from llguidance import LLMatcher
+
+from chitu.ops.cpu.kernels import CpuOps
+from chitu.protocol.messages import Sampling, Vocabulary
+from support.cards import Late
+from support.checkpoints import save_with_mtp
+from support.engine import LocalEngine, request
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_with_mtp(tmp_path_factory.mktemp("model"))
+
+
+def traffic():
+    """So hot that the noise, which drafts share, gets many accepted even from random weights."""
+    grammar = LLMatcher.grammar_from_regex(r"([\x02-\x7f]{5}and then){2}")
+    steered = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {7: 9.0}}
+    stops = {"stop_tokens": frozenset(range(1, 12)), "min_tokens": 6}
+    return [
+        request(range(30, 90), 40, Sampling(temperature=4, choice=1), logprobs=2),
+        request([5, 6] * 9, 33, Sampling(temperature=3, **steered), prompt_logprobs=1),
+        request(range(30, 70), 1),
+        request([9], 30, Sampling(temperature=4), grammar=grammar, stop_tokens=frozenset([1])),
+        *(request([i] * 20, 50, Sampling(temperature=5, seed=i), **stops) for i in range(4)),
+    ]
+
+
+@pytest.mark.parametrize("drafts", [{}, {"mtp_size": 4}, {"mtp_size": 4, "drafter": "ngram"}])
+@pytest.mark.parametrize("jump_forward", [False, True])
+def test_in_a_small_pool(folder, monkeypatch, drafts, jump_forward):
+    def run(**settings):
+        vocabulary = Vocabulary(256, (folder / "tokenizer.json").read_text(), (1,))
+        engine = LocalEngine(folder, vocabulary, **settings)
+        outputs = engine.run(*traffic())
+        return engine, [(o.tokens, o.logprobs, o.prompt_logprobs, o.finish) for o in outputs]
+
+    _, expected = run(jump_forward=False)
+    monkeypatch.setattr(CpuOps, "device", Late())
+    cramped = {"max_total_tokens": 208, "conservativeness": 0, "prefill_chunk_size": 29}
+    engine, outputs = run(**cramped, **drafts, jump_forward=jump_forward)
+    assert outputs == expected
+    assert engine.load.preemptions and CpuOps.device.waits
+    assert engine.load.accepted_drafts > 20 or drafts != {"mtp_size": 4}

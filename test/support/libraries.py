@@ -1,0 +1,240 @@
+"""Stand-ins for the attention libraries, in plain torch.
+
+A call is bound to the signature in the library's own package, and its tables are read as the
+library documents them: each layout that we rely on is quoted, and looked for in its docstring.
+"""
+
+import ast
+import sys
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+
+@cache
+def definitions(package, path):
+    found = sorted(Path(sys.prefix, "share/libraries").glob(f"{package}==*/{path}"))
+    if not found:
+        pytest.skip(f"the source of {package} is missing: .ci/tools fetches it")
+    tree, names = ast.parse(found[-1].read_text()), {}
+    for node in tree.body:
+        for each in node.body if isinstance(node, ast.ClassDef) else [node]:
+            if isinstance(each, ast.FunctionDef):  # the last comes after any overloads
+                names[each.name if each is node else f"{node.name}.{each.name}"] = each
+    return names
+
+
+@cache
+def real(package, path, name, *documented):
+    """A function with that one's parameters and defaults, which gives back its arguments."""
+    node = definitions(package, path)[name]
+    docs = " ".join((ast.get_docstring(node) or "").replace("`", "").split())
+    for phrase in documented:
+        assert phrase in docs, f"{name} no longer says: {phrase}"
+    for parameter in ast.walk(node.args):
+        if isinstance(parameter, ast.arg):
+            parameter.annotation = None
+    scope = {"SimpleNamespace": SimpleNamespace}
+    exec(f"def bind({ast.unparse(node.args)}): return SimpleNamespace(**locals())", scope)
+    return scope["bind"]
+
+
+def attention(q, k, v, pages, length, scale, causal, left):
+    """k and v are [pages, page_size, heads, width]. The last query is at the last key."""
+    assert q.dtype in (torch.float16, torch.bfloat16) and q.stride(-1) == k.stride(-1) == 1
+    assert pages.dtype == torch.int32 and 0 < length <= len(pages) * k.shape[1]
+    age = torch.arange(length - len(q), length)[:, None] - torch.arange(length)
+    hidden = ((age < 0) & causal) | ((age > left) & (left >= 0))
+    k, v = (x[pages].float().flatten(0, 1)[:length] for x in (k, v))
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1)[~hidden.all(0)] for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
+    weights = scores.masked_fill(hidden[:, ~hidden.all(0)], -torch.inf).softmax(2)
+    return torch.einsum("hqk,khd->qhd", weights, v).to(q.dtype)
+
+
+def ranges(ends):
+    assert ends.dtype == torch.int32 and ends[0] == 0
+    return list(map(slice, ends[:-1].tolist(), ends[1:].tolist()))
+
+
+class FlashAttn:
+    where = ("flash-attn", "flash_attn/flash_attn_interface.py")
+    window = "[i + seqlen_k - seqlen_q - window_size[0], i + seqlen_k - seqlen_q + window_size[1]]"
+
+    def flash_attn_with_kvcache(self, *args, **kwargs):
+        a = real(
+            *self.where,
+            "flash_attn_with_kvcache",
+            "q: (batch_size, seqlen, nheads, headdim)",
+            "(num_blocks, page_block_size, nheads_k, headdim) if there's a block_table",
+            "page_block_size must be a multiple of 256",
+            "cache_seqlens: int, or (batch_size,), dtype torch.int32",
+            "(batch_size, max_num_blocks_per_seq), dtype torch.int32",
+            self.window,
+        )(*args, **kwargs)
+        assert a.k_cache.shape[1] % 256 == 0 and a.cache_seqlens.dtype == torch.int32
+        how = (a.softmax_scale, a.causal, a.window_size[0])
+        each = zip(a.q, a.block_table, a.cache_seqlens.tolist(), strict=True)
+        return torch.stack([attention(q, a.k_cache, a.v_cache, *rest, *how) for q, *rest in each])
+
+    def flash_attn_varlen_func(self, *args, **kwargs):
+        a = real(
+            *self.where,
+            "flash_attn_varlen_func",
+            "q: (total_q, nheads, headdim)",
+            "cu_seqlens_k: (batch_size + 1,), dtype torch.int32",
+            "the causal mask is aligned to the bottom right corner",
+            self.window,
+        )(*args, **kwargs)
+        queries, lengths = ranges(a.cu_seqlens_q), a.cu_seqlens_k.diff().tolist()
+        assert (a.max_seqlen_q, a.max_seqlen_k) == (a.cu_seqlens_q.diff().max(), max(lengths))
+        how = (a.softmax_scale, a.causal, a.window_size[0])
+        each = zip(queries, a.block_table, lengths, strict=True)
+        return torch.cat([attention(a.q[rows], a.k, a.v, *rest, *how) for rows, *rest in each])
+
+
+class FlashMla:
+    where = ("flash-mla", "flash_mla/flash_mla_interface.py")
+
+    def get_mla_metadata(self, *args, **kwargs):
+        phrase = "num_heads_per_head_k: Equals to seq_len_q * num_heads_q // num_heads_k"
+        return real(*self.where, "get_mla_metadata", phrase)(*args, **kwargs), "splits"
+
+    def flash_mla_with_kvcache(self, *args, **kwargs):
+        a = real(
+            *self.where,
+            "flash_mla_with_kvcache",
+            "q: (batch_size, seq_len_q, num_heads_q, head_dim)",
+            "k_cache: (num_blocks, page_block_size, num_heads_k, head_dim)",
+            "block_table: (batch_size, max_num_blocks_per_seq), torch.int32",
+            "cache_seqlens: (batch_size), torch.int32",
+        )(*args, **kwargs)
+        planned = a.tile_scheduler_metadata
+        assert planned.cache_seqlens.equal(a.cache_seqlens) and a.num_splits == "splits"
+        assert planned.num_heads_per_head_k == a.q.shape[1] * a.q.shape[2]
+        assert a.k_cache.shape[1:] == (64, planned.num_heads_k, 576)
+        cache, how = (a.k_cache, a.k_cache[..., : a.head_dim_v]), (a.softmax_scale, a.causal, -1)
+        each = zip(a.q, a.block_table, a.cache_seqlens.tolist(), strict=True)
+        return torch.stack([attention(q, *cache, *rest, *how) for q, *rest in each]), "lse"
+
+
+class Wrapper:
+    """In a graph, a run sees only the buffers that it was given, which a plan must fit."""
+
+    def __init__(self, *args, **kwargs):
+        self.made = self.real("__init__")(self, *args, **kwargs)
+        assert self.made.float_workspace_buffer.numel() >= 128 << 20
+
+    def real(self, method, *documented):
+        return real("flashinfer-python", self.path, f"{self.name}.{method}", *documented)
+
+    def keep(self, tables, buffers):
+        assert all(table.dtype == torch.int32 for table in tables)
+        if not self.made.use_cuda_graph:
+            return tables
+        for table, name in zip(tables, buffers, strict=True):
+            buffer = getattr(self.made, name)
+            assert len(table) == len(buffer) or "indices" in name
+            buffer[: len(table)] = table
+        return [getattr(self.made, name) for name in buffers]
+
+    def keep_paged(self, a, query_ends, tables, buffers=()):
+        page_ends, self.pages, last = self.keep(tables, buffers)
+        assert ((last > 0) & (last <= a.page_size)).all()
+        lengths = (page_ends.diff() - 1) * a.page_size + last
+        self.sequences = list(zip(ranges(query_ends), ranges(page_ends), lengths, strict=True))
+        self.planned = a
+
+    def run(self, *args, **kwargs):
+        phrase = "[max_num_pages, num_kv_heads, page_size, head_dim] if :attr:kv_layout is HND"
+        a, p = self.real("run", phrase)(self, *args, **kwargs), self.planned
+        k, v = (x.transpose(1, 2) if self.made.kv_layout == "HND" else x for x in a.paged_kv_cache)
+        width = getattr(p, "head_dim", None) or p.head_dim_qk
+        assert k.shape[1:] == v.shape[1:] == (p.page_size, p.num_kv_heads, width)
+        assert (a.q.dtype, k.dtype, a.q.shape[1]) == (p.q_data_type, p.kv_data_type, p.num_qo_heads)
+        return self.attend(a.q, k, v, p.sm_scale, getattr(p, "causal", False), p.window_left)
+
+    def attend(self, q, k, v, *how):
+        each = self.sequences
+        assert each[-1][0].stop == len(q)
+        return torch.cat([attention(q[a], k, v, self.pages[b], int(n), *how) for a, b, n in each])
+
+
+LAST_PAGE = "The number of entries in the last page of each request"
+WINDOW = "The left (inclusive) window size"
+
+
+class Prefill(Wrapper):
+    path, name = "flashinfer/prefill.py", "BatchPrefillWithPagedKVCacheWrapper"
+
+    def plan(self, *args, **kwargs):
+        indices = "shape: [paged_kv_indptr[-1]]"
+        a = self.real("plan", indices, LAST_PAGE, WINDOW)(self, *args, **kwargs)
+        assert len(a.paged_kv_indices) == a.paged_kv_indptr[-1]
+        tables = [a.paged_kv_indptr, a.paged_kv_indices, a.paged_kv_last_page_len]
+        self.keep_paged(a, a.qo_indptr, tables)
+
+
+class Decode(Wrapper):
+    path, name = "flashinfer/decode.py", "BatchDecodeWithPagedKVCacheWrapper"
+
+    def plan(self, *args, **kwargs):
+        self.real("plan", "shape: [indptr[-1]]", LAST_PAGE, WINDOW)(self, *args, **kwargs)
+        a = self.real("_plan_impl")(self, *args, **kwargs)  # which names the keywords
+        assert len(a.indices) == a.indptr[-1]
+        buffers = [f"paged_kv_{name}_buffer" for name in ("indptr", "indices", "last_page_len")]
+        one_each = torch.arange(len(a.indptr), dtype=torch.int32)
+        self.keep_paged(a, one_each, [a.indptr, a.indices, a.last_page_len], buffers)
+
+
+class Latents(Wrapper):
+    path, name = "flashinfer/mla/_batch_mla/_wrapper.py", "BatchMLAPagedAttentionWrapper"
+
+    def plan(self, *args, **kwargs):
+        self.planned = a = self.real("plan", "metadata defaults to packed")(self, *args, **kwargs)
+        names = ["qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr"]
+        tables = self.keep([getattr(a.metadata, name) for name in names], names)
+        query_ends, page_ends, self.pages, lengths = tables
+        assert (page_ends.diff() == -(-lengths // a.page_size)).all()
+        self.sequences = list(zip(ranges(query_ends), ranges(page_ends), lengths, strict=True))
+
+    def run(self, *args, **kwargs):
+        phrase = "a packed tensor whose final dimension joins its no-PE and PE features"
+        a, p = self.real("run", phrase)(self, *args, **kwargs), self.planned
+        assert a.kv_cache.shape[1:] == (p.page_size, p.head_dim_ckv + p.head_dim_kpe)
+        assert a.query.shape[1] == p.num_heads and a.kv_cache.dtype == p.kv_data_type
+        k = a.kv_cache[:, :, None]
+        return self.attend(a.query, k, k[..., : p.head_dim_ckv], p.sm_scale, p.causal, -1)
+
+
+def _csr(*args, **kwargs):
+    path = "flashinfer/mla/_batch_mla/_contracts.py"
+    return real("flashinfer-python", path, "MLAPlanMetadata.csr")(None, *args, **kwargs)
+
+
+class FlashInfer:
+    BatchPrefillWithPagedKVCacheWrapper = Prefill
+    BatchDecodeWithPagedKVCacheWrapper = Decode
+    mla = SimpleNamespace(
+        BatchMLAPagedAttentionWrapper=Latents, MLAPlanMetadata=SimpleNamespace(csr=_csr)
+    )
+    where = ("flashinfer-python", "flashinfer/sampling.py")
+
+    def top_k_renorm_probs(self, *args, **kwargs):
+        phrase = "We keep the top-k probabilities, set the rest to zero, and renormalize"
+        a = real(*self.where, "top_k_renorm_probs", phrase)(*args, **kwargs)
+        least = a.probs.sort(descending=True).values.gather(1, a.top_k[:, None].long() - 1)
+        return torch.nn.functional.normalize(a.probs * (a.probs >= least), 1)
+
+    def top_p_renorm_probs(self, *args, **kwargs):
+        phrase = "the cumulative sum of probs[probs >= threshold] is top_p"
+        a = real(*self.where, "top_p_renorm_probs", phrase)(*args, **kwargs)
+        ordered = a.probs.sort(descending=True).values
+        last = (ordered.cumsum(1)[:, :-1] < a.top_p[:, None]).sum(1, keepdim=True)
+        return torch.nn.functional.normalize(a.probs * (a.probs >= ordered.gather(1, last)), 1)
+
+
+STAND_INS = {"flash_attn": FlashAttn(), "flash_mla": FlashMla(), "flashinfer": FlashInfer()}
