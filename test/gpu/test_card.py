@@ -1,0 +1,98 @@
+"""What chitu asks of torch.cuda and of the system, with those calls mocked to their signatures."""
+
+import os
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import DEFAULT, patch
+
+import pytest
+import torch
+
+from chitu.config.compose import config_for
+from chitu.config.place import Place
+from chitu.config.schema import InferConfig
+from chitu.engine.placement import place_gpu_rank
+from chitu.errors import ChituError
+from chitu.ops.gpu.card import CudaCard
+from chitu.ops.triton.tiles import TILES, tile_for
+
+CALLS = ["device_count", "set_device", "get_device_properties", "synchronize", "stream", "graph"]
+
+
+@pytest.fixture
+def cuda():
+    class Graph:
+        def pool(self):
+            return self
+
+    with patch.multiple(torch.cuda, autospec=True, **dict.fromkeys(CALLS, DEFAULT)) as mocks:
+        mocks["device_count"].return_value = 2
+        mocks["get_device_properties"].return_value = about = SimpleNamespace(
+            name="Card", major=9, minor=0, multi_processor_count=132, gcnArchName="gfx942:xnack-"
+        )
+        about.pci_domain_id, about.pci_bus_id, about.pci_device_id = 0, 0x1B, 0
+        with patch.multiple(torch.cuda, Stream=object, CUDAGraph=Graph):
+            yield SimpleNamespace(about=about, **mocks)
+
+
+@pytest.mark.parametrize(
+    ("version", "hip", "tiles", "fp8"),
+    [
+        ((8, 6), None, "sm_80", False),
+        ((8, 9), None, "sm_80", True),
+        ((10, 0), None, "sm_90", True),
+        ((12, 0), None, "sm_80", True),
+        ((9, 4), "7.0", "gfx942", False),
+    ],
+)
+def test_each_card_gets_tiles_that_fit_it(cuda, monkeypatch, version, hip, tiles, fp8):
+    cuda.about.major, cuda.about.minor = version
+    monkeypatch.setattr(torch.version, "hip", hip)
+    card = CudaCard(1)
+    assert tile_for(card, "many") is TILES[tiles]["many"]
+    assert (card.has_fp8, card.bus_id) == (fp8, "0000:1b:00.0")
+
+
+def test_a_card_that_is_absent_or_too_old(cuda):
+    with pytest.raises(ChituError, match="needs GPU 2, and this node shows 2"):
+        CudaCard(2)
+    cuda.about.major, cuda.about.minor = 7, 5
+    with pytest.raises(ChituError, match="Card is sm_75"):
+        CudaCard(0)
+
+
+def test_graphs_share_a_pool_for_as_long_as_one_lives(cuda):
+    def capture():
+        replay = card.capture(lambda: passes.append(1))
+        pools.append(cuda.graph.call_args.args[1] is not None)
+        cuda.graph.reset_mock()
+        return replay
+
+    card, passes, pools = CudaCard(0), [], []
+    replays = [capture(), capture()]
+    replays.clear()
+    capture()
+    assert pools == [False, True, False] and len(passes) == 6
+
+
+def test_a_rank_stays_near_its_card(tmp_path, monkeypatch):
+    bound = []
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)))
+    monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: bound.append(cpus))
+    (tmp_path / "known").mkdir()
+    (tmp_path / "known/local_cpulist").write_text("4-7\n")
+    for bus_id in ("known", "unknown"):
+        place_gpu_rank(InferConfig(), Place(), bus_id, tmp_path)
+        place_gpu_rank(InferConfig(bind_process_to_cpu="none"), Place(), bus_id, tmp_path)
+    assert bound == [{4, 5}]
+    with pytest.raises(ChituError, match="near the GPU at unknown"):
+        place_gpu_rank(InferConfig(bind_process_to_cpu="numa_near_device"), Place(), "unknown")
+
+
+def test_the_benchmark_counts_what_qwen3_8b_reads_and_multiplies():
+    benchmark = runpy.run_path(Path(__file__).parents[2] / "benchmarks/benchmark_gpu.py")
+    size, operations = benchmark["needs"](config_for("Qwen3-8B"))
+    layers = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
+    assert size == 2 * (layers + 151936 * 4096)
+    assert operations == 2 * 4096 * layers + 36 * 32 * 4 * 128 * 4096 * 4097 // 2
