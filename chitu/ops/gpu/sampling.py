@@ -43,5 +43,6 @@ def keep_by_sorting(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tenso
     least = ordered.gather(1, top_k[:, None].long() - 1)
     # In integers: a GPU adds floats up in no fixed order, and a stage's ranks must all agree.
     mass = (weights.gather(1, order) * (ordered >= least) * 2.0**40).long().cumsum(1)
-    enough = (mass[:, -1:] * top_p[:, None].double()).long()
+    total = mass[:, -1:]  # as a double it may round up, and the search would pass the row's end
+    enough = (total * top_p[:, None].double()).long().minimum(total)
     return logits >= ordered.gather(1, torch.searchsorted(mass, enough)).maximum(least)
