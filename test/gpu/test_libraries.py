@@ -4,7 +4,9 @@ import logging
 import re
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -16,8 +18,9 @@ from chitu.ops.gpu.card import Interpreter
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.library import Job
 from chitu.ops.interface import Heads
-from chitu.ops.outline import Outline
+from chitu.ops.outline import Outline, Part, Run
 from chitu.ops.reference import ReferenceOps
+from support.cards import Dataless
 from support.draws import FILTERS, draws
 from support.libraries import STAND_INS
 from support.sequences import Sequences
@@ -73,6 +76,16 @@ def test_attention(card, need, name, heads, page_size, cache, window):
     ]:
         expected = theirs.step(ReferenceOps(), spans)
         assert_close(ours.step(ops, spans, outline, padding), expected, atol=4e-3, rtol=0)
+
+
+def test_flashinfer_decodes_from_a_list_of_pages_on_the_device():
+    """It would wait to copy that list from the host, or the lengths from the device."""
+    library, job = Mock(), Job(Dataless(), GQA, F16, F16, 16, False)
+    decode, _ = select.FLASH_INFER.kernels(library, job)
+    part, cache = Part(True, range(1), [Run(0, 20, 1)]), Mock(host_table=np.zeros((1, 2)))
+    decode(Mock(part=part, cache=cache, window=None))
+    tables = library.BatchDecodeWithPagedKVCacheWrapper.return_value.plan.call_args.args[:3]
+    assert [table.is_meta for table in tables] == [False, True, False]
 
 
 @pytest.mark.parametrize("filters", FILTERS)

@@ -144,6 +144,8 @@ class Decode(Wrapper):
         )
 
     def _plan(self, pages: Pages) -> None:
+        # Given this list on the host, a graph's wrapper waits for the device as it copies it.
+        pages = pages._replace(pages=pages.pages.to(self._job.card.place, non_blocking=True))
         self._wrapper.plan(*self._paged(pages), window_left=self._window_left, **self._options())
 
 
