@@ -25,6 +25,8 @@ def plan(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options, rest = parser.parse_known_args(argv)
     config = parse_command_line(rest, "chitu plan", __doc__)
+    if config.infer.device == "cuda" and not options.memory:
+        raise ChituError("a plan for GPUs needs the memory of one, as in --memory 80GiB")
     local_ranks = Layout.of(config.infer).world // config.infer.num_nodes
     memory = _bytes(options.memory) if options.memory else memory_budget().amount // local_ranks
     setup_logging("plan", config.serve.log_level)

@@ -55,7 +55,7 @@ def _buckets(infer: InferConfig, model: Decoder, max_rows: int, each: set[int]) 
     """The numbers of rows to record, where a request may have any of `each`."""
     ops = model.ops
     if infer.use_cuda_graph is True and not ops.can_record:
-        raise ChituError("infer.use_cuda_graph=true can't record the reference ops; set it to auto")
+        raise ChituError("infer.use_cuda_graph=true needs the native kernels; set it to auto")
     if not (infer.use_cuda_graph and ops.can_record):
         return []
     if not ops.pads:

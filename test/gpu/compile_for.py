@@ -92,9 +92,11 @@ def run_formats(card):
 
 
 def run_all(card):
+    run_model(card, "DeepSeek-R1", mtp_size=2)
+    if card.arch == "sm_89":  # it differs from sm_80 only in its FP8 products
+        return
     run_model(card, "Qwen3-8B")
     run_model(card, "Qwen3-8B", kv_cache_dtype="fp8_e4m3")
-    run_model(card, "DeepSeek-R1", mtp_size=2)
     run_model(card, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")
     run_model(card, "DeepSeek-R1", mla_absorb="none")
     run_model(card, "Qwen3-30B-A3B")

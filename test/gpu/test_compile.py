@@ -11,8 +11,8 @@ import pytest
 
 import chitu
 
-# Bytes for a program. sm_86 and sm_89 take sm_80's tiles, and have less than it: so this is theirs.
-SHARED_MEMORY = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+# Bytes for a program. sm_86 takes sm_80's tiles, and has less than it: so that figure is sm_86's.
+SHARED_MEMORY = {"sm_80": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +41,14 @@ def test_the_kernels_of_qwen3_and_deepseek(compilers, arch):
     output, _ = compilers[arch].communicate()
     assert compilers[arch].returncode == 0
     kernels = [json.loads(line) for line in output.splitlines()]
-    unused = set() if arch == "sm_90" else {"_to_fp8_runs"}
+    has_fp8 = arch in ("sm_89", "sm_90")
+    unused = set() if has_fp8 else {"_to_fp8_runs"}
     assert {kernel["name"] for kernel in kernels} == launched_kernels() - unused
 
     for kernel in kernels:
         constants, instructions = kernel["constants"], " ".join(kernel["instructions"])
         assert kernel["shared"] <= SHARED_MEMORY[arch], kernel
         if kernel["name"] in ("_multiply", "_attend"):
-            fp8 = arch == "sm_90" and constants.get("CODE") == "float8_e4m3fn"
+            fp8 = has_fp8 and constants.get("CODE") == "float8_e4m3fn"
             assert ("e4m3" if fp8 else "bf16") in instructions, kernel
             assert arch != "sm_90" or int(constants["ROWS"]) < 64 or "wgmma" in instructions, kernel

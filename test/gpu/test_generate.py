@@ -85,8 +85,18 @@ def test_collectives_are_inside_the_graphs(graphs, on_gpu, tmp_path, monkeypatch
     assert worst_error(random_model("deepseek_v3", **sizes), PROMPTS[2], output) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["DeepSeek-R1", "DeepSeek-R1-0528-MXFP4", "Qwen3-30B-A3B"])
-def test_a_miniature_in_its_own_formats_stays_near_the_cpu(on_gpu, name):
+@pytest.mark.parametrize(
+    ("name", "formats", "close"),
+    [
+        ("DeepSeek-R1", {"dtype": "float32"}, 1e-3),
+        ("DeepSeek-R1-0528-MXFP4", {"dtype": "float32"}, 1e-3),
+        # Rounding sends a random router to other experts, so 16 and 8 bits are tried without one.
+        # The interpreter gives 0.009 and 0.13, and unrelated logprobs differ by about 1.
+        ("Qwen3-8B", {}, 0.03),
+        ("Qwen3-8B", {"quant": "fp8", "kv_cache_dtype": "fp8_e4m3"}, 0.3),
+    ],
+)
+def test_a_miniature_in_its_own_formats_stays_near_the_cpu(on_gpu, name, formats, close):
     if not on_gpu:
         pytest.skip("eight layers are too many for the interpreter")
     settings = {"miniature": True, "max_reqs": 4, "max_total_tokens": 512, "mtp_size": 2}
@@ -94,11 +104,11 @@ def test_a_miniature_in_its_own_formats_stays_near_the_cpu(on_gpu, name):
     ours, theirs = (
         torch.tensor([entry.value for entry in engine.run(asked)[0].prompt_logprobs])
         for engine in (
-            LocalEngine(name, **settings, kv_cache_dtype="fp8_e4m3"),
+            LocalEngine(name, **settings, **formats),
             LocalEngine(name, **settings, device="cpu", dtype="float32"),
         )
     )
-    assert (ours - theirs).abs().mean() < 0.3  # unrelated logprobs differ by 1.1
+    assert (ours - theirs).abs().mean() < close
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from support.draws import FILTERS, draws
 from support.libraries import STAND_INS
 from support.sequences import Sequences
 
-F16, FP8 = torch.float16, torch.float8_e4m3fn
+F16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 GQA, MLA = Heads(6, 2, 64, range(64, 128)), Heads(3, 1, 576, range(512))
 
 
@@ -51,17 +51,18 @@ def need(on_gpu, monkeypatch):
         ("flash_infer", MLA, 16, F16, None),
         ("flash_attn", GQA, 256, F16, None),
         ("flash_attn", GQA, 256, F16, 50),
-        ("flash_mla", MLA, 64, F16, None),
+        ("flash_mla", MLA, 64, BF16, None),
         ("ref", GQA, 5, FP8, 50),
     ],
 )
 def test_attention(card, need, name, heads, page_size, cache, window):
-    job = Job(card, heads, F16, cache, page_size, False)
+    dtype, close = (BF16, 3e-2) if cache == BF16 else (F16, 4e-3)
+    job = Job(card, heads, dtype, cache, page_size, False)
     if library := select.LIBRARIES.get(name):
         need(library.module)
         if name == "flash_mla" and card.arch != "sm_90":
             pytest.skip("it is for sm_90")
-    ops = GpuOps(card, F16, select.choose_attention(name, job), fp8_products=False)
+    ops = GpuOps(card, dtype, select.choose_attention(name, job), fp8_products=False)
     shape = (heads.queries, heads.cached, heads.key, heads.values, page_size)
     ours, theirs = (Sequences([4, 47, 300], *shape, cache, window) for _ in range(2))
     for each in (ours, theirs):
@@ -75,7 +76,7 @@ def test_attention(card, need, name, heads, page_size, cache, window):
         ({0: (3, 4), 1: (40, 46), 2: (260, 261)}, graph, 0),
     ]:
         expected = theirs.step(ReferenceOps(), spans)
-        assert_close(ours.step(ops, spans, outline, padding), expected, atol=4e-3, rtol=0)
+        assert_close(ours.step(ops, spans, outline, padding), expected, atol=close, rtol=0)
 
 
 def test_flashinfer_decodes_from_a_list_of_pages_on_the_device():
@@ -100,7 +101,7 @@ def test_flashinfers_filters_give_the_same_tokens(card, need, filters):
     assert ops.sample(logits.to(card.place), how).cpu().equal(ReferenceOps().sample(logits, how))
 
 
-H100 = Job(Interpreter(), GQA, F16, F16, 16, False)
+H100 = Job(Interpreter(), GQA, BF16, BF16, 16, False)
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,9 @@ class CudaCard(Card):
             )
         self.place = torch.device("cuda", number)
         torch.cuda.set_device(self.place)
+        matmul = torch.backends.cuda.matmul  # or cuBLAS may add partial sums in 16 bits
+        matmul.allow_bf16_reduced_precision_reduction = False
+        matmul.allow_fp16_reduced_precision_reduction = False
         about: Any = torch.cuda.get_device_properties(self.place)
         self.name, self.processors = about.name, about.multi_processor_count
         self.arch = f"sm_{about.major}{about.minor}"

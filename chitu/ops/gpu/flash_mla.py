@@ -3,6 +3,7 @@
 from functools import partial
 from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from chitu.ops.gpu.library import Job, Library
@@ -12,7 +13,7 @@ from chitu.ops.gpu.lookup import Attend, Lookup
 def _needs(job: Job) -> dict[str, bool]:
     return {
         "an sm_90 GPU": job.card.capability == 90,
-        "a 16-bit dtype and cache": job.cache_dtype.itemsize == 2,
+        "bfloat16 as dtype and cache": job.cache_dtype == torch.bfloat16,
         "a cache of latents, so an MLA model and not infer.mla_absorb=none": job.on_latents,
         "latents of 512 + 64 channels": (len(job.heads.values), job.heads.key) == (512, 576),
         "infer.page_size=64": job.page_size == 64,
