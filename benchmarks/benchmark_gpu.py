@@ -15,12 +15,12 @@ from math import prod
 import torch
 
 from chitu.command import run_command
+from chitu.config.architecture import architecture_at_hand
 from chitu.config.cli import parse_command_line
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.engine.loop import Engine
 from chitu.engine.memory import imagine_stages
-from chitu.engine.model import architecture_at_hand
 from chitu.engine.startup import start_engine
 from chitu.errors import ChituError
 from chitu.logs import setup_logging

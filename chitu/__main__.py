@@ -2,22 +2,31 @@
 
 import argparse
 import sys
+from importlib import import_module
 
-from chitu.chat import chat
 from chitu.command import run_command
-from chitu.plan import plan
-from chitu.serve import serve
+
+# Each is a function of that name, in this module.
+COMMANDS = {
+    "serve": "chitu.serve",
+    "chat": "chitu.chat",
+    "plan": "chitu.plan",
+    "cluster": "chitu.cluster.__main__",
+    "recipe": "chitu.recipe",
+    "worker": "chitu.worker",
+}
 
 
 def main() -> None:
-    commands = {"serve": serve, "chat": chat, "plan": plan}
     parser = argparse.ArgumentParser(
         prog="chitu",
-        description="Serve a model over HTTP, chat with one in the terminal, or plan its memory.",
+        description="Serve a model over HTTP, chat with one in the terminal, or plan its memory; "
+        "or serve from a cluster, a recipe file or environment variables.",
         epilog="`chitu COMMAND --help` tells more.",
     )
-    parser.add_argument("command", choices=commands)
-    run_command(commands[parser.parse_args(sys.argv[1:2]).command], sys.argv[2:])
+    parser.add_argument("command", choices=COMMANDS)
+    name = parser.parse_args(sys.argv[1:2]).command
+    run_command(getattr(import_module(COMMANDS[name]), name), sys.argv[2:])
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
-"""Starting another of chitu's modules as a child process."""
+"""Another of chitu's modules as a child process."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
 from typing import Any
 
 
@@ -11,3 +14,16 @@ def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Pop
     path = os.pathsep.join(entry or "." for entry in sys.path)
     command = [sys.executable, "-P", "-m", module, *arguments]
     return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **options)
+
+
+def end_with_parent() -> None:
+    """For a child whose standard input is a pipe, which closes however its parent ends."""
+
+    def follow() -> None:
+        while os.read(0, 1):
+            pass
+        for _ in range(2):  # the second does not wait for requests
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.5)
+
+    threading.Thread(target=follow, daemon=True).start()

@@ -66,19 +66,24 @@ class PagedCache:
                 hit = length
         return None if hit < len(path) and path[hit].writers else hit * self.page_size
 
-    def admit(self, lease: Lease, seat: int, hit: int, goal: int, most: int, step: Step) -> bool:
-        """Starts a request at position `hit`, if there is room for it to reach `goal` tokens.
+    def admit(
+        self, lease: Lease, seat: int, hit: int, start: int, goal: int, most: int, step: Step
+    ) -> bool:
+        """Starts a request at position `start`, if there is room for it to reach `goal` tokens.
 
-        It will never have more than `most`.
+        It will never have more than `most`. Positions from `hit` to `start` get blank pages, for
+        state that comes from elsewhere.
         """
-        first = [pool.first_seen(hit) for pool in self.pools]
+        first = [pool.first_seen(start) for pool in self.pools]
         found = [
-            [node.pages[group] for node in lease.path[start : hit // self.page_size]]
-            for group, start in enumerate(first)
+            [node.pages[group] for node in lease.path[index : hit // self.page_size]]
+            for group, index in enumerate(first)
         ]
         pages = self._lend(found, first, goal, most, step)
         if pages is None:
             return False
+        for pool, index, held in zip(self.pools, first, pages, strict=True):
+            held += [pool.take() for _ in range(index + len(held), pool.pages_for(start))]
         lease.seat, lease.pages, lease.first, lease.goal = seat, pages, first, goal
         lease.capacity = (first[0] + len(pages[0])) * self.page_size
         lease.writing = range(hit // self.page_size, len(lease.path))

@@ -38,7 +38,10 @@ def plan_cache(
         groups = []
         for window in dict.fromkeys([*windows, *(state.window for state in states)]):
             held = most_held(window)
-            count = min(pages, config.seats * held) if trim else pages
+            count = (
+                max(int(pages * config.window_cache_ratio), min(pages, held)) if window else pages
+            )
+            count = min(count, config.seats * held) if trim else count
             groups.append(PageGroup(window, count, min(held, count)))
         cramped = any(pages < most_held(group.window) for group in groups)
         return CacheLayout(

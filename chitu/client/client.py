@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from chitu.client.admission import Admission
-from chitu.client.engine import Engine
+from chitu.client.backend import Backend
 from chitu.client.generation import Generation
 from chitu.client.metadata import Metadata
 from chitu.client.observer import Observer
 from chitu.client.params import SamplingParams
-from chitu.client.process import EngineProcess
 from chitu.client.prompts import Prompt
 from chitu.config.schema import Config
 from chitu.protocol.messages import Ready
@@ -25,7 +24,7 @@ T = TypeVar("T")
 class Client:
     """A model that is ready to serve. It belongs to the event loop that connected it."""
 
-    def __init__(self, config: Config, engine: Engine, ready: Ready, metadata: Metadata) -> None:
+    def __init__(self, config: Config, engine: Backend, ready: Ready, metadata: Metadata) -> None:
         self.model = config.serve.served_model_name or config.models.name
         self.engine = engine
         self.ready = ready
@@ -36,17 +35,8 @@ class Client:
         self._workers = ThreadPoolExecutor(config.serve.tokenizer_workers, "chitu-tokenizer")
 
     @classmethod
-    async def connect(cls, config: Config, process: EngineProcess) -> Self:
-        engine = Engine(process, config.infer.watchdog_timeout)
-        try:
-            await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
-            load = Metadata.miniature if config.debug.miniature else Metadata.load
-            metadata = await asyncio.to_thread(load, config.models)
-            ready = await engine.wait_until_ready(metadata.vocabulary())
-        except BaseException:
-            engine.close()
-            raise
-        return cls(config, engine, ready, metadata)
+    async def connect(cls, config: Config, engine: Backend) -> Self:
+        return cls(config, engine, *await bring_up(config, engine))
 
     async def admit(
         self,
@@ -83,3 +73,14 @@ class Client:
     async def _in_worker(self, work: Callable[[], T]) -> T:
         """Text is read on other threads, so that a long one stalls no stream."""
         return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+
+
+async def bring_up(config: Config, engine: Backend) -> tuple[Ready, Metadata]:
+    try:
+        await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
+        load = Metadata.miniature if config.debug.miniature else Metadata.load
+        metadata = await asyncio.to_thread(load, config.models)
+        return await engine.wait_until_ready(metadata.vocabulary()), metadata
+    except BaseException:
+        engine.close()
+        raise

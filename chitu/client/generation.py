@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from msgspec import Struct
 
 from chitu.client.admission import Job
-from chitu.client.engine import Engine
+from chitu.client.backend import Backend
 from chitu.client.errors import EngineError
 from chitu.client.observer import Observer, Stopwatch
 from chitu.config.schema import ServeConfig
@@ -42,7 +42,7 @@ class Generation:
         self,
         id_: str,
         jobs: list[Job],
-        engine: Engine,
+        engine: Backend,
         tokenizer: Tokenizer,
         observers: Sequence[Observer],
         serve: ServeConfig,

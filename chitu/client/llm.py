@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from chitu.client.background import BackgroundLoop
 from chitu.client.client import Client
+from chitu.client.engine import Engine
 from chitu.client.errors import RequestError, checked
 from chitu.client.generation import Generation
 from chitu.client.messages import Chat
@@ -45,7 +46,7 @@ class LLM:
         with ExitStack() as stack:
             process = stack.enter_context(closing(EngineProcess(config)))
             self._loop = stack.enter_context(closing(BackgroundLoop()))
-            self._client = self._loop.run(Client.connect(config, process))
+            self._client = self._loop.run(_connect(config, process))
             stack.callback(self._client.close)
             self._close = weakref.finalize(self, stack.pop_all().close)
 
@@ -157,3 +158,7 @@ def _prompt(prompt: Any) -> Prompt:
 
 def _conversation(**fields: object) -> Conversation:
     return checked(fields, Chat).conversation()
+
+
+async def _connect(config: Config, process: EngineProcess) -> Client:
+    return await Client.connect(config, Engine(process, config.infer))

@@ -29,9 +29,13 @@ _EXIT_SECONDS = 3.0
 class Launcher:
     """Its ranks exit when this process does, however it ends."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, before: int = 0, others: int = 0) -> None:
+        """Other workers on this node have `others` ranks, `before` of which come first."""
         self._config = config
-        self._waiting = places(config.infer, os.environ)
+        self._waiting = [
+            replace(place, ranks_before=before, other_ranks=others)
+            for place in places(config.infer, os.environ)
+        ]
         # A socket's whole path must fit in about 100 bytes, and TMPDIR can be longer than that.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) < 70 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="chitu-", dir=parent))  # mode 0700
@@ -55,6 +59,14 @@ class Launcher:
         """Blocks until a rank ends, and gives the fault; or "" if the job is simply over."""
         self._fault = self._endings.get()
         return self._fault
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether a signal has stopped one of its ranks."""
+        with suppress(ChildProcessError):  # it has ended, which `wait` tells
+            peek = os.WSTOPPED | os.WNOHANG | os.WNOWAIT
+            return any(os.waitid(os.P_PID, child.pid, peek) for child, _ in self._ranks)
+        return False
 
     def kill(self) -> None:
         for child, _ in self._ranks:
@@ -106,12 +118,12 @@ class Launcher:
 class EngineProcess(Launcher):
     """Rank 0 and the socket to it. The others wait until it has found that the model fits."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, before: int = 0, others: int = 0) -> None:
         if places(config.infer, os.environ)[0].rank:
             raise ChituError(
                 "only rank 0 takes requests: run `python -m chitu.serve` for the others"
             )
-        super().__init__(config)
+        super().__init__(config, before, others)
         address = f"ipc://{self.folder}/engine"
         self.socket = zmq.Context().socket(zmq.DEALER)
         self.socket.sndhwm = 0  # sending never waits: the watchdog deals with a deaf engine

@@ -22,7 +22,8 @@ METADATA = [
     "merges.txt",
     "chat_template.*",
 ]
-WEIGHT_FORMATS = ["*.safetensors", "pytorch_model*.bin"]  # the preferred one first
+WEIGHT_FORMATS = {"safetensors": ["*.safetensors"], "bin": ["pytorch_model*.bin"]}
+WEIGHT_FORMATS["auto"] = WEIGHT_FORMATS["safetensors"] + WEIGHT_FORMATS["bin"]  # the first wins
 DUPLICATES = ["*/*", "consolidated*"]  # the same weights again, for other runtimes
 
 
@@ -31,15 +32,15 @@ def fetch_metadata(location: str) -> Path:
     return _local_folder(location) or _snapshot(location, METADATA)
 
 
-def fetch_weights(location: str) -> Path:
+def fetch_weights(location: str, load_format: str = "auto") -> Path:
     """The folder that holds a checkpoint's weights, beside its metadata."""
     if folder := _local_folder(location):
         return folder
-    for shards in WEIGHT_FORMATS:
+    for shards in (patterns := WEIGHT_FORMATS[load_format]):
         folder = _snapshot(location, [*METADATA, shards, f"{shards}.index.json"])
         if any(folder.glob(shards)):
             return folder
-    raise ChituError(f"{location} has no weights that chitu reads ({' or '.join(WEIGHT_FORMATS)})")
+    raise ChituError(f"{location} has no weights that chitu reads ({' or '.join(patterns)})")
 
 
 def is_hub_id(location: str) -> bool:

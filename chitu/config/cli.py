@@ -1,8 +1,9 @@
 """The command line that every entry point shares."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -22,21 +23,36 @@ Every setting is explained in {reference}"""
 
 def parse_command_line(argv: Sequence[str] | None, prog: str, description: str) -> Config:
     """Exits after `--help` or `--cfg job`. None reads the process's own arguments."""
-    arguments = _parser(prog, description).parse_intermixed_args(argv)
+    arguments = parse_arguments(argv, prog, description)
+    return compose_arguments(arguments, arguments.overrides)
 
+
+def parse_arguments(
+    argv: Sequence[str] | None, prog: str, description: str, *own: argparse.ArgumentParser
+) -> argparse.Namespace:
+    """`own` has a command's further options."""
+    return _parser(prog, description, own).parse_intermixed_args(argv)
+
+
+def compose_arguments(
+    arguments: argparse.Namespace, overrides: Sequence[str], first: Mapping[str, Any] | None = None
+) -> Config:
     from chitu.config.compose import compose_config  # after --help, which need not wait for Hydra
 
-    config = compose_config(arguments.overrides, arguments.config_dir, arguments.config_name)
+    config = compose_config(overrides, arguments.config_dir, arguments.config_name, first)
     if arguments.cfg:
         print(msgspec.yaml.encode(config).decode(), end="")
         raise SystemExit(0)
     return config
 
 
-def _parser(prog: str, description: str) -> argparse.ArgumentParser:
+def _parser(
+    prog: str, description: str, own: Sequence[argparse.ArgumentParser]
+) -> argparse.ArgumentParser:
     reference = Path(__file__).with_name("serve_config.yaml")
     parser = argparse.ArgumentParser(
         prog=prog,
+        parents=own,
         description=description,
         epilog=EPILOG.format(
             presets="\n  ".join(preset_names()), reference=str(reference).replace("%", "%%")

@@ -19,11 +19,13 @@ def compose_config(
     overrides: Sequence[str] = (),
     config_dir: str | Path | None = None,
     config_name: str = BUILT_IN.stem,
+    first: Mapping[str, Any] | None = None,
 ) -> Config:
-    """Each override is `key=value` or `group=choice`. A later one wins."""
+    """Each override is `key=value` or `group=choice`. Later ones win, and `first` is first."""
     folder = Path(config_dir).expanduser().absolute() if config_dir else None
     text_keys = {key for key, (kind, _) in settings(Config()).items() if kind in (str, str | None)}
-    choices, values = {}, []
+    choices = {key: value for key, value in (first or {}).items() if key in GROUPS}
+    values = [(key, value) for key, value in (first or {}).items() if key not in GROUPS]
     for override in overrides:
         key, equals, text = override.partition("=")
         if not key or not equals:

@@ -22,10 +22,18 @@ class Place:
     local_size: int = 1  # ranks on this node
     rendezvous: Rendezvous | None = None  # None: the ranks meet in `folder`
     folder: str = ""  # private to the launcher's user
+    # Where a cluster's workers share a node: the ranks of those before this one, and of all others.
+    ranks_before: int = 0
+    other_ranks: int = 0
 
     @property
     def local_rank(self) -> int:
         return self.rank % self.local_size
+
+    @property
+    def sharers(self) -> int:
+        """The ranks that share this node's devices."""
+        return self.local_size + self.other_ranks
 
     @property
     def neighbours(self) -> range:

@@ -3,11 +3,12 @@
 import logging
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from chitu.config.keys import settings
 from chitu.config.layout import Layout
 from chitu.config.place import parse_rendezvous
+from chitu.config.roles import apply_role
 from chitu.config.schema import Config, InferConfig, MoeConfig
 from chitu.errors import ChituError
 
@@ -24,16 +25,8 @@ FOREIGN = {
 # The size of page that a library's kernels read.
 LIBRARY_PAGES = {"flash_attn": 256, "flash_mla": 64}
 
-# Features that are not built yet, as patterns over the key of a setting that is
-# not at its default. The first match decides. A row only warns if operators' stock files set it and
-# it cannot change an answer or who gets one.
-NOT_YET: dict[str, Literal["refuse", "warn"]] = {
-    "dp_config.*host": "warn",
-    "dp_config.router.dp_addresses": "warn",
-    "dp_config.router.*_schedulers": "warn",
-    "dp_config.*": "refuse",
-    "benchmark.*": "refuse",
-}
+# Features that are not built yet, as patterns over the keys that must stay at their defaults.
+NOT_YET = ("benchmark.*",)
 
 
 # Settings that mean something only with several ranks along one axis.
@@ -47,7 +40,7 @@ NEEDS_RANKS = {
 
 def apply_rules(config: Config) -> Config:
     """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
-    config = _suit_pages(map_legacy_keys(config))
+    config = apply_role(_suit_pages(map_legacy_keys(config)))
     _check_conflicts(config)
     _check_ranks(config.infer)
     _check_support(config)
@@ -76,7 +69,7 @@ def map_legacy_keys(config: Config) -> Config:
 
 
 def _succeed(config: Config, old: str, new: str, value: Any) -> Config:
-    logger.warning("%s is a legacy key; taking it as %s=%s", old, new, _spell(value))
+    logger.warning("%s is a legacy key; taking it as %s=%s", old, new, spell(value))
     return _set(config, new, value)
 
 
@@ -158,26 +151,19 @@ def _check_support(config: Config) -> None:
     for (key, value), (hardware, instead) in FOREIGN.items():
         if current[key].value == value:
             raise ChituError(
-                f"{key}={_spell(value)} needs {hardware}, which chitu does not run on; "
+                f"{key}={spell(value)} needs {hardware}, which chitu does not run on; "
                 f"use {key}={instead}"
             )
-    idle = []
     for key, (_, value) in current.items():
         if value == defaults[key].value:
             continue
-        setting = f"{key}={_spell(value)}"
+        setting = f"{key}={spell(value)}"
         for pattern, size in NEEDS_RANKS.items():
             if fnmatchcase(key, pattern) and current[size].value == 1:
                 logger.warning("%s has no effect while %s is 1", setting, size)
-        rows = (row for row in NOT_YET if fnmatchcase(key, row))
-        match NOT_YET.get(next(rows, "")):
-            case "refuse":
-                default = _spell(defaults[key].value)
-                raise ChituError(f"{setting} is not supported yet; the default is {default}")
-            case "warn":
-                idle.append(key)
-    if idle:
-        logger.warning("not supported yet, so without effect: %s", ", ".join(idle))
+        if any(fnmatchcase(key, pattern) for pattern in NOT_YET):
+            default = spell(defaults[key].value)
+            raise ChituError(f"{setting} is not supported yet; the default is {default}")
 
 
 def _set(section: Section, key: str, value: Any) -> Section:
@@ -185,10 +171,10 @@ def _set(section: Section, key: str, value: Any) -> Section:
     return replace(section, **{name: _set(getattr(section, name), rest, value) if rest else value})
 
 
-def _spell(value: Any) -> str:
+def spell(value: Any) -> str:
     """A value as it is typed on the command line."""
     if isinstance(value, tuple):
-        return f"[{','.join(map(_spell, value))}]"
+        return f"[{','.join(map(spell, value))}]"
     if isinstance(value, bool):
         return str(value).lower()
     return "null" if value is None else str(value)

@@ -10,6 +10,9 @@ Auto = Literal["auto"]
 Precision = Literal["bfloat16", "float16", "float32"]
 Attention = Literal["auto", "ref", "triton", "flash_infer", "flash_attn", "flash_mla", "npu"]
 Quant = Literal["int8", "int4", "fp8", "mxfp4"]
+Balancing = Literal[
+    "power_of_two_choices", "round_robin", "shortest_queue", "random", "cache_aware"
+]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
@@ -25,6 +28,7 @@ class ModelConfig:
     type: str | None = None  # the family; None takes config.json's model_type
     source: str | None = None
     ckpt_dir: str | None = None
+    load_format: Literal["auto", "safetensors", "bin"] = "auto"
     tokenizer_path: str | None = None
     tokenizer_mode: Literal["auto", "slow", "none"] = "auto"
     trust_remote_code: bool = False
@@ -92,6 +96,8 @@ class InferConfig:
     prefix_cache: bool = True
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.98
+    static_memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
+    window_cache_ratio: Annotated[float, Meta(gt=0, le=1)] = 1.0
     num_blocks: CountOrUnset = -1
     max_total_tokens: Count | None = None
 
@@ -109,6 +115,7 @@ class InferConfig:
     jump_forward: bool = True
 
     attn_type: Attention = "auto"
+    flashinfer_attention: bool = True
     flashinfer_sampling: Auto | bool = "auto"
     torch_compile: bool = False
     compile_cache: bool = True
@@ -215,6 +222,9 @@ class DecodeWorker(Address):
 class DisaggregationConfig:
     enabled: bool = False
     log_verbose: bool = False
+    transport: Literal["zmq", "mooncake"] = "zmq"
+    mooncake_protocol: Literal["rdma", "tcp"] = "rdma"
+    mooncake_devices: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,7 +234,9 @@ class RouterConfig:
     port: Port = 21003
     stats_port: Port = 29600
     token_port: Port = 29700
-    load_balancer_algorithm: str = "power_of_two_choices"
+    load_balancer_algorithm: Balancing = "power_of_two_choices"
+    decode_algorithm: Balancing | None = None
+    patience: NonNegative = 60.0
     dp_addresses: tuple[Address, ...] = ()
     pd_disaggregation: DisaggregationConfig = DisaggregationConfig()
     prefill_schedulers: tuple[PrefillWorker, ...] = ()
@@ -240,12 +252,21 @@ class ReplicaConfig:
     dp_id: Index = 0
     tp_size: Count = 1
     pp_size: Count = 1
+    key_file: str = "~/.config/chitu/cluster.key"
+    timeout: Positive = 10.0
     router: RouterConfig = RouterConfig()
+
+    @property
+    def disaggregates(self) -> bool:
+        """Whether this is a worker that hands prompts over, or takes them."""
+        return self.enabled and self.router.pd_disaggregation.enabled
 
 
 @dataclass(frozen=True, kw_only=True)
 class MetricsConfig:
     log_interval: Positive = 10.0
+    log_steps: Count | None = None
+    log_phases: bool = False
     prometheus_listening_port: Port | None = None
     prometheus_config_file: str = "prometheus.yml"
     prometheus_data_dir: str = "prometheus_data"

@@ -82,6 +82,10 @@ infer:
   # left: on a GPU after the largest step is measured, and on CPU no more than max_reqs ×
   # max_seq_len tokens.
   memory_utilization: 0.98
+  # A further limit, on weights and cache alone.
+  static_memory_fraction: null
+  # The tokens that a sliding-window layer's cache holds, as a share of a full layer's.
+  window_cache_ratio: 1.0
   # Or fix the cache's size with one of these: in pages (-1 is unset), or in tokens.
   num_blocks: -1
   max_total_tokens: null
@@ -119,6 +123,8 @@ infer:
   # `auto` takes the fastest attention at hand and `ref` the plain torch one. GPUs also have triton,
   # flash_infer, flash_attn and flash_mla.
   attn_type: auto
+  # false has attn_type=auto pass over FlashInfer.
+  flashinfer_attention: true
   # On a GPU, FlashInfer applies top-k and top-p: true, false, or auto, which is true where it attends.
   flashinfer_sampling: auto
   # On a GPU, torch.compile makes the norm and activation kernels, in place of chitu's.
@@ -219,45 +225,68 @@ scheduler:
     enforce_decode_num_tasks_max: true
     decode_num_tasks: null
 
-# Independent replicas behind a router. Unlike the ranks of infer.dp_size, they do not step together.
+# Workers behind a router: see docs/clusters.md. Unlike infer.dp_size's ranks, they don't step together.
 dp_config:
-  # true makes this process a replica, which listens for its router at scheduler_base_host, on port
+  # true makes this process a worker, which listens for its router at scheduler_base_host, on port
   # scheduler_base_port + dp_id.
   enabled: false
   scheduler_base_host: 127.0.0.1
   scheduler_base_port: 29610
-  # How many replicas there are, and which one this is.
+  # How many replicas the router takes from dp_addresses, and which one a worker is.
   dp_size: 1
   dp_id: 0
-  # The layout of one replica.
+  # The layout of a worker: other names for infer.tp_size and infer.pp_size.
   tp_size: 1
   pp_size: 1
+  # The secret that a router and its workers share, unless CHITU_CLUSTER_KEY is set. It is made when
+  # first needed.
+  key_file: ~/.config/chitu/cluster.key
+  # Seconds of silence after which a router, a worker or a transfer is given up.
+  timeout: 10.0
   router:
-    # true makes this process the router, which serves HTTP at this host and port.
+    # true makes this process the router, which serves HTTP at this host and port; or at serve.port,
+    # if that is given.
     is_router: false
     host: 127.0.0.1
     port: 21003
-    # Where replicas send their load reports, and their tokens.
+    # Where workers send their load reports, and their tokens. 0 is any free port.
     stats_port: 29600
     token_port: 29700
-    # How a replica is chosen. This one draws two and takes the less busy.
+    # How a worker is chosen.
+    #   power_of_two_choices  the less busy of two drawn at random
+    #   round_robin           each in turn
+    #   shortest_queue        the least busy
+    #   random                any
+    #   cache_aware           the one that was sent the longest prefix, unless it is far busier
     load_balancer_algorithm: power_of_two_choices
+    # The same for decode workers. null takes the one above.
+    decode_algorithm: null
+    # Seconds that a request under way waits for a worker, when all that could take it are gone.
+    patience: 60.0
     # The replicas, each {host, port}, in order of dp_id.
     dp_addresses: []
     pd_disaggregation:
-      # true reads prompts on one set of workers and generates on another.
+      # true reads prompts on one set of workers and generates on another. Set it on them too.
       enabled: false
       # Log every hand-over between them.
       log_verbose: false
-    # Prefill workers, each {host, port}, with a batch's caps in max_batch_size (32 requests) and
-    # max_total_tokens (8192). Their batching_strategy is always `varlen`.
+      # What carries the cache: zmq, which needs no set-up, or mooncake, which is not authenticated.
+      transport: zmq
+      # Mooncake's protocol, rdma or tcp, and its devices, as in mlx5_0,mlx5_1. null finds them.
+      mooncake_protocol: rdma
+      mooncake_devices: null
+    # Prefill workers, each {host, port}, with caps on the prompts that it has at once in
+    # max_batch_size (32) and max_total_tokens (8192). Their batching_strategy is always `varlen`.
     prefill_schedulers: []
     # Decode workers, each {host, port}. Their scheduling_strategy is always `immediate`.
     decode_schedulers: []
 
 metrics:
-  # Seconds between log lines about throughput, the queue and the cache.
+  # Seconds of work between log lines about throughput, the queue and the cache; or a number of steps.
   log_interval: 10.0
+  log_steps: null
+  # Add to that line how long each phase of a step takes.
+  log_phases: false
   # A port starts a Prometheus server there that scrapes chitu. GET /metrics works without one.
   prometheus_listening_port: null
   # That server's config file, its storage folder, and the seconds between its scrapes.

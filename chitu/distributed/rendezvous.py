@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from chitu.config.place import Place, Rendezvous
 from chitu.errors import ChituError
+from chitu.sockets import address_towards
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ def meet(place: Place, world: int, facts: dict[str, Any], seconds: float) -> Mee
         raise ChituError(
             f"rank {place.rank} lost the rendezvous; see rank 0's log ({cause})"
         ) from None
-    host = _own_address(at) if at and place.local_size < world else "127.0.0.1"
+    host = address_towards(at.host, at.port) if at and place.local_size < world else "127.0.0.1"
     return Meeting(place, store, host)
 
 
@@ -106,11 +107,3 @@ def _compare(
         if missing and time.monotonic() > deadline:
             raise ChituError(f"ranks {missing} did not join within infer.rendezvous_timeout")
         time.sleep(0.02)
-
-
-def _own_address(at: Rendezvous) -> str:
-    """That of the interface which leads to the rendezvous. Nothing is sent."""
-    family, kind, _, _, address = socket.getaddrinfo(at.host, at.port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return str(probe.getsockname()[0])

@@ -46,13 +46,13 @@ def run_rank(lifeline: Lifeline) -> NoReturn:
     )
     defer_full_collections()
     link.send(ready)
-    serve(engine, link, ProgressLog(config.metrics.log_interval))
+    serve(engine, link, ProgressLog(config.metrics))
 
 
 def serve(engine: "Engine", link: Link, progress: ProgressLog) -> NoReturn:
     scheduler = engine.scheduler
     while True:
-        for command in link.commands(wait=scheduler.idle):
+        for command in link.commands(wait=engine.pause):
             match command:
                 case Submit(requests):
                     for request in requests:
@@ -62,11 +62,11 @@ def serve(engine: "Engine", link: Link, progress: ProgressLog) -> NoReturn:
                         scheduler.remove(request_id)
                 case Flush():
                     scheduler.flush_cache()
-        began = time.monotonic()
         outputs = engine.advance()
         load = scheduler.load()
         link.send(Report(outputs, load))
-        progress.note(load, time.monotonic() - began)
+        if engine.has_stepped:
+            progress.note(load, engine.phases)
         if scheduler.idle:
             collect_if_due()
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from chitu.config.schema import InferConfig
+from chitu.distributed.courier import Courier
 from chitu.engine.loop import Run
 from chitu.engine.memory import MemoryPlan
 from chitu.errors import ChituError
@@ -22,13 +23,27 @@ from chitu.runner.mtp import MtpDrafter
 from chitu.runner.relay import Relay
 from chitu.runner.runner import Runner
 from chitu.runner.storage import Storage
+from chitu.runner.transfers import Transferring
 from chitu.scheduler.budget import Budget
 
 log = logging.getLogger(__name__)
 
 
-def assemble(infer: InferConfig, model: Decoder, plan: MemoryPlan, vocabulary: Vocabulary) -> Run:
+def assemble(
+    infer: InferConfig,
+    model: Decoder,
+    plan: MemoryPlan,
+    vocabulary: Vocabulary,
+    courier: Courier | None = None,
+) -> Run:
     storage = Storage(model.ops.device, model.states, plan.layout, infer.seats, plan.cache_dtype)
+    run = _runner(infer, model, plan, vocabulary, storage)
+    return Transferring(run, model, storage, courier).run if courier else run
+
+
+def _runner(
+    infer: InferConfig, model: Decoder, plan: MemoryPlan, vocabulary: Vocabulary, storage: Storage
+) -> Run:
     rows, drafts = plan.max_rows, infer.mtp_size - 1
     # A request has a row for each of MTP's drafts; it has n-gram drafts only now and then.
     always = infer.mtp_size if infer.uses_mtp else 1

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from chitu.config.architecture import describe
 from chitu.config.keys import settings
 from chitu.config.layout import Layout
 from chitu.config.place import Place
@@ -28,6 +29,7 @@ LOCAL = {
 class Crew:
     ranks: Ranks
     star: Star | None = None  # a rank alone needs none
+    host: str = "127.0.0.1"  # this rank's, as the others reach it
 
     @classmethod
     def join(
@@ -43,7 +45,7 @@ class Crew:
             return cls(Ranks())
         # A stage's ranks each sample for themselves, so they must compute the same bits.
         facts: dict[str, Any] = {"the instruction set": ops.isa}
-        facts |= {f"config.json's {key}": value for key, value in architecture.items()}
+        facts |= describe(architecture)
         facts |= {
             key: value
             for key, (_, value) in settings(config).items()
@@ -59,7 +61,7 @@ class Crew:
         )
         if infer.p2p_check:
             check_links(ranks, ops.device)
-        return cls(ranks, Star(meeting, "steps"))
+        return cls(ranks, Star(meeting, "steps"), meeting.host)
 
     def share(self, value: T, kind: Any) -> list[T]:
         """Every rank's value, once all have given theirs."""
@@ -79,9 +81,14 @@ class Crew:
             assert self.star
             self.star.send(steps[self.ranks.layout.index("dp", rank)], rank)
 
-    def results(self, own: StepResult) -> list[StepResult]:
-        star = self.star
-        return [star.receive(StepResult, r) if star and r else own for r in self._reporters]
+    def results(self, steps: list[Step], own: StepResult) -> list[StepResult]:
+        """One for each data-parallel rank."""
+        if not (star := self.star):
+            return [own]
+        return [
+            _merged([star.receive(StepResult, r) if r else own for r in self._reporters(dp, step)])
+            for dp, step in enumerate(steps)
+        ]
 
     def step_has_come(self) -> bool:
         assert self.star
@@ -91,16 +98,28 @@ class Crew:
         assert self.star
         return self.star.receive(Step)
 
-    def report(self, result: StepResult) -> None:
-        if self.star and self.ranks.rank in self._reporters:
+    def report(self, step: Step, result: StepResult) -> None:
+        rank = self.ranks.rank
+        if self.star and rank in self._reporters(self.ranks.layout.index("dp", rank), step):
             self.star.send(result)
 
     @property
     def _others(self) -> range:
         return range(1, self.ranks.layout.world)
 
-    @property
-    def _reporters(self) -> range:
-        """One for each data-parallel rank, on the last stage."""
+    def _reporters(self, dp: int, step: Step) -> list[int]:
+        """One of the last stage, which samples; and then for transfers, all that share the step."""
         layout = self.ranks.layout
-        return range(layout.world - layout.stage, layout.world, layout.tp)
+        firsts = range(dp * layout.tp, layout.world, layout.stage)[::-1]
+        everyone = [rank for first in firsts for rank in range(first, first + layout.tp)]
+        return everyone if step.transfers else everyone[:1]
+
+
+def _merged(results: list[StepResult]) -> StepResult:
+    whole, *others = results
+    for other in others:
+        both = whole.fetched.keys() & other.fetched.keys()
+        whole.fetched = {id_: whole.fetched[id_] + other.fetched[id_] for id_ in both}
+        whole.unfetched |= other.unfetched
+        whole.holders += other.holders
+    return whole

@@ -12,11 +12,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from chitu.config.architecture import architecture_at_hand
 from chitu.config.checkpoint import read_json
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.engine.memory import estimate, gib, imagine_stages
-from chitu.engine.model import UnloadedModel, architecture_at_hand
+from chitu.engine.model import UnloadedModel
 from chitu.errors import ChituError
 
 NODE = 8  # devices; a tensor-parallel group seldom spans more

@@ -9,10 +9,10 @@ from typing import Literal
 
 import torch
 
+from chitu.config.architecture import architecture_at_hand
 from chitu.config.place import Place
 from chitu.config.schema import Config, InferConfig
 from chitu.engine.memory import check_fit, imagine_stages, rank_budget
-from chitu.engine.model import architecture_at_hand
 from chitu.engine.placement import device_number, place_cpu_rank, place_gpu_rank
 from chitu.errors import ChituError
 from chitu.machine import Budget
@@ -22,7 +22,13 @@ from chitu.ops.select import select_cpu_ops
 
 log = logging.getLogger(__name__)
 
-FOR_GPUS = ("cuda_graph_bs", "flashinfer_sampling", "torch_compile", "compile_cache")
+FOR_GPUS = (
+    "cuda_graph_bs",
+    "flashinfer_attention",
+    "flashinfer_sampling",
+    "torch_compile",
+    "compile_cache",
+)
 FOR_CPUS = ("num_threads", "bind_thread_to_cpu")
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
 
@@ -38,7 +44,7 @@ def open_hardware(config: Config, place: Place) -> Hardware:
     config = replace(config, infer=replace(config.infer, device=_kind(config.infer)))
     card, architecture = _open_card(config.infer, place), architecture_at_hand(config)
     on_gpu = card and config.infer.device == "cuda"
-    memory = card.memory() if card and on_gpu else rank_budget(place.local_size)
+    memory = card.memory() if card and on_gpu else rank_budget(place.sharers)
     if not place.local_rank:  # the node's others start only if it fits
         check_fit(config, architecture, memory, place.neighbours)
     if not card:

@@ -1,14 +1,12 @@
 """The engine's end of the connection to its front."""
 
 from collections.abc import Iterator
-from typing import cast
 
 import msgspec
 import zmq
 
 from chitu.protocol.messages import Command, Notice
-
-READABLE = int(zmq.POLLIN)
+from chitu.sockets import readable
 
 
 class Link:
@@ -25,9 +23,9 @@ class Link:
     def receive(self) -> Command:
         return self._decoder.decode(self._socket.recv())
 
-    def commands(self, *, wait: bool) -> Iterator[Command]:
-        """All that have arrived; with `wait`, at least one."""
-        if wait:
-            yield self.receive()
-        while cast(int, self._socket.get(zmq.EVENTS)) & READABLE:
+    def commands(self, *, wait: float | None) -> Iterator[Command]:
+        """All that have arrived. It waits that many seconds for a first one; None is for ever."""
+        if wait != 0:
+            self._socket.poll(None if wait is None else round(wait * 1000))
+        while readable(self._socket):
             yield self.receive()

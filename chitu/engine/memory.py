@@ -131,7 +131,7 @@ def estimate(
         max_chunk=max(chunk, sampled) + budget.most_drafts,
         lookahead=model.lookahead,
         itemsize=dtype.itemsize,
-        memory=usable - weights - working,
+        memory=min(usable - working, int(memory * (infer.static_memory_fraction or 1))) - weights,
     )
     cache = cache_bytes(model.states, layout, dtype.itemsize)
     per_token = sum(state.elements for state in model.states) * dtype.itemsize

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_json
-from chitu.config.miniature import shrink
+from chitu.config.architecture import architecture_at_hand
+from chitu.config.checkpoint import fetch_weights, read_json
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.builder import Target
@@ -33,17 +33,6 @@ class UnloadedModel:
     precision: Precision
 
 
-def architecture_at_hand(config: Config) -> dict[str, Any]:
-    """The preset's dimensions, or else config.json: no weights are downloaded for it."""
-    models = config.models
-    if config.skip_preprocess:
-        return read_json(fetch_metadata(models.location) / "config.json")
-    architecture = models.architecture
-    if models.ckpt_dir or not architecture:
-        architecture = read_json(fetch_metadata(models.location) / "config.json")
-    return shrink(architecture) if config.debug.miniature else architecture
-
-
 def imagine_model(architecture: dict[str, Any], target: Target) -> UnloadedModel:
     """With random weights, in the formats that the checkpoint is likely to have."""
     config = target.settings
@@ -61,7 +50,7 @@ def open_model(target: Target) -> UnloadedModel:
     if (config.debug.skip_model_load or config.debug.miniature) and not config.skip_preprocess:
         log.warning("the weights are random, so the text means nothing")
         return imagine_model(architecture_at_hand(config), target)
-    folder = fetch_weights(config.models.location)
+    folder = fetch_weights(config.models.location, config.models.load_format)
     architecture = read_json(folder / "config.json")
     model, scheme = build_model(architecture, target), Scheme.of(architecture)
     precision = Precision.of(config, scheme)
@@ -69,19 +58,19 @@ def open_model(target: Target) -> UnloadedModel:
         path = folder / preprocessed.FILE.format(target.ranks.rank)
         weights = preprocessed.open_preprocessed(model.parameters, config, path)
     else:
-        weights = _open_published(folder, model, scheme, precision, config.infer.mtp_path)
+        weights = _open_published(folder, model, scheme, precision, config)
     return UnloadedModel(model, weights, precision)
 
 
 def _open_published(
-    folder: Path, model: Decoder, scheme: Scheme, precision: Precision, mtp_path: str | None
+    folder: Path, model: Decoder, scheme: Scheme, precision: Precision, config: Config
 ) -> Weights:
     if any(folder.glob(preprocessed.FILE.format("*"))):
         raise ChituError(f"{folder} holds preprocessed weights: add skip_preprocess=true")
-    stored = open_folder(folder)
+    stored = open_folder(folder, config.models.load_format)
     if model.predictor:
         prefix = model.predictor.prefix
-        if mtp_path:
+        if mtp_path := config.infer.mtp_path:
             stored = with_draft_layer(stored, open_folder(fetch_weights(mtp_path)), prefix)
         elif not any(name.startswith(prefix) for name in stored):
             raise ChituError(

@@ -15,34 +15,35 @@ SYSTEM, PCI = Path("/sys/devices/system"), Path("/sys/bus/pci/devices")
 
 
 def device_number(config: InferConfig, place: Place) -> int:
-    return config.device_ids[place.rank] if config.device_ids else place.local_rank
+    in_turn = place.ranks_before + place.local_rank
+    return config.device_ids[place.rank] if config.device_ids else in_turn
 
 
 def place_cpu_rank(config: InferConfig, place: Place) -> list[list[int]]:
     """Binds this process as the config says, and gives the CPUs of each compute thread."""
-    if (device := device_number(config, place)) >= place.local_size:
+    if (device := device_number(config, place)) >= place.sharers:
         raise ChituError(
             f"infer.device_ids has {device}, but on CPU a node has a device for each of its ranks: "
-            f"0 to {place.local_size - 1}"
+            f"0 to {place.sharers - 1}"
         )
     quota = cpu_budget()
-    domains = numa_domains(config.bind_process_to_cpu, _allowed(), place.local_size, SYSTEM)
+    domains = numa_domains(config.bind_process_to_cpu, _allowed(), place.sharers, SYSTEM)
     turn, home = divmod(device, len(domains))
     if len(domains) > 1:
         log.info("bound to the NUMA node of CPUs %s", sorted(domains[home]))
         os.sched_setaffinity(0, domains[home])  # memory follows: a page goes where it is touched
-    sharers = len(range(home, place.local_size, len(domains)))
+    sharers = len(range(home, place.sharers, len(domains)))
     cores = device_cores(
         list_cores(config.bind_thread_to_cpu, domains[home], SYSTEM), turn, sharers
     )
 
     budget = min(
-        Budget(max(quota.amount // place.local_size, 1), quota.reason),
+        Budget(max(quota.amount // place.sharers, 1), quota.reason),
         Budget(len(cores), "the physical cores"),
     )
     if config.num_threads != "auto":
         budget = Budget(config.num_threads, "infer.num_threads")
-    among = f" among {place.local_size} ranks" if place.local_size > 1 else ""
+    among = f" among {place.sharers} ranks" if place.sharers > 1 else ""
     log.info("compute threads: %d, set by %s%s", budget.amount, budget.reason, among)
     if config.bind_thread_to_cpu == "none":
         return [[] for _ in range(budget.amount)]
@@ -60,8 +61,8 @@ def place_gpu_rank(config: InferConfig, place: Place, bus_id: str, pci: Path = P
                 f"at {bus_id}; use none"
             )
     else:
-        domains = numa_domains(binding, allowed, place.local_size, SYSTEM)
-        cpus = domains[place.local_rank % len(domains)]
+        domains = numa_domains(binding, allowed, place.sharers, SYSTEM)
+        cpus = domains[(place.ranks_before + place.local_rank) % len(domains)]
     if cpus and cpus != allowed:
         log.info("bound to the NUMA node of CPUs %s", sorted(cpus))
         os.sched_setaffinity(0, cpus)

@@ -9,12 +9,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from chitu.config.architecture import architecture_at_hand
 from chitu.config.checkpoint import METADATA, fetch_metadata
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.distributed.ranks import Ranks
 from chitu.engine.memory import check_fit
-from chitu.engine.model import architecture_at_hand, open_model
+from chitu.engine.model import open_model
 from chitu.errors import ChituError
 from chitu.machine import memory_budget
 from chitu.models.builder import Target

@@ -9,6 +9,7 @@ import torch
 
 from chitu.cache.paged import PagedCache
 from chitu.cache.skew import SkewCache
+from chitu.config.architecture import architecture_at_hand
 from chitu.config.place import Place
 from chitu.config.schema import Config, MoeConfig
 from chitu.engine.assembly import assemble, spare_memory, warm_up
@@ -16,8 +17,9 @@ from chitu.engine.crew import Crew
 from chitu.engine.hardware import Hardware, open_hardware
 from chitu.engine.loop import Engine, Run, on_a_thread
 from chitu.engine.memory import MemoryPlan, gib, plan_memory
-from chitu.engine.model import UnloadedModel, architecture_at_hand, open_model
+from chitu.engine.model import UnloadedModel, open_model
 from chitu.engine.watch import Watch
+from chitu.engine.worker import open_courier, worker_facts
 from chitu.models.builder import Target
 from chitu.models.decoder import Decoder
 from chitu.ops.gpu.card import Card
@@ -25,6 +27,7 @@ from chitu.protocol.messages import Ready, Vocabulary
 from chitu.protocol.state import CacheLayout
 from chitu.scheduler.balancer import Balancer
 from chitu.scheduler.budget import Budget
+from chitu.scheduler.handover import HandoverScheduler, PipelineHandoverScheduler
 from chitu.scheduler.pipeline import PipelineScheduler
 from chitu.scheduler.policies import load_policies
 from chitu.scheduler.queue import Queue
@@ -43,6 +46,7 @@ class _Rank:
     model: Decoder
     layout: CacheLayout
     run: Run
+    facts: dict[str, str]
 
 
 def start_engine(
@@ -64,6 +68,8 @@ def start_engine(
         device=infer.device,
         isa=ops.isa,
         attention=ops.attention,
+        cache_tokens=infer.dp_size * rank.layout.groups[0].pages * rank.layout.page_size,
+        facts=rank.facts,
     )
     schedulers = [_scheduler(rank.config, rank.layout, i) for i in range(infer.dp_size)]
     # On CPU, auto is no overlap: the scheduler would only take its time from a compute thread.
@@ -99,11 +105,13 @@ def _start_rank(
         used = memory.amount - spare_memory(ops.device, infer, model, plan, known)
         plan = _agree_on_memory(hardware, opened, crew, working=used - plan.weights)
     _log_memory(hardware, model, plan)
-    run = assemble(infer, model, plan, known)
+    facts = worker_facts(config, model, crew) if config.dp_config.enabled else {}
+    courier = open_courier(config, crew, facts) if config.dp_config.disaggregates else None
+    run = assemble(infer, model, plan, known, courier)
     if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
         warm_up(run, plan, infer.seats)
     crew.share(None, None)  # all are ready
-    return _Rank(config, crew, model, plan.layout, run)
+    return _Rank(config, crew, model, plan.layout, run, facts)
 
 
 def _suited_to(model: Decoder, config: Config) -> Config:
@@ -112,6 +120,8 @@ def _suited_to(model: Decoder, config: Config) -> Config:
         config = replace(config, infer=replace(config.infer, mtp_size=1))
     if config.infer.moe != MoeConfig() and not model.has_experts:
         log.warning("this model has no experts, so infer.moe has no effect")
+    if config.infer.window_cache_ratio != 1 and not any(state.window for state in model.states):
+        log.warning("no layer here has a window, so infer.window_cache_ratio has no effect")
     if config.debug.force_moe_balance:
         log.warning("debug.force_moe_balance: routers are overruled, so the text means nothing")
     return config
@@ -163,6 +173,8 @@ def _scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Scheduler:
         len(range(dp_rank, infer.max_reqs, infer.dp_size)),
         policy.conservativeness,
     )
+    hands_over = config.dp_config.disaggregates
     if infer.pp_size == 1:
-        return Scheduler(*parts)
-    return PipelineScheduler(*parts, stages=infer.pp_size, config=policy.pp_config)
+        return (HandoverScheduler if hands_over else Scheduler)(*parts)
+    pipeline = PipelineHandoverScheduler if hands_over else PipelineScheduler
+    return pipeline(*parts, stages=infer.pp_size, config=policy.pp_config)

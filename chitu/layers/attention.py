@@ -40,7 +40,8 @@ class Attention:
         self.qkv = Linear(ops, *projections)
         self.counts = [matrix.shape[0] // width for matrix in projections]  # of this rank's heads
         self.heads = Heads(self.counts[0], self.counts[1], width, range(width, 2 * width))
-        self.state = PagedState(parameters.prefix, (self.heads.cached, 2 * width), window)
+        shape, first = (self.heads.cached, 2 * width), group.share(kv_heads).start
+        self.state = PagedState(parameters.prefix, shape, window, first)
         out = parameters.matrix("o_proj", hidden, heads * width, bias=out_bias)
         self.out = Linear(ops, out.keep_inputs(group.share(heads, width)))
         self.head_norms = head_norm_eps is not None and (

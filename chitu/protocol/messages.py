@@ -31,6 +31,14 @@ class Sampling(Struct, frozen=True, kw_only=True):
     choice: int = 0
 
 
+class Parcel(Struct, frozen=True):
+    """A prompt's state, which the ranks that computed it keep ready to be fetched."""
+
+    ticket: int  # the id of their request
+    positions: int
+    holders: list[tuple[str, int]]  # each rank's host and port
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One sequence to extend: 1 <= len(prompt) <= Ready.max_seq_len - max_tokens."""
 
@@ -46,6 +54,10 @@ class Request(Struct, frozen=True, kw_only=True):
     # In llguidance's form, and valid. It binds the whole output, and ends it with an EOS token,
     # so stop_tokens must hold Vocabulary.eos.
     grammar: str | None = None
+    # For a router.
+    generated: list[int] = field(default_factory=list)  # elsewhere; max_tokens counts them too
+    leaves_parcel: bool = False  # in place of ending by its length. It keeps it until aborted
+    parcel: Parcel | None = None  # of all its tokens but the last
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -65,6 +77,8 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     cached_tokens: int = 0  # prompt tokens that were not computed; in the first Output
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
+    blameless: bool = False  # the error was a worker's, so the request may be tried again
+    parcel: Parcel | None = None
 
 
 class Load(Struct, frozen=True, kw_only=True):
@@ -79,6 +93,7 @@ class Load(Struct, frozen=True, kw_only=True):
     generated_tokens: int = 0
     proposed_drafts: int = 0
     accepted_drafts: int = 0
+    fetched_bytes: int = 0
 
 
 class Vocabulary(Struct, frozen=True, tag=True):
@@ -114,6 +129,8 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     device: str
     isa: str
     attention: str
+    cache_tokens: int = 0
+    facts: dict[str, str] = field(default_factory=dict)  # that a router's workers must share
 
 
 class Report(Struct, frozen=True, tag=True):

@@ -11,6 +11,7 @@ class PagedState(Struct, frozen=True):
     name: str
     shape: tuple[int, ...]  # of one entry
     window: int | None = None  # a token sees this many entries, its own included; None: all
+    first_head: int = 0  # of the whole layer's, as the first dimension is this rank's heads
 
     @property
     def elements(self) -> int:

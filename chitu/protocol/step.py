@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
-from chitu.protocol.messages import Logprob, Request
+from chitu.protocol.messages import Logprob, Parcel, Request
 
 
 class Seating(Struct, frozen=True):
@@ -38,6 +38,24 @@ class Copy(Struct, frozen=True):
     target: int
 
 
+class Fetch(Struct, frozen=True):
+    """Part of a parcel, for a seat that has the pages but no request yet."""
+
+    id: int
+    seat: int
+    parcel: Parcel
+    start: int  # earlier positions are cached
+
+
+class Transfers(Struct):
+    """In this order, with the forward pass between `unpack` and `pack`. All are by request id."""
+
+    forget: list[int] = field(default_factory=list)  # fetches and parcels
+    fetch: list[Fetch] = field(default_factory=list)  # they go on between steps
+    unpack: list[int] = field(default_factory=list)  # every rank has fetched its part
+    pack: list[tuple[int, int, int]] = field(default_factory=list)  # id, seat and positions
+
+
 class Step(Struct):
     """Computes up to `counts` more positions of each seat, and samples where it catches up.
 
@@ -54,6 +72,7 @@ class Step(Struct):
     # For the stages of a pipeline that don't sample: each seat's first position, and its tokens.
     starts: list[int] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
+    transfers: Transfers | None = None  # if so, each of the step's ranks reports
 
 
 class StepResult(Struct):
@@ -67,6 +86,10 @@ class StepResult(Struct):
     proposed_drafts: int = 0
     accepted_drafts: int = 0
     seconds: float = 0.0
+    # By request id.
+    fetched: dict[int, int] = field(default_factory=dict)  # bytes
+    unfetched: dict[int, str] = field(default_factory=dict)  # why it failed
+    holders: list[tuple[str, int]] = field(default_factory=list)  # of the parcels just packed
 
 
 class Outcome(Protocol):

@@ -30,8 +30,8 @@ class Job:
         self, request: Request, lease: Lease, drafts: int, number: int, now: float
     ) -> None:
         self.request, self.lease = request, lease
-        self.tokens = list(request.prompt)
-        self.most = len(self.tokens) + max(request.max_tokens, 1)  # it ends with this many
+        self.tokens = request.prompt + request.generated
+        self.most = len(request.prompt) + max(request.max_tokens, 1)  # it ends with this many
         self.computed = 0  # positions, by the steps that are back
         self.drafts = drafts  # that a step may verify
         self.drafted: Sequence[int] = ()  # by the latest step that is back

@@ -77,10 +77,10 @@ class Scheduler:
         )
 
     def add(self, request: Request, now: float) -> None:
-        lease = self._cache.enter(request.prompt)
+        lease = self._cache.enter(request.prompt + request.generated)
         job = Job(request, lease, self._budget.drafts(request), next(self._numbers), now)
         self._jobs[request.id] = job
-        self._queue.add(job)
+        self._enqueue(job)
 
     def remove(self, request_id: int) -> None:
         """The one way out, for finished and aborted requests alike."""
@@ -94,15 +94,15 @@ class Scheduler:
 
     def schedule(self, now: float, *, admitting: bool = True) -> Step | None:
         """The next step, or None if nothing can be done until a result or a request comes."""
-        step = Step()
         self._steps += 1
+        step = self._new_step()
         plan = self._next_tokens()
         chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), admitting, now, step)
         plan |= chunks
         step.reading = bool(chunks)
         for job in [j for j, n in plan.items() if j.planned + n + j.drafts > j.lease.capacity]:
             self._find_pages(job, plan, step)
-        if not (plan or step.seatings):
+        if not (plan or step.seatings or step.transfers):
             return None
         self._enter(plan, now, step)
         self._flights.append(Flight(self._steps, plan, sum(chunks.values())))
@@ -131,6 +131,12 @@ class Scheduler:
             if output and output.finish:
                 self.remove(output.id)
         return outputs
+
+    def _enqueue(self, job: Job) -> None:
+        self._queue.add(job)
+
+    def _new_step(self) -> Step:
+        return Step()
 
     def _next_tokens(self) -> Plan:
         return {
@@ -192,21 +198,29 @@ class Scheduler:
         return self._cache.match(job.lease, 0 if _needs_scores(job) else job.known - 1)
 
     def _admit(self, job: Job, hit: int, step: Step) -> bool:
-        seat, most = self._free_seats[-1], job.most - 1  # the last token is never computed
-        goal = job.known + int((most - job.known) * self._conservativeness)
-        if not self._cache.admit(job.lease, seat, hit, goal, most, step):
+        if not self._reserve(job, hit, hit, step):
             return False
         self._queue.discard(job)
-        self._running[job] = None
-        self._free_seats.pop()
-        job.planned, job.computed, job.seated_at = hit, hit, self._steps
-        generated = job.tokens[len(job.request.prompt) :]
-        step.seatings.append(Seating(seat, job.request, generated, hit, _needs_scores(job)))
+        self._seat(job, hit, step)
         if job.cached_tokens is None:
             job.cached_tokens = hit
             self._cached_tokens += hit
             self._prompt_tokens += job.known
         return True
+
+    def _reserve(self, job: Job, hit: int, start: int, step: Step) -> bool:
+        """A seat, and pages up to `start`."""
+        seat, most = self._free_seats[-1], job.most - 1  # the last token is never computed
+        goal = job.known + int((most - job.known) * self._conservativeness)
+        if reserved := self._cache.admit(job.lease, seat, hit, start, goal, most, step):
+            self._free_seats.pop()
+        return reserved
+
+    def _seat(self, job: Job, start: int, step: Step) -> None:
+        self._running[job] = None
+        job.planned, job.computed, job.seated_at = start, start, self._steps
+        generated, seat = job.tokens[len(job.request.prompt) :], job.lease.seat
+        step.seatings.append(Seating(seat, job.request, generated, start, _needs_scores(job)))
 
     def _find_pages(self, job: Job, plan: Plan, step: Step) -> None:
         """Preempts until the job has its pages. The oldest is spared, so it always advances."""
@@ -222,8 +236,8 @@ class Scheduler:
             self._preemptions += 1
 
     def _unseat(self, job: Job) -> None:
-        if job in self._running:
-            del self._running[job]
+        if job.lease.seat != NO_SEAT:
+            self._running.pop(job, None)
             self._free_seats.append(job.lease.seat)
             self._cache.release(job.lease)
             job.known, job.planned, job.drafted = len(job.tokens), 0, ()

@@ -76,6 +76,7 @@ def _engine_metrics(client: Client) -> Iterator[Metric]:
         ("generated_tokens", "Tokens generated.", load.generated_tokens),
         ("mtp_proposed_tokens", "Draft tokens put to the model.", load.proposed_drafts),
         ("mtp_accepted_tokens", "Draft tokens that the model agreed with.", load.accepted_drafts),
+        ("kv_transfer_bytes", "Cache that decode workers have fetched.", load.fetched_bytes),
     ):
         yield CounterMetricFamily(f"chitu_{name}_total", meaning, total)
 

@@ -46,8 +46,8 @@ async def status(request: Request) -> dict[str, str]:
 @router.post("/load_status")
 async def load_status(request: Request) -> dict[str, str]:
     """`load_score` is the unfinished requests as a percentage of those that can run at once."""
-    unfinished = ready_client(request).engine.outstanding
-    seats = request.app.state.config.infer.max_reqs
+    engine = ready_client(request).engine
+    unfinished, seats = engine.outstanding, engine.seats
     return {
         "load_score": str(math.ceil(100 * unfinished / seats)),
         "handle_reqs": str(unfinished),

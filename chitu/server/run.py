@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, contextmanager
 
 import uvicorn
@@ -15,8 +15,8 @@ import uvloop
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
+from chitu.client.backend import Backend
 from chitu.client.client import Client
-from chitu.client.process import EngineProcess
 from chitu.config.schema import Config, ServeConfig
 from chitu.server.address import BACKLOG, local_url
 from chitu.server.app import create_app, guard
@@ -32,19 +32,22 @@ logger = logging.getLogger(__name__)
 _LINGER_SECONDS = 2.0
 
 
-def run(config: Config, listener: socket.socket, process: EngineProcess) -> None:
+OpenBackend = Callable[[FastAPI], Backend]  # it is called on the loop, and may add routes
+
+
+def run(config: Config, listener: socket.socket, open_backend: OpenBackend) -> None:
     """Returns after a signal. Raises ChituError if the engine can't start, dies or hangs."""
-    uvloop.run(_serve(config, listener, process))
+    uvloop.run(_serve(config, listener, open_backend))
 
 
-async def _serve(config: Config, listener: socket.socket, process: EngineProcess) -> None:
+async def _serve(config: Config, listener: socket.socket, open_backend: OpenBackend) -> None:
     loop = asyncio.get_running_loop()
     app = create_app(config)
     drain = Drain(app)
     http = _HttpServer(guard(drain, config.serve), config.serve)
     url = local_url(listener, tls=http.config.is_ssl)
     stopping = threading.Event()
-    model = asyncio.create_task(_provide_model(app, config, process, url, stopping))
+    model = asyncio.create_task(_provide_model(app, config, open_backend(app), url, stopping))
     model.add_done_callback(lambda _: http.stop(wait=False))
 
     def on_drained() -> None:
@@ -71,11 +74,11 @@ async def _serve(config: Config, listener: socket.socket, process: EngineProcess
 
 
 async def _provide_model(
-    app: FastAPI, config: Config, process: EngineProcess, url: str, stopping: threading.Event
+    app: FastAPI, config: Config, backend: Backend, url: str, stopping: threading.Event
 ) -> None:
     """Gives the app its client, and lasts until it is cancelled or the engine fails."""
-    app.state.client = client = await Client.connect(config, process)
-    client.engine.capacity = config.infer.max_reqs + config.serve.max_queue
+    app.state.client = client = await Client.connect(config, backend)
+    backend.max_queue = config.serve.max_queue
     worker = Worker(app.state.storage, Caller(app, client.engine, config), stopping)
     worker.start(client.model, checkpoint_name(config))
     gc.freeze()  # or each full collection walks all that was loaded, and stalls every stream

@@ -39,9 +39,9 @@ class StoredTensor:
     read: Callable[[Index], Tensor]
 
 
-def open_folder(folder: Path) -> dict[str, StoredTensor]:
+def open_folder(folder: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for shard in _shards(folder):
+    for shard in _shards(folder, WEIGHT_FORMATS[load_format]):
         found = open_shard(shard)
         if twice := found.keys() & tensors.keys():
             raise ChituError(f"the tensor {min(twice)} is in {shard} and in another file too")
@@ -49,8 +49,8 @@ def open_folder(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _shards(folder: Path) -> list[Path]:
-    for pattern in WEIGHT_FORMATS:
+def _shards(folder: Path, patterns: list[str]) -> list[Path]:
+    for pattern in patterns:
         files = [f for f in sorted(folder.glob(pattern)) if not f.name.startswith(".")]
         if not files:
             continue
@@ -61,7 +61,7 @@ def _shards(folder: Path) -> list[Path]:
             return [folder / name for name in sorted(set(map(str, names.values())))]
         # Other files beside a whole model are adapters, or copies for other runtimes.
         return [f for f in files if f.stem in ("model", "pytorch_model")] or files
-    raise ChituError(f"{folder} holds no weights ({' or '.join(WEIGHT_FORMATS)})")
+    raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)})")
 
 
 def open_shard(path: Path) -> dict[str, StoredTensor]:

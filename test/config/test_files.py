@@ -56,7 +56,8 @@ def test_an_operators_file_loads_with_one_warning(load, caplog):
     assert config.infer.max_total_tokens == config.infer.max_seq_len == 10240
     assert config.dp_config.router.dp_addresses[1] == Address(host="0.0.0.0", port=7002)
     assert caplog.messages == [
-        "not supported yet, so without effect: dp_config.router.dp_addresses"
+        "without dp_config.enabled or dp_config.router.is_router, these have no effect: "
+        "dp_config.router.dp_addresses"
     ]
 
 

@@ -36,7 +36,13 @@ from chitu.errors import ChituError
         ("infer.cuda_graph_bs=8-2", "a range as in 1-128"),
         ("infer.cuda_graph_bs=0-2", "a range as in 1-128"),
         ("infer.cuda_graph_bs=[]", "a list as in [1,2,4]"),
-        ("dp_config.enabled=true", "dp_config.enabled=true is not supported yet"),
+        ("benchmark.iters=1", "benchmark.iters=1 is not supported yet"),
+        ("dp_config.router.is_router=true", "dp_config.router.dp_addresses has 0"),
+        ("dp_config.enabled=true dp_config.tp_size=2 infer.tp_size=4", "disagree"),
+        (
+            "dp_config.router.is_router=true dp_config.router.pd_disaggregation.enabled=true",
+            "needs workers in both",
+        ),
         ("scheduler.pp_config.enforce_decode_num_tasks_max=false", "needs scheduler.pp_config.dec"),
     ],
 )
@@ -49,6 +55,7 @@ def test_what_cannot_be_honoured_is_refused(overrides, message):
     ("overrides", "message"),
     [
         ("scheduler.prefill_delay=3", "no effect while infer.dp_size is 1"),
+        ("dp_config.dp_id=3", "these have no effect: dp_config.dp_id"),
         ("infer.moe.prefill_memory_tolerance=3", "no effect without deepep-nl"),
         ("infer.cuda_graph_bs=1-4 infer.use_cuda_graph=false", "infer.use_cuda_graph is false"),
         ("infer.attn_type=flash_attn", "needs infer.page_size=256: taking that"),

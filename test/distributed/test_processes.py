@@ -19,6 +19,7 @@ from chitu.protocol.messages import Vocabulary
 from chitu.text.loading import byte_tokenizer
 from support.checkpoints import edit_tensors, save_checkpoint
 from support.engine import LocalEngine, request
+from support.network import two_hosts
 from support.server import PYTHON, Server, free_port, has_ended, wait_until
 
 ENDLESS = {"max_tokens": 10000, "ignore_eos": True}
@@ -222,32 +223,9 @@ def test_a_node_that_never_comes(checkpoint):
 
 @pytest.fixture
 def namespaces():
-    """Two hosts, 10.77.0.1 and 10.77.0.2, with one cable between them. Gives each one's Python."""
-    if os.geteuid() or not shutil.which("ip"):
-        pytest.skip("network namespaces need root, and iproute2")
-    names = [f"chitu-{os.getpid()}-{node}" for node in (1, 2)]
-
-    def ip(words):
-        return subprocess.run(["ip", *words.split()], capture_output=True, text=True)
-
-    try:
-        for name in names:
-            if refusal := ip(f"netns add {name}").stderr:
-                pytest.skip(f"network namespaces can't be made here: {refusal}")
-        ip(
-            f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}"
-        ).check_returncode()
-        for node, name in enumerate(names, 1):
-            for words in (
-                f"addr add 10.77.0.{node}/24 dev cable",
-                "link set cable up",
-                "link set lo up",
-            ):
-                ip(f"-n {name} {words}").check_returncode()
+    """Each host's Python."""
+    with two_hosts() as names:
         yield [("ip", "netns", "exec", name, sys.executable) for name in names]
-    finally:
-        for name in names:
-            ip(f"netns delete {name}")
 
 
 CLIENT = """

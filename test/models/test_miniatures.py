@@ -27,8 +27,8 @@ def kinds(name, **overrides):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch):
-    for fetch in ("fetch_metadata", "fetch_weights"):
-        monkeypatch.setattr(models, fetch, pytest.fail)
+    monkeypatch.setattr("chitu.config.architecture.fetch_metadata", pytest.fail)
+    monkeypatch.setattr(models, "fetch_weights", pytest.fail)
     assert kinds(name, miniature=True) == kinds(name)
     engine = LocalEngine(name, miniature=True, mtp_size=2, max_seq_len=64)
     [output] = engine.run(request(range(20), 8))

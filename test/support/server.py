@@ -48,7 +48,15 @@ class Server:
     """
 
     def __init__(
-        self, checkpoint, *overrides, port=None, cwd=None, env=None, key="none", python=PYTHON
+        self,
+        checkpoint,
+        *overrides,
+        port=None,
+        cwd=None,
+        env=None,
+        key="none",
+        python=PYTHON,
+        command=("chitu.serve",),
     ):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -70,7 +78,7 @@ class Server:
             f"serve.storage_dir={self.storage}",
         ]
         self.process = subprocess.Popen(
-            [*python, "-m", "chitu.serve", *settings, *overrides],
+            [*python, "-m", *command, *settings, *overrides],
             stdout=self._log,
             stderr=self._log,
             cwd=cwd,

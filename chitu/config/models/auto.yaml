@@ -9,6 +9,8 @@ type: null
 source: null
 # A folder or Hub id to load in place of `source`.
 ckpt_dir: null
+# The files to read: safetensors, bin, or auto, which prefers the first.
+load_format: auto
 # A folder or Hub id with the tokenizer, if the checkpoint's own is not wanted.
 tokenizer_path: null
 # `auto` reads tokenizer.json. `slow` loads the tokenizer through transformers. With `none`, clients

@@ -36,7 +36,7 @@ def select_gpu_ops(card: Card, config: Config, heads: Heads, drafts_on_device: b
     infer, dtype = config.infer, getattr(torch, config.precision)
     cache_dtype = dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
     job = Job(card, heads, dtype, cache_dtype, infer.page_size, drafts_on_device)
-    attention = choose_attention(infer.attn_type, job)
+    attention = choose_attention(infer.attn_type, job, flashinfer=infer.flashinfer_attention)
     fp8_products = card.has_fp8 and infer.raise_lower_bit_float_to == "float8_e4m3fn"
     how = "multiplied as they are" if fp8_products else "widened"
     log.info(
@@ -46,7 +46,7 @@ def select_gpu_ops(card: Card, config: Config, heads: Heads, drafts_on_device: b
     return kind(card, dtype, attention, _choose_filter(infer, attention), fp8_products=fp8_products)
 
 
-def choose_attention(wanted: str, job: Job) -> Attention:
+def choose_attention(wanted: str, job: Job, *, flashinfer: bool = True) -> Attention:
     if wanted == "ref":
         log.warning("infer.attn_type=ref: attending with the reference op, which is slow")
         return Attention("ref", _by_reference, _by_reference, can_record=False)
@@ -55,6 +55,8 @@ def choose_attention(wanted: str, job: Job) -> Attention:
         if wanted not in ("auto", name):
             continue
         try:
+            if library is FLASH_INFER and not flashinfer:
+                raise ChituError("needs infer.flashinfer_attention=true")
             if unmet := [need for need, met in library.needs(job).items() if not met]:
                 raise ChituError(f"needs {'; and '.join(unmet)}")
             own = library.kernels(_load(library), job)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from starlette.types import ASGIApp, Message
 
-from chitu.client.engine import Engine
+from chitu.client.backend import Backend
 from chitu.config.schema import Config
 from chitu.server.auth import DEFAULT_PRIORITY
 from chitu.server.batches.journal import Result
@@ -19,8 +19,8 @@ from chitu.server.request_ids import new_request_id
 class Caller:
     """Lines rank below every key and leave a quarter of the places free, so people don't wait."""
 
-    def __init__(self, app: ASGIApp, engine: Engine, config: Config) -> None:
-        self.concurrency = max(1, config.infer.max_reqs * 3 // 4)
+    def __init__(self, app: ASGIApp, engine: Backend, config: Config) -> None:
+        self.concurrency = max(1, engine.seats * 3 // 4)
         priorities = [DEFAULT_PRIORITY, *(key.priority for key in config.serve.api_keys)]
         self._priority = min(priorities) - 1
         self._app = app
@@ -35,9 +35,9 @@ class Caller:
         request_id = new_request_id()
         while True:
             status, body = await self._post(endpoint, line.body, request_id)
-            if status != 200:
+            if status != 200 and self._engine.failure:
                 self._engine.check_alive()  # no fault of the line's: the next server will run it
-            if status != 429:
+            if status not in (429, 503):  # a router's workers may come back
                 return line.answered(status, request_id, body)
             await asyncio.sleep(RETRY_SECONDS)
 

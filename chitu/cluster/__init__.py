@@ -1,0 +1,1 @@
+"""Workers behind a router, and the ways of launching them."""

@@ -1,0 +1,37 @@
+"""A router and its workers on this machine. Give --replicas N, or --prefill X --decode Y.
+
+Settings are for all of them. One that starts with `prefill.` or `decode.` is for that side alone.
+"""
+
+import argparse
+import sys
+
+from chitu.cluster.launch import run_locally
+from chitu.cluster.sides import compose_side
+from chitu.command import run_command
+from chitu.config.cli import parse_arguments
+from chitu.errors import ChituError
+
+
+def cluster(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--replicas", type=int, metavar="N", help="workers that do everything")
+    parser.add_argument("--prefill", type=int, metavar="X", help="workers that read prompts")
+    parser.add_argument("--decode", type=int, metavar="Y", help="workers that generate")
+    given = parse_arguments(argv, "chitu cluster", __doc__, parser)
+    counts = [given.replicas, given.prefill, given.decode]
+    named = [count is not None for count in counts]
+    if named not in ([True, False, False], [False, True, True]):
+        raise ChituError("give either --replicas N, or both --prefill X and --decode Y")
+    if any(count < 1 for count in counts if count is not None):
+        raise ChituError("--replicas, --prefill and --decode take 1 or more")
+    if given.replicas:
+        config = compose_side(given, None)
+        run_locally(config, [config] * given.replicas)
+    else:
+        prefill, decode = (compose_side(given, side) for side in ("prefill", "decode"))
+        run_locally(decode, [decode] * given.decode, [prefill] * given.prefill)
+
+
+if __name__ == "__main__":
+    run_command(cluster, sys.argv[1:])

@@ -1,0 +1,144 @@
+"""The router's choices, with workers that are only records."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+
+from chitu.cluster.balancing import Chooser
+from chitu.cluster.router import Router
+from chitu.config.compose import compose_config
+from chitu.protocol.cluster import WIRE_VERSION, Outputs, Welcome
+from chitu.protocol.messages import Abort, Output, Parcel, Ready, Request, Submit
+from chitu.sockets import KEY_VARIABLE, Sockets
+
+READY = Ready(max_seq_len=999, vocab_size=9, device="", isa="", attention="", cache_tokens=256)
+
+
+class Worker:
+    welcome = SimpleNamespace(ready=READY)
+
+    def __init__(self, busy=0):
+        self.legs = dict.fromkeys(range(busy))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "shares"),
+    [
+        ("round_robin", [200, 200, 200]),
+        ("random", [200, 200, 200]),
+        ("shortest_queue", [0, 600, 0]),
+        ("power_of_two_choices", [0, 400, 200]),
+    ],
+)
+def test_shares(algorithm, shares):
+    chooser, workers = Chooser(algorithm, 0), [Worker(9), Worker(1), Worker(2)]
+    chosen = Counter(chooser.choose(workers, []) for _ in range(600))
+    assert [chosen[worker] for worker in workers] == pytest.approx(shares, rel=0.15)
+
+
+def test_cache_aware_follows_a_prefix_while_it_is_cached_and_its_worker_has_room():
+    chooser, workers = Chooser("cache_aware", 0), [Worker(), Worker()]
+
+    def choose(prefix, *tail):
+        return workers.index(chooser.choose(workers, [0] * 16 + [prefix] * 96 + list(tail)))
+
+    assert [choose(1), choose(2), choose(2, 7), choose(1, 8), choose(1)] == [0, 1, 1, 0, 0]
+    workers[0].legs = dict.fromkeys(range(5))
+    assert choose(1) == 1  # far busier
+    workers[0].legs = {}
+    assert [choose(prefix) for prefix in (3, 4, 5, 6)] == [0, 1, 0, 1]  # these push 2 out
+    assert choose(2) == 0
+
+
+def with_router(test, *overrides):
+    """A prefill and two decode workers, and the commands that each was sent."""
+
+    async def run():
+        lists = [
+            "prefill_schedulers=[{host:127.0.0.1,port:1,max_batch_size:2,max_total_tokens:10}]"
+        ]
+        lists += ["decode_schedulers=[{host:127.0.0.1,port:2},{host:127.0.0.1,port:3}]"]
+        own = ["is_router=true", "token_port=0", "stats_port=0", "pd_disaggregation.enabled=true"]
+        router = Router(compose_config(f"dp_config.router.{e}" for e in (*lists, *own, *overrides)))
+        for number, worker in enumerate(router.fleet.workers, 1):
+            worker.session, worker.sent = number, []
+            worker.order = worker.sent.append
+            router.fleet._on_tokens(Welcome(number, WIRE_VERSION, 0, True, 4, READY))
+        try:
+            test(router, *router.fleet.workers)
+        finally:
+            router.close()
+
+    asyncio.run(run())
+
+
+def asked(number, length, **fields):
+    return Request(id=number, prompt=[number] * length, max_tokens=5, **fields)
+
+
+def hand_over(router, prefill, submit):
+    leg = submit.requests[0].id
+    router._on_output(prefill, Output(id=leg, tokens=[7], parcel=Parcel(leg, 1, [("0.0.0.0", 9)])))
+
+
+def test_a_prefill_workers_caps_hold_prompts_back_in_order_of_priority():
+    def test(router, prefill, *_):
+        requests = [asked(1, 3), asked(2, 3), asked(3, 1), asked(4, 30), asked(5, 9, priority=2)]
+        for each in requests:
+            router.submit([each], lambda _: None)
+        seen = []
+        for submit in prefill.sent:
+            seen.append((submit.requests[0].prompt[0], len(prefill.legs)))
+            hand_over(router, prefill, submit)
+        assert seen == [(1, 2), (2, 1), (5, 2), (3, 1), (4, 1)]
+
+    with_router(test)
+
+
+def test_decode_has_its_own_algorithm_and_the_parcel_goes_once_it_is_used():
+    def test(router, prefill, first, second):
+        first.legs = dict.fromkeys(range(9), 1)
+        router.submit([asked(1, 3)], lambda _: None)
+        hand_over(router, prefill, prefill.sent[0])
+        [request] = first.sent[0].requests
+        assert (request.generated, request.parcel.holders) == ([7], [("127.0.0.1", 9)])
+        router._on_output(first, Output(id=request.id, tokens=[8]))
+        assert prefill.sent[1:] == [Abort([request.parcel.ticket])] and not second.sent
+
+    with_router(test, "load_balancer_algorithm=shortest_queue", "decode_algorithm=round_robin")
+
+
+def test_a_transfer_that_keeps_failing_becomes_an_error():
+    def test(router, prefill, *decoders):
+        outputs = []
+        router.submit([asked(1, 3)], outputs.append)
+        while not (outputs and outputs[-1].finish):
+            hand_over(router, prefill, [each for each in prefill.sent if type(each) is Submit][-1])
+            [(worker, leg)] = [(worker, leg) for worker in decoders for leg in worker.legs]
+            router._on_output(
+                worker, Output(id=leg, finish="error", error="No route.", blameless=True)
+            )
+        assert outputs[-1].error == "The request failed 4 times. No route."
+
+    with_router(test)
+
+
+def test_a_gap_in_the_tokens_or_another_wire_version_ends_a_session():
+    def test(router, prefill, first, _):
+        router.fleet._on_tokens(Outputs(first.session, 1, []))
+        router.fleet._on_tokens(Welcome(prefill.session, WIRE_VERSION + 1, 0, True, 4, READY))
+        assert not first.healthy and not prefill.healthy
+        assert "wire version" in router.fleet.mismatch
+
+    with_router(test)
+
+
+def test_the_key_file_is_made_once_for_its_user_alone(tmp_path, monkeypatch):
+    monkeypatch.delenv(KEY_VARIABLE)
+    Sockets(str(file := tmp_path / "new" / "key"))
+    key = file.read_text()
+    Sockets(str(file))
+    assert (file.read_text(), file.stat().st_mode & 0o777) == (key, 0o600) and len(key) > 60
+    assert list(file.parent.iterdir()) == [file]
