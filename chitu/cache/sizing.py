@@ -37,10 +37,8 @@ def plan_cache(
     def layout(pages: int, *, trim: bool) -> CacheLayout:
         groups = []
         for window in dict.fromkeys([*windows, *(state.window for state in states)]):
-            held = most_held(window)
-            count = (
-                max(int(pages * config.window_cache_ratio), min(pages, held)) if window else pages
-            )
+            held, ratio = most_held(window), config.window_cache_ratio if window else 1
+            count = max(int(pages * ratio), min(pages, held))
             count = min(count, config.seats * held) if trim else count
             groups.append(PageGroup(window, count, min(held, count)))
         cramped = any(pages < most_held(group.window) for group in groups)

@@ -55,9 +55,8 @@ class LatentAttention(ABC):
             self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), w.query_rank, EPS)
         self.down = Linear(ops, *down)
         self.heads = heads = self.cached_heads()
-        first = (
-            0 if heads.values.start == 0 else group.share(widths.heads).start
-        )  # all share latents
+        holds_latents = heads.values.start == 0  # then every rank has the same one head
+        first = 0 if holds_latents else group.share(widths.heads).start
         shape = (heads.cached, max(heads.key, heads.values.stop))
         self.state = PagedState(parameters.prefix, shape, first_head=first)
         self.working_width = w.heads * (3 * w.rank + 4 * (w.plain + w.rotary) + 2 * w.value)

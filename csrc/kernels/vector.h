@@ -33,7 +33,8 @@ constexpr int kLanes = 4, kTileRows = 12;
 constexpr int kLanes = 4, kTileRows = 5;
 #endif
 
-// Panels that a thread reads at once, for a few rows: see streams.h. Zen 5 gains nothing from it.
+// Panels that a thread reads at once, for a few rows: see streams.h. With AVX-512, several gain
+// nothing on Zen 5 and lose a seventh on Zen 4.
 constexpr int kStreams = kLanes == 8 ? 4 : 1;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));

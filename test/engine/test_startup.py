@@ -4,7 +4,10 @@ import logging
 
 import pytest
 
+from chitu.cache.sizing import plan_cache
+from chitu.config import architecture
 from chitu.config.compose import config_for
+from chitu.config.schema import MetricsConfig
 from chitu.engine import memory, model
 from chitu.engine.memory import imagine_stages, plan_memory
 from chitu.engine.placement import device_cores, list_cores, numa_domains, share_cores
@@ -13,6 +16,7 @@ from chitu.errors import ChituError
 from chitu.machine import Budget
 from chitu.ops import select
 from chitu.protocol.messages import Load
+from chitu.protocol.state import PagedState
 from support.checkpoints import save_checkpoint
 from support.engine import LocalEngine, request
 
@@ -50,10 +54,23 @@ def test_the_cache_takes_what_is_left_and_no_more_than_it_can_use():
     assert roomy.cache == 3 * 8192 * 40960
 
 
+def test_the_static_fraction_bounds_the_weights_and_the_cache():
+    bounded = plan("SmolLM2-360M-Instruct", 4 * GIB, static_memory_fraction=0.25)
+    assert 0 <= GIB - (bounded.weights + bounded.cache) < 16 * 40960
+
+
+@pytest.mark.parametrize(("ratio", "pages"), [(1, 1000), (0.1, 100), (0.001, 7)])
+def test_windows_get_their_ratio_of_pages_but_room_for_one_request(ratio, pages):
+    infer = config_for("Qwen3-8B", num_blocks=1000, window_cache_ratio=ratio).infer
+    states = [PagedState("full", (1, 8), None), PagedState("window", (1, 8), 64)]
+    layout = plan_cache(states, infer, context=4096, max_chunk=32, itemsize=2, memory=GIB)
+    assert {group.window: group.pages for group in layout.groups} == {None: 1000, 64: pages}
+
+
 def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
     monkeypatch.setattr(memory, "memory_budget", lambda: Budget(int(2.5 * GIB), "the limit"))
-    for fetch in ("fetch_metadata", "fetch_weights"):
-        monkeypatch.setattr(model, fetch, pytest.fail)
+    monkeypatch.setattr(architecture, "fetch_metadata", pytest.fail)
+    monkeypatch.setattr(model, "fetch_weights", pytest.fail)
     with pytest.raises(ChituError, match=r"needs 14\.19 GiB .*the limit .* models=Qwen3-0\.6B"):
         LocalEngine("Qwen2-7B-Instruct")
 
@@ -111,15 +128,15 @@ def test_binding_threads(system):
 
 def test_the_progress_line(caplog):
     caplog.set_level(logging.INFO, "chitu")
-    progress = ProgressLog(10)
+    progress = ProgressLog(MetricsConfig(log_interval=10))
     totals = {
         "prompt_tokens": 400,
         "cached_tokens": 100,
         "prefilled_tokens": 300,
         "generated_tokens": 50,
     }
-    for _ in range(3):
-        progress.note(Load(running=2, waiting=3, cache_usage=0.125, **totals), 5)
+    for seconds in (5, 10, 15):
+        progress.note(Load(running=2, waiting=3, cache_usage=0.125, **totals), {"run": seconds})
     assert caplog.messages == [
         "30.0 prompt and 5.0 output tokens/s; 2 running, 3 waiting; cache 12.5% held; "
         "prefix hit rate 25.0%"

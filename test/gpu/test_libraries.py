@@ -126,6 +126,13 @@ def test_auto_takes_the_best_that_is_installed_and_fits(
     assert said in caplog.text
 
 
+def test_flashinfer_attention_can_be_switched_off(monkeypatch):
+    install(monkeypatch, *STAND_INS)
+    assert select.choose_attention("auto", H100, flashinfer=False).name == "triton"
+    with pytest.raises(ChituError, match=r"needs infer\.flashinfer_attention=true"):
+        select.choose_attention("flash_infer", H100, flashinfer=False)
+
+
 @pytest.mark.parametrize(
     ("settings", "heads", "message"),
     [

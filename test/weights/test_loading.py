@@ -36,6 +36,17 @@ def test_every_file_format_gives_the_same_model(tmp_path, family):
         assert answer(folder) == expected
 
 
+def test_load_format_chooses_between_the_files_of_a_folder(tmp_path):
+    model = random_model("llama")
+    model.save_pretrained(tmp_path)
+    expected = answer(tmp_path)
+    with pytest.raises(ChituError, match=r"holds no weights \(pytorch_model"):
+        answer(tmp_path, load_format="bin")
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").write_bytes(b"broken")
+    assert answer(tmp_path, load_format="bin") == expected
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_16_bit_weights_widen_exactly(tmp_path, stored):
     model = random_model("qwen2").to(stored)
