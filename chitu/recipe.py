@@ -16,7 +16,7 @@ import msgspec
 from chitu.cluster.inputs import INPUTS, Inputs
 from chitu.cluster.nodes import run_node
 from chitu.cluster.recipes import TOY_RANKS, find_entry, translate
-from chitu.cluster.sides import compose_side
+from chitu.cluster.sides import check_overrides, compose_side
 from chitu.command import run_command
 from chitu.config.cli import parse_arguments
 from chitu.config.compose import compose_config
@@ -40,6 +40,7 @@ def recipe(argv: list[str]) -> None:
         stated["MODEL_NAME"] = given.overrides.pop(0)
     if not (model := stated.get("MODEL_NAME", "").strip()):
         raise ChituError("name the entry: chitu recipe FILE MODEL, or set MODEL_NAME")
+    check_overrides(given.overrides)
 
     debug = [each for each in given.overrides if each.lstrip("+").startswith("debug.miniature=")]
     miniature = compose_config(debug).debug.miniature

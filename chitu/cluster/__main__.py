@@ -6,8 +6,10 @@ Settings are for all of them. One that starts with `prefill.` or `decode.` is fo
 import argparse
 import sys
 
+import msgspec
+
 from chitu.cluster.launch import run_locally
-from chitu.cluster.sides import compose_side
+from chitu.cluster.sides import SIDES, check_overrides, compose_side
 from chitu.command import run_command
 from chitu.config.cli import parse_arguments
 from chitu.errors import ChituError
@@ -25,11 +27,16 @@ def cluster(argv: list[str]) -> None:
         raise ChituError("give either --replicas N, or both --prefill X and --decode Y")
     if any(count < 1 for count in counts if count is not None):
         raise ChituError("--replicas, --prefill and --decode take 1 or more")
+    check_overrides(given.overrides)
     if given.replicas:
         config = compose_side(given, None)
         run_locally(config, [config] * given.replicas)
+        return
+    prints, given.cfg = given.cfg, None  # or the first side would be printed alone
+    prefill, decode = (compose_side(given, side) for side in SIDES)
+    if prints:
+        print(msgspec.yaml.encode({"prefill": prefill, "decode": decode}).decode(), end="")
     else:
-        prefill, decode = (compose_side(given, side) for side in ("prefill", "decode"))
         run_locally(decode, [decode] * given.decode, [prefill] * given.prefill)
 
 
