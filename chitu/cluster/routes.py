@@ -14,7 +14,7 @@ def add_routes(app: FastAPI, router: Router) -> None:
                 "address": worker.address,
                 "role": worker.role,
                 "pid": worker.welcome.pid if worker.welcome else None,
-                "healthy": worker.healthy,
+                "healthy": worker.healthy and not worker.draining,
                 "running": len(worker.legs),
             }
             for worker in router.fleet.workers
