@@ -45,7 +45,8 @@ def chitu_logprobs(config: Config, texts: list[list[int]]) -> tuple[Tensor, int]
     opened = open_model(Target(ops, config, Ranks()))
     model, plan = opened.model, plan_memory(config, opened, memory_budget())
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
-    model.rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)
+    for rotary in model.rotaries:
+        rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)
     storage = Storage(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
     pages = list(range(max(map(len, texts)) // plan.layout.page_size + 1))
     storage.prepare(Step(pages=[Pages(g, 0, 0, pages) for g in range(len(plan.layout.groups))]))

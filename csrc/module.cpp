@@ -8,9 +8,12 @@
 
 #include "counters.h"
 #include "kernels/attention.h"
+#include "kernels/choose.h"
 #include "kernels/experts.h"
+#include "kernels/hyper.h"
 #include "kernels/linear.h"
 #include "kernels/pointwise.h"
+#include "kernels/recurrent.h"
 #include "kernels/sample.h"
 
 namespace nb = nanobind;
@@ -81,13 +84,19 @@ void bind(nb::module_& module) {
       .value("int8", DType::int8)
       .value("nibble", DType::nibble);
   bind_struct<Rows, float*, int64_t, int>(module, "Rows");
-  bind_struct<Cache, void*, DType, int64_t, int, int, int, const int32_t*, int64_t>(module,
-                                                                                    "Cache");
+  bind_struct<Cache, void*, DType, int64_t, int, int, int, const int32_t*, int64_t, int, int>(
+      module, "Cache");
   bind_struct<Heads, float*, int64_t, int64_t, int, int>(module, "Heads");
   bind_struct<Scales, const void*, DType, const uint8_t*, int, const int32_t*, bool, const float*>(
       module, "Scales");
   bind_struct<Matrix, const void*, DType, int, int, const float*, DType, Scales>(module, "Matrix");
-  bind_struct<Routing, int, bool, bool, float, int, int, bool, bool>(module, "Routing");
+  nb::enum_<Scoring>(module, "Scoring")
+      .value("softmax", Scoring::softmax)
+      .value("sigmoid", Scoring::sigmoid)
+      .value("sqrtsoftplus", Scoring::sqrtsoftplus);
+  bind_struct<Sight, int, const int32_t*, int>(module, "Sight");
+  bind_struct<Recent, Heads, Cache>(module, "Recent");
+  bind_struct<Routing, int, Scoring, bool, float, int, int, bool, bool>(module, "Routing");
 
   nb::class_<Tape> tapes(module, "Tape");
   nb::class_<Pool> pools(module, "Pool");
@@ -105,6 +114,15 @@ void bind(nb::module_& module) {
   bind_kernel(pools, tapes, "rotate", rotate);
   bind_kernel(pools, tapes, "store_entries", store_entries);
   bind_kernel(pools, tapes, "attend", attend);
+  bind_kernel(pools, tapes, "merge", merge);
+  bind_kernel(pools, tapes, "choose", choose);
+  bind_kernel(pools, tapes, "layer_norm", layer_norm);
+  bind_kernel(pools, tapes, "gate_by", gate_by);
+  bind_kernel(pools, tapes, "convolve", convolve);
+  bind_kernel(pools, tapes, "compress", compress);
+  bind_kernel(pools, tapes, "delta_rule", delta_rule);
+  bind_kernel(pools, tapes, "connect", chitu::connect);
+  bind_kernel(pools, tapes, "mix", mix);
   bind_kernel(pools, tapes, "sample", sample);
 }
 

@@ -99,7 +99,8 @@ class PagedCache:
         """A new request's pages in each group: here just the cached ones, which it shares."""
         for pool, pages in zip(self.pools, found, strict=True):
             needed = _held_at(pool, goal) - sum(page in pool.holders for page in pages)
-            if pool.promised + needed > pool.available:
+            passing = min(pool.pages_for(goal), pool.group.most_held) - _held_at(pool, goal)
+            if pool.promised + needed + passing > pool.available:
                 return None
         for pool, pages in zip(self.pools, found, strict=True):
             pool.share(pages)
@@ -171,4 +172,4 @@ class PagedCache:
 
 
 def _held_at(pool: PagePool, tokens: int) -> int:
-    return min(pool.pages_for(tokens), pool.group.most_held)
+    return min(pool.pages_for(tokens), pool.group.most_held - pool.group.passing)

@@ -2,8 +2,10 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from math import lcm
 
 from chitu.config.schema import InferConfig
+from chitu.errors import ChituError
 from chitu.protocol.state import CacheLayout, PagedState, PageGroup
 
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
@@ -17,6 +19,7 @@ def plan_cache(
     context: int,
     max_chunk: int,
     lookahead: int = 0,
+    snapshots: bool = False,
     itemsize: int,
     memory: int,
 ) -> CacheLayout:
@@ -24,8 +27,11 @@ def plan_cache(
 
     The result may be too large for `memory`, but only if the config says so or one page is.
     It has a group for each of `windows`, even if only other stages have states for it.
+    With `snapshots`, a window's pages are large, so there are only twice as many as decoding needs.
     """
-    size = config.page_size
+    size = config.page_tokens(snapshots)
+    if size % (stride := lcm(*(state.stride for state in states))):
+        raise ChituError(f"this model needs an infer.page_size that {stride} divides, or auto")
     longest = min(config.max_seq_len, context)
     per_request = -(-longest // size)
 
@@ -40,7 +46,12 @@ def plan_cache(
             held, ratio = most_held(window), config.window_cache_ratio if window else 1
             count = max(int(pages * ratio), min(pages, held))
             count = min(count, config.seats * held) if trim else count
-            groups.append(PageGroup(window, count, min(held, count)))
+            settled = held
+            if window and snapshots and config.cache_type == "paged":
+                settled = min(held, -(-(window + 2 * config.rewind) // size) + 1)
+                count = min(count, 2 * config.seats * settled + held) if ratio == 1 else count
+            held = min(held, count)
+            groups.append(PageGroup(window, count, held, max(held - settled, 0)))
         cramped = any(pages < most_held(group.window) for group in groups)
         return CacheLayout(
             size, tuple(groups), min(longest, pages * size) if cramped else longest, lookahead
@@ -62,6 +73,4 @@ def plan_cache(
 
 def cache_bytes(states: list[PagedState], layout: CacheLayout, itemsize: int) -> int:
     pages = {group.window: group.pages for group in layout.groups}
-    return (
-        sum(pages[state.window] * state.elements for state in states) * layout.page_size * itemsize
-    )
+    return sum(pages[s.window] * s.page_bytes(layout.page_size, itemsize) for s in states)

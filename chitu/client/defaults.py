@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from chitu.client.errors import RequestError, checked
 from chitu.client.params import SamplingParams
-from chitu.config.checkpoint import read_json
+from chitu.config.checkpoint import read_architecture, read_json
 from chitu.errors import ChituError
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -33,7 +33,7 @@ class Defaults(Struct, frozen=True, kw_only=True):
         except RequestError as error:
             raise ChituError(f"{file} has a default that can't be used: {error}") from None
 
-        eos = _eos_ids(generation) or _eos_ids(read_json(folder / "config.json"))
+        eos = _eos_ids(generation) or _eos_ids(read_architecture(folder))
         return cls(sampling=sampling, max_tokens=max_tokens, eos=eos)
 
 

@@ -10,7 +10,7 @@ from chitu.config.checkpoint import fetch_metadata
 from chitu.config.schema import ModelConfig
 from chitu.protocol.messages import Vocabulary
 from chitu.text.chat import ChatFormat
-from chitu.text.loading import byte_tokenizer, load_template, load_tokenizer
+from chitu.text.loading import byte_tokenizer, load_encoder, load_template, load_tokenizer
 from chitu.text.tokenizer import Tokenizer
 
 
@@ -22,7 +22,7 @@ class Metadata(Struct, frozen=True):
     @classmethod
     def load(cls, model: ModelConfig) -> Self:
         tokenizer = load_tokenizer(model)
-        chat = ChatFormat(model, tokenizer, load_template(model))
+        chat = ChatFormat(model, tokenizer, load_template(model) or load_encoder(model))
         return cls(tokenizer, chat, Defaults.load(fetch_metadata(model.location)))
 
     @classmethod

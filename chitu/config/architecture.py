@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from chitu.config.checkpoint import fetch_metadata, read_json
+from chitu.config.checkpoint import fetch_metadata, read_architecture
 from chitu.config.miniature import shrink
 from chitu.config.schema import Config
 
@@ -11,10 +11,10 @@ def architecture_at_hand(config: Config) -> dict[str, Any]:
     """The preset's dimensions, or else config.json: no weights are downloaded for it."""
     models = config.models
     if config.skip_preprocess:
-        return read_json(fetch_metadata(models.location) / "config.json")
+        return read_architecture(fetch_metadata(models.location))
     architecture = models.architecture
     if models.ckpt_dir or not architecture:
-        architecture = read_json(fetch_metadata(models.location) / "config.json")
+        architecture = read_architecture(fetch_metadata(models.location))
     return shrink(architecture) if config.debug.miniature else architecture
 
 

@@ -43,6 +43,11 @@ def fetch_weights(location: str, load_format: str = "auto") -> Path:
     raise ChituError(f"{location} has no weights that chitu reads ({' or '.join(patterns)})")
 
 
+def fetch_file(location: str, name: str) -> Path:
+    """Where one more file of a checkpoint lies, if the checkpoint has it."""
+    return (_local_folder(location) or _snapshot(location, [name], ignored=None)) / name
+
+
 def is_hub_id(location: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) is not None
 
@@ -59,6 +64,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_architecture(folder: Path) -> dict[str, Any]:
+    """config.json. Of a vision-language model, the language model's part."""
+    config = read_json(folder / "config.json")
+    text = config.pop("text_config", None)
+    return (
+        text | {k: v for k, v in config.items() if v is not None}
+        if isinstance(text, dict)
+        else config
+    )
+
+
 def _local_folder(location: str) -> Path | None:
     """None for a Hub id. A folder wins over a Hub id of the same name."""
     path = Path(location).expanduser()
@@ -71,12 +87,12 @@ def _local_folder(location: str) -> Path | None:
     return None
 
 
-def _snapshot(repo: str, patterns: list[str]) -> Path:
+def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = DUPLICATES) -> Path:
     import huggingface_hub as hub  # slow to import, and a local folder never needs it
     from huggingface_hub import errors
 
     download = partial(
-        hub.snapshot_download, repo, allow_patterns=patterns, ignore_patterns=DUPLICATES
+        hub.snapshot_download, repo, allow_patterns=patterns, ignore_patterns=ignored
     )
     try:
         with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):

@@ -19,6 +19,14 @@ SIZES = {
     "n_routed_experts": 16,
     "num_experts": 16,
     "num_local_experts": 8,
+    "shared_expert_intermediate_size": 256,
+    "index_head_dim": 32,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "o_groups": 8,
+    "o_lora_rank": 32,
 }
 CAPS = {
     "num_experts_per_tok": 3,
@@ -27,6 +35,9 @@ CAPS = {
     "first_k_dense_replace": 1,
     "max_window_layers": 4,
     "sliding_window": 64,
+    "index_topk": 32,
+    "index_n_heads": 32,
+    "num_hash_layers": 1,
 }
 
 
@@ -36,8 +47,11 @@ def shrink(architecture: dict[str, Any]) -> dict[str, Any]:
     small |= {key: min(cap, given[key]) for key, cap in CAPS.items() if key in given}
     layers, heads = SIZES["num_hidden_layers"], given.get("num_attention_heads")
     small["num_key_value_heads"] = 8 if given.get("num_key_value_heads", heads) == heads else 2
-    if kinds := given.get("layer_types"):
-        small["layer_types"] = [kinds[i * (len(kinds) - 1) // (layers - 1)] for i in range(layers)]
+    for key in ("layer_types", "mlp_layer_types"):
+        if kinds := given.get(key):
+            small[key] = [kinds[i * (len(kinds) - 1) // (layers - 1)] for i in range(layers)]
+    if ratios := given.get("compress_ratios"):
+        small["compress_ratios"] = ratios[:layers] + ratios[given["num_hidden_layers"] :]
     if exclude := given.get("quantization_config", {}).get("exclude"):
         # A rule for the MTP layer names it by its number.
         old, new = f"layers.{given['num_hidden_layers']}.", f"layers.{layers}."

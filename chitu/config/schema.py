@@ -21,6 +21,8 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Positive = Annotated[float, Meta(gt=0)]
 NonNegative = Annotated[float, Meta(ge=0)]
 
+JUMP = 8  # tokens forced by a grammar that one step takes
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -92,7 +94,7 @@ class InferConfig:
     bind_thread_to_cpu: Literal["physical_core", "logical_core", "none"] = "physical_core"
 
     cache_type: Literal["paged", "skew"] = "paged"
-    page_size: Count = 16
+    page_size: Auto | Count = "auto"
     prefix_cache: bool = True
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.98
@@ -147,6 +149,15 @@ class InferConfig:
     @property
     def mla_mode(self) -> str:
         return "absorb-without-precomp" if self.mla_absorb == "auto" else self.mla_absorb
+
+    def page_tokens(self, snapshots: bool) -> int:
+        """Pages are long where each has a snapshot of some running state."""
+        return (256 if snapshots else 16) if self.page_size == "auto" else self.page_size
+
+    @property
+    def rewind(self) -> int:
+        """A step's last rows that may yet be rejected, at most."""
+        return max(self.mtp_size - 1, JUMP)
 
     @property
     def uses_mtp(self) -> bool:

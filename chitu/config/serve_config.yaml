@@ -72,8 +72,8 @@ infer:
 
   # `paged` hands out pages as a request grows. `skew` gives each request one contiguous run.
   cache_type: paged
-  # Tokens in a page.
-  page_size: 16
+  # Tokens in a page. `auto` is 16, or 256 where each page has a snapshot (Qwen3.5, DeepSeek-V4).
+  page_size: auto
   # Keep computed pages, so that a prompt that starts like an earlier one skips that part.
   prefix_cache: true
   # `auto` stores keys and values in the model's precision, `fp8_e4m3` in 8 bits.

@@ -27,7 +27,8 @@ class Box(Struct, frozen=True, array_like=True):
     state: str
     first_head: int
     heads: int
-    start: int  # its first position. The last is the parcel's
+    start: int  # the number of its first entry
+    count: int  # of each head's entries
     entry: int  # bytes
     offset: int  # in the parcel
 
@@ -80,7 +81,10 @@ class Courier:
         with ExitStack() as stack:
             holders, offers = [], defaultdict(list)
             for number, (host, port) in enumerate(parcel.holders):
-                link = stack.enter_context(self._sockets.call(zmq.DEALER, host, port))
+                try:
+                    link = stack.enter_context(self._sockets.call(zmq.DEALER, host, port))
+                except zmq.ZMQError as error:
+                    raise TransferError(f"{address(host, port)} can't be called: {error}") from None
                 ask = partial(self._ask, link, address(host, port), parcel.ticket, unwanted)
                 label = self._read_label(ask(None))
                 holders.append((Holder(host, label.handle, ask), ask))
@@ -92,7 +96,7 @@ class Courier:
                 if not (choices := offers[need.state, need.head]):
                     raise TransferError(f"the parcel lacks {need.state}")
                 number, box = choices[turn % len(choices)]
-                row = (need.head - box.first_head) * (parcel.positions - box.start)
+                row = (need.head - box.first_head) * box.count
                 offset = box.offset + (row + need.start - box.start) * box.entry
                 wanted[number].append(Wanted(offset, need.into))
             for number, parts in wanted.items():
@@ -129,8 +133,11 @@ class Courier:
 
     def _answer(self, counter: zmq.Socket[bytes]) -> NoReturn:
         while True:
-            caller, message = counter.recv_multipart()
-            question = msgspec.msgpack.decode(message, type=Question)
+            caller, *message = counter.recv_multipart()
+            try:
+                question = msgspec.msgpack.decode(b"".join(message), type=Question)
+            except msgspec.DecodeError:  # it is from some other program
+                continue
             reply = [b"", b""]
             if kept := self._parcels.get(question.ticket):
                 (parcel, label), spans = kept, question.spans

@@ -63,7 +63,7 @@ def forecast(config: Config, memory: int) -> Forecast:
     tensors = {cut.name: cut.shape for matrix in declared.matrices for cut in matrix.cuts}
     return Forecast(
         model=config.models.name,
-        parameters=sum(map(prod, tensors.values())) + sum(v.length for v in declared.vectors),
+        parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),
         kv_bytes_per_token=estimate(alone, whole, memory).per_token,
         max_seq_len=min(config.infer.max_seq_len, whole.model.context),
         device_bytes=memory,

@@ -61,10 +61,10 @@ def open_hardware(config: Config, place: Place) -> Hardware:
     from chitu.ops.gpu.select import select_gpu_ops  # it imports Triton
 
     [stage] = imagine_stages(config, architecture, range(place.rank, place.rank + 1))
-    [heads] = {mixer.heads for mixer in stage.model.mixers}
-    return Hardware(
-        config, select_gpu_ops(card, config, heads, bool(stage.model.lookahead)), memory
-    )
+    model = stage.model
+    [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
+    ops = select_gpu_ops(card, config, heads, bool(model.lookahead), model.snapshots)
+    return Hardware(config, ops, memory)
 
 
 def _kind(infer: InferConfig) -> Literal["cpu", "cuda"]:

@@ -117,10 +117,14 @@ def estimate(
     logits = max(infer.seats * (sampled + 1), 2 * SLICE) * model.vocab_size if model.head else 0
     width = sum(stack.working_width for stack in model.stacks)
     if model.ranks.layout.stage > 1:  # what is on its way to other ranks
-        width, logits = width + SLOTS * infer.dp_size * model.hidden_size, 2 * logits
+        width, logits = width + SLOTS * infer.dp_size * model.output_width, 2 * logits
     if working is None:
         value = unloaded.precision.dtype.itemsize if infer.device == "cuda" else 4
-        working = RUNTIME + value * rows * width + 4 * (logits + longest * model.rotary.width)
+        working = (
+            RUNTIME
+            + value * rows * width
+            + 4 * (logits + longest * sum(each.width for each in model.rotaries))
+        )
 
     usable = int(memory * infer.memory_utilization)
     layout = plan_cache(
@@ -130,12 +134,15 @@ def estimate(
         context=model.context,
         max_chunk=max(chunk, sampled) + budget.most_drafts,
         lookahead=model.lookahead,
+        snapshots=model.snapshots,
         itemsize=dtype.itemsize,
         memory=min(usable - working, int(memory * (infer.static_memory_fraction or 1))) - weights,
     )
     cache = cache_bytes(model.states, layout, dtype.itemsize)
-    per_token = sum(state.elements for state in model.states) * dtype.itemsize
-    least = per_token * min(longest, SHORTEST_CONTEXT)
+    growing = [state for state in model.states if not (state.window and model.snapshots)]
+    per_token = int(sum(state.elements / state.stride for state in growing) * dtype.itemsize)
+    fixed = cache_bytes([s for s in model.states if s not in growing], layout, dtype.itemsize)
+    least = per_token * min(longest, SHORTEST_CONTEXT) + fixed
     return MemoryPlan(layout, dtype, rows, weights, cache, working, usable, per_token, least)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from chitu.config.architecture import architecture_at_hand
-from chitu.config.checkpoint import fetch_weights, read_json
+from chitu.config.checkpoint import fetch_weights, read_architecture
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.builder import Target
@@ -51,7 +51,7 @@ def open_model(target: Target) -> UnloadedModel:
         log.warning("the weights are random, so the text means nothing")
         return imagine_model(architecture_at_hand(config), target)
     folder = fetch_weights(config.models.location, config.models.load_format)
-    architecture = read_json(folder / "config.json")
+    architecture = read_architecture(folder)
     model, scheme = build_model(architecture, target), Scheme.of(architecture)
     precision = Precision.of(config, scheme)
     if config.skip_preprocess:
@@ -67,7 +67,7 @@ def _open_published(
 ) -> Weights:
     if any(folder.glob(preprocessed.FILE.format("*"))):
         raise ChituError(f"{folder} holds preprocessed weights: add skip_preprocess=true")
-    stored = open_folder(folder, config.models.load_format)
+    stored = model.adapt(open_folder(folder, config.models.load_format))
     if model.predictor:
         prefix = model.predictor.prefix
         if mtp_path := config.infer.mtp_path:

@@ -157,9 +157,8 @@ def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
 def _load(config: Config, opened: UnloadedModel, positions: int) -> None:
     began, model, precision = time.perf_counter(), opened.model, opened.precision
     load(opened.weights, model.ops, precision, config.infer.load_threads)
-    model.rotary.tabulate(
-        positions, torch.float32 if config.use_float32_rotary else precision.dtype
-    )
+    for rotary in model.rotaries:
+        rotary.tabulate(positions, torch.float32 if config.use_float32_rotary else precision.dtype)
     log.info("loaded the weights in %.1f s", time.perf_counter() - began)
 
 

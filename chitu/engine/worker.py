@@ -8,6 +8,7 @@ from chitu.config.schema import Config
 from chitu.distributed.carriers import Carrier, InBand, Mooncake
 from chitu.distributed.courier import Courier
 from chitu.engine.crew import Crew
+from chitu.layers.mla import Expanded
 from chitu.models.decoder import Decoder
 from chitu.sockets import WILDCARDS, Sockets
 
@@ -30,8 +31,9 @@ def worker_facts(config: Config, model: Decoder, crew: Crew) -> dict[str, str]:
         facts |= {
             "the transport": config.dp_config.router.pd_disaggregation.transport,
             "whether MTP drafts": infer.uses_mtp,
-            "whether latents are cached": model.mixers[0].heads.values.start == 0,
-            "infer.page_size, for a sliding window": windows and infer.page_size,
+            "whether latents are expanded": isinstance(model.mixers[0], Expanded),
+            "the most drafts, for running state": model.snapshots and infer.rewind,
+            "infer.page_size, for a sliding window": windows and infer.page_tokens(model.snapshots),
         }
     return {key: str(value) for key, value in facts.items()}
 

@@ -1,5 +1,7 @@
 """Grouped-query attention over the paged cache."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from chitu.distributed.group import Group
@@ -27,38 +29,49 @@ class Attention:
         window: int | None,
         qkv_bias: bool,
         out_bias: bool,
-        head_norm_eps: float | None,
+        head_norm: Callable[[Parameters, int], RMSNorm] | None,
+        gated: bool,
     ) -> None:
+        """If `gated`, each head of the queries is followed by a gate for its output."""
         self.ops, self.rotary, self.width, self.scale = ops, rotary, width, scale
-        self.group = group
+        self.group, self.gated = group, gated
+        wide = 2 * width if gated else width
         projections = [
-            parameters.matrix(name, count * width, hidden, bias=qkv_bias).keep_outputs(
-                group.share(count, width)
+            parameters.matrix(name, count * size, hidden, bias=qkv_bias).keep_outputs(
+                group.share(count, size)
             )
-            for name, count in [("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)]
+            for name, count, size in [
+                ("q_proj", heads, wide),
+                ("k_proj", kv_heads, width),
+                ("v_proj", kv_heads, width),
+            ]
         ]
         self.qkv = Linear(ops, *projections)
         self.counts = [matrix.shape[0] // width for matrix in projections]  # of this rank's heads
-        self.heads = Heads(self.counts[0], self.counts[1], width, range(width, 2 * width))
+        self.heads = Heads(len(group.share(heads)), self.counts[1], width, range(width, 2 * width))
         shape, first = (self.heads.cached, 2 * width), group.share(kv_heads).start
         self.state = PagedState(parameters.prefix, shape, window, first)
+        self.states = [self.state]
         out = parameters.matrix("o_proj", hidden, heads * width, bias=out_bias)
         self.out = Linear(ops, out.keep_inputs(group.share(heads, width)))
-        self.head_norms = head_norm_eps is not None and (
-            RMSNorm(ops, parameters.under("q_norm"), width, head_norm_eps),
-            RMSNorm(ops, parameters.under("k_norm"), width, head_norm_eps),
-        )
+        self.head_norms = head_norm and [
+            head_norm(parameters.under(name), width) for name in ("q_norm", "k_norm")
+        ]
         self.working_width = 3 * sum(self.counts[:2]) * width
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.qkv(x).unflatten(1, (-1, self.width)).split_with_sizes(self.counts, dim=1)
+        if self.gated:
+            q, gates = q[:, 0::2], q[:, 1::2]
         if self.head_norms:
             q_norm, k_norm = self.head_norms
             q, k = q_norm(q), k_norm(k)
-        self.rotary(q, batch.positions)
-        self.rotary(k, batch.positions)
+        self.rotary(q[..., : self.rotary.width], batch.positions)
+        self.rotary(k[..., : self.rotary.width], batch.positions)
         cache, values = batch.caches[self.state.name], self.heads.values
         self.ops.store(k, batch, cache, channel=0)
         self.ops.store(v, batch, cache, channel=values.start)
         y = self.ops.attend(q, batch, cache, values, self.scale, self.state.window)
+        if self.gated:
+            self.ops.gate_by(y, gates)
         return summed(self.ops, self.group, self.out(y.flatten(1)))

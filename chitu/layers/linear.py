@@ -1,6 +1,7 @@
 """Matrix products, and the feed-forward network made of three."""
 
 from functools import partial
+from math import inf
 from typing import Self
 
 from torch import Tensor
@@ -23,9 +24,14 @@ class Linear:
 
 class GatedMLP:
     def __init__(
-        self, ops: Ops, gate: MatrixParameter, up: MatrixParameter, down: MatrixParameter
+        self,
+        ops: Ops,
+        gate: MatrixParameter,
+        up: MatrixParameter,
+        down: MatrixParameter,
+        limit: float = inf,
     ) -> None:
-        self.ops, self.matrices = ops, (gate, up, down)
+        self.ops, self.matrices, self.limit = ops, (gate, up, down), limit
         self.width = up.shape[0]
 
     def split(self, group: Group) -> Self:
@@ -40,7 +46,7 @@ class GatedMLP:
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up, down = (matrix.value for matrix in self.matrices)
-        return self.ops.linear(self.ops.linear(x, [gate, up], gated=True), [down])
+        return self.ops.linear(self.ops.linear(x, [gate, up], True, self.limit), [down])
 
 
 class DenseFeedForward:
@@ -76,7 +82,9 @@ def gated_mlp(
     *,
     bias: bool = False,
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+    limit: float = inf,
 ) -> GatedMLP:
     shapes = [(width, hidden), (width, hidden), (hidden, width)]
     named = zip(names, shapes, strict=True)
-    return GatedMLP(ops, *(parameters.matrix(name, *shape, bias=bias) for name, shape in named))
+    gate, up, down = (parameters.matrix(name, *shape, bias=bias) for name, shape in named)
+    return GatedMLP(ops, gate, up, down, limit)

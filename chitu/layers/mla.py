@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from chitu.distributed.group import Group
+from chitu.layers.indexer import TokenIndexer
 from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
@@ -44,8 +45,10 @@ class LatentAttention(ABC):
         group: Group,
         widths: Widths,
         scale: float,
+        indexer: TokenIndexer | None,
     ) -> None:
         self.ops, self.rotary, self.group, self.scale = ops, rotary, group, scale
+        self.indexer = indexer
         self.widths = w = replace(widths, heads=len(group.share(widths.heads)))
         down = [parameters.matrix("kv_a_proj_with_mqa", w.rank + w.rotary, w.hidden)]
         self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), w.rank, EPS)
@@ -54,12 +57,15 @@ class LatentAttention(ABC):
             down.append(parameters.matrix("q_a_proj", w.query_rank, w.hidden))
             self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), w.query_rank, EPS)
         self.down = Linear(ops, *down)
-        self.heads = heads = self.cached_heads()
+        self.cached = heads = self.cached_heads()
+        self.heads = None if indexer else heads
         holds_latents = heads.values.start == 0  # then every rank has the same one head
         first = 0 if holds_latents else group.share(widths.heads).start
         shape = (heads.cached, max(heads.key, heads.values.stop))
         self.state = PagedState(parameters.prefix, shape, first_head=first)
+        self.states = [self.state, indexer.state] if indexer else [self.state]
         self.working_width = w.heads * (3 * w.rank + 4 * (w.plain + w.rotary) + 2 * w.value)
+        self.working_width += indexer.working_width if indexer else 0
 
         def by_head(module: str, width: int, inputs: int) -> Cut:
             rows = group.share(widths.heads, width)
@@ -77,10 +83,12 @@ class LatentAttention(ABC):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         w = self.widths
         latent, key, low = self.down(x).split_with_sizes([w.rank, w.rotary, w.query_rank or 0], 1)
-        q = self.query(self.query_norm(low) if self.query_norm else x).unflatten(1, (w.heads, -1))
+        low = self.query_norm(low) if self.query_norm else x
+        q = self.query(low).unflatten(1, (w.heads, -1))
         self.rotary(q[..., -w.rotary :], batch.positions)
         self.rotary(key[:, None], batch.positions)
-        y = self.attend(q, self.latent_norm(latent), key[:, None], batch)
+        self.store(self.latent_norm(latent), key[:, None], batch)
+        y = self.attend(q, batch, self.indexer(x, low, batch) if self.indexer else None)
         return summed(self.ops, self.group, self.out(y.flatten(1)))
 
     @abstractmethod
@@ -92,11 +100,18 @@ class LatentAttention(ABC):
         w = self.widths
         return Heads(w.heads, 1, w.rank + w.rotary, range(w.rank))
 
-    def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
+    def store(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
         cache, rank = batch.caches[self.state.name], self.widths.rank
         self.ops.store(latent[:, None], batch, cache, channel=0)
         self.ops.store(key, batch, cache, channel=rank)
-        return self.ops.attend(q, batch, cache, self.heads.values, self.scale, None)
+
+    def attend(self, q: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
+        how = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
+        return (
+            self.ops.attend(q, *how)
+            if chosen is None
+            else self.ops.attend_partly(q, *how, chosen).y
+        )
 
 
 class Expanded(LatentAttention):
@@ -111,13 +126,12 @@ class Expanded(LatentAttention):
             Linear(self.ops, _as_it_is(parameters, cut)) for cut in (query, up, out)
         )
 
-    def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
-        w, cache, values = self.widths, batch.caches[self.state.name], self.heads.values
+    def store(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
+        w, cache, values = self.widths, batch.caches[self.state.name], self.cached.values
         k, v = self.up(latent).unflatten(1, (w.heads, -1)).split_with_sizes([w.plain, w.value], 2)
         self.ops.store(k, batch, cache, channel=0)
         self.ops.store(key.expand(-1, w.heads, -1), batch, cache, channel=w.plain)
         self.ops.store(v, batch, cache, channel=values.start)
-        return self.ops.attend(q, batch, cache, values, self.scale, None)
 
 
 class Absorbing(LatentAttention):
@@ -133,10 +147,10 @@ class Absorbing(LatentAttention):
             self.keys.append(parameters.made_from(f"keys.{head}", (w.rank, w.plain), [k], torch.t))
             self.values.append(parameters.made_from(f"values.{head}", (w.value, w.rank), [v]))
 
-    def attend(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> Tensor:
+    def attend(self, q: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
         plain, turned = q.split_with_sizes([self.widths.plain, self.widths.rotary], 2)
         absorbed = self.ops.linear_by_head(plain, [matrix.value for matrix in self.keys])
-        y = super().attend(self.ops.concat(absorbed, turned), latent, key, batch)
+        y = super().attend(self.ops.concat(absorbed, turned), batch, chosen)
         return self.ops.linear_by_head(y, [matrix.value for matrix in self.values])
 
 

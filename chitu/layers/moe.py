@@ -27,15 +27,19 @@ class MixtureOfExperts:
         experts: list[GatedMLP],
         *,
         bias: VectorParameter | None = None,
+        fixed: VectorParameter | None = None,
         shared: GatedMLP | None = None,
+        shared_gate: MatrixParameter | None = None,
     ) -> None:
-        """`experts` are this rank's. `bias` sways the router, and `shared` takes every token."""
+        """`experts` are this rank's. `bias` sways the router's choice, and `fixed` makes it for
+        each token id. `shared` takes every token, with a weight of 1 or the sigmoid of its gate."""
         infer, (count, hidden) = settings.infer, router.shape
         _check(routing, count)
         if shared and infer.fuse_shared_experts:
             routing, experts, shared = replace(routing, shared=True), [*experts, shared], None
         self.ops, self.ranks, self.bias = ops, ranks, bias
-        self.router = Linear(ops, router)
+        self.router = Linear(ops, router, *([shared_gate] if shared_gate else []))
+        self.count, self.fixed, self.limit = count, fixed, experts[0].limit
         self.routing = replace(routing, balanced=settings.debug.force_moe_balance)
         self.held = ranks.group("ep").share(count)
         etp = ranks.group("etp")
@@ -49,16 +53,27 @@ class MixtureOfExperts:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         ops, tp = self.ops, self.ranks.group("tp")
         bias = self.bias.value if self.bias else None
-        ids, weights = ops.route(self.router(x), bias, self.routing, batch.wanted)
+        fixed = (batch.tokens, self.fixed.value) if self.fixed else None
+        logits, gate = self.router(x).tensor_split([self.count], 1)
+        ids, weights = ops.route(logits, bias, self.routing, batch.wanted, fixed)
+        if self.routing.shared and gate.shape[1]:
+            ops.gate_by(weights[:, -1:], gate)
         if not self.dispatchers:
             y = self._experts(x, ids, weights)
             if self.shared:
-                ops.add(self.shared(x), into=y)
+                ops.add(self._shared(x, gate), into=y)
             return summed(ops, tp, y)
         y = ops.empty(x.shape)
         ops.on_host(partial(self._dispatch, batch.lockstep), x, ids, weights, y)
         if self.shared:
-            ops.add(summed(ops, tp, self.shared(x)), into=y)
+            ops.add(summed(ops, tp, self._shared(x, gate)), into=y)
+        return y
+
+    def _shared(self, x: Tensor, gate: Tensor) -> Tensor:
+        assert self.shared
+        y = self.shared(x)
+        if gate.shape[1]:
+            self.ops.gate_by(y, gate)
         return y
 
     def _choose_dispatchers(self, infer: InferConfig) -> list[Dispatcher]:
@@ -105,7 +120,7 @@ class MixtureOfExperts:
 
     def _experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         matrices = [matrix.value for matrix in self.matrices]
-        return self.ops.experts(x, ids, weights, matrices, self.held)
+        return self.ops.experts(x, ids, weights, matrices, self.held, self.limit)
 
 
 def _check(routing: Routing, count: int) -> None:

@@ -1,5 +1,6 @@
-"""RMS normalisation."""
+"""Normalisation."""
 
+import torch
 from torch import Tensor
 
 from chitu.ops.interface import Ops
@@ -7,9 +8,12 @@ from chitu.weights.parameters import Parameters
 
 
 class RMSNorm:
-    def __init__(self, ops: Ops, parameters: Parameters, width: int, eps: float) -> None:
+    def __init__(
+        self, ops: Ops, parameters: Parameters, width: int, eps: float, offset: float = 0.0
+    ) -> None:
+        """`offset` is added to the stored weights."""
         self.ops = ops
-        self.weight = parameters.vector("weight", width)
+        self.weight = parameters.vector("weight", width, prepare=lambda weight: weight + offset)
         self.eps = eps
 
     def __call__(self, x: Tensor, add: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -17,3 +21,20 @@ class RMSNorm:
         if add is None:
             return self.ops.norm(x, self.weight.value, self.eps)
         return self.ops.add_norm(add, scale, x, self.weight.value, self.eps)
+
+
+class WeightlessNorm:
+    def __init__(self, ops: Ops, width: int, eps: float) -> None:
+        self.ops, self.eps, self.ones = ops, eps, torch.ones(width, device=ops.device.place)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.norm(x, self.ones, self.eps)
+
+
+class LayerNorm:
+    def __init__(self, ops: Ops, parameters: Parameters, width: int, eps: float) -> None:
+        self.ops, self.eps = ops, eps
+        self.weight, self.bias = (parameters.vector(name, width) for name in ("weight", "bias"))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)

@@ -16,6 +16,7 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
     """config.json's rope_parameters. Each kind says how much it slows each frequency."""
 
     rope_theta: Annotated[float, Meta(gt=1)]
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
     def frequencies(self, width: int) -> Tensor:
         # In float32, as the models were trained: far positions magnify the last bit.
@@ -119,5 +120,5 @@ class Rotary:
         turns = torch.cat([angles.cos(), angles.sin()], dim=1)
         self.table = (turns * self.rope.magnitude()).to(self.ops.device.place, dtype)
 
-    def __call__(self, x: Tensor, positions: Tensor) -> None:
-        self.ops.rotate(x, positions, self.table, self.interleaved)
+    def __call__(self, x: Tensor, positions: Tensor, *, back: int = 0, undo: bool = False) -> None:
+        self.ops.rotate(x, positions, self.table, self.interleaved, back, undo)

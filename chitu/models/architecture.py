@@ -18,6 +18,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     default_theta: ClassVar[float] = 1e4
     has_experts: ClassVar[bool] = False
+    rotates_part: ClassVar[bool] = False  # by partial_rotary_factor
+    norm_offset: ClassVar[float] = 0.0  # is added to the norms' weights
 
     vocab_size: Count
     hidden_size: Count
@@ -69,26 +71,26 @@ A = TypeVar("A", bound=Architecture)
 
 def parse(config: dict[str, Any], family: type[A]) -> A:
     try:
-        return msgspec.convert(
-            config | {"rope_parameters": _rope(config, family.default_theta)}, family
-        )
+        return msgspec.convert(config | {"rope_parameters": _rope(config, family)}, family)
     except msgspec.ValidationError as error:
         raise ChituError(f"config.json is not supported: {error}") from None
 
 
-def _rope(config: dict[str, Any], theta: float) -> dict[str, Any]:
+def _rope(config: dict[str, Any], family: type[Architecture]) -> dict[str, Any]:
     """Gathers the older spellings into rope_parameters."""
     scaling, newer = (
         msgspec.convert(config.get(key) or {}, dict) for key in ("rope_scaling", "rope_parameters")
     )
     given = scaling or newer  # users add rope_scaling by hand, to configs of either age
     rope = {key: value for key, value in given.items() if value is not None}
-    if (rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+    part = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    if part != 1 and not family.rotates_part:
         raise msgspec.ValidationError("partial_rotary_factor must be 1")
     older = {
         # Parameters without a kind are left without one, which is an error.
         "rope_type": rope.get("type", "default" if "factor" not in rope else None),
-        "rope_theta": newer.get("rope_theta", config.get("rope_theta", theta)),
+        "rope_theta": newer.get("rope_theta", config.get("rope_theta", family.default_theta)),
+        "partial_rotary_factor": part,
         "original_max_position_embeddings": config.get("max_position_embeddings"),
     }
     return older | rope

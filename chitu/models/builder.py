@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from chitu.config.layout import Axis, Division, split_layers
 from chitu.config.schema import Config
 from chitu.distributed.group import Group
 from chitu.distributed.ranks import Ranks
 from chitu.errors import ChituError
 from chitu.layers.attention import Attention
-from chitu.layers.linear import DenseFeedForward, GatedMLP, gated_mlp
+from chitu.layers.compressed import CompressedAttention, CompressedSizes
+from chitu.layers.delta_net import DeltaNet, DeltaSizes
+from chitu.layers.indexer import TokenIndexer
+from chitu.layers.linear import DenseFeedForward, GatedMLP, Linear, gated_mlp
 from chitu.layers.mla import FORMS, LatentAttention, Widths
 from chitu.layers.moe import MixtureOfExperts
 from chitu.layers.norm import RMSNorm
@@ -32,8 +37,21 @@ class Target:
     ranks: Ranks
 
 
+@dataclass(frozen=True, kw_only=True)
+class Names:
+    """Of the modules that every model has."""
+
+    embedding: str = "model.embed_tokens"
+    layers: str = "model.layers"
+    mixer_norm: str = "input_layernorm"
+    feed_forward_norm: str = "post_attention_layernorm"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+
+
 class Builder:
-    def __init__(self, config: Architecture, target: Target) -> None:
+    def __init__(self, config: Architecture, target: Target, names: Names | None = None) -> None:
+        self.names = names or Names()
         self.config, self.ops, self.ranks = config, target.ops, target.ranks
         self.settings, self.infer = target.settings, target.settings.infer
         if self.infer.ep_size > 1 and not config.has_experts:
@@ -46,8 +64,7 @@ class Builder:
         self._divisions: dict[Division, None] = {}
 
     def norm(self, parameters: Parameters, name: str) -> RMSNorm:
-        config = self.config
-        return RMSNorm(self.ops, parameters.under(name), config.hidden_size, config.rms_norm_eps)
+        return self._norm(parameters.under(name), self.config.hidden_size)
 
     def attention(
         self,
@@ -58,6 +75,7 @@ class Builder:
         qkv_bias: bool = False,
         out_bias: bool = False,
         head_norm: bool = False,
+        gated: bool = False,
     ) -> Attention:
         config = self.config
         self._divide("tp", config.num_attention_heads, "attention heads")
@@ -74,15 +92,28 @@ class Builder:
             window=window,
             qkv_bias=qkv_bias,
             out_bias=out_bias,
-            head_norm_eps=config.rms_norm_eps if head_norm else None,
+            head_norm=self._norm if head_norm else None,
+            gated=gated,
         )
 
-    def latent_attention(self, layer: Parameters, widths: Widths, scale: float) -> LatentAttention:
+    def latent_attention(
+        self, layer: Parameters, widths: Widths, scale: float, indexer: TokenIndexer | None
+    ) -> LatentAttention:
         form, group = (
             FORMS[self.infer.mla_mode],
             self._divide("tp", widths.heads, "attention heads"),
         )
-        return form(self.ops, layer.under("self_attn"), self.rotary, group, widths, scale)
+        return form(self.ops, layer.under("self_attn"), self.rotary, group, widths, scale, indexer)
+
+    def delta_net(self, parameters: Parameters, sizes: DeltaSizes) -> DeltaNet:
+        group, eps = self._divide("tp", sizes.key_heads, "key heads"), self.config.rms_norm_eps
+        return DeltaNet(self.ops, parameters, group, sizes, eps, self.infer.rewind)
+
+    def compressed_attention(
+        self, parameters: Parameters, rotary: Rotary, sizes: CompressedSizes
+    ) -> CompressedAttention:
+        group = self._divide("tp", sizes.out_groups, "groups of attention heads")
+        return CompressedAttention(self.ops, parameters, rotary, group, sizes)
 
     def mlp(self, parameters: Parameters, *, bias: bool = False) -> FeedForward:
         config = self.config
@@ -104,7 +135,9 @@ class Builder:
         expert: Callable[[int], GatedMLP],
         *,
         bias: VectorParameter | None = None,
+        fixed: VectorParameter | None = None,
         shared: GatedMLP | None = None,
+        shared_gate: MatrixParameter | None = None,
     ) -> FeedForward:
         """`expert` declares the one with this number, under experts.NUMBER."""
         count = router.shape[0]
@@ -116,39 +149,60 @@ class Builder:
         if shared and not self.infer.fuse_shared_experts:
             self._divide("tp", shared.width, "channels of the shared expert")
         return MixtureOfExperts(
-            self.ops, self.settings, self.ranks, router, routing, experts, bias=bias, shared=shared
+            self.ops,
+            self.settings,
+            self.ranks,
+            router,
+            routing,
+            experts,
+            bias=bias,
+            fixed=fixed,
+            shared=shared,
+            shared_gate=shared_gate,
         )
 
-    def layer(self, blocks: Blocks, number: int) -> Layer:
-        layer = self.root.under(f"model.layers.{number}")
+    def under_layer(self, number: int) -> Parameters:
+        return self.root.under(f"{self.names.layers}.{number}")
+
+    def layer(self, blocks: Blocks, number: int, layer: Parameters | None = None) -> Layer:
+        layer = layer or self.under_layer(number)
         mixer, feed_forward = blocks(layer, number)
         return Layer(
-            self.norm(layer, "input_layernorm"),
+            self.norm(layer, self.names.mixer_norm),
             mixer,
-            self.norm(layer, "post_attention_layernorm"),
+            self.norm(layer, self.names.feed_forward_norm),
             feed_forward,
         )
+
+    def side_by_side(
+        self, parameters: Parameters, embedding_norm: str, hidden_norm: str, projection: str
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """The usual way into an MTP layer."""
+        first, second = self.norm(parameters, embedding_norm), self.norm(parameters, hidden_norm)
+        size = self.config.hidden_size
+        project = Linear(self.ops, parameters.matrix(projection, size, 2 * size))
+        return lambda embedding, hidden: project(self.ops.concat(first(embedding), second(hidden)))
 
     def decoder(
         self, blocks: Blocks, *, residual_scale: float = 1.0, predicts: bool = False
     ) -> Decoder:
         """`predicts` says that the last stage will get an MTP layer, which needs the embedding."""
         config, root, last = self.config, self.root, self.is_last_stage
-        own = self._own_layers()
+        own = self.own_layers()
         layers = [self.layer(blocks, number) for number in own]
         self.ranks.layout.check(self._divisions)
         for number in (*range(own.start), *range(own.stop, config.num_hidden_layers)):
-            root.leave(f"model.layers.{number}")
+            root.leave(f"{self.names.layers}.{number}")
         if not last:
-            root.leave("model.norm")
-        final_norm = self.norm(root, "model.norm") if last else None
+            root.leave(self.names.final_norm)
+        final_norm = self.norm(root, self.names.final_norm) if last else None
         embedding, head = self._tables(embeds=own.start == 0 or (last and predicts))
         return Decoder(
             ops=self.ops,
             ranks=self.ranks,
             parameters=root,
             embedding=embedding,
-            rotary=self.rotary,
+            rotaries=[self.rotary],
             stack=Stack(self.ops, layers, final_norm, residual_scale),
             head=head,
             vocab_size=config.vocab_size,
@@ -158,12 +212,16 @@ class Builder:
             lookahead=int(predicts),
         )
 
-    def _own_layers(self) -> range:
+    def own_layers(self) -> range:
         config = self.config
         layer = 4 * config.hidden_size + 3 * config.intermediate_size  # roughly, over hidden_size
         head = config.vocab_size / layer / 2  # half, as prompts don't pass through it
         stages = split_layers(self.infer, config.num_hidden_layers, head)
         return stages[self.ranks.group("pp").index]
+
+    def _norm(self, parameters: Parameters, width: int) -> RMSNorm:
+        config = self.config
+        return RMSNorm(self.ops, parameters, width, config.rms_norm_eps, config.norm_offset)
 
     def _tables(self, *, embeds: bool) -> tuple[Embedding | None, Head | None]:
         config, root, size = self.config, self.root, self.config.vocab_size
@@ -177,10 +235,10 @@ class Builder:
             return whole.keep_outputs(self.ranks.group(axis).share(size))
 
         axis: Axis = "tp" if tied or self.infer.dp_local_head else "stage"
-        inputs = table("model.embed_tokens", "tp", embeds or (tied and last))
-        outputs = inputs if tied else table("lm_head", axis, last)
+        inputs = table(self.names.embedding, "tp", embeds or (tied and last))
+        outputs = inputs if tied else table(self.names.head, axis, last)
         if tied:
-            root.tie("lm_head.weight", to="model.embed_tokens.weight")
+            root.tie(f"{self.names.head}.weight", to=f"{self.names.embedding}.weight")
         return (
             Embedding(self.ops, inputs, size, self.ranks.group("tp")) if inputs else None,
             Head(self.ops, outputs, size, self.ranks.team(axis)) if outputs and last else None,

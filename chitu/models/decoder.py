@@ -1,17 +1,18 @@
 """The skeleton of every model: an embedding, layers on a residual stream, and a head."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from torch import Tensor
 
 from chitu.distributed.ranks import Ranks
-from chitu.layers.linear import Linear
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.layers.vocabulary import Embedding, Head
 from chitu.ops.interface import Batch, Heads, Ops
 from chitu.protocol.state import PagedState
+from chitu.weights.files import Stored
 from chitu.weights.parameters import Parameters
 
 
@@ -25,9 +26,12 @@ class FeedForward(Protocol):
 class Mixer(Protocol):
     """The part of a layer that looks at other tokens."""
 
-    heads: Heads
-    state: PagedState
+    states: list[PagedState]
     working_width: int
+
+    @property
+    def heads(self) -> Heads | None:
+        """Its shape, if it is plain attention."""
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
 
@@ -47,6 +51,22 @@ class Stack:
     final_norm: RMSNorm | None  # None: the stream goes on to another stage
     scale: float = 1.0  # of what each block adds to the stream
 
+    @property
+    def hidden(self) -> int:
+        return self.layers[0].mixer_norm.weight.shape[0]
+
+    @property
+    def width(self) -> int:
+        """Of the stream."""
+        return self.hidden
+
+    @property
+    def output_width(self) -> int:
+        return self.hidden
+
+    def enter(self, embedding: Tensor) -> Tensor:
+        return embedding
+
     def __call__(self, stream: Tensor, batch: Batch) -> Tensor:
         update, scale = None, self.scale  # each norm first adds the last block's output
         every_row = replace(batch, wanted=batch.real)  # what a later layer caches depends on all
@@ -64,8 +84,7 @@ class Stack:
     @property
     def working_width(self) -> int:
         parts = [part for layer in self.layers for part in (layer.mixer, layer.feed_forward)]
-        hidden = self.layers[0].mixer_norm.weight.length
-        return 5 * hidden + sum({part.working_width for part in parts})
+        return 5 * self.width + sum({part.working_width for part in parts})
 
 
 @dataclass(frozen=True)
@@ -73,9 +92,7 @@ class Predictor:
     """A multi-token prediction layer. From hidden state t and token t + 1, it foresees t + 2."""
 
     prefix: str  # of its tensors
-    embedding_norm: RMSNorm
-    hidden_norm: RMSNorm
-    projection: Linear
+    join: Callable[[Tensor, Tensor], Tensor]  # an embedding and an output, into its stream
     stack: Stack
 
 
@@ -87,7 +104,7 @@ class Decoder:
     ranks: Ranks
     parameters: Parameters
     embedding: Embedding | None  # on the first stage, and wherever the MTP layer is
-    rotary: Rotary
+    rotaries: list[Rotary]
     stack: Stack
     head: Head | None  # on the last stage
     vocab_size: int
@@ -98,6 +115,12 @@ class Decoder:
     logit_scale: float = 1.0
     lookahead: int = 0  # 1 if the last stage has the predictor
     predictor: Predictor | None = None
+    snapshots: bool = False  # some stage's pages keep only their latest entries
+    adapt: Callable[[Stored], Stored] = dict  # gives a checkpoint's tensors their published names
+
+    @property
+    def output_width(self) -> int:
+        return self.stack.output_width
 
     @property
     def stacks(self) -> list[Stack]:
@@ -109,15 +132,15 @@ class Decoder:
 
     @property
     def states(self) -> list[PagedState]:
-        return [mixer.state for mixer in self.mixers]
+        return [state for mixer in self.mixers for state in mixer.states]
 
     def forward(self, batch: Batch) -> Tensor:
-        """The last hidden state of every token: [rows, hidden]. Earlier stages pass theirs on."""
+        """Each row's output, which starts with its hidden state. Earlier stages pass theirs on."""
         stages = self.ranks.group("pp")
         if stages.index == 0:
-            stream = self._embed(batch)
+            stream = self.stack.enter(self._embed(batch))
         else:
-            stream = self.ops.empty((len(batch.tokens), self.hidden_size))
+            stream = self.ops.empty((len(batch.tokens), self.stack.width))
             self.ops.on_host(stages.receive_from_previous, stream)
         stream = self.stack(stream, batch)
         if not self.head:
@@ -128,12 +151,11 @@ class Decoder:
         """The same one token further on. In the batch, each row has its next token."""
         mtp = self.predictor
         assert mtp
-        both = self.ops.concat(mtp.embedding_norm(self._embed(batch)), mtp.hidden_norm(hidden))
-        return mtp.stack(mtp.projection(both), batch)
+        return mtp.stack(mtp.join(self._embed(batch), hidden), batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head
-        logits = self.head(hidden).float()
+        logits = self.head(hidden[:, : self.hidden_size].contiguous()).float()
         return logits if self.logit_scale == 1 else logits.mul_(self.logit_scale)
 
     def _embed(self, batch: Batch) -> Tensor:

@@ -1,9 +1,12 @@
-"""DeepSeek-V3 and R1: latent attention, grouped routing with a shared expert, and an MTP layer."""
+"""DeepSeek-V3 and R1: latent attention, grouped routing with a shared expert, and an MTP layer.
+
+DeepSeek-V3.2 and GLM-5 add an indexer to the attention.
+"""
 
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from chitu.layers.linear import Linear
+from chitu.layers.indexer import IndexSizes, TokenIndexer
 from chitu.layers.mla import Widths
 from chitu.models.architecture import Architecture, Count, parse
 from chitu.models.builder import Blocks, Builder, Target
@@ -50,9 +53,49 @@ class DeepSeekV3(Architecture, frozen=True, kw_only=True):
     def rotary_interleaved(self) -> bool:
         return self.rope_interleave
 
+    def indexer(self, build: Builder, layer: Parameters) -> TokenIndexer | None:
+        return None
+
+
+class Sparse(DeepSeekV3, frozen=True, kw_only=True):
+    q_lora_rank: Count
+    index_n_heads: Count
+    index_head_dim: Count
+    index_topk: Count
+    indexer_rope_interleave: bool
+    indexer_types: list[Literal["full"]] | None = None  # no layer takes another's choice
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.index_head_dim < self.rotary_width:
+            raise ValueError("index_head_dim is less than qk_rope_head_dim")
+
+    def indexer(self, build: Builder, layer: Parameters) -> TokenIndexer:
+        sizes = IndexSizes(
+            hidden=self.hidden_size,
+            query_rank=self.q_lora_rank,
+            heads=self.index_n_heads,
+            width=self.index_head_dim,
+            most=self.index_topk,
+        )
+        own = layer.under("self_attn.indexer")
+        return TokenIndexer(build.ops, own, sizes, build.rotary, self.indexer_rope_interleave)
+
 
 def deepseek_v3(raw: dict[str, Any], target: Target) -> Decoder:
-    config = parse(raw, DeepSeekV3)
+    return _decoder(parse(raw, DeepSeekV3), target)
+
+
+def deepseek_v32(raw: dict[str, Any], target: Target) -> Decoder:
+    raw = {"indexer_rope_interleave": False} | raw | {"layer_types": None}  # all are sparse
+    return _decoder(parse(raw, Sparse), target)
+
+
+def glm_moe_dsa(raw: dict[str, Any], target: Target) -> Decoder:
+    return deepseek_v32({"indexer_rope_interleave": True} | raw, target)
+
+
+def _decoder(config: DeepSeekV3, target: Target) -> Decoder:
     build, count = Builder(config, target), config.n_routed_experts
     widths = Widths(
         hidden=config.hidden_size,
@@ -66,7 +109,7 @@ def deepseek_v3(raw: dict[str, Any], target: Target) -> Decoder:
     scale = (widths.plain + widths.rotary) ** -0.5 * config.rope_parameters.sharpening()
     routing = Routing(
         chosen=config.num_experts_per_tok,
-        sigmoid=True,
+        scoring="sigmoid",
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
         groups=config.n_group,
@@ -74,7 +117,7 @@ def deepseek_v3(raw: dict[str, Any], target: Target) -> Decoder:
     )
 
     def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
-        attention = build.latent_attention(layer, widths, scale)
+        attention = build.latent_attention(layer, widths, scale, config.indexer(build, layer))
         mlp, width = layer.under("mlp"), config.moe_intermediate_size
         if i < config.first_k_dense_replace:
             return attention, build.mlp(mlp)
@@ -97,14 +140,11 @@ def deepseek_v3(raw: dict[str, Any], target: Target) -> Decoder:
 
 
 def _predictor(build: Builder, blocks: Blocks) -> Predictor:
-    number, hidden = build.config.num_hidden_layers, build.config.hidden_size
-    layer = build.root.under(f"model.layers.{number}")
+    layer = build.under_layer(number := build.config.num_hidden_layers)
     layer.leave("embed_tokens")  # these two are copies of the main model's
     layer.leave("shared_head.head")
     return Predictor(
         layer.prefix,
-        build.norm(layer, "enorm"),
-        build.norm(layer, "hnorm"),
-        Linear(build.ops, layer.matrix("eh_proj", hidden, 2 * hidden)),
+        build.side_by_side(layer, "enorm", "hnorm", "eh_proj"),
         Stack(build.ops, [build.layer(blocks, number)], build.norm(layer, "shared_head.norm")),
     )

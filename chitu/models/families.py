@@ -5,15 +5,21 @@ from typing import Any
 from chitu.errors import ChituError
 from chitu.models.builder import Target
 from chitu.models.decoder import Decoder
-from chitu.models.deepseek import deepseek_v3
+from chitu.models.deepseek import deepseek_v3, deepseek_v32, glm_moe_dsa
+from chitu.models.deepseek_v4 import deepseek_v4
 from chitu.models.granite import granitemoe
 from chitu.models.llama import llama, mistral, mixtral
 from chitu.models.qwen import qwen2, qwen3, qwen3_moe
+from chitu.models.qwen3_5 import qwen3_5, qwen3_5_moe
 
 FAMILIES = {
     family.__name__: family
-    for family in (llama, mistral, mixtral, qwen2, qwen3, qwen3_moe, granitemoe, deepseek_v3)
-}
+    for family in (
+        *(llama, mistral, mixtral, granitemoe),
+        *(qwen2, qwen3, qwen3_moe, qwen3_5, qwen3_5_moe),
+        *(deepseek_v3, deepseek_v32, deepseek_v4, glm_moe_dsa),
+    )
+} | {"qwen3_5_text": qwen3_5, "qwen3_5_moe_text": qwen3_5_moe}
 
 
 def build_model(architecture: dict[str, Any], target: Target) -> Decoder:

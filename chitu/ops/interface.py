@@ -1,4 +1,4 @@
-"""The operations that models are made of. ops/reference.py says what each one computes.
+"""The operations that models are made of. The reference ops say what each one computes.
 
 Activations are [rows, width], with a row for each token of the step. Cut into heads they are
 [rows, heads, width]. Any view will do whose last dimension is contiguous. They are float32 on CPU,
@@ -7,7 +7,8 @@ and of the model's dtype on a GPU.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from math import inf
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -28,9 +29,29 @@ Replay = Callable[[int], Tensor]  # runs a recording on this many rows
 
 @dataclass(frozen=True)
 class PagedCache:
-    data: Tensor  # [pages, heads, page_size, width of an entry]
+    data: Tensor  # [pages, heads, entries of a page, width of an entry]
     table: Tensor  # int32 [seats, pages of a seat]
     host_table: NDArray[np.int32]  # the same, to plan from
+    stride: int = 1  # tokens that an entry stands for
+    span: int = 0  # tokens of a page, which may keep only the latest; 0: as many as it has room for
+
+    @property
+    def page_tokens(self) -> int:
+        return self.span or self.data.shape[2] * self.stride
+
+
+class Recent(NamedTuple):
+    """An input whose earlier tokens count too: this step's rows, and a cache of those before."""
+
+    x: Tensor
+    past: PagedCache
+
+
+class Attended(NamedTuple):
+    """A softmax over some of a row's entries, which can be merged with others."""
+
+    y: Tensor
+    masses: Tensor  # float32 [rows, heads]: the logarithm of the sum of weights
 
 
 @dataclass(frozen=True)
@@ -73,7 +94,7 @@ class Routing:
     """How a router's logits become a token's experts and their weights."""
 
     chosen: int
-    sigmoid: bool = False  # or else softmax
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalize: bool = True  # the chosen weights sum to 1, before the scale
     scale: float = 1.0
     groups: int = 1  # of consecutive experts
@@ -108,16 +129,29 @@ class Ops(Protocol):
 
     def embed(self, tokens: Tensor, table: Any, scale: float = 1.0, first: int = 0) -> Tensor: ...
 
-    def linear(self, x: Tensor, matrices: Sequence[Any], gated: bool = False) -> Tensor: ...
+    def linear(
+        self, x: Tensor, matrices: Sequence[Any], gated: bool = False, limit: float = inf
+    ) -> Tensor: ...
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[Any]) -> Tensor: ...
 
     def route(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        wanted: Tensor | None,
+        fixed: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]: ...
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[Any], held: range
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        matrices: Sequence[Any],
+        held: range,
+        limit: float = inf,
     ) -> Tensor: ...
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
@@ -130,7 +164,15 @@ class Ops(Protocol):
 
     def concat(self, a: Tensor, b: Tensor) -> Tensor: ...
 
-    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None: ...
+    def rotate(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        table: Tensor,
+        interleaved: bool,
+        back: int = 0,
+        undo: bool = False,
+    ) -> None: ...
 
     def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None: ...
 
@@ -143,6 +185,49 @@ class Ops(Protocol):
         scale: float,
         window: int | None,
     ) -> Tensor: ...
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None: ...
+
+    def choose(
+        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+    ) -> Tensor: ...
+
+    def attend_partly(
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None = None,
+        chosen: Tensor | None = None,
+    ) -> Attended: ...
+
+    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor: ...
+
+    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor: ...
+
+    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor: ...
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Recent,
+        v: Recent,
+        gates: Recent,
+        rates: tuple[Tensor, Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor: ...
+
+    def connect(
+        self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
+    ) -> Tensor: ...
+
+    def mix(self, streams: Tensor, weights: Tensor, update: Tensor | None = None) -> Tensor: ...
 
     def sample(
         self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None

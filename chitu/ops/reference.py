@@ -1,6 +1,7 @@
 """Every op in plain torch: the specification, and the fallback where nothing was compiled."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 
 import numpy as np
 import torch
@@ -10,6 +11,13 @@ from torch import Tensor
 from chitu.ops.device import Device
 from chitu.ops.encoding import BITS, Encoded, Encoding
 from chitu.ops.interface import Batch, PagedCache, Replay, Routing
+from chitu.ops.reference_mixing import ReferenceMixing
+
+SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
 
 
 class PlainMatrix:
@@ -38,7 +46,7 @@ class PlainMatrix:
         return y if self.bias is None else y + self.bias
 
 
-class ReferenceOps:
+class ReferenceOps(ReferenceMixing):
     device, dtype = Device(), torch.float32
     isa, attention = "none", "ref"
     can_record = pads = False
@@ -58,26 +66,37 @@ class ReferenceOps:
         entries = (tokens - first).clamp(0, table.outputs - 1)
         return table.rows(entries) * scale * (entries == tokens - first)[:, None]
 
-    def linear(self, x: Tensor, matrices: Sequence[PlainMatrix], gated: bool = False) -> Tensor:
-        """The products side by side; or, if gated, silu(the first) × the second."""
+    def linear(
+        self, x: Tensor, matrices: Sequence[PlainMatrix], gated: bool = False, limit: float = inf
+    ) -> Tensor:
+        """The products side by side; or, if gated, silu(the first) × the second.
+
+        The first is then at most `limit`, and the second within as much of zero.
+        """
         products = [matrix(x) for matrix in matrices]
         if gated:
             gate, value = products
-            return torch.nn.functional.silu(gate) * value
+            return torch.nn.functional.silu(gate.clamp(max=limit)) * value.clamp(-limit, limit)
         return torch.cat(products, dim=1)
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[PlainMatrix]) -> Tensor:
         return torch.stack([matrix(x[:, head]) for head, matrix in enumerate(matrices)], dim=1)
 
     def route(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        wanted: Tensor | None,
+        fixed: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each row's experts and their weights. The bias sways the choice, not the weights.
 
-        A row that is not wanted gets the id -1, which is no expert, and any weights.
+        A row that is not wanted gets the id -1, which is no expert, and any weights. `fixed` has
+        the rows' tokens and a table [vocabulary, chosen], which chooses in place of the logits.
         """
         rows, count = logits.shape
-        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+        scores = SCORINGS[routing.scoring](logits)
         ranks = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
         if routing.kept_groups < routing.groups:
             totals = ranks.topk(2).values.sum(2)
@@ -86,6 +105,9 @@ class ReferenceOps:
                 (torch.arange(rows)[:, None], dropped), torch.tensor(-torch.inf)
             )
         ids = ranks.flatten(1).topk(routing.chosen).indices
+        if fixed:
+            tokens, table = fixed
+            ids = table[tokens].long()
         if routing.balanced:
             ids = torch.arange(ids.numel()).view_as(ids) % count
         weights = scores.gather(1, ids)
@@ -99,7 +121,13 @@ class ReferenceOps:
         return ids.int(), weights
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PlainMatrix], held: range
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        matrices: Sequence[PlainMatrix],
+        held: range,
+        limit: float = inf,
     ) -> Tensor:
         """The weighted sum of each row's experts, as far as they are `held` here.
 
@@ -113,7 +141,8 @@ class ReferenceOps:
         for expert in ids[ids >= 0].unique():
             gate, up, down = matrices[3 * expert : 3 * expert + 3]
             rows, slots = torch.where(ids == expert)
-            y[rows] += weights[rows, slots, None] * down(self.linear(x[rows], [gate, up], True))
+            inner = self.linear(x[rows], [gate, up], True, limit)
+            y.index_add_(0, rows, weights[rows, slots, None] * down(inner))
         return y
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -132,20 +161,40 @@ class ReferenceOps:
     def concat(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], dim=-1)
 
-    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
-        """Turns pairs of each head's channels in place. table: [positions, cos and sin]."""
-        cos, sin = table[positions, None].float().chunk(2, dim=-1)
+    def rotate(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        table: Tensor,
+        interleaved: bool,
+        back: int = 0,
+        undo: bool = False,
+    ) -> None:
+        """Turns pairs of each head's channels in place. table: [positions, cos and sin].
+
+        A row takes the angles of `back` positions earlier, and to `undo` turns the other way.
+        """
+        cos, sin = table[(positions - back).clamp(min=0), None].float().chunk(2, dim=-1)
+        sin = -sin if undo else sin
         a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
     def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
-        """Writes each head into its entry, from `channel` on."""
+        """Writes each head into its entry, from `channel` on.
+
+        Only the last token of a stride has an entry, and a page that keeps few keeps the latest.
+        """
         if cache.data.dtype == torch.float8_e4m3fn:
             x = x.clamp(-448, 448)
-        page_size = cache.data.shape[2]
-        pages = cache.table[batch.seats, batch.positions // page_size]
-        channels = slice(channel, channel + x.shape[2])
-        cache.data[pages, :, batch.positions % page_size, channels] = x.to(cache.data.dtype)
+        span, channels = cache.page_tokens, slice(channel, channel + x.shape[2])
+        pages = cache.table[batch.seats, batch.positions // span]
+        laps, slots = np.divmod(
+            (batch.positions % span // cache.stride).numpy(), cache.data.shape[2]
+        )
+        for lap in np.unique(laps):
+            rows = torch.from_numpy(laps == lap) & ((batch.positions + 1) % cache.stride == 0)
+            at = torch.from_numpy(slots)[rows]
+            cache.data[pages[rows], :, at, channels] = x[rows].to(cache.data.dtype)
 
     def attend(
         self,

@@ -51,7 +51,7 @@ class GraphRunner:
         self._buckets = sorted(buckets)
         # Graphs share their working memory, so a result that outlasts one must be elsewhere.
         longest = max(buckets, default=0) if model.ops.pads else 0
-        self._output = model.ops.empty((longest, model.hidden_size))
+        self._output = model.ops.empty((longest, model.output_width))
         # The largest first, so that the others find memory in the pool.
         self._recordings = {rows: self._record(rows) for rows in reversed(self._buckets)}
 

@@ -31,7 +31,7 @@ class MtpDrafter:
         drafts: int,
     ) -> None:
         self._model, self._device, self._drafts = model, model.ops.device, drafts
-        self._input = hidden = self._device.zeros((max_rows, model.hidden_size), model.ops.dtype)
+        self._input = hidden = self._device.zeros((max_rows, model.output_width), model.ops.dtype)
         self._graph = GraphRunner(
             model,
             lambda batch: model.predict(batch, hidden[: len(batch.tokens)]),

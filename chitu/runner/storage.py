@@ -27,13 +27,16 @@ class Storage:
         self._tables, self._host = device.zeros(shape, torch.int32), np.zeros(shape, np.int32)
         for group, table, host in zip(layout.groups, self._tables, self._host, strict=True):
             members = [state for state in states if state.window == group.window]
-            lengths = [state.elements * size for state in members]
-            pages = device.zeros((group.pages, sum(lengths)), dtype)
-            for state, part in zip(members, pages.split_with_sizes(lengths, 1), strict=True):
+            lengths = [state.page_bytes(size, dtype.itemsize) for state in members]
+            aligned = [length + -length % 16 for length in lengths]
+            pages = device.zeros((group.pages, sum(aligned)), torch.uint8)
+            parts = pages.split_with_sizes(aligned, 1)
+            for state, part, length in zip(members, parts, lengths, strict=True):
                 *outer, width = state.shape
-                data = part.unflatten(1, (*outer, size, width))
-                self.caches[state.name] = PagedCache(data, table, host)
-            self._pages.append(pages.view(torch.uint8))
+                data = part[:, :length].view(torch.float32 if state.kept else dtype)
+                data = data.unflatten(1, (*outer, state.entries(size), width))
+                self.caches[state.name] = PagedCache(data, table, host, state.stride, size)
+            self._pages.append(pages)
 
     def prepare(self, step: Step) -> None:
         if step.pages:

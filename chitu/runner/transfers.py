@@ -1,5 +1,6 @@
 """Carries out a step's transfers around the step itself: between pages and parcels."""
 
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,8 @@ from chitu.protocol.state import PagedState
 from chitu.protocol.step import Fetch, Outcome, Step, StepResult
 from chitu.runner.storage import Storage
 
+log = logging.getLogger(__name__)
+
 FETCHERS = 8  # threads
 
 
@@ -26,7 +29,7 @@ FETCHERS = 8  # threads
 class _Incoming:
     fetch: Fetch
     unwanted: threading.Event
-    arrival: Future[tuple[int, list[Bytes]]]  # its size, and [heads, positions, bytes] by state
+    arrival: Future[tuple[int, list[Bytes]]]  # its size, and [heads, entries, bytes] by state
 
 
 class Transferring:
@@ -35,7 +38,7 @@ class Transferring:
     ) -> None:
         self._run, self._caches, self._courier = run, storage.caches, courier
         self._device, self._states, self._turn = model.ops.device, model.states, model.ranks.rank
-        self._page_size = self._caches[self._states[0].name].data.shape[2]
+        self._page_size = self._caches[self._states[0].name].page_tokens
         self._incoming: dict[int, _Incoming] = {}
         self._packing: set[int] = set()  # and not forgotten since
         self._fetchers = ThreadPoolExecutor(FETCHERS, "fetcher")
@@ -63,7 +66,10 @@ class Transferring:
     def _report(self, own: StepResult, packed: dict[int, tuple[Tensor, list[Box]]]) -> StepResult:
         for ticket in self._packing & packed.keys():
             parcel, boxes = packed[ticket]
-            self._courier.keep(ticket, parcel.numpy(), boxes)
+            try:
+                self._courier.keep(ticket, parcel.numpy(), boxes)
+            except TransferError as error:  # whoever comes for it will fail, and say so
+                log.error("a prompt's cache can't be handed over: %s", error)
         result = replace(own, fetched={}, unfetched={}, holders=[self._courier.address])
         for request_id, incoming in self._incoming.items():
             try:
@@ -78,8 +84,13 @@ class Transferring:
         seen = max(end + 1 - state.window, 0) if state.window else 0
         return range(max(start, seen) // self._page_size, -(-end // self._page_size))
 
+    def _numbers(self, state: PagedState, span: range, end: int) -> range:
+        """The entries of those pages that have been written."""
+        each = state.entries(self._page_size)
+        return range(span.start * each, span.stop * each if state.kept else end // state.stride)
+
     def _bytes(self, state: PagedState) -> Tensor:
-        """[pages, heads, page_size, bytes of an entry]"""
+        """[pages, heads, entries, bytes of an entry]"""
         return self._caches[state.name].data.view(torch.uint8)
 
     def _pages(self, state: PagedState, seat: int, span: range) -> Tensor:
@@ -89,10 +100,12 @@ class Transferring:
         parts, boxes, offset = [], [], 0
         for state in self._states:
             span = self._span(state, 0, end)
-            start, pages = span.start * self._page_size, self._pages(state, seat, span)
-            entries = self._bytes(state)[pages].transpose(0, 1).flatten(1, 2)[:, : end - start]
-            heads, _, size = entries.shape
-            boxes.append(Box(state.name, state.first_head, heads, start, size, offset))
+            numbers, pages = self._numbers(state, span, end), self._pages(state, seat, span)
+            entries = self._bytes(state)[pages].transpose(0, 1).flatten(1, 2)[:, : len(numbers)]
+            heads, count, size = entries.shape
+            boxes.append(
+                Box(state.name, state.first_head, heads, numbers.start, count, size, offset)
+            )
             parts.append(entries.flatten())
             offset += prod(entries.shape)
         return self._device.download(torch.cat(parts)), boxes
@@ -100,14 +113,13 @@ class Transferring:
     def _fetch(self, fetch: Fetch, unwanted: threading.Event) -> tuple[int, list[Bytes]]:
         end, landings, needs = fetch.parcel.positions, [], []
         for state in self._states:
-            span, (_, heads, _, size) = (
-                self._span(state, fetch.start, end),
-                self._bytes(state).shape,
-            )
-            start = span.start * self._page_size
-            landings.append(np.zeros((heads, len(span) * self._page_size, size), np.uint8))
-            for head, entries in enumerate(landings[-1] if start < end else (), state.first_head):
-                needs.append(Need(state.name, head, start, entries[: end - start].reshape(-1)))
+            _, heads, each, size = self._bytes(state).shape
+            span = self._span(state, fetch.start, end)
+            numbers = self._numbers(state, span, end)
+            landings.append(np.zeros((heads, len(span) * each, size), np.uint8))
+            for head, entries in enumerate(landings[-1] if numbers else (), state.first_head):
+                into = entries[: len(numbers)].reshape(-1)
+                needs.append(Need(state.name, head, numbers.start, into))
         if needs:
             self._courier.fetch(fetch.parcel, needs, self._turn, unwanted)
         return sum(len(need.into) for need in needs), landings
@@ -116,7 +128,9 @@ class Transferring:
         fetch = incoming.fetch
         for state, landing in zip(self._states, incoming.arrival.result()[1], strict=True):
             span = self._span(state, fetch.start, fetch.parcel.positions)
-            entries = self._device.upload(landing).unflatten(1, (len(span), self._page_size))
+            entries = self._device.upload(landing).unflatten(
+                1, (len(span), state.entries(self._page_size))
+            )
             self._bytes(state)[self._pages(state, fetch.seat, span)] = entries.transpose(0, 1)
 
 

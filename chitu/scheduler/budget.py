@@ -1,11 +1,10 @@
 """How many tokens a step may compute: a chunk of prompts, and each running request's next ones."""
 
-from chitu.config.schema import InferConfig
+from chitu.config.schema import JUMP, InferConfig
 from chitu.protocol.messages import Request
 
 AUTO_LEAST = 32  # fewer cost as much, as the weights must be read anyway
 AUTO_SECONDS = 0.3  # for a step that other users are waiting on
-JUMP = 8  # tokens forced by a grammar that one step takes
 
 
 class Budget:

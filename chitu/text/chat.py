@@ -6,6 +6,7 @@ from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.text.conversation import Conversation
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout, choose
+from chitu.text.loading import Encoder
 from chitu.text.template import ChatTemplate
 from chitu.text.tokenizer import Tokenizer
 from chitu.text.tool_prompt import ToolPrompt
@@ -14,9 +15,12 @@ _CUT = "CHITU_CONTINUES_HERE"
 
 
 class ChatFormat:
-    def __init__(self, model: ModelConfig, tokenizer: Tokenizer, template: str | None) -> None:
+    def __init__(
+        self, model: ModelConfig, tokenizer: Tokenizer, template: str | Encoder | None
+    ) -> None:
+        source = template.dialect.markup if isinstance(template, Encoder) else template
         # A model that shows no sign of any format is asked for the one that is most widely known.
-        evidence = [template or "", " ".join(tokenizer.added), TOOL_FORMATS["hermes"].trigger]
+        evidence = [source or "", " ".join(tokenizer.added), TOOL_FORMATS["hermes"].trigger]
         self.calls = choose(
             TOOL_FORMATS, "models.tool_call_parser", model.tool_call_parser, evidence
         )
@@ -24,7 +28,9 @@ class ChatFormat:
             REASONING_FORMATS, "models.reasoning_parser", model.reasoning_parser, evidence
         )
         self._prompt = None
-        if template:
+        if isinstance(template, Encoder):
+            self._prompt = ToolPrompt(template, self.calls)
+        elif template:
             self._prompt = ToolPrompt(ChatTemplate(template, tokenizer.named_tokens), self.calls)
 
     def render(self, conversation: Conversation) -> str:

@@ -1,4 +1,4 @@
-"""Finds a model's tokenizer and chat template, by its settings and its files."""
+"""Finds a model's tokenizer and chat template or encoder, by its settings and its files."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,10 +6,14 @@ from typing import Any
 
 import tokenizers
 
-from chitu.config.checkpoint import fetch_metadata, read_json
+from chitu.config.checkpoint import fetch_file, fetch_metadata, read_json
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
+from chitu.text.checkpoint_encoder import CheckpointEncoder
+from chitu.text.deepseek import DIALECTS, BuiltInEncoder
 from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
+
+Encoder = BuiltInEncoder | CheckpointEncoder
 
 _BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")
 
@@ -71,6 +75,21 @@ def load_template(model: ModelConfig) -> str | None:
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source
+
+
+def load_encoder(model: ModelConfig) -> Encoder | None:
+    """What writes the prompts of a model that ships Python in place of a template."""
+    if model.tokenizer_mode == "none":
+        return None
+    config = fetch_metadata(model.location) / "config.json"
+    model_type = read_json(config).get("model_type") if config.is_file() else None
+    if not (dialect := DIALECTS.get(model.type or "") or DIALECTS.get(str(model_type))):
+        return None
+    if not model.trust_remote_code:
+        return BuiltInEncoder(dialect)
+    locations = filter(None, [model.tokenizer_path, model.location])
+    files = (fetch_file(location, dialect.encoder) for location in locations)
+    return CheckpointEncoder(dialect, next(filter(Path.is_file, files), None))
 
 
 def _chosen_template(choice: str) -> str:

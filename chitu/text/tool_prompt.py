@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from itertools import groupby
+from typing import Protocol
 
 import msgspec
 from msgspec import structs
@@ -9,7 +10,6 @@ from msgspec import structs
 from chitu.errors import ChituError
 from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
 from chitu.text.formats import TOOL_FORMATS, ToolFormat, to_json
-from chitu.text.template import ChatTemplate
 
 _INSTRUCTIONS = """\
 You can call the functions below. Each line describes one, with a JSON schema for its arguments.
@@ -31,10 +31,16 @@ _CALLED = Message(role="assistant", content="", tool_calls=[_CALL])
 _RESULT = Message(role="tool", content="probe_result", tool_call_id="probe0000")
 
 
+class Renderer(Protocol):
+    """A chat template, or an encoder in its place, which knows what form of arguments it needs."""
+
+    def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str: ...
+
+
 class ToolPrompt:
     """Leaves to the template what it writes in the format that is parsed, and words the rest."""
 
-    def __init__(self, template: ChatTemplate, form: ToolFormat | None) -> None:
+    def __init__(self, template: Renderer, form: ToolFormat | None) -> None:
         self._template = template
         self._form = form or TOOL_FORMATS["hermes"]
         trigger = form.trigger if form else ""

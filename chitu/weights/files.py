@@ -39,6 +39,9 @@ class StoredTensor:
     read: Callable[[Index], Tensor]
 
 
+Stored = dict[str, StoredTensor]  # by name
+
+
 def open_folder(folder: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for shard in _shards(folder, WEIGHT_FORMATS[load_format]):

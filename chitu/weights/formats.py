@@ -74,11 +74,11 @@ def open_matrix(tensors: Tensors, name: str, shape: Shape, scheme: Scheme) -> So
         and scheme.quant_method in ("quark", "fp8")
     ):
         return _mxfp4(module)
-    return _floats(module, shape)
+    return _floats(module, name, shape)
 
 
-def _floats(module: Module, shape: Shape) -> Source:
-    weight = module.tensors.take(module.prefix + "weight", shape)
+def _floats(module: Module, name: str, shape: Shape) -> Source:
+    weight = module.tensors.take(name, shape)
 
     def read(rows: slice) -> Tensor:
         if len(shape) == 2:

@@ -29,7 +29,7 @@ class Weights:
     @cached_property
     def size(self) -> int:
         matrices = sum(source.encoding.size(*source.shape) for source in self.matrices.values())
-        return matrices + 4 * sum(map(len, self.vectors.values()))
+        return matrices + 4 * sum(map(torch.numel, self.vectors.values()))
 
 
 def resolve(parameters: Parameters, checkpoint: Checkpoint, precision: Precision) -> Weights:
@@ -50,10 +50,7 @@ def resolve(parameters: Parameters, checkpoint: Checkpoint, precision: Precision
         return rounded.part(range(len(cut.rows)), range(before, before + len(columns)))
 
     matrices = {matrix: find(matrix) for matrix in parameters.matrices}
-    vectors = {
-        v: checkpoint.vector(v.name, v.length)[v.part].to(torch.float32, copy=True)
-        for v in parameters.vectors
-    }
+    vectors = {v: v.held(checkpoint.vector(v)) for v in parameters.vectors}
     return Weights(vectors, matrices)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
+import torch
 from torch import Tensor
 
 from chitu.ops.interface import Matrix
@@ -11,7 +12,8 @@ from chitu.ops.interface import Matrix
 Shape = tuple[int, ...]
 
 # A table is an embedding or a head. Routers stay in float32: a near-tie picks other experts.
-Role = Literal["projection", "table", "router"]
+# A plain matrix is too small or too touchy to be quantised.
+Role = Literal["projection", "table", "router", "plain"]
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,18 @@ class Cut:
 
 @dataclass(eq=False)
 class VectorParameter:
-    """A norm's weight or a bias. These are small, so they are always held in float32."""
+    """A norm's weight, a bias or the like. These are small, so they are always held in float32."""
 
     name: str
-    length: int  # in the checkpoint
+    shape: Shape  # in the checkpoint
     part: slice = field(default_factory=lambda: slice(None))  # that this rank holds
+    prepare: Callable[[Tensor], Tensor] | None = None  # what is held, from that part
+    choices: int = 0  # if it has integers, they are below this
     value: Tensor = field(init=False, repr=False)
+
+    def held(self, stored: Tensor) -> Tensor:
+        part = stored[self.part].to(torch.float32, copy=True)
+        return self.prepare(part).contiguous() if self.prepare else part
 
 
 @dataclass(eq=False)
@@ -79,8 +87,16 @@ class Parameters:
             f"{self.prefix}{name}.", self.vectors, self.matrices, self.ties, self.unused
         )
 
-    def vector(self, name: str, length: int) -> VectorParameter:
-        self.vectors.append(VectorParameter(self.prefix + name, length))
+    def vector(
+        self,
+        name: str,
+        *shape: int,
+        part: range | None = None,
+        prepare: Callable[[Tensor], Tensor] | None = None,
+        choices: int = 0,
+    ) -> VectorParameter:
+        within = slice(part.start, part.stop) if part else slice(None)
+        self.vectors.append(VectorParameter(self.prefix + name, shape, within, prepare, choices))
         return self.vectors[-1]
 
     def matrix(
@@ -96,6 +112,12 @@ class Parameters:
         matrix = self.made_from(module, (outputs, inputs), [self.cut(module, (outputs, inputs))])
         matrix.role, matrix.bias = role, self.vector(f"{module}.bias", outputs) if bias else None
         return matrix
+
+    def bare_matrix(self, name: str, outputs: int, inputs: int, role: Role) -> MatrixParameter:
+        """One whose name doesn't end in .weight."""
+        cut = Cut(self.prefix + name, (outputs, inputs), range(outputs), range(inputs))
+        self.matrices.append(MatrixParameter(cut.name, (outputs, inputs), [cut], role=role))
+        return self.matrices[-1]
 
     def cut(
         self, module: str, shape: Shape, rows: range | None = None, columns: range | None = None

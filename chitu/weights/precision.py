@@ -39,7 +39,7 @@ class Precision:
             return source
         if parameter.role == "router":
             return source.converted(torch.float32)
-        if self.quant:
+        if self.quant and parameter.role != "plain":
             # Every token passes a table's errors straight on, so it keeps 8 bits.
             return quantized(source, "int8" if parameter.role == "table" else self.quant)
         return source if self.keep and not parameter.derive else source.converted(self.dtype)

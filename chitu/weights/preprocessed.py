@@ -114,7 +114,7 @@ def open_preprocessed(parameters: Parameters, config: Config, path: Path) -> Wei
 
     matrices = {matrix: source(matrix) for matrix in parameters.matrices}
     vectors = {
-        v: tensors.take(v.name, (len(range(v.length)[v.part]),)).read(...).clone()
+        v: tensors.take(v.name, v.held(torch.empty(v.shape)).shape).read(...).clone()
         for v in parameters.vectors
     }
     tensors.check_all_taken(parameters.unused)

@@ -1,22 +1,23 @@
 """A checkpoint as its authors published it."""
 
-from functools import cache
+import re
+from functools import cache, partial
+from itertools import product
 
+import torch
 from torch import Tensor
 
 from chitu.errors import ChituError
-from chitu.weights.files import StoredTensor
+from chitu.weights.files import Index, Stored, StoredTensor
 from chitu.weights.formats import open_matrix
-from chitu.weights.parameters import Parameters, Shape
+from chitu.weights.parameters import Parameters, Shape, VectorParameter
 from chitu.weights.scheme import Scheme
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors
 
 
 class PublishedCheckpoint:
-    def __init__(
-        self, stored: dict[str, StoredTensor], scheme: Scheme, parameters: Parameters
-    ) -> None:
+    def __init__(self, stored: Stored, scheme: Scheme, parameters: Parameters) -> None:
         for name, declared in parameters.ties.items():
             if twin := stored.pop(name, None):
                 original = stored.setdefault(declared, twin)
@@ -25,8 +26,13 @@ class PublishedCheckpoint:
         self._tensors, self._unused = Tensors(stored), parameters.unused
         self._open = cache(lambda name, shape: open_matrix(self._tensors, name, shape, scheme))
 
-    def vector(self, name: str, length: int) -> Tensor:
-        return self._tensors.take(name, (length,)).read(...)
+    def vector(self, vector: VectorParameter) -> Tensor:
+        if not vector.choices:
+            return self._tensors.take(vector.name, vector.shape).read(...)
+        values = self._tensors.take(vector.name, vector.shape, (torch.int64, torch.int32)).read(...)
+        if values.min() < 0 or values.max() >= vector.choices:
+            raise ChituError(f"{vector.name} has a value outside 0 to {vector.choices - 1}")
+        return values
 
     def matrix(self, name: str, shape: Shape) -> Source:
         return self._open(name, shape)
@@ -40,9 +46,7 @@ class PublishedCheckpoint:
         self._tensors.check_all_taken(self._unused)
 
 
-def with_draft_layer(
-    stored: dict[str, StoredTensor], draft: dict[str, StoredTensor], prefix: str
-) -> dict[str, StoredTensor]:
+def with_draft_layer(stored: Stored, draft: Stored, prefix: str) -> Stored:
     """Takes the MTP layer from a checkpoint of its own, whatever number it has there."""
     marker = "eh_proj.weight"
     theirs = min(
@@ -55,6 +59,35 @@ def with_draft_layer(
         for name, t in draft.items()
         if name.startswith(theirs)
     }
+
+
+def renamed(stored: Stored, names: dict[str, str]) -> Stored:
+    """`names` maps patterns to their replacements, which apply in order."""
+    for pattern, replacement in names.items():
+        stored = {re.sub(pattern, replacement, name): tensor for name, tensor in stored.items()}
+    return stored
+
+
+def unstacked(stored: Stored) -> Stored:
+    """With a tensor for each expert, where a layer has them all in two."""
+    stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    result = {}
+    for name, tensor in stored.items():
+        prefix, _, last = name.rpartition(".")
+        if last not in stacks or len(tensor.shape) != 3:
+            result[name] = tensor
+            continue
+        count, rows, inputs = tensor.shape
+        height = rows // len(stacks[last])
+        for expert, (part, module) in product(range(count), enumerate(stacks[last])):
+            read = partial(_read_stacked, tensor, expert, slice(part * height, (part + 1) * height))
+            own = StoredTensor((height, inputs), tensor.dtype, read)
+            result[f"{prefix}.{expert}.{module}.weight"] = own
+    return result
+
+
+def _read_stacked(stack: StoredTensor, expert: int, rows: slice, index: Index) -> Tensor:
+    return stack.read((slice(expert, expert + 1), rows))[0][index]
 
 
 def _equal(a: StoredTensor, b: StoredTensor) -> bool:

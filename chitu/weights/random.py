@@ -6,7 +6,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from chitu.weights.parameters import Parameters, Shape
+from chitu.weights.parameters import Parameters, Shape, VectorParameter
 from chitu.weights.quantize import quantized
 from chitu.weights.scheme import Scheme
 from chitu.weights.source import Source
@@ -21,9 +21,13 @@ class RandomCheckpoint:
         self._scheme, self._dtype, self._seed = scheme, dtype, seed
         self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}
 
-    def vector(self, name: str, length: int) -> Tensor:
-        mean = 0.0 if name.endswith("bias") else 1.0
-        return torch.empty(length).normal_(mean, 0.1, generator=self._generator(name, 0))
+    def vector(self, vector: VectorParameter) -> Tensor:
+        shape, generator = vector.shape, self._generator(vector.name, 0)
+        if vector.choices:
+            firsts = torch.randint(vector.choices, (shape[0], 1), generator=generator)
+            return (firsts + torch.arange(shape[1])) % vector.choices
+        mean = 0.0 if vector.name.endswith("bias") else 1.0
+        return torch.empty(shape).normal_(mean, 0.1, generator=generator)
 
     def matrix(self, name: str, shape: Shape) -> Source:
         inputs = shape[-1]

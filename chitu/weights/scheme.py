@@ -20,6 +20,7 @@ class Scheme(msgspec.Struct, frozen=True):
     checkpoint_format: Literal["gptq", "gptq_v2"] = "gptq"
     global_quant_config: dict[str, Any] = {}
     exclude: list[str] = []
+    expert_dtype: str | None = None
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Scheme":
@@ -30,6 +31,8 @@ class Scheme(msgspec.Struct, frozen=True):
                 fields.pop("version", None)  # the others mean their own release by it
             if fields.get("quant_method") == "gptq" and "format" in fields:
                 fields.setdefault("checkpoint_format", fields["format"])  # its newer name
+            if fields and config.get("expert_dtype"):
+                fields["expert_dtype"] = config["expert_dtype"]
             return msgspec.convert({"quant_method": "none"} | fields if fields else {}, cls)
         except msgspec.ValidationError as error:
             raise ChituError(
@@ -57,4 +60,4 @@ class Scheme(msgspec.Struct, frozen=True):
         for entry in self.exclude:
             if re.match(entry[3:], module) if entry.startswith("re:") else entry == module:
                 return None
-        return self.quant
+        return "mxfp4" if self.expert_dtype == "fp4" and ".experts." in name else self.quant

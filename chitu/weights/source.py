@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from chitu.ops.encoding import FLOATS, Encoded, Encoding, nibble_columns
-from chitu.weights.parameters import Shape
+from chitu.weights.parameters import Shape, VectorParameter
 
 PIECE = 1 << 19  # elements that a thread reads at a time
 
@@ -86,6 +86,6 @@ def _narrowed(encoding: Encoding, inputs: int, columns: range) -> tuple[Encoding
 class Checkpoint(Protocol):
     """Raises ChituError for a tensor that it lacks, or has in another shape."""
 
-    def vector(self, name: str, length: int) -> Tensor: ...
+    def vector(self, vector: VectorParameter) -> Tensor: ...
 
     def matrix(self, name: str, shape: Shape) -> Source: ...

@@ -4,6 +4,7 @@
 // are merged in order. So the result is the same however the work is cut into steps and tasks.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "kernels/cache.h"
@@ -34,16 +35,27 @@ struct Partial {
   }
 };
 
+// Which of a seat's entries a row attends to.
+struct Sight {
+  int window;             // 0 sees everything
+  const int32_t* chosen;  // [rows][most], ascending; or null
+  int most;
+};
+
 template <class T>
 class Attention {
  public:
-  Attention(Heads q, const Cache& cache, int value_start, float scale, int window, Heads y)
+  Attention(Heads q, const Cache& cache, int value_start, float scale, Sight sight, Heads y,
+            Rows masses)
       : q_(q),
         y_(y),
+        masses_(masses),
         cache_(cache),
         channels_{q.width, value_start, y.width},
         scale_(scale * kLog2E),
-        window_(window) {}
+        window_(sight.window),
+        chosen_(sight.chosen),
+        most_(sight.chosen ? sight.most : std::numeric_limits<int>::max()) {}
 
   void run(Step step, const int32_t* seats, const int32_t* positions) const {
     const std::vector<Unit> units = cut_into_units(step.rows, seats, positions);
@@ -69,9 +81,9 @@ class Attention {
   // Consecutive tokens of one seat, with all the query heads of one cache head.
   struct Unit {
     int row, tokens, seat, position, head;
+    int end;  // entries that its last token sees
 
-    int end() const { return position + tokens; }
-    int end_block() const { return ceil_div(end(), kBlock); }
+    int end_block() const { return ceil_div(end, kBlock); }
   };
 
   struct Workspace {
@@ -83,6 +95,8 @@ class Attention {
 
   int queries(const Unit& unit) const { return unit.tokens * group_; }
   int first_seen(int position) const { return window_ ? std::max(position + 1 - window_, 0) : 0; }
+  int end_seen(int position) const { return std::min(cache_.count(position), most_); }
+  bool has_own_list(int position) const { return cache_.count(position) > most_; }
   int first_block(const Unit& unit) const { return first_seen(unit.position) / kBlock; }
   Partial partial(float* all, int64_t i) const { return {all + i * Partial::size(width_), width_}; }
 
@@ -95,8 +109,11 @@ class Attention {
     const int most = std::max(kUnitQueries / group_, 1);
     for (int head = 0; head < cache_.heads; ++head) {
       for (int row = 0, end = 0; row < rows; row = end) {
-        while (end < std::min(rows, row + most) && seats[end] == seats[row]) ++end;
-        units.push_back({row, end - row, seats[row], positions[row], head});
+        const int stop = std::min(rows, row + most);
+        do ++end;
+        while (end < stop && seats[end] == seats[row] && !has_own_list(positions[end]));
+        units.push_back(
+            {row, end - row, seats[row], positions[row], head, end_seen(positions[end - 1])});
       }
     }
     return units;
@@ -130,7 +147,8 @@ class Attention {
       for (int query = 0; query < queries(unit); ++query) {
         const int position = unit.position + query / group_;
         merged.clear();
-        for (int block = first_seen(position) / kBlock; block <= position / kBlock; ++block) {
+        const int end = ceil_div(end_seen(position), kBlock);
+        for (int block = first_seen(position) / kBlock; block < end; ++block) {
           merged.merge(slot(task.index, query, block));
         }
         finish(unit, query, merged);
@@ -174,7 +192,11 @@ class Attention {
     const Strips strips{queries(unit)};
     Block<T> blocks[] = {{cache_, channels_, space.zeros}, {cache_, channels_, space.zeros}};
     const auto locate = [&](Block<T>& into, const Unit& of, int block) {
-      into.locate(of.seat, of.head, block, first_seen(of.position), of.end());
+      if (has_own_list(of.position)) {
+        into.locate(of.seat, of.head, block, chosen_ + int64_t(of.row) * most_, most_);
+      } else {
+        into.locate(of.seat, of.head, block, first_seen(of.position), of.end);
+      }
     };
     locate(blocks[begin % 2], unit, begin);
     for (int block = begin; block < end; ++block) {
@@ -195,7 +217,7 @@ class Attention {
     for (int r = 0; r < height; ++r) {
       const int position = unit.position + (first + r) / group_;
       from[r] = std::clamp(first_seen(position) - block * kBlock, 0, kBlock);
-      to[r] = std::clamp(position + 1 - block * kBlock, 0, kBlock);
+      to[r] = std::clamp(end_seen(position) - block * kBlock, 0, kBlock);
     }
     // Positions outside [begin, end) would only add zeros.
     const int begin = from[0] / kPanel * kPanel, end = round_up(to[height - 1], kPanel);
@@ -254,27 +276,53 @@ class Attention {
 
   void finish(const Unit& unit, int query, const Partial& merged) const {
     float* y = locate(y_, unit, query);
-    const float scale = 1 / merged.total();
+    const float scale = merged.total() ? 1 / merged.total() : 0;  // it may have seen nothing
+    if (masses_.data) {
+      masses_[unit.row + query / group_][unit.head * group_ + query % group_] =
+          merged.top() / kLog2E + std::log(merged.total());
+    }
     for (int i = 0; i < y_.width; i += kLanes) {
       store(y + i, load(merged.data + i) * scale, y_.width - i);
     }
   }
 
   const Heads q_, y_;
+  const Rows masses_;
   const Cache cache_;
   const Channels channels_;
-  const float scale_;                          // gives scores in base 2
-  const int window_;                           // 0 sees everything
+  const float scale_;  // gives scores in base 2
+  const int window_;
+  const int32_t* const chosen_;
+  const int most_;
   const int group_ = q_.count / cache_.heads;  // query heads per cache head
   const int depth_ = round_up(q_.width, kChunk), width_ = round_up(y_.width, kPanel);
 };
 
 // A key is the start of a cache entry, as wide as a query. A value is as wide as an output, from
 // `value_start` on: after the key, or overlapping it if the entry is a latent.
+// `masses`, unless null, gets the logarithm of each head's sum of weights.
 inline void attend(Step step, Heads q, const int32_t* seats, const int32_t* positions, Cache cache,
-                   int value_start, float scale, int window, Heads y) {
+                   int value_start, float scale, Sight sight, Heads y, Rows masses) {
   with_entries(cache, [&]<class T>(T) {
-    Attention<T>(q, cache, value_start, scale, window, y).run(step, seats, positions);
+    Attention<T>(q, cache, value_start, scale, sight, y, masses).run(step, seats, positions);
+  });
+}
+
+// Makes y a softmax over its own entries, those of `other`, and a sink for each head.
+inline void merge(Step step, Heads y, Rows masses, Heads other, Rows other_masses,
+                  const float* sinks) {
+  step.each_row(y.count * y.width, [&](int row) {
+    for (int h = 0; h < y.count; ++h) {
+      const float own = masses[row][h], theirs = other.data ? other_masses[row][h] : -kInfinity;
+      const float top = std::max({own, theirs, sinks[h]});
+      const float a = std::exp(own - top), b = std::exp(theirs - top);
+      const float total = a + b + std::exp(sinks[h] - top);
+      for (int i = 0, left = y.width; left > 0; i += kLanes, left -= kLanes) {
+        Floats sum = load(y.at(row, h) + i, left) * (a / total);
+        if (other.data) sum += load(other.at(row, h) + i, left) * (b / total);
+        store(y.at(row, h) + i, sum, left);
+      }
+    }
   });
 }
 

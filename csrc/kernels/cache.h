@@ -9,7 +9,7 @@ namespace chitu {
 constexpr int kBlock = 128;  // positions in a block; blocks start at its multiples
 
 struct Cache {
-  void* data;  // [pages][heads][page_size][width]
+  void* data;  // [pages][heads][page_size][width], where page_size counts entries
   DType dtype;
   int64_t page_stride;
   int heads;
@@ -17,13 +17,29 @@ struct Cache {
   int width;
   const int32_t* table;  // [seats][table_stride]: the pages of each seat
   int64_t table_stride;
+  int stride;  // tokens that an entry stands for
+  int span;    // tokens of a page. With too few entries for them, it keeps the latest
 
   template <class T>
-  T* entry(int seat, int head, int position) const {
-    const int64_t page = table[seat * table_stride + position / page_size];
-    return static_cast<T*>(data) + page * page_stride +
-           (head * page_size + position % page_size) * int64_t(width);
+  T* slot(int seat, int head, int nth_page, int index) const {
+    const int64_t page = table[seat * table_stride + nth_page];
+    return static_cast<T*>(data) + page * page_stride + (head * page_size + index) * int64_t(width);
   }
+
+  // A seat's nth entry, where all are kept.
+  template <class T>
+  T* entry(int seat, int head, int n) const {
+    return slot<T>(seat, head, n / page_size, n % page_size);
+  }
+
+  // The one that the token at this position has a part in.
+  template <class T>
+  T* entry_of(int seat, int head, int position) const {
+    return slot<T>(seat, head, position / span, position % span / stride % page_size);
+  }
+
+  // How many are complete with the token at this position.
+  int count(int position) const { return stride == 1 ? position + 1 : (position + 1) / stride; }
 };
 
 template <class F>
@@ -31,13 +47,17 @@ CHITU_INLINE void with_entries(const Cache& cache, const F& f) {
   cache.dtype == DType::float8 ? f(Float8{}) : with_float(cache.dtype, f);
 }
 
-// Writes each head of x into its entry, from `channel` on.
+// Writes each head of x into its entry, from `channel` on. Of rows with one entry, the last does.
 inline void store_entries(Step step, Heads x, const int32_t* seats, const int32_t* positions,
                           Cache cache, int channel) {
   with_entries(cache, [&]<class T>(T) {
     step.each_row(x.count * x.width, [&](int row) {
+      const int position = positions[row], lap = cache.page_size * cache.stride;
+      const bool overtaken = position % cache.span + lap < cache.span && row + lap < step.rows &&
+                             seats[row + lap] == seats[row];
+      if (overtaken || (position + 1) % cache.stride) return;
       for (int head = 0; head < x.count; ++head) {
-        T* to = cache.entry<T>(seats[row], head, positions[row]) + channel;
+        T* to = cache.entry_of<T>(seats[row], head, position) + channel;
         for (int i = 0, left = x.width; left > 0; i += kLanes, left -= kLanes) {
           store(to + i, load(x.at(row, head) + i, left), left);
         }
@@ -78,6 +98,14 @@ class Block {
       for (const int stop = std::min(end_, i + size - (start + i) % size); i < stop; ++i) {
         entries_[i] = entry, entry += cache_.width;
       }
+    }
+  }
+
+  // The same for a list of entries, which takes the place of the seat's own.
+  void locate(int seat, int head, int block, const int32_t* chosen, int count) {
+    begin_ = 0, end_ = std::min(count - block * kBlock, kBlock);
+    for (int i = 0; i < kBlock; ++i) {
+      entries_[i] = i < end_ ? cache_.entry<T>(seat, head, chosen[block * kBlock + i]) : zeros_;
     }
   }
 

@@ -8,10 +8,13 @@
 
 namespace chitu {
 
+enum class Scoring { softmax, sigmoid, sqrtsoftplus };
+
 // As chitu.ops.interface.Routing.
 struct Routing {
   int chosen;
-  bool sigmoid, normalize;
+  Scoring scoring;
+  bool normalize;
   float scale;
   int groups, kept_groups;
   bool shared, balanced;
@@ -26,7 +29,12 @@ inline int take_best(float* scores, int count) {
   return best;
 }
 
-inline void score_experts(const float* logits, int count, bool by_sigmoid, float* scores) {
+inline void score_experts(const float* logits, int count, Scoring scoring, float* scores) {
+  if (scoring == Scoring::sqrtsoftplus) {
+    for (int i = 0; i < count; ++i) scores[i] = std::sqrt(softplus(logits[i]));
+    return;
+  }
+  const bool by_sigmoid = scoring == Scoring::sigmoid;
   const float top = *std::max_element(logits, logits + count);
   for (int i = 0; i < count; i += kLanes) {
     const Floats x = load(logits + i, count - i);
@@ -54,20 +62,23 @@ inline void keep_groups(float* ranks, int count, const Routing& routing, float* 
 }
 
 // ids and weights are [rows, slots]. A row that is not wanted gets the id -1 throughout.
+// `fixed`, unless null, has the experts of every token: [vocabulary, chosen].
 inline void route(Step step, Rows logits, const float* bias, Routing routing, const int32_t* wanted,
-                  int32_t* ids, Rows weights) {
+                  const int32_t* tokens, const float* fixed, int32_t* ids, Rows weights) {
   const int count = logits.width;
   step.each_row(32 * count, [&](int row) {
     int32_t* chosen = ids + row * routing.slots();
     if (wanted && !wanted[row]) return void(std::fill_n(chosen, routing.slots(), -1));
     std::vector<float> memory(3 * count);
     float *scores = memory.data(), *ranks = scores + count;
-    score_experts(logits[row], count, routing.sigmoid, scores);
+    score_experts(logits[row], count, routing.scoring, scores);
     for (int e = 0; e < count; ++e) ranks[e] = scores[e] + (bias ? bias[e] : 0);
     if (routing.kept_groups < routing.groups) keep_groups(ranks, count, routing, ranks + count);
     float total = 1e-20f;
     for (int i = 0; i < routing.chosen; ++i) {
-      chosen[i] = routing.balanced ? (row * routing.chosen + i) % count : take_best(ranks, count);
+      chosen[i] = routing.balanced ? (row * routing.chosen + i) % count
+                  : fixed          ? int(fixed[tokens[row] * routing.chosen + i])
+                                   : take_best(ranks, count);
       total += scores[chosen[i]];
     }
     for (int i = 0; i < routing.chosen; ++i) {
@@ -81,8 +92,8 @@ inline void route(Step step, Rows logits, const float* bias, Routing routing, co
 // `matrices` has the gate, up and down of `held` experts from `first_id` on, and perhaps then of
 // a shared one. `inner` and `outer` are working memory, with a row for every slot.
 inline void experts(Step step, Rows x, const int32_t* chosen, Rows weights,
-                    const std::vector<Matrix>& matrices, int first_id, int held, Rows inner,
-                    Rows outer, Rows y) {
+                    const std::vector<Matrix>& matrices, int first_id, int held, float limit,
+                    Rows inner, Rows outer, Rows y) {
   const int count = matrices.size() / 3, slots = weights.width, total = step.rows * slots;
   std::vector<int> ids(total);  // among those that are here, or -1
   for (int i = 0; i < total; ++i) {
@@ -100,7 +111,7 @@ inline void experts(Step step, Rows x, const int32_t* chosen, Rows weights,
     if (ids[i] >= 0) tokens[place[i] += starts[ids[i]]] = i / slots;
   }
 
-  Products up, down;
+  Products up(limit), down;
   for (int e = 0; e < count; ++e) {
     const int first = starts[e], rows = starts[e + 1] - first;
     if (!rows) continue;

@@ -4,17 +4,16 @@
 #include <span>
 #include <vector>
 
+#include "kernels/pointwise.h"
 #include "kernels/streams.h"
 
 namespace chitu {
 
-CHITU_INLINE Floats sigmoid(Floats x) {
-  const Floats decay = exp2(max(x, -x) * -kLog2E);  // e^-|x|
-  return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
-}
-
 class Products {
  public:
+  // A gate is at most `limit`, and its value within as much of zero.
+  explicit Products(float limit = kInfinity) : limit_(limit) {}
+
   // y = x Wᵀ + bias for each matrix, side by side; or, if gated, silu(the first) * the second.
   // Row r of the input is x[gather[r]], or x[r] if there is nothing to gather.
   void add(Rows x, const int* gather, int rows, std::span<const Matrix> matrices, bool gated,
@@ -132,8 +131,10 @@ class Products {
   }
 
   // Applies the biases and the gate to the sums of the outputs from `first` on.
-  static void finish(const Output& output, int first, int rows, const float* values,
-                     const float* gates) {
+  void finish(const Output& output, int first, int rows, const float* values,
+              const float* gates) const {
+    const Floats limit = splat(limit_);
+    const auto capped = [&](Floats x) { return x > limit ? limit : x; };
     const Matrix &w = *output.value.w, *gate = output.gate.w;
     const Rows y = output.y.from(0, first);
     const int outputs = w.outputs - first;
@@ -145,21 +146,23 @@ class Products {
         };
         Floats value = biased(values, bias);
         if (gate) {
-          const Floats g = biased(gates, gate_bias);
-          value *= g * sigmoid(g);
+          const Floats g = capped(biased(gates, gate_bias));
+          value = -capped(-capped(value)) * (g * sigmoid(g));
         }
         store(y[r] + i, value, outputs - i);
       }
     }
   }
 
+  float limit_;
   std::vector<Input> inputs_;
   std::vector<Output> outputs_;
   int strips_ = 0, panels_ = 0;
 };
 
-inline void linear(Step step, Rows x, const std::vector<Matrix>& matrices, bool gated, Rows y) {
-  Products products;
+inline void linear(Step step, Rows x, const std::vector<Matrix>& matrices, bool gated, float limit,
+                   Rows y) {
+  Products products(limit);
   products.add(x, nullptr, step.rows, matrices, gated, y);
   products.run(step.pool);
 }

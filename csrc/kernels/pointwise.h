@@ -2,18 +2,30 @@
 #pragma once
 
 #include <cmath>
+#include <numeric>
 
 #include "kernels/types.h"
 
 namespace chitu {
 
-CHITU_INLINE void normalize(const float* x, const float* weight, int width, float eps, float* y) {
+CHITU_INLINE Floats sigmoid(Floats x) {
+  const Floats decay = exp2(max(x, -x) * -kLog2E);  // e^-|x|
+  return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
+}
+
+inline float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
+
+CHITU_INLINE float sum_of_squares(const float* x, int width) {
   Floats squares{};
   for (int i = 0; i < width; i += kLanes) {
     const Floats v = load(x + i, width - i);
     squares = multiply_add(v, v, squares);
   }
-  const float scale = 1 / std::sqrt(reduce_sum(squares) / width + eps);
+  return reduce_sum(squares);
+}
+
+CHITU_INLINE void normalize(const float* x, const float* weight, int width, float eps, float* y) {
+  const float scale = 1 / std::sqrt(sum_of_squares(x, width) / width + eps);
   for (int i = 0; i < width; i += kLanes) {
     store(y + i, load(x + i, width - i) * scale * load(weight + i, width - i), width - i);
   }
@@ -23,6 +35,31 @@ CHITU_INLINE void normalize(const float* x, const float* weight, int width, floa
 inline void norm(Step step, Heads x, const float* weight, float eps, Heads y) {
   step.each_row(x.count * x.width, [&](int row) {
     for (int h = 0; h < x.count; ++h) normalize(x.at(row, h), weight, x.width, eps, y.at(row, h));
+  });
+}
+
+// The same about each row's mean, with a bias.
+inline void layer_norm(Step step, Rows x, const float* weight, const float* bias, float eps,
+                       Rows y) {
+  step.each_row(x.width, [&](int row) {
+    const float mean = std::accumulate(x[row], x[row] + x.width, 0.0f) / x.width;
+    for (int i = 0; i < x.width; ++i) y[row][i] = x[row][i] - mean;
+    normalize(y[row], weight, x.width, eps, y[row]);
+    for (int i = 0; i < x.width; ++i) y[row][i] += bias[i];
+  });
+}
+
+// Multiplies x by the sigmoid or the silu of its gates. A head may have one for all its channels.
+inline void gate_by(Step step, Heads x, Heads gates, bool silu) {
+  step.each_row(x.count * x.width, [&](int row) {
+    for (int h = 0; h < x.count; ++h) {
+      for (int i = 0, left = x.width; left > 0; i += kLanes, left -= kLanes) {
+        const float* own = gates.at(row, h);
+        const Floats g = gates.width == 1 ? splat(*own) : load(own + i, left);
+        const Floats factor = silu ? g * sigmoid(g) : sigmoid(g);
+        store(x.at(row, h) + i, load(x.at(row, h) + i, left) * factor, left);
+      }
+    }
   });
 }
 
@@ -52,15 +89,16 @@ inline void copy(Step step, Heads x, Heads y) {
 }
 
 // Turns pairs of channels in place: (2i, 2i + 1) if interleaved, or else (i, i + width / 2).
-// The table is [positions, cos and sin].
+// The table is [positions, cos and sin]. A row takes the angles of `back` positions earlier.
 inline void rotate(Step step, Heads x, const int32_t* positions, const void* table, DType dtype,
-                   bool interleaved) {
+                   bool interleaved, int back, float direction) {
   const int half = x.width / 2;
   with_float(dtype, [&]<class T>(T) {
     step.each_row(x.count * x.width, [&](int row) {
-      const T* turn = static_cast<const T*>(table) + int64_t(positions[row]) * x.width;
+      const int64_t position = std::max(positions[row] - back, 0);
+      const T* turn = static_cast<const T*>(table) + position * x.width;
       for (int i = 0, left = half; left > 0; i += kLanes, left -= kLanes) {
-        const Floats cos = load(turn + i, left), sin = load(turn + half + i, left);
+        const Floats cos = load(turn + i, left), sin = load(turn + half + i, left) * direction;
         for (int head = 0; head < x.count; ++head) {
           if (interleaved) {
             float* pairs = x.at(row, head) + 2 * i;

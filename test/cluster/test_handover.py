@@ -1,8 +1,6 @@
 """A prompt's state goes from one engine to another, both inside this process."""
 
 import threading
-from contextlib import ExitStack
-from itertools import count
 
 import pytest
 from msgspec.structs import replace
@@ -11,57 +9,14 @@ from chitu.distributed import carriers
 from chitu.protocol.messages import Sampling
 from chitu.runner import mtp
 from support.checkpoints import save_checkpoint, save_with_mtp
-from support.cluster import PD
 from support.engine import LocalEngine, join, nothing_yet, request
+from support.pair import Pair, continued
 from support.server import wait_until
 
-WORKER = {"dp_config.enabled": True, f"{PD}.enabled": True}
 ASKED = [
     request(range(30, 30 + length), 12, Sampling(temperature=3, seed=length), logprobs=1)
     for length in (1, 15, 16, 17, 70, 71)
 ]
-
-
-class Pair(ExitStack):
-    """It plays the router."""
-
-    def __init__(self, model, prefill=None, decode=None, **both):
-        super().__init__()
-        self.prefill, self.decode = (
-            self.enter_context(LocalEngine(model, **WORKER | both | (own or {})))
-            for own in (prefill, decode)
-        )
-        self._ids = count(1000)
-
-    def read(self, asked):
-        """The first token, with its parcel."""
-        engine = self.prefill.engine
-        engine.scheduler.add(
-            replace(asked, id=next(self._ids), max_tokens=1, leaves_parcel=True), 0
-        )
-        while not (outputs := engine.advance()):
-            pass
-        return outputs[0]
-
-    def release(self, *firsts):
-        for first in firsts:
-            self.prefill.engine.scheduler.remove(first.id)
-        self.prefill.run()
-
-    def run(self, *requests):
-        firsts = list(map(self.read, requests))
-        rests = self.decode.run(*map(continued, requests, firsts))
-        self.release(*firsts)
-        assert self.prefill.load.cache_usage == self.decode.load.cache_usage == 0
-        wholes = [nothing_yet() for _ in requests]
-        for whole, first, rest in zip(wholes, firsts, rests, strict=True):
-            join(whole, first)
-            join(whole, rest)
-        return wholes
-
-
-def continued(asked, first):
-    return replace(asked, generated=list(first.tokens), parcel=first.parcel)
 
 
 def bits(outputs):

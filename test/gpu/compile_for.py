@@ -67,10 +67,10 @@ class Compiling(Dataless):
             print(json.dumps(facts), flush=True)
 
 
-def run_model(card, name, **settings):
+def run_model(card, name, layers=None, **settings):
     """Prompts and decoding. One layer has all the shapes, with an MTP layer for the experts'."""
     architecture = presets()[name].architecture | {"num_hidden_layers": 1}
-    architecture |= {"first_k_dense_replace": 1}
+    architecture |= {"first_k_dense_replace": 1} | (layers or {})
     small = {"max_reqs": 1, "max_total_tokens": 4096, "attn_type": "triton"}
     with (
         TemporaryDirectory() as folder,
@@ -101,6 +101,9 @@ def run_all(card):
     run_model(card, "DeepSeek-R1", mla_absorb="none")
     run_model(card, "Qwen3-30B-A3B")
     run_formats(card)
+    run_model(card, "GLM-5-FP8")
+    run_model(card, "Qwen3.5-397B-A17B-FP8", {"layer_types": ["linear_attention"]}, mtp_size=2)
+    run_model(card, "DeepSeek-V4-Pro", {"num_hidden_layers": 2, "compress_ratios": [128, 4]})
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ SMALL = {"attn_type": "triton", "max_reqs": 4, "max_total_tokens": 512, "cuda_gr
 EXACT = SMALL | {"dtype": "float32"}
 PROMPTS = [random.Random(n).choices(range(2, 256), k=n) for n in (23, 5, 3)]
 WARM = Sampling(temperature=1.5, top_p=0.95, seed=1)  # some of a random MTP layer's drafts pass
+INTERPRETED = ("qwen3", "mistral", "deepseek_v3", "glm_moe_dsa", "qwen3_5_text", "deepseek_v4")
 ONE_LAYER = {"num_hidden_layers": 1}
 
 
@@ -28,8 +29,8 @@ def worst_error(model, prompt, output):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_transformers(graphs, on_gpu, tmp_path, family):
     """Prompts in chunks, and then tokens from a padded graph."""
-    if not on_gpu and family not in ("qwen3", "mistral", "deepseek_v3"):
-        pytest.skip("in the interpreter, three families reach every kernel")
+    if not on_gpu and family not in INTERPRETED:
+        pytest.skip("the interpreter is slow, and other families reach every kernel")
     engine = LocalEngine(save_checkpoint(tmp_path, family), **EXACT, prefill_chunk_size=20)
     asked = [request(PROMPTS[0], 3, logprobs=256, prompt_logprobs=256)]
     asked.append(request(PROMPTS[1], 2, logprobs=256))

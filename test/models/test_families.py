@@ -41,6 +41,12 @@ CASES = {
     "qwen3_moe": ("qwen3_moe", {}),
     "qwen3_moe-mixed": ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
     "granitemoe": ("granitemoe", {}),
+    "deepseek_v32": ("deepseek_v32", {}),
+    "deepseek_v32-blocks": ("deepseek_v32", {"index_topk": 140}),
+    "glm_moe_dsa": ("glm_moe_dsa", {}),
+    "qwen3_5": ("qwen3_5_text", {"tie_word_embeddings": True, "linear_value_head_dim": 72}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}),
+    "deepseek_v4": ("deepseek_v4", {}),
 }
 
 

@@ -9,12 +9,13 @@ from chitu.engine.memory import imagine_stages
 from support.engine import LocalEngine, request
 
 PRESETS = [name for name, preset in presets().items() if preset.architecture]
+FEW = {"n_routed_experts": 16, "num_experts": 16}  # for speed
 
 
 def kinds(name, **overrides):
     """Its kinds of layer, and the number format of each kind of matrix."""
     config = config_for(name, mtp_size=2, **overrides)
-    architecture = models.architecture_at_hand(config) | {"n_routed_experts": 16}  # for speed
+    architecture = models.architecture_at_hand(config) | FEW
     [imagined] = imagine_stages(config, architecture)
     stacks = imagined.model.stacks
     layers = [{(type(x.mixer), type(x.feed_forward)) for x in stack.layers} for stack in stacks]
@@ -33,4 +34,4 @@ def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch
     engine = LocalEngine(name, miniature=True, mtp_size=2, max_seq_len=64)
     [output] = engine.run(request(range(20), 8))
     assert len(output.tokens) == 8
-    assert (engine.load.proposed_drafts > 0) == name.startswith("DeepSeek")
+    assert (engine.load.proposed_drafts > 0) == name.startswith(("DeepSeek", "GLM", "Qwen3.5"))

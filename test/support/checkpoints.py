@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, with a byte tokenizer and a chat template."""
 
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import torch
@@ -67,6 +68,68 @@ FAMILIES = {
         },
     },
 }
+INDEX = {"index_topk": 8, "index_n_heads": 32, "index_head_dim": 32}  # fewer heads give ties
+DELTA = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 40,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+}
+FAMILIES |= {
+    "deepseek_v32": FAMILIES["deepseek_v3"] | INDEX,
+    "glm_moe_dsa": FAMILIES["deepseek_v3"]
+    | INDEX
+    | {
+        "n_group": 1,
+        "topk_group": 1,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    },
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA
+    | {
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 48,
+    },
+    "deepseek_v4": INDEX
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": [
+            "heavily_compressed_attention",
+            "compressed_sparse_attention",
+            "sliding_attention",
+        ],
+        "mlp_layer_types": ["hash_moe", "moe", "moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 16},
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "partial_rotary_factor": 0.25,
+        "q_lora_rank": 64,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "sliding_window": 8,
+        "index_topk": 4,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.0,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 8.0,
+            "original_max_position_embeddings": 32,
+        },
+    },
+}
 TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -75,12 +138,20 @@ TEMPLATE = (
 
 def random_model(family, **overrides):
     """Every tensor is drawn anew: the usual ones and zeros would hide a norm or bias left out."""
-    config = AutoConfig.for_model(family, **SIZES | FAMILIES[family] | overrides)
+    config = AutoConfig.for_model(family, **deepcopy(SIZES | FAMILIES[family] | overrides))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
-        if tensor.dim() == 1:
-            tensor.data.normal_(0.0 if "bias" in name else 1.0, 0.2, generator=generator)
+        if name.endswith("tid2eid"):
+            order = torch.rand(len(tensor), config.n_routed_experts, generator=generator).argsort(1)
+            tensor.data.copy_(order[:, : tensor.shape[1]])
+        elif name.endswith("A_log"):  # slow to forget, so that a lost memory shows
+            tensor.data.uniform_(0.02, 0.3, generator=generator).log_()
+        elif tensor.dim() == 1:
+            adds_one = family.startswith("qwen3_5") and "linear_attn" not in name
+            tensor.data.normal_(
+                0.0 if "bias" in name or adds_one else 1.0, 0.2, generator=generator
+            )
         else:
             unit = "embed" in name and not config.tie_word_embeddings
             tensor.data.normal_(0.0, 1.0 if unit else tensor.shape[-1] ** -0.5, generator=generator)

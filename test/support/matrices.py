@@ -11,7 +11,8 @@ from chitu.weights.source import Source
 ROUTINGS = [
     Routing(chosen=1),
     Routing(chosen=5, normalize=False, shared=True),
-    Routing(chosen=4, sigmoid=True, scale=2.5, groups=7, kept_groups=2),
+    Routing(chosen=4, scoring="sigmoid", scale=2.5, groups=7, kept_groups=2),
+    Routing(chosen=6, scoring="sqrtsoftplus", scale=1.5),
     Routing(chosen=3, balanced=True),
 ]
 

@@ -16,7 +16,7 @@ tokenizer_path: null
 # `auto` reads tokenizer.json. `slow` loads the tokenizer through transformers. With `none`, clients
 # send and receive only token ids.
 tokenizer_mode: auto
-# Let transformers run the checkpoint's own tokenizer code.
+# Run the checkpoint's own code: its tokenizer, or DeepSeek's prompt encoder.
 trust_remote_code: false
 # A Jinja file, or the name of a built-in template, in place of the checkpoint's.
 chat_template: null

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from math import inf
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from chitu.ops.cpu.matrix import PackedMatrix, Slabs
 from chitu.ops.cpu.tape import OnlyViews, Recording
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
-from chitu.ops.interface import DRAW, Batch, PagedCache, Replay, Routing
+from chitu.ops.interface import DRAW, Attended, Batch, PagedCache, Recent, Replay, Routing
 from chitu.ops.reference import with_keys
 
 
@@ -47,11 +48,15 @@ class CpuOps:
         self._calls.embed(len(y), _ints(tokens), table.handle, first, scale, self._rows(y))
         return y
 
-    def linear(self, x: Tensor, matrices: Sequence[PackedMatrix], gated: bool = False) -> Tensor:
+    def linear(
+        self, x: Tensor, matrices: Sequence[PackedMatrix], gated: bool = False, limit: float = inf
+    ) -> Tensor:
         widths = [matrix.outputs for matrix in matrices]
         assert not gated or widths == 2 * widths[:1]
         y = self.empty((len(x), sum(widths[gated:])))
-        self._calls.linear(len(x), self._rows(x), _handles(matrices, x), gated, self._rows(y))
+        self._calls.linear(
+            len(x), self._rows(x), _handles(matrices, x), gated, limit, self._rows(y)
+        )
         return y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
@@ -62,23 +67,37 @@ class CpuOps:
         return y
 
     def route(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        wanted: Tensor | None,
+        fixed: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows, count = logits.shape
         shape = (rows, routing.chosen + routing.shared)
         ids, weights = self.empty(shape).view(torch.int32), self.empty(shape)
         offsets = 0 if bias is None else _floats(bias, count)
-        how = (self._native.Routing(*astuple(routing)), 0 if wanted is None else _ints(wanted))
+        chosen, scoring, *rest = astuple(routing)
+        handle = self._native.Routing(chosen, self._native.Scoring[scoring], *rest)
+        table = (_ints(fixed[0]), _floats(fixed[1], len(fixed[1]) * chosen)) if fixed else (0, 0)
+        how = (handle, 0 if wanted is None else _ints(wanted), *table)
         self._calls.route(rows, self._rows(logits), offsets, *how, _ints(ids), self._rows(weights))
         return ids, weights
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[PackedMatrix], held: range
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        matrices: Sequence[PackedMatrix],
+        held: range,
+        limit: float = inf,
     ) -> Tensor:
         assert all(down.outputs == x.shape[1] for down in matrices[2::3])
         inner = self.empty((ids.numel(), max(gate.outputs for gate in matrices[::3])))
         outer, y = self.empty((ids.numel(), x.shape[1])), self.empty(x.shape)
-        here = ([matrix.handle for matrix in matrices], held.start, len(held))
+        here = ([matrix.handle for matrix in matrices], held.start, len(held), limit)
         buffers = map(self._rows, (inner, outer, y))
         self._calls.experts(len(x), self._rows(x), _ints(ids), self._rows(weights), *here, *buffers)
         return y
@@ -109,10 +128,20 @@ class CpuOps:
         self._calls.copy(len(y), self._heads(b), self._heads(y[..., a.shape[-1] :]))
         return y
 
-    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+    def rotate(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        table: Tensor,
+        interleaved: bool,
+        back: int = 0,
+        undo: bool = False,
+    ) -> None:
         assert table.is_contiguous() and x.shape[2] == table.shape[1]
         turns = (table.data_ptr(), native_dtype(self._native, table.dtype))
-        self._calls.rotate(len(x), self._heads(x), _ints(positions), *turns, interleaved)
+        self._calls.rotate(
+            len(x), self._heads(x), _ints(positions), *turns, interleaved, back, -1 if undo else 1
+        )
 
     def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
         assert x.shape[1] == cache.data.shape[1] and channel + x.shape[2] <= cache.data.shape[3]
@@ -127,11 +156,96 @@ class CpuOps:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        _, heads, _, width = cache.data.shape
-        assert q.shape[1] % heads == 0 and max(q.shape[2], values.stop) <= width
-        y = self.empty((*q.shape[:2], len(values)))
-        how = (*self._places(batch, cache), values.start, scale, window or 0)
-        self._calls.attend(len(q), self._heads(q), *how, self._heads(y))
+        return self._attend(
+            q, batch, cache, values, scale, self._native.Sight(window or 0, 0, 0), None
+        )
+
+    def attend_partly(
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None = None,
+        chosen: Tensor | None = None,
+    ) -> Attended:
+        listed = (0, 0) if chosen is None else (_ints(chosen), chosen.shape[1])
+        sight, masses = self._native.Sight(window or 0, *listed), self.empty(q.shape[:2])
+        return Attended(self._attend(q, batch, cache, values, scale, sight, masses), masses)
+
+    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
+        y, masses = other or (None, None)
+        both = (self._heads(own.y), self._rows(own.masses), self._heads(y), self._rows(masses))
+        self._calls.merge(len(own.y), *both, _floats(sinks, own.y.shape[1]))
+        return own.y
+
+    def choose(
+        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+    ) -> Tensor:
+        assert weights.shape == q.shape[:2] and q.shape[2] == cache.data.shape[3]
+        chosen, places = self.empty((len(q), most)).view(torch.int32), self._places(batch, cache)
+        self._calls.choose(
+            len(q), self._heads(q), self._rows(weights), *places, most, _ints(chosen)
+        )
+        return chosen
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        y, vectors = self.empty(x.shape), (_floats(each, x.shape[1]) for each in (weight, bias))
+        self._calls.layer_norm(len(x), self._rows(x), *vectors, eps, self._rows(y))
+        return y
+
+    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
+        assert gates.shape in (x.shape, (*x.shape[:-1], 1))
+        self._calls.gate_by(len(x), self._heads(x), self._heads(gates), silu)
+
+    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
+        assert weights.shape[1] == recent.x.shape[1] * recent.x.shape[2]
+        y, inputs = self.empty(recent.x.shape), (self._recent(recent), *_where(batch))
+        self._calls.convolve(len(y), *inputs, self._rows(weights), len(weights), self._heads(y))
+        return y
+
+    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
+        assert recent.x.shape[1:] == (1, 2 * offsets.shape[1]) and offsets.shape[1] % width == 0
+        y, inputs = self.empty((len(recent.x), width)), (self._recent(recent), *_where(batch))
+        self._calls.compress(len(y), *inputs, self._rows(offsets), len(offsets), self._rows(y))
+        return y
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Recent,
+        v: Recent,
+        gates: Recent,
+        rates: tuple[Tensor, Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        y, (_, heads, width) = self.empty(v.x.shape), v.x.shape
+        assert memories.data.shape[1:] == (heads, 1, (q.shape[2] + 1) * width)
+        inputs = (
+            self._heads(q),
+            *map(self._recent, (k, v, gates)),
+            *(_floats(each, heads) for each in rates),
+        )
+        self._calls.delta_rule(len(y), *inputs, *self._places(batch, memories), lag, self._heads(y))
+        return y
+
+    def connect(
+        self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
+    ) -> Tensor:
+        count = logits.shape[1]
+        assert count in (streams, streams * (2 + streams))
+        y = self.empty((len(logits), 1 + streams if count > streams else 1, streams + 1))
+        vectors = (_floats(scales, 3 if count > streams else 1), _floats(offsets, count))
+        self._calls.connect(len(y), self._rows(logits), *vectors, eps, rounds, self._heads(y))
+        return y
+
+    def mix(self, streams: Tensor, weights: Tensor, update: Tensor | None = None) -> Tensor:
+        y = self.empty((*weights.shape[:2], streams.shape[2]))
+        inputs = (self._heads(streams), self._rows(update), self._heads(weights))
+        self._calls.mix(len(y), *inputs, self._heads(y))
         return y
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
@@ -167,23 +281,54 @@ class CpuOps:
     def _calls(self) -> Native:
         return self._recording.tape if self._recording else self._pool
 
-    def _rows(self, x: Tensor) -> Native:
+    def _attend(
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        sight: Native,
+        masses: Tensor | None,
+    ) -> Tensor:
+        _, heads, _, width = cache.data.shape
+        assert q.shape[1] % heads == 0 and max(q.shape[2], values.stop) <= width
+        y = self.empty((*q.shape[:2], len(values)))
+        how = (*self._places(batch, cache), values.start, scale, sight)
+        self._calls.attend(len(q), self._heads(q), *how, self._heads(y), self._rows(masses))
+        return y
+
+    def _rows(self, x: Tensor | None) -> Native:
+        if x is None:
+            return self._native.Rows(0, 0, 0)
         assert x.dtype == torch.float32 and x.stride(1) == 1
         return self._native.Rows(x.data_ptr(), x.stride(0), x.shape[1])
 
-    def _heads(self, x: Tensor) -> Native:
+    def _heads(self, x: Tensor | None) -> Native:
+        if x is None:
+            return self._native.Heads(0, 0, 0, 0, 0)
         x = x if x.dim() == 3 else x[:, None]
         assert x.dtype == torch.float32 and x.stride(2) == 1
         return self._native.Heads(x.data_ptr(), *x.stride()[:2], *x.shape[1:])
 
     def _places(self, batch: Batch, cache: PagedCache) -> tuple[int, int, Native]:
+        return *_where(batch), self._cache(cache)
+
+    def _recent(self, recent: Recent) -> Native:
+        x, past = recent
+        assert past.data.dtype == torch.float32 and past.data.shape[1::2] == x.shape[1:]
+        return self._native.Recent(self._heads(x), self._cache(past))
+
+    def _cache(self, cache: PagedCache) -> Native:
         data, table = cache.data, cache.table
         assert data[0].is_contiguous()
-        dtype = native_dtype(self._native, data.dtype)
-        handle = self._native.Cache(
-            data.data_ptr(), dtype, data.stride(0), *data.shape[1:], _ints(table), table.stride(0)
-        )
-        return _ints(batch.seats), _ints(batch.positions), handle
+        pages = (data.data_ptr(), native_dtype(self._native, data.dtype), data.stride(0))
+        finding = (_ints(table), table.stride(0), cache.stride, cache.page_tokens)
+        return self._native.Cache(*pages, *data.shape[1:], *finding)
+
+
+def _where(batch: Batch) -> tuple[int, int]:
+    return _ints(batch.seats), _ints(batch.positions)
 
 
 def _handles(matrices: Sequence[PackedMatrix], x: Tensor) -> list[Native]:
@@ -197,5 +342,5 @@ def _ints(x: Tensor) -> int:
 
 
 def _floats(x: Tensor, count: int) -> int:
-    assert x.dtype == torch.float32 and x.is_contiguous() and len(x) == count
+    assert x.dtype == torch.float32 and x.is_contiguous() and x.numel() == count
     return x.data_ptr()

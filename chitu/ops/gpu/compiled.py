@@ -1,6 +1,7 @@
 """The GPU ops, with torch.compile making the pointwise kernels from the reference's formulas."""
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 import torch
@@ -22,9 +23,11 @@ def _add_norm(x: Tensor, residual: Tensor, scale: float, weight: Tensor, eps: fl
     return _norm(residual, weight, eps, residual.dtype)
 
 
-def _gate(both: Tensor, dtype: torch.dtype) -> Tensor:
+def _gate(both: Tensor, limit: float, dtype: torch.dtype) -> Tensor:
     gates, values = both.float().chunk(2, 1)
-    return (torch.nn.functional.silu(gates) * values).to(dtype)
+    return (torch.nn.functional.silu(gates.clamp(max=limit)) * values.clamp(-limit, limit)).to(
+        dtype
+    )
 
 
 def _compiled(formula: Callable[..., Tensor], by_row: int) -> Callable[..., Tensor]:
@@ -49,8 +52,8 @@ class CompiledOps(GpuOps):
         self._norm, self._gate = _compiled(_norm, 1), _compiled(_gate, 1)
         self._add_norm = _compiled(_add_norm, 2)
 
-    def gate(self, both: Tensor) -> Tensor:
-        return self._gate(both, self.dtype)
+    def gate(self, both: Tensor, limit: float = inf) -> Tensor:
+        return self._gate(both, limit, self.dtype)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, weight, eps, self.dtype)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from math import inf
 
 import numpy as np
 import torch
@@ -14,8 +16,10 @@ from chitu.ops.gpu.banks import Bank, GpuMatrix, join
 from chitu.ops.gpu.card import Card
 from chitu.ops.gpu.lookup import Attend, Lookup
 from chitu.ops.gpu.mixture import Mixture
-from chitu.ops.interface import Batch, PagedCache, Replay, Routing
-from chitu.ops.triton import pointwise, product
+from chitu.ops.interface import Attended, Batch, PagedCache, Recent, Replay, Routing
+from chitu.ops.outline import Part
+from chitu.ops.triton import attention, hyper, pointwise, product, recurrent
+from chitu.ops.triton.choosing import choose
 from chitu.ops.triton.routing import route
 
 
@@ -66,11 +70,13 @@ class GpuOps:
         product.embed(self.device, tokens, bank, float(scale), first, y)
         return y
 
-    def linear(self, x: Tensor, matrices: Sequence[GpuMatrix], gated: bool = False) -> Tensor:
+    def linear(
+        self, x: Tensor, matrices: Sequence[GpuMatrix], gated: bool = False, limit: float = inf
+    ) -> Tensor:
         """A float32 matrix, as a router is, gives float32."""
         products = [self._multiply(x, bank) for bank in self._joined([matrices])]
         y = torch.cat(products, 1) if products[1:] else products[0]
-        return self.gate(y) if gated else y
+        return self.gate(y, limit) if gated else y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[GpuMatrix]) -> Tensor:
         [bank] = self._joined([[matrix] for matrix in matrices])
@@ -82,23 +88,34 @@ class GpuOps:
             product.multiply(self.device, x, bank, y, tile)
         return y
 
-    def gate(self, both: Tensor) -> Tensor:
+    def gate(self, both: Tensor, limit: float = inf) -> Tensor:
         y = self.empty((len(both), both.shape[1] // 2))
-        pointwise.gate(self.device, both, y)
+        pointwise.gate(self.device, both, limit, y)
         return y
 
     def route(
-        self, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+        self,
+        logits: Tensor,
+        bias: Tensor | None,
+        routing: Routing,
+        wanted: Tensor | None,
+        fixed: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return route(self.device, logits, bias, routing, wanted)
+        return route(self.device, logits, bias, routing, wanted, fixed)
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, matrices: Sequence[GpuMatrix], held: range
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        matrices: Sequence[GpuMatrix],
+        held: range,
+        limit: float = inf,
     ) -> Tensor:
         if (key := tuple(matrices)) not in self._mixtures:
             self._mixtures[key] = Mixture(self.device, matrices)
             self.device.release()
-        return self._mixtures[key](x, ids, weights, held, self.gate)
+        return self._mixtures[key](x, ids, weights, held, partial(self.gate, limit=limit))
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = self.empty(x.shape)
@@ -118,8 +135,16 @@ class GpuOps:
     def concat(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], dim=-1)
 
-    def rotate(self, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
-        pointwise.rotate(self.device, x, positions, table, interleaved)
+    def rotate(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        table: Tensor,
+        interleaved: bool,
+        back: int = 0,
+        undo: bool = False,
+    ) -> None:
+        pointwise.rotate(self.device, x, positions, table, interleaved, back, undo)
 
     def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
         pointwise.store(self.device, x, batch, cache, channel)
@@ -134,8 +159,8 @@ class GpuOps:
         window: int | None,
     ) -> Tensor:
         assert batch.outline
-        outline, attention, results = batch.outline, self._attention, []
-        parts = [(outline.decoding, attention.decoding), (outline.reading, attention.reading)]
+        outline, kernels, results = batch.outline, self._attention, []
+        parts = [(outline.decoding, kernels.decoding), (outline.reading, kernels.reading)]
         for part, kernel in parts:
             if part.rows:
                 rows = slice(part.rows.start, part.rows.stop)
@@ -144,6 +169,80 @@ class GpuOps:
         if not results:
             return self.empty((*q.shape[:2], len(values)))
         return torch.cat(results) if results[1:] else results[0]
+
+    def attend_partly(
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None = None,
+        chosen: Tensor | None = None,
+    ) -> Attended:
+        y = self.empty((*q.shape[:2], len(values)))
+        masses = self.device.empty(q.shape[:2], torch.float32)
+        for job, part, rows in _parts(batch):
+            inputs = (q[rows].to(self.dtype), batch.seats[rows], batch.positions[rows])
+            listed = None if chosen is None else chosen[rows]
+            lookup = Lookup(*inputs, part, cache, values, scale, window, listed)
+            attention.attend(self.device, job, lookup, Attended(y[rows], masses[rows]))
+        return Attended(y, masses)
+
+    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
+        attention.merge_with_sinks(self.device, own, other, sinks)
+        return own.y
+
+    def choose(
+        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+    ) -> Tensor:
+        return choose(self.device, q.to(self.dtype), weights, batch, cache, most)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        y = self.empty(x.shape)
+        pointwise.norm(self.device, x, weight, float(eps), y, None, 0.0, bias)
+        return y
+
+    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
+        pointwise.gate_by(self.device, x, gates, silu)
+
+    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
+        y = self.empty(recent.x.shape)
+        recurrent.convolve(self.device, recent, weights, batch, y)
+        return y
+
+    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
+        y = self.empty((len(recent.x), width))
+        recurrent.compress(self.device, recent, offsets, batch, y)
+        return y
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Recent,
+        v: Recent,
+        gates: Recent,
+        rates: tuple[Tensor, Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        y = self.empty(v.x.shape)
+        for _, part, _ in _parts(batch):
+            recurrent.delta_rule(
+                self.device, part, q, (k, v, gates), rates, batch, memories, lag, y
+            )
+        return y
+
+    def connect(
+        self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
+    ) -> Tensor:
+        return hyper.connect(self.device, logits, scales, offsets, streams, float(eps), rounds)
+
+    def mix(self, streams: Tensor, weights: Tensor, update: Tensor | None = None) -> Tensor:
+        y = self.empty((*weights.shape[:2], streams.shape[2]))
+        hyper.mix(self.device, streams, weights, update, y)
+        return y
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
         return sampling.sample(self.device, self._keep, logits, draws, keys)
@@ -171,3 +270,10 @@ class GpuOps:
         bias = None if bank.bias is None else bank.bias[0]
         y = torch.nn.functional.linear(x.to(bank.operand), bank.parts.codes[0], bias)
         return y if bank.operand == torch.float32 else y.to(self.dtype)
+
+
+def _parts(batch: Batch) -> list[tuple[str, Part, slice]]:
+    """Those that have rows."""
+    assert batch.outline
+    parts = {"decoding": batch.outline.decoding, "reading": batch.outline.reading}
+    return [(job, p, slice(p.rows.start, p.rows.stop)) for job, p in parts.items() if p.rows]

@@ -21,6 +21,7 @@ class Lookup:
     values: range
     scale: float
     window: int | None
+    chosen: Tensor | None = None  # each row's entries. Only our own kernel is given any
 
     @property
     def heads(self) -> Heads:

@@ -32,11 +32,21 @@ LIBRARIES = {
 }  # best first
 
 
-def select_gpu_ops(card: Card, config: Config, heads: Heads, drafts_on_device: bool) -> GpuOps:
+def select_gpu_ops(
+    card: Card, config: Config, heads: Heads | None, drafts_on_device: bool, snapshots: bool = False
+) -> GpuOps:
+    """`heads` are those of any plain attention, which is all that a library can do."""
     infer, dtype = config.infer, getattr(torch, config.precision)
     cache_dtype = dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
-    job = Job(card, heads, dtype, cache_dtype, infer.page_size, drafts_on_device)
-    attention = choose_attention(infer.attn_type, job, flashinfer=infer.flashinfer_attention)
+    if heads:
+        job = Job(card, heads, dtype, cache_dtype, infer.page_tokens(snapshots), drafts_on_device)
+        attention = choose_attention(infer.attn_type, job, flashinfer=infer.flashinfer_attention)
+    elif infer.attn_type in ("auto", "triton"):
+        attention = _our_own(card)
+    else:
+        raise ChituError(
+            f"infer.attn_type={infer.attn_type} can't do this model's kind of attention: use auto"
+        )
     fp8_products = card.has_fp8 and infer.raise_lower_bit_float_to == "float8_e4m3fn"
     how = "multiplied as they are" if fp8_products else "widened"
     log.info(
@@ -50,7 +60,7 @@ def choose_attention(wanted: str, job: Job, *, flashinfer: bool = True) -> Atten
     if wanted == "ref":
         log.warning("infer.attn_type=ref: attending with the reference op, which is slow")
         return Attention("ref", _by_reference, _by_reference, can_record=False)
-    decoding, reading = (partial(attend, job.card, part) for part in ("decoding", "reading"))
+    ours = _our_own(job.card)
     for name, library in LIBRARIES.items():
         if wanted not in ("auto", name):
             continue
@@ -68,8 +78,12 @@ def choose_attention(wanted: str, job: Job, *, flashinfer: bool = True) -> Atten
         for part, kernel in zip(("decodes and checks drafts", "reads prompts"), own, strict=True):
             if not kernel:
                 log.info("beside %s, Triton %s", name, part)
-        return Attention(name, own[0] or decoding, own[1] or reading)
-    return Attention("triton", decoding, reading)
+        return Attention(name, own[0] or ours.decoding, own[1] or ours.reading)
+    return ours
+
+
+def _our_own(card: Card) -> Attention:
+    return Attention("triton", partial(attend, card, "decoding"), partial(attend, card, "reading"))
 
 
 def _choose_filter(infer: InferConfig, attention: Attention) -> Filter:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from chitu.ops.gpu.card import Card
 from chitu.ops.gpu.lookup import Lookup
+from chitu.ops.interface import Attended
 from chitu.ops.outline import Part
 from chitu.ops.triton.numbers import as_type, dot, from_fp8, put
 from chitu.ops.triton.pointwise import as_bytes_if_fp8
@@ -21,6 +22,7 @@ from chitu.ops.triton.tiles import EXACT, Tile, tile_for
 
 MOST_SPLITS = 32
 FAR = tl.constexpr(-1e30)  # below any score, but finite, so that subtracting it gives no NaN
+LN_2 = tl.constexpr(math.log(2))
 
 
 class Tiling:
@@ -42,13 +44,13 @@ class Tiling:
         self.tiles = self.tiles.copy_(table) if part.recorded and self.tiles is not None else table
 
 
-def attend(card: Card, job: str, lookup: Lookup) -> Tensor:
+def attend(card: Card, job: str, lookup: Lookup, into: Attended | None = None) -> Tensor:
     """`job` is decoding or reading."""
     q, heads, table = lookup.q, lookup.heads, lookup.cache.table
     rows, width, group = len(q), len(heads.values), heads.queries // heads.cached
     tile = _tile(card, job, lookup)
     together = min(group, tile.rows)  # heads
-    tokens = tile.rows // together
+    tokens = tile.rows // together if lookup.chosen is None else 1
     tiles = lookup.part.plan(("tiles", tokens), lambda: Tiling(card, tokens)).tiles
     assert tiles is not None
     grid = (len(tiles), heads.cached * triton.cdiv(group, together))
@@ -56,9 +58,9 @@ def attend(card: Card, job: str, lookup: Lookup) -> Tensor:
 
     # A key is read in two runs of channels, as a tile's sides are powers of two: 576 is 512 + 64.
     front = max(1 << heads.key.bit_length() - 1, 16)
-    back = _side(heads.key - front) if heads.key > front else 0
-    y = card.empty((rows, heads.queries, width), q.dtype)
-    parts, masses = y, None
+    back = side(heads.key - front) if heads.key > front else 0
+    y, whole_masses = into or (card.empty((rows, heads.queries, width), q.dtype), None)
+    parts, masses = y, whole_masses
     if splits > 1:
         parts = card.empty((rows, heads.queries, splits, width), torch.float32)
         masses = card.empty((rows, heads.queries, splits), torch.float32)
@@ -68,6 +70,9 @@ def attend(card: Card, job: str, lookup: Lookup) -> Tensor:
         (*grid, splits),
         *(q, *q.stride()[:2], lookup.seats, lookup.positions, tiles, table, table.stride(0)),
         *(data, *data.stride()[:3], parts, masses, lookup.scale * math.log2(math.e)),
+        lookup.chosen,
+        MOST=0 if lookup.chosen is None else lookup.chosen.shape[1],
+        STRIDE=lookup.cache.stride,
         WINDOW=lookup.window or 0,
         PAGE=data.shape[2],
         QUERIES=heads.queries,
@@ -78,16 +83,25 @@ def attend(card: Card, job: str, lookup: Lookup) -> Tensor:
         BACK=back,
         VALUES_FROM=heads.values.start,
         VALUE=width,
-        PADDED_VALUE=_side(width),
+        PADDED_VALUE=side(width),
         ROWS=tile.rows,
         KEYS=tile.columns,
         **tile.options,
     )
-    if masses is not None:
-        lines, each = rows * heads.queries, max(256 // _side(width), 1)
-        sizes = {"VALUE": width, "PADDED_VALUE": _side(width), "SPLITS": MOST_SPLITS, "LINES": each}
-        card.launch(_merge, (triton.cdiv(lines, each),), parts, masses, y, lines, splits, **sizes)
+    if splits > 1:
+        lines, each = rows * heads.queries, max(256 // side(width), 1)
+        sizes = {"VALUE": width, "PADDED_VALUE": side(width), "SPLITS": MOST_SPLITS, "LINES": each}
+        arguments = (parts, masses, y, whole_masses, lines, splits)
+        card.launch(_merge, (triton.cdiv(lines, each),), *arguments, **sizes)
     return y
+
+
+def merge_with_sinks(card: Card, own: Attended, other: Attended | None, sinks: Tensor) -> None:
+    rows, heads, width = own.y.shape
+    lines, each = rows * heads, max(2048 // side(width), 1)
+    sizes = {"HEADS": heads, "VALUE": width, "PADDED_VALUE": side(width), "LINES": each}
+    arguments = (*own, *(other or (None, None)), sinks, lines)
+    card.launch(_merge_with_sinks, (triton.cdiv(lines, each),), *arguments, **sizes)
 
 
 def _tile(card: Card, job: str, lookup: Lookup) -> Tile:
@@ -96,12 +110,12 @@ def _tile(card: Card, job: str, lookup: Lookup) -> Tile:
     return tile_for(card, job if len(lookup.values) <= 128 else f"{job} wide")
 
 
-def _side(size: int) -> int:
+def side(size: int) -> int:
     return max(int(triton.next_power_of_2(size)), 16)
 
 
 @triton.jit
-def _read(
+def read_channels(
     lines: tl.tensor, mask: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, SIDE: tl.constexpr
 ) -> tl.tensor:
     """SIDE channels of each line from FIRST on, with zeros from END on."""
@@ -134,6 +148,9 @@ def _attend(
     parts: tl.tensor,
     masses: tl.tensor,
     scale: tl.tensor,
+    chosen: tl.tensor,
+    MOST: tl.constexpr,
+    STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -148,7 +165,7 @@ def _attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Scores are in base 2. A split's mass is the logarithm of its sum of weights."""
+    """Scores are in base 2. A mass is the natural logarithm of its sum of weights."""
     TYPE: tl.constexpr = q.dtype.element_ty
     first_row, tokens = (
         tl.load(tiles + 2 * tl.program_id(0)),
@@ -167,11 +184,14 @@ def _attend(
     cache += cached_head.to(tl.int64) * cache_head
 
     queries = q + row * q_row + head * q_head
-    q_front = _read(queries, real, 0, KEY, FRONT)
+    q_front = read_channels(queries, real, 0, KEY, FRONT)
     if BACK:
-        q_back = _read(queries, real, FRONT, KEY, BACK)
+        q_back = read_channels(queries, real, FRONT, KEY, BACK)
 
-    low, high = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else start * 0, start + tokens
+    low = tl.maximum(start + 1 - WINDOW, 0) if WINDOW else start * 0
+    high = (start + tokens) // STRIDE
+    if chosen is not None:  # then the tile has one token
+        high = tl.minimum(high, MOST)
     share = tl.cdiv(high - low, tl.num_programs(2) * KEYS) * KEYS
     low += tl.program_id(2) * share
     high = tl.minimum(high, low + share)
@@ -179,14 +199,19 @@ def _attend(
     sums = tl.zeros((ROWS, PADDED_VALUE), tl.float32)
     for first in range(low, high, KEYS):
         seen = first + tl.arange(0, KEYS)
-        page = tl.load(table + seen // PAGE, mask=seen < high, other=0).to(tl.int64)
-        entries = cache + page * cache_page + seen % PAGE * cache_entry
-        keys = as_type(_read(entries, seen < high, 0, KEY, FRONT), TYPE)
+        number = seen
+        if chosen is not None:
+            number = tl.load(
+                chosen + first_row.to(tl.int64) * MOST + seen, mask=seen < high, other=0
+            )
+        page = tl.load(table + number // PAGE, mask=seen < high, other=0).to(tl.int64)
+        entries = cache + page * cache_page + number % PAGE * cache_entry
+        keys = as_type(read_channels(entries, seen < high, 0, KEY, FRONT), TYPE)
         scores = dot(q_front, tl.trans(keys), tl.zeros((ROWS, KEYS), tl.float32))
         if BACK:
-            rest = as_type(_read(entries, seen < high, FRONT, KEY, BACK), TYPE)
+            rest = as_type(read_channels(entries, seen < high, FRONT, KEY, BACK), TYPE)
             scores = dot(q_back, tl.trans(rest), scores)
-        visible = seen[None, :] <= position[:, None]
+        visible = seen[None, :] < tl.minimum((position + 1) // STRIDE, high)[:, None]
         if WINDOW:
             visible &= seen[None, :] > position[:, None] - WINDOW
         scores = tl.where(visible, scores * scale, float("-inf"))
@@ -196,7 +221,9 @@ def _attend(
             values = keys
         else:
             end: tl.constexpr = VALUES_FROM + VALUE
-            values = as_type(_read(entries, seen < high, VALUES_FROM, end, PADDED_VALUE), TYPE)
+            values = as_type(
+                read_channels(entries, seen < high, VALUES_FROM, end, PADDED_VALUE), TYPE
+            )
         sums = dot(as_type(weights, TYPE), values, sums * decay[:, None])
         top, mass = new_top, mass * decay + tl.sum(weights, 1)
 
@@ -206,7 +233,7 @@ def _attend(
     at = parts + part[:, None] * VALUE + channel
     put(at, sums / mass[:, None], real[:, None] & (channel < VALUE))
     if masses is not None:
-        tl.store(masses + part, top + tl.log2(mass), mask=real)
+        tl.store(masses + part, top * LN_2 + tl.log(mass), mask=real)
 
 
 @triton.jit(do_not_specialize=["lines", "splits"])
@@ -214,6 +241,7 @@ def _merge(
     parts: tl.tensor,
     masses: tl.tensor,
     y: tl.tensor,
+    whole_masses: tl.tensor,
     lines: tl.tensor,
     splits: tl.tensor,
     VALUE: tl.constexpr,
@@ -225,8 +253,39 @@ def _merge(
     split, channel = tl.arange(0, SPLITS)[None, :], tl.arange(0, PADDED_VALUE)[None, :]
     part, real = line * splits + split, (line < lines) & (split < splits)
     mass = tl.load(masses + part, mask=real, other=FAR)
-    weights = tl.exp2(mass - tl.max(mass, 1)[:, None])
+    top = tl.max(mass, 1)[:, None]
+    weights = tl.exp(mass - top)
+    if whole_masses is not None:
+        tl.store(whole_masses + line, top + tl.log(tl.sum(weights, 1))[:, None], mask=line < lines)
     at = parts + part[:, :, None] * VALUE + channel[:, None, :]
     values = tl.load(at, mask=real[:, :, None] & (channel < VALUE)[:, None, :], other=0.0)
     merged = tl.sum(values * weights[:, :, None], 1) / tl.sum(weights, 1)[:, None]
     put(y + line * VALUE + channel, merged, (line < lines) & (channel < VALUE))
+
+
+@triton.jit(do_not_specialize=["lines"])
+def _merge_with_sinks(
+    y: tl.tensor,
+    masses: tl.tensor,
+    other: tl.tensor,
+    other_masses: tl.tensor,
+    sinks: tl.tensor,
+    lines: tl.tensor,
+    HEADS: tl.constexpr,
+    VALUE: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    line = (tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES))[:, None]
+    channel = tl.arange(0, PADDED_VALUE)[None, :]
+    at, mask = line * VALUE + channel, (line < lines) & (channel < VALUE)
+    own, sink = tl.load(masses + line, mask=line < lines, other=0.0), tl.load(sinks + line % HEADS)
+    theirs = tl.full(own.shape, FAR, tl.float32)
+    if other is not None:
+        theirs = tl.load(other_masses + line, mask=line < lines, other=0.0)
+    top = tl.maximum(tl.maximum(own, theirs), sink)
+    own, theirs = tl.exp(own - top), tl.exp(theirs - top)
+    sums = tl.load(y + at, mask=mask, other=0.0).to(tl.float32) * own
+    if other is not None:
+        sums += tl.load(other + at, mask=mask, other=0.0).to(tl.float32) * theirs
+    put(y + at, sums / (own + theirs + tl.exp(sink - top)), mask)

@@ -32,6 +32,12 @@ def put(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     tl.store(at, as_type(x, at.dtype.element_ty), mask=mask)
 
 
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))  # so small, at times, that adding it to 1 would lose it
+    return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))
+
+
 # FP8 is held as bytes, and converted by its bits: older cards have no such type at all.
 
 

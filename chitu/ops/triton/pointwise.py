@@ -1,5 +1,7 @@
 """Kernels that read and write each activation once. A program takes a few lines: rows, or heads."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -20,19 +22,28 @@ def norm(
     y: Tensor,
     update: Tensor | None,
     scale: float,
+    bias: Tensor | None = None,
 ) -> None:
-    """x first gains scale × update, in place. `update` has no heads."""
+    """x first gains scale × update, in place. `update` has no heads. With a bias, a layer norm."""
     x = x if x.dim() == 3 else x[:, None]
     grid, lines, sizes = _cut(x)
     step = 0 if update is None else update.stride(0)
-    arguments = (x, *x.stride()[:2], update, step, scale, weight, eps, y, lines)
+    arguments = (x, *x.stride()[:2], update, step, scale, weight, bias, eps, y, lines)
     card.launch(_norm, grid, *arguments, **sizes)
 
 
-def rotate(card: Card, x: Tensor, positions: Tensor, table: Tensor, interleaved: bool) -> None:
+def rotate(
+    card: Card,
+    x: Tensor,
+    positions: Tensor,
+    table: Tensor,
+    interleaved: bool,
+    back: int,
+    undo: bool,
+) -> None:
     grid, lines, sizes = _cut(x)
     arguments = (x, *x.stride()[:2], positions, table, lines)
-    card.launch(_rotate, grid, *arguments, INTERLEAVED=interleaved, **sizes)
+    card.launch(_rotate, grid, *arguments, INTERLEAVED=interleaved, BACK=back, UNDO=undo, **sizes)
 
 
 def store(card: Card, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
@@ -40,13 +51,22 @@ def store(card: Card, x: Tensor, batch: Batch, cache: PagedCache, channel: int) 
     grid, lines, sizes = _cut(x)
     places = (batch.seats, batch.positions, cache.table, cache.table.stride(0))
     arguments = (x, *x.stride()[:2], *places, data, *data.stride()[:3], lines)
-    card.launch(_store, grid, *arguments, PAGE=data.shape[2], **sizes)
+    page = {"PAGE": cache.page_tokens, "ENTRIES": data.shape[2], "STRIDE": cache.stride}
+    card.launch(_store, grid, *arguments, **page, **sizes)
 
 
-def gate(card: Card, both: Tensor, y: Tensor) -> None:
+def gate(card: Card, both: Tensor, limit: float, y: Tensor) -> None:
     """silu(the first half of a row) × the second."""
     grid = (triton.cdiv(y.numel(), BLOCK),)
-    card.launch(_gate, grid, both, y, len(y), WIDTH=y.shape[1], BLOCK=BLOCK)
+    sizes = {"LIMIT": None if math.isinf(limit) else limit, "WIDTH": y.shape[1], "BLOCK": BLOCK}
+    card.launch(_gate, grid, both, y, len(y), **sizes)
+
+
+def gate_by(card: Card, x: Tensor, gates: Tensor, silu: bool) -> None:
+    x, gates = (each if each.dim() == 3 else each[:, None] for each in (x, gates))
+    grid, lines, sizes = _cut(x)
+    arguments = (x, *x.stride()[:2], gates, *gates.stride()[:2], lines)
+    card.launch(_gate_by, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
 
 
 def to_fp8_runs(card: Card, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
@@ -86,6 +106,7 @@ def _norm(
     update_row: tl.tensor,
     scale: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     y: tl.tensor,
     lines: tl.tensor,
@@ -103,9 +124,13 @@ def _norm(
         total = as_type(values + scale * added.to(tl.float32), x.dtype.element_ty)
         tl.store(at, total, mask=mask)
         values = total.to(tl.float32)
+    if bias is not None:
+        values = tl.where(mask, values - tl.sum(values, 1)[:, None] / WIDTH, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
-    gains = tl.load(weight + channel, mask=channel < WIDTH)
-    put(y + line * WIDTH + channel, values * gains, mask)
+    values *= tl.load(weight + channel, mask=channel < WIDTH)
+    if bias is not None:
+        values += tl.load(bias + channel, mask=channel < WIDTH)
+    put(y + line * WIDTH + channel, values, mask)
 
 
 @triton.jit(do_not_specialize=["lines"])
@@ -117,6 +142,8 @@ def _rotate(
     table: tl.tensor,
     lines: tl.tensor,
     INTERLEAVED: tl.constexpr,
+    BACK: tl.constexpr,
+    UNDO: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -125,8 +152,11 @@ def _rotate(
     line, pair = _lines(LINES), tl.arange(0, PADDED // 2)[None, :]
     mask = (line < lines) & (pair < WIDTH // 2)
     position = tl.load(positions + line // HEADS, mask=line < lines, other=0).to(tl.int64)
+    position = tl.maximum(position - BACK, 0)
     cos = tl.load(table + position * WIDTH + pair, mask=mask).to(tl.float32)
     sin = tl.load(table + position * WIDTH + WIDTH // 2 + pair, mask=mask).to(tl.float32)
+    if UNDO:
+        sin = -sin
     first = x + line // HEADS * x_row + line % HEADS * x_head + pair * (2 if INTERLEAVED else 1)
     second = first + (1 if INTERLEAVED else WIDTH // 2)
     a, b = tl.load(first, mask=mask).to(tl.float32), tl.load(second, mask=mask).to(tl.float32)
@@ -149,6 +179,8 @@ def _store(
     cache_entry: tl.tensor,
     lines: tl.tensor,
     PAGE: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -159,10 +191,13 @@ def _store(
     seat = tl.load(seats + row, mask=line < lines, other=-1)
     position = tl.load(positions + row, mask=seat >= 0, other=0)
     page = tl.load(table + seat * table_row + position // PAGE, mask=seat >= 0, other=0)
-    mask = (seat >= 0) & (channel < WIDTH)
+    mask = (seat >= 0) & ((position + 1) % STRIDE == 0) & (channel < WIDTH)
+    if ENTRIES * STRIDE < PAGE:  # of the rows that share an entry, the last has it
+        lapped = (position % PAGE + ENTRIES < PAGE) & (line + ENTRIES * HEADS < lines)
+        mask &= tl.load(seats + row + ENTRIES, mask=lapped, other=-1) != seat
     values = tl.load(x + row * x_row + head * x_head + channel, mask=mask).to(tl.float32)
     at = cache + page.to(tl.int64) * cache_page + head * cache_head
-    at += position % PAGE * cache_entry
+    at += position % PAGE // STRIDE % ENTRIES * cache_entry
     if cache.dtype.element_ty == tl.uint8:
         tl.store(at + channel, to_fp8(values), mask=mask)
     else:
@@ -171,13 +206,46 @@ def _store(
 
 @triton.jit(do_not_specialize=["rows"])
 def _gate(
-    both: tl.tensor, y: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    both: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    LIMIT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row, mask = index // WIDTH, index < rows.to(tl.int64) * WIDTH
     gates = tl.load(both + row * WIDTH + index, mask=mask, other=0.0).to(tl.float32)
     values = tl.load(both + (row + 1) * WIDTH + index, mask=mask, other=0.0).to(tl.float32)
+    if LIMIT is not None:
+        gates = tl.where(gates > LIMIT, LIMIT, gates)
+        values = tl.where(values > LIMIT, LIMIT, tl.where(values < -LIMIT, -LIMIT, values))
     put(y + index, gates * tl.sigmoid(gates) * values, mask)
+
+
+@triton.jit(do_not_specialize=["lines"])
+def _gate_by(
+    x: tl.tensor,
+    x_row: tl.tensor,
+    x_head: tl.tensor,
+    gates: tl.tensor,
+    gates_row: tl.tensor,
+    gates_head: tl.tensor,
+    lines: tl.tensor,
+    SILU: tl.constexpr,
+    GATES: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
+    row, head, mask = line // HEADS, line % HEADS, (line < lines) & (channel < WIDTH)
+    own = gates + row * gates_row + head * gates_head + channel % GATES
+    gate = tl.load(own, mask=mask, other=0.0).to(tl.float32)
+    factor = gate * tl.sigmoid(gate) if SILU else tl.sigmoid(gate)
+    at = x + row * x_row + head * x_head + channel
+    put(at, tl.load(at, mask=mask, other=0.0).to(tl.float32) * factor, mask)
 
 
 @triton.jit(do_not_specialize=["lines"])

@@ -7,12 +7,18 @@ from torch import Tensor
 
 from chitu.ops.gpu.card import Card
 from chitu.ops.interface import Routing
+from chitu.ops.triton.numbers import softplus
 
 OUT = tl.constexpr(float("-inf"))  # of the running
 
 
 def route(
-    card: Card, logits: Tensor, bias: Tensor | None, routing: Routing, wanted: Tensor | None
+    card: Card,
+    logits: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    wanted: Tensor | None,
+    fixed: tuple[Tensor, Tensor] | None,
 ) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
     shape, padded = (rows, routing.chosen + routing.shared), triton.next_power_of_2(experts)
@@ -21,14 +27,15 @@ def route(
     card.launch(
         _route,
         (triton.cdiv(rows, each),),
-        *(logits, logits.stride(0), bias, wanted, ids, weights, float(routing.scale), rows),
+        *(logits, logits.stride(0), bias, wanted, *(fixed or (None, None))),
+        *(ids, weights, float(routing.scale), rows),
         EXPERTS=experts,
         PADDED=padded,
         ROWS=each,
         CHOSEN=routing.chosen,
         SLOTS=shape[1],
         PADDED_SLOTS=triton.next_power_of_2(shape[1]),
-        SIGMOID=routing.sigmoid,
+        SCORING=routing.scoring,
         NORMALIZE=routing.normalize,
         GROUPS=routing.groups,
         KEPT_GROUPS=routing.kept_groups,
@@ -63,6 +70,8 @@ def _route(
     logits_row: tl.tensor,
     bias: tl.tensor,
     wanted: tl.tensor,
+    tokens: tl.tensor,
+    fixed: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
@@ -73,7 +82,7 @@ def _route(
     CHOSEN: tl.constexpr,
     SLOTS: tl.constexpr,
     PADDED_SLOTS: tl.constexpr,
-    SIGMOID: tl.constexpr,
+    SCORING: tl.constexpr,
     NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT_GROUPS: tl.constexpr,
@@ -84,8 +93,10 @@ def _route(
     source = tl.minimum(row, rows - 1)
     x = tl.load(logits + source * logits_row + expert, mask=expert < EXPERTS, other=OUT)
     x = x.to(tl.float32)
-    if SIGMOID:
+    if SCORING == "sigmoid":
         scores = tl.sigmoid(x)
+    elif SCORING == "sqrtsoftplus":
+        scores = tl.sqrt(softplus(x))
     else:
         scores = tl.exp(x - tl.max(x, 1)[:, None])
         scores /= tl.sum(scores, 1)[:, None]
@@ -100,7 +111,12 @@ def _route(
     chosen = tl.full((ROWS, PADDED_SLOTS), EXPERTS, tl.int32)  # which is the shared one
     shares = tl.zeros((ROWS, PADDED_SLOTS), tl.float32)
     for turn in range(CHOSEN):
-        best = (row * CHOSEN + turn) % EXPERTS if BALANCED else tl.argmax(ranks, 1)[:, None]
+        if BALANCED:
+            best = (row * CHOSEN + turn) % EXPERTS
+        elif fixed is not None:
+            best = tl.load(fixed + tl.load(tokens + source) * CHOSEN + turn).to(tl.int32)
+        else:
+            best = tl.argmax(ranks, 1)[:, None]
         score = tl.sum(tl.where(expert == best, scores, 0.0), 1)[:, None]
         chosen, shares = tl.where(slot == turn, best, chosen), tl.where(slot == turn, score, shares)
         ranks = tl.where(expert == best, OUT, ranks)

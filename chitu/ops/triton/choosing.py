@@ -1,0 +1,136 @@
+"""Sparse attention's first half: scores a row's entries by their small keys, and lists the best.
+
+The work follows each row's own length, though a graph has room for the longest.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from chitu.ops.gpu.card import Card
+from chitu.ops.interface import Batch, PagedCache
+from chitu.ops.triton.attention import read_channels, side
+from chitu.ops.triton.numbers import as_type, dot
+from chitu.ops.triton.pointwise import as_bytes_if_fp8
+
+MOST_SCORES = 1 << 26  # held at once
+
+
+def choose(
+    card: Card, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+) -> Tensor:
+    (rows, heads, width), table, data = q.shape, cache.table, as_bytes_if_fp8(cache.data)
+    room, sizes = table.shape[1] * data.shape[2], {"STRIDE": cache.stride, "MOST": most}
+    wave = max(min(MOST_SCORES // room, rows), 1)
+    chosen, ranks = card.empty((rows, most), torch.int32), card.empty((wave, room), torch.int32)
+    splits = min(triton.cdiv(4 * card.processors, wave), triton.cdiv(room, 256))
+    for first in range(0, rows, wave):
+        count = min(wave, rows - first)
+        card.launch(
+            _score,
+            (count, splits),
+            *(q, *q.stride()[:2], weights, weights.stride(0), batch.seats, batch.positions, first),
+            *(table, table.stride(0), data, data.stride(0), data.stride(2), ranks, room),
+            PAGE=data.shape[2],
+            HEADS=heads,
+            PADDED_HEADS=side(heads),
+            WIDTH=width,
+            PADDED=side(width),
+            KEYS=64,
+            num_stages=2,
+            **sizes,
+        )
+        arguments = (ranks, room, batch.positions, first, chosen)
+        card.launch(_list_best, (count,), *arguments, BLOCK=1024, num_warps=8, **sizes)
+    return chosen
+
+
+@triton.jit(
+    do_not_specialize=["first_row", "table_row", "room"],
+    do_not_specialize_on_alignment=["seats", "positions", "table"],
+)
+def _score(
+    q: tl.tensor,
+    q_row: tl.tensor,
+    q_head: tl.tensor,
+    weights: tl.tensor,
+    weights_row: tl.tensor,
+    seats: tl.tensor,
+    positions: tl.tensor,
+    first_row: tl.tensor,
+    table: tl.tensor,
+    table_row: tl.tensor,
+    cache: tl.tensor,
+    cache_page: tl.tensor,
+    cache_entry: tl.tensor,
+    ranks: tl.tensor,
+    room: tl.tensor,
+    STRIDE: tl.constexpr,
+    MOST: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A rank is an integer that sorts as its score does."""
+    row, head = (first_row + tl.program_id(0)).to(tl.int64), tl.arange(0, PADDED_HEADS)
+    count = (tl.load(positions + row) + 1) // STRIDE
+    if count <= MOST:
+        return
+    table += tl.load(seats + row) * table_row
+    ranks += tl.program_id(0).to(tl.int64) * room
+    queries = read_channels(q + row * q_row + head * q_head, head < HEADS, 0, WIDTH, PADDED)
+    weight = tl.load(weights + row * weights_row + head, mask=head < HEADS, other=0.0)
+    for first in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
+        seen = first + tl.arange(0, KEYS)
+        page = tl.load(table + seen // PAGE, mask=seen < count, other=0).to(tl.int64)
+        entries = cache + page * cache_page + seen % PAGE * cache_entry
+        keys = as_type(read_channels(entries, seen < count, 0, WIDTH, PADDED), q.dtype.element_ty)
+        products = dot(queries, tl.trans(keys), tl.zeros((PADDED_HEADS, KEYS), tl.float32))
+        scores = tl.sum(tl.maximum(products, 0.0) * weight.to(tl.float32)[:, None], 0)
+        bits = scores.to(tl.int32, bitcast=True)
+        tl.store(ranks + seen, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits), mask=seen < count)
+
+
+@triton.jit(do_not_specialize=["first_row", "room"], do_not_specialize_on_alignment=["positions"])
+def _list_best(
+    ranks: tl.tensor,
+    room: tl.tensor,
+    positions: tl.tensor,
+    first_row: tl.tensor,
+    chosen: tl.tensor,
+    STRIDE: tl.constexpr,
+    MOST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Finds the lowest rank that gets in, four bits at a time."""
+    row = (first_row + tl.program_id(0)).to(tl.int64)
+    count, lane = (tl.load(positions + row) + 1) // STRIDE, tl.arange(0, BLOCK)
+    ranks += tl.program_id(0).to(tl.int64) * room
+    chosen += row * MOST
+    if count <= MOST:
+        for first in range(0, MOST, BLOCK):
+            number = first + lane
+            tl.store(chosen + number, tl.where(number < count, number, -1), mask=number < MOST)
+        return
+    bar, above = tl.full((), -(2**31), tl.int64), tl.zeros((), tl.int32)
+    for digit in range(8):
+        bars = bar + (tl.arange(0, 16).to(tl.int64) << (28 - 4 * digit))
+        reaching = tl.zeros((16,), tl.int32)
+        for first in range(0, count, BLOCK):
+            rank = tl.load(ranks + first + lane, mask=first + lane < count, other=0)
+            passes = (rank[None, :] >= bars.to(tl.int32)[:, None]) & (first + lane < count)[None, :]
+            reaching += tl.sum(passes.to(tl.int32), 1)
+        bar = tl.max(tl.where(reaching >= MOST, bars, bar), 0)
+        above = tl.maximum(above, tl.max(tl.where(reaching < MOST, reaching, 0), 0))
+    listed, ties = tl.zeros((), tl.int32), MOST - above
+    for first in range(0, count, BLOCK):
+        real = first + lane < count
+        rank = tl.load(ranks + first + lane, mask=real, other=0)
+        tied = (real & (rank == bar)).to(tl.int32)
+        taken = ((real & (rank > bar)) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties))).to(tl.int32)
+        tl.store(chosen + listed + tl.cumsum(taken, 0) - 1, first + lane, mask=taken != 0)
+        listed, ties = listed + tl.sum(taken, 0), ties - tl.sum(tied, 0)

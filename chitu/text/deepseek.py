@@ -1,0 +1,154 @@
+"""Our encoding of the prompts of DeepSeek-V4 and V3.2, which have no chat template."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import msgspec
+from msgspec import Struct, structs
+
+from chitu.text.conversation import Conversation, Function, Message, Tool
+from chitu.text.formats import TOOL_FORMATS, ToolFormat, to_json
+
+ASSISTANT = "<｜Assistant｜>"
+_USER = "<｜User｜>"
+_BEGIN = "<｜begin▁of▁sentence｜>"
+_END = "<｜end▁of▁sentence｜>"
+
+_INSTRUCTIONS = """\
+## Tools
+
+These functions are yours to call. Each line describes one, with a JSON schema for its arguments.
+
+{tools}
+
+A call looks like this, with names and arguments taken from those schemas:
+
+{example}
+
+Text goes in unquoted and unescaped, under string="true". Any other value is JSON, under \
+string="false". For several calls, put one invoke element after another in the same block. \
+Calls belong after </think>, never inside your reasoning.
+"""
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    encoder: str  # the checkpoint's own, within its folder
+    calls: ToolFormat
+    has_efforts: bool  # its encoder takes a `reasoning_effort`
+    user_gives_results: bool  # or else they stand within the assistant's turn
+    tools_keep_reasoning: bool  # of the turns before the user's last
+
+    @property
+    def markup(self) -> str:
+        """The clues that a template would give to the parsers."""
+        return f"{ASSISTANT}</think>{self.calls.trigger}"
+
+    def lead_in(self, after: Message) -> str:
+        """What stands between a message and the assistant's first tag."""
+        return "\n\n" if after.role == "tool" and not self.user_gives_results else ASSISTANT
+
+
+DIALECTS = {  # by model_type
+    "deepseek_v4": Dialect(
+        encoder="encoding/encoding_dsv4.py",
+        calls=TOOL_FORMATS["deepseekv4"],
+        has_efforts=True,
+        user_gives_results=True,
+        tools_keep_reasoning=True,
+    ),
+    "deepseek_v32": Dialect(
+        encoder="encoding/encoding_dsv32.py",
+        calls=TOOL_FORMATS["deepseekv32"],
+        has_efforts=False,
+        user_gives_results=False,
+        tools_keep_reasoning=False,
+    ),
+}
+
+
+class BuiltInEncoder:
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+
+    def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str:
+        dialect, tools = self.dialect, conversation.toolbox.tools
+        turns = list(self._turns(arranged(conversation)))
+        kept_from = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+        if tools and dialect.tools_keep_reasoning:
+            kept_from = 0
+
+        parts = [_BEGIN]
+        for at, turn in enumerate(turns):
+            if turn.role == "assistant":
+                reasons = is_thinking(conversation) and at > kept_from
+                parts += dialect.lead_in(turns[at - 1]), self._reply(turn, reasons=reasons)
+            else:
+                parts += _USER if turn.role == "user" else "", turn.content
+            if tools and at == 0:
+                parts += "\n\n", self._instructions(tools)
+        if conversation.add_generation_prompt:
+            parts.append(generation_prompt(dialect, conversation))
+        return "".join(parts)
+
+    def _turns(self, messages: list[Message]) -> Iterator[Message]:
+        """Marks up results, and makes one turn of all that the user says in a row."""
+        if self.dialect.user_gives_results:
+            messages = [_as_users(m) if m.role == "tool" else m for m in messages]
+        for role, run in groupby(messages, lambda message: message.role):
+            if role == "user":
+                yield Message(role=role, content="\n\n".join(message.content for message in run))
+            elif role == "tool":
+                results = "".join(f"<result>{message.content}</result>\n" for message in run)
+                block = f"\n\n<function_results>\n{results}</function_results>"
+                yield Message(role=role, content=block)
+            else:
+                yield from run
+
+    def _reply(self, turn: Message, *, reasons: bool) -> str:
+        reasoning = f"<think>{turn.reasoning_content or ''}" if reasons else ""
+        calls = [call.function for call in turn.tool_calls]
+        block = f"\n\n{self.dialect.calls.write(calls)}" if calls else ""
+        return f"{reasoning}</think>{turn.content}{block}{_END}"
+
+    def _instructions(self, tools: tuple[Tool, ...]) -> str:
+        example = Function("function_name", {"a_text": "some words", "a_list": [1, 2]})
+        return _INSTRUCTIONS.format(
+            tools="\n".join(to_json(msgspec.to_builtins(tool)) for tool in tools),
+            example=self.dialect.calls.write([example]),
+        )
+
+
+def is_thinking(conversation: Conversation) -> bool:
+    return bool(conversation.template_kwargs.get("thinking"))
+
+
+def generation_prompt(dialect: Dialect, conversation: Conversation) -> str:
+    tag = "<think>" if is_thinking(conversation) else "</think>"
+    return dialect.lead_in(conversation.messages[-1]) + tag
+
+
+def arranged(conversation: Conversation) -> list[Message]:
+    """The messages, led by a system message that can carry the tools, with results in order."""
+    messages = list(_in_call_order(conversation.messages))
+    if messages[0].role == "system":
+        return messages
+    return [Message(role="system", content=""), *messages]
+
+
+def _in_call_order(messages: list[Message]) -> Iterator[Message]:
+    """The prompt has no ids, so only its place ties a result to its call."""
+    places: dict[str | None, int] = {}
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role == "assistant":
+            calls = (call for message in run for call in message.tool_calls)
+            places = {call.id: place for place, call in enumerate(calls)}
+        elif role == "tool" and all(result.tool_call_id in places for result in run):
+            run.sort(key=lambda result: places[result.tool_call_id])
+        yield from run
+
+
+def _as_users(result: Message) -> Message:
+    return structs.replace(
+        result, role="user", content=f"<tool_result>{result.content}</tool_result>"
+    )

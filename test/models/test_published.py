@@ -1,0 +1,160 @@
+"""Qwen3.5, GLM-5 and DeepSeek-V4 as their authors publish them: names, formats and sizes."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+from chitu.config.compose import config_for
+from chitu.engine.memory import estimate, imagine_stages
+from chitu.engine.preprocess import preprocess
+from chitu.errors import ChituError
+from support import formats
+from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
+from support.engine import LocalEngine, request, worst_error
+from support.predictors import as_v4_publishes
+
+VISION = {
+    "depth": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 128,
+    "num_position_embeddings": 16,
+    "patch_size": 4,
+}
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen_inside_its_vision_language_model(tmp_path, family):
+    text = random_model(f"{family}_text")
+    config = AutoConfig.for_model(
+        family, text_config=text.config.to_dict(), vision_config=VISION, tie_word_embeddings=False
+    )
+    whole = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(tmp_path)
+    assert worst_error(tmp_path, text) < 1e-4
+    stacked = whole.state_dict()  # in memory, the experts are as published
+    assert any(name.endswith("experts.gate_up_proj") for name in stacked) == ("moe" in family)
+    edit_tensors(tmp_path, lambda _: stacked)
+    assert worst_error(tmp_path, text, tp_size=2) < 1e-4
+
+
+def test_v4_with_its_own_names_keys_and_formats(tmp_path):
+    rng, stored = np.random.default_rng(0), {}
+    e8m0 = torch.float8_e8m0fnu
+
+    def twin(name, tensor):
+        module = as_v4_publishes(name).removesuffix("weight")
+        if ".experts." in name:
+            parts, tensor = formats.mxfp4(tensor, rng)
+            parts = {
+                "weight": parts["weight"].view(torch.int8),
+                "scale": parts["weight_scale"].view(e8m0),
+            }
+        elif re.search(r"(wq_[ab]|wo_[ab]|attn\.wkv|shared_experts\.w.)\.weight", name):
+            parts, tensor = formats.fp8(tensor, rng, (128, 128), "scale", e8m0)
+        else:
+            stored[as_v4_publishes(name)] = tensor
+            return tensor
+        stored.update({module + key: part for key, part in parts.items()})
+        return torch.as_tensor(tensor, dtype=torch.float32)
+
+    def published(config):
+        for key in ("layer_types", "mlp_layer_types", "compress_rates", "rope_parameters"):
+            del config[key]
+        config.pop("partial_rotary_factor", None)
+        return config | {
+            "compress_ratios": [128, 4, 0, 0],
+            "compress_rate_hca": 16,
+            "num_hash_layers": 1,
+            "qk_rope_head_dim": 16,
+            "rope_scaling": {"type": "yarn", "factor": 8, "original_max_position_embeddings": 32},
+            "expert_dtype": "fp4",
+            "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        }
+
+    edit_tensors(
+        save_checkpoint(tmp_path, "deepseek_v4"),
+        lambda all_: {name: twin(name, tensor) for name, tensor in all_.items()},
+    )
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    ours = save_checkpoint(tmp_path / "published", "deepseek_v4")
+    edit_tensors(ours, lambda _: stored)
+    edit_config(ours, published)
+    assert worst_error(ours, model) < 1e-4
+
+    stored["layers.0.ffn.gate.tid2eid"][5, 0] = 8
+    edit_tensors(ours, lambda _: stored)
+    with pytest.raises(ChituError, match="tid2eid has a value outside 0 to 7"):
+        LocalEngine(ours)
+
+
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_moe_text", "deepseek_v4"])
+def test_preprocessed_weights_give_the_same_answer(tmp_path, family):
+    folder, asked = save_checkpoint(tmp_path / "model", family), request(range(40), 4, logprobs=1)
+    preprocess(config_for(str(folder), quant="int8"), tmp_path / "saved")
+    saved = LocalEngine(tmp_path / "saved", quant="int8", skip_preprocess=True)
+    assert saved.run(asked) == LocalEngine(folder, quant="int8").run(asked)
+
+
+QWEN, GLM = "model.language_model.layers", "model.layers"
+REAL = {  # cache bytes a token, and some tensors
+    "DeepSeek-V3.2": (85888, {f"{GLM}.0.self_attn.indexer.wq_b.weight": (8192, 1536)}),
+    "GLM-5-FP8": (
+        109824,
+        {
+            f"{GLM}.0.self_attn.q_b_proj.weight": (16384, 2048),
+            f"{GLM}.0.self_attn.kv_b_proj.weight": (28672, 512),
+            f"{GLM}.0.self_attn.indexer.wq_b.weight": (4096, 2048),
+            f"{GLM}.0.self_attn.indexer.wk.weight": (128, 6144),
+            f"{GLM}.0.self_attn.indexer.k_norm.bias": (128,),
+            f"{GLM}.78.self_attn.indexer.weights_proj.weight": (32, 6144),
+        },
+    ),
+    "Qwen3.5-397B-A17B-FP8": (
+        30720,
+        {
+            f"{QWEN}.0.linear_attn.in_proj_qkv.weight": (12288, 4096),
+            f"{QWEN}.0.linear_attn.conv1d.weight": (12288, 1, 4),
+            f"{QWEN}.0.linear_attn.in_proj_a.weight": (64, 4096),
+            f"{QWEN}.0.linear_attn.out_proj.weight": (4096, 8192),
+            f"{QWEN}.3.self_attn.q_proj.weight": (16384, 4096),
+            f"{QWEN}.59.mlp.shared_expert_gate.weight": (1, 4096),
+            "mtp.fc.weight": (4096, 8192),
+            "mtp.layers.0.mlp.experts.0.gate_proj.weight": (1024, 4096),
+        },
+    ),
+    "DeepSeek-V4-Pro": (
+        9848,
+        {
+            "hc_head_fn": (4, 28672),
+            "layers.0.hc_attn_fn": (24, 28672),
+            "layers.0.attn.wq_b.weight": (65536, 1536),
+            "layers.0.attn.wo_a.weight": (16384, 4096),
+            "layers.0.attn.wo_b.weight": (7168, 16384),
+            "layers.1.attn.compressor.ape": (128, 512),
+            "layers.2.attn.compressor.wgate.weight": (1024, 7168),
+            "layers.2.attn.indexer.wq_b.weight": (8192, 1536),
+            "layers.2.attn.indexer.compressor.ape": (4, 256),
+            "layers.2.ffn.gate.tid2eid": (129280, 6),
+            "layers.3.ffn.experts.0.w2.weight": (7168, 3072),
+            "mtp.0.h_proj.weight": (7168, 7168),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_the_real_tensors_and_cache(name):
+    def imagine(**overrides):
+        config, few = config_for(name, **overrides), {"n_routed_experts": 16, "num_experts": 16}
+        return config, next(imagine_stages(config, config.models.architecture | few))
+
+    (per_token, tensors), parameters = REAL[name], imagine(mtp_size=2)[1].model.parameters
+    cuts = [cut for matrix in parameters.matrices for cut in matrix.cuts]
+    assert tensors.items() <= {each.name: each.shape for each in cuts + parameters.vectors}.items()
+    assert estimate(*imagine(), 1 << 42).per_token == per_token

@@ -1,0 +1,199 @@
+import json
+
+import huggingface_hub
+import pytest
+from msgspec import structs
+
+from chitu.client.metadata import Metadata
+from chitu.config.schema import ModelConfig
+from chitu.errors import ChituError
+from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.text.deepseek import DIALECTS
+from chitu.text.formats import TOOL_FORMATS
+from chitu.text.grammar import Grammars
+from chitu.text.loading import byte_tokenizer, load_encoder
+
+V4, V32 = "deepseek_v4", "deepseek_v32"
+BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+USER, ASSISTANT = "<｜User｜>", "<｜Assistant｜>"
+THINKING = {"thinking": True}
+HI = Message(role="user", content="Hi")
+ANSWER = Message(role="assistant", content="Yes?", reasoning_content="Hm.")
+FIND = Tool(name="find", description="Finds a city.")
+CALLS = [ToolCall(id=name, function=Function("find", {"city": name, "n": 1})) for name in "ab"]
+LOOP = Conversation(
+    messages=[
+        HI,
+        ANSWER,
+        HI,
+        Message(role="assistant", content="", reasoning_content="Look.", tool_calls=CALLS),
+        Message(role="tool", content="B", tool_call_id="b"),
+        Message(role="tool", content="A", tool_call_id="a"),
+    ],
+    toolbox=Toolbox(tools=(FIND,)),
+    template_kwargs=THINKING,
+)
+# Shows what it was given, and ends a prompt as DeepSeek's encoders do.
+ECHO = """
+import json
+
+def encode_messages(messages, thinking_mode, **options):
+    prompt = json.dumps([messages, options]) + "<｜DSML｜tool_calls>"
+    if messages[-1]["role"] in ("user", "tool"):
+        prompt += "<｜Assistant｜>" + {"thinking": "<think>", "chat": "</think>"}[thinking_mode]
+    return prompt
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(model_type=V4, code=None, **settings):
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        (tmp_path / "tokenizer.json").write_text(byte_tokenizer().to_json(), "utf-8")
+        if code is not None:
+            (tmp_path / "encoding").mkdir(exist_ok=True)
+            (tmp_path / DIALECTS[model_type].encoder).write_text(code, "utf-8")
+        return Metadata.load(ModelConfig(ckpt_dir=str(tmp_path), **settings)).chat
+
+    return load
+
+
+def given(prompt):
+    return json.JSONDecoder().raw_decode(prompt)[0]
+
+
+@pytest.mark.parametrize("model_type", DIALECTS)
+@pytest.mark.parametrize(("kwargs", "tag"), [({}, "</think>"), (THINKING, "<think>")])
+def test_turns_are_written_and_old_reasoning_is_dropped(load, model_type, kwargs, tag):
+    messages = [Message(role="system", content="Be brief."), HI, ANSWER, HI, HI]
+    chat, conversation = load(model_type), Conversation(messages=messages, template_kwargs=kwargs)
+    history = f"{BEGIN}Be brief.{USER}Hi{ASSISTANT}</think>Yes?{END}{USER}Hi\n\nHi"
+    prompt = chat.render(conversation)
+    assert prompt == history + ASSISTANT + tag
+    assert chat.layout(conversation, prompt, structured=False).reasoning_open == bool(kwargs)
+    assert chat.render(structs.replace(conversation, add_generation_prompt=False)) == history
+
+
+@pytest.mark.parametrize(
+    ("model_type", "parser", "old", "results"),
+    [
+        (
+            V4,
+            "deepseekv4",
+            "<think>Hm.",
+            f"{USER}<tool_result>A</tool_result>\n\n<tool_result>B</tool_result>{ASSISTANT}",
+        ),
+        (
+            V32,
+            "deepseekv32",
+            "",
+            "\n\n<function_results>\n<result>A</result>\n<result>B</result>\n</function_results>\n\n",
+        ),
+    ],
+)
+def test_tools_calls_and_results_are_written(load, model_type, parser, old, results):
+    chat, form = load(model_type), TOOL_FORMATS[parser]
+    assert chat.calls is form
+    system, history = chat.render(LOOP).split(USER, 1)
+    assert system.startswith(f"{BEGIN}\n\n") and form.trigger in system
+    assert '\n{"name": "find", "description": "Finds a city."}\n' in system
+    assert history == (
+        f"Hi{ASSISTANT}{old}</think>Yes?{END}{USER}Hi{ASSISTANT}<think>Look.</think>\n\n"
+        f"{form.write([call.function for call in CALLS])}{END}{results}<think>"
+    )
+
+
+def test_a_required_call_gets_a_grammar_and_may_be_parallel(load, marked):
+    chat = load()
+    forced = structs.replace(LOOP, toolbox=Toolbox(tools=(FIND,), required=(FIND,)))
+    layout = chat.layout(forced, chat.render(forced), structured=False)
+    assert layout.toolbox.parallel and layout.reasoning_open
+    grammars = Grammars(marked, [marked.eos])
+    try:
+        assert "tool_calls" in grammars.compose(layout, None)
+    finally:
+        grammars.close()
+
+
+def test_a_final_message_is_continued(load):
+    conversation = Conversation(messages=[HI, ANSWER], continue_final_message=True)
+    assert load().render(conversation) == f"{BEGIN}{USER}Hi{ASSISTANT}</think>Yes?"
+
+
+def test_the_checkpoints_encoder_gets_openais_messages(load):
+    prompt = load(code=ECHO, trust_remote_code=True).render(LOOP)
+    (system, *_, called, first, second), options = given(prompt)
+    assert system["content"] == "" and system["tools"][0]["function"]["name"] == "find"
+    assert called["reasoning_content"] == "Look."
+    assert called["tool_calls"][0]["function"]["arguments"] == '{"city": "a", "n": 1}'
+    assert (first["content"], second["content"], options) == ("A", "B", {})
+    assert prompt.endswith(f"{ASSISTANT}<think>")
+
+
+@pytest.mark.parametrize("messages", [[HI], [HI, ANSWER]])
+@pytest.mark.parametrize("add", [True, False])
+def test_the_generation_prompt_is_the_requests_choice(load, messages, add):
+    chat = load(code=ECHO, trust_remote_code=True)
+    prompt = chat.render(Conversation(messages=messages, add_generation_prompt=add))
+    assert prompt.endswith("calls>" + f"{ASSISTANT}</think>" * add)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "effort", "passed"),
+    [(V4, "medium", None), (V4, "high", "high"), (V4, "xhigh", "max"), (V32, "max", None)],
+)
+def test_an_encoder_gets_only_efforts_that_it_knows(load, model_type, effort, passed):
+    chat = load(model_type, ECHO, trust_remote_code=True)
+    kwargs = THINKING | {"reasoning_effort": effort}
+    _, options = given(chat.render(Conversation(messages=[HI], template_kwargs=kwargs)))
+    assert options.get("reasoning_effort") == passed
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (None, "has no encoding/encoding_dsv4.py"),
+        ("import absent_module", "Can't load.*absent_module"),
+        ("", "Can't load encode_messages"),
+        ("def encode_messages(*a, **k): assert False, 'no'", "failed on these messages.*no"),
+        ("def encode_messages(*a, **k): return [1]", "returned list"),
+    ],
+)
+def test_a_missing_or_failing_encoder_is_named(load, code, message):
+    chat = load(code=code, trust_remote_code=True)
+    with pytest.raises(ChituError, match=message):
+        chat.render(LOOP)
+
+
+def test_the_checkpoints_code_runs_only_if_allowed_and_needed(load, tmp_path):
+    code, hi = f"open({str(tmp_path / 'ran')!r}, 'w').close()", Conversation(messages=[HI])
+    assert load(code=code).render(hi).startswith(BEGIN)
+    assert load(trust_remote_code=True, chat_template="chatml").render(hi).startswith("<|im_")
+    (tmp_path / "chat_template.jinja").write_text("its own")
+    assert load(trust_remote_code=True).render(hi) == "its own"
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_the_encoder_is_downloaded_only_if_allowed(load, tmp_path, monkeypatch, trusted):
+    load(code=ECHO)
+    fetched = []
+
+    def download(repo, allow_patterns, ignore_patterns, **_):
+        fetched.extend(
+            huggingface_hub.utils.filter_repo_objects(
+                [DIALECTS[V4].encoder],
+                allow_patterns=allow_patterns,
+                ignore_patterns=ignore_patterns,
+            )
+        )
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    load_encoder(ModelConfig(source="someone/model", trust_remote_code=trusted))
+    assert bool(fetched) == trusted
+
+
+def test_other_models_get_no_encoder(load):
+    with pytest.raises(ChituError, match="no chat template"):
+        load("llama", trust_remote_code=True).render(LOOP)
