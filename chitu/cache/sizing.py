@@ -9,6 +9,7 @@ from chitu.errors import ChituError
 from chitu.protocol.state import CacheLayout, PagedState, PageGroup
 
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
+PAGES_A_SNAPSHOT = 8  # where memory is short. The two then take about as much of it
 
 
 def plan_cache(
@@ -31,7 +32,7 @@ def plan_cache(
     """
     size = config.page_tokens(snapshots)
     if size % (stride := lcm(*(state.stride for state in states))):
-        raise ChituError(f"this model needs an infer.page_size that {stride} divides, or auto")
+        raise ChituError(f"this model needs an infer.page_size that {stride} divides, not {size}")
     longest = min(config.max_seq_len, context)
     per_request = -(-longest // size)
 
@@ -40,11 +41,11 @@ def plan_cache(
             return per_request
         return min(per_request, -(-(window + max_chunk) // size) + 1)  # its ends may split pages
 
-    def layout(pages: int, *, trim: bool) -> CacheLayout:
+    def layout(pages: int, *, trim: bool, spacing: int = 1) -> CacheLayout:
         groups = []
         for window in dict.fromkeys([*windows, *(state.window for state in states)]):
             held, ratio = most_held(window), config.window_cache_ratio if window else 1
-            count = max(int(pages * ratio), min(pages, held))
+            count = max(int(pages * ratio) // (spacing if window else 1), min(pages, held))
             count = min(count, config.seats * held) if trim else count
             settled = held
             if window and snapshots and config.cache_type == "paged":
@@ -63,12 +64,14 @@ def plan_cache(
         return layout(config.num_blocks, trim=False)
     # A GPU's memory is for nothing else, so there the prefix cache gets all that is spare.
     trim = not (config.device == "cuda" and config.prefix_cache and config.cache_type == "paged")
+    spaced = snapshots and config.cache_type == "paged" and config.window_cache_ratio == 1
+    spacing, useful = PAGES_A_SNAPSHOT if spaced else 1, config.seats * per_request
     affordable = bisect_right(
-        range(1, max(config.seats * per_request, 0 if trim else MOST_SPARE_PAGES) + 1),
+        range(1, (useful * spacing if trim else max(useful, MOST_SPARE_PAGES)) + 1),
         memory,
-        key=lambda pages: cache_bytes(states, layout(pages, trim=trim), itemsize),
+        key=lambda pages: cache_bytes(states, layout(pages, trim=trim, spacing=spacing), itemsize),
     )
-    return layout(max(affordable, 1), trim=trim)
+    return layout(max(affordable, 1), trim=trim, spacing=spacing)
 
 
 def cache_bytes(states: list[PagedState], layout: CacheLayout, itemsize: int) -> int:

@@ -64,9 +64,9 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_architecture(folder: Path) -> dict[str, Any]:
-    """config.json. Of a vision-language model, the language model's part."""
-    config = read_json(folder / "config.json")
+def read_architecture(path: Path) -> dict[str, Any]:
+    """config.json, or that of a folder. Of a vision-language model, the language model's part."""
+    config = read_json(path if path.is_file() else path / "config.json")
     text = config.pop("text_config", None)
     return (
         text | {k: v for k, v in config.items() if v is not None}

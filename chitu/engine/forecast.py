@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from chitu.config.architecture import architecture_at_hand
-from chitu.config.checkpoint import read_json
+from chitu.config.checkpoint import read_architecture
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.engine.memory import estimate, gib, imagine_stages
@@ -54,7 +54,7 @@ class Forecast(Struct):
 
 def forecast(config: Config, memory: int) -> Forecast:
     file = Path(config.models.location).expanduser()
-    architecture = read_json(file) if file.is_file() else architecture_at_hand(config)
+    architecture = read_architecture(file) if file.is_file() else architecture_at_hand(config)
     layout = Layout.of(config.infer)
     ranks = _ranks(config, architecture, memory)
     alone = _with_layout(config, Layout())

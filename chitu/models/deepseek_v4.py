@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 from torch import Tensor
 
+from chitu.errors import ChituError
 from chitu.layers.compressed import CompressedSizes
 from chitu.layers.indexer import IndexSizes
 from chitu.layers.linear import GatedMLP, Linear, gated_mlp
@@ -174,6 +175,9 @@ def deepseek_v4(raw: dict[str, Any], target: Target) -> Decoder:
 
 def _by_rope(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """In the published keys: with the compressed layers' rotary settings, and with the others'."""
+    for key in ("rope_parameters", "rope_scaling", "compress_rates"):
+        if not isinstance(raw.get(key) or {}, dict):
+            raise ChituError(f"config.json is not supported: {key} must be an object")
     ropes = raw.get("rope_parameters") or {}
     far = ropes.get("compress") or raw.get("rope_scaling") or ropes
     far = {"rope_theta": raw.get("compress_rope_theta"), "attention_factor": 1.0} | far

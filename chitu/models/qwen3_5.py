@@ -28,12 +28,15 @@ class Qwen35(Architecture, frozen=True, kw_only=True):
     linear_value_head_dim: Count
     linear_conv_kernel_dim: Count
     attention_bias: bool = False
+    attn_output_gate: bool = True
     mtp_num_hidden_layers: Literal[0, 1] = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.linear_num_value_heads % self.linear_num_key_heads:
             raise ValueError("linear_num_value_heads is not a multiple of linear_num_key_heads")
+        if not self.attn_output_gate:
+            raise ValueError("attn_output_gate must be true")
 
     @property
     def rotary_width(self) -> int:

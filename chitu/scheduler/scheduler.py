@@ -105,7 +105,8 @@ class Scheduler:
         if not (plan or step.seatings or step.transfers):
             return None
         self._enter(plan, now, step)
-        self._flights.append(Flight(self._steps, plan, sum(chunks.values())))
+        prompt_tokens = sum(count for job, count in chunks.items() if job in plan)
+        self._flights.append(Flight(self._steps, plan, prompt_tokens))
         return step
 
     def update(self, result: StepResult) -> list[Output]:
@@ -226,8 +227,8 @@ class Scheduler:
         """Preempts until the job has its pages. The oldest is spared, so it always advances."""
         while job in plan and not self._cache.grow(job.lease, job.reach(plan[job]), step):
             _, *others = sorted(self._running, key=attrgetter("number"))
-            if not others:
-                del plan[job]  # its own steps in flight hold pages that are about to come back
+            if not others or job.computed < job.planned < job.known - 1:
+                del plan[job]  # its own steps in flight may hold pages that are about to come back
                 return
             victim = min(reversed(others), key=attrgetter("request.priority"))
             plan.pop(victim, None)

@@ -127,6 +127,9 @@ def test_every_family_matches_transformers(tmp_path, family):
     extra = {"vocab_size": 259} | {
         "llama": {"attention_bias": True, "mlp_bias": True},
         "qwen2": {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
+        "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+        "qwen3_5_moe_text": {"linear_num_key_heads": 4},
+        "deepseek_v4": {"o_groups": 4},
     }.get(family, {})
     folder, model = save_checkpoint(tmp_path, family, **extra), random_model(family, **extra)
     experts = {"ep_size": 2} if "moe" in family or family in ("mixtral", "deepseek_v3") else {}

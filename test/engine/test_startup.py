@@ -67,6 +67,22 @@ def test_windows_get_their_ratio_of_pages_but_room_for_one_request(ratio, pages)
     assert {group.window: group.pages for group in layout.groups} == {None: 1000, 64: pages}
 
 
+def test_snapshots_get_room_for_decoding_and_for_one_chunk():
+    infer = config_for("Qwen3-8B", max_reqs=10, num_blocks=1000).infer
+    states = [PagedState("full", (1, 8)), PagedState("memory", (1, 8), 9, kept=1)]
+    sizes = {"context": 8192, "max_chunk": 2048, "itemsize": 2, "memory": GIB}
+    full, running = plan_cache(states, infer, snapshots=True, **sizes).groups
+    assert (full.pages, full.passing) == (1000, 0)
+    assert (running.pages, running.most_held, running.passing) == (2 * 10 * 2 + 10, 10, 8)
+
+
+def test_snapshots_leave_short_memory_to_the_context_too():
+    full, running = sorted(
+        plan("Qwen3.5-27B", 80 * GIB, device="cuda").layout.groups, key=lambda g: -g.pages
+    )
+    assert running.pages == full.pages // 8 and full.pages * 256 > 150_000
+
+
 def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
     monkeypatch.setattr(memory, "memory_budget", lambda: Budget(int(2.5 * GIB), "the limit"))
     monkeypatch.setattr(architecture, "fetch_metadata", pytest.fail)

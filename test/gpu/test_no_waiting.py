@@ -77,6 +77,9 @@ def traffic():
     [
         ("Qwen3-8B", {"quant": "int4", "cache_type": "skew"}),
         ("DeepSeek-R1", {"mtp_size": 3, "kv_cache_dtype": "fp8_e4m3"}),
+        ("GLM-5-FP8", {"mtp_size": 2}),
+        ("Qwen3.5-397B-A17B-FP8", {"mtp_size": 2, "fuse_shared_experts": True}),
+        ("DeepSeek-V4-Pro", {"mtp_size": 2}),
     ],
 )
 def test_a_step_is_started_before_the_last_is_waited_for(cards, model, settings):

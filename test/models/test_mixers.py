@@ -140,6 +140,14 @@ def test_a_memory_in_pages_shorter_than_its_drafts(tmp_path):
     assert bits(engine.run(*WATCHED)) == bits(start().run(*WATCHED))
 
 
+@pytest.mark.parametrize("layout", [{"schedule_overlap": True}, {"pp_size": 3}], ids=str)
+def test_a_long_prompt_waits_for_its_own_snapshots_and_preempts_nothing(tmp_path, layout):
+    folder = save_checkpoint(tmp_path, "qwen3_5_text")
+    with LocalEngine(folder, max_reqs=2, page_size=2, prefill_chunk_size=96, **layout) as engine:
+        engine.run(request([5], 40), request(STORY + STORY[:100], 2))
+        assert (engine.load.preemptions, engine.load.prefilled_tokens) == (0, 251)
+
+
 def test_a_group_of_tokens_must_fit_a_page(tmp_path):
     with pytest.raises(ChituError, match=r"an infer\.page_size that 16 divides"):
         LocalEngine(save_checkpoint(tmp_path, "deepseek_v4"), page_size=24)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from chitu.config.compose import config_for
+from chitu.engine.forecast import forecast
 from chitu.engine.memory import estimate, imagine_stages
 from chitu.engine.preprocess import preprocess
 from chitu.errors import ChituError
@@ -39,6 +40,7 @@ def test_qwen_inside_its_vision_language_model(tmp_path, family):
     assert worst_error(tmp_path, text) < 1e-4
     stacked = whole.state_dict()  # in memory, the experts are as published
     assert any(name.endswith("experts.gate_up_proj") for name in stacked) == ("moe" in family)
+    assert forecast(config_for(str(tmp_path / "config.json")), 1 << 32).kv_bytes_per_token == 512
     edit_tensors(tmp_path, lambda _: stacked)
     assert worst_error(tmp_path, text, tp_size=2) < 1e-4
 
@@ -91,6 +93,21 @@ def test_v4_with_its_own_names_keys_and_formats(tmp_path):
     edit_tensors(ours, lambda _: stored)
     with pytest.raises(ChituError, match="tid2eid has a value outside 0 to 7"):
         LocalEngine(ours)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("deepseek_v4", "rope_parameters", [1]),
+        ("deepseek_v4", "compress_rates", [4]),
+        ("qwen3_5_text", "attn_output_gate", False),
+        ("glm_moe_dsa", "indexer_types", ["full", "shared", "full"]),
+    ],
+)
+def test_a_config_that_we_cannot_honour_is_refused(tmp_path, family, key, value):
+    edit_config(save_checkpoint(tmp_path, family), lambda config: config | {key: value})
+    with pytest.raises(ChituError, match=key):
+        LocalEngine(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_moe_text", "deepseek_v4"])
