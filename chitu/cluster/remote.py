@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 
 from chitu.client.link import Link, send
 from chitu.client.watchdog import Watchdog
+from chitu.cluster.back_off import next_pause
 from chitu.config.schema import Address
 from chitu.protocol.cluster import Hello, Order, Outputs, Stats, Welcome
 from chitu.protocol.messages import Abort, Flush, Load, Output, Submit
@@ -24,7 +25,6 @@ Role = Literal["replica", "prefill", "decode"]
 LEVELS = {"running": 0, "waiting": 0, "cache_usage": 0}  # a Load's other fields only grow
 BEATS = 10  # in a timeout
 LONGEST_BACK_OFF = 10.0  # seconds
-STEADY = 60.0  # seconds of health after which earlier faults are forgiven
 
 
 class Remote:
@@ -91,7 +91,7 @@ class Remote:
                 fault = f"it can't be reached ({error})"
             on_end(self, fault)
             lasted = time.monotonic() - began
-            pause = 0.05 if lasted > STEADY else min(max(2 * pause, 0.05), LONGEST_BACK_OFF)
+            pause = next_pause(pause, lasted, 0.05, LONGEST_BACK_OFF)
             await asyncio.sleep(pause - lasted)
 
     async def _hold_session(self, orders: zmq.Socket[bytes], hello: Hello) -> str:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import msgspec
 
 from chitu.children import end_with_parent, start_module
+from chitu.cluster.back_off import next_pause
 from chitu.command import run_command
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
@@ -19,7 +20,6 @@ from chitu.config.schema import Config
 log = logging.getLogger(__name__)
 
 LONGEST_BACK_OFF = 30.0  # seconds
-STEADY = 60.0  # seconds of life after which earlier deaths are forgiven
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,7 @@ class Supervisor:
             )
             if self._closing.is_set() or not self.on_death(f"{name} {how}."):
                 return
-            steady = time.monotonic() - began > STEADY
-            pause = 0.1 if steady else min(max(2 * pause, 0.1), LONGEST_BACK_OFF)
+            pause = next_pause(pause, time.monotonic() - began, 0.1, LONGEST_BACK_OFF)
             log.warning("%s %s. It starts again in %g s.", name, how, pause)
 
     def _run(self, orders: Orders) -> int:

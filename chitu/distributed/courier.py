@@ -1,6 +1,6 @@
 """Parcels of cache state between the ranks of different workers.
 
-A parcel has a box for each of a rank's states: [heads, positions, bytes of an entry]. Whoever wants
+A parcel has a box for each of a rank's states: [heads, entries, bytes of an entry]. Whoever wants
 some asks each holder what it has, takes each head from one of them, and then asks again: a parcel
 that is still there was there throughout.
 """
@@ -87,7 +87,7 @@ class Courier:
                     raise TransferError(f"{address(host, port)} can't be called: {error}") from None
                 ask = partial(self._ask, link, address(host, port), parcel.ticket, unwanted)
                 label = self._read_label(ask(None))
-                holders.append((Holder(host, label.handle, ask), ask))
+                holders.append(Holder(host, label.handle, ask))
                 for box in label.boxes:
                     for head in range(box.first_head, box.first_head + box.heads):
                         offers[box.state, head].append((number, box))
@@ -100,9 +100,8 @@ class Courier:
                 offset = box.offset + (row + need.start - box.start) * box.entry
                 wanted[number].append(Wanted(offset, need.into))
             for number, parts in wanted.items():
-                holder, still_there = holders[number]
-                self._carrier.read(holder, parts)
-                still_there([])
+                self._carrier.read(holders[number], parts)
+                holders[number].ask([])  # it fails unless the parcel is still there
 
     def _read_label(self, answer: bytes) -> Label:
         try:

@@ -77,18 +77,11 @@ class CompressedAttention:
         self.head_norm = WeightlessNorm(ops, s.width, s.eps)
         self.sinks = parameters.vector("attn_sink", s.heads, part=group.share(s.heads))
         ranks, inputs = s.out_groups * s.out_rank, s.heads * s.width // s.out_groups
-        self.by_group = [
-            parameters.made_from(
-                f"wo_a.{g}",
-                (s.out_rank, inputs),
-                [
-                    parameters.cut(
-                        "wo_a", (ranks, inputs), range(g * s.out_rank, (g + 1) * s.out_rank)
-                    )
-                ],
-            )
-            for g in group.share(s.out_groups)
-        ]
+        self.by_group = []
+        for g in group.share(s.out_groups):
+            rows = range(g * s.out_rank, (g + 1) * s.out_rank)
+            cut = parameters.cut("wo_a", (ranks, inputs), rows)
+            self.by_group.append(parameters.part(f"wo_a.{g}", cut))
         out = matrix("wo_b", s.hidden, ranks).keep_inputs(group.share(s.out_groups, s.out_rank))
         self.out = Linear(ops, out)
         self.working_width = 4 * query.shape[0] + 8 * s.width

@@ -46,10 +46,8 @@ class DeltaNet:
             for first, part in zip(firsts, (group.share(*shape) for shape in shapes), strict=True)
         ]
         inputs = [
-            parameters.made_from(
-                f"in_proj_{name}",
-                (len(part), s.hidden),
-                [parameters.cut("in_proj_qkv", (channels, s.hidden), part)],
+            parameters.part(
+                f"in_proj_{name}", parameters.cut("in_proj_qkv", (channels, s.hidden), part)
             )
             for name, part in zip("qkv", rows, strict=True)
         ]

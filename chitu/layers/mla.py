@@ -145,7 +145,7 @@ class Absorbing(LatentAttention):
             rows = up.rows[head * (w.plain + w.value) :][: w.plain + w.value]
             k, v = replace(up, rows=rows[: w.plain]), replace(up, rows=rows[w.plain :])
             self.keys.append(parameters.made_from(f"keys.{head}", (w.rank, w.plain), [k], torch.t))
-            self.values.append(parameters.made_from(f"values.{head}", (w.value, w.rank), [v]))
+            self.values.append(parameters.part(f"values.{head}", v))
 
     def attend(self, q: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
         plain, turned = q.split_with_sizes([self.widths.plain, self.widths.rotary], 2)
@@ -178,7 +178,7 @@ class Absorbed(LatentAttention):
 
 def _as_it_is(parameters: Parameters, cut: Cut) -> MatrixParameter:
     module = cut.name.removeprefix(parameters.prefix).removesuffix(".weight")
-    return parameters.made_from(module, (len(cut.rows), len(cut.columns)), [cut])
+    return parameters.part(module, cut)
 
 
 FORMS: dict[str, type[Expanded | Absorbing | Absorbed]] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from chitu.config.checkpoint import fetch_file, fetch_metadata, read_json
+from chitu.config.checkpoint import fetch_file, fetch_metadata, read_architecture, read_json
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.text.checkpoint_encoder import CheckpointEncoder
@@ -20,8 +20,7 @@ _BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")
 
 def load_tokenizer(model: ModelConfig) -> Tokenizer:
     if model.tokenizer_mode == "none":
-        config = read_json(fetch_metadata(model.location) / "config.json")
-        return NoTokenizer(config.get("text_config", config)["vocab_size"])
+        return NoTokenizer(read_architecture(fetch_metadata(model.location))["vocab_size"])
     location = model.tokenizer_path or model.location
     folder = fetch_metadata(location)
     has_code = "auto_map" in _settings(folder)

@@ -135,6 +135,10 @@ class Parameters:
         self.matrices.append(MatrixParameter(f"{self.prefix}{module}.weight", shape, cuts, derive))
         return self.matrices[-1]
 
+    def part(self, module: str, cut: Cut) -> MatrixParameter:
+        """A cut as it is, under a name of its own."""
+        return self.made_from(module, (len(cut.rows), len(cut.columns)), [cut])
+
     def tie(self, name: str, to: str) -> None:
         self.ties[self.prefix + name] = self.prefix + to
 

@@ -158,14 +158,11 @@ class GpuOps:
         scale: float,
         window: int | None,
     ) -> Tensor:
-        assert batch.outline
-        outline, kernels, results = batch.outline, self._attention, []
-        parts = [(outline.decoding, kernels.decoding), (outline.reading, kernels.reading)]
-        for part, kernel in parts:
-            if part.rows:
-                rows = slice(part.rows.start, part.rows.stop)
-                inputs = (q[rows].to(self.dtype), batch.seats[rows], batch.positions[rows])
-                results.append(kernel(Lookup(*inputs, part, cache, values, scale, window)))
+        results = []
+        for job, part, rows in _parts(batch):
+            kernel = self._attention.decoding if job == "decoding" else self._attention.reading
+            inputs = (q[rows].to(self.dtype), batch.seats[rows], batch.positions[rows])
+            results.append(kernel(Lookup(*inputs, part, cache, values, scale, window)))
         if not results:
             return self.empty((*q.shape[:2], len(values)))
         return torch.cat(results) if results[1:] else results[0]
