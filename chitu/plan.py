@@ -7,6 +7,7 @@
 import argparse
 import re
 import sys
+from dataclasses import replace
 
 import msgspec
 
@@ -27,6 +28,8 @@ def plan(argv: list[str]) -> None:
     config = parse_command_line(rest, "chitu plan", __doc__)
     if config.infer.device == "cuda" and not options.memory:
         raise ChituError("a plan for GPUs needs the memory of one, as in --memory 80GiB")
+    if not options.memory:  # a device of unknown kind gets no credit for compressing weights
+        config = replace(config, infer=replace(config.infer, device="cpu"))
     local_ranks = Layout.of(config.infer).world // config.infer.num_nodes
     memory = _bytes(options.memory) if options.memory else memory_budget().amount // local_ranks
     setup_logging("plan", config.serve.log_level)

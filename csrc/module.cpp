@@ -2,6 +2,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <functional>
@@ -15,6 +16,7 @@
 #include "kernels/pointwise.h"
 #include "kernels/recurrent.h"
 #include "kernels/sample.h"
+#include "stopwatch.h"
 
 namespace nb = nanobind;
 
@@ -23,8 +25,13 @@ namespace {
 
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
+struct WatchedPool : Pool {
+  using Pool::Pool;
+  Stopwatch stopwatch;
+};
+
 struct Tape {
-  std::vector<std::function<void(Step)>> calls;
+  std::vector<std::pair<const char*, std::function<void(Step)>>> calls;
 };
 
 // Python passes an address where C++ takes a pointer.
@@ -38,22 +45,30 @@ nb::class_<Struct> bind_struct(nb::module_& module, const char* name) {
   });
 }
 
+template <class Result, class... Args>
+void bind_function(nb::module_& module, const char* name, Result (*function)(Args...)) {
+  module.def(
+      name, [function](Passed<Args>... args) { return function((Args)args...); }, Unlocked());
+}
+
 // Pool.name(rows, ...) runs the kernel, and Tape.name(rows, ...) records it for any rows.
 template <class... Args>
-void bind_kernel(nb::class_<Pool>& pools, nb::class_<Tape>& tapes, const char* name,
+void bind_kernel(nb::class_<WatchedPool>& pools, nb::class_<Tape>& tapes, const char* name,
                  void (*kernel)(Step, Args...)) {
-  const auto run = [kernel](Pool& pool, int rows, Passed<Args>... args) {
-    if (rows > 0) kernel({pool, rows}, (Args)args...);
+  const auto run = [=](WatchedPool& pool, int rows, Passed<Args>... args) {
+    if (rows > 0) pool.stopwatch.time(name, rows, [&] { kernel({pool, rows}, (Args)args...); });
   };
   pools.def(name, run, Unlocked());
-  tapes.def(name, [kernel](Tape& tape, int, Passed<Args>... args) {
-    tape.calls.push_back([=](Step step) { kernel(step, (Args)args...); });
+  tapes.def(name, [=](Tape& tape, int, Passed<Args>... args) {
+    tape.calls.emplace_back(name, [=](Step step) { kernel(step, (Args)args...); });
   });
 }
 
-void replay(Pool& pool, const Tape& tape, int rows) {
+void replay(WatchedPool& pool, const Tape& tape, int rows) {
   if (rows == 0) return;
-  for (const auto& call : tape.calls) call({pool, rows});
+  for (const auto& call : tape.calls) {
+    pool.stopwatch.time(call.first, rows, [&] { call.second({pool, rows}); });
+  }
 }
 
 // The builds that this processor can run, best first.
@@ -82,7 +97,12 @@ void bind(nb::module_& module) {
       .value("float32", DType::float32)
       .value("float8_e4m3fn", DType::float8)
       .value("int8", DType::int8)
-      .value("nibble", DType::nibble);
+      .value("nibble", DType::nibble)
+      .value("compressed", DType::compressed);
+  module.attr("expands_quickly") = kHasByteLookUp;
+  bind_function(module, "compressed_bytes", compressed_bytes);
+  bind_function(module, "compress_panels", compress_panels);
+  bind_function(module, "attach_spill", attach_spill);
   bind_struct<Rows, float*, int64_t, int>(module, "Rows");
   bind_struct<Cache, void*, DType, int64_t, int, int, int, const int32_t*, int64_t, int, int>(
       module, "Cache");
@@ -99,9 +119,11 @@ void bind(nb::module_& module) {
   bind_struct<Routing, int, Scoring, bool, float, int, int, bool, bool>(module, "Routing");
 
   nb::class_<Tape> tapes(module, "Tape");
-  nb::class_<Pool> pools(module, "Pool");
+  nb::class_<WatchedPool> pools(module, "Pool");
   tapes.def(nb::init<>());
   pools.def(nb::init<std::vector<std::vector<int>>>()).def("replay", replay, Unlocked());
+  pools.def("watch", [](WatchedPool& pool) { pool.stopwatch.start(); });
+  pools.def("laps", [](WatchedPool& pool) { return pool.stopwatch.take(); });
   bind_kernel(pools, tapes, "embed", embed);
   bind_kernel(pools, tapes, "linear", linear);
   bind_kernel(pools, tapes, "linear_by_head", linear_by_head);

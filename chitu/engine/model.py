@@ -41,7 +41,8 @@ def imagine_model(architecture: dict[str, Any], target: Target) -> UnloadedModel
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
     dtype = stated if stated in FLOATS else torch.float32
     checkpoint = RandomCheckpoint(scheme, model.parameters, dtype, config.infer.seed)
-    return UnloadedModel(model, resolve(model.parameters, checkpoint, precision), precision)
+    weights = resolve(model.parameters, checkpoint, precision)
+    return UnloadedModel(model, weights.held_in(precision), precision)
 
 
 def open_model(target: Target) -> UnloadedModel:
@@ -59,7 +60,7 @@ def open_model(target: Target) -> UnloadedModel:
         weights = preprocessed.open_preprocessed(model.parameters, config, path)
     else:
         weights = _open_published(folder, model, scheme, precision, config)
-    return UnloadedModel(model, weights, precision)
+    return UnloadedModel(model, weights.held_in(precision), precision)
 
 
 def _open_published(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 Code = Literal["bfloat16", "float16", "float32", "float8_e4m3fn", "int8", "nibble"]
 BITS = {"bfloat16": 16, "float16": 16, "float32": 32, "float8_e4m3fn": 8, "int8": 8, "nibble": 4}
+COMPRESSED_BITS = 12.15  # with the few weights that need all 16
 
 # Levels of the 16 nibbles.
 INTEGERS = tuple(map(float, range(16)))
@@ -39,6 +40,7 @@ class Encoding:
     has_zeros: bool = False
     levels: tuple[float, ...] = ()  # of the 16 nibbles
     scattered: tuple[int, ...] = ()  # the group of each input, if groups are not runs
+    compressed: bool = False  # bfloat16 that the CPU kernels hold in 12 bits, losing nothing
 
     @property
     def low_bit(self) -> bool:
@@ -64,7 +66,9 @@ class Encoding:
         return self.groups(inputs) > 1 and bool(self.scattered or self.group_size % 32)
 
     def size(self, rows: int, inputs: int) -> int:
-        """In bytes."""
+        """In bytes. If it is compressed, what trained weights come to."""
+        if self.compressed:
+            return int(rows * inputs * COMPRESSED_BITS / 8)
         per_group = self.scale_dtype.itemsize + self.has_zeros
         return rows * (inputs * BITS[self.code] // 8 + self.groups(inputs) * per_group)
 
@@ -89,6 +93,7 @@ FLOATS = {
     torch.float16: Encoding("float16"),
     torch.float32: Encoding("float32"),
 }
+COMPRESSED = Encoding("bfloat16", compressed=True)
 
 
 def split_nibbles(packed: Tensor) -> Tensor:

@@ -7,12 +7,24 @@ from pathlib import Path
 
 import torch
 
-from chitu.ops.cpu.builds import choose_build
+from chitu.ops.cpu.builds import choose_build, load_build
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.interface import Ops
 from chitu.ops.reference import ReferenceOps
 
 log = logging.getLogger(__name__)
+
+
+def can_compress(attn_type: str) -> bool:
+    """Whether the ops that will be picked gain from compressed weights."""
+    try:
+        return attn_type == "auto" and load_build(_build()).expands_quickly
+    except ImportError:
+        return False
+
+
+def _build() -> str:
+    return choose_build(os.environ.get("CHITU_CPU_ISA"))
 
 
 def select_cpu_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
@@ -21,8 +33,7 @@ def select_cpu_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
         log.warning("infer.attn_type=ref: running on the reference ops, which are slow")
     else:
         try:
-            build = choose_build(os.environ.get("CHITU_CPU_ISA"))
-            ops = CpuOps(build, cpus)
+            ops = CpuOps(build := _build(), cpus)
         except ImportError as error:
             log.warning(
                 "RUNNING MANY TIMES SLOWER THAN IT COULD: %s has no native kernels (%s). They are "

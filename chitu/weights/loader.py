@@ -31,6 +31,9 @@ class Weights:
         matrices = sum(source.encoding.size(*source.shape) for source in self.matrices.values())
         return matrices + 4 * sum(map(torch.numel, self.vectors.values()))
 
+    def held_in(self, precision: Precision) -> "Weights":
+        return Weights(self.vectors, {m: precision.compressed(s) for m, s in self.matrices.items()})
+
 
 def resolve(parameters: Parameters, checkpoint: Checkpoint, precision: Precision) -> Weights:
     def find(matrix: MatrixParameter) -> Source:

@@ -1,12 +1,13 @@
 """Decides each matrix's format in memory, and how far its inputs may be rounded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from chitu.config.schema import Config, Quant
 from chitu.errors import ChituError
-from chitu.ops.encoding import Encoding
+from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
+from chitu.ops.select import can_compress
 from chitu.weights.parameters import MatrixParameter
 from chitu.weights.quantize import INT8, quantized
 from chitu.weights.scheme import Scheme
@@ -19,6 +20,7 @@ class Precision:
     keep: bool = False  # a float matrix stays as the checkpoint has it
     quant: Quant | None = None
     widen_to: str = "float8_e4m3fn"  # infer.raise_lower_bit_float_to
+    compress: bool = False
 
     @classmethod
     def of(cls, config: Config, scheme: Scheme) -> "Precision":
@@ -32,6 +34,7 @@ class Precision:
             config.keep_dtype_in_checkpoint,
             None if scheme.quant else config.quant,
             config.infer.raise_lower_bit_float_to,
+            config.infer.device == "cpu" and can_compress(config.infer.attn_type),
         )
 
     def apply(self, parameter: MatrixParameter, source: Source) -> Source:
@@ -43,6 +46,10 @@ class Precision:
             # Every token passes a table's errors straight on, so it keeps 8 bits.
             return quantized(source, "int8" if parameter.role == "table" else self.quant)
         return source if self.keep and not parameter.derive else source.converted(self.dtype)
+
+    def compressed(self, source: Source) -> Source:
+        suits = self.compress and source.encoding == FLOATS[torch.bfloat16]
+        return replace(source, encoding=COMPRESSED) if suits else source
 
     def coarsest(self, encoding: Encoding) -> torch.dtype:
         if self.dtype == torch.float32:

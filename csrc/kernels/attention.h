@@ -227,14 +227,14 @@ class Attention {
     for (int i = begin; i < end; i += kPanel) {
       const S* strip = space.queries + first * depth_;
       const P* panel = space.keys + i * depth_;
-      multiply<P>(height, {strip, panel, depth_, space.scores + i, kBlock, false}, none);
+      multiply<P, 1>(height, {strip, panel, depth_, space.scores + i, kBlock, false}, none);
     }
     weigh(space, height, from, to, begin, end);
     for (int c = 0; c < width_; c += kPanel) {
       const S* strip = space.weights + begin * height;
       const P* panel = space.values + c * kBlock + begin * kPanel;
       const int stride = Partial::size(width_);
-      multiply<P>(height, {strip, panel, end - begin, space.partials + c, stride, false}, none);
+      multiply<P, 1>(height, {strip, panel, end - begin, space.partials + c, stride, false}, none);
     }
     for (int r = 0; r < height; ++r) {
       if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));

@@ -5,8 +5,7 @@
 
 namespace chitu {
 
-constexpr int kBandRows = 336;    // at most
-constexpr int kLeadBytes = 4096;  // of weights requested from memory and not yet needed
+constexpr int kBandRows = 336;  // at most
 
 struct Band {
   DType operand;  // what the strips hold
@@ -88,23 +87,27 @@ void multiply_unpacked(const Band& band, const Matrix& w, int panel, Rows sums) 
   alignas(64) P block[kMost * kPanel];
   const Strips& strips = band.strips;
   // With few rows the tile waits on its own additions, and the next unpacking fills that time.
-  const int most = strips.rows < 4 ? 64 : kMost;
-  Prefetch prefetch{w.block<char>(panel, 0) + std::max(kLeadBytes, most * kPanel), 64};
-  Prefetch none{reinterpret_cast<const char*>(block), 0};
+  const bool few = strips.rows < 4 && w.dtype != DType::compressed;
+  const int most = few ? 64 : kMost, pair_bytes = 2 * kPanel / 8 * w.bits();
+  const int passes = strips.count * (kPanel / tile_columns(strips.height(0)));
   for (int k = 0; k < band.depth; k += most) {
     const int depth = std::min(most, band.depth - k);
-    unpack(w, panel, k, depth, block, prefetch);
+    // Whichever takes longer keeps memory busy meanwhile.
+    const char* ahead = w.block<char>(panel, k) + kLeadBytes + (few ? 0 : most / 2 * pair_bytes);
+    Prefetch unpacking{ahead, few ? 64 : 0}, tiling{ahead, few ? 0 : ceil_div(pair_bytes, passes)};
+    unpack(w, panel, k, depth, block, unpacking);
     for (int s = 0; s < strips.count; ++s) {
       float* out = sums[strips.first_row(s)];
-      multiply<P>(strips.height(s), {band.strip<P>(s, k), block, depth, out, sums.stride, k > 0},
-                  none);
+      const Tile<P> tile{band.strip<P>(s, k), block, depth, out, sums.stride, k > 0};
+      multiply<P, 1>(strips.height(s), tile, tiling);
     }
   }
 }
 
 // Where bfloat16 has a tile of its own, that one rounds the inputs.
 inline bool needs_widening(const Band& band, const Matrix& w) {
-  return kHasPairDot && w.dtype == DType::bfloat16 && band.operand != w.dtype;
+  const bool paired = w.dtype == DType::bfloat16 || w.dtype == DType::compressed;
+  return kHasPairDot && paired && band.operand != DType::bfloat16;
 }
 
 // sums is 32 wide. `followed` says that the matrix's next panel is worth prefetching.
@@ -118,6 +121,13 @@ inline void multiply_band(const Band& band, const Matrix& w, int panel, bool fol
                  multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,
                                 out, sums.stride, ahead);
                });
+  } else if (w.dtype == DType::compressed && strips.rows <= kFusedRows &&
+             !needs_widening(band, w)) {
+    with_constant<kFusedRows>(strips.rows, [&]<int kRows>() {
+      multiply_compressed_rows<kRows>(band.strip<StripElement<BFloat16>>(0, 0),
+                                      w.block<uint8_t>(panel, 0), band.depth, sums.data,
+                                      sums.stride);
+    });
   } else if (band.operand == DType::bfloat16 && w.bits() < 16) {
     multiply_unpacked<StripElement<BFloat16>>(band, w, panel, sums);
   } else if (w.bits() < 16 || needs_widening(band, w)) {

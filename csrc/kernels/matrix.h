@@ -1,7 +1,7 @@
 // Weights as panels, and unpacking the low-bit ones. chitu/ops/cpu/matrix.py writes them.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/compressed.h"
 #include "kernels/types.h"
 
 namespace chitu {
@@ -33,7 +33,7 @@ struct Matrix {
   int panels() const { return ceil_div(outputs, kPanel); }
 
   int bits() const {
-    constexpr int kBits[] = {16, 16, 32, 8, 8, 4};
+    constexpr int kBits[] = {16, 16, 32, 8, 8, 4, 12};
     return kBits[int(dtype)];
   }
 
@@ -47,7 +47,8 @@ struct Matrix {
   // A panel from depth k on.
   template <class T>
   const T* block(int panel, int k) const {
-    const int64_t bytes = (int64_t(panel) * depth() + k) * kPanel / 8 * bits();
+    int64_t bytes = (int64_t(panel) * depth() + k) * kPanel / 8 * bits();
+    if (dtype == DType::compressed) bytes += int64_t(panel) * header_bytes(depth());
     return reinterpret_cast<const T*>(static_cast<const char*>(data) + bytes);
   }
 };
@@ -117,6 +118,25 @@ void unpack_codes(const Matrix& w, int panel, int from, int depth, P* to, Prefet
   }
 }
 
+template <class P>
+void expand(const Matrix& w, int panel, int from, int depth, P* to) {
+  Expander weights(w.block<uint8_t>(panel, 0), w.depth(), from);
+  for (int k = 0; k < depth; k += kGroupDepth, to += kGroupWeights) {
+    if (k % kChunk == 0) weights.begin_chunk();
+    if constexpr (kPaired<P>) {
+      weights.expand(to);
+    } else {
+      alignas(64) BFloat16 group[kGroupWeights];
+      weights.expand(group);
+      CHITU_UNROLL for (int i = 0; i < kGroupDepth; ++i) {
+        CHITU_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+          store(to + i * kPanel + column, load_panel(group + i / 2 * 2 * kPanel, i % 2, column));
+        }
+      }
+    }
+  }
+}
+
 // Writes `depth` of a panel, from `from` on, as a panel of P.
 template <class P>
 void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch) {
@@ -125,6 +145,7 @@ void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& pr
         w.scales.by_chunk ? unpack_codes<P, kCode, true> : unpack_codes<P, kCode, false>;
     run(w, panel, from, depth, to, prefetch);
   };
+  if (w.dtype == DType::compressed) return expand(w, panel, from, depth, to);
   if (w.dtype == DType::nibble) return codes.template operator()<DType::nibble>();
   if (w.dtype == DType::float8) return codes.template operator()<DType::float8>();
   if (w.dtype == DType::int8) return codes.template operator()<DType::int8>();

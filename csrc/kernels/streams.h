@@ -18,7 +18,7 @@ struct Streams {
 
 inline bool can_stream(const Band& band, const Matrix& w) {
   if (band.operand == DType::int8) return band.strips.rows == 1;
-  return band.strips.rows <= kStreamRows && w.bits() >= 16 && !needs_widening(band, w);
+  return band.strips.rows <= kStreamRows && w.bits() >= 12 && !needs_widening(band, w);
 }
 
 template <int kBytes>
@@ -49,6 +49,30 @@ void stream_plain(const Band& band, const Matrix& w, Streams streams, float* out
         }
         each_sum(sums, [&](Floats& sum, int r, int c) { store(at + r * kPanel + c, sum); });
       }
+    }
+  }
+}
+
+template <int kRows>
+void stream_compressed(const Band& band, const Matrix& w, Streams streams, float* out) {
+  constexpr int kTurn = kRows == 1 ? kGroupDepth : 2 * kGroupDepth;
+  const auto* strip = band.strip<StripElement<BFloat16>>(0, 0);
+  Expander all[kStreams];
+  for (int stream = 0; stream < streams.count; ++stream) {
+    all[stream] = {w.block<uint8_t>(streams.panel(stream), 0), band.depth, 0};
+  }
+  for (int k = 0; k < band.depth; k += kTurn) {
+    for (int stream = 0; stream < streams.count; ++stream) {
+      Expander& weights = all[stream];
+      if (k % kChunk == 0) weights.begin_chunk();
+      prefetch_ahead<kTurn / kGroupDepth * kGroupBytes>(weights.position());
+      float* const at = out + stream * kRows * kPanel;
+      Floats sums[kRows][kPanel / kLanes];
+      each_sum(sums, [&](Floats& sum, int r, int c) { sum = load(at + r * kPanel + c); });
+      CHITU_UNROLL for (int i = 0; i < kTurn; i += kGroupDepth) {
+        accumulate_group(sums, strip + strip_offset(kRows, 0, k) + i, weights);
+      }
+      each_sum(sums, [&](Floats& sum, int r, int c) { store(at + r * kPanel + c, sum); });
     }
   }
 }
@@ -88,6 +112,7 @@ inline void multiply_streams(const Band& band, const Matrix& w, Streams streams,
           streams.count, [&]<int kCount>() { stream_bytes<kCount>(band, w, streams, out); });
     }
     with_constant<kStreamRows>(band.strips.rows, [&]<int kRows>() {
+      if (w.dtype == DType::compressed) return stream_compressed<kRows>(band, w, streams, out);
       with_float(w.dtype, [&]<class T>(T) { stream_plain<T, kRows>(band, w, streams, out); });
     });
   }

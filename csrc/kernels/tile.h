@@ -13,8 +13,9 @@
 
 namespace chitu {
 
-constexpr int kPanel = 32;  // columns in a panel
-constexpr int kChunk = 32;  // depth that a strip keeps together
+constexpr int kPanel = 32;        // columns in a panel
+constexpr int kChunk = 32;        // depth that a strip keeps together
+constexpr int kLeadBytes = 4096;  // of weights requested from memory and not yet needed
 
 template <class T>
 constexpr bool kPaired = std::is_same_v<T, BFloat16>;
@@ -52,7 +53,7 @@ struct Strips {
   int height(int strip) const { return first_row(strip + 1) - first_row(strip); }
 };
 
-// A pointer that runs ahead of the product: `step` bytes for each cache line of the panel.
+// A pointer that runs ahead of the product: `step` bytes at a time.
 struct Prefetch {
   const char* at;
   int step;
@@ -129,7 +130,7 @@ constexpr int tile_columns(int rows) {
   return std::min(kPanel, kLanes * std::max(2, int(std::bit_floor(8u / rows))));
 }
 
-template <class T, int kRows>
+template <class T, int kLines, int kRows>
 void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
   constexpr int kVectors = tile_columns(kRows) / kLanes;
   const char* ahead = prefetch.at;
@@ -146,7 +147,7 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
     const T* panel = p.panel + panel_offset<T>(0, column);
     for (int left = p.depth; left > 0; left -= kChunk, strip += kRows * kChunk) {
       _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 2, panel += 2 * kPanel) {
-        CHITU_UNROLL for (size_t line = 0; line < 2 * kPanel * sizeof(T) / 64; ++line) {
+        CHITU_UNROLL for (int line = 0; line < kLines; ++line) {
           __builtin_prefetch(ahead, 0, 2);
           ahead += step;
         }
@@ -162,10 +163,11 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
   prefetch.at = ahead;
 }
 
-template <class T>
+// It prefetches kLines times for every two of depth: by default, as many lines as it reads.
+template <class T, int kLines = sizeof(T)>
 CHITU_INLINE void multiply(int rows, const Tile<T>& tile, Prefetch& prefetch) {
   static constexpr auto kByRows = []<int... i>(std::integer_sequence<int, i...>) {
-    return std::array{multiply_rows<T, i + 1>...};
+    return std::array{multiply_rows<T, kLines, i + 1>...};
   }(std::make_integer_sequence<int, kTileRows>());
   kByRows[rows - 1](tile, prefetch);
 }

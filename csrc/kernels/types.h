@@ -6,7 +6,7 @@
 
 namespace chitu {
 
-enum class DType { bfloat16, float16, float32, float8, int8, nibble };
+enum class DType { bfloat16, float16, float32, float8, int8, nibble, compressed };
 
 // Calls f with a value of the element type, which is one of the first three.
 template <class F>

@@ -42,6 +42,7 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+using Octets = uint8_t __attribute__((vector_size(4 * kLanes)));  // a whole vector of bytes
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
@@ -211,15 +212,27 @@ CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
   asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(weights), "v"(x));  // GCC copies c for the intrinsic
   return c;
 }
-#elif defined(__AVX2__) && !defined(__AVX512F__)
+#elif defined(__AVX512F__)
 constexpr bool kHasByteDot = true;
 constexpr int kByteDotExcess = 0;
 CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
   // With the signs moved to x, a pair of products fits 16 bits.
+  const auto w = __m512i(weights ^ 0x80808080);
+  const auto signed_x =
+      _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(w), __m512i{}, __m512i(x));
+  const auto pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), signed_x);
+  c += Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  asm("" : "+v"(c));  // or GCC reorders the additions, and runs out of registers
+  return c;
+}
+#elif defined(__AVX2__)
+constexpr bool kHasByteDot = true;
+constexpr int kByteDotExcess = 0;
+CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
   const auto w = __m256i(weights ^ 0x80808080);
   const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
   c += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  asm("" : "+x"(c));  // or GCC reorders the additions, and runs out of registers
+  asm("" : "+x"(c));
   return c;
 }
 #else
@@ -238,6 +251,42 @@ CHITU_INLINE Floats look_up(const float* table, Words i) {
 #else
   return Floats{table[i[0] % 16], table[i[1] % 16], table[i[2] % 16], table[i[3] % 16]};
 #endif
+}
+
+// table[i] in each byte, for i below 16. Where that is no one instruction, nothing is compressed.
+#if defined(__AVX2__) || defined(__aarch64__)
+constexpr bool kHasByteLookUp = true;
+#else
+constexpr bool kHasByteLookUp = false;
+#endif
+CHITU_INLINE Octets look_up(const uint8_t* table, Octets i) {
+#if defined(__AVX512F__)
+  const auto repeated = _mm512_maskz_broadcast_i32x4(0xffff, load_bytes<__m128i>(table));
+  return Octets(_mm512_shuffle_epi8(repeated, __m512i(i)));
+#elif defined(__AVX2__)
+  const auto repeated = _mm256_broadcastsi128_si256(load_bytes<__m128i>(table));
+  return Octets(_mm256_shuffle_epi8(repeated, __m256i(i)));
+#elif defined(__aarch64__)
+  return vqtbl1q_u8(vld1q_u8(table), i);
+#else
+  for (int j = 0; j < 16; ++j) i[j] = table[i[j]];
+  return i;
+#endif
+}
+
+// Joins low and high bytes. Of every 16, the first or the second 8.
+template <bool kSecond>
+CHITU_INLINE Octets join_bytes(Octets low, Octets high) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+    constexpr auto pick = [](int j) {
+      return j % 2 * 4 * kLanes + j / 16 * 16 + kSecond * 8 + j % 16 / 2;
+    };
+#ifdef __clang__
+    return __builtin_shufflevector(low, high, pick(i)...);
+#else
+    return __builtin_shuffle(low, high, Octets{pick(i)...});
+#endif
+  }(std::make_integer_sequence<int, 4 * kLanes>());
 }
 
 CHITU_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }

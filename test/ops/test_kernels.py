@@ -1,11 +1,14 @@
 """Each native kernel against its reference op, on shapes that fit no vector, in every build."""
 
+import time
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from chitu.errors import ChituError
 from chitu.ops.cpu.builds import choose_build, supported_builds
+from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.reference import ReferenceOps
 from chitu.weights.quantize import quantized
@@ -14,7 +17,7 @@ from support.matrices import ROUTINGS, activations, as_source, packed, weights_i
 
 REFERENCE = ReferenceOps()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-FORMATS = [*DTYPES, "int8", "int4", "fp8", "mxfp4", "scattered"]
+FORMATS = [*DTYPES, "compressed", "int8", "int4", "fp8", "mxfp4", "scattered"]
 TIGHT = {"atol": 2e-5, "rtol": 2e-5}
 
 
@@ -44,7 +47,7 @@ def test_linear(native, format_, gated, rows, outputs, inputs):
     assert_close(product(native, torch.float32), expected, **TIGHT)
     # Unpacked weights may then be rounded by 2**-9 each, and int8 rounds the inputs by 2**-8.
     rounding = {"atol": 0.06 if format_ == "int8" else 0.02, "rtol": 0.01}
-    close = TIGHT if format_ in DTYPES else rounding
+    close = TIGHT if format_ in (*DTYPES, "compressed") else rounding
     assert_close(product(native, coarsest_for(format_)), expected, **close)
 
 
@@ -62,7 +65,7 @@ def test_inputs_that_int8_holds_exactly_lose_nothing(native):
 def test_int8_rounds_inputs_just_where_there_are_byte_dot_products(build, native):
     matrix = packed(native, quantized(as_source(torch.ones(1, 2)), "int8"), coarsest=torch.int8)
     a, b = native.linear(torch.tensor([[1.0, 0.0], [1.0, 0.001]]), [matrix])
-    assert a.equal(b) == (build in ("avx2", "avx512_vnni", "avx512_bf16"))
+    assert a.equal(b) == (build != "generic")
 
 
 def test_every_float8_code(native):
@@ -85,7 +88,7 @@ def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(native, one_threa
         assert native.linear(x[:rows], both, gated=True).equal(alone[:rows])
 
 
-@pytest.mark.parametrize("format_", [*DTYPES, "int8"])
+@pytest.mark.parametrize("format_", [*DTYPES, "compressed", "int8"])
 @pytest.mark.parametrize("outputs", [400, 960, 1000, 1175])
 @pytest.mark.parametrize("gated", [False, True])
 def test_few_rows_of_a_wide_matrix_have_the_same_bits_too(native, format_, outputs, gated):
@@ -191,6 +194,18 @@ def test_a_replay_computes_on_the_rows_and_values_of_the_moment(native):
     for rows in (40, 1, 0, 17):
         x.normal_()
         assert replay(rows).equal(forward(x[:rows]))
+
+
+def test_kernels_are_timed_only_once_they_are_watched(build):
+    ops, x, weight = CpuOps(build, [[]]), torch.ones(3, 4), torch.ones(4)
+    replay = ops.record(lambda: ops.norm(x, weight, 0.0))
+    replay(3)
+    ops.watch_kernels()
+    before = time.monotonic_ns()
+    replay(2), ops.add(x, x)
+    (*first, a, b), (*second, c, d) = ops.kernel_times()
+    assert (first, second) == (["norm", 2], ["add", 3])
+    assert before <= a <= b <= c <= d <= time.monotonic_ns() and not ops.kernel_times()
 
 
 def test_a_recording_rejects_a_torch_op(native):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from chitu.ops.encoding import COMPRESSED
 from chitu.ops.interface import Routing
 from chitu.weights.quantize import quantized
 from chitu.weights.source import Source
@@ -38,11 +39,17 @@ def as_source(weights):
     return Source.of_floats(tuple(weights.shape), weights.dtype, weights.__getitem__)
 
 
+def compressed(weights):
+    return replace(as_source(weights), encoding=COMPRESSED)
+
+
 def weights_in(format_, outputs, inputs):
     """Of a float dtype, a `quant`, 4-bit integers whose groups are scattered, or NF4's like."""
     weights = torch.randn(outputs, inputs) / inputs**0.5
     if isinstance(format_, torch.dtype):
         return as_source(weights.to(format_))
+    if format_ == "compressed":
+        return compressed(weights.bfloat16())
     if format_ == "table":
         source, levels = quantized(as_source(weights), "mxfp4", 64), torch.randn(16) * 3
         return replace(source, encoding=replace(source.encoding, levels=tuple(levels.tolist())))

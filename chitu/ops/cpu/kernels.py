@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.ops.cpu.builds import Native, load_build, native_dtype
-from chitu.ops.cpu.matrix import PackedMatrix, Slabs
+from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, Slabs
 from chitu.ops.cpu.tape import OnlyViews, Recording
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
@@ -31,25 +31,35 @@ class CpuOps:
         self._slabs = Slabs()
         self._recording: Recording | None = None
 
+    def watch_kernels(self) -> None:
+        """From now on, notes when each kernel runs."""
+        self._pool.watch()
+
+    def kernel_times(self) -> list[tuple[str, int, int, int]]:
+        """Since the last call: each one's name, rows, start and end, as time.monotonic_ns()."""
+        return list(self._pool.laps())
+
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
-    ) -> PackedMatrix:
+    ) -> NativeMatrix:
         if coarsest == torch.float16:  # its arithmetic is done in float32, which holds it exactly
             coarsest = torch.float32
+        if encoding.compressed:
+            return CompressedMatrix(self._native, self._slabs, shape, coarsest, bias)
         return PackedMatrix(self._native, self._slabs, shape, encoding, coarsest, bias)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return self._recording.arena.empty(shape) if self._recording else torch.empty(shape)
 
     def embed(
-        self, tokens: Tensor, table: PackedMatrix, scale: float = 1.0, first: int = 0
+        self, tokens: Tensor, table: NativeMatrix, scale: float = 1.0, first: int = 0
     ) -> Tensor:
         y = self.empty((len(tokens), table.inputs))
         self._calls.embed(len(y), _ints(tokens), table.handle, first, scale, self._rows(y))
         return y
 
     def linear(
-        self, x: Tensor, matrices: Sequence[PackedMatrix], gated: bool = False, limit: float = inf
+        self, x: Tensor, matrices: Sequence[NativeMatrix], gated: bool = False, limit: float = inf
     ) -> Tensor:
         widths = [matrix.outputs for matrix in matrices]
         assert not gated or widths == 2 * widths[:1]
@@ -59,7 +69,7 @@ class CpuOps:
         )
         return y
 
-    def linear_by_head(self, x: Tensor, matrices: Sequence[PackedMatrix]) -> Tensor:
+    def linear_by_head(self, x: Tensor, matrices: Sequence[NativeMatrix]) -> Tensor:
         [width] = {matrix.outputs for matrix in matrices}
         assert len(matrices) == x.shape[1]
         y = self.empty((*x.shape[:2], width))
@@ -90,7 +100,7 @@ class CpuOps:
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
-        matrices: Sequence[PackedMatrix],
+        matrices: Sequence[NativeMatrix],
         held: range,
         limit: float = inf,
     ) -> Tensor:
@@ -331,7 +341,7 @@ def _where(batch: Batch) -> tuple[int, int]:
     return _ints(batch.seats), _ints(batch.positions)
 
 
-def _handles(matrices: Sequence[PackedMatrix], x: Tensor) -> list[Native]:
+def _handles(matrices: Sequence[NativeMatrix], x: Tensor) -> list[Native]:
     assert all(matrix.inputs == x.shape[-1] for matrix in matrices)
     return [matrix.handle for matrix in matrices]
 

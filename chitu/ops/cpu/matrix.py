@@ -1,7 +1,8 @@
-"""Packs weights into panels, as csrc/kernels/matrix.h reads them."""
+"""Packs weights into panels, as csrc/kernels/matrix.h and compressed.h read them."""
 
 from functools import cache
 from math import prod
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -18,13 +19,14 @@ class Slabs:
     """Lays matrices end to end, so that small ones are on huge pages too."""
 
     def __init__(self) -> None:
-        self._left = torch.empty(0, dtype=torch.uint8)
+        self._left, self._lock = torch.empty(0, dtype=torch.uint8), Lock()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = prod(shape) * dtype.itemsize
-        if size > len(self._left):
-            self._left = untouched_zeros((max(size, SLAB),), torch.uint8)
-        taken, self._left = self._left[:size], self._left[-(-size // 64) * 64 :]
+        with self._lock:
+            if size > len(self._left):
+                self._left = untouched_zeros((max(size, SLAB),), torch.uint8)
+            taken, self._left = self._left[:size], self._left[-(-size // 64) * 64 :]
         return taken.view(dtype).view(shape)
 
 
@@ -76,12 +78,56 @@ class PackedMatrix:
         for panels, part in zip(self._parts, rows, strict=True):
             if panels is not None and part is not None:
                 assert part.dtype == panels.dtype or panels is self._parts.codes
-                flat = part.contiguous().as_strided([part.numel()], [1])
-                _write(panels[first // PANEL :], flat.view(torch.uint8).view(len(part), -1))
+                _write(panels[first // PANEL :], part)
+
+
+class CompressedMatrix:
+    """bfloat16 in 12 bits."""
+
+    def __init__(
+        self,
+        native: Native,
+        slabs: Slabs,
+        shape: tuple[int, int],
+        coarsest: torch.dtype,
+        bias: Tensor | None,
+    ) -> None:
+        self.outputs, self.inputs = shape
+        assert bias is None or (bias.dtype, bias.shape) == (torch.float32, (self.outputs,))
+        self._native, self._slabs = native, slabs
+        self._depth = -(-self.inputs // CHUNK) * CHUNK
+        size = (-(-self.outputs // PANEL), native.compressed_bytes(self._depth))
+        self._panels, self._alive = slabs.zeros(size, torch.uint8), [bias]
+        self.handle = native.Matrix(
+            self._panels.data_ptr(),
+            native.DType.compressed,
+            *shape,
+            0 if bias is None else bias.data_ptr(),
+            native_dtype(native, coarsest),
+            native.Scales(0, native.DType.float32, 0, 0, 0, True, 0),
+        )
+
+    def write_rows(self, first: int, rows: Encoded) -> None:
+        count = -(-len(rows.codes) // PANEL)
+        panels = self._panels[first // PANEL :][:count]
+        assert first % PANEL == 0 and len(panels) == count and rows.codes.dtype == torch.bfloat16
+        plain = torch.empty((count, self._depth // 2, PANEL), dtype=torch.int32)
+        _write(plain, rows.codes)
+        room = torch.empty(plain.numel(), dtype=torch.uint8)  # 4 bits for each weight
+        used = self._native.compress_panels(
+            plain.data_ptr(), count, self._depth, panels.data_ptr(), room.data_ptr()
+        )
+        self._alive.append(spill := self._slabs.zeros((used,), torch.uint8).copy_(room[:used]))
+        self._native.attach_spill(panels.data_ptr(), count, self._depth, spill.data_ptr())
+
+
+NativeMatrix = PackedMatrix | CompressedMatrix
 
 
 def _write(panels: Tensor, rows: Tensor) -> None:
-    """Each of these rows of bytes becomes a column."""
+    """Each of these rows becomes a column."""
+    flat = rows.contiguous().as_strided([rows.numel()], [1])
+    rows = flat.view(torch.uint8).view(len(rows), -1)
     padding = (0, panels.shape[1] * panels.element_size() - rows.shape[1], 0, -len(rows) % PANEL)
     if any(padding):
         rows = torch.nn.functional.pad(rows, padding)
