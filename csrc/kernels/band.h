@@ -6,6 +6,7 @@
 namespace chitu {
 
 constexpr int kBandRows = 336;  // at most
+constexpr int kBlockDepth = 1024;  // of weights that stay in the L2 cache while the strips pass
 
 struct Band {
   DType operand;  // what the strips hold
@@ -16,7 +17,13 @@ struct Band {
   Band(DType operand, int depth, int rows)
       : operand(operand),
         depth(depth),
-        strips{rows, operand == DType::int8 ? kByteTileRows : kTileRows} {}
+        strips{rows, tallest(operand, rows)} {}
+
+  // Two strips that each expand compressed weights beat one that is too tall to.
+  static int tallest(DType operand, int rows) {
+    if (operand == DType::int8) return kByteTileRows;
+    return kLanes == 16 && rows <= kTileRows ? kFusedRows : kTileRows;
+  }
 
   static int64_t row_bytes(DType operand, int depth) {
     if (operand == DType::int8) return depth / kChunk * sizeof(ByteChunk);
@@ -52,9 +59,8 @@ inline Prefetch pace_prefetch(const Matrix& w, int panel, int k, int depth, int 
 template <class Run>
 CHITU_INLINE void each_block(const Band& band, const Matrix& w, int panel, int passes,
                              bool followed, Rows sums, const Run& run) {
-  constexpr int kDepth = 1024;
-  for (int k = 0; k < band.depth; k += kDepth) {
-    const int depth = std::min(kDepth, band.depth - k);
+  for (int k = 0; k < band.depth; k += kBlockDepth) {
+    const int depth = std::min(kBlockDepth, band.depth - k);
     Prefetch prefetch = pace_prefetch(w, panel, k, depth, passes);
     for (int s = 0; s < band.strips.count; ++s) {
       if (s > 0 && k + depth == band.depth && !followed) prefetch.step = 0;
@@ -80,27 +86,42 @@ void multiply_plain(const Band& band, const Matrix& w, int panel, bool followed,
              });
 }
 
-// Unpacks a little of the panel at a time, into the L1 cache.
+// Unpacks a block of the panel, which every strip then passes. For a few strips the block fits the
+// L1 cache. For more it is deep, as they would spend their time loading and storing sums.
 template <class P>
 void multiply_unpacked(const Band& band, const Matrix& w, int panel, Rows sums) {
-  constexpr int kMost = 256;
-  alignas(64) P block[kMost * kPanel];
+  alignas(64) P block[kBlockDepth * kPanel];
   const Strips& strips = band.strips;
   // With few rows the tile waits on its own additions, and the next unpacking fills that time.
   const bool few = strips.rows < 4 && w.dtype != DType::compressed;
-  const int most = few ? 64 : kMost, pair_bytes = 2 * kPanel / 8 * w.bits();
+  const int most = few ? 64 : strips.rows <= 40 ? 512 / sizeof(P) : kBlockDepth;
+  const int pair_bytes = 2 * kPanel / 8 * w.bits();
   const int passes = strips.count * (kPanel / tile_columns(strips.height(0)));
   for (int k = 0; k < band.depth; k += most) {
     const int depth = std::min(most, band.depth - k);
-    // Whichever takes longer keeps memory busy meanwhile.
+    // Unpacking counts as a pass, and each pass prefetches its share of the next block.
     const char* ahead = w.block<char>(panel, k) + kLeadBytes + (few ? 0 : most / 2 * pair_bytes);
-    Prefetch unpacking{ahead, few ? 64 : 0}, tiling{ahead, few ? 0 : ceil_div(pair_bytes, passes)};
-    unpack(w, panel, k, depth, block, unpacking);
+    Prefetch prefetch{ahead, few ? 64 : ceil_div(64, passes + 1)};
+    unpack(w, panel, k, depth, block, prefetch);
+    prefetch.step = few ? 0 : ceil_div(pair_bytes, passes + 1);
     for (int s = 0; s < strips.count; ++s) {
       float* out = sums[strips.first_row(s)];
       const Tile<P> tile{band.strip<P>(s, k), block, depth, out, sums.stride, k > 0};
-      multiply<P, 1>(strips.height(s), tile, tiling);
+      multiply<P, 1>(strips.height(s), tile, prefetch);
     }
+  }
+}
+
+// Each strip expands the weights for itself, and memory is kept busy all the while.
+inline void multiply_compressed(const Band& band, const Matrix& w, int panel, Rows sums) {
+  const Strips& strips = band.strips;
+  Prefetch prefetch = pace_prefetch(w, panel, 0, band.depth, strips.count);
+  for (int s = 0; s < strips.count; ++s) {
+    with_constant<kFusedRows>(strips.height(s), [&]<int kRows>() {
+      multiply_compressed_rows<kRows>(band.strip<StripElement<BFloat16>>(s, 0),
+                                      w.block<uint8_t>(panel, 0), band.depth,
+                                      sums.from(strips.first_row(s)), prefetch);
+    });
   }
 }
 
@@ -121,13 +142,9 @@ inline void multiply_band(const Band& band, const Matrix& w, int panel, bool fol
                  multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,
                                 out, sums.stride, ahead);
                });
-  } else if (w.dtype == DType::compressed && strips.rows <= kFusedRows &&
-             !needs_widening(band, w)) {
-    with_constant<kFusedRows>(strips.rows, [&]<int kRows>() {
-      multiply_compressed_rows<kRows>(band.strip<StripElement<BFloat16>>(0, 0),
-                                      w.block<uint8_t>(panel, 0), band.depth, sums.data,
-                                      sums.stride);
-    });
+  } else if (w.dtype == DType::compressed && !needs_widening(band, w) && strips.count <= 2 &&
+             strips.height(strips.count - 1) <= kFusedRows) {
+    multiply_compressed(band, w, panel, sums);
   } else if (band.operand == DType::bfloat16 && w.bits() < 16) {
     multiply_unpacked<StripElement<BFloat16>>(band, w, panel, sums);
   } else if (w.bits() < 16 || needs_widening(band, w)) {

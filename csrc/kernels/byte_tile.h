@@ -50,8 +50,7 @@ void multiply_byte_rows(int column, const ByteChunk* strip, const Matrix& w, int
   const uint32_t* words = w.block<uint32_t>(panel, from) + column;
   const BFloat16* scales = static_cast<const BFloat16*>(w.scales.data) + column +
                            (int64_t(panel) * w.scales.groups + from / kChunk) * kPanel;
-  const char* ahead = prefetch.at;
-  const int64_t step = prefetch.step;
+  Prefetch ahead = prefetch;
   Floats sums[kRows][kVectors];
   CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
     CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -66,9 +65,7 @@ void multiply_byte_rows(int column, const ByteChunk* strip, const Matrix& w, int
     }
     CHITU_UNROLL for (int k = 0; k < kChunk; k += 4, words += kPanel) {
       Words weights[kVectors];
-      CHITU_UNROLL for (int line = 0; line < 2; ++line, ahead += step) {
-        __builtin_prefetch(ahead, 0, 2);
-      }
+      ahead.fetch<2>();
       CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
         weights[v] = load_bytes<Words>(words + v * kLanes);
       }
@@ -91,7 +88,7 @@ void multiply_byte_rows(int column, const ByteChunk* strip, const Matrix& w, int
     CHITU_UNROLL for (int v = 0; v < kVectors; ++v)
         store(out + r * stride + v * kLanes, sums[r][v]);
   }
-  prefetch.at = ahead;
+  prefetch = ahead;
 }
 
 template <class... Args>

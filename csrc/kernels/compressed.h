@@ -14,6 +14,7 @@
 #include <numeric>
 
 #include "kernels/tile.h"
+#include "kernels/types.h"
 
 namespace chitu {
 
@@ -94,9 +95,8 @@ class Expander {
 
 // The commonest, in a sample.
 inline void choose_high_bytes(const uint16_t* plain, int count, uint8_t (&chosen)[16]) {
-  // A panel's rarer ones are all near its commonest, and a sample would miss some.
   int seen[256] = {};
-  for (int i = 0; i < count; i += 3) ++seen[plain[i] >> 8];
+  for (int i = 0; i < count; i += 7) ++seen[plain[i] >> 8];
   uint8_t ranked[256];
   std::iota(ranked, ranked + 256, 0);
   const auto worth = [&](int byte) { return seen[byte] + seen[byte ^ 0x80]; };
@@ -165,7 +165,7 @@ inline void attach_spill(uint8_t* panel, int panels, int depth, const uint8_t* s
 }
 
 // The most rows whose sums, for a whole panel, leave registers to expand it in.
-constexpr int kFusedRows = std::min(kTileRows, 12) * 2 * kLanes / kPanel;
+constexpr int kFusedRows = kHasPairDot ? 12 : std::min(10, kTileRows * 2 * kLanes / kPanel);
 
 // Advances the sums by one group.
 template <int kRows>
@@ -180,19 +180,19 @@ CHITU_INLINE void accumulate_group(Floats (&sums)[kRows][kPanel / kLanes],
 // One strip times a whole panel, which goes from memory to the sums without a stop.
 template <int kRows>
 void multiply_compressed_rows(const StripElement<BFloat16>* strip, const uint8_t* panel, int depth,
-                              float* out, int64_t stride) {
+                              Rows out, Prefetch& prefetch) {
+  Prefetch ahead = prefetch;
   Expander weights(panel, depth, 0);
   Floats sums[kRows][kPanel / kLanes] = {};
   for (; depth > 0; depth -= kChunk, strip += kRows * kChunk) {
     weights.begin_chunk();
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += kGroupDepth) {
-      CHITU_UNROLL for (int line = 0; line < kGroupBytes; line += 64) {
-        __builtin_prefetch(weights.position() + kLeadBytes + line, 0, 2);
-      }
+      ahead.fetch<kGroupBytes / 64>();
       accumulate_group(sums, strip + k, weights);
     }
   }
-  each_sum(sums, [&](Floats& sum, int r, int c) { store(out + r * stride + c, sum); });
+  each_sum(sums, [&](Floats& sum, int r, int c) { store(out[r] + c, sum); });
+  prefetch = ahead;
 }
 
 }  // namespace chitu

@@ -93,10 +93,7 @@ void unpack_codes(const Matrix& w, int panel, int from, int depth, P* to, Prefet
   if (kCode == DType::nibble) std::copy_n(scales.levels, 16, levels);
   const uint32_t* words = w.block<uint32_t>(panel, from);
   for (int chunk = 0; chunk < depth; chunk += kChunk) {
-    CHITU_UNROLL for (int line = 0; line < kChunk / kCodes * 2; ++line) {
-      __builtin_prefetch(prefetch.at + line * prefetch.step, 0, 2);
-    }
-    prefetch.at += kChunk / kCodes * 2 * prefetch.step;
+    prefetch.fetch<kChunk / kCodes * 2>();
     for (int column = 0; column < kPanel; column += kLanes) {
       const Affine common(scales, panel, from + chunk, column);
       for (int k = chunk; k < chunk + kChunk; k += kCodes) {
@@ -119,10 +116,12 @@ void unpack_codes(const Matrix& w, int panel, int from, int depth, P* to, Prefet
 }
 
 template <class P>
-void expand(const Matrix& w, int panel, int from, int depth, P* to) {
+void expand(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch) {
+  Prefetch ahead = prefetch;
   Expander weights(w.block<uint8_t>(panel, 0), w.depth(), from);
   for (int k = 0; k < depth; k += kGroupDepth, to += kGroupWeights) {
     if (k % kChunk == 0) weights.begin_chunk();
+    ahead.fetch<kGroupBytes / 64>();
     if constexpr (kPaired<P>) {
       weights.expand(to);
     } else {
@@ -135,6 +134,7 @@ void expand(const Matrix& w, int panel, int from, int depth, P* to) {
       }
     }
   }
+  prefetch = ahead;
 }
 
 // Writes `depth` of a panel, from `from` on, as a panel of P.
@@ -145,7 +145,7 @@ void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& pr
         w.scales.by_chunk ? unpack_codes<P, kCode, true> : unpack_codes<P, kCode, false>;
     run(w, panel, from, depth, to, prefetch);
   };
-  if (w.dtype == DType::compressed) return expand(w, panel, from, depth, to);
+  if (w.dtype == DType::compressed) return expand(w, panel, from, depth, to, prefetch);
   if (w.dtype == DType::nibble) return codes.template operator()<DType::nibble>();
   if (w.dtype == DType::float8) return codes.template operator()<DType::float8>();
   if (w.dtype == DType::int8) return codes.template operator()<DType::int8>();

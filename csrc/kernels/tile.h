@@ -56,7 +56,12 @@ struct Strips {
 // A pointer that runs ahead of the product: `step` bytes at a time.
 struct Prefetch {
   const char* at;
-  int step;
+  int64_t step;
+
+  template <int kTimes>
+  CHITU_INLINE void fetch() {
+    CHITU_UNROLL for (int i = 0; i < kTimes; ++i, at += step) __builtin_prefetch(at, 0, 2);
+  }
 };
 
 template <class T>
@@ -133,8 +138,8 @@ constexpr int tile_columns(int rows) {
 template <class T, int kLines, int kRows>
 void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
   constexpr int kVectors = tile_columns(kRows) / kLanes;
-  const char* ahead = prefetch.at;
-  const int64_t step = prefetch.step, stride = p.stride;
+  Prefetch ahead = prefetch;
+  const int64_t stride = p.stride;
   for (int column = 0; column < kPanel; column += tile_columns(kRows)) {
     float* const out = p.sums + column;
     Floats sums[kRows][kVectors];
@@ -147,9 +152,11 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
     const T* panel = p.panel + panel_offset<T>(0, column);
     for (int left = p.depth; left > 0; left -= kChunk, strip += kRows * kChunk) {
       _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 2, panel += 2 * kPanel) {
-        CHITU_UNROLL for (int line = 0; line < kLines; ++line) {
-          __builtin_prefetch(ahead, 0, 2);
-          ahead += step;
+        ahead.fetch<kLines>();
+        if constexpr (kRows > 4 && !kHasPairDot) {  // a chunk's rows would all miss the L1 at once
+          CHITU_UNROLL for (int i = 0; i < 2 * kRows; i += 16) {
+            __builtin_prefetch(strip + (kChunk + k) * kRows + i);
+          }
         }
         accumulate<T>(sums, strip + k, panel);
       }
@@ -160,7 +167,7 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
       }
     }
   }
-  prefetch.at = ahead;
+  prefetch = ahead;
 }
 
 // It prefetches kLines times for every two of depth: by default, as many lines as it reads.

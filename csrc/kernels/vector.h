@@ -33,9 +33,13 @@ constexpr int kLanes = 4, kTileRows = 12;
 constexpr int kLanes = 4, kTileRows = 5;
 #endif
 
-// Panels that a thread reads at once, for a few rows: see streams.h. With AVX-512, several gain
-// nothing on Zen 5 and lose a seventh on Zen 4.
-constexpr int kStreams = kLanes == 8 ? 4 : 1;
+// Panels that a thread reads at once, for a few rows: see streams.h. Where there are bfloat16 dot
+// products, several gain nothing on Zen 5 and lose a seventh on Zen 4.
+#if defined(__AVX2__) && !defined(__AVX512BF16__)
+constexpr int kStreams = 4;
+#else
+constexpr int kStreams = 1;
+#endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
