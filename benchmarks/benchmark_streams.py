@@ -1,4 +1,5 @@
-"""Rounds of concurrent streams on a tiny random model, of which a third hang up.
+"""Rounds of concurrent streams on a tiny random model, of which a third hang up. With --minutes,
+a soak: rounds of requests of every kind. With models=NAME, on that model.
 
 Exits with 1 on an error, on cache pages that stay held, or on memory that keeps growing.
 It needs the test extra. Arguments that it does not know go to the server.
@@ -13,32 +14,37 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
+from harness.options import count, positive
+from harness.traffic import CACHE_TOKENS, Traffic
+from harness.wire import Endpoint
+
 sys.path.append(str(Path(__file__).resolve().parents[1] / "test"))
-from support.checkpoints import save_checkpoint
 from support.server import PATIENCE, Server, wait_until
 
 MAX_TOKENS = 64
 WARM_UP_ROUNDS = 3  # the cache's pages and the allocators' arenas are touched only when first used
 SLACK_MIB = 8  # allocators wander by a few; a leak of 1 KB a request exceeds it in ten rounds
+SOAK_ROUNDS = 15  # of which the first third warm up
+GOOD = ("finished", "hung up", "refused")
 
 
 class Round(NamedTuple):
     seconds: float
-    outcomes: Counter[str]  # "finished", "hung up", or an error's text
+    outcomes: Counter[str]  # one of GOOD, or an error's text
     idle: bool
     held: float  # share of the cache
     rss_mib: dict[str, float]
 
     @property
     def errors(self) -> Counter[str]:
-        return Counter({k: n for k, n in self.outcomes.items() if k not in ("finished", "hung up")})
+        return Counter({k: n for k, n in self.outcomes.items() if k not in GOOD})
 
 
 async def events(port: int, body: dict[str, Any]) -> AsyncIterator[bytes]:
@@ -92,54 +98,104 @@ async def swarm(port: int, count: int, rng: random.Random) -> Counter[str]:
     return Counter(each if isinstance(each, str) else repr(each) for each in outcomes)
 
 
-def run_round(server: Server, count: int, rng: random.Random) -> Round:
-    began = time.perf_counter()
-    outcomes = asyncio.run(swarm(server.port, count, rng))
-    seconds = time.perf_counter() - began
+def bursts(server: Server, streams: int, rounds: int) -> Iterator[Counter[str]]:
+    rng = random.Random(0)
+    for _ in range(WARM_UP_ROUNDS + rounds):
+        yield asyncio.run(swarm(server.port, streams, rng))
+
+
+def soak(server: Server, users: int, minutes: float) -> Iterator[Counter[str]]:
+    """A short one runs over, until it has rounds enough to judge memory by."""
+    traffic = Traffic(Endpoint(server.url), random.Random(0), PATIENCE)
+    end = time.monotonic() + 60 * minutes
+    for number in range(SOAK_ROUNDS):
+        if number < 2 * WARM_UP_ROUNDS or time.monotonic() < end:
+            yield asyncio.run(traffic.run(users, 60 * minutes / SOAK_ROUNDS))
+
+
+def settle(server: Server, seconds: float, outcomes: Counter[str]) -> Round:
+    if server.process.poll() is not None or server.health() != 200:
+        sys.exit(f"{server.log}\nThe server has failed.")
     with suppress(AssertionError):  # the last hang-ups may still be on their way
         wait_until(server.is_idle)
-    processes = {"front": psutil.Process(server.process.pid), "engine": server.engine}
-    rss = {name: process.memory_info().rss / 2**20 for name, process in processes.items()}
+    front = psutil.Process(server.process.pid)
+    rss = {"front": front.memory_info().rss / 2**20, "engine": 0.0, "checker": 0.0}
+    for child in front.children(recursive=True):  # the ranks, and what checks grammars
+        with suppress(psutil.Error):
+            name = "engine" if "chitu.engine" in child.cmdline() else "checker"
+            rss[name] += child.memory_info().rss / 2**20
     return Round(seconds, outcomes, server.is_idle(), server.metric("kv_cache_usage_ratio"), rss)
 
 
-def faults(rounds: list[Round]) -> list[str]:
+def watch(server: Server, traffic: Iterator[Counter[str]]) -> list[Round]:
+    print("round  seconds  finished  hung up  refused  errors  cache held", end="")
+    print("  front MiB  engine MiB  checker MiB")
+    rounds, began = [], time.perf_counter()
+    for number, outcomes in enumerate(traffic, 1):
+        rounds.append(last := settle(server, time.perf_counter() - began, outcomes))
+        print(
+            f"{number:5}  {last.seconds:7.1f}  {outcomes['finished']:8}  {outcomes['hung up']:7}  "
+            f"{outcomes['refused']:7}  {last.errors.total():6}  {last.held:10.2%}  "
+            + "  ".join(f"{mib:{len(name) + 4}.1f}" for name, mib in last.rss_mib.items()),
+            flush=True,
+        )
+        began = time.perf_counter()
+    totals = ("prompt_tokens", "cached_tokens", "generated_tokens", "total_task_evictions")
+    counts = [server.metric(f"{name}_total") for name in totals]
+    print("{:.0f} tokens in, {:.0f} cached, {:.0f} out; {:.0f} preemptions".format(*counts))
+    return rounds
+
+
+def faults(rounds: list[Round], warm_ups: int) -> list[str]:
     errors = sum((each.errors for each in rounds), Counter[str]())
     found = [f"{count} × {error}" for error, count in errors.items()]
     if not all(each.idle for each in rounds):
         found.append("Requests or pages were still held after a round.")
-    for name in ("front", "engine"):
+    for name in rounds[0].rss_mib:
         sizes = [each.rss_mib[name] for each in rounds]
-        growth = min(sizes[-3:]) - max(sizes[:WARM_UP_ROUNDS])  # a leak lifts even the troughs
+        growth = min(sizes[-3:]) - max(sizes[:warm_ups])  # a leak lifts even the troughs
         if growth > SLACK_MIB:
             found.append(f"The {name} grew by {growth:.1f} MiB after warming up.")
     return found
 
 
+def tiny_model(folder: str, context: int) -> Path:
+    from support.checkpoints import save_checkpoint  # slow, as it imports transformers
+
+    return save_checkpoint(folder, "llama", max_position_embeddings=context)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--rounds", type=int, default=12, help=f"after {WARM_UP_ROUNDS} warm-ups")
+    parser.add_argument("--streams", type=count, help="at once (default: 1000, or 12 in a soak)")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--rounds", type=count, default=12, help=f"after {WARM_UP_ROUNDS} warm-ups")
+    add("--minutes", type=positive, help="soak for this long")
     args, overrides = parser.parse_known_args()
+    streams = args.streams or (12 if args.minutes else 1000)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # often 1,024; the server inherits it
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, args.streams + 256), hard), hard))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(max(soft, streams + 256), hard), hard))
 
-    rng, rounds = random.Random(0), []
+    context, settings = 256, ["infer.max_reqs=256"]
+    if args.minutes:  # a small cache that is handed out boldly, so that requests are preempted
+        context = CACHE_TOKENS
+        settings = [f"infer.max_total_tokens={context}", "scheduler.conservativeness=0"]
+    names_a_model = any(each.startswith(("models=", "models.ckpt_dir=")) for each in overrides)
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(save_checkpoint(folder, "llama"), "infer.max_reqs=256", *overrides) as server,
+        Server(
+            None if names_a_model else tiny_model(folder, context),
+            "models=auto",
+            *settings,
+            *overrides,
+        ) as server,
     ):
         server.ready()
-        print("round  seconds  finished  hung up  errors  cache held  front MiB  engine MiB")
-        for number in range(1, WARM_UP_ROUNDS + args.rounds + 1):
-            rounds.append(last := run_round(server, args.streams, rng))
-            print(
-                f"{number:5}  {last.seconds:7.1f}  {last.outcomes['finished']:8}  "
-                f"{last.outcomes['hung up']:7}  {last.errors.total():6}  {last.held:10.2%}  "
-                f"{last.rss_mib['front']:9.1f}  {last.rss_mib['engine']:10.1f}",
-                flush=True,
-            )
-        found = faults(rounds)
+        if args.minutes:
+            rounds = watch(server, soak(server, streams, args.minutes))
+            found = faults(rounds, max(len(rounds) // 3, WARM_UP_ROUNDS))
+        else:
+            found = faults(watch(server, bursts(server, streams, args.rounds)), WARM_UP_ROUNDS)
         if "Traceback" in server.log:
             found.append(server.log)
     if found:
