@@ -289,6 +289,9 @@ class DebugConfig:
     skip_model_load: bool = False
     force_moe_balance: bool = False
     miniature: bool = False
+    trace_dir: str | None = None
+    trace_mib: Annotated[float, Meta(ge=0.01, le=2**20)] = 100.0
+    trace_kernels: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,5 @@
 # Every setting, at its default. Change one on the command line, as in `infer.max_reqs=64`, or in a
-# file of your own: see docs/configuration.md, which also lists the settings that do not work yet.
+# file of your own: see docs/configuration.md, which also lists the settings that are refused.
 
 defaults:
   # A preset from models/. Choose another with `models=NAME`; models/auto.yaml explains their keys.
@@ -294,7 +294,7 @@ metrics:
   prometheus_data_dir: prometheus_data
   prometheus_scrape_interval: 1.0
 
-# For measuring and testing. Each of these makes the generated text meaningless.
+# For measuring and testing. Each of the first three makes the generated text meaningless.
 debug:
   # Use random weights in place of the checkpoint's.
   skip_model_load: false
@@ -302,6 +302,12 @@ debug:
   force_moe_balance: false
   # Run the preset's architecture at toy size, with random weights and a byte tokenizer.
   miniature: false
+  # A folder where each rank writes a trace of its steps, to open in Perfetto. null traces nothing.
+  trace_dir: null
+  # A rank's trace ends when its file has this many MiB.
+  trace_mib: 100.0
+  # Give each kernel a span too. On a GPU every step then waits for its kernels.
+  trace_kernels: true
 
 # The number format of weights and activations. bfloat16 has more range; float16 has more precision,
 # but overflows in some models.

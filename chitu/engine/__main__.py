@@ -28,12 +28,14 @@ def run_rank(lifeline: Lifeline) -> NoReturn:
     gc.disable()  # what start-up makes lives for good, and scanning it costs a third of a second
     from chitu.engine.loop import follow  # slow: the lifeline must be watching by now
     from chitu.engine.startup import start_engine, start_follower
+    from chitu.runner.trace import Trace
 
     config, place = lifeline.orders.config, lifeline.orders.place
+    trace = Trace(config.debug, place.rank) if config.debug.trace_dir else None
     if place.rank:
         crew, run = start_follower(config, place, lifeline.watch)
         resume_collections()  # it keeps no queue and no prefix tree, so they are quick
-        follow(crew, run)
+        follow(crew, trace.of(run) if trace else run)
     link = Link(sys.argv[1])
 
     def vocabulary() -> Vocabulary:
@@ -44,6 +46,8 @@ def run_rank(lifeline: Lifeline) -> NoReturn:
     engine, ready = start_engine(
         config, lambda: link.send(Fits()), vocabulary, place, lifeline.watch
     )
+    if trace:
+        engine.report_to(trace)
     defer_full_collections()
     link.send(ready)
     serve(engine, link, ProgressLog(config.metrics))
@@ -66,7 +70,7 @@ def serve(engine: "Engine", link: Link, progress: ProgressLog) -> NoReturn:
         load = scheduler.load()
         link.send(Report(outputs, load))
         if engine.has_stepped:
-            progress.note(load, engine.phases)
+            progress.note(load, engine.phases.seconds)
         if scheduler.idle:
             collect_if_due()
 

@@ -38,7 +38,7 @@ def assemble(
 ) -> Run:
     storage = Storage(model.ops.device, model.states, plan.layout, infer.seats, plan.cache_dtype)
     run = _runner(infer, model, plan, vocabulary, storage)
-    return Transferring(run, model, storage, courier).run if courier else run
+    return Transferring(run, model, storage, courier) if courier else run
 
 
 def _runner(
@@ -49,7 +49,7 @@ def _runner(
     always = infer.mtp_size if infer.uses_mtp else 1
     buckets = _buckets(infer, model, rows, {always, infer.mtp_size})
     if not model.head:
-        return Relay(model, storage, max_rows=rows, buckets=buckets).run
+        return Relay(model, storage, max_rows=rows, buckets=buckets)
     mtp = None
     if model.predictor:
         own = _buckets(infer, model, rows, {1, infer.mtp_size})
@@ -63,7 +63,7 @@ def _runner(
         vocabulary=vocabulary,
         drafter=drafter,
         mtp=mtp,
-    ).run
+    )
 
 
 def _buckets(infer: InferConfig, model: Decoder, max_rows: int, each: set[int]) -> list[int]:

@@ -1,14 +1,15 @@
 """The step loop: one queue of steps in flight. Overlap and pipeline stages only make it deeper."""
 
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 from chitu.engine.crew import Crew
+from chitu.engine.phases import Phases, TracedPhases
 from chitu.protocol.messages import Output
 from chitu.protocol.step import Outcome, Step
+from chitu.runner.trace import Trace
 from chitu.scheduler.balancer import Balancer
 
 Run = Callable[[Step], Outcome]
@@ -23,7 +24,7 @@ class Engine:
         self._depth = max(crew.ranks.layout.pp, 2 if overlap else 1)
         self._in_flight: deque[tuple[list[Step], Outcome]] = deque()
         self._latest: list[Step] = []
-        self.phases = dict.fromkeys(("plan", "start", "wait", "update"), 0.0)  # seconds, in total
+        self.phases = Phases()
 
     @property
     def has_stepped(self) -> bool:
@@ -42,31 +43,41 @@ class Engine:
 
     def advance(self) -> list[Output]:
         """Fills the queue with steps, and waits for the earliest one."""
-        self._lap = time.monotonic()
-        while len(self._in_flight) < self._depth and (steps := self.scheduler.schedule(self._lap)):
+        (phases := self.phases).begin()
+        while len(self._in_flight) < self._depth and (steps := self.scheduler.schedule(phases.lap)):
             self._crew.hand_out(steps)
-            self._spent("plan")
+            phases.end("plan", steps)
             self._in_flight.append((steps, self._run(steps[0])))
-            self._spent("start")
+            phases.end("start", steps)
         if not self._in_flight:
             self._latest = []
             return []
         self._latest, outcome = self._in_flight.popleft()
         results = self._crew.results(self._latest, own=outcome.result())
-        self._spent("wait")
+        phases.end("wait", self._latest)
         outputs = self.scheduler.update(results)
-        self._spent("update")
+        phases.end("update", self._latest)
         return outputs
 
-    def _spent(self, phase: str) -> None:
-        began, self._lap = self._lap, time.monotonic()
-        self.phases[phase] += self._lap - began
+    def report_to(self, trace: Trace) -> None:
+        self.phases, self._run = TracedPhases(trace.file), trace.of(self._run)
+
+
+class _OnAThread:
+    def __init__(self, run: Run) -> None:
+        self._run, self._worker = run, ThreadPoolExecutor(1, "runner")
+
+    def __call__(self, step: Step) -> Outcome:
+        return self._worker.submit(lambda: self._run(step).result())
+
+    def traced(self, trace: Trace) -> Run:
+        self._run = trace.of(self._run)
+        return self
 
 
 def on_a_thread(run: Run) -> Run:
     """Gives a CPU what a GPU has: a queue that works while the next step is planned."""
-    worker = ThreadPoolExecutor(1, "runner")
-    return lambda step: worker.submit(lambda: run(step).result())
+    return _OnAThread(run)
 
 
 def follow(crew: Crew, run: Run) -> NoReturn:

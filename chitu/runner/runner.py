@@ -17,6 +17,7 @@ from chitu.runner.mtp import MtpDrafter
 from chitu.runner.sampler import Choice, choices_of, sample
 from chitu.runner.seats import Seat, Span
 from chitu.runner.storage import Storage
+from chitu.runner.trace import Run, Trace, size_of_pass
 
 
 class Runner:
@@ -43,7 +44,7 @@ class Runner:
         self._seats: dict[int, Seat] = {}
         self._flight: Flight | None = None
 
-    def run(self, step: Step) -> Outcome:
+    def __call__(self, step: Step) -> Outcome:
         began, earlier = time.perf_counter(), self._flight
         if earlier and earlier.needs_host:
             earlier.result()
@@ -60,6 +61,16 @@ class Runner:
             span.seat.computed = span.end
         self._flight = self._finish(spans, hidden, step.reading, began)
         return self._flight
+
+    def traced(self, trace: Trace) -> Run:
+        trace.probe(self._graph, "run", "forward", size_of_pass)
+        trace.probe(self._model, "logits", "head", lambda hidden: {"rows": len(hidden)})
+        trace.probe(self, "_sample", "sampling", lambda logits, _: {"rows": len(logits)})
+        if self._mtp:
+            trace.probe(self._mtp, "draft", "drafting", lambda spans, *_: {"requests": len(spans)})
+        elif self._drafter.ngrams:
+            trace.probe(self._drafter, "draft", "drafting")
+        return trace.steps(self, self._model.ops)
 
     def _lay_out(self, step: Step) -> list[Span]:
         spans, row = [], 0

@@ -19,6 +19,7 @@ from chitu.ops.device import Mark
 from chitu.protocol.state import PagedState
 from chitu.protocol.step import Fetch, Outcome, Step, StepResult
 from chitu.runner.storage import Storage
+from chitu.runner.trace import Run, Trace
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +34,7 @@ class _Incoming:
 
 
 class Transferring:
-    def __init__(
-        self, run: Callable[[Step], Outcome], model: Decoder, storage: Storage, courier: Courier
-    ) -> None:
+    def __init__(self, run: Run, model: Decoder, storage: Storage, courier: Courier) -> None:
         self._run, self._caches, self._courier = run, storage.caches, courier
         self._device, self._states, self._turn = model.ops.device, model.states, model.ranks.rank
         self._page_size = self._caches[self._states[0].name].page_tokens
@@ -43,7 +42,7 @@ class Transferring:
         self._packing: set[int] = set()  # and not forgotten since
         self._fetchers = ThreadPoolExecutor(FETCHERS, "fetcher")
 
-    def run(self, step: Step) -> Outcome:
+    def __call__(self, step: Step) -> Outcome:
         if not (transfers := step.transfers):
             return self._run(step)
         for request_id in transfers.forget:
@@ -62,6 +61,12 @@ class Transferring:
         packed = {ticket: self._pack(*where) for ticket, *where in transfers.pack}
         self._packing |= packed.keys()
         return _Finishing(outcome, self._device.mark(), lambda own: self._report(own, packed))
+
+    def traced(self, trace: Trace) -> Run:
+        trace.probe(self, "_unpack", "unpacking")
+        trace.probe(self, "_pack", "packing")
+        self._run = trace.of(self._run)
+        return self
 
     def _report(self, own: StepResult, packed: dict[int, tuple[Tensor, list[Box]]]) -> StepResult:
         for ticket in self._packing & packed.keys():
