@@ -13,6 +13,7 @@ from chitu.client.metadata import Metadata
 from chitu.client.observer import Observer
 from chitu.client.params import SamplingParams
 from chitu.client.prompts import Prompt
+from chitu.config.rules import warn_of_workloads
 from chitu.config.schema import Config
 from chitu.protocol.messages import Ready
 from chitu.text.conversation import Conversation
@@ -76,6 +77,7 @@ class Client:
 
 
 async def bring_up(config: Config, engine: Backend) -> tuple[Ready, Metadata]:
+    warn_of_workloads(config)
     try:
         await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
         load = Metadata.miniature if config.debug.miniature else Metadata.load

@@ -19,6 +19,7 @@ from chitu.client.process import EngineProcess
 from chitu.client.prompts import Prompt
 from chitu.client.results import RequestOutput, request_output
 from chitu.config.compose import config_for
+from chitu.config.rules import without_workloads
 from chitu.config.schema import Config
 from chitu.logs import setup_logging
 from chitu.text.conversation import Conversation
@@ -41,7 +42,7 @@ class LLM:
         elif overrides:
             raise TypeError("A Config is complete, and takes no overrides.")
         else:
-            config = model
+            config = without_workloads(model)  # those are for the script that has made it
         setup_logging("front", config.serve.log_level)
         with ExitStack() as stack:
             process = stack.enter_context(closing(EngineProcess(config)))

@@ -7,7 +7,7 @@ from itertools import groupby
 from chitu.cluster.flags import FLAGS, Effect, Flag, always, becomes, refused
 from chitu.cluster.inputs import INPUTS
 from chitu.config.keys import settings
-from chitu.config.rules import FOREIGN, NOT_YET, spell
+from chitu.config.rules import FOREIGN, spell
 from chitu.config.schema import Config
 
 PIPELINE = "scheduler.pp_config"
@@ -20,7 +20,6 @@ LEGACY = {
 # Keys of serve_config.yaml, or values of them, that are not simply honoured.
 KEYS: dict[str, Effect] = {
     **{f"{k}={spell(v)}": refused(f"it needs {what}") for (k, v), (what, _) in FOREIGN.items()},
-    **dict.fromkeys(NOT_YET, refused("not built yet, so only the default")),
     **{old: becomes({new: "{}"}, "a legacy key") for old, new in LEGACY.items()},
     "infer.moe.*_token_dispatcher=deepep-*": becomes({}, "chitu's own all-to-all"),
     "dp_config.router.prefill_schedulers.batching_strategy": always("`varlen`"),

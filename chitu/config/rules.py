@@ -9,7 +9,7 @@ from chitu.config.keys import settings
 from chitu.config.layout import Layout
 from chitu.config.place import parse_rendezvous
 from chitu.config.roles import apply_role
-from chitu.config.schema import Config, InferConfig, MoeConfig
+from chitu.config.schema import BenchmarkConfig, Config, InferConfig, MoeConfig
 from chitu.errors import ChituError
 
 logger = logging.getLogger(__name__)
@@ -25,9 +25,8 @@ FOREIGN = {
 # The size of page that a library's kernels read.
 LIBRARY_PAGES = {"flash_attn": 256, "flash_mla": 64}
 
-# Features that are not built yet, as patterns over the keys that must stay at their defaults.
-NOT_YET = ("benchmark.*",)
-
+# Groups that describe a script's workload, and the script that reads each.
+WORKLOADS = {"benchmark": "benchmarks/benchmark_offline.sh", "request": "test/single_req_test.py"}
 
 # Settings that mean something only with several ranks along one axis.
 NEEDS_RANKS = {
@@ -43,8 +42,22 @@ def apply_rules(config: Config) -> Config:
     config = apply_role(_suit_pages(map_legacy_keys(config)))
     _check_conflicts(config)
     _check_ranks(config.infer)
+    _check_benchmark(config.benchmark)
     _check_support(config)
     return _set(config, "models.name", config.models.name or config.models.location)
+
+
+def without_workloads(config: Config) -> Config:
+    return replace(config, **{group: getattr(Config(), group) for group in WORKLOADS})
+
+
+def warn_of_workloads(config: Config) -> None:
+    """For whatever serves with this config, and so leaves those groups unread."""
+    unset = settings(without_workloads(config))
+    for key, (_, value) in settings(config).items():
+        if value != unset[key].value:
+            reader = WORKLOADS[key.partition(".")[0]]
+            logger.warning("%s=%s has no effect here: it is for %s", key, spell(value), reader)
 
 
 def map_legacy_keys(config: Config) -> Config:
@@ -110,6 +123,13 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
 
 
+def _check_benchmark(benchmark: BenchmarkConfig) -> None:
+    if not benchmark.num_reqs_list:
+        raise ChituError("benchmark.num_reqs_list needs a batch size, as in [1,8]")
+    if (benchmark.dataset == "sharegpt") != bool(benchmark.dataset_path):
+        raise ChituError("benchmark.dataset=sharegpt and benchmark.dataset_path need each other")
+
+
 def _check_ranks(infer: InferConfig) -> None:
     """What can be said without the model."""
     layout, moe = Layout.of(infer), infer.moe
@@ -161,9 +181,8 @@ def _check_support(config: Config) -> None:
         for pattern, size in NEEDS_RANKS.items():
             if fnmatchcase(key, pattern) and current[size].value == 1:
                 logger.warning("%s has no effect while %s is 1", setting, size)
-        if any(fnmatchcase(key, pattern) for pattern in NOT_YET):
-            default = spell(defaults[key].value)
-            raise ChituError(f"{setting} is not supported yet; the default is {default}")
+        if key.startswith("debug.trace_") and not config.debug.trace_dir:
+            logger.warning("%s has no effect without a folder in debug.trace_dir", setting)
 
 
 def _set(section: Section, key: str, value: Any) -> Section:

@@ -1,11 +1,9 @@
 import re
-from fnmatch import filter as matching
 
 import pytest
 
 from chitu.config.compose import compose_config
-from chitu.config.keys import settings
-from chitu.config.rules import NOT_YET, map_legacy_keys
+from chitu.config.rules import map_legacy_keys, warn_of_workloads, without_workloads
 from chitu.config.schema import Config, InferConfig, PipelineConfig, SchedulerConfig
 from chitu.errors import ChituError
 
@@ -36,7 +34,9 @@ from chitu.errors import ChituError
         ("infer.cuda_graph_bs=8-2", "a range as in 1-128"),
         ("infer.cuda_graph_bs=0-2", "a range as in 1-128"),
         ("infer.cuda_graph_bs=[]", "a list as in [1,2,4]"),
-        ("benchmark.iters=1", "benchmark.iters=1 is not supported yet"),
+        ("benchmark.num_reqs_list=[]", "needs a batch size"),
+        ("benchmark.dataset=sharegpt", "benchmark.dataset_path need each other"),
+        ("benchmark.dataset_path=chats.json", "benchmark.dataset_path need each other"),
         ("dp_config.router.is_router=true", "dp_config.router.dp_addresses has 0"),
         ("dp_config.enabled=true dp_config.tp_size=2 infer.tp_size=4", "disagree"),
         (
@@ -55,6 +55,7 @@ def test_what_cannot_be_honoured_is_refused(overrides, message):
     ("overrides", "message"),
     [
         ("scheduler.prefill_delay=3", "no effect while infer.dp_size is 1"),
+        ("debug.trace_mib=5", "no effect without a folder in debug.trace_dir"),
         ("dp_config.dp_id=3", "these have no effect: dp_config.dp_id"),
         ("infer.moe.prefill_memory_tolerance=3", "no effect without deepep-nl"),
         ("infer.cuda_graph_bs=1-4 infer.use_cuda_graph=false", "infer.use_cuda_graph is false"),
@@ -68,9 +69,15 @@ def test_a_setting_that_another_overrules_says_so(overrides, message, caplog):
     assert message in caplog.text
 
 
-@pytest.mark.parametrize("row", NOT_YET)
-def test_every_row_names_a_setting(row):
-    assert matching(settings(Config()), row)
+def test_a_workload_that_nothing_reads_says_so(caplog):
+    config = compose_config(["benchmark.iters=1", "request.max_new_tokens=2", "infer.seed=3"])
+    warn_of_workloads(without_workloads(config))
+    assert not caplog.messages
+    warn_of_workloads(config)
+    assert caplog.messages == [
+        "benchmark.iters=1 has no effect here: it is for benchmarks/benchmark_offline.sh",
+        "request.max_new_tokens=2 has no effect here: it is for test/single_req_test.py",
+    ]
 
 
 def test_a_legacy_key_warns_and_maps(caplog):
