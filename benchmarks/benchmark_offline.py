@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from statistics import fmean, median
 from typing import NamedTuple
@@ -19,7 +20,6 @@ from chitu.client.params import SamplingParams
 from chitu.client.process import EngineProcess
 from chitu.command import run_command
 from chitu.config.cli import parse_command_line
-from chitu.config.rules import without_workloads
 from chitu.config.schema import BenchmarkConfig, Config
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
@@ -29,8 +29,8 @@ from harness.sharegpt import Dialogue, read_dialogues
 log = logging.getLogger("chitu.benchmark")
 
 WARM_UP_TOKENS = 4
-HEADINGS = ("requests", "output\ntokens", "prefill\ntokens/s", "decode\ntokens/s")
-HEADINGS += ("output\ntokens/s", "TTFT\nms", "TPOT\nms")
+RATES = ("prefill\ntokens/s", "decode\ntokens/s", "output\ntokens/s")
+HEADINGS = ("requests", "output\ntokens", *RATES, "TTFT\nms", "TPOT\nms")
 
 Arrivals = list[tuple[float, int]]  # a request's: seconds since the batch was sent, and tokens
 
@@ -125,7 +125,8 @@ async def measure(client: Client, work: BenchmarkConfig, prompts: list[list[int]
 async def benchmark(config: Config, process: EngineProcess, dialogues: list[Dialogue]) -> None:
     work, most = config.benchmark, max(config.benchmark.num_reqs_list)
     engine = Engine(process, config.infer)
-    with closing(await Client.connect(without_workloads(config), engine)) as client:
+    rest = replace(config, benchmark=BenchmarkConfig())  # or the client warns that it goes unread
+    with closing(engine), closing(await Client.connect(rest, engine)) as client:
         check_length(work, client.ready.max_seq_len, "this model and its cache allow")
         if dialogues:
             prompts = dialogue_prompts(dialogues, client.tokenizer, most, work.input_len)

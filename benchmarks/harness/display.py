@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import astuple
 
@@ -68,7 +69,7 @@ def plot(servers: list[Series], path: Path) -> None:
             [line] = axes.plot(xs, ys, "o-", label=name)
             for x, y, point in points:
                 label = point.load + (f", {point.failed} failed" if point.failed else "")
-                style = {"color": line.get_color(), "fontsize": 8}
+                style: dict[str, Any] = {"color": line.get_color(), "fontsize": 8}
                 axes.annotate(label, (x, y), (5, 5), textcoords="offset points", **style)
         axes.set_xlabel("tokens/s per user (1 / TPOT)")
         axes.set_ylabel("tokens/s per device (input and output)")

@@ -88,7 +88,7 @@ class Trace:
         assert profile.profiler and profile.profiler.kineto_results
         shift = time.monotonic_ns() - time.time_ns()  # torch's times are the wall clock's
         for event in profile.profiler.kineto_results.events():
-            on_card = event.device_type() == torch.autograd.DeviceType.CUDA
+            on_card = event.device_type().name == "CUDA"
             lane = f"stream {event.device_resource_id()}" if on_card else ""
             began = event.start_ns() + shift
             self.file.add("kernel", event.name(), began, began + event.duration_ns(), {}, lane)
