@@ -2,6 +2,8 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 from math import lcm
 
 from chitu.config.schema import InferConfig
@@ -10,6 +12,53 @@ from chitu.protocol.state import CacheLayout, PagedState, PageGroup
 
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
 PAGES_A_SNAPSHOT = 8  # where memory is short. The two then take about as much of it
+
+
+@dataclass(frozen=True)
+class _Demand:
+    """What requests can hold of each group, and so how a number of pages is best laid out."""
+
+    config: InferConfig
+    windows: tuple[int | None, ...]  # one for each group
+    page_size: int
+    longest: int  # tokens of a request
+    max_chunk: int
+    lookahead: int
+    snapshots: bool
+
+    def pages_of(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def layout(self, pages: int, *, trim: bool = False, spacing: int = 1) -> CacheLayout:
+        """`pages` are those of a group with no window; a window gets one in `spacing` of them.
+
+        With `trim`, no group has more than the seats could hold at once.
+        """
+        groups = tuple(self._group(window, pages, trim, spacing) for window in self.windows)
+        cramped = any(pages < self._held(window, self.max_chunk) for window in self.windows)
+        longest = min(self.longest, pages * self.page_size) if cramped else self.longest
+        return CacheLayout(self.page_size, groups, longest, self.lookahead)
+
+    def _held(self, window: int | None, step: int) -> int:
+        """By one request at most, in steps of this many tokens."""
+        whole = self.pages_of(self.longest)
+        if window is None or self.config.cache_type == "skew":
+            return whole
+        return min(whole, self.pages_of(window + step) + 1)  # its ends may split pages
+
+    def _group(self, window: int | None, pages: int, trim: bool, spacing: int) -> PageGroup:
+        config = self.config
+        reading = decoding = self._held(window, self.max_chunk)
+        count = int(pages * config.window_cache_ratio) // spacing if window else pages
+        count = max(count, min(pages, reading))
+        if trim:
+            count = min(count, config.seats * reading)
+        if window and self.snapshots and config.cache_type == "paged":
+            decoding = min(reading, self._held(window, 2 * config.rewind))
+            if config.window_cache_ratio == 1:
+                count = min(count, 2 * config.seats * decoding + reading)
+        held = min(reading, count)
+        return PageGroup(window, count, held, passing=max(held - decoding, 0))
 
 
 def plan_cache(
@@ -33,45 +82,25 @@ def plan_cache(
     size = config.page_tokens(snapshots)
     if size % (stride := lcm(*(state.stride for state in states))):
         raise ChituError(f"this model needs an infer.page_size that {stride} divides, not {size}")
+    every_window = tuple(dict.fromkeys([*windows, *(state.window for state in states)]))
     longest = min(config.max_seq_len, context)
-    per_request = -(-longest // size)
-
-    def most_held(window: int | None) -> int:
-        if window is None or config.cache_type == "skew":
-            return per_request
-        return min(per_request, -(-(window + max_chunk) // size) + 1)  # its ends may split pages
-
-    def layout(pages: int, *, trim: bool, spacing: int = 1) -> CacheLayout:
-        groups = []
-        for window in dict.fromkeys([*windows, *(state.window for state in states)]):
-            held, ratio = most_held(window), config.window_cache_ratio if window else 1
-            count = max(int(pages * ratio) // (spacing if window else 1), min(pages, held))
-            count = min(count, config.seats * held) if trim else count
-            settled = held
-            if window and snapshots and config.cache_type == "paged":
-                settled = min(held, -(-(window + 2 * config.rewind) // size) + 1)
-                count = min(count, 2 * config.seats * settled + held) if ratio == 1 else count
-            held = min(held, count)
-            groups.append(PageGroup(window, count, held, max(held - settled, 0)))
-        cramped = any(pages < most_held(group.window) for group in groups)
-        return CacheLayout(
-            size, tuple(groups), min(longest, pages * size) if cramped else longest, lookahead
-        )
-
+    demand = _Demand(config, every_window, size, longest, max_chunk, lookahead, snapshots)
     if config.max_total_tokens:
-        return layout(-(-config.max_total_tokens // size), trim=False)
+        return demand.layout(demand.pages_of(config.max_total_tokens))
     if config.num_blocks > 0:
-        return layout(config.num_blocks, trim=False)
+        return demand.layout(config.num_blocks)
+
     # A GPU's memory is for nothing else, so there the prefix cache gets all that is spare.
-    trim = not (config.device == "cuda" and config.prefix_cache and config.cache_type == "paged")
-    spaced = snapshots and config.cache_type == "paged" and config.window_cache_ratio == 1
-    spacing, useful = PAGES_A_SNAPSHOT if spaced else 1, config.seats * per_request
+    paged = config.cache_type == "paged"
+    trim = not (config.device == "cuda" and config.prefix_cache and paged)
+    spacing = PAGES_A_SNAPSHOT if snapshots and paged and config.window_cache_ratio == 1 else 1
+    useful = config.seats * demand.pages_of(longest)
+    most = useful * spacing if trim else max(useful, MOST_SPARE_PAGES)
+    layout = partial(demand.layout, trim=trim, spacing=spacing)
     affordable = bisect_right(
-        range(1, (useful * spacing if trim else max(useful, MOST_SPARE_PAGES)) + 1),
-        memory,
-        key=lambda pages: cache_bytes(states, layout(pages, trim=trim, spacing=spacing), itemsize),
+        range(1, most + 1), memory, key=lambda pages: cache_bytes(states, layout(pages), itemsize)
     )
-    return layout(max(affordable, 1), trim=trim, spacing=spacing)
+    return layout(max(affordable, 1))
 
 
 def cache_bytes(states: list[PagedState], layout: CacheLayout, itemsize: int) -> int:
