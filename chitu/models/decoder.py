@@ -67,14 +67,17 @@ class Stack:
     def enter(self, embedding: Tensor) -> Tensor:
         return embedding
 
+    def feed_forward_batches(self, batch: Batch) -> list[Batch]:
+        """By layer. Only the model's last may skip rows: what a later one caches needs them all."""
+        every_row = replace(batch, wanted=batch.real)
+        return [every_row] * (len(self.layers) - 1) + [batch if self.final_norm else every_row]
+
     def __call__(self, stream: Tensor, batch: Batch) -> Tensor:
         update, scale = None, self.scale  # each norm first adds the last block's output
-        every_row = replace(batch, wanted=batch.real)  # what a later layer caches depends on all
-        for layer in self.layers:
+        for layer, needed in zip(self.layers, self.feed_forward_batches(batch), strict=True):
             update = layer.mixer(layer.mixer_norm(stream, update, scale), batch)
-            last = self.final_norm and layer is self.layers[-1]
             x = layer.feed_forward_norm(stream, update, scale)
-            update = layer.feed_forward(x, batch if last else every_row)
+            update = layer.feed_forward(x, needed)
         if self.final_norm:
             return self.final_norm(stream, update, scale)
         assert update is not None

@@ -4,7 +4,7 @@ DeepSeek-V3.2 and GLM-5 add an indexer to the attention.
 """
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from chitu.layers.indexer import IndexSizes, TokenIndexer
 from chitu.layers.mla import Widths
@@ -13,6 +13,9 @@ from chitu.models.builder import Blocks, Builder, Target
 from chitu.models.decoder import Decoder, FeedForward, Mixer, Predictor, Stack
 from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
+
+if TYPE_CHECKING:
+    from chitu.models.deepseek_v4 import DeepSeekV4
 
 
 class DeepSeekV3(Architecture, frozen=True, kw_only=True):
@@ -71,15 +74,18 @@ class Sparse(DeepSeekV3, frozen=True, kw_only=True):
             raise ValueError("index_head_dim is less than qk_rope_head_dim")
 
     def indexer(self, build: Builder, layer: Parameters) -> TokenIndexer:
-        sizes = IndexSizes(
-            hidden=self.hidden_size,
-            query_rank=self.q_lora_rank,
-            heads=self.index_n_heads,
-            width=self.index_head_dim,
-            most=self.index_topk,
-        )
-        own = layer.under("self_attn.indexer")
+        own, sizes = layer.under("self_attn.indexer"), index_sizes(self)
         return TokenIndexer(build.ops, own, sizes, build.rotary, self.indexer_rope_interleave)
+
+
+def index_sizes(config: "Sparse | DeepSeekV4") -> IndexSizes:
+    return IndexSizes(
+        hidden=config.hidden_size,
+        query_rank=config.q_lora_rank,
+        heads=config.index_n_heads,
+        width=config.index_head_dim,
+        most=config.index_topk,
+    )
 
 
 def deepseek_v3(raw: dict[str, Any], target: Target) -> Decoder:

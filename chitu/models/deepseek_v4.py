@@ -9,13 +9,13 @@ from torch import Tensor
 
 from chitu.errors import ChituError
 from chitu.layers.compressed import CompressedSizes
-from chitu.layers.indexer import IndexSizes
 from chitu.layers.linear import GatedMLP, Linear, gated_mlp
 from chitu.layers.norm import WeightlessNorm
 from chitu.layers.rotary import Positive, Rotary
 from chitu.models.architecture import Architecture, Count, parse
 from chitu.models.builder import Blocks, Builder, Names, Target
 from chitu.models.decoder import Decoder, FeedForward, Mixer, Predictor, Stack
+from chitu.models.deepseek import index_sizes
 from chitu.models.hyper import Connection, HyperStack, Streams
 from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
@@ -95,13 +95,6 @@ class DeepSeekV4(Architecture, frozen=True, kw_only=True):
 
     def attention(self, layer: int, rewind: int) -> CompressedSizes:
         kind = self.compress_ratios[layer] if layer < self.num_hidden_layers else 0
-        index = IndexSizes(
-            hidden=self.hidden_size,
-            query_rank=self.q_lora_rank,
-            heads=self.index_n_heads,
-            width=self.index_head_dim,
-            most=self.index_topk,
-        )
         return CompressedSizes(
             hidden=self.hidden_size,
             heads=self.num_attention_heads,
@@ -113,7 +106,7 @@ class DeepSeekV4(Architecture, frozen=True, kw_only=True):
             eps=self.rms_norm_eps,
             rewind=rewind,
             ratio={0: 0, 4: self.compress_rate_csa, 128: self.compress_rate_hca}[kind],
-            index=index if kind == 4 else None,
+            index=index_sizes(self) if kind == 4 else None,
         )
 
 

@@ -4,13 +4,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
-from chitu.layers.linear import GatedMLP
+from chitu.layers.linear import GatedMLP, gated_mlp
 from chitu.layers.rotary import Positive
 from chitu.models.architecture import Architecture, Count, parse
 from chitu.models.builder import Builder, Target
 from chitu.models.decoder import Decoder, FeedForward, Mixer
 from chitu.ops.interface import Routing
-from chitu.weights.parameters import MatrixParameter, Parameters
+from chitu.weights.files import Stored
+from chitu.weights.parameters import Parameters
+from chitu.weights.published import renamed, unstacked
+
+STACKS = {
+    r"\.input_linear\.weight$": ".experts.gate_up_proj",
+    r"\.output_linear\.weight$": ".experts.down_proj",
+}
+EXPERT = ("gate", "up", "down")  # preprocessed checkpoints hold its matrices under these names
 
 
 class GraniteMoe(Architecture, frozen=True, kw_only=True):
@@ -31,21 +39,7 @@ def granitemoe(raw: dict[str, Any], target: Target) -> Decoder:
     routing = Routing(chosen=config.num_experts_per_tok)
 
     def expert(moe: Parameters, e: int) -> GatedMLP:
-        def part(
-            name: str, stack: str, parts: int, index: int, shape: tuple[int, int]
-        ) -> MatrixParameter:
-            first = (e * parts + index) * shape[0]
-            cut = moe.cut(
-                stack, (count, parts * shape[0], shape[1]), range(first, first + shape[0])
-            )
-            return moe.made_from(f"experts.{e}.{name}", shape, [cut])
-
-        return GatedMLP(
-            build.ops,
-            part("gate", "input_linear", 2, 0, (width, hidden)),
-            part("up", "input_linear", 2, 1, (width, hidden)),
-            part("down", "output_linear", 1, 0, (hidden, width)),
-        )
+        return gated_mlp(build.ops, moe.under(f"experts.{e}"), hidden, width, names=EXPERT)
 
     def blocks(layer: Parameters, _: int) -> tuple[Mixer, FeedForward]:
         moe, scale = layer.under("block_sparse_moe"), config.attention_multiplier
@@ -57,4 +51,9 @@ def granitemoe(raw: dict[str, Any], target: Target) -> Decoder:
         build.decoder(blocks, residual_scale=config.residual_multiplier),
         embedding_scale=config.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
+        adapt=_by_expert,
     )
+
+
+def _by_expert(stored: Stored) -> Stored:
+    return renamed(unstacked(renamed(stored, STACKS)), {r"(\.experts\.\d+\.[a-z]+)_proj": r"\1"})

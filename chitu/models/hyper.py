@@ -1,6 +1,6 @@
 """Layers on a residual of several streams, which hyper-connections mix around each block."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 from torch import Tensor
@@ -64,13 +64,14 @@ class HyperStack(Stack):
 
     def __call__(self, stream: Tensor, batch: Batch) -> Tensor:
         streams: Tensor = stream.unflatten(1, (self.streams, -1))
-        every_row = replace(batch, wanted=batch.real)
-        for layer, (first, second) in zip(self.layers, self.connections, strict=True):
+        batches = self.feed_forward_batches(batch)
+        for layer, (first, second), needed in zip(
+            self.layers, self.connections, batches, strict=True
+        ):
             x, weights = first(streams)
             streams = self.ops.mix(streams, weights, layer.mixer(layer.mixer_norm(x), batch))
             x, weights = second(streams)
-            last = self.final_norm and layer is self.layers[-1]
-            update = layer.feed_forward(layer.feed_forward_norm(x), batch if last else every_row)
+            update = layer.feed_forward(layer.feed_forward_norm(x), needed)
             streams = self.ops.mix(streams, weights, update)
         if not (self.final_norm and self.final_connection):
             return streams.flatten(1)
