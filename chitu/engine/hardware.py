@@ -5,7 +5,7 @@ import os
 import tempfile
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -36,6 +36,7 @@ CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_B
 @dataclass(frozen=True)
 class Hardware:
     config: Config  # whose infer.device is not auto
+    architecture: dict[str, Any]  # that was found to fit
     ops: Ops
     memory: Budget  # before anything is loaded
 
@@ -50,7 +51,7 @@ def open_hardware(config: Config, place: Place) -> Hardware:
     if not card:
         _warn_of_idle(config.infer, FOR_GPUS, "on CPU")
         ops = select_cpu_ops(config.infer.attn_type, place_cpu_rank(config.infer, place))
-        return Hardware(config, ops, memory)
+        return Hardware(config, architecture, ops, memory)
 
     _warn_of_idle(config.infer, FOR_CPUS, "on a GPU")
     if not config.infer.compile_cache:  # the launcher removes its folder when it ends
@@ -64,7 +65,7 @@ def open_hardware(config: Config, place: Place) -> Hardware:
     model = stage.model
     [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
     ops = select_gpu_ops(card, config, heads, bool(model.lookahead), model.snapshots)
-    return Hardware(config, ops, memory)
+    return Hardware(config, architecture, ops, memory)
 
 
 def _kind(infer: InferConfig) -> Literal["cpu", "cuda"]:

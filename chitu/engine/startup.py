@@ -9,7 +9,6 @@ import torch
 
 from chitu.cache.paged import PagedCache
 from chitu.cache.skew import SkewCache
-from chitu.config.architecture import architecture_at_hand
 from chitu.config.place import Place
 from chitu.config.schema import Config, MoeConfig
 from chitu.engine.assembly import assemble, spare_memory, warm_up
@@ -90,7 +89,7 @@ def _start_rank(
     watch: Watch | None,
 ) -> _Rank:
     config, ops, memory = hardware.config, hardware.ops, hardware.memory
-    crew = Crew.join(config, place, architecture_at_hand(config), ops, watch)
+    crew = Crew.join(config, place, hardware.architecture, ops, watch)
     opened = open_model(Target(ops, config, crew.ranks))
     model, config = opened.model, _suited_to(opened.model, config)
     infer, on_gpu = config.infer, config.infer.device == "cuda"
