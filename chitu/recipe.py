@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 
 from chitu.cluster.inputs import INPUTS, Inputs
-from chitu.cluster.nodes import run_node
+from chitu.cluster.nodes import plan_node
 from chitu.cluster.recipes import TOY_RANKS, find_entry, translate
-from chitu.cluster.sides import check_overrides, compose_side
+from chitu.cluster.sides import check_overrides, compose_side, print_sides
 from chitu.command import run_command
 from chitu.config.cli import parse_arguments
 from chitu.config.compose import compose_config
@@ -26,7 +26,7 @@ from chitu.logs import setup_logging
 log = logging.getLogger("chitu.recipe")
 
 
-def recipe(argv: list[str]) -> None:
+def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("file", type=Path, metavar="FILE MODEL", help="the recipes, and the entry")
     parser.add_argument("--dry-run", action="store_true", help="print both sides' settings as JSON")
@@ -34,7 +34,11 @@ def recipe(argv: list[str]) -> None:
     for name, (_, meaning) in INPUTS.items():
         spellings = {f"--{name}": None, f"--{name.lower().replace('_', '-')}": None}
         parser.add_argument(*reversed(spellings), dest=name, metavar="X", help=meaning)
-    given = parse_arguments(argv, "chitu recipe", __doc__, parser)
+    return parse_arguments(argv, "chitu recipe", __doc__, parser)
+
+
+def recipe(argv: list[str]) -> None:
+    given = _parse(argv)
     stated = dict(os.environ) | {n: v for n in INPUTS if (v := getattr(given, n)) is not None}
     if given.overrides and "=" not in given.overrides[0]:
         stated["MODEL_NAME"] = given.overrides.pop(0)
@@ -54,6 +58,10 @@ def recipe(argv: list[str]) -> None:
         name: side.compose(partial(compose_side, given, name)) for name, side in sides.items()
     }
     notes = list(sides["prefill"].notes | sides["decode"].notes)
+    run_node = plan_node(configs["prefill"], configs["decode"], inputs)
+    if given.cfg:
+        print_sides(**configs)
+        return
     if given.dry_run:
         print(msgspec.json.format(msgspec.json.encode(configs | {"translated": notes})).decode())
         return
@@ -62,7 +70,7 @@ def recipe(argv: list[str]) -> None:
     )
     for note in notes:
         log.warning(note)  # recipes turn the log down to warnings, and this should be seen
-    run_node(configs["prefill"], configs["decode"], inputs)
+    run_node()
 
 
 if __name__ == "__main__":

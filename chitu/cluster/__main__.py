@@ -6,10 +6,8 @@ Settings are for all of them. One that starts with `prefill.` or `decode.` is fo
 import argparse
 import sys
 
-import msgspec
-
 from chitu.cluster.launch import run_locally
-from chitu.cluster.sides import SIDES, check_overrides, compose_side
+from chitu.cluster.sides import SIDES, check_overrides, compose_side, print_sides
 from chitu.command import run_command
 from chitu.config.cli import parse_arguments
 from chitu.errors import ChituError
@@ -32,10 +30,9 @@ def cluster(argv: list[str]) -> None:
         config = compose_side(given, None)
         run_locally(config, [config] * given.replicas)
         return
-    prints, given.cfg = given.cfg, None  # or the first side would be printed alone
     prefill, decode = (compose_side(given, side) for side in SIDES)
-    if prints:
-        print(msgspec.yaml.encode({"prefill": prefill, "decode": decode}).decode(), end="")
+    if given.cfg:
+        print_sides(prefill, decode)
     else:
         run_locally(decode, [decode] * given.decode, [prefill] * given.prefill)
 

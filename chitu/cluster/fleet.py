@@ -9,8 +9,9 @@ from ipaddress import ip_address
 import zmq
 
 from chitu.client.link import Link
-from chitu.cluster.remote import Remote, Role
-from chitu.config.schema import Address, ReplicaConfig
+from chitu.cluster.remote import Remote
+from chitu.config.roles import Role, listed_workers
+from chitu.config.schema import ReplicaConfig
 from chitu.protocol.cluster import WIRE_VERSION, Outputs, Stats, Welcome
 from chitu.protocol.messages import Output
 from chitu.sockets import Sockets, port_of
@@ -27,9 +28,7 @@ class Fleet:
     ) -> None:
         """`on_change` hears of each worker that joins or is lost."""
         router, self._splits = config.router, config.router.pd_disaggregation.enabled
-        listed: dict[Role, tuple[Address, ...]] = {"replica": router.dp_addresses[: config.dp_size]}
-        if self._splits:
-            listed = {"prefill": router.prefill_schedulers, "decode": router.decode_schedulers}
+        listed = listed_workers(config)
         self.roles = list(listed)
         self.workers = [Remote(r, each, config.timeout) for r in listed for each in listed[r]]
         self.mismatch = ""  # why a worker was last turned away

@@ -2,18 +2,16 @@
 
 import asyncio
 import os
-import random
-import socket
 import threading
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from chitu.cluster.ports import choose_ports
 from chitu.cluster.supervisor import Supervisor
 from chitu.config.roles import apply_role
-from chitu.config.schema import Address, Config, DecodeWorker, PrefillWorker, ReplicaConfig
+from chitu.config.schema import Address, Config, DecodeWorker, PrefillWorker
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
 from chitu.server.address import listen
@@ -25,8 +23,6 @@ if TYPE_CHECKING:
 
     from chitu.cluster.router import Router
 
-# Below those that the system gives to outgoing connections, so a worker can come back to its own.
-SPARE_PORTS = range(22000, 29000)
 NO_CAP = 1 << 30  # a prefill worker's own settings bound its batches
 
 
@@ -77,13 +73,9 @@ def run_locally(
 ) -> None:
     """On loopback, with a key that nothing else has. It uses up `ports`, and then free ones."""
     configs = [*prefill, *decoding]
-    if any(each.infer.num_nodes > 1 or each.infer.device_ids for each in configs):
-        raise ChituError(
-            "these workers share one machine and take its devices in turn, so leave out "
-            "infer.num_nodes and infer.device_ids; CUDA_VISIBLE_DEVICES chooses GPUs"
-        )
+    check_sharing(configs)
     os.environ[KEY_VARIABLE] = new_key()
-    token_port, stats_port, *own = _ports(front, len(configs), ports)
+    token_port, stats_port, *own = choose_ports(front, configs, ports)
     addresses = [Address(host="127.0.0.1", port=port) for port in own]
     workers = [
         as_worker(*each, splits=bool(prefill)) for each in zip(configs, addresses, strict=True)
@@ -91,6 +83,14 @@ def run_locally(
     router = replace(front.dp_config.router, token_port=token_port, stats_port=stats_port)
     front = replace(front, dp_config=replace(front.dp_config, router=router))
     run_router(as_router(front, addresses[len(prefill) :], addresses[: len(prefill)]), workers)
+
+
+def check_sharing(workers: Sequence[Config]) -> None:
+    if any(each.infer.num_nodes > 1 or each.infer.device_ids for each in workers):
+        raise ChituError(
+            "these workers share one machine and take its devices in turn, so leave out "
+            "infer.num_nodes and infer.device_ids; CUDA_VISIBLE_DEVICES chooses GPUs"
+        )
 
 
 def as_worker(config: Config, where: Address, *, splits: bool) -> Config:
@@ -118,24 +118,3 @@ def _with_role(config: Config, own: dict[str, Any], router: dict[str, Any], spli
         config.dp_config, **own, router=replace(given, **router, pd_disaggregation=how)
     )
     return apply_role(replace(config, dp_config=changed))
-
-
-def _ports(config: Config, workers: int, offered: Sequence[int]) -> list[int]:
-    """For tokens, for stats, and for each worker. Those that the config changes are as it says."""
-
-    def configured(cluster: ReplicaConfig) -> list[int]:
-        own = range(cluster.scheduler_base_port, cluster.scheduler_base_port + workers)
-        return [cluster.router.token_port, cluster.router.stats_port, *own]
-
-    unused = list(offered)
-    spare = chain([0, 0], filter(_is_free, random.sample(SPARE_PORTS, len(SPARE_PORTS))))
-    both = zip(configured(config.dp_config), configured(ReplicaConfig()), spare, strict=False)
-    return [
-        port if port != usual else unused.pop(0) if unused else free for port, usual, free in both
-    ]
-
-
-def _is_free(port: int) -> bool:
-    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-        return True
-    return False

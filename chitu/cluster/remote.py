@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from itertools import count
-from typing import Literal, NoReturn
+from typing import NoReturn
 
 import zmq
 from msgspec.structs import asdict, replace
@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from chitu.client.link import Link, send
 from chitu.client.watchdog import Watchdog
 from chitu.cluster.back_off import next_pause
+from chitu.config.roles import Role
 from chitu.config.schema import Address
 from chitu.protocol.cluster import Hello, Order, Outputs, Stats, Welcome
 from chitu.protocol.messages import Abort, Flush, Load, Output, Submit
@@ -21,7 +22,8 @@ from chitu.sockets import WILDCARDS, Sockets, address, address_towards
 
 log = logging.getLogger(__name__)
 
-Role = Literal["replica", "prefill", "decode"]
+# A worker that listens on localhost does so in IPv4, whatever else the name resolves to.
+ON_THIS_MACHINE = WILDCARDS | {"localhost": "127.0.0.1"}
 LEVELS = {"running": 0, "waiting": 0, "cache_usage": 0}  # a Load's other fields only grow
 BEATS = 10  # in a timeout
 LONGEST_BACK_OFF = 10.0  # seconds
@@ -30,7 +32,7 @@ LONGEST_BACK_OFF = 10.0  # seconds
 class Remote:
     def __init__(self, role: Role, where: Address, seconds: float) -> None:
         self.role, self.where, self._seconds = role, where, seconds
-        self.host = WILDCARDS.get(where.host, where.host)
+        self.host = ON_THIS_MACHINE.get(where.host.lower(), where.host)
         self.address = address(self.host, where.port)
         self.welcome: Welcome | None = None  # the latest that was accepted
         self.healthy = self.draining = False

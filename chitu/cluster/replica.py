@@ -17,6 +17,7 @@ from chitu.client.link import Link, send
 from chitu.client.process import EngineProcess
 from chitu.client.watchdog import Watchdog
 from chitu.config.place import places
+from chitu.config.roles import worker_port
 from chitu.config.schema import Config
 from chitu.logs import setup_logging
 from chitu.protocol.cluster import WIRE_VERSION, Hello, Order, Outputs, Stats, Welcome
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 def run_worker(config: Config, before: int = 0, others: int = 0) -> None:
     """Returns after a signal. `before` and `others` count other workers' ranks on this node."""
     cluster = config.dp_config
-    host, port = cluster.scheduler_base_host, cluster.scheduler_base_port + cluster.dp_id
+    host, port = cluster.scheduler_base_host, worker_port(cluster)
     setup_logging(f"worker {port}", config.serve.log_level)
     if places(config.infer, os.environ)[0].rank:
         follow(config)

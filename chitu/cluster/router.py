@@ -18,8 +18,9 @@ from chitu.client.backend import Backend
 from chitu.client.errors import UnavailableError
 from chitu.cluster.balancing import Chooser
 from chitu.cluster.fleet import Fleet
-from chitu.cluster.remote import Remote, Role, total
+from chitu.cluster.remote import Remote, total
 from chitu.config.architecture import architecture_at_hand, describe
+from chitu.config.roles import Role
 from chitu.config.schema import Config, PrefillWorker
 from chitu.errors import ChituError
 from chitu.protocol.messages import (

@@ -5,6 +5,8 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from chitu.config.cli import compose_arguments
 from chitu.config.schema import Config
 from chitu.errors import ChituError
@@ -48,5 +50,11 @@ def compose_side(
     """The command line wins over `first`, and a side's own overrides over those for both."""
     both = [each for each in given.overrides if not side or each.partition(".")[0] not in SIDES]
     own = [each.removeprefix(f"{side}.") for each in given.overrides if each.startswith(f"{side}.")]
+    quiet = Namespace(**vars(given) | {"cfg": None}) if side else given  # see print_sides
     # `enabled` says that dp_config is in use. Launching gives each process its own role.
-    return compose_arguments(given, [*both, *own, "dp_config.enabled=true"], first)
+    return compose_arguments(quiet, [*both, *own, "dp_config.enabled=true"], first)
+
+
+def print_sides(prefill: Config, decode: Config) -> None:
+    """What `--cfg job` prints for a split."""
+    print(msgspec.yaml.encode({"prefill": prefill, "decode": decode}).decode(), end="")

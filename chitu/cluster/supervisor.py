@@ -15,6 +15,7 @@ from chitu.children import end_with_parent, start_module
 from chitu.cluster.back_off import next_pause
 from chitu.command import run_command
 from chitu.config.layout import Layout
+from chitu.config.roles import worker_port
 from chitu.config.schema import Config
 
 log = logging.getLogger(__name__)
@@ -61,8 +62,7 @@ class Supervisor:
             child.kill()
 
     def _keep(self, orders: Orders) -> None:
-        cluster, pause = orders.config.dp_config, 0.0
-        name = f"The worker on port {cluster.scheduler_base_port + cluster.dp_id}"
+        name, pause = f"The worker on port {worker_port(orders.config.dp_config)}", 0.0
         while not self._closing.wait(pause):
             began, status = time.monotonic(), self._run(orders)
             how = (

@@ -9,6 +9,7 @@ from chitu.config.convert import convert
 from chitu.config.files import BUILT_IN, GROUPS, load_tree
 from chitu.config.keys import keys_ending_in, settings
 from chitu.config.presets import preset_names, unknown_preset
+from chitu.config.roles import routing_on_serve_port
 from chitu.config.rules import apply_rules
 from chitu.config.schema import Config
 from chitu.config.syntax import parse_value, unquote
@@ -60,7 +61,9 @@ def config_for(model: str | Path, **overrides: Any) -> Config:
 def _build(
     file: Path, folder: Path | None, choices: Mapping[str, str], values: Sequence[tuple[str, Any]]
 ) -> Config:
-    return apply_rules(convert(load_tree(file, folder, choices, values), Config))
+    config = convert(load_tree(file, folder, choices, values), Config)
+    # Only an override counts as asking: operators' files spell out every default.
+    return apply_rules(routing_on_serve_port(config) if "serve.port" in dict(values) else config)
 
 
 def _find_file(folder: Path | None, name: str) -> Path:

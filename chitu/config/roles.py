@@ -2,12 +2,37 @@
 
 import logging
 from dataclasses import replace
+from typing import Literal
 
 from chitu.config.keys import settings
-from chitu.config.schema import Config, ReplicaConfig, ServeConfig
+from chitu.config.schema import Address, Config, ReplicaConfig, ServeConfig
 from chitu.errors import ChituError
 
 logger = logging.getLogger(__name__)
+
+Role = Literal["replica", "prefill", "decode"]
+
+
+def listed_workers(cluster: ReplicaConfig) -> dict[Role, tuple[Address, ...]]:
+    """A router's, in the order that a request visits them."""
+    router = cluster.router
+    if router.pd_disaggregation.enabled:
+        return {"prefill": router.prefill_schedulers, "decode": router.decode_schedulers}
+    return {"replica": router.dp_addresses[: cluster.dp_size]}
+
+
+def worker_port(cluster: ReplicaConfig) -> int:
+    """Where a worker listens for its router. Logs call it by this number."""
+    return cluster.scheduler_base_port + cluster.dp_id
+
+
+def routing_on_serve_port(config: Config) -> Config:
+    """For a serve.port that was asked for: at its default, the value alone can't tell that."""
+    cluster = config.dp_config
+    if not cluster.router.is_router:
+        return config
+    router = replace(cluster.router, port=config.serve.port)
+    return replace(config, dp_config=replace(cluster, router=router))
 
 
 def apply_role(config: Config) -> Config:
@@ -28,15 +53,15 @@ def apply_role(config: Config) -> Config:
 
 def _as_router(config: Config) -> Config:
     cluster, router, usual = config.dp_config, config.dp_config.router, ServeConfig()
+    listed = listed_workers(cluster).values()
+    workers = [worker for of_a_role in listed for worker in of_a_role]
     if router.pd_disaggregation.enabled:
-        workers = [*router.prefill_schedulers, *router.decode_schedulers]
-        if not (router.prefill_schedulers and router.decode_schedulers):
+        if not all(listed):
             raise ChituError(
                 "dp_config.router.pd_disaggregation.enabled needs workers in both "
                 "dp_config.router.prefill_schedulers and dp_config.router.decode_schedulers"
             )
     else:
-        workers = list(router.dp_addresses[: cluster.dp_size])
         if len(workers) < cluster.dp_size:
             raise ChituError(
                 f"dp_config.dp_size is {cluster.dp_size}, and dp_config.router.dp_addresses has "
@@ -54,7 +79,7 @@ def _as_router(config: Config) -> Config:
 
 def _as_worker(config: Config) -> Config:
     cluster, infer = config.dp_config, config.infer
-    if cluster.scheduler_base_port + cluster.dp_id > 65535:
+    if worker_port(cluster) > 65535:
         raise ChituError("dp_config.scheduler_base_port + dp_config.dp_id is beyond 65535")
     for key in ("tp_size", "pp_size"):
         own, other = getattr(cluster, key), getattr(infer, key)

@@ -157,6 +157,19 @@ def test_each_node_runs_its_part(monkeypatch, node, port, nodes_and_rank, meetin
         assert (hosts, router.serve.port) == (["head", "c", "d"], 30000)
 
 
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--ipaddrs=a,b,c", "need 2 nodes, and IPADDRS lists 3"),
+        ("--node-rank=1", "NODE_RANK is 1"),
+        ("infer.device_ids=[0,1,2,3,4,5,6,7]", "share one machine"),
+    ],
+)
+def test_a_dry_run_checks_the_nodes(dry_run, argument, message):
+    with pytest.raises(ChituError, match=message):
+        dry_run("DeepSeek-R1", argument)
+
+
 def test_deepseek_r1_in_miniature_agrees_with_one_rank():
     """Prefill is TP 2, and decode DP 2 × EP 2, with MTP and the FP8 cache."""
     inputs = {"PREFILL_ENABLE_DP": "false", "PREFILL_ENABLE_EP": "false", "DECODE_MTP_SIZE": "2"}

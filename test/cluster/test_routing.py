@@ -74,6 +74,14 @@ def with_router(test, *overrides):
     asyncio.run(run())
 
 
+def test_workers_on_localhost_keep_the_routers_ports_on_loopback():
+    def check(router, *_):
+        ends = [link.socket.last_endpoint for link in router.fleet._links]
+        assert [end.rpartition(b":")[0] for end in ends] == [b"tcp://127.0.0.1"] * 2
+
+    with_router(check, "decode_schedulers=[{host:localhost,port:2}]")
+
+
 def asked(number, length, **fields):
     return Request(id=number, prompt=[number] * length, max_tokens=5, **fields)
 

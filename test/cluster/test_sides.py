@@ -5,18 +5,24 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from chitu.cluster import launch
 from chitu.cluster.__main__ import cluster
+from chitu.cluster.ports import SPARE_PORTS
 from chitu.errors import ChituError
 from chitu.recipe import recipe
+from chitu.sockets import KEY_VARIABLE
 
 SPLIT = ["--prefill=1", "--decode=1", "--cfg=job"]
 RECIPE = [str(Path(__file__).with_name("recipes.yaml")), "DeepSeek-R1", "--dry-run"]
 
 
-def test_both_sides_are_printed(capsys):
-    cluster([*SPLIT, "decode.infer.max_reqs=3", "prefill.serve.log_level=debug"])
+@pytest.mark.parametrize(
+    ("command", "arguments"), [(cluster, SPLIT), (recipe, [*RECIPE[:2], "--cfg=job"])]
+)
+def test_both_sides_are_printed(capsys, command, arguments):
+    command([*arguments, "decode.infer.max_reqs=9", "prefill.serve.log_level=debug"])
     sides = msgspec.yaml.decode(capsys.readouterr().out)
-    assert sides["decode"]["infer"]["max_reqs"] == 3 != sides["prefill"]["infer"]["max_reqs"]
+    assert sides["decode"]["infer"]["max_reqs"] == 9 != sides["prefill"]["infer"]["max_reqs"]
     assert sides["prefill"]["serve"]["log_level"] == "debug"
 
 
@@ -33,3 +39,12 @@ def test_the_routers_settings_take_no_side(command, arguments, setting):
 def test_a_setting_that_launching_replaces_gets_a_warning(caplog):
     cluster([*SPLIT, "dp_config.router.port=8000"])
     assert "dp_config.router.port has no effect here" in caplog.text
+
+
+def test_each_side_has_its_own_base_port(monkeypatch):
+    workers = []
+    monkeypatch.setenv(KEY_VARIABLE, "")  # launching sets it, and this puts the old one back
+    monkeypatch.setattr(launch, "run_router", lambda _, own: workers.extend(own))
+    cluster(["--prefill=2", "--decode=1", "prefill.dp_config.scheduler_base_port=31000"])
+    *prefill, decode = (each.dp_config.scheduler_base_port for each in workers)
+    assert prefill == [31000, 31001] and decode in SPARE_PORTS
