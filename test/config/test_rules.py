@@ -73,12 +73,6 @@ def test_every_row_names_a_setting(row):
     assert matching(settings(Config()), row)
 
 
-@pytest.mark.parametrize(("given", "port"), [([], 21003), (["serve.port=21002"], 21002)])
-def test_a_router_serves_on_serve_port_if_that_is_given(given, port):
-    router = ["dp_config.router.is_router=true", "dp_config.router.dp_addresses=[{host:a,port:1}]"]
-    assert compose_config([*router, *given]).serve.port == port
-
-
 def test_a_legacy_key_warns_and_maps(caplog):
     assert compose_config(["infer.do_load=false"]).debug.skip_model_load
     assert caplog.messages == [
@@ -98,3 +92,9 @@ def test_a_legacy_micro_batch_size_counts_only_with_its_switch_off(caplog):
     new = map_legacy_keys(Config(scheduler=SchedulerConfig(pp_config=old))).scheduler.pp_config
     assert (new.pp_micro_batch_size_prefill, new.pp_micro_batch_size_decode) == (3, "auto")
     assert "decode_num_tasks has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(("given", "port"), [([], 21003), (["serve.port=21002"], 21002)])
+def test_a_router_serves_on_serve_port_if_that_is_given(given, port):
+    router = ["dp_config.router.is_router=true", "dp_config.router.dp_addresses=[{host:a,port:1}]"]
+    assert compose_config([*router, *given]).serve.port == port
