@@ -18,6 +18,9 @@ find_package(Threads REQUIRED)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
+option(CHITU_SANITIZE "For script/sanitize.sh" OFF)
+set(checks -fsanitize=address,undefined -fno-sanitize-recover=all)
+
 function(add_kernels isa)
   set(target _native_${isa})
   nanobind_add_module(${target} NOMINSIZE NB_DOMAIN chitu_${isa} csrc/module.cpp csrc/pool.cpp)
@@ -26,6 +29,10 @@ function(add_kernels isa)
   # A multiply and an add fuse only where the source says so, or tiles would round differently.
   target_compile_options(${target} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads)
+  if(CHITU_SANITIZE)  # at -O3 the unrolled checks take very long to compile
+    target_compile_options(${target} PRIVATE -O1 -g1 -w ${checks})
+    target_link_options(${target} PRIVATE ${checks})
+  endif()
   install(TARGETS ${target} LIBRARY DESTINATION chitu/ops/cpu)
 endfunction()
 

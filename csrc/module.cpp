@@ -9,6 +9,7 @@
 
 #include "counters.h"
 #include "kernels/attention.h"
+#include "kernels/ceilings.h"
 #include "kernels/choose.h"
 #include "kernels/experts.h"
 #include "kernels/hyper.h"
@@ -124,6 +125,10 @@ void bind(nb::module_& module) {
   pools.def(nb::init<std::vector<std::vector<int>>>()).def("replay", replay, Unlocked());
   pools.def("watch", [](WatchedPool& pool) { pool.stopwatch.start(); });
   pools.def("laps", [](WatchedPool& pool) { return pool.stopwatch.take(); });
+  pools.def("multiply_in_registers", [](WatchedPool& pool, DType operand, int steps) {
+    return multiply_in_registers(pool, operand, steps);
+  });
+  bind_kernel(pools, tapes, "read_memory", read_memory);
   bind_kernel(pools, tapes, "embed", embed);
   bind_kernel(pools, tapes, "linear", linear);
   bind_kernel(pools, tapes, "linear_by_head", linear_by_head);

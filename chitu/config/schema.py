@@ -124,6 +124,7 @@ class InferConfig:
     op_impl: Literal["torch", "muxi_custom_kernel"] = "torch"
     mla_absorb: Literal["auto", "none", "absorb-without-precomp", "absorb"] = "auto"
     raise_lower_bit_float_to: Literal["float8_e4m3fn", "bfloat16", "float16"] = "float8_e4m3fn"
+    compress_weights: bool = True
     fuse_shared_experts: bool = False
     npu_fusion_fp4: bool = False
 

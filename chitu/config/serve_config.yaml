@@ -139,6 +139,8 @@ infer:
   # The format that 8- and 4-bit floats are widened to for arithmetic: float8_e4m3fn, or bfloat16 or
   # float16 on hardware without FP8.
   raise_lower_bit_float_to: float8_e4m3fn
+  # On CPU, hold bfloat16 weights in 12 bits. No result changes, and one user is answered faster.
+  compress_weights: true
   # Run an MoE model's shared experts in the same kernel call as its routed ones.
   fuse_shared_experts: false
   # These two select kernels for MetaX and Ascend hardware, and take no other value here.

@@ -8,6 +8,7 @@ import time
 from typing import TYPE_CHECKING, NoReturn
 
 from chitu.config.layout import Layout
+from chitu.config.roles import worker_port
 from chitu.engine.garbage import collect_if_due, defer_full_collections, resume_collections
 from chitu.engine.lifeline import Lifeline
 from chitu.engine.link import Link
@@ -83,7 +84,8 @@ def main() -> NoReturn:
     config, place = lifeline.orders.config, lifeline.orders.place
     name = f"rank {place.rank}" if Layout.of(config.infer).world > 1 else "engine"
     repeats = place.local_rank and config.serve.log_level != "debug"  # what the first one says
-    setup_logging(name, "error" if repeats else config.serve.log_level)
+    worker = f"worker {worker_port(config.dp_config)}, " if config.dp_config.enabled else ""
+    setup_logging(worker + name, "error" if repeats else config.serve.log_level)
     try:
         run_rank(lifeline)
     except PeerLostError as error:

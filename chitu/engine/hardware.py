@@ -29,7 +29,7 @@ FOR_GPUS = (
     "torch_compile",
     "compile_cache",
 )
-FOR_CPUS = ("num_threads", "bind_thread_to_cpu")
+FOR_CPUS = ("num_threads", "bind_thread_to_cpu", "compress_weights")
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
 
 

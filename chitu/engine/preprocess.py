@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -28,6 +29,8 @@ def preprocess(config: Config, target: Path) -> None:
     """The folder appears whole or not at all."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise ChituError(f"{target} exists; give a new or an empty folder")
+    # Compression depends on the processor, so it is left to the engine that loads the files.
+    config = replace(config, infer=replace(config.infer, compress_weights=False))
     architecture = architecture_at_hand(config)
     ranks = range(Layout.of(config.infer).world)
     check_fit(config, architecture, memory_budget(), ranks)  # one at a time

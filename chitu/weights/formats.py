@@ -60,7 +60,7 @@ class Module:
 
 def open_matrix(tensors: Tensors, name: str, shape: Shape, scheme: Scheme) -> Source:
     prefix = name.removesuffix("weight")
-    module = Module(tensors, prefix, prod(shape[:-1]), shape[-1], scheme)
+    module = Module(tensors, prefix, shape[0], shape[1], scheme)
     if prefix + "qweight" in tensors:
         return _awq(module) if scheme.quant_method == "awq" else _gptq(module)
     if prefix + NF4_STATE in tensors:
@@ -79,16 +79,8 @@ def open_matrix(tensors: Tensors, name: str, shape: Shape, scheme: Scheme) -> So
 
 def _floats(module: Module, name: str, shape: Shape) -> Source:
     weight = module.tensors.take(name, shape)
-
-    def read(rows: slice) -> Tensor:
-        if len(shape) == 2:
-            return weight.read(rows)
-        first, last = rows.start // shape[1], (rows.stop - 1) // shape[1]
-        stack = weight.read(slice(first, last + 1)).flatten(0, 1)
-        return stack[rows.start - first * shape[1] : rows.stop - first * shape[1]]
-
     assert isinstance(weight.dtype, torch.dtype)
-    return Source.of_floats((module.outputs, module.inputs), weight.dtype, read)
+    return Source.of_floats((module.outputs, module.inputs), weight.dtype, weight.read)
 
 
 def _fp8(module: Module) -> Source:

@@ -18,7 +18,7 @@ Role = Literal["projection", "table", "router", "plain"]
 
 @dataclass(frozen=True)
 class Cut:
-    """A part of a checkpoint's matrix. A stack of matrices counts as one, top to bottom."""
+    """A part of a checkpoint's matrix."""
 
     name: str
     shape: Shape  # of the whole tensor

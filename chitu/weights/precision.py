@@ -29,12 +29,13 @@ class Precision:
                 f"quant={config.quant} needs float weights, and this checkpoint is already "
                 f"quantised ({scheme.quant_method}); leave quant unset"
             )
+        infer = config.infer
         return cls(
             getattr(torch, config.precision),
             config.keep_dtype_in_checkpoint,
             None if scheme.quant else config.quant,
-            config.infer.raise_lower_bit_float_to,
-            config.infer.device == "cpu" and can_compress(config.infer.attn_type),
+            infer.raise_lower_bit_float_to,
+            infer.compress_weights and infer.device == "cpu" and can_compress(infer.attn_type),
         )
 
     def apply(self, parameter: MatrixParameter, source: Source) -> Source:

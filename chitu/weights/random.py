@@ -1,7 +1,6 @@
 """A checkpoint of seeded noise, in the formats that a config announces."""
 
 import zlib
-from math import prod
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ class RandomCheckpoint:
                 part.uniform_(-bound, bound, generator=self._generator(name, block))
             return noise.flatten(0, 1)[rows.start % BLOCK :][: rows.stop - rows.start]
 
-        source = Source.of_floats((prod(shape[:-1]), inputs), self._dtype, read)
+        source = Source.of_floats((shape[0], inputs), self._dtype, read)
         quant = None if name in self._never_quantised else self._scheme.expected(name)
         return quantized(source, quant, self._scheme.group(inputs)) if quant else source
 

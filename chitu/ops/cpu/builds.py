@@ -1,6 +1,10 @@
 """Chooses among the builds of csrc/, one for each instruction set."""
 
+import os
+from functools import cache
 from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from typing import Any
 
 from chitu.errors import ChituError
@@ -23,8 +27,16 @@ def choose_build(wanted: str | None) -> str:
     raise ChituError(f"CHITU_CPU_ISA={wanted}: this processor runs {', '.join(families)}")
 
 
+@cache
 def load_build(build: str) -> Native:
-    return import_module(f"chitu.ops.cpu._native_{build}")
+    """The installed one, unless CHITU_CPU_KERNELS names a folder of others."""
+    name = f"chitu.ops.cpu._native_{build}"
+    if not (folder := os.environ.get("CHITU_CPU_KERNELS")):
+        return import_module(name)
+    if not (spec := PathFinder.find_spec(name, [folder])) or not spec.loader:
+        raise ChituError(f"CHITU_CPU_KERNELS={folder} has no module _native_{build}")
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
 
 
 def native_dtype(native: Native, dtype: object) -> Native:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.ops.cpu.builds import Native, load_build, native_dtype
+from chitu.ops.cpu.ceilings import Ceilings
 from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, Slabs
 from chitu.ops.cpu.tape import OnlyViews, Recording
 from chitu.ops.device import Device
@@ -38,6 +39,9 @@ class CpuOps:
     def kernel_times(self) -> list[tuple[str, int, int, int]]:
         """Since the last call: each one's name, rows, start and end, as time.monotonic_ns()."""
         return list(self._pool.laps())
+
+    def ceilings(self, size: int) -> Ceilings:
+        return Ceilings(self._native, self._pool, size)
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None

@@ -1,0 +1,170 @@
+"""Each CPU kernel's speed, as a share of what this machine's memory and arithmetic allow.
+
+The shapes are SmolLM2-360M's and Granite 1B-A400M's. CHITU_CPU_ISA picks the build.
+"""
+
+import argparse
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from chitu.command import run_command
+from chitu.config.place import Place
+from chitu.config.schema import InferConfig
+from chitu.engine.placement import place_cpu_rank
+from chitu.errors import ChituError
+from chitu.ops.cpu.ceilings import Ceilings
+from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.cpu.matrix import NativeMatrix
+from chitu.ops.encoding import COMPRESSED
+from chitu.ops.interface import Batch, PagedCache
+from chitu.ops.memory import untouched_zeros
+from chitu.ops.select import select_cpu_ops
+from chitu.weights.quantize import quantized
+from chitu.weights.source import Source
+
+HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 960, 2560, 15, 5, 64, 16
+EXPERTS, CHOSEN, EXPERT_HIDDEN, EXPERT_INNER = 32, 8, 1024, 512
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call of a kernel, made once on each of several copies of its data."""
+
+    calls: list[Callable[[], Tensor]]
+    rows: int
+    bytes: int  # that a call must read from memory
+    operations: int
+    operand: torch.dtype = torch.bfloat16
+
+
+class Cases:
+    def __init__(self, ops: CpuOps, span: int) -> None:
+        """Copies fill `span` bytes, so that no call finds its data in a cache."""
+        self._ops, self._span = ops, span
+        self._matrices = cache(self._copies)
+
+    def __iter__(self) -> Iterator[tuple[str, Callable[[], Work]]]:
+        for form, rows in product(("bf16/12", "bf16", "int8", "int4", "fp8"), (1, 16, 512)):
+            yield f"linear {form}, rows {rows}", partial(self._linear, form, rows)
+        for rows in (1, 16, 512):
+            yield f"experts bf16/12, rows {rows}", partial(self._experts, rows)
+        for seats, rows, context in ((1, 1, 4096), (16, 1, 256), (1, 512, 1024), (1, 512, 4096)):
+            name = f"attend {seats} × {rows} of {context}"
+            yield name, partial(self._attend, seats, rows, context)
+
+    def _copies(self, form: str, shape: tuple[int, int], least: int) -> list[NativeMatrix]:
+        source = _source(form, shape)
+        rows, matrices = source.read(slice(0, shape[0])), []
+        for _ in range(max(self._span // source.encoding.size(*shape), least)):
+            matrices.append(self._ops.matrix(shape, source.encoding, _operand(form), None))
+            matrices[-1].write_rows(0, rows)
+        return matrices
+
+    def _linear(self, form: str, rows: int) -> Work:
+        x, shape = torch.randn(rows, HIDDEN), (INNER, HIDDEN)
+        every = self._matrices(form, shape, 2)
+        pairs = zip(every[0::2], every[1::2], strict=False)
+        calls = [partial(self._ops.linear, x, pair, gated=True) for pair in pairs]
+        size = 2 * _source(form, shape).encoding.size(*shape)
+        return Work([*calls], rows, size, 4 * rows * INNER * HIDDEN, _operand(form))
+
+    def _experts(self, rows: int) -> Work:
+        shape = (EXPERT_INNER, EXPERT_HIDDEN)
+        ups = self._matrices("bf16/12", shape, 2 * EXPERTS)
+        downs = self._matrices("bf16/12", shape[::-1], EXPERTS)
+        matrices = [
+            each for three in zip(ups[::2], ups[1::2], downs, strict=False) for each in three
+        ]
+        weights, ids = torch.rand(rows, EXPERTS).topk(CHOSEN)
+        run = partial(self._ops.experts, torch.randn(rows, EXPERT_HIDDEN), ids.int(), weights)
+        starts = range(0, len(matrices) - 3 * EXPERTS + 1, 3 * EXPERTS)
+        calls = [partial(run, matrices[i : i + 3 * EXPERTS], range(EXPERTS)) for i in starts]
+        size = 3 * len(ids.unique()) * COMPRESSED.size(*shape)
+        return Work([*calls], rows, size, 6 * rows * CHOSEN * EXPERT_INNER * EXPERT_HIDDEN)
+
+    def _attend(self, seats: int, rows: int, context: int) -> Work:
+        table = torch.randperm(seats * context // PAGE, dtype=torch.int32).view(seats, -1)
+        pages = torch.randn(table.numel(), KV_HEADS, PAGE, 2 * WIDTH).bfloat16()
+        copies = max(self._span // pages.nbytes, 1) if rows == 1 else 4
+        caches = untouched_zeros((copies, *pages.shape), pages.dtype).copy_(pages)
+        positions = torch.arange(context - rows, context).repeat(seats).int()
+        batch = Batch(positions, positions, torch.arange(seats).repeat_interleave(rows).int(), {})
+        run = partial(self._ops.attend, torch.randn(seats * rows, HEADS, WIDTH), batch)
+        how = (range(WIDTH, 2 * WIDTH), WIDTH**-0.5, None)
+        calls = [partial(run, PagedCache(data, table, table.numpy()), *how) for data in caches]
+        seen = int((positions + 1).sum())
+        return Work([*calls], seats * rows, pages.nbytes, 4 * seen * HEADS * WIDTH)
+
+
+def _source(form: str, shape: tuple[int, int]) -> Source:
+    weights = (torch.randn(shape) / shape[1] ** 0.5).bfloat16()
+    source = Source.of_floats(shape, weights.dtype, weights.__getitem__)
+    if form == "int8" or form == "int4" or form == "fp8":
+        return quantized(source, form)
+    return replace(source, encoding=COMPRESSED) if form == "bf16/12" else source
+
+
+def _operand(form: str) -> torch.dtype:
+    return torch.int8 if form == "int8" else torch.bfloat16
+
+
+def measure(ops: CpuOps, ceilings: Ceilings, work: Work, rounds: int) -> str:
+    """The kernel and the ceilings take turns, as a machine's speed drifts. Each has its best."""
+
+    def forward() -> Tensor:
+        for call in work.calls:
+            y = call()
+        return y
+
+    replay, times, reads, rates = ops.record(forward), [], [], []
+    for _ in range(rounds):
+        reads.append(ceilings.read_rate())
+        rates.append(ceilings.arithmetic_rate(work.operand))
+        began = time.perf_counter()
+        replay(work.rows)
+        times.append((time.perf_counter() - began) / len(work.calls))
+    read, rate = work.bytes / min(times), work.operations / min(times)
+    share, bound = max((read / max(reads), "memory"), (rate / max(rates), "arithmetic"))
+    return (
+        f"{1e6 * min(times):9.0f}{read / 1e9:8.1f} /{max(reads) / 1e9:5.1f}"
+        f"{rate / 1e9:8.0f} /{max(rates) / 1e9:5.0f}{share:7.0%} of {bound}"
+    )
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--mib", type=int, default=512, help="to read: well over the largest cache")
+    args = parser.parse_args(argv)
+    if min(args.rounds, args.mib) < 1:
+        parser.error("--rounds and --mib must be at least 1")
+    cpus = place_cpu_rank(InferConfig(), Place(0, 1))
+    if not isinstance(ops := select_cpu_ops("auto", cpus), CpuOps):
+        raise ChituError("there are no native kernels to measure")
+    every = dict(Cases(ops, args.mib << 20))
+    try:
+        cases = {name: make for name, make in every.items() if re.search(args.pattern, name)}
+    except re.error as error:
+        raise ChituError(f"{args.pattern!r} is no regular expression: {error}") from None
+    if not cases:
+        raise ChituError(f"{args.pattern!r} matches none of: {'; '.join(every)}")
+    torch.manual_seed(0)
+    ceilings = ops.ceilings(args.mib << 20)
+    print(
+        f"{f'{ops.isa}, threads: {len(cpus)}':28}{'µs':>9}{'GB/s / most':>15}{'GOP/s / most':>15}"
+    )
+    for name, make in cases.items():
+        print(f"{name:28}{measure(ops, ceilings, make(), args.rounds)}", flush=True)
+
+
+if __name__ == "__main__":
+    run_command(main, sys.argv[1:])
