@@ -30,7 +30,7 @@ from chitu.ops.select import select_cpu_ops
 from chitu.weights.quantize import quantized
 from chitu.weights.source import Source
 
-HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 960, 2560, 15, 5, 64, 16
+LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 32, 960, 2560, 15, 5, 64, 16
 EXPERTS, CHOSEN, EXPERT_HIDDEN, EXPERT_INNER = 32, 8, 1024, 512
 
 
@@ -93,8 +93,10 @@ class Cases:
     def _attend(self, seats: int, rows: int, context: int) -> Work:
         table = torch.randperm(seats * context // PAGE, dtype=torch.int32).view(seats, -1)
         pages = torch.randn(table.numel(), KV_HEADS, PAGE, 2 * WIDTH).bfloat16()
-        copies = max(self._span // pages.nbytes, 1) if rows == 1 else 4
-        caches = untouched_zeros((copies, *pages.shape), pages.dtype).copy_(pages)
+        # As in the engine, a page has all the layers.
+        layers = LAYERS * max(self._span // (LAYERS * pages.nbytes), 1)
+        every = untouched_zeros((len(pages), layers, *pages.shape[1:]), pages.dtype)
+        caches = every.copy_(pages[:, None]).unbind(1)[: None if rows == 1 else 4]
         positions = torch.arange(context - rows, context).repeat(seats).int()
         batch = Batch(positions, positions, torch.arange(seats).repeat_interleave(rows).int(), {})
         run = partial(self._ops.attend, torch.randn(seats * rows, HEADS, WIDTH), batch)

@@ -13,25 +13,25 @@ namespace chitu {
 
 constexpr int kUnitQueries = 192;  // at most this many queries share the packing of a block
 
-// A softmax over some positions: [width] weighted values, the top score, and the sum of weights.
+// A softmax over some positions: [width] weighted values, a vector of sums of weights, and the top
+// score in every lane of another. Nothing crosses lanes until the end.
 struct Partial {
   float* data;
   int width;  // padded
 
-  static int size(int width) { return width + kLanes; }
-  float& top() const { return data[width]; }
-  float& total() const { return data[width + 1]; }
-  void clear() const { std::fill_n(data, size(width), 0.0f), top() = -kInfinity; }
+  static int size(int width) { return width + 2 * kLanes; }
+  float* totals() const { return data + width; }
+  float* top() const { return data + width + kLanes; }
+  void clear() const { std::fill_n(data, width + kLanes, 0.0f), store(top(), splat(-kInfinity)); }
 
-  CHITU_INLINE void merge(const Partial& other) const {
-    const Floats decay = exp2(splat(-std::abs(top() - other.top())));
-    const bool raised = other.top() > top();
-    const Floats mine = raised ? decay : splat(1), theirs = raised ? splat(1) : decay;
-    for (int i = 0; i < width; i += kLanes) {
-      store(data + i, multiply_add(load(data + i), mine, load(other.data + i) * theirs));
+  CHITU_INLINE void merge(const Partial other) const {
+    const Floats own = load(top()), rise = load(other.top()) - own, decay = exp2(-max(rise, -rise));
+    const Floats mine = rise > 0.0f ? decay : splat(1), theirs = rise > 0.0f ? splat(1) : decay;
+    store(top(), max(own, load(other.top())));
+    for (float *to = data, *from = other.data, *end = top(); to < end;
+         to += kLanes, from += kLanes) {
+      store(to, multiply_add(load(to), mine, load(from) * theirs));
     }
-    total() = total() * mine[0] + other.total() * theirs[0];
-    top() = std::max(top(), other.top());
   }
 };
 
@@ -205,14 +205,15 @@ class Attention {
       more ? locate(next, unit, block + 1) : locate(next, following, first_block(following));
       blocks[block % 2].pack(space.keys, space.values, next);
       for (int s = 0; s < strips.count; ++s) {
-        attend_strip(unit, block, strips.first_row(s), strips.height(s), space, emit);
+        attend_strip(unit, block, strips.first_row(s), strips.height(s), space, next, emit);
       }
+      next.prefetch(kBlock);
     }
   }
 
   template <class Emit>
   void attend_strip(const Unit& unit, int block, int first, int height, const Workspace& space,
-                    const Emit& emit) const {
+                    Block<T>& next, const Emit& emit) const {
     int from[kTileRows], to[kTileRows];  // what each query sees of the block
     for (int r = 0; r < height; ++r) {
       const int position = unit.position + (first + r) / group_;
@@ -227,14 +228,16 @@ class Attention {
     for (int i = begin; i < end; i += kPanel) {
       const S* strip = space.queries + first * depth_;
       const P* panel = space.keys + i * depth_;
-      multiply<P, 1>(height, {strip, panel, depth_, space.scores + i, kBlock, false}, none);
+      next.prefetch(kBlock / 32);
+      multiply<P, 0>(height, {strip, panel, depth_, space.scores + i, kBlock, false}, none);
     }
     weigh(space, height, from, to, begin, end);
     for (int c = 0; c < width_; c += kPanel) {
       const S* strip = space.weights + begin * height;
       const P* panel = space.values + c * kBlock + begin * kPanel;
       const int stride = Partial::size(width_);
-      multiply<P, 1>(height, {strip, panel, end - begin, space.partials + c, stride, false}, none);
+      next.prefetch(kBlock / 16);
+      multiply<P, 0>(height, {strip, panel, end - begin, space.partials + c, stride, false}, none);
     }
     for (int r = 0; r < height; ++r) {
       if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));
@@ -244,42 +247,50 @@ class Attention {
   // Turns a strip's scores into softmax weights, and notes each row's top score and total.
   void weigh(const Workspace& space, int height, const int* from, const int* to, int begin,
              int end) const {
+    const Floats scale = splat(scale_);
+    float* const scores = space.scores;
+    Floats tops[kTileRows];
     for (int r = 0; r < height; ++r) {
-      float* scores = space.scores + r * kBlock;
+      float* row = scores + r * kBlock;
       if (from[r] > begin || to[r] < end) {
         for (int i = begin; i < end; i += kLanes) {
           const Ints at = lane_numbers() + i;
-          store(scores + i, (at >= from[r]) & (at < to[r]) ? load(scores + i) : splat(-kInfinity));
+          store(row + i, (at >= from[r]) & (at < to[r]) ? load(row + i) : splat(-kInfinity));
         }
       }
       Floats top = splat(std::numeric_limits<float>::lowest());
-      for (int i = begin; i < end; i += kLanes) top = max(top, load(scores + i));
-      partial(space.partials, r).top() = reduce_max(top) * scale_;
+      for (int i = begin; i < end; i += 2 * kLanes) {
+        top = max(top, max(load(row + i), load(row + i + kLanes)));
+      }
+      tops[r] = reduce_max(top) * scale;
     }
-    const Floats scale = splat(scale_);
     for (int r = 0; r < height; ++r) {
       const Partial p = partial(space.partials, r);
-      const float* scores = space.scores + r * kBlock;
-      const Floats shift = splat(-p.top());
-      Floats total{};
-      for (int i = begin; i < end; i += kChunk) {
-        S* weights = space.weights + i * height + r * kChunk;
-        CHITU_UNROLL for (int j = 0; j < kChunk; j += kLanes) {
-          const Floats weight = exp2(multiply_add(load(scores + i + j), scale, shift));
-          total += weight;
-          store(weights + j, weight);
+      const Floats shift = -tops[r];
+      Floats totals{};
+      S* weights = space.weights + begin * height + r * kChunk;
+      for (int i = begin; i < end; i += kChunk, weights += height * kChunk) {
+        CHITU_UNROLL for (int j = 0; j < kChunk; j += 2 * kLanes) {
+          const auto weight = [&](int at) {
+            const Floats x = multiply_add(load(scores + r * kBlock + i + at), scale, shift);
+            return exp2<kPaired<S>>(x);
+          };
+          const Floats first = weight(j), second = weight(j + kLanes);
+          totals += first + second;
+          store_two(weights + j, first, second);
         }
       }
-      p.total() = reduce_sum(total);
+      store(p.totals(), totals), store(p.top(), tops[r]);
     }
   }
 
   void finish(const Unit& unit, int query, const Partial& merged) const {
     float* y = locate(y_, unit, query);
-    const float scale = merged.total() ? 1 / merged.total() : 0;  // it may have seen nothing
+    const float total = reduce_sum(load(merged.totals()));
+    const float scale = total ? 1 / total : 0;  // it may have seen nothing
     if (masses_.data) {
       masses_[unit.row + query / group_][unit.head * group_ + query % group_] =
-          merged.top() / kLog2E + std::log(merged.total());
+          *merged.top() / kLog2E + std::log(total);
     }
     for (int i = 0; i < y_.width; i += kLanes) {
       store(y + i, load(merged.data + i) * scale, y_.width - i);

@@ -78,8 +78,8 @@ using PanelElement = std::conditional_t<kPaired<T>, BFloat16, float>;
 // Where one head's entries are, for some positions of a block. The others may lie in pages that
 // hold anything, or that the seat doesn't have, so an entry of zeros stands in for them.
 //
-// Pages are scattered, and the processor can't foresee them. So packing an entry prefetches the
-// same one of the block that comes next.
+// Pages are scattered, and the processor can't foresee them. So the work on a block is strewn with
+// prefetches of the one that comes next.
 template <class T>
 class Block {
  public:
@@ -91,7 +91,7 @@ class Block {
   // Finds the positions [from, to) of the seat, as far as they are in this block.
   void locate(int seat, int head, int block, int from, int to) {
     const int start = block * kBlock, size = cache_.page_size;
-    begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
+    fetched_ = begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
     std::fill_n(entries_, kBlock, zeros_);
     for (int i = begin_; i < end_;) {
       const T* entry = cache_.entry<T>(seat, head, start + i);
@@ -103,7 +103,7 @@ class Block {
 
   // The same for a list of entries, which takes the place of the seat's own.
   void locate(int seat, int head, int block, const int32_t* chosen, int count) {
-    begin_ = 0, end_ = std::min(count - block * kBlock, kBlock);
+    fetched_ = begin_ = 0, end_ = std::min(count - block * kBlock, kBlock);
     for (int i = 0; i < kBlock; ++i) {
       entries_[i] = i < end_ ? cache_.entry<T>(seat, head, chosen[block * kBlock + i]) : zeros_;
     }
@@ -111,27 +111,38 @@ class Block {
 
   // Keys become [kBlock / 32] panels, whose columns are positions and whose depth is channels.
   // Values become [width / 32] panels, whose columns are channels and whose depth is positions.
-  void pack(P* keys, P* values, const Block& next) const {
+  void pack(P* keys, P* values, Block& next) const {
     const auto [key_width, value_start, value_width] = channels_;
     const int depth = round_up(key_width, kChunk);
+    // Three quarters of the next block, evenly: a burst of prefetches stalls the core.
+    const int pace = ceil_div(kLanes * 3 / 4 * kChannels, depth + value_width);
     for (int i = 0; i < kBlock; i += kLanes) {
-      if (i < begin_ / kChunk * kChunk || i >= round_up(end_, kChunk)) {
-        for (int c = 0; c < cache_.width; c += kChannels) next.prefetch(i, c);
-        continue;
-      }
+      if (i < begin_ / kChunk * kChunk || i >= round_up(end_, kChunk)) continue;
+      
       for (int c = 0; c < depth; c += kChannels) {
-        next.prefetch(i, c);
+        next.prefetch(pace);
         P* to = keys + i / kPanel * kPanel * depth + panel_offset<P>(c, i % kPanel);
         const int left = key_width - c;
         left >= kChannels ? pack_keys(i, c, kChannels, to) : pack_keys(i, c, left, to);
       }
+      
       for (int c = 0; c < round_up(value_width, kPanel); c += kChannels) {
         const int from = value_start + c, left = value_width - c;
-        if (from >= depth) next.prefetch(i, from);
+        next.prefetch(pace);
         P* to = values + c / kPanel * kPanel * kBlock + panel_offset<P>(i, c % kPanel);
         left >= kChannels ? pack_values(i, from, kChannels, to) : pack_values(i, from, left, to);
       }
     }
+  }
+
+  // As many entries more, if there are any.
+  CHITU_INLINE void prefetch(int count) {
+    const int bytes = cache_.width * sizeof(T), stop = std::min(fetched_ + count, end_);
+    for (int i = fetched_; i < stop; ++i) {
+      const char* entry = reinterpret_cast<const char*>(entries_[i]);
+      for (int at = 0; at < bytes; at += 64) __builtin_prefetch(entry + at);
+    }
+    fetched_ += count;
   }
 
  private:
@@ -142,12 +153,7 @@ class Block {
     return Words(load(from, count));
   }
 
-  // These three take kLanes positions from i on, and channels from c on.
-
-  CHITU_INLINE void prefetch(int i, int c) const {
-    if (kChannels * sizeof(T) < 64 && c * sizeof(T) % 64 >= kChannels * sizeof(T)) return;
-    CHITU_UNROLL for (int r = 0; r < kLanes; ++r) __builtin_prefetch(entries_[i + r] + c, 0, 2);
-  }
+  // These two take kLanes positions from i on, and channels from c on.
 
   CHITU_INLINE void pack_keys(int i, int c, int count, P* to) const {
     Words words[kLanes];
@@ -175,7 +181,7 @@ class Block {
   const Channels channels_;
   const T* zeros_;
   const T* entries_[kBlock];
-  int begin_ = 0, end_ = 0;  // from the block's start
+  int begin_ = 0, end_ = 0, fetched_ = 0;  // from the block's start
 };
 
 }  // namespace chitu

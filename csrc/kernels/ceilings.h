@@ -19,6 +19,7 @@ inline void read_memory(Step step, const char* data, int64_t bytes, int streams)
     Words seen{};
     for (int64_t at = 0; at < run; at += 64) {
       for (int stream = 0; stream < streams; ++stream) {
+        __builtin_prefetch(own + stream * run + at + 4096 / streams, 0, 2);
         seen |= load_bytes<Words>(own + stream * run + at);
       }
     }

@@ -1,4 +1,4 @@
-// Mixture of experts: choosing each token's experts, and running them all in two passes.
+// Mixture of experts: choosing each token's experts, and running them.
 #pragma once
 
 #include <numeric>
@@ -7,6 +7,8 @@
 #include "kernels/pointwise.h"
 
 namespace chitu {
+
+constexpr int kRoundRows = 256;  // for each thread, of experts that run together
 
 enum class Scoring { softmax, sigmoid, sqrtsoftplus };
 
@@ -88,7 +90,7 @@ inline void route(Step step, Rows logits, const float* bias, Routing routing, co
   });
 }
 
-// y is the weighted sum of a row's experts, in the order of its slots, as far as they are here.
+// y is the weighted sum of a row's experts, in the order of their ids, as far as they are here.
 // `matrices` has the gate, up and down of `held` experts from `first_id` on, and perhaps then of
 // a shared one. `inner` and `outer` are working memory, with a row for every slot.
 inline void experts(Step step, Rows x, const int32_t* chosen, Rows weights,
@@ -101,32 +103,40 @@ inline void experts(Step step, Rows x, const int32_t* chosen, Rows weights,
     const bool shared = count > held && i % slots == slots - 1;
     ids[i] = shared ? (ids[i + 1 - slots] < 0 ? -1 : held) : id >= 0 && id < held ? id : -1;
   }
-  // A counting sort by expert: slot i goes to place[i], and tokens says whose each place is.
+  // A counting sort by expert: slot i is its expert's place[i]. Each place has a token and a share.
   std::vector<int> starts(count + 1), place(total), tokens(total);
+  std::vector<float> shares(total);
   for (int i = 0; i < total; ++i) {
     if (ids[i] >= 0) place[i] = starts[ids[i]]++;
   }
   std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), 0);
   for (int i = 0; i < total; ++i) {
-    if (ids[i] >= 0) tokens[place[i] += starts[ids[i]]] = i / slots;
+    if (ids[i] < 0) continue;
+    const int at = starts[ids[i]] + place[i];
+    tokens[at] = i / slots, shares[at] = weights[i / slots][i % slots];
   }
 
-  Products up(limit), down;
-  for (int e = 0; e < count; ++e) {
-    const int first = starts[e], rows = starts[e + 1] - first;
-    if (!rows) continue;
-    up.add(x, &tokens[first], rows, {&matrices[3 * e], 2}, true, inner.from(first));
-    down.add(inner.from(first), nullptr, rows, {&matrices[3 * e + 2], 1}, false, outer.from(first));
-  }
-  up.run(step.pool);
-  down.run(step.pool);
-  step.each_row(slots * y.width, [&](int row) {
-    std::fill_n(y[row], y.width, 0.0f);
-    for (int i = 0; i < slots; ++i) {
-      if (ids[row * slots + i] < 0) continue;
-      add_scaled(outer[place[row * slots + i]], weights[row][i], y.width, y[row]);
+  step.each_row(y.width, [&](int row) { std::fill_n(y[row], y.width, 0.0f); });
+  // A few experts at a time, so that what they pass on stays in cache.
+  for (int e = 0; e < count;) {
+    const int begin = starts[e];
+    Products up(limit), down;
+    for (; e < count && starts[e] - begin < kRoundRows * step.pool.threads(); ++e) {
+      const int at = starts[e] - begin, rows = starts[e + 1] - starts[e];
+      if (!rows) continue;
+      up.add(x, &tokens[starts[e]], rows, {&matrices[3 * e], 2}, true, inner.from(at));
+      down.add(inner.from(at), nullptr, rows, {&matrices[3 * e + 2], 1}, false, outer.from(at));
     }
-  });
+    up.run(step.pool);
+    down.run(step.pool);
+    const int rows = starts[e] - begin, parts = std::min(ceil_div(rows, 16), step.pool.threads());
+    step.pool.run(parts, [&](Task task) {
+      for (int i = 0; i < rows; ++i) {
+        const int token = tokens[begin + i];
+        if (token % parts == task.index) add_scaled(outer[i], shares[begin + i], y.width, y[token]);
+      }
+    });
+  }
 }
 
 }  // namespace chitu

@@ -37,8 +37,9 @@ template <class S>
 CHITU_INLINE void fill_strip_row(S* strip, int rows, int row, const float* from, int width) {
   for (int k = 0; k < width; k += kChunk) {
     S* to = strip + strip_offset(rows, row, k);
-    CHITU_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
-      store(to + i, load(from + k + i, width - k - i));
+    CHITU_UNROLL for (int i = 0; i < kChunk; i += 2 * kLanes) {
+      const int at = k + i, left = width - at;
+      store_two(to + i, load(from + at, left), load(from + at + kLanes, left - kLanes));
     }
   }
 }

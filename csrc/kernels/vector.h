@@ -163,6 +163,16 @@ CHITU_INLINE void store(BFloat16* to, Floats v, int count = kLanes) {
 #endif
 }
 
+template <class T>
+CHITU_INLINE void store_two(T* to, Floats first, Floats second) {
+#if defined(__AVX512BF16__)
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return store_bytes(to, Words(_mm512_cvtne2ps_pbh(second, first)));
+  }
+#endif
+  store(to, first), store(to + kLanes, second);
+}
+
 CHITU_INLINE void store(Float16* to, Floats v, int count = kLanes) {
 #if defined(__AVX512F__)
   const auto h = Halves(_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
@@ -347,15 +357,19 @@ CHITU_INLINE void transpose(Words (&rows)[kLanes]) {
   if constexpr (kSize > 1) transpose<kSize / 2>(rows);
 }
 
-// 2^x for x <= 0, to a relative error of 2e-7. It is exactly 1 at 0, and 0 below -100, so that
-// no subnormal number slows the arithmetic that follows.
+// 2^x for x <= 0, to a relative error of 2e-7; or if rough, 1e-4, which bfloat16 doesn't show. It is
+// exactly 1 at 0, and 0 below -100, so that no subnormal number slows the arithmetic that follows.
+template <bool kRough = false>
 CHITU_INLINE Floats exp2(Floats x) {
   const Floats shifted = x + 0x1.8p23f;  // leaves round(x) in the low bits
   const Floats f = x - (shifted - 0x1.8p23f);
-  Floats p = splat(1.3264727e-3f);
-  for (float c : {9.6715129e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.0f}) {
-    p = multiply_add(p, f, splat(c));
-  }
+  const auto polynomial = [&](float highest, auto... rest) {
+    Floats p = splat(highest);
+    return ((p = multiply_add(p, f, splat(rest))), ...);
+  };
+  const Floats p = kRough ? polynomial(5.5008744e-2f, 2.4221113e-1f, 6.9328297e-1f, 1.0f)
+                          : polynomial(1.3264727e-3f, 9.6715129e-3f, 5.5507336e-2f, 2.4022242e-1f,
+                                       6.9314698e-1f, 1.0f);
   return x < -100.0f ? Floats{} : p * Floats((Words(shifted) + 127) << 23);
 }
 
