@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from chitu.command import run_command
 from chitu.config.place import Place
-from chitu.config.schema import InferConfig
+from chitu.config.schema import InferConfig, Quant
 from chitu.engine.placement import place_cpu_rank
 from chitu.errors import ChituError
 from chitu.ops.cpu.ceilings import Ceilings
@@ -27,7 +28,7 @@ from chitu.ops.encoding import COMPRESSED
 from chitu.ops.interface import Batch, PagedCache
 from chitu.ops.memory import untouched_zeros
 from chitu.ops.select import select_cpu_ops
-from chitu.weights.quantize import quantized
+from chitu.weights.quantize import FORMATS, quantized
 from chitu.weights.source import Source
 
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 32, 960, 2560, 15, 5, 64, 16
@@ -109,8 +110,8 @@ class Cases:
 def _source(form: str, shape: tuple[int, int]) -> Source:
     weights = (torch.randn(shape) / shape[1] ** 0.5).bfloat16()
     source = Source.of_floats(shape, weights.dtype, weights.__getitem__)
-    if form == "int8" or form == "int4" or form == "fp8":
-        return quantized(source, form)
+    if form in FORMATS:
+        return quantized(source, cast(Quant, form))
     return replace(source, encoding=COMPRESSED) if form == "bf16/12" else source
 
 

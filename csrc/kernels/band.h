@@ -5,7 +5,7 @@
 
 namespace chitu {
 
-constexpr int kBandRows = 336;  // at most
+constexpr int kBandRows = 336;     // at most
 constexpr int kBlockDepth = 1024;  // of weights that stay in the L2 cache while the strips pass
 
 struct Band {
@@ -15,9 +15,7 @@ struct Band {
   char* data = nullptr;
 
   Band(DType operand, int depth, int rows)
-      : operand(operand),
-        depth(depth),
-        strips{rows, tallest(operand, rows)} {}
+      : operand(operand), depth(depth), strips{rows, tallest(operand, rows)} {}
 
   // Two strips that each expand compressed weights beat one that is too tall to.
   static int tallest(DType operand, int rows) {

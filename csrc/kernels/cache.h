@@ -118,14 +118,14 @@ class Block {
     const int pace = ceil_div(kLanes * 3 / 4 * kChannels, depth + value_width);
     for (int i = 0; i < kBlock; i += kLanes) {
       if (i < begin_ / kChunk * kChunk || i >= round_up(end_, kChunk)) continue;
-      
+
       for (int c = 0; c < depth; c += kChannels) {
         next.prefetch(pace);
         P* to = keys + i / kPanel * kPanel * depth + panel_offset<P>(c, i % kPanel);
         const int left = key_width - c;
         left >= kChannels ? pack_keys(i, c, kChannels, to) : pack_keys(i, c, left, to);
       }
-      
+
       for (int c = 0; c < round_up(value_width, kPanel); c += kChannels) {
         const int from = value_start + c, left = value_width - c;
         next.prefetch(pace);

@@ -29,10 +29,10 @@ inline void read_memory(Step step, const char* data, int64_t bytes, int streams)
 
 template <class V, class Advance>
 int64_t run_chains(Pool& pool, int steps, int operations, const Advance& advance) {
-  constexpr int kChains = 2 * kTileRows - 4;
+  constexpr int kChains = 2 * kTileRows - 2;
   pool.run(pool.threads(), [&](Task) {
     V sums[kChains];
-    CHITU_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = V(splat(i));
+    _Pragma("GCC unroll 32") for (int i = 0; i < kChains; ++i) sums[i] = V(splat(i));
     for (int left = steps; left > 0; --left) {
       _Pragma("GCC unroll 32") for (V& sum : sums) sum = advance(sum);
     }

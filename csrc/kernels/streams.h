@@ -7,7 +7,7 @@
 
 namespace chitu {
 
-constexpr int kStreamRows = 3;    // at most
+constexpr int kStreamRows = 3;            // at most
 constexpr int kStreamLead = kLanes * 64;  // bytes
 
 // The panels first, first + gap, and so on. Their sums are [count][rows][32].

@@ -357,8 +357,9 @@ CHITU_INLINE void transpose(Words (&rows)[kLanes]) {
   if constexpr (kSize > 1) transpose<kSize / 2>(rows);
 }
 
-// 2^x for x <= 0, to a relative error of 2e-7; or if rough, 1e-4, which bfloat16 doesn't show. It is
-// exactly 1 at 0, and 0 below -100, so that no subnormal number slows the arithmetic that follows.
+// 2^x for x <= 0, to a relative error of 2e-7; or if rough, 1e-4, which bfloat16 doesn't show. It
+// is exactly 1 at 0, and 0 below -100, so that no subnormal number slows the arithmetic that
+// follows.
 template <bool kRough = false>
 CHITU_INLINE Floats exp2(Floats x) {
   const Floats shifted = x + 0x1.8p23f;  // leaves round(x) in the low bits
