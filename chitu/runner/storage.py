@@ -8,9 +8,6 @@ from chitu.ops.interface import PagedCache
 from chitu.protocol.state import CacheLayout, PagedState
 from chitu.protocol.step import Pages, Step
 
-# A host's memory is slow at its first touch. This much is ready for the first requests.
-READY_TOKENS, READY_BYTES = 4096, 256 << 20
-
 
 class Storage:
     """A page is one run of memory for all its group's layers, so it moves in a single copy."""
@@ -33,8 +30,6 @@ class Storage:
             lengths = [state.page_bytes(size, dtype.itemsize) for state in members]
             aligned = [length + -length % 16 for length in lengths]
             pages = device.zeros((group.pages, sum(aligned)), torch.uint8)
-            if group.window is None:
-                pages[: min(READY_TOKENS // size, READY_BYTES // max(sum(aligned), 1))].zero_()
             parts = pages.split_with_sizes(aligned, 1)
             for state, part, length in zip(members, parts, lengths, strict=True):
                 *outer, width = state.shape

@@ -34,7 +34,7 @@ SETTINGS = {
     "no replay": {"use_cuda_graph": False, "full_warmup": True},
     "n-gram drafts": {"drafter": "ngram", "mtp_size": 5, "schedule_overlap": True},
     "preempted with MTP": CRAMPED | {"mtp_size": 3, "schedule_overlap": True},
-    "one thread": {"num_threads": 1},
+    "one thread, uncompressed": {"num_threads": 1, "compress_weights": False},
 }
 
 

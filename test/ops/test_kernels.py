@@ -7,9 +7,10 @@ import torch
 from torch.testing import assert_close
 
 from chitu.errors import ChituError
-from chitu.ops.cpu.builds import choose_build, supported_builds
+from chitu.ops.cpu.builds import choose_build, load_build, supported_builds
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.interface import Routing
 from chitu.ops.reference import ReferenceOps
 from chitu.weights.quantize import quantized
 from chitu.weights.source import Source
@@ -134,6 +135,20 @@ def test_routing_and_experts(native, routing, rows):
         assert_close(ours, theirs, **TIGHT)
 
 
+def test_a_row_s_experts_add_up_alike_in_any_number_of_rounds(native, one_thread):
+    x, logits = activations(700, 45), torch.randn(700, 9) + torch.linspace(-2, 2, 9)
+    ids, weights = native.route(logits, None, Routing(chosen=4), None)
+    sources = [weights_in("compressed", *shape) for shape in 9 * [(37, 45), (37, 45), (45, 37)]]
+
+    def run(ops, rows):
+        matrices = [packed(ops, source, None, torch.float32) for source in sources]
+        return ops.experts(x[:rows], ids[:rows], weights[:rows], matrices, range(9))
+
+    every = run(native, 700)
+    assert_close(every, run(REFERENCE, 700), **TIGHT)
+    assert run(one_thread, 700).equal(every) and run(native, 3).equal(every[:3])
+
+
 def test_the_gate_saturates(native):
     gates = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
     both = [packed(native, gates), packed(native, torch.ones(5, 1))]
@@ -220,3 +235,15 @@ def test_choosing_a_build():
     assert choose_build("generic") == "generic"
     with pytest.raises(ChituError, match=r"CHITU_CPU_ISA=mmx: .* generic"):
         choose_build("mmx")
+
+
+def test_a_folder_of_other_kernels_must_have_them(monkeypatch, tmp_path):
+    monkeypatch.setenv("CHITU_CPU_KERNELS", str(tmp_path))
+    with pytest.raises(ChituError, match="has no module _native_generic"):
+        load_build.__wrapped__("generic")
+
+
+@pytest.mark.parametrize("operand", [torch.float32, torch.bfloat16, torch.int8])
+def test_ceilings_are_rates(native, operand):
+    ceilings = native.ceilings(100_001)
+    assert 0 < ceilings.read_rate() < 1e13 and 0 < ceilings.arithmetic_rate(operand) < 1e14

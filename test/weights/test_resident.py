@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from chitu.ops.encoding import COMPRESSED_BITS
+from chitu.ops.select import can_compress
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 MEASURE = """
@@ -33,10 +36,12 @@ def measure(*overrides):
     return map(int, subprocess.check_output(command).split())
 
 
-def test_loading_peaks_near_the_size_of_the_weights():
-    peak, _ = measure("models=SmolLM2-135M-Instruct")
-    print(f"peak / weights: {peak / (2 * SMALL):.3f}")
-    assert 0.95 <= peak / (2 * SMALL) <= 1.2
+@pytest.mark.parametrize("compress", [False, True])
+def test_loading_peaks_near_the_size_of_the_weights(compress):
+    peak, _ = measure("models=SmolLM2-135M-Instruct", f"infer.compress_weights={compress}")
+    size = SMALL * (COMPRESSED_BITS if compress and can_compress("auto") else 16) / 8
+    print(f"peak / weights: {peak / size:.3f}")
+    assert 0.95 <= peak / size <= 1.2
 
 
 @pytest.mark.parametrize(

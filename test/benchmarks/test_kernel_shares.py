@@ -1,0 +1,21 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/benchmark_kernels.py"
+ROW = r"(.{28}) +\d+ +(\S+) / *(\S+) +(\d+) / *(\d+) +(\d+)% of (memory|arithmetic)"
+
+
+def test_a_share_is_that_of_the_nearer_ceiling():
+    command = [sys.executable, SCRIPT, "(12|int8), rows 16|16 × 1", "--rounds=1", "--mib=1"]
+    _, *lines = subprocess.check_output(command, text=True).splitlines()
+    rows = [re.fullmatch(ROW, line).groups() for line in lines]
+    assert [row[0].split()[0] for row in rows] == ["linear", "linear", "experts", "attend"]
+    for _, *numbers, bound in rows:
+        read, most_read, rate, most_rate, share = map(float, numbers)
+        shares = {"memory": 100 * read / most_read, "arithmetic": 100 * rate / most_rate}
+        assert share == pytest.approx(shares[bound], rel=0.1, abs=5)
+        assert share == pytest.approx(max(shares.values()), rel=0.1, abs=5)
