@@ -51,7 +51,7 @@ async def measure(
 ) -> Point:
     usual = max(round(SECONDS_AT_A_RATE * rate), 10) if rate else REQUESTS_A_USER * (users or 1)
     count = options.requests or usual
-    warmups = users or 1 if options.warmups is None else options.warmups
+    warmups = (users or 1) if options.warmups is None else options.warmups
     # Made beforehand, so that the client has little to do while it measures.
     timed, untimed = (list(islice(requests.bodies(series.model), n)) for n in (count, warmups))
     bodies = iter(untimed + timed)

@@ -1,5 +1,6 @@
 """Results as text, and as a plot."""
 
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ def check_plot(path: Path) -> None:
     if path.suffix.lower() not in (".png", ".svg"):
         raise ChituError(f"a plot is a .png or an .svg file, and {path} is neither")
     if not find_spec("matplotlib"):
-        raise ChituError('a plot needs matplotlib: run `pip install ".[plot]"` in the clone')
+        raise ChituError(
+            f"a plot needs matplotlib: run `{sys.executable} -m pip install matplotlib`"
+        )
 
 
 def curve(series: Series) -> list[tuple[float, float, Point]]:

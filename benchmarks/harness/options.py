@@ -1,8 +1,8 @@
 """The serving benchmark's command line."""
 
-import json
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import msgspec
 from harness.workload import Workload
 
 KEY_VARIABLE = "BENCHMARK_API_KEY"
+FOR_RESULTS = ("json", "plot", "load")
 
 
 def parse_options(argv: list[str], description: str) -> Namespace:
@@ -20,6 +21,11 @@ def parse_options(argv: list[str], description: str) -> Namespace:
     options = parser.parse_args(argv)
     if not (options.url or options.load):
         parser.error("name a server with --url, or saved results with --load")
+    for name, value in vars(options).items():
+        if not options.url and name not in FOR_RESULTS and value != parser.get_default(name):
+            parser.error(f"--{name.replace('_', '-')} needs a --url: saved results don't change")
+    if options.dataset == "":
+        parser.error("--dataset needs a file")
     if options.dataset and options.shortest != 1:
         parser.error("--shortest is for random lengths, and a --dataset has its own")
     if options.shortest > 1:
@@ -88,16 +94,19 @@ def count(text: str) -> int:
 
 
 def positive(text: str) -> float:
-    if not 0 < float(text) < inf:
-        raise ArgumentTypeError(f"{text} is not a finite number above 0")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < (value := float(text)) < inf:
+            return value
+    raise ArgumentTypeError(f"{text} is not a finite number above 0")
 
 
 def fields(text: str) -> dict[str, Any]:
-    if not isinstance(value := json.loads(text), dict):
-        raise ArgumentTypeError("it takes a JSON object, as in '{\"temperature\": 0.7}'")
-    return value
+    with suppress(msgspec.DecodeError, UnicodeError):
+        return msgspec.json.decode(text, type=dict[str, Any])
+    raise ArgumentTypeError("it takes a JSON object, as in '{\"temperature\": 0.7}'")
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    with suppress(RuntimeError):
+        return Path(text).expanduser()
+    raise ArgumentTypeError(f"{text} names a home folder that does not exist")

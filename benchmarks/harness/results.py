@@ -55,6 +55,10 @@ class Point(Struct, kw_only=True):
     between_tokens_ms: Spread | None
     latency_ms: Spread | None
 
+    def __post_init__(self) -> None:
+        if not (self.concurrency or self.rate):
+            raise ValueError("a load needs a concurrency or a rate")
+
     @property
     def load(self) -> str:
         return f"{self.concurrency} at once" if self.concurrency else f"{self.rate:g}/s"

@@ -33,7 +33,10 @@ class _Record(msgspec.Struct, gc=False):
 
 def read_dialogues(name: str, seed: int) -> list[Dialogue]:
     """Those in which a user is answered, shuffled."""
-    path, dialogues = Path(name).expanduser(), []
+    try:
+        path, dialogues = Path(name).expanduser(), []
+    except RuntimeError:
+        raise ChituError(f"cannot read {name}: there is no such home folder") from None
     for number, record in enumerate(_records(path), 1):
         try:
             turns = msgspec.convert(record, _Record).conversations

@@ -176,7 +176,7 @@ def test_saved_files_share_a_plot(mock, tmp_path):
         ("--url ftp://127.0.0.1", "not of the form"),
         ("--load {folder}/new.json", "format version 2"),
         ("--load {folder}/new.json --plot {folder}/plot.gif", "is neither"),
-        ("--load {folder}/new.json --plot {folder}/plot.png", r'pip install "\.\[plot\]"'),
+        ("--load {folder}/new.json --plot {folder}/plot.png", "pip install matplotlib"),
         ("--url 127.0.0.1:{port} --json {folder}/absent/results.json", "cannot write"),
     ],
 )
@@ -185,6 +185,22 @@ def test_what_would_fail_is_refused_first(tmp_path, monkeypatch, options, messag
     (tmp_path / "new.json").write_text('{"version": 2}')
     with pytest.raises(ChituError, match=message):
         main(options.format(port=free_port(), folder=tmp_path).split())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--load saved.json --devices 4", "--devices needs a --url"),
+        ("--url 127.0.0.1:{port} --dataset=", "--dataset needs a file"),
+        ("--url 127.0.0.1:{port} --rate fast", "not a finite number"),
+        ("--url 127.0.0.1:{port} --extra-body top_k=3", "takes a JSON object"),
+        ("--url 127.0.0.1:{port} --json ~no-such-user/results.json", "home folder"),
+    ],
+)
+def test_a_bad_option_is_explained(capsys, options, message):
+    with pytest.raises(SystemExit):
+        main(options.format(port=free_port()).split())
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions"])
