@@ -157,6 +157,8 @@ def main(argv: list[str]) -> None:
         raise ChituError(f"a batch of {most} would not run at once: add infer.max_reqs={most}")
     dialogues = read_dialogues(work.dataset_path, config.infer.seed) if work.dataset_path else []
     setup_logging("benchmark", config.serve.log_level)
+    if config.dp_config.enabled:
+        raise ChituError("this measures one engine; for a cluster, use benchmark_serving.py")
     with closing(EngineProcess(config)) as process:
         uvloop.run(benchmark(config, process, dialogues))
 

@@ -19,14 +19,17 @@ from contextlib import aclosing, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from harness.options import count, positive
 from harness.traffic import CACHE_TOKENS, Traffic
 from harness.wire import Endpoint
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "test"))
-from support.server import PATIENCE, Server, wait_until
+try:
+    import psutil
+
+    from support.server import PATIENCE, Server, wait_until
+except ModuleNotFoundError as error:
+    sys.exit(f"error: this needs {error.name}, of the test extra: run script/setup.sh test")
 
 MAX_TOKENS = 64
 WARM_UP_ROUNDS = 3  # the cache's pages and the allocators' arenas are touched only when first used

@@ -26,7 +26,8 @@ def main() -> None:
     )
     parser.add_argument("command", choices=COMMANDS)
     name = parser.parse_args(sys.argv[1:2]).command
-    run_command(getattr(import_module(COMMANDS[name]), name), sys.argv[2:])
+    command = getattr(import_module(COMMANDS[name]), name)
+    run_command(command, sys.argv[2:], serves=name not in ("chat", "plan"))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def plan(argv: list[str]) -> None:
     config = parse_command_line(rest, "chitu plan", __doc__)
     if config.infer.device == "cuda" and not options.memory:
         raise ChituError("a plan for GPUs needs the memory of one, as in --memory 80GiB")
-    if not options.memory:  # a device of unknown kind gets no credit for compressing weights
+    if not options.memory:  # it is for this machine's CPU, which compresses weights
         config = replace(config, infer=replace(config.infer, device="cpu"))
     local_ranks = Layout.of(config.infer).world // config.infer.num_nodes
     memory = _bytes(options.memory) if options.memory else memory_budget().amount // local_ranks

@@ -74,4 +74,4 @@ def recipe(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_command(recipe, sys.argv[1:])
+    run_command(recipe, sys.argv[1:], serves=True)

@@ -54,4 +54,4 @@ def _serve_alone(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    run_command(serve, sys.argv[1:])
+    run_command(serve, sys.argv[1:], serves=True)

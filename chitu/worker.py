@@ -67,7 +67,9 @@ def _serve_jobs(deployment: Deployment, argv: list[str], for_sdk: list[str]) -> 
     """The SDK wants the main thread and its signals, so the server is a child."""
     serve = deployment.config.serve
     if not find_spec("runpod"):
-        raise ChituError('--runpod needs RunPod\'s SDK: in the clone, run pip install ".[runpod]"')
+        raise ChituError(
+            '--runpod needs RunPod\'s SDK: in the clone, run pip install -e ".[runpod]"'
+        )
     if serve.ssl_certfile or not serve.port:
         raise ChituError("--runpod calls its own server, so that needs a fixed port, and no TLS")
     listen(serve.host, serve.port).close()  # or jobs would go to whatever else listens there
@@ -104,4 +106,4 @@ def _wait_until_healthy(url: str) -> None:
 
 
 if __name__ == "__main__":
-    run_command(worker, sys.argv[1:])
+    run_command(worker, sys.argv[1:], serves=True)

@@ -54,7 +54,7 @@ def test_the_table_says_what_does_not_fit_and_what_would(capsys):
 )
 def test_the_verdict_is_the_servers(capsys, monkeypatch, setting, verdict):
     monkeypatch.setattr("chitu.plan.memory_budget", lambda: Budget(20 << 30, "the test"))
-    plan(["models=Qwen3-8B", setting])
+    plan(["models=Qwen3-8B", "infer.compress_weights=false", setting])
     assert verdict in capsys.readouterr().out
 
 

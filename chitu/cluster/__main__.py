@@ -38,4 +38,4 @@ def cluster(argv: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_command(cluster, sys.argv[1:])
+    run_command(cluster, sys.argv[1:], serves=True)

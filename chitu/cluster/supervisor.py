@@ -101,4 +101,4 @@ def _be_a_worker(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    run_command(_be_a_worker, sys.argv[1:])
+    run_command(_be_a_worker, sys.argv[1:], serves=True)

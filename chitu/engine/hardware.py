@@ -58,7 +58,9 @@ def open_hardware(config: Config, place: Place) -> Hardware:
         folder = tempfile.mkdtemp(prefix="kernels-", dir=place.folder or None)
         os.environ.update(dict.fromkeys(CACHES, folder))
     if not find_spec("triton"):
-        raise ChituError('the GPU kernels need Triton: in the clone, run pip install ".[triton]"')
+        raise ChituError(
+            'the GPU kernels need Triton: in the clone, run pip install -e ".[triton]"'
+        )
     from chitu.ops.gpu.select import select_gpu_ops  # it imports Triton
 
     [stage] = imagine_stages(config, architecture, range(place.rank, place.rank + 1))

@@ -105,7 +105,7 @@ inline void choose_high_bytes(const uint16_t* plain, int count, uint8_t (&chosen
   std::copy_n(ranked, 16, chosen);
 }
 
-// Says whether the group is irregular. It may write to `spill` either way.
+// Says whether the group is irregular. Only then does it write to `spill`.
 inline bool compress_group(const uint16_t* plain, const uint8_t* high_bytes, uint8_t* to,
                            uint8_t* spill) {
   constexpr int kSize = sizeof(Octets);

@@ -171,14 +171,17 @@ def test_a_dry_run_checks_the_nodes(dry_run, argument, message):
 
 
 def test_deepseek_r1_in_miniature_agrees_with_one_rank():
-    """Prefill is TP 2, and decode DP 2 × EP 2, with MTP and the FP8 cache."""
+    """Prefill is TP 2, and decode DP 2 × EP 2, with MTP.
+
+    The cache is not FP8: the last bit that layouts differ in can tip an entry to its neighbour.
+    """
     inputs = {"PREFILL_ENABLE_DP": "false", "PREFILL_ENABLE_EP": "false", "DECODE_MTP_SIZE": "2"}
     command, settings = (
         ("chitu.recipe", FILE, "DeepSeek-R1"),
-        ("debug.miniature=true", "dtype=float32"),
+        ("debug.miniature=true", "dtype=float32", "infer.kv_cache_dtype=auto"),
     )
     bodies = [body(range(40, 60 + 20 * n), 8, seed=n) for n in range(2)]
-    same = {"miniature": True, "dtype": "float32", "kv_cache_dtype": "fp8_e4m3"}
+    same = {"miniature": True, "dtype": "float32"}
     with Server(None, *settings, command=command, env=inputs) as router:
         truth = expected("DeepSeek-R1", bodies, Vocabulary(byte_tokenizer().size), **same)
         for asked, (tokens, logprobs) in zip(bodies, truth, strict=True):

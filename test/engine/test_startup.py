@@ -88,7 +88,7 @@ def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
     monkeypatch.setattr(architecture, "fetch_metadata", pytest.fail)
     monkeypatch.setattr(model, "fetch_weights", pytest.fail)
     with pytest.raises(ChituError, match=r"needs 14\.19 GiB .*the limit .* models=Qwen3-0\.6B"):
-        LocalEngine("Qwen2-7B-Instruct")
+        LocalEngine("Qwen2-7B-Instruct", compress_weights=False)
 
 
 def test_a_cache_too_large_is_refused():

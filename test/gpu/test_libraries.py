@@ -136,7 +136,7 @@ def test_flashinfer_attention_can_be_switched_off(monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "heads", "message"),
     [
-        ({"attn_type": "flash_infer"}, GQA, 'pip install ".[flashinfer]"'),
+        ({"attn_type": "flash_infer"}, GQA, 'pip install -e ".[flashinfer]"'),
         ({"attn_type": "flash_attn"}, GQA, "pip install --no-build-isolation"),
         ({"attn_type": "flash_mla"}, MLA, "github.com/deepseek-ai/FlashMLA"),
         ({"attn_type": "flash_mla"}, GQA, "flash_mla needs a cache of latents"),

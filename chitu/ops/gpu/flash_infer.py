@@ -187,4 +187,4 @@ def keep_by_flashinfer(
     return torch.where(top_p[:, None] < 1, after_p, after_k) > 0  # it defines no top-p of 1
 
 
-FLASH_INFER = Library("flashinfer", 'pip install ".[flashinfer]" in the clone', _needs, _kernels)
+FLASH_INFER = Library("flashinfer", 'pip install -e ".[flashinfer]" in the clone', _needs, _kernels)
