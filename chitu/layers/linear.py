@@ -44,9 +44,10 @@ class GatedMLP:
         self.width = len(part)
         return self
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, wanted: Tensor | None = None) -> Tensor:
         gate, up, down = (matrix.value for matrix in self.matrices)
-        return self.ops.linear(self.ops.linear(x, [gate, up], True, self.limit), [down])
+        inner = self.ops.linear(x, [gate, up], True, self.limit, wanted)
+        return self.ops.linear(inner, [down], wanted=wanted)
 
 
 class DenseFeedForward:
@@ -58,7 +59,7 @@ class DenseFeedForward:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if self.team.peers.size == 1:
-            return summed(self.ops, self.team.group, self.mlp(x))
+            return summed(self.ops, self.team.group, self.mlp(x, batch.wanted))
         y = self.ops.empty(x.shape)
         self.ops.on_host(partial(self._for_all_peers, batch.lockstep), x, y)
         return y

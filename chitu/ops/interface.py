@@ -130,7 +130,12 @@ class Ops(Protocol):
     def embed(self, tokens: Tensor, table: Any, scale: float = 1.0, first: int = 0) -> Tensor: ...
 
     def linear(
-        self, x: Tensor, matrices: Sequence[Any], gated: bool = False, limit: float = inf
+        self,
+        x: Tensor,
+        matrices: Sequence[Any],
+        gated: bool = False,
+        limit: float = inf,
+        wanted: Tensor | None = None,
     ) -> Tensor: ...
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[Any]) -> Tensor: ...

@@ -67,11 +67,17 @@ class ReferenceOps(ReferenceMixing):
         return table.rows(entries) * scale * (entries == tokens - first)[:, None]
 
     def linear(
-        self, x: Tensor, matrices: Sequence[PlainMatrix], gated: bool = False, limit: float = inf
+        self,
+        x: Tensor,
+        matrices: Sequence[PlainMatrix],
+        gated: bool = False,
+        limit: float = inf,
+        wanted: Tensor | None = None,
     ) -> Tensor:
         """The products side by side; or, if gated, silu(the first) × the second.
 
         The first is then at most `limit`, and the second within as much of zero.
+        Other ops may give zeros for a row that is not wanted.
         """
         products = [matrix(x) for matrix in matrices]
         if gated:

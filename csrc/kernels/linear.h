@@ -160,10 +160,23 @@ class Products {
   int strips_ = 0, panels_ = 0;
 };
 
+// A row that is not wanted gets its product or zeros. `wanted` may be null, for all.
 inline void linear(Step step, Rows x, const std::vector<Matrix>& matrices, bool gated, float limit,
-                   Rows y) {
+                   const int32_t* wanted, Rows y) {
+  constexpr int kGap = 32;  // fewer rows cost less to compute than the weights do to read again
+  const auto is_wanted = [&](int row) { return !wanted || wanted[row]; };
   Products products(limit);
-  products.add(x, nullptr, step.rows, matrices, gated, y);
+  for (int first = 0, end; first < step.rows; first = end) {
+    end = first + 1;
+    if (!is_wanted(first)) {
+      std::fill_n(y[first], y.width, 0.0f);
+      continue;
+    }
+    for (int row = end; row < std::min(step.rows, end + kGap); ++row) {
+      if (is_wanted(row)) end = row + 1;
+    }
+    products.add(x.from(first), nullptr, end - first, matrices, gated, y.from(first));
+  }
   products.run(step.pool);
 }
 

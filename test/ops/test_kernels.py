@@ -52,6 +52,24 @@ def test_linear(native, format_, gated, rows, outputs, inputs):
     assert_close(product(native, coarsest_for(format_)), expected, **close)
 
 
+@pytest.mark.parametrize("format_", ["compressed", "int8"])
+@pytest.mark.parametrize(
+    ("rows", "computed"),
+    [
+        ([], []),
+        ([99], [99]),
+        ([0, 1, 99], [0, 1, 99]),
+        ([3, 35, 68, 69], [*range(3, 36), 68, 69]),  # a short gap is not worth leaving out
+    ],
+)
+def test_linear_leaves_out_rows_that_are_not_wanted(native, format_, rows, computed):
+    x, wanted = activations(100, 70), torch.zeros(100, dtype=torch.int32)
+    matrices = [packed(native, weights_in(format_, 40, 70), coarsest=coarsest_for(format_))]
+    expected = torch.zeros(100, 40)
+    expected[computed], wanted[rows] = native.linear(x, matrices)[computed], 1
+    assert native.linear(x, matrices, wanted=wanted).equal(expected)
+
+
 def coarsest_for(format_):
     return torch.int8 if format_ == "int8" else torch.bfloat16
 

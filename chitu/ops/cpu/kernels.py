@@ -63,14 +63,18 @@ class CpuOps:
         return y
 
     def linear(
-        self, x: Tensor, matrices: Sequence[NativeMatrix], gated: bool = False, limit: float = inf
+        self,
+        x: Tensor,
+        matrices: Sequence[NativeMatrix],
+        gated: bool = False,
+        limit: float = inf,
+        wanted: Tensor | None = None,
     ) -> Tensor:
         widths = [matrix.outputs for matrix in matrices]
         assert not gated or widths == 2 * widths[:1]
         y = self.empty((len(x), sum(widths[gated:])))
-        self._calls.linear(
-            len(x), self._rows(x), _handles(matrices, x), gated, limit, self._rows(y)
-        )
+        how = (gated, limit, 0 if wanted is None else _ints(wanted))
+        self._calls.linear(len(x), self._rows(x), _handles(matrices, x), *how, self._rows(y))
         return y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[NativeMatrix]) -> Tensor:

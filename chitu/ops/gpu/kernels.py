@@ -71,7 +71,12 @@ class GpuOps:
         return y
 
     def linear(
-        self, x: Tensor, matrices: Sequence[GpuMatrix], gated: bool = False, limit: float = inf
+        self,
+        x: Tensor,
+        matrices: Sequence[GpuMatrix],
+        gated: bool = False,
+        limit: float = inf,
+        wanted: Tensor | None = None,
     ) -> Tensor:
         """A float32 matrix, as a router is, gives float32."""
         products = [self._multiply(x, bank) for bank in self._joined([matrices])]
