@@ -116,17 +116,23 @@ def soak(server: Server, users: int, minutes: float) -> Iterator[Counter[str]]:
             yield asyncio.run(traffic.run(users, 60 * minutes / SOAK_ROUNDS))
 
 
+def own_mib(process: psutil.Process) -> float:
+    """Without the pages of libraries, whose eviction would hide a leak."""
+    memory = process.memory_info()
+    return float(memory.rss - memory.shared) / 2**20
+
+
 def settle(server: Server, seconds: float, outcomes: Counter[str]) -> Round:
     if server.process.poll() is not None or server.health() != 200:
         sys.exit(f"{server.log}\nThe server has failed.")
     with suppress(AssertionError):  # the last hang-ups may still be on their way
         wait_until(server.is_idle)
     front = psutil.Process(server.process.pid)
-    rss = {"front": front.memory_info().rss / 2**20, "engine": 0.0, "checker": 0.0}
+    rss = {"front": own_mib(front), "engine": 0.0, "checker": 0.0}
     for child in front.children(recursive=True):  # the ranks, and what checks grammars
         with suppress(psutil.Error):
             name = "engine" if "chitu.engine" in child.cmdline() else "checker"
-            rss[name] += child.memory_info().rss / 2**20
+            rss[name] += own_mib(child)
     return Round(seconds, outcomes, server.is_idle(), server.metric("kv_cache_usage_ratio"), rss)
 
 

@@ -6,14 +6,18 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any
 
 
-def start_module(module: str, *arguments: str, **options: Any) -> subprocess.Popen[bytes]:
+def start_module(
+    module: str, *arguments: str, variables: Mapping[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
     """The child imports from the same places as this process, whatever the working folder."""
     path = os.pathsep.join(entry or "." for entry in sys.path)
     command = [sys.executable, "-P", "-m", module, *arguments]
-    return subprocess.Popen(command, env=os.environ | {"PYTHONPATH": path}, **options)
+    environment = {**os.environ, **(variables or {}), "PYTHONPATH": path}
+    return subprocess.Popen(command, env=environment, **options)
 
 
 def end_with_parent() -> None:

@@ -22,6 +22,7 @@ from chitu.config.layout import Layout
 from chitu.config.place import Orders, Place, places, under_torchrun
 from chitu.config.schema import Config
 from chitu.errors import ChituError
+from chitu.heap import compact_heap_variables
 
 _EXIT_SECONDS = 3.0
 
@@ -89,7 +90,9 @@ class Launcher:
         place = replace(self._waiting.pop(0), folder=str(self.folder))
         lifeline, theirs = socket.socketpair()
         with theirs, _signals_held():
-            child = start_module("chitu.engine", *arguments, stdin=theirs)
+            child = start_module(
+                "chitu.engine", *arguments, variables=compact_heap_variables(), stdin=theirs
+            )
         self._ranks.append((child, lifeline))
         threading.Thread(target=self._attend, args=(place, child, lifeline), daemon=True).start()
         with suppress(OSError):  # `wait` tells why

@@ -69,9 +69,10 @@ inline void route(Step step, Rows logits, const float* bias, Routing routing, co
                   const int32_t* tokens, const float* fixed, int32_t* ids, Rows weights) {
   const int count = logits.width;
   step.each_row(32 * count, [&](int row) {
+    thread_local std::vector<float> memory;  // allocating takes a lock that all threads share
     int32_t* chosen = ids + row * routing.slots();
     if (wanted && !wanted[row]) return void(std::fill_n(chosen, routing.slots(), -1));
-    std::vector<float> memory(3 * count);
+    memory.resize(3 * count);
     float *scores = memory.data(), *ranks = scores + count;
     score_experts(logits[row], count, routing.scoring, scores);
     for (int e = 0; e < count; ++e) ranks[e] = scores[e] + (bias ? bias[e] : 0);

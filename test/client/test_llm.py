@@ -143,6 +143,11 @@ def test_a_dead_engine_raises_and_a_closed_llm_says_so(checkpoint):
         llm.generate("a")
 
 
+def test_the_engine_starts_with_a_heap_that_stays_compact(llm):
+    [engine] = [each for each in psutil.Process().children() if "chitu.engine" in each.cmdline()]
+    assert "glibc.malloc.tcache_count=0" in engine.environ()["GLIBC_TUNABLES"]
+
+
 def test_a_model_that_can_not_start_raises_and_leaves_no_child(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "abacus"}')
     others = set(psutil.Process().children())
