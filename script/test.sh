@@ -5,4 +5,5 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 script/setup.sh test
+.venv/bin/python -m compileall -q chitu # once, for the many processes that the tests start
 exec .venv/bin/python -m pytest --numprocesses 2 --dist loadfile "$@"
