@@ -17,6 +17,7 @@
 #include "kernels/pointwise.h"
 #include "kernels/recurrent.h"
 #include "kernels/sample.h"
+#include "processor.h"
 #include "stopwatch.h"
 
 namespace nb = nanobind;
@@ -72,24 +73,8 @@ void replay(WatchedPool& pool, const Tape& tape, int rows) {
   }
 }
 
-// The builds that this processor can run, best first.
-std::vector<std::string> supported_builds() {
-  std::vector<std::string> builds;
-#ifdef __x86_64__
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (vnni && __builtin_cpu_supports("avx512bf16")) builds.push_back("avx512_bf16");
-  if (vnni) builds.push_back("avx512_vnni");
-  if (avx512) builds.push_back("avx512");
-  if (avx2) builds.push_back("avx2");
-#endif
-  builds.push_back("generic");
-  return builds;
-}
-
 void bind(nb::module_& module) {
+  if (kHasAmx && !obtain_amx()) throw nb::import_error("this process may not use AMX");
   module.def("supported_builds", supported_builds);
   module.def("announce", announce).def("await_all", await_all, Unlocked());
   nb::enum_<DType>(module, "DType")

@@ -159,9 +159,9 @@ class Attention {
   // Lays out a thread's scratch memory, and packs the unit's queries into it.
   Workspace prepare(const Unit& unit, Scratch& scratch) const {
     const int count = queries(unit), size = Partial::size(width_);
-    const int tile = kTileRows * kBlock, zeros = round_up(cache_.width, 64) + 64;
+    const int tile = kStripRows<S> * kBlock, zeros = round_up(cache_.width, 64) + 64;
     float* next = scratch.get<float>(count * depth_ + 2 * tile + kBlock * (depth_ + width_) +
-                                     (kTileRows + count) * size + zeros);
+                                     (kStripRows<S> + count) * size + zeros);
     const auto take = [&]<class E>(E*& pointer, int elements) {
       pointer = reinterpret_cast<E*>(next);
       next += elements * sizeof(E) / sizeof(float);
@@ -169,11 +169,11 @@ class Attention {
     Workspace space;
     take(space.queries, count * depth_), take(space.weights, tile);
     take(space.keys, kBlock * depth_), take(space.values, kBlock * width_);
-    take(space.scores, tile), take(space.partials, kTileRows * size);
+    take(space.scores, tile), take(space.partials, kStripRows<S> * size);
     take(space.merged, count * size), take(space.zeros, zeros);
     std::fill_n(space.zeros, zeros, T{});
 
-    const Strips strips{count};
+    const Strips strips{count, kStripRows<S>};
     for (int s = 0; s < strips.count; ++s) {
       const int first = strips.first_row(s), height = strips.height(s);
       for (int r = 0; r < height; ++r) {
@@ -189,7 +189,7 @@ class Attention {
   template <class Emit>
   void attend(const Unit& unit, const Unit& following, int begin, int end, const Workspace& space,
               const Emit& emit) const {
-    const Strips strips{queries(unit)};
+    const Strips strips{queries(unit), kStripRows<S>};
     Block<T> blocks[] = {{cache_, channels_, space.zeros}, {cache_, channels_, space.zeros}};
     const auto locate = [&](Block<T>& into, const Unit& of, int block) {
       if (has_own_list(of.position)) {
@@ -214,7 +214,7 @@ class Attention {
   template <class Emit>
   void attend_strip(const Unit& unit, int block, int first, int height, const Workspace& space,
                     Block<T>& next, const Emit& emit) const {
-    int from[kTileRows], to[kTileRows];  // what each query sees of the block
+    int from[kStripRows<S>], to[kStripRows<S>];  // what each query sees of the block
     for (int r = 0; r < height; ++r) {
       const int position = unit.position + (first + r) / group_;
       from[r] = std::clamp(first_seen(position) - block * kBlock, 0, kBlock);
@@ -249,7 +249,7 @@ class Attention {
              int end) const {
     const Floats scale = splat(scale_);
     float* const scores = space.scores;
-    Floats tops[kTileRows];
+    Floats tops[kStripRows<S>];
     for (int r = 0; r < height; ++r) {
       float* row = scores + r * kBlock;
       if (from[r] > begin || to[r] < end) {

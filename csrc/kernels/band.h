@@ -20,6 +20,7 @@ struct Band {
   // Two strips that each expand compressed weights beat one that is too tall to.
   static int tallest(DType operand, int rows) {
     if (operand == DType::int8) return kByteTileRows;
+    if (operand == DType::bfloat16 && kHasAmx) return kStripRows<BFloat16>;
     return kLanes == 16 && rows <= kTileRows ? kFusedRows : kTileRows;
   }
 
@@ -115,11 +116,9 @@ inline void multiply_compressed(const Band& band, const Matrix& w, int panel, Ro
   const Strips& strips = band.strips;
   Prefetch prefetch = pace_prefetch(w, panel, 0, band.depth, strips.count);
   for (int s = 0; s < strips.count; ++s) {
-    with_constant<kFusedRows>(strips.height(s), [&]<int kRows>() {
-      multiply_compressed_rows<kRows>(band.strip<StripElement<BFloat16>>(s, 0),
-                                      w.block<uint8_t>(panel, 0), band.depth,
-                                      sums.from(strips.first_row(s)), prefetch);
-    });
+    multiply_compressed_strip(strips.height(s), band.strip<StripElement<BFloat16>>(s, 0),
+                              w.block<uint8_t>(panel, 0), band.depth,
+                              sums.from(strips.first_row(s)), prefetch);
   }
 }
 
@@ -140,8 +139,8 @@ inline void multiply_band(const Band& band, const Matrix& w, int panel, bool fol
                  multiply_bytes(strips.height(s), band.strip<ByteChunk>(s, k), w, panel, k, depth,
                                 out, sums.stride, ahead);
                });
-  } else if (w.dtype == DType::compressed && !needs_widening(band, w) && strips.count <= 2 &&
-             strips.height(strips.count - 1) <= kFusedRows) {
+  } else if (w.dtype == DType::compressed && !needs_widening(band, w) &&
+             strips.count <= (kHasAmx ? 1 : 2) && strips.height(strips.count - 1) <= kFusedRows) {
     multiply_compressed(band, w, panel, sums);
   } else if (band.operand == DType::bfloat16 && w.bits() < 16) {
     multiply_unpacked<StripElement<BFloat16>>(band, w, panel, sums);

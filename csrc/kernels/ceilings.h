@@ -1,6 +1,7 @@
 // Work that nothing but the machine limits, to measure the kernels against.
 #pragma once
 
+#include "kernels/tile.h"
 #include "kernels/types.h"
 
 namespace chitu {
@@ -41,6 +42,19 @@ int64_t run_chains(Pool& pool, int steps, int operations, const Advance& advance
   return int64_t(pool.threads()) * steps * kChains * kLanes * operations;
 }
 
+inline int64_t run_amx(Pool& pool, int steps) {
+  constexpr int kRows = 2 * kAmxRows;
+  pool.run(pool.threads(), [&](Task) {
+    with_amx_sums(kRows, [&](auto sums) {
+      alignas(64) BFloat16 chunk[kRows * kChunk];  // zeros would take less power, and run faster
+      for (int i = 0; i < kRows * kChunk; ++i) chunk[i] = BFloat16(0x3c00 + i * 37 % 512);
+      sums.clear(), sums.add(chunk, chunk);
+      for (int left = steps - 1; left > 0; --left) sums.repeat();
+    });
+  });
+  return int64_t(pool.threads()) * steps * 2 * kRows * kChunk * kPanel;
+}
+
 // Every thread multiplies and adds in registers, as this build does for inputs of that type.
 // It gives the number of operations.
 inline int64_t multiply_in_registers(Pool& pool, DType operand, int steps) {
@@ -53,6 +67,7 @@ inline int64_t multiply_in_registers(Pool& pool, DType operand, int steps) {
       });
     }
   }
+  if (kHasAmx && operand == DType::bfloat16) return run_amx(pool, steps / 4);
   if constexpr (kHasPairDot) {
     if (operand == DType::bfloat16) {
       return run_chains<Floats>(pool, steps, 4,

@@ -73,7 +73,7 @@ class Chooser {
     T* const zeros = reinterpret_cast<T*>(products + kTileRows * kBlock + kBlock * depth);
     S* const queries = reinterpret_cast<S*>(reinterpret_cast<float*>(zeros) + blank);
     std::fill_n(zeros, blank, T{});
-    const Strips strips{tokens * heads};
+    const Strips strips{tokens * heads, kTileRows};
     for (int s = 0; s < strips.count; ++s) {
       for (int r = 0, first = strips.first_row(s); r < strips.height(s); ++r) {
         const float* query = q_.at(piece.row + (first + r) / heads, (first + r) % heads);

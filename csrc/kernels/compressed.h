@@ -165,7 +165,9 @@ inline void attach_spill(uint8_t* panel, int panels, int depth, const uint8_t* s
 }
 
 // The most rows whose sums, for a whole panel, leave registers to expand it in.
-constexpr int kFusedRows = kHasPairDot ? 12 : std::min(10, kTileRows * 2 * kLanes / kPanel);
+constexpr int kFusedRows = kHasAmx       ? kStripRows<BFloat16>
+                           : kHasPairDot ? 12
+                                         : std::min(10, kTileRows * 2 * kLanes / kPanel);
 
 // Advances the sums by one group.
 template <int kRows>
@@ -193,6 +195,38 @@ void multiply_compressed_rows(const StripElement<BFloat16>* strip, const uint8_t
   }
   each_sum(sums, [&](Floats& sum, int r, int c) { store(out[r] + c, sum); });
   prefetch = ahead;
+}
+
+// The same on AMX, which reads only from memory and waits for what was just stored there. So the
+// expanding keeps a chunk ahead.
+inline void multiply_compressed_on_amx(int rows, const StripElement<BFloat16>* strip,
+                                       const uint8_t* panel, int depth, Rows out,
+                                       Prefetch& prefetch) {
+  with_amx_sums(rows, [&](auto sums) {
+    alignas(64) BFloat16 chunks[2][kChunk * kPanel];
+    Prefetch ahead = prefetch;
+    Expander weights(panel, depth, 0);
+    sums.clear();
+    for (int i = 0, count = depth / kChunk; i <= count; ++i) {
+      if (i < count) weights.begin_chunk();
+      for (int k = 0; k < kChunk && i < count; k += kGroupDepth) {
+        ahead.fetch<kGroupBytes / 64>();
+        weights.expand(chunks[i % 2] + k * kPanel);
+      }
+      if (i > 0) sums.add(strip + (i - 1) * kChunk * rows, chunks[(i - 1) % 2]);
+    }
+    sums.store(out.data, out.stride);
+    prefetch = ahead;
+  });
+}
+
+template <class... Args>
+CHITU_INLINE void multiply_compressed_strip(int rows, Args&&... args) {
+  if constexpr (kHasAmx) {
+    multiply_compressed_on_amx(rows, args...);
+  } else {
+    with_constant<kFusedRows>(rows, [&]<int kRows>() { multiply_compressed_rows<kRows>(args...); });
+  }
 }
 
 }  // namespace chitu

@@ -9,7 +9,7 @@
 
 #include <array>
 
-#include "kernels/vector.h"
+#include "kernels/amx.h"
 
 namespace chitu {
 
@@ -23,6 +23,10 @@ constexpr bool kPaired = std::is_same_v<T, BFloat16>;
 // What a strip holds, to meet a panel of T.
 template <class T>
 using StripElement = std::conditional_t<kPaired<T> && kHasPairDot, BFloat16, float>;
+
+// The most rows of a strip that holds S.
+template <class S>
+constexpr int kStripRows = kPaired<S> && kHasAmx ? 2 * kAmxRows : kTileRows;
 
 template <class T>
 constexpr int panel_offset(int k, int column) {
@@ -47,7 +51,7 @@ CHITU_INLINE void fill_strip_row(S* strip, int rows, int row, const float* from,
 // Rows cut into the fewest strips, of nearly equal height.
 struct Strips {
   int rows;
-  int tallest = kTileRows;
+  int tallest;
   int count = ceil_div(rows, tallest);
 
   int first_row(int strip) const { return int64_t(rows) * strip / count; }
@@ -62,6 +66,12 @@ struct Prefetch {
   template <int kTimes>
   CHITU_INLINE void fetch() {
     CHITU_UNROLL for (int i = 0; i < kTimes; ++i, at += step) __builtin_prefetch(at, 0, 2);
+  }
+
+  // The same distance, asking for each line once.
+  CHITU_INLINE void fetch_lines(int times) {
+    const char* line = at + (-uintptr_t(at) & 63);
+    for (at += times * step; line < at; line += 64) __builtin_prefetch(line, 0, 2);
   }
 };
 
@@ -171,13 +181,32 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
   prefetch = ahead;
 }
 
+// AMX rounds once for a chunk, unlike the vectors. So it takes every strip, even of one row.
+inline void multiply_on_amx(int rows, const Tile<BFloat16>& p, int lines, Prefetch& prefetch) {
+  with_amx_sums(rows, [&](auto sums) {
+    const Tile<BFloat16> tile = p;
+    Prefetch ahead = prefetch;
+    tile.resume ? sums.load(tile.sums, tile.stride) : sums.clear();
+    for (int k = 0; k < tile.depth; k += kChunk) {
+      ahead.fetch_lines(lines * kChunk / 2);
+      sums.add(tile.strip + k * rows, tile.panel + k * kPanel);
+    }
+    sums.store(tile.sums, tile.stride);
+    prefetch = ahead;
+  });
+}
+
 // It prefetches kLines times for every two of depth: by default, as many lines as it reads.
 template <class T, int kLines = sizeof(T)>
 CHITU_INLINE void multiply(int rows, const Tile<T>& tile, Prefetch& prefetch) {
-  static constexpr auto kByRows = []<int... i>(std::integer_sequence<int, i...>) {
-    return std::array{multiply_rows<T, kLines, i + 1>...};
-  }(std::make_integer_sequence<int, kTileRows>());
-  kByRows[rows - 1](tile, prefetch);
+  if constexpr (kPaired<T> && kHasAmx) {
+    multiply_on_amx(rows, tile, kLines, prefetch);
+  } else {
+    static constexpr auto kByRows = []<int... i>(std::integer_sequence<int, i...>) {
+      return std::array{multiply_rows<T, kLines, i + 1>...};
+    }(std::make_integer_sequence<int, kTileRows>());
+    kByRows[rows - 1](tile, prefetch);
+  }
 }
 
 }  // namespace chitu

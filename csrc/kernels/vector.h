@@ -1,4 +1,4 @@
-// One vector type and its few operations. No other kernel file names an instruction set.
+// One vector type and its few operations. Only amx.h also names an instruction set.
 #pragma once
 
 #include <algorithm>

@@ -3,8 +3,10 @@ import pytest
 from chitu.ops.cpu.builds import supported_builds
 from chitu.ops.cpu.kernels import CpuOps
 
+BUILDS = ["avx512_amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "generic"]
 
-@pytest.fixture(scope="module", params=["avx512_bf16", "avx512_vnni", "avx512", "avx2", "generic"])
+
+@pytest.fixture(scope="module", params=BUILDS)
 def build(request):
     if request.param not in supported_builds():
         pytest.skip(f"this processor can't run {request.param}")
