@@ -49,9 +49,9 @@ class AmxSums {
 
   // One chunk of each. A register can't be read into while it is in use, so they take turns.
   CHITU_INLINE void add(const BFloat16* strip, const BFloat16* panel) {
-    read<6>(panel, 128), read<4, kTall>(strip, 64), multiply<0, 4, 6>();
+    read<6, kTall>(panel, 128), read<4, kTall>(strip, 64), multiply<0, 4, 6>();
     if constexpr (kTall) read<5, kTall>(strip + 32 * kAmxRows, 64), multiply<2, 5, 6>();
-    read<7>(panel + 32, 128), multiply<1, 4, 7>();
+    read<7, kTall>(panel + 32, 128), multiply<1, 4, 7>();
     if constexpr (kTall) multiply<3, 5, 7>();
   }
 

@@ -15,7 +15,14 @@ namespace chitu {
 
 constexpr int kPanel = 32;        // columns in a panel
 constexpr int kChunk = 32;        // depth that a strip keeps together
-constexpr int kLeadBytes = 4096;  // of weights requested from memory and not yet needed
+constexpr int kPageBytes = 4096;
+
+// The cores that have AMX read a few pages side by side two fifths faster than one after another.
+// Only the prefetches need to go in that order.
+constexpr int kWovenPages = kHasAmx ? 4 : 1;
+
+// Of weights requested from memory and not yet needed.
+constexpr int kLeadBytes = kWovenPages * kPageBytes;
 
 template <class T>
 constexpr bool kPaired = std::is_same_v<T, BFloat16>;
@@ -65,13 +72,20 @@ struct Prefetch {
 
   template <int kTimes>
   CHITU_INLINE void fetch() {
-    CHITU_UNROLL for (int i = 0; i < kTimes; ++i, at += step) __builtin_prefetch(at, 0, 2);
+    CHITU_UNROLL for (int i = 0; i < kTimes; ++i, at += step) request(at);
   }
 
   // The same distance, asking for each line once.
   CHITU_INLINE void fetch_lines(int times) {
     const char* line = at + (-uintptr_t(at) & 63);
-    for (at += times * step; line < at; line += 64) __builtin_prefetch(line, 0, 2);
+    for (at += times * step; line < at; line += 64) request(line);
+  }
+
+  // Within each run of woven pages, the lines take turns among the pages.
+  CHITU_INLINE static void request(const char* nominal) {
+    const uintptr_t within = uintptr_t(nominal) % kLeadBytes, line = within / 64;
+    const uintptr_t woven = line % kWovenPages * kPageBytes + line / kWovenPages * 64;
+    __builtin_prefetch(kWovenPages == 1 ? nominal : nominal - within + woven, 0, 2);
   }
 };
 
