@@ -87,6 +87,16 @@ def _local_folder(location: str) -> Path | None:
     return None
 
 
+def _served_commit(repo: str) -> str | None:
+    """The one that its files come from. A mirror may name a later one, which it doesn't have."""
+    import huggingface_hub as hub
+
+    with suppress(Exception):  # taking the snapshot meets the same fault, and reports it
+        if hub.file_exists(repo, "config.json"):  # without a network, this fails at once
+            return Path(hub.hf_hub_download(repo, "config.json")).parent.name
+    return None
+
+
 def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = DUPLICATES) -> Path:
     import huggingface_hub as hub  # slow to import, and a local folder never needs it
     from huggingface_hub import errors
@@ -99,7 +109,7 @@ def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = DUPLIC
             # Only the repo's cached listing tells a whole download from an interrupted one.
             hub.get_cached_repo_tree(repo)
             return Path(download(local_files_only=True))
-        return Path(download())
+        return Path(download(revision=_served_commit(repo)))
     except errors.GatedRepoError:
         raise ChituError(
             f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"

@@ -11,7 +11,7 @@ import pytest
 from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_json
 from chitu.errors import ChituError
 
-COMMIT = "c" * 40
+COMMIT, LATER = "c" * 40, "d" * 40
 METADATA = ["config.json", "tokenizer.json", "chat_template.jinja"]
 SHARDS = ["model-1.safetensors", "model-2.safetensors", "model.safetensors.index.json"]
 CLUTTER = ["pytorch_model.bin", "consolidated.safetensors", "original/a.safetensors", "code.py"]
@@ -20,6 +20,8 @@ REPOS = {
     "org/old": [*METADATA, "pytorch_model.bin", "training_args.bin"],
     "org/gguf": [*METADATA, "model.gguf"],
     "org/gated": METADATA,
+    "org/mirrored": [*METADATA, *SHARDS],
+    "org/tokenizer": ["tokenizer.json"],
 }
 FETCH = """
 import sys
@@ -41,7 +43,9 @@ class HubHandler(BaseHTTPRequestHandler):
         if repo not in REPOS:
             self.reply(404, "", "RepoNotFound")
         elif action == ["revision"]:
-            self.reply(200, json.dumps({"id": repo, "sha": COMMIT}))
+            self.reply(200, json.dumps({"id": repo, "sha": LATER if "mirror" in repo else COMMIT}))
+        elif LATER in route:
+            self.reply(404, "")
         elif action == ["tree"]:
             files = [
                 {"type": "file", "path": n, "size": len(n), "oid": COMMIT} for n in REPOS[repo]
@@ -49,6 +53,8 @@ class HubHandler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps(files))
         elif repo == "org/gated":
             self.reply(401, "", "GatedRepo")
+        elif name not in REPOS[repo]:
+            self.reply(404, "", "EntryNotFound")
         else:
             self.reply(200, name)
 
@@ -116,6 +122,17 @@ def test_two_processes_finish_an_interrupted_download(hub):
     both = [start("fetch_weights", "org/sharded"), start("fetch_metadata", "org/sharded")]
     assert [result(process) for process in both] == [folder, folder]
     assert contents(folder) == {*METADATA, *SHARDS}
+
+
+def test_a_mirror_that_names_a_commit_which_it_lacks(hub):
+    folder = fetch("fetch_weights", "org/mirrored")
+    assert contents(folder) == {*METADATA, *SHARDS}
+    hub.requests.clear()
+    assert (fetch("fetch_weights", "org/mirrored"), hub.requests) == (folder, [])
+
+
+def test_a_repo_with_only_a_tokenizer(hub):
+    assert contents(fetch("fetch_metadata", "org/tokenizer")) == {"tokenizer.json"}
 
 
 def test_bin_files_are_the_fallback(hub):
