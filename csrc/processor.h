@@ -33,7 +33,7 @@ inline std::vector<std::string> supported_builds() {
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
-  if (bf16 && obtain_amx()) builds.push_back("avx512_amx");
+  if (bf16 && obtain_amx()) builds.push_back("amx");
   if (bf16) builds.push_back("avx512_bf16");
   if (vnni) builds.push_back("avx512_vnni");
   if (avx512) builds.push_back("avx512");

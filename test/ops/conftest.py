@@ -3,7 +3,7 @@ import pytest
 from chitu.ops.cpu.builds import supported_builds
 from chitu.ops.cpu.kernels import CpuOps
 
-BUILDS = ["avx512_amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "generic"]
+BUILDS = ["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "generic"]
 
 
 @pytest.fixture(scope="module", params=BUILDS)

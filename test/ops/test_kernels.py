@@ -103,7 +103,7 @@ def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(native, one_threa
     ]
     x = torch.randn(400, 1111)
     alone = torch.cat([one_thread.linear(row[None], both, gated=True) for row in x])
-    for rows in [*range(1, 31), 113, 400]:
+    for rows in [*range(1, 42), 113, 400]:
         assert native.linear(x[:rows], both, gated=True).equal(alone[:rows])
 
 
@@ -117,6 +117,14 @@ def test_few_rows_of_a_wide_matrix_have_the_same_bits_too(native, format_, outpu
     among_many = native.linear(x, both, gated)
     for rows in range(1, 5):
         assert native.linear(x[:rows], both, gated).equal(among_many[:rows])
+
+
+def test_a_product_after_one_of_torch(native):
+    """torch may use AMX too, and leave its registers in other shapes."""
+    x, matrices = torch.randn(20, 70), [packed(native, weights_in(torch.bfloat16, 40, 70))]
+    before = native.linear(x, matrices)
+    torch.randn(70, 90).bfloat16() @ torch.randn(90, 50).bfloat16()
+    assert native.linear(x, matrices).equal(before)
 
 
 def test_linear_by_head(native):
