@@ -92,8 +92,7 @@ def _served_commit(repo: str) -> str | None:
     import huggingface_hub as hub
 
     with suppress(Exception):  # taking the snapshot meets the same fault, and reports it
-        if hub.file_exists(repo, "config.json"):  # without a network, this fails at once
-            return Path(hub.hf_hub_download(repo, "config.json")).parent.name
+        return hub.get_hf_file_metadata(hub.hf_hub_url(repo, "config.json")).commit_hash
     return None
 
 
@@ -109,7 +108,10 @@ def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = DUPLIC
             # Only the repo's cached listing tells a whole download from an interrupted one.
             hub.get_cached_repo_tree(repo)
             return Path(download(local_files_only=True))
-        return Path(download(revision=_served_commit(repo)))
+        folder = Path(download(revision=(commit := _served_commit(repo))))
+        if commit:
+            hub.hf_hub_download(repo, "config.json")  # notes in the cache which commit is main
+        return folder
     except errors.GatedRepoError:
         raise ChituError(
             f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"

@@ -13,8 +13,8 @@
 
 namespace chitu {
 
-constexpr int kPanel = 32;        // columns in a panel
-constexpr int kChunk = 32;        // depth that a strip keeps together
+constexpr int kPanel = 32;  // columns in a panel
+constexpr int kChunk = 32;  // depth that a strip keeps together
 constexpr int kPageBytes = 4096;
 
 // The cores that have AMX read a few pages side by side two fifths faster than one after another.

@@ -21,6 +21,7 @@ REPOS = {
     "org/gguf": [*METADATA, "model.gguf"],
     "org/gated": METADATA,
     "org/mirrored": [*METADATA, *SHARDS],
+    "org/unlisted": METADATA,
     "org/tokenizer": ["tokenizer.json"],
 }
 FETCH = """
@@ -44,7 +45,7 @@ class HubHandler(BaseHTTPRequestHandler):
             self.reply(404, "", "RepoNotFound")
         elif action == ["revision"]:
             self.reply(200, json.dumps({"id": repo, "sha": LATER if "mirror" in repo else COMMIT}))
-        elif LATER in route:
+        elif LATER in route or (repo, action) == ("org/unlisted", ["tree"]):
             self.reply(404, "")
         elif action == ["tree"]:
             files = [
@@ -144,6 +145,7 @@ def test_bin_files_are_the_fallback(hub):
     [
         ("org/gguf", "has no weights that chitu reads"),
         ("org/gated", "is gated: accept its terms"),
+        ("org/unlisted", "cannot download org/unlisted ("),
         ("org/typo", "neither a folder nor a model on the Hub"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
@@ -190,7 +191,7 @@ def test_the_encoder_is_downloaded_only_if_allowed(load, tmp_path, monkeypatch, 
         return tmp_path
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "file_exists", lambda *_: False)
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", Mock(side_effect=OSError))
     load_encoder(ModelConfig(source="someone/model", trust_remote_code=trusted))
     assert bool(fetched) == trusted
 
