@@ -1,11 +1,14 @@
 import os
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
+
+from triton.runtime import interpreter
 
 from chitu.ops.gpu.card import CudaCard, Interpreter
 from chitu.ops.gpu.kernels import GpuOps
@@ -17,6 +20,29 @@ from support.cards import Taping, engines_on
 @pytest.fixture(scope="session")
 def on_gpu():
     return bool(os.environ.get("TEST_ON_GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Spares Triton's interpreter two chores that change no result.
+
+    It patches the language anew at every call of a helper, though a launch has done so. And it
+    works out overflow checks, which it then drops unless it is debugging.
+    """
+    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
+    patched_modules = set()
+
+    def call_patching_once(helper, *args, **kwargs):
+        if helper.fn.__module__ in patched_modules:
+            return helper.rewrite()(*args, **kwargs)
+        patched_modules.add(helper.fn.__module__)
+        return call(helper, *args, **kwargs)
+
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call_patching_once)
+        patch.setattr(builder, "options", options)
+        yield
 
 
 @pytest.fixture(scope="session")
