@@ -1,14 +1,11 @@
 """Prints docs/formats.md: python -m chitu.cluster.reference > docs/formats.md"""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from itertools import groupby
 
 from chitu.cluster.flags import FLAGS, Effect, Flag, always, becomes, refused
 from chitu.cluster.inputs import INPUTS
-from chitu.config.keys import settings
 from chitu.config.rules import FOREIGN, spell
-from chitu.config.schema import Config
 
 PIPELINE = "scheduler.pp_config"
 LEGACY = {
@@ -42,12 +39,6 @@ has only the better way; or **refused**, with what to use instead. Any other is 
 `page_size` is the flag `--page-size` and a recipe's field `page_size`. A name in capitals is also a
 variable of `chitu worker`.
 """
-
-
-def verdict_on(key: str) -> Effect | None:
-    """Of a key of serve_config.yaml. None if there is no such key."""
-    special = (effect for pattern, effect in KEYS.items() if fnmatchcase(key, pattern))
-    return next(special, Effect("honoured") if key in settings(Config()) else None)
 
 
 def page() -> str:

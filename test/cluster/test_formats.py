@@ -2,16 +2,19 @@
 
 import re
 from argparse import Namespace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 from chitu.cluster.environment import read_environment
-from chitu.cluster.flags import FLAGS
-from chitu.cluster.reference import page, verdict_on
+from chitu.cluster.flags import FLAGS, Effect
+from chitu.cluster.reference import KEYS as SPECIAL
+from chitu.cluster.reference import page
 from chitu.cluster.translation import Translation
 from chitu.config.compose import compose_config
 from chitu.config.keys import settings
+from chitu.config.schema import Config
 from chitu.errors import ChituError
 from support.checkpoints import edit_config, save_checkpoint
 
@@ -142,6 +145,12 @@ def deploy(model="Qwen3-8B", **environment):
 def check(config, notes, outcome):
     key, equals, value = outcome.partition("=")
     assert str(settings(config)[key].value) == value if equals else outcome in " ".join(notes)
+
+
+def verdict_on(key):
+    """Of a key of serve_config.yaml. None if there is no such key."""
+    special = (effect for pattern, effect in SPECIAL.items() if fnmatchcase(key, pattern))
+    return next(special, Effect("honoured") if key in settings(Config()) else None)
 
 
 def test_every_key_of_a_serve_config():
