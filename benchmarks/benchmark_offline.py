@@ -23,6 +23,7 @@ from chitu.config.cli import parse_command_line
 from chitu.config.schema import BenchmarkConfig, Config
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
+from chitu.protocol.messages import ANONYMOUS
 from chitu.text.tokenizer import Tokenizer
 from harness.sharegpt import Dialogue, read_dialogues
 
@@ -85,7 +86,7 @@ def dialogue_prompts(
 async def run_batch(
     client: Client, prompts: list[list[int]], params: SamplingParams
 ) -> tuple[Figures, list[str]]:
-    client.engine.flush()
+    client.engine.flush(ANONYMOUS)
     generation = await client.admit([(prompt, params) for prompt in prompts])
     batch: list[Arrivals] = [[] for _ in prompts]
     texts, evictions = [""] * len(prompts), client.engine.load.preemptions
@@ -131,7 +132,7 @@ async def benchmark(config: Config, process: EngineProcess, dialogues: list[Dial
         if dialogues:
             prompts = dialogue_prompts(dialogues, client.tokenizer, most, work.input_len)
         else:
-            prompts = random_prompts(client, most, work.input_len, config.infer.seed)
+            prompts = random_prompts(client, most, work.input_len, config.infer.fixed_seed)
         table = Table(*(Column(heading, justify="right") for heading in HEADINGS), box=None)
         for size in work.num_reqs_list:
             table.add_row(*await measure(client, work, prompts[:size]))
@@ -155,7 +156,8 @@ def main(argv: list[str]) -> None:
     check_length(work, config.infer.max_seq_len, "infer.max_seq_len is")
     if (most := max(work.num_reqs_list)) > config.infer.max_reqs:
         raise ChituError(f"a batch of {most} would not run at once: add infer.max_reqs={most}")
-    dialogues = read_dialogues(work.dataset_path, config.infer.seed) if work.dataset_path else []
+    seed = config.infer.fixed_seed
+    dialogues = read_dialogues(work.dataset_path, seed) if work.dataset_path else []
     setup_logging("benchmark", config.serve.log_level)
     if config.dp_config.enabled:
         raise ChituError("this measures one engine; for a cluster, use benchmark_serving.py")

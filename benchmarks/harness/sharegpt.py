@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from chitu.config.syntax import read_text
 from chitu.errors import ChituError
 
 FORM = '{"conversations": [{"from": "human", "value": "…"}, {"from": "gpt", "value": "…"}]}'
@@ -51,14 +52,7 @@ def read_dialogues(name: str, seed: int) -> list[Dialogue]:
 
 
 def _records(path: Path) -> list[object]:
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise ChituError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ChituError(f"{path} must be saved as UTF-8: {error}") from None
-    decoder, end = json.JSONDecoder(), 0
+    text, decoder, end = read_text(path), json.JSONDecoder(), 0
     records: list[object] = []
     while (start := _skip_spaces(text, end)) < len(text):
         try:

@@ -11,9 +11,20 @@ NO_SEAT = -1
 class Lease:
     """A request's place in the prefix tree and, while it runs, its pages."""
 
-    __slots__ = ("capacity", "first", "goal", "pages", "path", "published", "seat", "writing")
+    __slots__ = (
+        "capacity",
+        "extra_keys",
+        "first",
+        "goal",
+        "pages",
+        "path",
+        "published",
+        "seat",
+        "writing",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, extra_keys: tuple[str, ...]) -> None:
+        self.extra_keys = extra_keys
         self.path: list[Node] = []  # empty without a prefix cache
         self.reset()
 
@@ -38,10 +49,10 @@ class PagedCache:
     def usage(self) -> float:
         return max(len(pool.holders) / pool.group.pages for pool in self.pools)
 
-    def enter(self, prompt: list[int]) -> Lease:
-        lease = Lease()
+    def enter(self, prompt: list[int], extra_keys: tuple[str, ...]) -> Lease:
+        lease = Lease(extra_keys)
         if self.tree:
-            self.tree.extend(lease.path, prompt)
+            self.tree.extend(lease.path, prompt, extra_keys)
         return lease
 
     def match(self, lease: Lease, limit: int) -> int | None:
@@ -126,7 +137,7 @@ class PagedCache:
         """Offers the newly completed pages for reuse, and takes back those out of sight."""
         complete = computed // self.page_size
         if complete > lease.published and self.tree:
-            self.tree.extend(lease.path, tokens)
+            self.tree.extend(lease.path, tokens, lease.extra_keys)
             for pool, held, first in zip(self.pools, lease.pages, lease.first, strict=True):
                 for index in range(max(lease.published, first), complete):
                     pool.publish(held[index - first], lease.path[index])
@@ -154,9 +165,9 @@ class PagedCache:
         if self.tree:
             self.tree.leave(lease.path)
 
-    def flush(self) -> None:
+    def flush(self, owner: str) -> None:
         for pool in self.pools:
-            pool.forget()
+            pool.forget(owner)
 
     def _promise(self, lease: Lease, sign: int) -> None:
         """Books, or cancels, the pages that a request still lacks for its goal."""

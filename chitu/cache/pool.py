@@ -61,21 +61,22 @@ class PagePool:
                 del self.holders[page]
                 (self.cached if page in self._nodes else self.free)[page] = None
 
-    def forget(self) -> None:
-        """Takes every page out of the prefix tree."""
-        for node in self._nodes.values():
+    def forget(self, owner: str) -> None:
+        """Takes all of an owner's pages out of the prefix tree."""
+        for page, node in [each for each in self._nodes.items() if each[1].owner == owner]:
             node.pages[self.index] = ABSENT
             node.prune()
-        self._nodes.clear()
-        self.free |= self.cached
-        self.cached.clear()
+            self._drop(page)
 
     def publish(self, page: int, node: Node) -> None:
         """Offers a held, complete page for reuse. It replaces an older copy, to outlive it."""
-        older = node.pages[self.index]
-        self._nodes.pop(older, None)
-        if older in self.cached:
-            del self.cached[older]
-            self.free[older] = None
+        self._drop(node.pages[self.index])
         node.pages[self.index] = page
         self._nodes[page] = node
+
+    def _drop(self, page: int) -> None:
+        """For a page that the prefix tree no longer points to."""
+        self._nodes.pop(page, None)
+        if page in self.cached:
+            del self.cached[page]
+            self.free[page] = None

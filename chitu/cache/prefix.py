@@ -1,6 +1,8 @@
-"""A radix tree of token sequences, a page of tokens to an edge."""
+"""The pages that requests could share, as a tree of their keys."""
 
-from array import array
+from collections.abc import Sequence
+
+from chitu.protocol.page_keys import page_keys, root_key
 
 ABSENT = -1
 
@@ -8,10 +10,10 @@ ABSENT = -1
 class Node:
     """One page of tokens after a given prefix. It lives while anything refers to it."""
 
-    __slots__ = ("children", "key", "pages", "parent", "users", "writers")
+    __slots__ = ("children", "key", "owner", "pages", "parent", "users", "writers")
 
-    def __init__(self, parent: "Node | None", key: bytes, groups: int) -> None:
-        self.parent, self.key = parent, key
+    def __init__(self, parent: "Node | None", key: bytes, owner: str, groups: int) -> None:
+        self.parent, self.key, self.owner = parent, key, owner
         self.children: dict[bytes, Node] = {}
         self.pages = [ABSENT] * groups  # where each group has this page's state
         self.users = 0  # waiting and running requests that start with this prefix
@@ -27,19 +29,15 @@ class Node:
 
 class PrefixTree:
     def __init__(self, page_size: int, groups: int, lookahead: int) -> None:
-        """A page's key has all the tokens that it depends on: `lookahead` more than its own."""
-        self._key_length = page_size + lookahead
-        self.root = Node(None, b"", groups)
-        self._page_size, self._groups = page_size, groups
+        self.root = Node(None, b"", "", groups)
+        self._page_size, self._groups, self._lookahead = page_size, groups, lookahead
 
-    def extend(self, path: list[Node], tokens: list[int]) -> None:
+    def extend(self, path: list[Node], tokens: list[int], extra_keys: Sequence[str]) -> None:
         """Lengthens a request's path to cover all the whole pages of its tokens."""
-        size = self._page_size
-        node = path[-1] if path else self.root
-        for start in range(len(path) * size, len(tokens) - self._key_length + 1, size):
-            key = array("i", tokens[start : start + self._key_length]).tobytes()
+        node, parent = (path[-1], path[-1].key) if path else (self.root, root_key(extra_keys))
+        for key in page_keys(parent, tokens, self._page_size, self._lookahead, len(path)):
             if key not in node.children:
-                node.children[key] = Node(node, key, self._groups)
+                node.children[key] = Node(node, key, extra_keys[0], self._groups)
             node = node.children[key]
             node.users += 1
             path.append(node)

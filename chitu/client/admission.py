@@ -10,7 +10,7 @@ from chitu.client.metadata import Metadata
 from chitu.client.params import SamplingParams
 from chitu.client.prompts import Prompt, Prompts
 from chitu.errors import ChituError
-from chitu.protocol.messages import Ready, Request, Sampling
+from chitu.protocol.messages import ANONYMOUS, Ready, Request, Sampling
 from chitu.text.conversation import Conversation
 from chitu.text.formats import Layout
 from chitu.text.grammar import Grammars
@@ -32,7 +32,7 @@ class Job(Struct, frozen=True, kw_only=True):
 class Admission:
     """Makes typed, bounded, finite requests, or raises RequestError. Threads may share it."""
 
-    def __init__(self, metadata: Metadata, limits: Ready, seed: int) -> None:
+    def __init__(self, metadata: Metadata, limits: Ready, seed: int | None) -> None:
         tokenizer = metadata.tokenizer
         self.prompts = Prompts(tokenizer, metadata.chat, limits.max_seq_len, limits.vocab_size)
         self._chat = metadata.chat
@@ -45,7 +45,9 @@ class Admission:
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
-    def admit(self, prompt: Prompt, params: SamplingParams, priority: int = 1) -> Job:
+    def admit(
+        self, prompt: Prompt, params: SamplingParams, priority: int = 1, owner: str = ANONYMOUS
+    ) -> Job:
         params = _checked(params)
         text, tokens = self.prompts.read(prompt)
         if params.stop_strings:
@@ -68,6 +70,7 @@ class Admission:
                 prompt_logprobs=self._alternatives(params.prompt_logprobs),
                 priority=priority,
                 grammar=grammar,
+                extra_keys=(owner, params.cache_salt) if params.cache_salt else (owner,),
             )
             for choice in range(params.n)
         ]

@@ -40,8 +40,8 @@ class Backend(ABC):
     async def wait_until_ready(self, vocabulary: Vocabulary) -> Ready: ...
 
     @abstractmethod
-    def flush(self) -> None:
-        """Empties the prefix cache. Commands keep their order, so there is no need to wait."""
+    def flush(self, owner: str) -> None:
+        """Empties an owner's prefix cache. Commands keep their order, so none need wait for it."""
 
     def check_alive(self) -> None:
         if self.failure is not None:

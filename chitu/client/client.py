@@ -15,7 +15,7 @@ from chitu.client.params import SamplingParams
 from chitu.client.prompts import Prompt
 from chitu.config.rules import warn_of_workloads
 from chitu.config.schema import Config
-from chitu.protocol.messages import Ready
+from chitu.protocol.messages import ANONYMOUS, Ready
 from chitu.text.conversation import Conversation
 from chitu.text.detokenizer import Detokenizer
 
@@ -45,10 +45,11 @@ class Client:
         *,
         request_id: str | None = None,
         priority: int = 1,
+        owner: str = ANONYMOUS,
     ) -> Generation:
         """All the prompts or none."""
         admit = self._admission.admit
-        jobs = await self._in_worker(lambda: [admit(*each, priority) for each in prompts])
+        jobs = await self._in_worker(lambda: [admit(*each, priority, owner) for each in prompts])
         request_id = request_id or uuid.uuid4().hex
         return Generation(
             request_id, jobs, self.engine, self.tokenizer, self.observers, self._serve

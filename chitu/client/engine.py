@@ -59,9 +59,9 @@ class Engine(Backend):
         self._process.remove_folder()
         return ready
 
-    def flush(self) -> None:
+    def flush(self, owner: str) -> None:
         self.check_alive()
-        self._ask(Flush())
+        self._ask(Flush(owner))
 
     def _start(self, requests: list[Request]) -> None:
         self._ask(Submit(requests))

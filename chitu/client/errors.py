@@ -9,6 +9,8 @@ from chitu.errors import ChituError
 
 T = TypeVar("T")
 
+_FLOAT_FOR_INT = re.compile(r"Expected `[^`]*\bint\b[^`]*`, got `float`")
+
 
 class RequestError(ChituError, ValueError):
     """The request is at fault. `param` names the field, where there is one."""
@@ -40,5 +42,11 @@ def checked(fields: object, kind: type[T]) -> T:
     """Plain data as a `kind`, with every type and bound checked."""
     try:
         return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        if not _FLOAT_FOR_INT.match(str(error)):
+            raise RequestError.from_validation(error) from None
+    # pandas and spreadsheets write 1 as 1.0. Only msgspec's lax mode takes a whole float.
+    try:
+        return msgspec.convert(fields, kind, str_keys=True, strict=False)
     except msgspec.ValidationError as error:
         raise RequestError.from_validation(error) from None

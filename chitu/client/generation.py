@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from chitu.client.admission import Job
 from chitu.client.backend import Backend
-from chitu.client.errors import EngineError
+from chitu.client.errors import EngineError, RequestError
 from chitu.client.observer import Observer, Stopwatch
 from chitu.config.schema import ServeConfig
 from chitu.protocol.messages import Output
@@ -127,7 +127,7 @@ class Generation:
     def _event(self, output: Output, arrived: float) -> Event:
         if output.finish == "error":
             self._end(list(self._unfinished), "error")
-            raise EngineError(output.error)
+            raise (RequestError if output.refused else EngineError)(output.error)
         pipeline, stopwatch = self._unfinished[output.id]
         event = pipeline.feed(output)
         if count := len(event.token_ids):

@@ -37,6 +37,19 @@ class _Message(Struct):
     reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None  # vLLM's name for reasoning_content
+    refusal: str | None = None  # what OpenAI's models say in place of content
+    prefix: bool | None = None  # SGLang's way to ask for continue_final_message
+    function_call: Any = None
+    audio: Any = None
+    tools: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("function_call", "audio", "tools"):
+            if getattr(self, name):
+                raise ValueError(f"A message's `{name}` is not supported")
+        if self.reasoning and self.reasoning_content not in (None, "", self.reasoning):
+            raise ValueError("Its `reasoning` contradicts its `reasoning_content`")
 
 
 class _Tool(Struct):
@@ -66,11 +79,14 @@ class Chat(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def conversation(self) -> Conversation:
+        last = self.messages[-1]
+        if last.prefix and last.role != "assistant":
+            raise RequestError("Only the assistant's message can be a prefix.", "messages")
         return Conversation(
             messages=[_message(message) for message in self.messages],
             toolbox=self._toolbox(),
             add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
+            continue_final_message=self.continue_final_message or bool(last.prefix),
             template_kwargs=effort_kwargs(self.reasoning_effort)
             | (self.chat_template_kwargs or {}),
         )
@@ -112,9 +128,9 @@ def tool_call(id_: str, name: str, arguments: str | dict[str, Any] | None, param
 def _message(message: _Message) -> Message:
     return Message(
         role="system" if message.role == "developer" else message.role,
-        content=text_of(message.content, "messages"),
+        content=text_of(message.content or message.refusal, "messages"),
         name=message.name,
-        reasoning_content=message.reasoning_content,
+        reasoning_content=message.reasoning or message.reasoning_content,
         tool_calls=[
             tool_call(call.id or "", call.function.name, call.function.arguments, "messages")
             for call in message.tool_calls or []

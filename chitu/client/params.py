@@ -39,6 +39,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     logprobs: Count | None = None  # alternatives beside each new token
     prompt_logprobs: Count | None = None  # the same for the prompt
     skip_special_tokens: bool = True
+    # Only requests with the same salt share cached pages.
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
 
     @property
     def stop_strings(self) -> list[str]:

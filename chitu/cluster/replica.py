@@ -141,8 +141,8 @@ class Worker:
             case Abort(ids):
                 session.requests.difference_update(ids)
                 self._engine.abort(ids)
-            case Flush():
-                self._engine.flush()
+            case Flush(owner):
+                self._engine.flush(owner)
             case None if not self._process.is_frozen:
                 self._tell_load()
                 send(session.tokens, Outputs(session.id, next(session.sent), []))

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from chitu.client.backend import Backend
 from chitu.client.errors import UnavailableError
-from chitu.cluster.balancing import Chooser
+from chitu.cluster.balancing import Chooser, Prefix
 from chitu.cluster.fleet import Fleet
 from chitu.cluster.remote import Remote, total
 from chitu.config.architecture import architecture_at_hand, describe
@@ -64,7 +64,7 @@ class Router(Backend):
         super().__init__()
         self._config, self._settings = config, config.dp_config.router
         self.fleet = Fleet(config.dp_config, self._on_output, self._on_change)
-        first, seed = self._settings.load_balancer_algorithm, config.infer.seed
+        first, seed = self._settings.load_balancer_algorithm, config.infer.fixed_seed
         self._choosers = {
             role: Chooser(
                 self._settings.decode_algorithm or first if role == "decode" else first, seed
@@ -115,11 +115,11 @@ class Router(Backend):
             if not self.fleet.healthy(role):
                 raise UnavailableError(f"No {role} worker is healthy: see /workers.")
 
-    def flush(self) -> None:
+    def flush(self, owner: str) -> None:
         self.check_alive()
         for worker in self.fleet.workers:
-            worker.order(Flush())
-            self._choosers[worker.role].forget(worker)
+            worker.order(Flush(owner))
+            self._choosers[worker.role].forget(worker, owner)
 
     def _start(self, requests: list[Request]) -> None:
         for request in requests:
@@ -159,7 +159,8 @@ class Router(Backend):
                 if not (free := [worker for worker in able if _has_room(worker, len(tokens))]):
                     break
                 del waiting[position]
-                self._send(trip, self._choosers[role].choose(free, tokens), len(tokens))
+                prefix = Prefix(tokens, trip.request.extra_keys)
+                self._send(trip, self._choosers[role].choose(free, prefix), len(tokens))
 
     def _keep_waiting(self, trip: Trip, role: Role) -> bool:
         now, patience = time.monotonic(), self._settings.patience

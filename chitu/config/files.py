@@ -11,22 +11,34 @@ import yaml
 # Hydra's public `compose` claims a process-wide singleton, which a program that embeds the LLM
 # class may be using for its own config. The loader beneath it does not.
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_store import ConfigStore
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from chitu.config.presets import unknown_preset
 from chitu.config.schema import Config
-from chitu.config.syntax import read_yaml
+from chitu.config.syntax import read_text, read_yaml
 from chitu.errors import ChituError
 
 BUILT_IN = Path(__file__).with_name("serve_config.yaml")
 GROUPS = ("models", "benchmark", "request")
+
+
+class _UsersFolder(FileConfigSource):
+    """Reads presets and included files by the rules of the config file itself."""
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, self._normalize_file_name(config_path))
+        header = self._get_header_dict(read_text(file))
+        content = OmegaConf.create(read_yaml(file))
+        return ConfigResult(self.provider, self.full_path(), content, header)
 
 
 def load_tree(
@@ -54,6 +66,8 @@ def _compose(file: Path, folder: Path | None, choices: Mapping[str, str]) -> Dic
     if folder:
         search_path.prepend("user", f"file://{folder}")
     loader = ConfigLoaderImpl(search_path)
+    if folder:
+        loader.repository.sources[0] = _UsersFolder("user", f"file://{folder}")
     overrides = [
         f"{group}={QuotedString(choice, Quote.single).with_quotes()}"
         for group, choice in choices.items()

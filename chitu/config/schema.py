@@ -35,6 +35,7 @@ class ModelConfig:
     tokenizer_mode: Literal["auto", "slow", "none"] = "auto"
     trust_remote_code: bool = False
     chat_template: str | None = None
+    control_tokens_in_messages: bool = False
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"
     architecture: dict[str, Any] = field(default_factory=dict)  # in config.json's own keys
@@ -56,12 +57,14 @@ class ServeConfig:
     host: str = "127.0.0.1"
     port: Port = 21002
     api_keys: tuple[ApiKey, ...] = ()
-    validate_api_key: bool = False
+    validate_api_key: Auto | bool = "auto"
     served_model_name: str | None = None
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     cors_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
     max_body_bytes: Count = 16 * 2**20
+    client_timeout: Positive = 30.0
     max_queue: Index = 4096
     drain_timeout: NonNegative = 30.0
     stream_interval: Count = 1
@@ -70,6 +73,10 @@ class ServeConfig:
     log_level: LogLevel = "info"
     log_level_http: LogLevel = "warning"
     log_requests: bool = False
+
+    @property
+    def requires_key(self) -> bool:
+        return bool(self.api_keys) if self.validate_api_key == "auto" else self.validate_api_key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +91,7 @@ class MoeConfig:
 class InferConfig:
     max_reqs: Count = 32
     max_seq_len: Annotated[int, Meta(ge=2)] = 10240
-    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_ids: tuple[Index, ...] | None = None
@@ -146,6 +153,11 @@ class InferConfig:
     # Legacy keys. Composing maps them to their successors, so nothing else reads them.
     do_load: bool = True
     soft_fp8: bool = False
+
+    @property
+    def fixed_seed(self) -> int:
+        """For what every rank and every run must draw alike, such as random weights."""
+        return self.seed or 0
 
     @property
     def mla_mode(self) -> str:

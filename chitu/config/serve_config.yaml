@@ -13,10 +13,10 @@ serve:
   host: 127.0.0.1
   port: 21002
   # Keys that clients may send, as in [{key: secret, priority: 5}]. A higher priority is scheduled
-  # sooner, and a request with no key has 1.
+  # sooner, and the default is 1. Each key has files, batches and cached prompts of its own.
   api_keys: []
-  # true turns away requests that carry none of those keys.
-  validate_api_key: false
+  # Whether a request that carries none of those keys is turned away. `auto` is true if there are any.
+  validate_api_key: auto
   # What replies and /v1/models call the model. null takes models.name.
   served_model_name: null
   # PEM files that turn on TLS. The key may be inside the certificate's file.
@@ -24,8 +24,13 @@ serve:
   ssl_keyfile: null
   # Web origins whose pages may call the API, as in [https://app.example.com]; [*] allows all.
   cors_origins: []
+  # More names that a request's Host header may have, as in [llm.example.com]; [*] allows all.
+  # docs/operations.md says when it is checked.
+  allowed_hosts: []
   # A larger request body gets a 413. Uploaded files have a limit of their own.
   max_body_bytes: 16777216
+  # Seconds for which a client may stall, in sending its request or in reading the reply.
+  client_timeout: 30.0
   # Choices that may wait beyond the infer.max_reqs that run. Further requests get a 429.
   max_queue: 4096
   # Seconds that running requests get to finish after SIGTERM.
@@ -48,8 +53,9 @@ infer:
   max_reqs: 32
   # Prompt plus output tokens of one request. The model's own context caps it.
   max_seq_len: 10240
-  # Seeds random weights, and the sampling of requests that bring no seed.
-  seed: 0
+  # Seeds the sampling of requests that bring no seed, and random weights. With null, each start
+  # samples differently, and random weights are those of 0.
+  seed: null
 
   # --- Hardware
 

@@ -1,4 +1,4 @@
-"""Reads YAML files and command-line values, leaving every scalar as the text that was typed.
+"""Reads users' files and command-line values, leaving every scalar as the text that was typed.
 
 Only the schema knows whether `1e5` is a number or an API key, so `convert` gives text its type.
 """
@@ -13,19 +13,35 @@ import yaml
 from chitu.errors import ChituError
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
     try:
-        # Given bytes, the parser detects the encoding and BOM.
-        root = yaml.compose(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise ChituError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ChituError(f"{path}, line {line}: not UTF-8; save it as UTF-8") from None
+    if "\0" in text:  # UTF-16 with no byte-order mark passes for UTF-8
+        raise ChituError(f"{path} has NUL bytes, so it is not UTF-8 text; save it as UTF-8")
+    return text
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        root = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ChituError(f"{path}, line {line}: not valid YAML: {error.problem}") from None
+        mark = error.problem_mark
+        line, column = (mark.line, mark.column) if mark else (0, 0)
+        written = "".join(text.splitlines()[line : line + 1])
+        tabbed = re.match(r" *\t", written) or written[column:].startswith("\t")
+        problem = "it has a tab, where YAML takes only spaces" if tabbed else error.problem
+        raise ChituError(f"{path}, line {line + 1}: not valid YAML: {problem}") from None
     except yaml.YAMLError:
-        raise ChituError(f"{path} is not plain text in UTF-8; save it as UTF-8") from None
-    if root is None:
-        return {}
+        raise ChituError(f"{path} is not valid YAML: it has control characters") from None
+    if root is None or root.tag.endswith(":null"):
+        but = " but for comments" if "#" in text else ""
+        raise ChituError(f"{path} is empty{but}; it must hold lines of `key: value`")
     if not isinstance(root, yaml.MappingNode):
         raise ChituError(f"{path} must hold lines of `key: value`")
     return _mapping(root, path)

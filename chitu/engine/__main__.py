@@ -65,8 +65,8 @@ def serve(engine: "Engine", link: Link, progress: ProgressLog) -> NoReturn:
                 case Abort(ids):
                     for request_id in ids:
                         scheduler.remove(request_id)
-                case Flush():
-                    scheduler.flush_cache()
+                case Flush(owner):
+                    scheduler.flush_cache(owner)
         outputs = engine.advance()
         load = scheduler.load()
         link.send(Report(outputs, load))

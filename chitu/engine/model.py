@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from chitu.config.architecture import architecture_at_hand
-from chitu.config.checkpoint import fetch_weights, read_architecture
+from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_architecture, refuse_adapter
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.builder import Target
@@ -21,7 +21,7 @@ from chitu.weights.loader import Weights, resolve
 from chitu.weights.precision import Precision
 from chitu.weights.published import PublishedCheckpoint, with_draft_layer
 from chitu.weights.random import RandomCheckpoint
-from chitu.weights.scheme import Scheme
+from chitu.weights.scheme import Scheme, check_readable
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def imagine_model(architecture: dict[str, Any], target: Target) -> UnloadedModel
     precision = Precision.of(config, scheme)
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
     dtype = stated if stated in FLOATS else torch.float32
-    checkpoint = RandomCheckpoint(scheme, model.parameters, dtype, config.infer.seed)
+    checkpoint = RandomCheckpoint(scheme, model.parameters, dtype, config.infer.fixed_seed)
     weights = resolve(model.parameters, checkpoint, precision)
     return UnloadedModel(model, weights.held_in(precision), precision)
 
@@ -51,6 +51,7 @@ def open_model(target: Target) -> UnloadedModel:
     if (config.debug.skip_model_load or config.debug.miniature) and not config.skip_preprocess:
         log.warning("the weights are random, so the text means nothing")
         return imagine_model(architecture_at_hand(config), target)
+    _check_before_download(config)
     folder = fetch_weights(config.models.location, config.models.load_format)
     architecture = read_architecture(folder)
     model, scheme = build_model(architecture, target), Scheme.of(architecture)
@@ -61,6 +62,14 @@ def open_model(target: Target) -> UnloadedModel:
     else:
         weights = _open_published(folder, model, scheme, precision, config)
     return UnloadedModel(model, weights.held_in(precision), precision)
+
+
+def _check_before_download(config: Config) -> None:
+    check_readable(fetch_metadata(config.models.location))
+    if config.infer.mtp_path and not config.skip_preprocess:
+        refuse_adapter(draft := fetch_metadata(config.infer.mtp_path))
+        if (draft / "config.json").is_file():  # a layer by itself needs none
+            check_readable(draft)
 
 
 def _open_published(

@@ -56,7 +56,7 @@ def start_engine(
     watch: Watch | None = None,
 ) -> tuple[Engine, Ready]:
     """Rank 0. Calls `on_fit` before any large download, and `vocabulary` once weights are in."""
-    load_policies(config.scheduler.type, config.infer.seed)  # a mistyped name should not wait
+    load_policies(config.scheduler.type, seed=0)  # a mistyped name should not wait
     hardware = open_hardware(config, place)
     on_fit()
     rank = _start_rank(hardware, place, vocabulary, watch)
@@ -68,6 +68,8 @@ def start_engine(
         isa=ops.isa,
         attention=ops.attention,
         cache_tokens=infer.dp_size * rank.layout.groups[0].pages * rank.layout.page_size,
+        page_size=rank.layout.page_size,
+        lookahead=rank.layout.lookahead,
         facts=rank.facts,
     )
     schedulers = [_scheduler(rank.config, rank.layout, i) for i in range(infer.dp_size)]
@@ -166,7 +168,7 @@ def _scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Scheduler:
     kind = SkewCache if infer.cache_type == "skew" else PagedCache
     parts = (
         kind(layout, reuse=infer.prefix_cache),
-        Queue(load_policies(policy.type, infer.seed), policy.max_wait),
+        Queue(load_policies(policy.type, infer.fixed_seed), policy.max_wait),
         Budget(infer, layout.max_seq_len),
         len(range(dp_rank, infer.max_reqs, infer.dp_size)),
         policy.conservativeness,

@@ -19,8 +19,6 @@ from chitu.ops.interface import Batch, Heads, Ops
 from chitu.protocol.state import PagedState
 from chitu.weights.parameters import Cut, MatrixParameter, Parameters
 
-EPS = 1e-6  # of the norms on the two low ranks, whatever the model's own
-
 
 @dataclass(frozen=True, kw_only=True)
 class Widths:
@@ -45,17 +43,18 @@ class LatentAttention(ABC):
         group: Group,
         widths: Widths,
         scale: float,
+        eps: float,
         indexer: TokenIndexer | None,
     ) -> None:
         self.ops, self.rotary, self.group, self.scale = ops, rotary, group, scale
         self.indexer = indexer
         self.widths = w = replace(widths, heads=len(group.share(widths.heads)))
         down = [parameters.matrix("kv_a_proj_with_mqa", w.rank + w.rotary, w.hidden)]
-        self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), w.rank, EPS)
+        self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), w.rank, eps)
         self.query_norm = None
         if w.query_rank:
             down.append(parameters.matrix("q_a_proj", w.query_rank, w.hidden))
-            self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), w.query_rank, EPS)
+            self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), w.query_rank, eps)
         self.down = Linear(ops, *down)
         self.cached = heads = self.cached_heads()
         self.heads = None if indexer else heads

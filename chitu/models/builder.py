@@ -103,7 +103,8 @@ class Builder:
             FORMS[self.infer.mla_mode],
             self._divide("tp", widths.heads, "attention heads"),
         )
-        return form(self.ops, layer.under("self_attn"), self.rotary, group, widths, scale, indexer)
+        parameters, eps = layer.under("self_attn"), self.config.rms_norm_eps
+        return form(self.ops, parameters, self.rotary, group, widths, scale, eps, indexer)
 
     def delta_net(self, parameters: Parameters, sizes: DeltaSizes) -> DeltaNet:
         group, eps = self._divide("tp", sizes.key_heads, "key heads"), self.config.rms_norm_eps

@@ -98,7 +98,7 @@ def deepseek_v32(raw: dict[str, Any], target: Target) -> Decoder:
 
 
 def glm_moe_dsa(raw: dict[str, Any], target: Target) -> Decoder:
-    return deepseek_v32({"indexer_rope_interleave": True} | raw, target)
+    return deepseek_v32({"indexer_rope_interleave": True, "rms_norm_eps": 1e-5} | raw, target)
 
 
 def _decoder(config: DeepSeekV3, target: Target) -> Decoder:

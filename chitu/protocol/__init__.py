@@ -1,1 +1,1 @@
-"""Plain data that crosses a process or a layer boundary. No torch, no behaviour."""
+"""Plain data that crosses a process or a layer boundary. It needs no torch."""

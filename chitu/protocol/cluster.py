@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from chitu.protocol.messages import Abort, Flush, Load, Output, Ready, Submit
 
-WIRE_VERSION = 1  # of these, and of parcels. Hello and Welcome must stay readable by every version
+WIRE_VERSION = 2  # of these, and of parcels. Hello and Welcome must stay readable by every version
 
 
 class Hello(Struct, frozen=True, tag=True):

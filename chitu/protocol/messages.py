@@ -15,6 +15,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+ANONYMOUS = "anonymous"  # the owner of all that is sent with no known API key
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """How tokens are chosen. The front has checked every value: the engine trusts them."""
@@ -54,6 +56,8 @@ class Request(Struct, frozen=True, kw_only=True):
     # In llguidance's form, and valid. It binds the whole output, and ends it with an EOS token,
     # so stop_tokens must hold Vocabulary.eos.
     grammar: str | None = None
+    # Its owner, and then whatever else two requests must have in common to share cached pages.
+    extra_keys: tuple[str, ...] = (ANONYMOUS,)
     # For a router.
     generated: list[int] = field(default_factory=list)  # elsewhere; max_tokens counts them too
     leaves_parcel: bool = False  # in place of ending by its length. It keeps it until aborted
@@ -78,6 +82,7 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
     blameless: bool = False  # the error was a worker's, so the request may be tried again
+    refused: bool = False  # the error was the request's own
     parcel: Parcel | None = None
 
 
@@ -116,7 +121,9 @@ class Abort(Struct, frozen=True, tag=True):
 
 
 class Flush(Struct, frozen=True, tag=True):
-    """Empties the prefix cache. Running requests keep their pages."""
+    """Takes one owner's pages out of the prefix cache. Running requests keep theirs."""
+
+    owner: str
 
 
 class Fits(Struct, frozen=True, tag=True):
@@ -130,6 +137,8 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     isa: str
     attention: str
     cache_tokens: int = 0
+    page_size: int = 16
+    lookahead: int = 0  # as in CacheLayout
     facts: dict[str, str] = field(default_factory=dict)  # that a router's workers must share
 
 

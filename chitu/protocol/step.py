@@ -83,6 +83,7 @@ class StepResult(Struct):
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)  # for the next step to verify
     errors: dict[int, str] = field(default_factory=dict)
+    refusals: dict[int, str] = field(default_factory=dict)  # errors that are the request's fault
     proposed_drafts: int = 0
     accepted_drafts: int = 0
     seconds: float = 0.0

@@ -41,9 +41,9 @@ class Balancer:
         for each in self._schedulers:
             each.remove(request_id)
 
-    def flush_cache(self) -> None:
+    def flush_cache(self, owner: str) -> None:
         for each in self._schedulers:
-            each.flush_cache()
+            each.flush_cache(owner)
 
     def schedule(self, now: float) -> list[Step] | None:
         lopsided = bool(self._config.prefill_delay) and self._lopsided()

@@ -77,7 +77,7 @@ class Scheduler:
         )
 
     def add(self, request: Request, now: float) -> None:
-        lease = self._cache.enter(request.prompt + request.generated)
+        lease = self._cache.enter(request.prompt + request.generated, request.extra_keys)
         job = Job(request, lease, self._budget.drafts(request), next(self._numbers), now)
         self._jobs[request.id] = job
         self._enqueue(job)
@@ -89,8 +89,8 @@ class Scheduler:
             self._queue.discard(job)
             self._cache.leave(job.lease)
 
-    def flush_cache(self) -> None:
-        self._cache.flush()
+    def flush_cache(self, owner: str) -> None:
+        self._cache.flush(owner)
 
     def schedule(self, now: float, *, admitting: bool = True) -> Step | None:
         """The next step, or None if nothing can be done until a result or a request comes."""
@@ -251,6 +251,8 @@ class Scheduler:
             output.prompt_logprobs = result.prompt_logprobs.get(seat, ())
         if seat in result.errors:
             output.finish, output.error = "error", result.errors[seat]
+        elif seat in result.refusals:
+            output.finish, output.error, output.refused = "error", result.refusals[seat], True
         elif not request.max_tokens:
             output.finish = "length"
         else:

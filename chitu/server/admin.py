@@ -9,6 +9,6 @@ router = APIRouter()
 
 @router.post("/flush_cache")
 async def flush_cache(request: Request) -> dict[str, str]:
-    """Empties the prefix cache for every request that is sent after this one."""
-    ready_client(request).engine.flush()
+    """Empties this key's prefix cache, for every request that is sent after this one."""
+    ready_client(request).engine.flush(request.state.owner)
     return {"status": "ok"}

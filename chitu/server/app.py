@@ -15,6 +15,7 @@ from chitu.server import admin, dialects, errors, page, probes, request_ids
 from chitu.server.auth import Auth
 from chitu.server.batches import batch_routes, file_routes
 from chitu.server.batches.storage import Storage
+from chitu.server.fields import UnknownFields
 from chitu.server.openai import models
 
 
@@ -28,6 +29,7 @@ def create_app(config: Config) -> FastAPI:
     )
     app.state.config = config
     app.state.client = None
+    app.state.unknown_fields = UnknownFields()
     app.state.created = int(time.time())
     app.state.storage = Storage(Path(config.serve.storage_dir).expanduser())
     ours = (models, file_routes, batch_routes, admin, probes, page)

@@ -1,4 +1,4 @@
-"""API keys: who gets in, and with what priority."""
+"""API keys: who gets in, as whom, and with what priority."""
 
 import base64
 import hashlib
@@ -11,47 +11,54 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from chitu.config.schema import ServeConfig
+from chitu.config.schema import ApiKey, ServeConfig
+from chitu.protocol.messages import ANONYMOUS
 from chitu.server import errors
 from chitu.server.incoming import read_body, replay
 
 DEFAULT_PRIORITY = 1
 
 
+def owner_of(key: str) -> str:
+    """What stands for a key in stored records and in page keys. The key can't be read from it."""
+    return hashlib.sha256(b"chitu owner\0" + key.encode()).hexdigest()
+
+
 class Auth:
-    """Sets `request.state.priority`. It stands before the router, so no route can forget it."""
+    """Sets `request.state.owner` and `.priority`, before the router, so no route can forget to."""
 
     def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
         self._app = app
         self._config = config
-        self._keys = [(_digest(each.key.encode()), each.priority) for each in config.api_keys]
+        self._keys = [(_digest(each.key.encode()), each) for each in config.api_keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        priority = None
+        key = None
         if self._keys and scope["path"] != "/health":
             try:
-                priority = self._priority(*_header_keys(request))
-                if priority is None and _may_hold_json(request):
+                key = self._known(*_header_keys(request))
+                if key is None and _may_hold_json(request):
                     body = await read_body(request, self._config.max_body_bytes)
-                    priority, receive = self._priority(*_body_keys(body)), replay(body, receive)
-                if priority is None and self._config.validate_api_key:
+                    key, receive = self._known(*_body_keys(body)), replay(body, receive)
+                if key is None and self._config.requires_key:
                     raise _unauthorized(scope["path"])
             except HTTPException as error:
                 await errors.response(request, error)(scope, receive, send)
                 return
-        request.state.priority = DEFAULT_PRIORITY if priority is None else priority
+        request.state.owner = owner_of(key.key) if key else ANONYMOUS
+        request.state.priority = key.priority if key else DEFAULT_PRIORITY
         await self._app(scope, receive, send)
 
-    def _priority(self, *offered: bytes) -> int | None:
+    def _known(self, *offered: bytes) -> ApiKey | None:
         """Compares digests, and all of them, so that its time tells nothing about any key."""
         matches = [
-            priority
+            key
             for digest in map(_digest, offered)
-            for known, priority in self._keys
+            for known, key in self._keys
             if hmac.compare_digest(digest, known)
         ]
-        return max(matches, default=None)
+        return max(matches, key=lambda key: key.priority, default=None)
 
 
 class _Keyed(msgspec.Struct):

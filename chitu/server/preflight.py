@@ -8,7 +8,7 @@ from chitu.errors import ChituError
 
 def check_keys(config: ServeConfig) -> None:
     keys = [each.key for each in config.api_keys]
-    if config.validate_api_key and not keys:
+    if config.requires_key and not keys:
         raise ChituError(
             "serve.validate_api_key=true would turn everyone away, as there are no keys. "
             "Add serve.api_keys='[{key:<secret>}]'."

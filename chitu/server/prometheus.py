@@ -46,7 +46,7 @@ def _start(config: Config, port: int, url: str) -> "_Child":
     program = shutil.which("prometheus")
     if not program:
         raise FileNotFoundError("there is no `prometheus` on PATH (apt install prometheus)")
-    key = serve.api_keys[0].key if serve.validate_api_key else None
+    key = serve.api_keys[0].key if serve.requires_key else None
     # Prometheus asks for no key, so it must not show the network what the server keeps behind one.
     address, own_url = _free_address("127.0.0.1" if key else serve.host, port)
 

@@ -94,7 +94,7 @@ async def _provide_model(
 def _example(url: str, config: ServeConfig) -> str:
     body = {"messages": [{"role": "user", "content": "Who are you?"}], "max_tokens": 64}
     headers = "-H 'Content-Type: application/json'"
-    if config.validate_api_key:
+    if config.requires_key:
         headers += ' -H "Authorization: Bearer $API_KEY"'
     return f"curl {url}/v1/chat/completions {headers} -d '{json.dumps(body)}'"
 

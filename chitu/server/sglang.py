@@ -1,10 +1,10 @@
 """POST /generate, as SGLang has it."""
 
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from chitu.client.errors import RequestError, checked
 from chitu.client.generation import Generation
@@ -12,31 +12,24 @@ from chitu.client.params import SamplingParams
 from chitu.client.prompts import Prompt
 from chitu.protocol.messages import Logprob
 from chitu.server.errors import describe
-from chitu.server.generating import Json, admit, as_batch, refuse_unsupported, sole_structure
+from chitu.server.fields import Dialect, Route, Salt, joint_salt
+from chitu.server.generating import MAX_CHOICES, Json, admit, as_batch
 from chitu.server.incoming import json_fields, ready_client
-from chitu.server.openai.options import NOT_ELSEWHERE
-from chitu.server.openapi import documented
 from chitu.server.response import DONE, GenerationResponse, data_frame
 from chitu.text.events import Event, join
 
 router = APIRouter()
 
-_RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "sampling_seed": "seed"}
-_STRUCTURES = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}
-_UNSUPPORTED: dict[str, tuple[object, ...]] = dict.fromkeys(
-    (
-        *("image_data", "audio_data", "video_data", "input_embeds", "lora_path"),
-        *("session_params", "token_ids_logprob", "custom_logit_processor", "return_hidden_states"),
-        *("structural_tag", "stop_regex", "no_stop_trim", "custom_params"),
-    ),
-    (),
-)
+T = TypeVar("T")
+_ForEachPrompt = Annotated[list[T], Meta(max_length=MAX_CHOICES)]
 
 
 class _Generate(Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
-    sampling_params: dict[str, Any] | list[dict[str, Any]] = field(default_factory=dict)
+    sampling_params: Json | _ForEachPrompt[Json] = field(default_factory=dict)
+    cache_salt: Salt | _ForEachPrompt[Salt | None] | None = None
+    extra_key: Salt | _ForEachPrompt[Salt | None] | None = None
     rid: Annotated[str, Meta(max_length=256)] | None = None
     stream: bool = False
     return_logprob: bool = False
@@ -48,35 +41,51 @@ class _Generate(Struct, kw_only=True):
     def is_batch(self) -> bool:
         return isinstance(self.text, list) or list in map(type, self.input_ids or ())
 
-    def prompts(self) -> list[tuple[Prompt, SamplingParams]]:
+    def prompts(self, request: Request) -> list[tuple[Prompt, SamplingParams]]:
         if (self.text is None) == (self.input_ids is None):
             raise RequestError("Send either text or input_ids.")
         prompts = as_batch(self.input_ids or [] if self.text is None else self.text, "input_ids")
-        if isinstance(self.sampling_params, dict):
-            params = self._params(self.sampling_params)
-            return [(prompt, params) for prompt in prompts]
-        if len(self.sampling_params) != len(prompts):
-            raise RequestError("A list needs an entry for each prompt.", "sampling_params")
-        return list(zip(prompts, map(self._params, self.sampling_params), strict=True))
+        if len(prompts) > MAX_CHOICES:
+            raise RequestError(f"There must be at most {MAX_CHOICES} prompts.", "prompt")
 
-    def _params(self, stated: Json) -> SamplingParams:
-        refuse_unsupported(stated, NOT_ELSEWHERE | _UNSUPPORTED)
-        fields = {_RENAMED.get(key, key): v for key, v in stated.items() if v is not None}
-        if structure := {ours: fields[key] for key, ours in _STRUCTURES.items() if key in fields}:
-            fields["structured_outputs"] = sole_structure(fields, structure)
+        def each(value: T | list[T], param: str) -> list[T]:
+            if isinstance(value, list) and len(value) != len(prompts):
+                raise RequestError("A list needs an entry for each prompt.", param)
+            return value if isinstance(value, list) else [value] * len(prompts)
+
+        stated = self.sampling_params
+        params = (
+            [self._params(request, entry) for entry in stated]
+            if isinstance(stated, list)
+            else self._params(request, stated)
+        )
+        salts = zip(
+            each(self.cache_salt, "cache_salt"), each(self.extra_key, "extra_key"), strict=True
+        )
+        return [
+            (prompt, structs.replace(one, cache_salt=joint_salt(one.cache_salt, *more)))
+            for prompt, one, more in zip(
+                prompts, each(params, "sampling_params"), salts, strict=True
+            )
+        ]
+
+    def _params(self, request: Request, stated: Json) -> SamplingParams:
+        fields = _SAMPLING.vet(request, stated)
         alternatives = self.top_logprobs_num if self.return_logprob else None
         fields["logprobs"] = alternatives
         fields["prompt_logprobs"] = alternatives if self.logprob_start_len >= 0 else None
         return checked({"max_tokens": 128} | fields, SamplingParams)
 
 
-@router.post("/generate", openapi_extra=documented(_Generate))
+_DIALECT = Dialect(Route.GENERATE, _Generate)
+_SAMPLING = Dialect(Route.SAMPLING_PARAMS, SamplingParams)
+
+
+@router.post("/generate", openapi_extra=_DIALECT.openapi)
 async def generate(request: Request) -> Response:
     ready_client(request)
-    fields = await json_fields(request)
-    refuse_unsupported(fields, _UNSUPPORTED)
-    asked = checked(fields, _Generate)
-    generation = await admit(request, asked.prompts(), asked.rid)
+    asked = checked(_DIALECT.vet(request, await json_fields(request)), _Generate)
+    generation = await admit(request, asked.prompts(request), asked.rid)
     return GenerationResponse(generation, _Reply(generation, asked), stream=asked.stream)
 
 

@@ -1,6 +1,7 @@
 """Lists the tensors of a checkpoint folder, and reads parts of them on demand."""
 
 import json
+import logging
 import mmap
 import pickle
 import zipfile
@@ -15,8 +16,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from chitu.config.checkpoint import WEIGHT_FORMATS, read_json
+from chitu.config.checkpoint import WEIGHT_FORMATS, weight_files
 from chitu.errors import ChituError
+
+log = logging.getLogger(__name__)
 
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -44,7 +47,8 @@ Stored = dict[str, StoredTensor]  # by name
 
 def open_folder(folder: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for shard in _shards(folder, WEIGHT_FORMATS[load_format]):
+    _warn_of_two_saves(shards := weight_files(folder, load_format))
+    for shard in shards:
         found = open_shard(shard)
         if twice := found.keys() & tensors.keys():
             raise ChituError(f"the tensor {min(twice)} is in {shard} and in another file too")
@@ -52,19 +56,15 @@ def open_folder(folder: Path, load_format: str = "auto") -> dict[str, StoredTens
     return tensors
 
 
-def _shards(folder: Path, patterns: list[str]) -> list[Path]:
-    for pattern in patterns:
-        files = [f for f in sorted(folder.glob(pattern)) if not f.name.startswith(".")]
-        if not files:
-            continue
-        if index := next(folder.glob(f"{pattern}.index.json"), None):
-            names = read_json(index).get("weight_map")
-            if not isinstance(names, dict):
-                raise ChituError(f"{index} has no weight_map")
-            return [folder / name for name in sorted(set(map(str, names.values())))]
-        # Other files beside a whole model are adapters, or copies for other runtimes.
-        return [f for f in files if f.stem in ("model", "pytorch_model")] or files
-    raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)})")
+def _warn_of_two_saves(shards: list[Path]) -> None:
+    """Saving in shards leaves an earlier save's whole file, and saving whole leaves an index."""
+    for whole in (shard for shard in shards if shard.name in WEIGHT_FORMATS["auto"]):
+        if len(shards) == 1 and any(whole.parent.glob(f"{whole.stem}*-of-*{whole.suffix}")):
+            log.warning(
+                "%s has shards beside it. It is loaded and they are not, as in transformers: "
+                "remove it if they are the later save",
+                whole,
+            )
 
 
 def open_shard(path: Path) -> dict[str, StoredTensor]:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from chitu.cluster.balancing import Chooser
+from chitu.cluster.balancing import Chooser, Prefix
 from chitu.cluster.router import Router
 from chitu.config.compose import compose_config
 from chitu.protocol.cluster import WIRE_VERSION, Outputs, Welcome
@@ -34,7 +34,7 @@ class Worker:
 )
 def test_shares(algorithm, shares):
     chooser, workers = Chooser(algorithm, 0), [Worker(9), Worker(1), Worker(2)]
-    chosen = Counter(chooser.choose(workers, []) for _ in range(600))
+    chosen = Counter(chooser.choose(workers, Prefix([], ("a",))) for _ in range(600))
     assert [chosen[worker] for worker in workers] == pytest.approx(shares, rel=0.15)
 
 
@@ -42,7 +42,8 @@ def test_cache_aware_follows_a_prefix_while_it_is_cached_and_its_worker_has_room
     chooser, workers = Chooser("cache_aware", 0), [Worker(), Worker()]
 
     def choose(prefix, *tail):
-        return workers.index(chooser.choose(workers, [0] * 16 + [prefix] * 96 + list(tail)))
+        tokens = [0] * 16 + [prefix] * 96 + list(tail)
+        return workers.index(chooser.choose(workers, Prefix(tokens, ("a",))))
 
     assert [choose(1), choose(2), choose(2, 7), choose(1, 8), choose(1)] == [0, 1, 1, 0, 0]
     workers[0].legs = dict.fromkeys(range(5))
@@ -50,6 +51,21 @@ def test_cache_aware_follows_a_prefix_while_it_is_cached_and_its_worker_has_room
     workers[0].legs = {}
     assert [choose(prefix) for prefix in (3, 4, 5, 6)] == [0, 1, 0, 1]  # these push 2 out
     assert choose(2) == 0
+
+
+def test_cache_aware_keeps_owners_and_salts_apart():
+    chooser, workers = Chooser("cache_aware", 0), [Worker(), Worker()]
+
+    def choose(*extra_keys):
+        return workers.index(chooser.choose(workers, Prefix([1] * 64, extra_keys)))
+
+    assert [choose("a"), choose("a"), choose("b"), choose("b")] == [0, 0, 1, 1]
+    assert [choose("b", "salt"), choose("b", "salt")] == [0, 0]
+    for worker in workers:
+        chooser.forget(worker, "b")
+    assert [choose("a"), choose("b"), choose("b", "salt")] == [0, 1, 0]
+    chooser.forget(workers[0], "b")
+    assert choose("b", "salt") == 1
 
 
 def with_router(test, *overrides):

@@ -14,6 +14,7 @@ POLICIES = [
     *("fcfs", "request_preset", "prefill_first", "stride", "deadline", "prefix_align"),
     *("lpm", "dfs-weight", "random", "request_preset,prefill_first", "lpm,deadline"),
 ]
+OWNERS = ["usual"] * 9 + ["other"]
 
 
 def random_request(rng, number, longest, earlier):
@@ -28,6 +29,7 @@ def random_request(rng, number, longest, earlier):
         stop_tokens=frozenset([0] if rng.random() < 0.2 else []),
         prompt_logprobs=0 if rng.random() < 0.15 else None,
         priority=rng.choice([-1, 1, 1, 5]),
+        extra_keys=(rng.choice(OWNERS),),
     )
 
 
@@ -82,7 +84,7 @@ def run_history(policy, seed):
             aborted.add(victim := rng.randrange(len(expected)))
             scheduler.remove(victim)
         if rng.random() < 0.01:
-            scheduler.flush_cache()
+            scheduler.flush_cache(rng.choice(OWNERS))
         while len(in_flight) < depth and (step := scheduler.schedule(now)):
             in_flight.append(step)
         if in_flight:

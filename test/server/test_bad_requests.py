@@ -97,6 +97,11 @@ def refusal(server, route, content, status=400):
         ("structured_outputs", {"structural_tag": "x"}),
         ("structured_outputs", "json"),
         ("best_of", 2),
+        ("json_schema", 5),
+        ("n_predict", -2),
+        ("logit_bias", [["word", 1]]),
+        ("logit_bias", [[5, True]]),
+        ("extra_key", ["a"]),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -137,6 +142,10 @@ def test_a_bad_prompt(tiny, prompt):
         [{"role": "narrator", "content": "Hi"}],
         [{"role": "user", "content": [IMAGE]}],
         [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+        [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}],
+        [{"role": "system", "content": "Hi", "tools": [TOOL]}],
+        [{"role": "user", "content": "Hi", "prefix": True}],
+        [{"role": "assistant", "reasoning": "a", "reasoning_content": "b"}],
     ],
 )
 def test_bad_messages(tiny, messages):

@@ -262,13 +262,44 @@ def test_structured_output_on_both_routes_and_after_reasoning(thinker, fields, p
     )
 
 
+@pytest.mark.parametrize(
+    "switch",
+    [
+        {"enable_thinking": False},
+        {"thinking": {"type": "disabled"}},
+        {"reasoning": {"enabled": False}},
+        {"reasoning": {"effort": "none"}},
+        {"reasoning_effort": "none"},
+    ],
+    ids=str,
+)
+def test_each_spelling_switches_reasoning_off(thinker, switch):
+    fields = BRIEF_THOUGHT | switch
+    reply = thinker.chat("Hi", max_tokens=3, **fields)
+    assert not hasattr(reply.choices[0].message, "reasoning_content")
+    reply = respond(thinker, False, "Hi", fields, max_output_tokens=3)
+    assert [item.type for item in reply.output] == ["message"]
+
+
+def test_messages_takes_enable_thinking(thinker):
+    reply = message(thinker, False, [USER], BRIEF_THOUGHT | {"enable_thinking": True}, 3)
+    assert reply.content[0].type == "thinking"
+
+
+def test_a_message_has_other_spellings_too(thinker):
+    turn = {"role": "assistant", "content": "Wait."}
+    assert "Hm.|Wait." in prompt_text(thinker, [USER, turn | {"reasoning": "Hm."}, USER])
+    assert "|No." in prompt_text(thinker, [USER, {"role": "assistant", "refusal": "No."}, USER])
+    assert prompt_text(thinker, [USER, turn | {"prefix": True}]).endswith("Wait.")
+
+
 def test_json_object(thinker):
     fields = {"response_format": {"type": "json_object"}, "logit_bias": {ord("}"): 100}}
     assert thinker.chat("Hi", reasoning_effort="none", **fields).choices[0].message.content == "{}"
 
 
 def test_two_structures_are_refused(thinker):
-    with pytest.raises(openai.BadRequestError, match=r"response_format.*guided_regex"):
+    with pytest.raises(openai.BadRequestError, match=r"guided_regex.*response_format"):
         thinker.chat("Hi", guided_regex="a", response_format={"type": "json_object"})
 
     other, form = {"structured_outputs": {"regex": "a"}}, {"type": "json_schema", "schema": {}}
@@ -278,7 +309,7 @@ def test_two_structures_are_refused(thinker):
         "/generate": {"text": "Hi", "sampling_params": {"regex": "b"} | other},
     }.items():
         reply = thinker.http.post(route, json=body)
-        assert reply.status_code == 400 and "another schema" in reply.text
+        assert reply.status_code == 400 and "contradicts structured_outputs" in reply.text
 
 
 @both_ways
@@ -320,7 +351,7 @@ def test_how_a_response_ends(smollm, stream):
         {"text": {"format": {"type": "json_schema", "name": "x"}}},
         {"n": 2},
         {"logprobs": True},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "structural_tag"}},
     ],
     ids=lambda fields: str(fields)[:40],
 )
@@ -334,7 +365,7 @@ def test_responses_names_what_it_refuses(thinker, fields):
     [
         {"max_tokens": 0},
         {"max_tokens": 10**4300 - 1},
-        {"guided_choice": ["a"]},
+        {"mcp_servers": [{"name": "a"}]},
         {"logprobs": True},
         {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]},
         {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},

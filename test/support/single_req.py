@@ -44,7 +44,7 @@ def generate(llm, config):
     request, prompts = config.request, PROMPTS
     if request.prompt_tokens_len >= 0:
         prompts = [
-            random.Random(config.infer.seed).choices(range(256), k=request.prompt_tokens_len)
+            random.Random(config.infer.fixed_seed).choices(range(256), k=request.prompt_tokens_len)
         ]
     params = SamplingParams(
         temperature=0,

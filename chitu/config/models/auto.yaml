@@ -20,6 +20,9 @@ tokenizer_mode: auto
 trust_remote_code: false
 # A Jinja file, or the name of a built-in template, in place of the checkpoint's.
 chat_template: null
+# true lets a message that spells out a control token, such as <|im_end|>, become that token. Whoever
+# writes a message or a tool's result can then forge any turn.
+control_tokens_in_messages: false
 # How the model writes tool calls and reasoning. `auto` goes by its template; `none` parses nothing.
 tool_call_parser: auto
 reasoning_parser: auto

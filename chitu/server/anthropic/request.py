@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from chitu.client.errors import RequestError, checked
+from chitu.client.errors import RequestError
 from chitu.client.messages import Content, Effort, text_of, thinking_kwargs, tool_call
-from chitu.client.params import SamplingParams, Stop
+from chitu.client.params import Stop
 from chitu.client.tools import offer
-from chitu.server.generating import Json, sole_structure
 from chitu.text.conversation import Conversation, Message, Tool, Toolbox
 
 
@@ -99,6 +98,7 @@ class Prompt(Struct, kw_only=True):
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingSwitch = _ThinkingSwitch()
     output_config: _OutputConfig = _OutputConfig()
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def conversation(self) -> Conversation:
         messages = [message for turn in self.messages for message in turn.messages()]
@@ -111,7 +111,7 @@ class Prompt(Struct, kw_only=True):
             messages=messages,
             toolbox=self._toolbox(),
             continue_final_message=messages[-1].role == "assistant",
-            template_kwargs=kwargs,
+            template_kwargs=kwargs | self.chat_template_kwargs,
         )
 
     def _toolbox(self) -> Toolbox:
@@ -131,12 +131,3 @@ class MessagesRequest(Prompt, kw_only=True):
     n: Literal[1] = 1
     stop_sequences: Annotated[list[Stop], Meta(max_length=64)] | None = None
     stream: bool = False
-    output_format: _OutputFormat | None = None  # the earlier name of output_config.format
-
-    def sampling_params(self, fields: Json) -> SamplingParams:
-        translated: Json = {"logprobs": None, "prompt_logprobs": None}
-        if self.stop_sequences:
-            translated["stop"] = self.stop_sequences
-        if form := self.output_config.format or self.output_format:
-            translated["structured_outputs"] = sole_structure(fields, {"json": form.schema})
-        return checked(fields | translated, SamplingParams)

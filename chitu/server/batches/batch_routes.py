@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 
 from chitu.client.errors import RequestError, checked
+from chitu.server.batches.access import Access
 from chitu.server.batches.records import Batch, Job, Lifetime, new_id, now
-from chitu.server.batches.replies import UsableStorage, found, page, reply
-from chitu.server.batches.storage import Storage
+from chitu.server.batches.replies import CallersAccess, found, page, reply
 from chitu.server.batches.worker import checkpoint_name
 from chitu.server.incoming import json_fields, ready_client
 from chitu.server.openapi import documented
@@ -31,7 +31,7 @@ class _NewBatch(Struct):
 
 
 @router.post("/v1/batches", openapi_extra=documented(_NewBatch))
-async def create_batch(request: Request, storage: UsableStorage) -> Response:
+async def create_batch(request: Request, access: CallersAccess) -> Response:
     model = ready_client(request).model
     new = checked(await json_fields(request), _NewBatch)
     window, created = new.completion_window.strip(), now()  # `$` lets a last newline through
@@ -47,37 +47,37 @@ async def create_batch(request: Request, storage: UsableStorage) -> Response:
     )
     checkpoint = checkpoint_name(request.app.state.config)
     job = Job(batch=batch, checkpoint=checkpoint, output_lifetime=new.output_expires_after)
-    await asyncio.to_thread(_enqueue, storage, job)
+    await asyncio.to_thread(_enqueue, access, job)
     return reply(batch)
 
 
 @router.get("/v1/batches")
 def list_batches(
-    storage: UsableStorage,
+    access: CallersAccess,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=100)] = 20,
 ) -> Response:
-    return page(storage.batch_ids(), storage.batch, after, limit)
+    return page(access.batch_ids(), access.batch, after, limit)
 
 
 @router.get("/v1/batches/{batch_id}")
-def retrieve_batch(batch_id: str, storage: UsableStorage) -> Response:
-    return reply(found(storage.batch(batch_id), batch_id))
+def retrieve_batch(batch_id: str, access: CallersAccess) -> Response:
+    return reply(found(access.batch(batch_id), batch_id))
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
-def cancel_batch(batch_id: str, storage: UsableStorage) -> Response:
-    status = found(storage.batch(batch_id), batch_id).status
+def cancel_batch(batch_id: str, access: CallersAccess) -> Response:
+    status = found(access.batch(batch_id), batch_id).status
     if status in ("validating", "in_progress"):
-        storage.cancel(batch_id)
+        access.cancel(batch_id)
     elif status not in ("cancelling", "cancelled"):
         raise HTTPException(409, f"The batch can't be cancelled, as its status is {status}.")
-    return reply(storage.batch(batch_id))
+    return reply(access.batch(batch_id))
 
 
-def _enqueue(storage: Storage, job: Job) -> None:
+def _enqueue(access: Access, job: Job) -> None:
     id_ = job.batch.input_file_id
-    if found(storage.file(id_), id_).purpose != "batch":
+    if found(access.file(id_), id_).purpose != "batch":
         raise RequestError("The file must be uploaded with the purpose `batch`.", "input_file_id")
-    with found(storage.open_file(id_), id_) as lines:
-        storage.add_job(job, lines)
+    with found(access.open_file(id_), id_) as lines:
+        access.add_job(job, lines)

@@ -21,34 +21,35 @@ class Caller:
 
     def __init__(self, app: ASGIApp, engine: Backend, config: Config) -> None:
         self.concurrency = max(1, engine.seats * 3 // 4)
+        self.max_body_bytes = config.serve.max_body_bytes
         priorities = [DEFAULT_PRIORITY, *(key.priority for key in config.serve.api_keys)]
         self._priority = min(priorities) - 1
         self._app = app
         self._engine = engine
         self._loop = asyncio.get_running_loop()
 
-    def start(self, endpoint: str, line: Line) -> Future[Result]:
+    def start(self, endpoint: str, line: Line, owner: str) -> Future[Result]:
         """May be called from any thread. Cancelling the future aborts the request."""
-        return asyncio.run_coroutine_threadsafe(self._run(endpoint, line), self._loop)
+        return asyncio.run_coroutine_threadsafe(self._run(endpoint, line, owner), self._loop)
 
-    async def _run(self, endpoint: str, line: Line) -> Result:
+    async def _run(self, endpoint: str, line: Line, owner: str) -> Result:
         request_id = new_request_id()
         while True:
-            status, body = await self._post(endpoint, line.body, request_id)
+            status, body = await self._post(endpoint, line.body, request_id, owner)
             if status != 200 and self._engine.failure:
                 self._engine.check_alive()  # no fault of the line's: the next server will run it
             if status not in (429, 503):  # a router's workers may come back
                 return line.answered(status, request_id, body)
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _post(self, path: str, body: bytes, request_id: str) -> tuple[int, bytes]:
+    async def _post(self, path: str, body: bytes, request_id: str, owner: str) -> tuple[int, bytes]:
         scope = {
             "type": "http",
             "method": "POST",
             "path": path,
             "query_string": b"",
             "headers": [(b"content-type", b"application/json")],
-            "state": {"priority": self._priority, "request_id": request_id},
+            "state": {"priority": self._priority, "request_id": request_id, "owner": owner},
         }
         sent: list[Message] = []
 

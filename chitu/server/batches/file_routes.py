@@ -11,9 +11,9 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import StreamingResponse
 
-from chitu.client.errors import RequestError, checked
-from chitu.server.batches.records import File, Lifetime, new_id
-from chitu.server.batches.replies import UsableStorage, found, page, reply
+from chitu.client.errors import RequestError, UnavailableError, checked
+from chitu.server.batches.records import File, Lifetime
+from chitu.server.batches.replies import CallersAccess, found, page, reply
 from chitu.server.incoming import body_chunks
 from chitu.server.openapi import documented
 
@@ -33,7 +33,7 @@ class _Upload(Struct):
 
 
 @router.post("/v1/files", openapi_extra=documented(_Upload, media_type=_FORM))
-async def upload_file(request: Request, storage: UsableStorage) -> Response:
+async def upload_file(request: Request, access: CallersAccess) -> Response:
     form = await _form(request)
     try:
         upload = checked(dict(form), _Upload)
@@ -41,9 +41,7 @@ async def upload_file(request: Request, storage: UsableStorage) -> Response:
             raise RequestError("It must be a file, with a name.", "file")
         lifetime = checked({"seconds": int(upload.seconds)}, Lifetime) if upload.seconds else None
         name, data = upload.file.filename or "", _chunks(upload.file.file)
-        file = await asyncio.to_thread(
-            storage.add_file, new_id("file-"), name, upload.purpose, data, lifetime
-        )
+        file = await asyncio.to_thread(access.add_file, name, upload.purpose, data, lifetime)
     finally:
         await form.close()
     return reply(file)
@@ -51,27 +49,27 @@ async def upload_file(request: Request, storage: UsableStorage) -> Response:
 
 @router.get("/v1/files")
 def list_files(
-    storage: UsableStorage,
+    access: CallersAccess,
     after: str | None = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
 ) -> Response:
     def read(id_: str) -> File | None:
-        file = storage.file(id_)
+        file = access.file(id_)
         return file if file and purpose in (None, file.purpose) else None
 
-    return page(storage.files.ids(), read, after, limit, order)
+    return page(access.file_ids(), read, after, limit, order)
 
 
 @router.get("/v1/files/{file_id}")
-def retrieve_file(file_id: str, storage: UsableStorage) -> Response:
-    return reply(found(storage.file(file_id), file_id))
+def retrieve_file(file_id: str, access: CallersAccess) -> Response:
+    return reply(found(access.file(file_id), file_id))
 
 
 @router.get("/v1/files/{file_id}/content")
-def download_file(file_id: str, storage: UsableStorage) -> Response:
-    content = found(storage.open_file(file_id), file_id)
+def download_file(file_id: str, access: CallersAccess) -> Response:
+    content = found(access.open_file(file_id), file_id)
     headers = {
         "content-length": str(os.fstat(content.fileno()).st_size),
         "content-disposition": "attachment",  # a browser must not run an upload as our page
@@ -80,8 +78,8 @@ def download_file(file_id: str, storage: UsableStorage) -> Response:
 
 
 @router.delete("/v1/files/{file_id}")
-def delete_file(file_id: str, storage: UsableStorage) -> Response:
-    storage.files.remove(found(storage.file(file_id), file_id).id)
+def delete_file(file_id: str, access: CallersAccess) -> Response:
+    access.remove_file(found(access.file(file_id), file_id).id)
     return reply({"id": file_id, "object": "file", "deleted": True})
 
 
@@ -94,6 +92,10 @@ async def _form(request: Request) -> FormData:
         return await MultiPartParser(request.headers, chunks, max_files=1, max_fields=16).parse()
     except (MultiPartException, ValueError) as error:
         raise RequestError(f"The body can't be read as {_FORM}: {error}") from None
+    except OSError as error:  # the parser spools a large file to disk
+        raise UnavailableError(
+            f"Can't hold the upload in the server's temporary folder (TMPDIR): {error.strerror}."
+        ) from None
 
 
 def _chunks(file: BinaryIO) -> Iterator[bytes]:

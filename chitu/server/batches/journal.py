@@ -2,8 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Generator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,13 +16,18 @@ class Result(msgspec.Struct, array_like=True):
 
 
 class Journal:
-    """A line is done once it is here in full. What a crash cut short is dropped, and runs again."""
+    """A line is done once it is here in full. What a crash cut short is dropped, and runs again.
+
+    A result stays in memory until it has been synced, so a failed write can be tried again.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self.succeeded = self.failed = 0
         self._file = file
-        self._offsets: dict[int, int] = {}
-        self._end = 0
+        self._spans: dict[int, tuple[int, int]] = {}  # of each line's entry: its size and offset
+        self._synced = 0  # bytes of the file
+        self._unsynced = bytearray()  # what follows them
+        self._written = 0  # bytes of that
         for entry in file:
             if not entry.endswith(b"\n"):
                 break
@@ -31,41 +35,57 @@ class Journal:
                 self._index(msgspec.json.decode(entry, type=Result), len(entry))
             except ValueError:
                 break
-        file.truncate(self._end)
+            self._synced += len(entry)
+        file.truncate(self._synced)
 
     def __contains__(self, line: int) -> bool:
-        return line in self._offsets
+        return line in self._spans
 
     def __getitem__(self, line: int) -> Result:
-        self._file.seek(self._offsets[line])
-        return msgspec.json.decode(self._file.readline(), type=Result)
+        self.flush()
+        return msgspec.json.decode(os.pread(self._file.fileno(), *self._spans[line]), type=Result)
+
+    @property
+    def holds_results(self) -> bool:
+        """Whether closing it now could lose any."""
+        return bool(self._unsynced)
 
     def add(self, result: Result) -> None:
+        """Can't fail, as it leaves the writing to `flush` and `sync`."""
         entry = msgspec.json.encode(result) + b"\n"
-        self._file.seek(self._end)
-        self._file.write(entry)
-        self._file.flush()
         self._index(result, len(entry))
+        self._unsynced += entry
+
+    def flush(self) -> None:
+        """Not through the file's buffer, whose content is unknown after a failed write."""
+        while rest := self._unsynced[self._written :]:
+            self._written += os.pwrite(self._file.fileno(), rest, self._synced + self._written)
 
     def sync(self) -> None:
+        self.flush()
+        self._written = 0  # if fsync fails, as on NFS with a full disk, the kernel drops the data
         os.fsync(self._file.fileno())
+        self._synced += len(self._unsynced)
+        self._unsynced.clear()
+
+    def close(self) -> None:
+        """Gives up the claim."""
+        self._file.close()
 
     def _index(self, result: Result, size: int) -> None:
-        self._offsets[result.line] = self._end
-        self._end += size
+        self._spans[result.line] = size, self._synced + len(self._unsynced)
         self.succeeded += result.succeeded
         self.failed += not result.succeeded
 
 
-@contextmanager
-def claim(path: Path) -> Generator[Journal | None, None, None]:
+def claim(path: Path) -> Journal | None:
     """None if someone else has the journal. The kernel drops the lock of a server that dies."""
-    with ExitStack() as stack:
+    with ExitStack() as unless_claimed:
         try:
-            file = stack.enter_context(path.open("r+b"))
+            file = unless_claimed.enter_context(path.open("r+b"))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except (BlockingIOError, FileNotFoundError):
-            journal = None
-        else:
-            journal = Journal(file)
-        yield journal
+            return None
+        journal = Journal(file)
+        unless_claimed.pop_all()
+    return journal

@@ -1,17 +1,22 @@
 """The lines of a batch's input file, and those of its output and error files."""
 
-import json
+import hashlib
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from chitu.client.errors import RequestError, checked
+from chitu.server.batches.input_file import numbered_texts
 from chitu.server.batches.journal import Result
 from chitu.server.batches.records import Problem, new_id
 from chitu.server.incoming import decode_fields
+
+_FIRST_FIELD = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
 
 
 @dataclass
@@ -40,17 +45,21 @@ class Line:
 
 class _Call(msgspec.Struct):
     custom_id: str
-    method: Literal["POST"]
+    method: str
     url: str
     body: dict[str, Any]
 
 
-def read_lines(path: Path, endpoint: str) -> Iterator[Line]:
-    seen: set[str] = set()
-    for number, text in numbered_texts(path):
+def read_lines(path: Path, endpoint: str, max_bytes: int) -> Iterator[Line]:
+    seen: set[bytes] = set()
+    for number, text, is_too_long in numbered_texts(path, max_bytes):
         line = Line(number)
         try:
-            fields = decode_fields(text.encode(errors="surrogateescape"))
+            if is_too_long:
+                line.custom_id = _leading_id(text)
+                limit = f"{max_bytes:,} bytes (serve.max_body_bytes)"
+                raise RequestError(f"It is over the limit of {limit}.")
+            fields = decode_fields(text.encode())
             if isinstance(fields.get("custom_id"), str):
                 line.custom_id = fields["custom_id"]  # so that any other fault can be traced
             line.body = _body(checked(fields, _Call), endpoint, seen)
@@ -59,22 +68,21 @@ def read_lines(path: Path, endpoint: str) -> Iterator[Line]:
         yield line
 
 
-def numbered_texts(path: Path) -> Iterator[tuple[int, str]]:
-    """All but blank lines, however they end, in UTF-8 or in the UTF-16 that PowerShell writes."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    # Bytes that are not UTF-8 are kept as they are, and fail the line that holds them.
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "replace"
-    with path.open(encoding=encoding, errors=errors) as file:
-        for number, text in enumerate(file, start=1):
-            if text := text.lstrip("\ufeff").strip():  # joined files have a BOM in the middle
-                yield number, text
+def _leading_id(start: str) -> str | None:
+    """Of a line that is too long to decode, if it begins with its `custom_id`, as most do."""
+    with suppress(ValueError):
+        if match := _FIRST_FIELD.match(start):
+            return msgspec.json.decode(match[1], type=str)
+    return None
 
 
-def _body(call: _Call, endpoint: str, seen: set[str]) -> bytes:
-    if call.custom_id in seen:
+def _body(call: _Call, endpoint: str, seen: set[bytes]) -> bytes:
+    digest = hashlib.sha256(call.custom_id.encode()).digest()  # an id may be as long as its line
+    if digest in seen:
         raise RequestError("An earlier line has the same.", "custom_id")
-    seen.add(call.custom_id)
+    seen.add(digest)
+    if call.method.upper() != "POST":
+        raise RequestError("It must be POST.", "method")
     if call.url != endpoint:
         raise RequestError(f"It must be the batch's endpoint, {endpoint}.", "url")
     if call.body.get("stream"):

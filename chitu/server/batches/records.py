@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-FORMAT = 1
+FORMAT = 2
 
 Status = Literal[
     "validating",
@@ -80,6 +80,10 @@ class Batch(Struct, kw_only=True, tag="batch", tag_field="object"):
     expired_at: int | None = None
     cancelling_at: int | None = None
     cancelled_at: int | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("completed", "failed", "expired", "cancelled")
 
     def advance(self, status: Status) -> None:
         if self.status != status:

@@ -8,19 +8,20 @@ import msgspec
 from fastapi import Depends, Request, Response
 from starlette.exceptions import HTTPException
 
+from chitu.server.batches.access import Access
 from chitu.server.batches.records import Batch, File
 from chitu.server.batches.storage import Storage
 
 T = TypeVar("T")
 
 
-def _usable_storage(request: Request) -> Storage:
+def _access(request: Request) -> Access:
     storage: Storage = request.app.state.storage
     storage.check_format()
-    return storage
+    return Access(storage, request.state.owner, request.app.state.config.serve)
 
 
-UsableStorage = Annotated[Storage, Depends(_usable_storage)]
+CallersAccess = Annotated[Access, Depends(_access)]
 
 
 def found(thing: T | None, id_: str) -> T:

@@ -3,71 +3,86 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from chitu.server.batches.caller import Caller
+from chitu.server.batches.input_file import UnfitFileError, count_requests
 from chitu.server.batches.journal import Journal, Result
-from chitu.server.batches.lines import Line, numbered_texts, read_lines
-from chitu.server.batches.records import Counts, Job, Problem, Problems, Status, new_id
-from chitu.server.batches.storage import Storage
+from chitu.server.batches.lines import Line, read_lines
+from chitu.server.batches.migration import migrate_input
+from chitu.server.batches.namespace import Namespace
+from chitu.server.batches.records import Counts, Job, Problems, Status, new_id
 
 logger = logging.getLogger(__name__)
 
-MAX_LINES = 50_000
 POLL_SECONDS = 0.5
 
 
 class Run:
     """Needs the claim on the job's journal. The process may die at any point: see `resume`."""
 
-    def __init__(self, storage: Storage, job: Job, journal: Journal) -> None:
-        self._storage = storage
+    def __init__(self, space: Namespace, job: Job, journal: Journal, caller: Caller) -> None:
+        self._space = space
         self._job = job
         self._batch = job.batch
         self._journal = journal
-        self._input = storage.jobs.folder(job.batch.id) / "input"
+        self._caller = caller
+        self._input = space.jobs.folder(job.batch.id) / "input"
 
-    def resume(self, caller: Caller, stopping: threading.Event) -> None:
-        """Each stage can be repeated. If the server is `stopping`, the rest is left to the next."""
+    def resume(self, stopping: threading.Event, on_running: Callable[[], None]) -> None:
+        """Each stage can be repeated. If the server is `stopping`, the rest is left to the next.
+
+        A failed write raises OSError, with no line left running and every result in the journal.
+        """
         batch = self._batch
+        self._save()  # no work is begun on a disk that is still full
+        if self._space.owner is None:
+            migrate_input(self._input, self._journal)
         if batch.status == "validating":
-            total = sum(1 for _ in numbered_texts(self._input))
-            if not 0 < total <= MAX_LINES:
-                message = f"The file has {total:,} requests, and a batch takes 1 to {MAX_LINES:,}."
-                code = "too_many_tasks" if total else "empty_file"
-                batch.errors = Problems([Problem(code, message)])
+            try:
+                total = count_requests(self._input, self._caller.max_body_bytes)
+            except UnfitFileError as error:
+                batch.errors, batch.request_counts = Problems([error.problem]), Counts()
                 self._end("failed")
                 return
             batch.request_counts.total = total
             batch.advance("in_progress")
+            self._save()
         if batch.status == "in_progress":
-            self._run_lines(caller, stopping)
+            self._run_lines(stopping, on_running)
         if not stopping.is_set():
             self._finalize()
 
-    def _run_lines(self, caller: Caller, stopping: threading.Event) -> None:
-        waiting = (line for line in self._lines() if line.number not in self._journal)
+    def _run_lines(self, stopping: threading.Event, on_running: Callable[[], None]) -> None:
+        batch, journal, caller = self._batch, self._journal, self._caller
+        owner = self._space.owner or batch.id  # with no owner, it shares nobody's prefix cache
+        waiting = (line for line in self._lines() if line.number not in journal)
         running: set[Future[Result]] = set()
-        next_save = 0.0
+        next_save = time.monotonic() + POLL_SECONDS
         try:
-            while not (stopping.is_set() or self._storage.is_called_off(self._batch)):
+            while not (stopping.is_set() or self._space.is_called_off(batch)):
+                on_running()
+                line = next(waiting, None) if len(running) < caller.concurrency else None
+                if line and line.fault:
+                    journal.add(line.unanswered("invalid_line", line.fault))
+                elif line:
+                    running.add(caller.start(batch.endpoint, line, owner))
+                elif running:
+                    for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
+                        running.remove(future)
+                        journal.add(future.result())
+                else:
+                    break
+                journal.flush()
                 if time.monotonic() >= next_save:
                     self._save()
                     next_save = time.monotonic() + POLL_SECONDS
-                while len(running) < caller.concurrency and (line := next(waiting, None)):
-                    if line.fault:
-                        self._journal.add(line.unanswered("invalid_line", line.fault))
-                    else:
-                        running.add(caller.start(self._batch.endpoint, line))
-                if not running:
-                    break
-                done, running = wait(running, POLL_SECONDS, FIRST_COMPLETED)
-                for future in done:
-                    self._journal.add(future.result())
         finally:
             for future in running:
-                future.cancel()
+                if not future.cancel() and not future.exception():
+                    journal.add(future.result())
+        journal.flush()
 
     def _finalize(self) -> None:
         batch, job, journal = self._batch, self._job, self._journal
@@ -76,7 +91,7 @@ class Run:
         self._save()
 
         counts = batch.request_counts
-        batch.cancelling_at = self._storage.cancelling_at(batch.id)
+        batch.cancelling_at = self._space.cancelling_at(batch.id)
         ran_all = journal.succeeded + journal.failed == counts.total
         end: Status = "cancelled" if batch.cancelling_at else "completed" if ran_all else "expired"
         counts.failed = counts.total - counts.completed
@@ -89,8 +104,8 @@ class Run:
     def _write(self, id_: str, end: Status, *, succeeded: bool) -> str:
         name = f"{self._batch.id}_{'output' if succeeded else 'error'}.jsonl"
         data = (bytes(r.json) + b"\n" for r in self._results(end) if r.succeeded == succeeded)
-        self._storage.files.remove(id_)
-        self._storage.add_file(id_, name, "batch_output", data, self._job.output_lifetime)
+        self._space.files.remove(id_)
+        self._space.add_file(id_, name, "batch_output", data, self._job.output_lifetime)
         return id_
 
     def _results(self, end: Status) -> Iterator[Result]:
@@ -102,15 +117,15 @@ class Run:
                 yield line.unanswered(f"batch_{end}", f"It had not run when the batch was {end}.")
 
     def _lines(self) -> Iterator[Line]:
-        return read_lines(self._input, self._batch.endpoint)
+        return read_lines(self._input, self._batch.endpoint, self._caller.max_body_bytes)
 
     def _save(self) -> None:
         journal, batch = self._journal, self._batch
         journal.sync()
         batch.request_counts = Counts(batch.request_counts.total, journal.succeeded, journal.failed)
-        self._storage.jobs.update(batch.id, self._job)
+        self._space.jobs.update(batch.id, self._job)
 
     def _end(self, status: Status) -> None:
         self._batch.advance(status)
-        self._storage.finish_job(self._batch)
+        self._space.finish_job(self._batch)
         logger.info("Batch %s has ended: %s", self._batch.id, status)

@@ -2,10 +2,11 @@
 
 import os
 import re
+import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -30,6 +31,7 @@ class Shelf(Generic[Record]):
 
     def __init__(self, path: Path, kind: type[Record]) -> None:
         self._path = path
+        self._drafts = path / ".drafts"
         self._kind = kind
 
     def folder(self, id_: str) -> Path:
@@ -45,25 +47,26 @@ class Shelf(Generic[Record]):
     def get(self, id_: str) -> Record | None:
         if not _ID.fullmatch(id_):
             return None
-        path = self.folder(id_) / _RECORD
         try:
-            return msgspec.json.decode(path.read_bytes(), type=self._kind)
+            return msgspec.json.decode((self.folder(id_) / _RECORD).read_bytes(), type=self._kind)
         except FileNotFoundError:
             return None
-        except ValueError as error:
-            raise StorageError(f"{path} is damaged ({error}). Remove its folder.") from None
+        except ValueError as error:  # its path would name its owner
+            raise StorageError(
+                f"The record of {id_} is damaged ({error}). "
+                "Remove the folder with that name from under serve.storage_dir."
+            ) from None
 
     @contextmanager
     def draft(self) -> Generator[Path, None, None]:
         """A folder that no reader sees. It is removed unless it is published."""
-        drafts = self._path / ".drafts"
-        for each in (self._path, drafts):
+        for each in (self._path, self._drafts):
             each.mkdir(mode=0o700, exist_ok=True)
-        for each in drafts.iterdir():  # what killed servers left behind
+        for each in self._drafts.iterdir():  # what killed servers left behind
             with suppress(FileNotFoundError):
                 if time.time() - each.stat().st_mtime > _LITTER_SECONDS:
                     shutil.rmtree(each)
-        folder = Path(tempfile.mkdtemp(dir=drafts))
+        folder = Path(tempfile.mkdtemp(dir=self._drafts))
         try:
             yield folder
         finally:
@@ -77,19 +80,23 @@ class Shelf(Generic[Record]):
         _sync(self._path)
 
     def update(self, id_: str, record: Record) -> None:
-        write_atomically(self.folder(id_) / _RECORD, msgspec.json.encode(record))
+        write_atomically(self.folder(id_) / _RECORD, [msgspec.json.encode(record)])
 
     def remove(self, id_: str) -> None:
-        with self.draft() as bin_, suppress(FileNotFoundError):
-            self.folder(id_).rename(bin_ / id_)
+        """Needs no room on the disk, since this is how room is made."""
+        folder = self.folder(id_)
+        with suppress(OSError):  # among the drafts, what a crash leaves is swept away
+            folder = folder.rename(self._drafts / secrets.token_hex(8))
+        (folder / _RECORD).unlink(missing_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: Iterable[bytes]) -> None:
     descriptor, name = tempfile.mkstemp(prefix=f".{path.name}-", dir=path.parent)
     draft = Path(name)
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
+            file.writelines(data)
         _sync(draft)
         draft.replace(path)
     finally:

@@ -5,11 +5,11 @@ from fastapi import APIRouter, Request, Response
 from chitu.client.errors import checked
 from chitu.client.messages import Chat
 from chitu.client.params import Count, SamplingParams
-from chitu.server.generating import Json, admit, refuse_unsupported
+from chitu.server.fields import Dialect, Route
+from chitu.server.generating import Json, admit
 from chitu.server.incoming import json_fields, ready_client
 from chitu.server.openai.options import Alternatives, Options
 from chitu.server.openai.reply import OpenAIReply
-from chitu.server.openapi import documented
 from chitu.server.response import GenerationResponse, fresh_id
 from chitu.text.events import Event, Piece
 
@@ -18,23 +18,21 @@ router = APIRouter()
 
 class _ChatOptions(Options, kw_only=True):
     max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
 
-@router.post("/v1/chat/completions", openapi_extra=documented(SamplingParams, _ChatOptions, Chat))
+_DIALECT = Dialect(Route.CHAT, SamplingParams, _ChatOptions, Chat)
+
+
+@router.post("/v1/chat/completions", openapi_extra=_DIALECT.openapi)
 async def chat(request: Request) -> Response:
     client = ready_client(request)
-    fields = await json_fields(request)
-    refuse_unsupported(fields, {"echo": (), "add_special_tokens": (), "documents": ()})
+    fields = _DIALECT.vet(request, await json_fields(request))
     options = checked(fields, _ChatOptions)
-    params = options.sampling_params(
-        fields,
-        max_tokens=fields.get("max_completion_tokens", options.max_tokens),
-        logprobs=options.top_logprobs if options.logprobs or options.top_logprobs else None,
-        prompt_logprobs=None,
-    )
+    logprobs = options.top_logprobs if options.logprobs or options.top_logprobs else None
+    translated = {"max_tokens": options.max_tokens, "logprobs": logprobs}
+    params = checked(fields | translated, SamplingParams)
     conversation = checked(fields, Chat).conversation()
     generation = await admit(request, [(conversation, params)], options.conversation_id)
     reply = _ChatReply(generation, client.model, options)

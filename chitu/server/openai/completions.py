@@ -10,11 +10,11 @@ from chitu.client.generation import Generation
 from chitu.client.params import SamplingParams
 from chitu.client.prompts import Verbatim
 from chitu.protocol.messages import Logprob
-from chitu.server.generating import Json, admit, as_batch, refuse_unsupported
+from chitu.server.fields import Dialect, Route
+from chitu.server.generating import Json, admit, as_batch
 from chitu.server.incoming import json_fields, ready_client
 from chitu.server.openai.options import Alternatives, Options
 from chitu.server.openai.reply import OpenAIReply
-from chitu.server.openapi import documented
 from chitu.server.response import GenerationResponse
 from chitu.text.detokenizer import Detokenizer
 from chitu.text.events import Event
@@ -31,15 +31,16 @@ class _CompletionOptions(Options, kw_only=True):
     logprobs: Alternatives | None = None
 
 
-@router.post("/v1/completions", openapi_extra=documented(SamplingParams, _CompletionOptions))
+_DIALECT = Dialect(Route.COMPLETIONS, SamplingParams, _CompletionOptions)
+
+
+@router.post("/v1/completions", openapi_extra=_DIALECT.openapi)
 async def complete(request: Request) -> Response:
     client = ready_client(request)
-    fields = await json_fields(request)
-    refuse_unsupported(fields, {"tools": (), "tool_choice": ("none", "auto")})
+    fields = _DIALECT.vet(request, await json_fields(request))
     options = checked(fields, _CompletionOptions)
-    params = options.sampling_params(
-        fields, prompt_logprobs=options.logprobs if options.echo else None
-    )
+    translated = {"prompt_logprobs": options.logprobs if options.echo else None}
+    params = checked(fields | translated, SamplingParams)
     prompts = as_batch(options.prompt, "prompt")
     if not options.add_special_tokens:
         prompts = [Verbatim(each) if isinstance(each, str) else each for each in prompts]

@@ -4,11 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, structs
 
-from chitu.client.errors import RequestError, checked
+from chitu.client.errors import RequestError
 from chitu.client.messages import Content, Effort, effort_kwargs, text_of, tool_call
-from chitu.client.params import SamplingParams
 from chitu.client.tools import Mode, offer
-from chitu.server.generating import Json, sole_structure
 from chitu.text.conversation import Conversation, Message, Tool, Toolbox
 
 
@@ -97,18 +95,6 @@ class ResponsesRequest(Struct, kw_only=True):
             toolbox=self._toolbox(),
             template_kwargs=effort_kwargs(self.reasoning.effort) | self.chat_template_kwargs,
         )
-
-    def sampling_params(self, fields: Json) -> SamplingParams:
-        translated: Json = {"logprobs": None, "prompt_logprobs": None}
-        translated["max_tokens"] = self.max_output_tokens or fields.get("max_tokens")
-        match self.text.format:
-            case _Format("json_object"):
-                translated["structured_outputs"] = sole_structure(fields, {"json_object": True})
-            case _Format("json_schema", None):
-                raise RequestError("It has no schema.", "text.format")
-            case _Format("json_schema", schema):
-                translated["structured_outputs"] = sole_structure(fields, {"json": schema})
-        return checked(fields | translated, SamplingParams)
 
     def _toolbox(self) -> Toolbox:
         tools = [
