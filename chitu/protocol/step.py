@@ -73,6 +73,9 @@ class Step(Struct):
     starts: list[int] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
     transfers: Transfers | None = None  # if so, each of the step's ranks reports
+    # By number: a grammar to compile beside the steps, or None to forget it. A request is seated
+    # only once its grammar is reported as compiled.
+    grammars: dict[int, str | None] = field(default_factory=dict)
 
 
 class StepResult(Struct):
@@ -84,9 +87,12 @@ class StepResult(Struct):
     drafts: dict[int, list[int]] = field(default_factory=dict)  # for the next step to verify
     errors: dict[int, str] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)  # errors that are the request's fault
+    grammar_seconds: dict[int, float] = field(default_factory=dict)  # of CPU time
     proposed_drafts: int = 0
     accepted_drafts: int = 0
     seconds: float = 0.0
+    # By a grammar's number, once: the CPU time that one of its first steps may take.
+    compiled: dict[int, float] = field(default_factory=dict)
     # By request id.
     fetched: dict[int, int] = field(default_factory=dict)  # bytes
     unfetched: dict[int, str] = field(default_factory=dict)  # why it failed

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from chitu.ops.device import Device
+from chitu.protocol.matcher import STEP_SECONDS, TOO_COMPLEX
 from chitu.protocol.messages import Logprob
 from chitu.protocol.step import StepResult
 from chitu.runner.drafters import HostDrafter
@@ -21,6 +22,7 @@ NO_TOKEN = (
     "no token could be sampled: every one is ruled out, or the model's logits are not finite "
     "(float16 can overflow where bfloat16 does not)"
 )
+CUT_SHORT = "The output can't go on: {}"
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Flight:
         self._samples, self._next = device.download(samples), device.download(ahead.tokens)
         self._mark = device.mark()
         self._result: StepResult | None = None
+        self.compiled: dict[int, float] = {}  # news of grammars, to go with its result
         self.carried = {seat: row for row, seat in enumerate(ahead.seats)}  # while it flies
         for seat, drafts in zip(ahead.seats, ahead.drafts, strict=True):
             seat.computed, seat.drafts = seat.length, drafts
@@ -86,7 +89,7 @@ class Flight:
         return self._result
 
     def _land(self) -> StepResult:
-        result = StepResult()
+        result = StepResult(compiled=self.compiled)
         for seats, scores in self._prompt_scores:
             for seat, entry in zip(seats, scores.read(), strict=True):
                 assert seat.prompt_logprobs is not None
@@ -110,8 +113,17 @@ class Flight:
                 self._drafter.draft(seat)
             if seat.drafts:
                 result.drafts[seat.number] = drafts[: seat.drafts].tolist()
+            if seat.grammar:
+                _charge(seat.number, seat.grammar.take_seconds(), result)
         self.carried, result.seconds = {}, time.perf_counter() - self._began
         return result
+
+
+def _charge(seat: int, seconds: float, result: StepResult) -> None:
+    """Ranks measure different times, so this only reports. The scheduler ends it for all."""
+    result.grammar_seconds[seat] = seconds
+    if seconds > STEP_SECONDS:
+        result.refusals[seat] = CUT_SHORT.format(TOO_COMPLEX)
 
 
 def _extend(
@@ -127,7 +139,7 @@ def _extend(
         draft, seat.grammar = seat.buffer[seat.length], choice.grammar
         if not stopped:
             if seat.grammar and seat.grammar.error:
-                result.errors[seat.number] = f"the grammar failed: {seat.grammar.error}"
+                result.refusals[seat.number] = CUT_SHORT.format(seat.grammar.error)
             elif token < 0:
                 result.errors[seat.number] = NO_TOKEN
             result.tokens.setdefault(seat.number, []).append(token)

@@ -8,9 +8,9 @@ from torch import Tensor
 from chitu.models.decoder import Decoder
 from chitu.protocol.messages import Vocabulary
 from chitu.protocol.step import Outcome, Step
+from chitu.runner.compiler import GrammarCompiler
 from chitu.runner.drafters import HostDrafter
 from chitu.runner.flight import Ahead, Flight
-from chitu.runner.grammar import Grammars
 from chitu.runner.graph import GraphRunner, Piece
 from chitu.runner.logprobs import Scores, score_prompts
 from chitu.runner.mtp import MtpDrafter
@@ -38,7 +38,7 @@ class Runner:
     ) -> None:
         self._model, self._device, self._storage = model, model.ops.device, storage
         self._graph = GraphRunner(model, model.forward, storage.caches, max_rows, buckets)
-        self._grammars = Grammars(vocabulary, model.vocab_size)
+        self._grammars = GrammarCompiler(vocabulary, model.vocab_size)
         self._drafter, self._mtp = drafter, mtp
         self._vocabulary = min(vocabulary.size, model.vocab_size)  # the embedding may be padded
         self._seats: dict[int, Seat] = {}
@@ -48,6 +48,7 @@ class Runner:
         began, earlier = time.perf_counter(), self._flight
         if earlier and earlier.needs_host:
             earlier.result()
+        self._grammars.prepare(step.grammars)
         for seating in step.seatings:
             self._seats[seating.seat] = Seat.take(seating, self._grammars)
         self._storage.prepare(step)
@@ -60,6 +61,7 @@ class Runner:
             span.start, span.end = span.seat.computed, span.seat.computed + span.end - span.start
             span.seat.computed = span.end
         self._flight = self._finish(spans, hidden, step.reading, began)
+        self._flight.compiled = self._grammars.news()
         return self._flight
 
     def traced(self, trace: Trace) -> Run:

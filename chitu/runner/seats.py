@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from chitu.protocol.messages import Logprob, Request
 from chitu.protocol.step import Seating
-from chitu.runner.grammar import Grammar, Grammars
+from chitu.runner.compiler import GrammarCompiler
+from chitu.runner.grammar import Grammar
 from chitu.runner.graph import Piece
 
 
@@ -24,7 +25,7 @@ class Seat:
     guessed: bool = False  # they are a drafter's, not a grammar's
 
     @classmethod
-    def take(cls, seating: Seating, grammars: Grammars) -> "Seat":
+    def take(cls, seating: Seating, grammars: GrammarCompiler) -> "Seat":
         request = seating.request
         known = request.prompt + seating.generated
         buffer = np.zeros(len(request.prompt) + request.max_tokens + 1, np.int32)

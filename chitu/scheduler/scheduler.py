@@ -10,6 +10,7 @@ from chitu.cache.paged import NO_SEAT, PagedCache
 from chitu.protocol.messages import Load, Output, Request
 from chitu.protocol.step import Seating, Step, StepResult
 from chitu.scheduler.budget import Budget
+from chitu.scheduler.grammars import Grammars
 from chitu.scheduler.job import Job
 from chitu.scheduler.queue import Queue
 
@@ -37,6 +38,7 @@ class Scheduler:
         self._cache, self._queue, self._budget = cache, queue, budget
         self._conservativeness = min(conservativeness, 1.0)
         self._jobs: dict[int, Job] = {}  # by id
+        self._grammars = Grammars()
         self._numbers = count()
         self._running: dict[Job, None] = {}
         self._free_seats = list(reversed(range(seats)))
@@ -88,6 +90,8 @@ class Scheduler:
             self._unseat(job)
             self._queue.discard(job)
             self._cache.leave(job.lease)
+            if job.request.grammar:
+                self._grammars.release(job, job.request.grammar)
 
     def flush_cache(self, owner: str) -> None:
         self._cache.flush(owner)
@@ -97,13 +101,15 @@ class Scheduler:
         self._steps += 1
         step = self._new_step()
         plan = self._next_tokens()
+        self._grammars.ration(plan)
         chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), admitting, now, step)
         plan |= chunks
         step.reading = bool(chunks)
         for job in [j for j, n in plan.items() if j.planned + n + j.drafts > j.lease.capacity]:
             self._find_pages(job, plan, step)
-        if not (plan or step.seatings or step.transfers):
+        if not (plan or step.seatings or step.transfers or self._grammars.awaited):
             return None
+        step.grammars = self._grammars.take_orders()
         self._enter(plan, now, step)
         prompt_tokens = sum(count for job, count in chunks.items() if job in plan)
         self._flights.append(Flight(self._steps, plan, prompt_tokens))
@@ -113,6 +119,7 @@ class Scheduler:
         """Takes the result of the earliest step in flight."""
         flight = self._flights.popleft()
         self._budget.observe(flight.prompt_tokens, result.seconds)
+        self._grammars.observe(result, flight.plan)
         self._prefilled_tokens += flight.prompt_tokens
         self._proposed_drafts += result.proposed_drafts
         self._accepted_drafts += result.accepted_drafts
@@ -174,7 +181,7 @@ class Scheduler:
                 continue
             start = self._reusable(job) if waiting else job.planned
             if start is None:
-                job.served = now  # another is computing for it, and that one may need the turn
+                job.served = now  # something is computed for it, and that may need the turn
                 continue
             if (gap := job.known - start) > longest:
                 continue
@@ -195,6 +202,9 @@ class Scheduler:
         return chunks
 
     def _reusable(self, job: Job) -> int | None:
+        """Its cached positions, or None if it should wait for a prefix or for its grammar."""
+        if job.request.grammar and not self._grammars.admits(job, job.request.grammar):
+            return None
         # The last token is always computed, for its logits; all are, to score the prompt.
         return self._cache.match(job.lease, 0 if _needs_scores(job) else job.known - 1)
 

@@ -1,7 +1,7 @@
 """One llguidance grammar for a whole reply: any reasoning, then structured text or tool calls."""
 
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -22,16 +22,18 @@ class Grammars:
 
     def __init__(self, tokenizer: Tokenizer, eos: Sequence[int]) -> None:
         self._checker = GrammarChecker(tokenizer, eos)
-        self._fault = lru_cache(maxsize=64)(self._checker.fault)  # agents repeat their schemas
 
     def compose(self, layout: Layout, structure: StructuredOutputsParams | None) -> str:
+        if structure and structure.grammar is not None:
+            source, fault = self._checker.as_lark(_bounded(structure.grammar))
+            _refuse_for(fault)
+            structure = StructuredOutputsParams(grammar=source)
         lark = Lark(self._special)
         try:
             grammar = lark.finish(f"{_reasoning(lark, layout)} {_answer(lark, layout, structure)}")
         except (ValueError, TypeError, RecursionError) as error:
             raise ChituError(f"The schema can't be read: {error}") from None
-        if fault := self._fault(_bounded(grammar)):
-            raise ChituError(f"It can't be enforced: {fault}")
+        _refuse_for(self._checker.fault(_bounded(grammar)))
         return grammar
 
     def close(self) -> None:
@@ -72,7 +74,7 @@ def _structured(lark: Lark, structure: StructuredOutputsParams) -> str:
     if structure.choice is not None:
         return lark.terminal(*map(quote, structure.choice))
     if structure.grammar is not None:
-        return lark.embed(_as_lark(_bounded(structure.grammar)))
+        return lark.embed(structure.grammar)
     if isinstance(structure.json, str):
         return lark.json(msgspec.json.decode(structure.json, type=dict[str, Any]))
     return lark.json({"type": "object"} if structure.json is None else structure.json)
@@ -84,10 +86,6 @@ def _bounded(grammar: str) -> str:
     return grammar
 
 
-def _as_lark(grammar: str) -> str:
-    from llguidance.gbnf_to_lark import any_to_lark
-
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # the converter has no narrower type
-        raise ChituError(f"It is neither Lark nor GBNF: {error}") from None
+def _refuse_for(fault: str) -> None:
+    if fault:
+        raise ChituError(f"It can't be enforced: {fault}")

@@ -1,13 +1,16 @@
 """Grammars in the engine, on a trained model with its real tokenizer."""
 
 import json
+import threading
 from unittest.mock import patch
 
 import pytest
 from llguidance import LLMatcher
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from chitu.config.checkpoint import fetch_metadata
+from chitu.protocol.matcher import TOO_COMPLEX, compile_matcher
 from chitu.protocol.messages import Sampling, Vocabulary
 from support.engine import SMOL, LocalEngine, request
 
@@ -50,6 +53,9 @@ def bound(grammar, seed=0, max_tokens=60, **fields):
 def test_jumping_forward_saves_steps_and_changes_nothing(start, tokenizer):
     requests = [bound(LLMatcher.grammar_from_json_schema(SCHEMA), seed) for seed in range(4)]
     plain, jumping = start(jump_forward=False), start()
+    for engine in (plain, jumping):  # steps that wait for the compiler don't count
+        engine.run(request([5], 1, grammar=requests[0].grammar))
+        engine.steps = 0
     expected = plain.run(*requests)
     for output in expected:
         assert output.finish == "stop"
@@ -74,6 +80,58 @@ def test_limits_inside_forced_tokens_and_a_grammar_that_fails(start, tokenizer):
 
 def test_choices_share_one_compilation(start):
     grammar = LLMatcher.grammar_from_regex("[a-z]{5}")
-    with patch("chitu.runner.grammar.LLMatcher", wraps=LLMatcher) as compile_:
+    with patch("chitu.protocol.matcher.LLMatcher", wraps=LLMatcher) as compile_:
         outputs = start().run(*(bound(grammar, seed) for seed in range(3)))
     assert compile_.call_count == 1 and {output.finish for output in outputs} == {"stop"}
+
+
+def test_a_limit_in_mid_output_refuses_only_its_request(start):
+    """The second part needs a state for each way in which the latest vowels can lie."""
+    late = bound(LLMatcher.grammar_from_regex("[0-9]{10}[a-z ]*[aeiou][a-z ]{200}"), max_tokens=200)
+    failed, other = start().run(late, request(range(100, 130), 30))
+    assert (failed.finish, other.finish) == ("error", "length") and len(failed.tokens) >= 10
+    assert failed.error == f"The output can't go on: {TOO_COMPLEX}"
+
+
+def test_a_step_that_takes_too_long_refuses_its_request(start, monkeypatch):
+    monkeypatch.setattr("chitu.runner.flight.STEP_SECONDS", -1)
+    engine = start().engine
+    engine.scheduler.add(bound(LLMatcher.grammar_from_regex("[a-z]+")), 0)
+    while not (outputs := engine.advance()):
+        pass
+    assert outputs[0].refused and TOO_COMPLEX in outputs[0].error and engine.scheduler.idle
+
+
+@pytest.mark.parametrize("layout", [{}, {"pp_size": 2}, {"tp_size": 3}, {"dp_size": 2}], ids=str)
+def test_others_go_on_while_a_long_grammar_is_compiled(start, monkeypatch, layout):
+    long, may_finish = LLMatcher.grammar_from_regex("[a-z]{5}|" + "1" * 20000), threading.Event()
+
+    def compile_slowly(tokenizer, source):
+        assert source != long or may_finish.wait(60)
+        return compile_matcher(tokenizer, source)
+
+    def finished(count):
+        ends = {}
+        while len(ends) < count:
+            ends |= {out.id: out.finish for out in local.engine.advance() if out.finish}
+        return ends
+
+    monkeypatch.setattr("chitu.runner.compiler.compile_matcher", compile_slowly)
+    short = bound(LLMatcher.grammar_from_regex("[a-z]{5}"))
+    with start(**layout) as local:
+        for number, each in enumerate([bound(long), short, request([5], 4)]):
+            local.engine.scheduler.add(replace(each, id=number), 0)
+        assert finished(2) == {1: "stop", 2: "length"}
+        may_finish.set()
+        assert finished(1) == {0: "stop"}
+        local.run()
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_sitting_out_changes_nothing(start, monkeypatch, overlap):
+    requests = [bound(LLMatcher.grammar_from_json_schema(SCHEMA), seed) for seed in range(3)]
+    engine = start(schedule_overlap=overlap)
+    expected = engine.run(*requests)
+    monkeypatch.setattr("chitu.scheduler.grammars.CHEAP_SECONDS", -1)
+    monkeypatch.setattr("chitu.scheduler.grammars.STEP_SECONDS", 0)
+    assert [o.logprobs for o in engine.run(*requests)] == [o.logprobs for o in expected]

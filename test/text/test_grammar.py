@@ -6,9 +6,10 @@ import re
 
 import numpy as np
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 
 from chitu.errors import ChituError
+from chitu.protocol.matcher import compile_matcher
 from chitu.text.conversation import Function, Tool, Toolbox
 from chitu.text.events import merge
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
@@ -48,7 +49,7 @@ class Bench:
 
     def matcher(self, layout, structure=None):
         grammar = self.grammars.compose(layout, structure)
-        return LLMatcher(self.vocabulary, grammar, log_level=0)
+        return compile_matcher(self.vocabulary, grammar)
 
     def accepts(self, layout, structure, *texts):
         """Each text is tokenized alone, so a tag that is cut in two is spelled out."""
@@ -201,3 +202,21 @@ def test_a_schema_that_can_not_be_enforced_is_refused(bench, name, parameters):
         bench.matcher(
             Layout(calls=TOOL_FORMATS[name], toolbox=Toolbox(tools=tools, required=tools))
         )
+
+
+@pytest.mark.parametrize(
+    ("structure", "text"),
+    [
+        (Structure(regex=r"(\w{1,20} ?){1,100}"), "several extraordinarily lazy dogs slept " * 15),
+        (
+            Structure(json={"properties": {f"p{n}": {"type": "string"} for n in range(1000)}}),
+            '{"p0": "a", "p17": "b", "p999": "c"}',
+        ),
+    ],
+    ids=["repeats within repeats", "optional properties"],
+)
+def test_a_wide_grammar_with_cheap_masks_is_served(bench, structure, text):
+    matcher = bench.matcher(Layout(), structure)
+    for token in bench.tokenizer.encode(text, add_special_tokens=False):
+        assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
+    assert matcher.is_accepting()

@@ -1,0 +1,61 @@
+"""What the front refuses, in which words, and who waits for whom."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from chitu.errors import ChituError
+from chitu.protocol.matcher import TOO_COMPLEX
+from chitu.text.formats import Layout
+from chitu.text.grammar import Grammars
+from chitu.text.grammar_check import QUICK_SECONDS, GrammarChecker
+from chitu.text.structured import StructuredOutputsParams as Structure
+
+
+@pytest.fixture(scope="module")
+def grammars(smollm):
+    grammars = Grammars(smollm, [2])
+    yield grammars
+    grammars.close()
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        Structure(json={"type": "integer", "multipleOf": 99991, "minimum": 1}),
+        Structure(regex="[ab](a{1000}){1000}"),
+        Structure(grammar='start: /[ab]/ y{1000}\ny: X{1000}\nX: "' + "a" * 9000 + '"'),
+        Structure(grammar="\n" * 500_000),
+    ],
+    ids=["to compile", "at the second token", "endless forced text", "to convert"],
+)
+def test_too_complex_is_said_in_plain_words(grammars, monkeypatch, structure):
+    monkeypatch.setattr("chitu.text.grammar_check.SLOW_SECONDS", 0.4)
+    with pytest.raises(ChituError) as refusal:
+        grammars.compose(Layout(), structure)
+    assert str(refusal.value) == f"It can't be enforced: {TOO_COMPLEX}"
+    assert grammars.compose(Layout(), Structure(grammar='root ::= "a"'))
+
+
+def test_quick_and_known_grammars_pass_a_slow_one(smollm, monkeypatch):
+    checker, slow_tries = GrammarChecker(smollm, [2]), []
+    known, slow = (f"start: /{letter}/" + " " * 100_000 for letter in "ab")
+    began, may_finish, ask = threading.Event(), threading.Event(), checker._ask
+
+    def ask_slowly(job, grammar, seconds):
+        if seconds > QUICK_SECONDS:
+            slow_tries.append(grammar)
+            began.set()
+            assert may_finish.wait(60)
+        return ask(job, grammar, seconds)
+
+    assert checker.fault(known) == ""
+    monkeypatch.setattr(checker, "_ask", ask_slowly)
+    with ThreadPoolExecutor() as pool:
+        verdicts = [pool.submit(checker.fault, slow) for _ in range(3)]
+        assert began.wait(60)
+        assert checker.fault("start: /c/") == checker.fault(known) == ""
+        may_finish.set()
+    checker.close()
+    assert [each.result() for each in verdicts] == [""] * 3 and slow_tries == [slow]
