@@ -32,4 +32,4 @@ async def count_tokens(request: Request) -> dict[str, int]:
     client = ready_client(request)
     fields = _COUNTING.vet(request, await json_fields(request))
     conversation = checked(fields, Prompt).conversation()
-    return {"input_tokens": len(await client.tokenize(conversation, add_special_tokens=False))}
+    return {"input_tokens": len(client.tokenize(conversation, add_special_tokens=False))}
