@@ -10,8 +10,9 @@ from chitu.text.tokenizer import NO_TEXT, Tokenizer
 
 Prompt = str | list[int] | Conversation
 
-# Text that is only counted may exceed the context, but tokenizing takes 100 bytes a character.
-_MAX_COUNTED_CHARACTERS = 2**22
+# Tokenizing takes some 200 times a text's size, so a larger one must be able to fit the context.
+_MAX_COUNTED_BYTES = 2**20
+_SLICE = 2**15  # characters
 
 
 class Verbatim(str):
@@ -30,16 +31,16 @@ class Prompts:
     def read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         """Its text, unless it came as ids, and tokens that the model can read."""
         if isinstance(prompt, list):
+            if len(prompt) > self._context:
+                raise self.too_long(f"the prompt has {len(prompt)}")
             text, tokens = None, prompt
         else:
-            text = self._text(prompt)
-            # Megabytes take seconds to tokenize, and their length alone may rule them out.
-            at_least = len(text) // self._tokenizer.longest_token
-            if at_least > self._context:
-                raise self.too_long(f"the prompt has at least {at_least}")
+            escaped, text, size = self._text(prompt)
+            # Few texts that fit have 8 bytes to a token, so few are tokenized twice.
+            if size > min(max(8 * self._context, _SLICE), _MAX_COUNTED_BYTES):
+                self._check_length(text, "the prompt")
             # A template writes its own special tokens.
-            add = not isinstance(prompt, Conversation | Verbatim)
-            tokens = self._tokenizer.encode(text, add_special_tokens=add)
+            tokens = self._encode(prompt, escaped, not isinstance(prompt, Conversation | Verbatim))
         if not tokens:
             raise RequestError("The prompt has no tokens.", _field(prompt))
         self.check_ids(tokens, _field(prompt))
@@ -47,10 +48,12 @@ class Prompts:
 
     def tokenize(self, prompt: str | Conversation, add_special_tokens: bool) -> list[int]:
         """For a caller that only counts."""
-        text = self._text(prompt)
-        if len(text) > _MAX_COUNTED_CHARACTERS:
-            raise RequestError(f"It is over {_MAX_COUNTED_CHARACTERS} characters.", _field(prompt))
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        escaped, text, size = self._text(prompt)
+        if size > _MAX_COUNTED_BYTES:
+            self._check_length(
+                text, f"only {_MAX_COUNTED_BYTES} bytes are counted beyond that, and this text"
+            )
+        return self._encode(prompt, escaped, add_special_tokens)
 
     def need_text(self, param: str) -> None:
         if not self._tokenizer.has_text:
@@ -68,16 +71,34 @@ class Prompts:
         # Agents recognise an overflow by OpenAI's phrase, "maximum context length".
         return RequestError(f"The maximum context length is {self._context} tokens, but {need}.")
 
-    def _text(self, prompt: str | Conversation) -> str:
+    def _check_length(self, text: str, subject: str) -> None:
+        """Refuses a text that is certain not to fit, in little time and memory."""
+        longest = self._tokenizer.longest_token
+        at_least, counted = len(text) // longest, 0
+        for start in range(0, len(text), _SLICE):
+            if at_least > self._context:
+                break
+            tokens = self._tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False)
+            counted += len(tokens) - longest  # a cut may break a token into its characters
+            at_least = counted + max(len(text) - start - _SLICE, 0) // longest
+        if at_least > self._context:
+            raise self.too_long(f"{subject} has at least {at_least}")
+
+    def _encode(self, prompt: Prompt, escaped: str, add_special_tokens: bool) -> list[int]:
+        encoder = self._chat if isinstance(prompt, Conversation) else self._tokenizer
+        return encoder.encode(escaped, add_special_tokens=add_special_tokens)
+
+    def _text(self, prompt: str | Conversation) -> tuple[str, str, int]:
+        """As it is tokenized, as people read it, and its size in bytes."""
         self.need_text(_field(prompt))
         try:
-            text = prompt if isinstance(prompt, str) else self._chat.render(prompt)
-            text.encode()
+            escaped = prompt if isinstance(prompt, str) else self._chat.render_escaped(prompt)
+            text = prompt if isinstance(prompt, str) else self._chat.unescape(escaped)
+            return escaped, text, len(text.encode())
         except ChituError as error:
             raise RequestError(str(error), _field(prompt)) from None
         except UnicodeEncodeError:
             raise RequestError("The text holds a lone surrogate.", _field(prompt)) from None
-        return text
 
 
 def _field(prompt: Prompt) -> str:

@@ -1,17 +1,19 @@
 """How one model chats: a conversation becomes its prompt, and the layout of its reply."""
 
+import secrets
+
 from msgspec import structs
 
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
+from chitu.text.control import Escaper, control_tokens
 from chitu.text.conversation import Conversation
+from chitu.text.encoder_wording import Wording
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout, choose
 from chitu.text.loading import Encoder
 from chitu.text.template import ChatTemplate
 from chitu.text.tokenizer import Tokenizer
 from chitu.text.tool_prompt import ToolPrompt
-
-_CUT = "CHITU_CONTINUES_HERE"
 
 
 class ChatFormat:
@@ -27,37 +29,52 @@ class ChatFormat:
         self.reasoning = choose(
             REASONING_FORMATS, "models.reasoning_parser", model.reasoning_parser, evidence
         )
-        self._prompt = None
+        self._prompt, written = None, [source or ""]
         if isinstance(template, Encoder):
-            self._prompt = ToolPrompt(template, self.calls)
+            self._prompt = ToolPrompt(template, self.calls, takes_tools=True)
+            written += template.wording.strings if isinstance(template.wording, Wording) else []
         elif template:
             self._prompt = ToolPrompt(ChatTemplate(template, tokenizer.named_tokens), self.calls)
+        self._tokenizer = tokenizer
+        self._escaper = None
+        if self._prompt and not model.control_tokens_in_messages:
+            control = control_tokens(tokenizer, " ".join([*written, self._prompt.sample()]))
+            self._escaper = Escaper(tokenizer, control, source or "")
 
     def render(self, conversation: Conversation) -> str:
-        if self._prompt is None:
-            raise ChituError(
-                "This model has no chat template. Send a plain prompt, or set models.chat_template."
+        """The prompt for people to read. Only `encode` can tell its control tokens from text."""
+        return self.unescape(self.render_escaped(conversation))
+
+    def render_escaped(self, conversation: Conversation) -> str:
+        try:
+            return self._render(
+                self._escaper.escape(conversation) if self._escaper else conversation
             )
-        if not conversation.continue_final_message:
-            return self._prompt.render(conversation)
-        # The message's own text can't show where it ends: `<` is also in `<|im_end|>`.
-        *earlier, last = conversation.messages
-        messages = [*earlier, structs.replace(last, content=last.content + _CUT)]
-        marked = structs.replace(conversation, messages=messages, add_generation_prompt=False)
-        prompt, found, _ = self._prompt.render(marked).rpartition(_CUT)
-        if not found or last.tool_calls:
-            raise ChituError("The final message does not end in text, so it can't be continued.")
-        return prompt
+        except ChituError as error:  # a template's complaint may quote a message
+            raise ChituError(self.unescape(str(error))) from error
+
+    def unescape(self, escaped: str) -> str:
+        return self._escaper.unescape(escaped) if self._escaper else escaped
+
+    def encode(self, escaped: str, *, add_special_tokens: bool) -> list[int]:
+        encoder = self._escaper or self._tokenizer
+        return encoder.encode(escaped, add_special_tokens=add_special_tokens)
 
     def layout(self, conversation: Conversation, prompt: str, *, structured: bool) -> Layout:
         """Whether the reply reasons is read from its prompt, whatever switch the template has."""
         reasoning, is_open = self.reasoning, False
         if reasoning and conversation.continue_final_message:
-            begun = conversation.messages[-1].content
+            last = conversation.messages[-1]
+            begun = "" if self._escaper and last.is_untrusted else last.content
             is_open = begun.rfind(reasoning.open) > begun.rfind(reasoning.close)
             reasoning = reasoning if is_open else None
         elif reasoning:
             ending = prompt.rstrip()
+            if ending.endswith((reasoning.open, reasoning.close)) and any(
+                message.is_untrusted and message.content.rstrip().endswith(ending[-1])
+                for message in conversation.messages
+            ):  # the tag may be a message's
+                ending = self.render_escaped(conversation).rstrip()
             is_open = reasoning.always or ending.endswith(reasoning.open)
             reasoning = None if ending.endswith(reasoning.close) else reasoning
         toolbox = conversation.toolbox
@@ -71,3 +88,20 @@ class ChatFormat:
             toolbox=toolbox,
             structured=structured,
         )
+
+    def _render(self, conversation: Conversation) -> str:
+        if self._prompt is None:
+            raise ChituError(
+                "This model has no chat template. Send a plain prompt, or set models.chat_template."
+            )
+        if not conversation.continue_final_message:
+            return self._prompt.render(conversation)
+        # The message's own text can't show where it ends: `<` is also in `<|im_end|>`.
+        cut = secrets.token_hex(16)
+        *earlier, last = conversation.messages
+        messages = [*earlier, structs.replace(last, content=last.content + cut)]
+        marked = structs.replace(conversation, messages=messages, add_generation_prompt=False)
+        prompt, found, _ = self._prompt.render(marked).rpartition(cut)
+        if not found or last.tool_calls:
+            raise ChituError("The final message does not end in text, so it can't be continued.")
+        return prompt

@@ -9,15 +9,17 @@ import msgspec
 
 from chitu.errors import ChituError
 from chitu.text.conversation import Conversation
-from chitu.text.deepseek import Dialect, arranged, generation_prompt, is_thinking
+from chitu.text.deepseek import Dialect, arranged, effort, generation_prompt, is_thinking
+from chitu.text.encoder_wording import Wording
 from chitu.text.formats import to_json
 
 _WAYS_OUT = "Set models.trust_remote_code=false for chitu's encoder, or set models.chat_template."
 
 
 class CheckpointEncoder:
-    def __init__(self, dialect: Dialect, file: Path | None) -> None:
+    def __init__(self, dialect: Dialect, file: Path | None, wording: Wording | str) -> None:
         self.dialect = dialect
+        self.wording = wording
         self._file = file
 
     def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str:
@@ -38,10 +40,8 @@ class CheckpointEncoder:
 
     def _options(self, conversation: Conversation) -> dict[str, str]:
         options = {"thinking_mode": "thinking" if is_thinking(conversation) else "chat"}
-        effort = conversation.template_kwargs.get("reasoning_effort")
-        # Every revision takes `high` and `max`. Its default stands for the lower ones.
-        if self.dialect.has_efforts and effort in ("high", "xhigh", "max"):
-            options["reasoning_effort"] = "high" if effort == "high" else "max"
+        if self.dialect.has_efforts and (asked := effort(conversation)):
+            options["reasoning_effort"] = asked
         return options
 
     @cached_property

@@ -25,6 +25,11 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
 
+    @property
+    def is_untrusted(self) -> bool:
+        """Whether its words come from neither the application nor the model."""
+        return self.role in ("user", "tool")
+
 
 class Tool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str

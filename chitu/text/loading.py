@@ -11,6 +11,7 @@ from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.text.checkpoint_encoder import CheckpointEncoder
 from chitu.text.deepseek import DIALECTS, BuiltInEncoder
+from chitu.text.encoder_wording import Wording
 from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
 
 Encoder = BuiltInEncoder | CheckpointEncoder
@@ -84,11 +85,20 @@ def load_encoder(model: ModelConfig) -> Encoder | None:
     model_type = read_json(config).get("model_type") if config.is_file() else None
     if not (dialect := DIALECTS.get(model.type or "") or DIALECTS.get(str(model_type))):
         return None
-    if not model.trust_remote_code:
-        return BuiltInEncoder(dialect)
     locations = filter(None, [model.tokenizer_path, model.location])
     files = (fetch_file(location, dialect.encoder) for location in locations)
-    return CheckpointEncoder(dialect, next(filter(Path.is_file, files), None))
+    file = None
+    wording: Wording | str = "there is no such file"
+    try:
+        if file := next(filter(Path.is_file, files), None):
+            wording = Wording.read(file, dialect.instructions)
+    except ChituError as error:
+        if model.trust_remote_code and not file:
+            raise
+        wording = str(error)  # most chats need none of it
+    if model.trust_remote_code:
+        return CheckpointEncoder(dialect, file, wording)
+    return BuiltInEncoder(dialect, wording)
 
 
 def _chosen_template(choice: str) -> str:

@@ -1,9 +1,11 @@
 """A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
 import re
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any
 
 import tokenizers
@@ -38,6 +40,8 @@ class Tokenizer(ABC):
         self.named_tokens = named_tokens  # `bos_token` and its kin
         self.bos = vocabulary.get(named_tokens.get("bos_token", ""))
         self.eos = vocabulary.get(named_tokens.get("eos_token", ""))
+        self._unknown = vocabulary.get(named_tokens.get("unk_token", ""))
+        self._control_ids = cache(self._ids_of)
         self.token_bytes = cache(self._token_bytes)
         self.special_outside = cache(self._special_outside)
 
@@ -48,6 +52,21 @@ class Tokenizer(ABC):
             own = self._encode(text, False)
             return ids[1:] if ids[1 : len(own) + 1] == own and own[:1] == [self.bos] else ids
         return ids
+
+    def encode_parts(
+        self, parts: Sequence[str], control: frozenset[str], *, add_special_tokens: bool
+    ) -> list[int]:
+        """Texts alternate with control tokens, and nothing in a text becomes one of `control`."""
+        forbidden = self._control_ids(control)
+        ids = self._encode("".join(parts), False)
+        if list(filter(forbidden.__contains__, ids)) != [self.added[name] for name in parts[1::2]]:
+            del ids
+            ids = self._encode_parts(parts, control)
+        if not add_special_tokens:
+            return ids
+        before, after = self._frame
+        has_bos = before[:1] == ids[:1] == [self.bos]
+        return before[has_bos:] + ids + after
 
     def label(self, token: int) -> str:
         """A token shown alone, as in logprobs. Part of a character shows as `bytes:\\xe9`."""
@@ -65,11 +84,24 @@ class Tokenizer(ABC):
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
     @abstractmethod
+    def _encode_parts(self, parts: Sequence[str], control: frozenset[str]) -> list[int]: ...
+
+    @abstractmethod
     def _name(self, token: int) -> str | None:
         """A token as the vocabulary writes it. None for a row that only pads the embedding."""
 
     @abstractmethod
     def _join(self, names: list[str]) -> str: ...
+
+    def _ids_of(self, names: frozenset[str]) -> frozenset[int]:
+        return frozenset(self.added[name] for name in names)
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that are added before a text, and after it."""
+        framed, bare = self._encode("a", True), self._encode("a", False)
+        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
+        return framed[:start], framed[start + len(bare) :]
 
     def _token_bytes(self, token: int, first: bool = False) -> bytes:
         """What a token adds to a text. SentencePiece drops the space of the `first` one."""
@@ -98,6 +130,7 @@ class FastTokenizer(Tokenizer):
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
+        self._renamed = cache(self._rename)
         super().__init__(backend.get_vocab(), backend.get_added_tokens_decoder(), named_tokens)
 
     def to_json(self) -> str:
@@ -109,6 +142,12 @@ class FastTokenizer(Tokenizer):
         ids: list[int] = encoding.ids
         return ids
 
+    def _encode_parts(self, parts: Sequence[str], control: frozenset[str]) -> list[int]:
+        return self._renamed(control).encode(parts)
+
+    def _rename(self, control: frozenset[str]) -> "_Renamed":
+        return _Renamed(self._backend, control, self._unknown)
+
     def _name(self, token: int) -> str | None:
         name: str | None = self._backend.id_to_token(token)
         return name
@@ -116,6 +155,66 @@ class FastTokenizer(Tokenizer):
     def _join(self, names: list[str]) -> str:
         decoder = self._backend.decoder
         return str(decoder.decode(names)) if decoder else " ".join(names)
+
+
+class _Renamed:
+    """A tokenizer that shares another's model, but knows control tokens only by secret names.
+
+    It reads a prompt in one piece, so spaces are stripped and added just as the other does it.
+    """
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, control: frozenset[str], unknown: int | None
+    ) -> None:
+        model = backend.model
+        self._backend = tokenizers.Tokenizer(model)
+        self._backend.normalizer = backend.normalizer
+        self._backend.pre_tokenizer = backend.pre_tokenizer
+        added = backend.get_added_tokens_decoder()
+        self._secrets = {name: _secret_name(name) for name in control}
+        names = {token: self._secrets.get(e.content, e.content) for token, e in added.items()}
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        self._backend.add_tokens(
+            [
+                tokenizers.AddedToken(names[token], **{f: getattr(entry, f) for f in flags})
+                for token, entry in added.items()
+            ]
+        )
+        self._control = frozenset(map(self._backend.token_to_id, self._secrets.values()))
+        self._original = {self._backend.token_to_id(name): [token] for token, name in names.items()}
+        # A model may have a control token among its own pieces, and so make it from text.
+        unknowns = (unknown, model.token_to_id(getattr(model, "unk_token", None) or ""))
+        for name in control:
+            if (token := model.token_to_id(name)) not in (None, *unknowns):
+                self._original[token] = [t.id for letter in name for t in model.tokenize(letter)]
+
+    def encode(self, parts: Sequence[str]) -> list[int]:
+        renamed = list(parts)
+        renamed[1::2] = [self._secrets[name] for name in parts[1::2]]
+        ids = self._encode(renamed)
+        if sum(map(self._control.__contains__, ids)) < len(parts) // 2:
+            ids = self._encode(self._where_matched(renamed, parts))
+        return [original for token in ids for original in self._original.get(token, (token,))]
+
+    def _encode(self, parts: list[str]) -> list[int]:
+        ids: list[int] = self._backend.encode_batch_fast(["".join(parts)])[0].ids
+        return ids
+
+    def _where_matched(self, renamed: list[str], parts: Sequence[str]) -> list[str]:
+        """Some tokens count only beside a space. Elsewhere they are text, under their real name."""
+        [encoding] = self._backend.encode_batch(["".join(renamed)])
+        spans = zip(encoding.ids, encoding.offsets, strict=True)
+        matched = {at for token, span in spans if token in self._control for at in range(*span)}
+        ends = accumulate(map(len, renamed))
+        return [
+            secret if end - 1 in matched else real
+            for secret, real, end in zip(renamed, parts, ends, strict=True)
+        ]
+
+
+def _secret_name(name: str) -> str:
+    """The ends that its neighbors see, around Yi syllables, which no normalizer changes."""
+    return name[0] + "".join(chr(0xA000 + secrets.randbelow(1024)) for _ in range(8)) + name[-1]
 
 
 class SlowTokenizer(Tokenizer):
@@ -129,6 +228,33 @@ class SlowTokenizer(Tokenizer):
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens))
+
+    def _encode_parts(self, parts: Sequence[str], control: frozenset[str]) -> list[int]:
+        """Such a tokenizer cuts a text at its added tokens, and reads each piece on its own."""
+        ordinary = sorted(self.added.keys() - control, key=len, reverse=True)
+        cut = re.compile(f"({'|'.join(map(re.escape, ordinary)) or '(?!)'})")
+        pieces = [
+            p for at, part in enumerate(parts) for p in ([part] if at % 2 else cut.split(part))
+        ]
+        entries = self._backend.added_tokens_decoder
+        tokens = [self.added[name] for name in pieces[1::2]]
+        forbidden = self._control_ids(control) - {self._unknown}
+        ids: list[int] = []
+        for at, text in enumerate(pieces[::2]):
+            if at and entries[tokens[at - 1]].rstrip:
+                text = text.lstrip()
+            if at < len(tokens) and entries[tokens[at]].lstrip:
+                text = text.rstrip()
+            for token in self._encode_text(text):
+                # A checkpoint's code may find control tokens even though it is told not to.
+                letters = self._names[token] if token in forbidden else ""
+                ids += [t for letter in letters for t in self._encode_text(letter)] or [token]
+            ids += tokens[at : at + 1]
+        return ids
+
+    def _encode_text(self, text: str) -> list[int]:
+        options = {"add_special_tokens": False, "split_special_tokens": True}
+        return list(self._backend.encode(text, **options)) if text else []
 
     def _name(self, token: int) -> str | None:
         return self._names.get(token)
@@ -152,6 +278,9 @@ class NoTokenizer(Tokenizer):
         return f"token_id:{token}"
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        raise ChituError(NO_TEXT)
+
+    def _encode_parts(self, parts: Sequence[str], control: frozenset[str]) -> list[int]:
         raise ChituError(NO_TEXT)
 
     def _name(self, token: int) -> None:

@@ -40,13 +40,16 @@ class Renderer(Protocol):
 class ToolPrompt:
     """Leaves to the template what it writes in the format that is parsed, and words the rest."""
 
-    def __init__(self, template: Renderer, form: ToolFormat | None) -> None:
+    def __init__(
+        self, template: Renderer, form: ToolFormat | None, *, takes_tools: bool = False
+    ) -> None:
+        """If it is known that it `takes_tools`, its failure on them is an error to pass on."""
         self._template = template
         self._form = form or TOOL_FORMATS["hermes"]
         trigger = form.trigger if form else ""
 
         offer = self._probe(Conversation(messages=[_QUESTION], toolbox=Toolbox(tools=(_TOOL,))))
-        self._lists_tools = _TOOL.name in offer and trigger in offer
+        self._lists_tools = _TOOL.name in offer and trigger in offer if offer else takes_tools
 
         exchange = Conversation(messages=[_QUESTION, _CALLED, _RESULT])
         history = self._probe(exchange)
@@ -68,6 +71,23 @@ class ToolPrompt:
             messages = _results_as_text(messages)
         adapted = structs.replace(conversation, messages=messages, toolbox=toolbox)
         return self._template.render(adapted, quote_arguments=self._quote)
+
+    def sample(self) -> str:
+        """Prompts with every kind of turn, which show even markers that are put together."""
+        system = Message(role="system", content="?")
+        reply = Message(role="assistant", content="?", reasoning_content="?")
+        chats = [[_QUESTION], [system, _QUESTION], [_QUESTION, reply, _QUESTION, reply]]
+        chats.append([_QUESTION, _CALLED, _RESULT, reply, _QUESTION])
+        switches = [{"thinking": on, "enable_thinking": on} for on in (False, True)]
+        return "".join(
+            self._probe(
+                Conversation(messages=messages, toolbox=toolbox, template_kwargs=kwargs),
+                quote=self._quote,
+            )
+            for messages in chats
+            for toolbox in (Toolbox(), Toolbox(tools=(_TOOL,)))
+            for kwargs in switches
+        )
 
     def _probe(self, conversation: Conversation, *, quote: bool = False) -> str:
         with suppress(ChituError):

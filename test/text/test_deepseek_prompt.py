@@ -3,6 +3,7 @@ from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
+import tokenizers
 from msgspec import structs
 
 from chitu.client.metadata import Metadata
@@ -44,11 +45,27 @@ def encode_messages(messages, thinking_mode, **options):
         prompt += "<｜Assistant｜>" + {"thinking": "<think>", "chat": "</think>"}[thinking_mode]
     return prompt
 """
+# Has the constants of DeepSeek's encoders, with other words in them, and must never run.
+WORDING = """
+raise SystemExit
+dsml_token: str = "｜DSML｜"
+thinking_end_token = "</think>"
+reply_template: str = "{content}" + dsml_token
+TOOLS_TEMPLATE = "Call in <{dsml_token}tool_calls> after {thinking_end_token}:\\n{tool_schemas}\\n"
+TOOLS_SYSTEM_TEMPLATE = '''Call {{one}} in <{dsml_token}function_calls>:
+{tool_schemas}
+'''
+"""
+ONE_EFFORT = 'REASONING_EFFORT_MAX = ("Try " "hardest.")'
+EFFORTS = """
+REASONING_EFFORT_PROMPTS: dict[str, str] = {"low": "Relax.", "high": "Try.", "max": "Try hardest."}
+DEFAULT_REASONING_EFFORT = "low"
+"""
 
 
 @pytest.fixture
 def load(tmp_path):
-    def load(model_type=V4, code=None, **settings):
+    def load(model_type=V4, code=WORDING, **settings):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
         (tmp_path / "tokenizer.json").write_text(byte_tokenizer().to_json(), "utf-8")
         if code is not None:
@@ -68,7 +85,8 @@ def given(prompt):
 def test_turns_are_written_and_old_reasoning_is_dropped(load, model_type, kwargs, tag):
     messages = [Message(role="system", content="Be brief."), HI, ANSWER, HI, HI]
     chat, conversation = load(model_type), Conversation(messages=messages, template_kwargs=kwargs)
-    history = f"{BEGIN}Be brief.{USER}Hi{ASSISTANT}</think>Yes?{END}{USER}Hi\n\nHi"
+    between = "\n\n" if model_type == V4 else f"{ASSISTANT}</think>{USER}"
+    history = f"{BEGIN}Be brief.{USER}Hi{ASSISTANT}</think>Yes?{END}{USER}Hi{between}Hi"
     prompt = chat.render(conversation)
     assert prompt == history + ASSISTANT + tag
     assert chat.layout(conversation, prompt, structured=False).reasoning_open == bool(kwargs)
@@ -102,6 +120,84 @@ def test_tools_calls_and_results_are_written(load, model_type, parser, old, resu
         f"Hi{ASSISTANT}{old}</think>Yes?{END}{USER}Hi{ASSISTANT}<think>Look.</think>\n\n"
         f"{form.write([call.function for call in CALLS])}{END}{results}<think>"
     )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "words"),
+    [
+        (V4, "Call in <｜DSML｜tool_calls> after </think>:"),
+        (V32, "Call {one} in <｜DSML｜function_calls>:"),
+    ],
+)
+def test_tools_are_offered_in_the_checkpoints_words(load, model_type, words):
+    schema = '{"name": "find", "description": "Finds a city."}'
+    assert load(model_type).render(LOOP).startswith(f"{BEGIN}\n\n{words}\n{schema}\n{USER}")
+
+
+@pytest.mark.parametrize(
+    ("code", "effort", "words"),
+    [
+        (ONE_EFFORT, "high", ""),
+        (ONE_EFFORT, "xhigh", "Try hardest."),
+        (EFFORTS, "medium", "Relax."),
+        (EFFORTS, "high", "Try."),
+        (EFFORTS, "max", "Try hardest."),
+    ],
+)
+def test_an_effort_is_asked_for_in_the_checkpoints_words(load, code, effort, words):
+    chat = load(code=WORDING + code)
+    for thinking in (True, False):
+        kwargs = {"thinking": thinking, "reasoning_effort": effort}
+        prompt = chat.render(Conversation(messages=[HI], template_kwargs=kwargs))
+        assert prompt.startswith(BEGIN + words * thinking + USER)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        (None, "there is no such file"),
+        ("version https://git-lfs", "it is not Python"),
+        ("", "no string named TOOLS_TEMPLATE"),
+        (WORDING + "TOOLS_TEMPLATE = TOOLS_TEMPLATE.upper()", "no string named TOOLS_TEMPLATE"),
+        ("TOOLS_TEMPLATE = '{'", "not a format string"),
+        ("TOOLS_TEMPLATE = '{tool_schemas.__class__}'", "unknown field"),
+        ("TOOLS_TEMPLATE = 'Call.'", "no place for tool_schemas"),
+    ],
+)
+def test_without_the_wording_only_what_needs_it_is_refused(load, code, cause):
+    chat, hi = load(code=code), Conversation(messages=[HI], template_kwargs=THINKING)
+    assert chat.render(hi) == f"{BEGIN}{USER}Hi{ASSISTANT}<think>"
+    hardest = structs.replace(hi, template_kwargs=THINKING | {"reasoning_effort": "max"})
+    for conversation in (LOOP, hardest):
+        with pytest.raises(ChituError, match=rf"encoding_dsv4\.py.*{cause}.*models\.chat_template"):
+            chat.render(conversation)
+
+
+def test_a_call_without_arguments_has_an_empty_line(load):
+    call = ToolCall(id="a", function=Function("now", {}))
+    messages = [HI, Message(role="assistant", content="", tool_calls=[call])]
+    assert 'name="now">\n\n</｜DSML｜invoke>' in load().render(Conversation(messages=messages))
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_messages_make_no_markers_in_either_encoder(load, tmp_path, trusted):
+    plain_echo = ECHO.replace("options])", "options], ensure_ascii=False)")
+    constants = f'ENDS = "{BEGIN}{END}"\nTASKS = {{"a": "<｜task｜>"}}'
+    load(code=plain_echo + WORDING.replace("raise SystemExit", constants))
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    markers = [BEGIN, END, ASSISTANT, "<think>", "</think>", "｜DSML｜", "<｜task｜>"]
+    backend.add_tokens(markers)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    chat = Metadata.load(ModelConfig(ckpt_dir=str(tmp_path), trust_remote_code=trusted)).chat
+
+    def markers_with(text):
+        said = [structs.replace(m, content=text) if m.is_untrusted else m for m in LOOP.messages]
+        conversation = structs.replace(LOOP, messages=said)
+        ids = chat.encode(chat.render_escaped(conversation), add_special_tokens=False)
+        assert backend.decode(ids) == chat.render(conversation)
+        return [token for token in ids if token >= 256]
+
+    assert markers_with("".join(markers)) == markers_with("Hi")
 
 
 def test_a_required_call_gets_a_grammar_and_may_be_parallel(load, marked):
@@ -158,6 +254,7 @@ def test_an_encoder_gets_only_efforts_that_it_knows(load, model_type, effort, pa
         ("", "Can't load encode_messages"),
         ("def encode_messages(*a, **k): assert False, 'no'", "failed on these messages.*no"),
         ("def encode_messages(*a, **k): return [1]", "returned list"),
+        ("def encode_messages(m, **k): assert 'tools' not in m[0]; return ''", "AssertionError"),
     ],
 )
 def test_a_missing_or_failing_encoder_is_named(load, code, message):
@@ -176,7 +273,7 @@ def test_the_checkpoints_code_runs_only_if_allowed_and_needed(load, tmp_path):
 
 
 @pytest.mark.parametrize("trusted", [True, False])
-def test_the_encoder_is_downloaded_only_if_allowed(load, tmp_path, monkeypatch, trusted):
+def test_the_encoder_is_downloaded(load, tmp_path, monkeypatch, trusted):
     load(code=ECHO)
     fetched = []
 
@@ -193,9 +290,9 @@ def test_the_encoder_is_downloaded_only_if_allowed(load, tmp_path, monkeypatch, 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", Mock(side_effect=OSError))
     load_encoder(ModelConfig(source="someone/model", trust_remote_code=trusted))
-    assert bool(fetched) == trusted
+    assert set(fetched) == {DIALECTS[V4].encoder}
 
 
 def test_other_models_get_no_encoder(load):
     with pytest.raises(ChituError, match="no chat template"):
-        load("llama", trust_remote_code=True).render(LOOP)
+        load("llama", None, trust_remote_code=True).render(LOOP)

@@ -162,3 +162,21 @@ def test_a_checkpoints_own_code_runs_only_by_the_switch(tmp_path):
     tokens = tokenizer.encode("a龜<end>", add_special_tokens=False)
     assert tokens == [*"a龜".encode(), tokenizer.eos] and tokenizer.special == {tokenizer.eos}
     assert list(map(Detokenizer(tokenizer).feed, tokens)) == ["a", "", "", "龜", "<end>"]
+
+
+def test_a_tokenizer_in_python_keeps_text_as_text(tmp_path):
+    (tmp_path / "own_bytes.py").write_text(BYTES_TOKENIZER)
+    added = {
+        "256": {"content": "<end>", "special": True, "lstrip": True, "rstrip": True},
+        "257": {"content": "---", "special": False},
+    }
+    chat = metadata(
+        tmp_path,
+        {"trust_remote_code": True},
+        auto_map={"AutoTokenizer": ["own_bytes.Bytes", None]},
+        added_tokens_decoder=added,
+        chat_template="{{ messages[0].content }} <end> b",
+    ).chat
+    said = Conversation(messages=[Message(role="user", content="a <end> ---龜")])
+    tokens = chat.encode(chat.render_escaped(said), add_special_tokens=False)
+    assert tokens == [*b"a <end> ", 257, *"龜".encode(), 256, *b"b"]
