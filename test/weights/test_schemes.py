@@ -1,0 +1,128 @@
+"""What a checkpoint's small files say of its quantisation decides before any download."""
+
+import json
+
+import pytest
+
+from chitu.engine import model as models
+from chitu.errors import ChituError
+from chitu.weights.scheme import Scheme, check_readable
+from support.checkpoints import edit_config, save_checkpoint
+from support.engine import LocalEngine
+
+FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel"}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+BLOCKS = FP8 | {"strategy": "block", "block_structure": [64, 32]}
+MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
+E4M3 = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "group_size": None}
+
+
+def compressed(format_, *weights, **more):
+    groups = {f"group_{i}": {"targets": ["Linear"], "weights": w} for i, w in enumerate(weights)}
+    common = {"quant_method": "compressed-tensors", "sparsity_config": {}, "transform_config": {}}
+    return common | {"format": format_, "config_groups": groups, "version": "0.14.0"} | more
+
+
+def quark(weight, **more):
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight}} | more
+
+
+def method(name, **more):
+    return {"quant_method": name} | more
+
+
+@pytest.mark.parametrize(
+    ("given", "named"),
+    [
+        (compressed("pack-quantized", INT4), r"pack-quantized \(4-bit int weights"),
+        (compressed("int-quantized", FP8 | {"type": "int"}), "8-bit int weights"),
+        (compressed("nvfp4-pack-quantized", FP4), "nvfp4-pack-quantized"),
+        (compressed("mixed-precision", FP8, FP4), "4-bit float weights"),
+        (compressed("float-quantized", FP8 | {"strategy": "group"}), "scaled by group"),
+        (compressed("marlin-24"), "marlin-24"),
+        (compressed(None, config_groups={"W4A16": ["Linear"]}), "W4A16"),
+        (compressed("float-quantized", FP8, transform_config={"config_groups": {}}), "rotations"),
+        (compressed("dense", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
+        (quark({"dtype": "uint4", "group_size": 128}), "uint4"),
+        (quark(MX | {"group_size": 16, "scale_format": "float32"}), "groups of 16"),
+        (quark([E4M3, {"dtype": "int4"}]), "fp8_e4m3 then int4"),
+        (quark(MX, layer_quant_config={"*mlp*": {"weight": {"dtype": "fp6_e3m2"}}}), "fp6_e3m2"),
+        (quark(MX, export={"weight_format": "fake_quantized"}), "fake_quantized"),
+        (quark(MX, algo_config=[{"name": "rotation", "online_r1_rotation": True}]), "rotations"),
+        (method("bitsandbytes", load_in_8bit=True, bnb_4bit_quant_type="fp4"), "load_in_8bit"),
+        (method("bitsandbytes", load_in_4bit=True, bnb_4bit_quant_type="fp4"), "type=fp4"),
+        (method("bitsandbytes", bnb_4bit_quant_storage="bfloat16"), "storage=bfloat16"),
+        (method("fp8", fmt="e5m2"), "e5m2"),
+        (method("awq", format="gemv_fast"), "gemv_fast"),
+        (method("gptq", checkpoint_format="marlin"), "marlin"),
+        (method("gptq", dynamic={"+:.*mlp.*": {"bits": 8}}), "mlp.* and bits=8"),
+        (method("modelopt", quant_algo="NVFP4"), r"modelopt \(NVFP4\)"),
+        ({"bits": 4, "group_size": 64}, "MLX"),
+    ],
+)
+def test_a_scheme_that_is_not_read_is_named(given, named):
+    with pytest.raises(ChituError, match=f"{named}.* does not read. It reads FP8"):
+        Scheme.of({"quantization_config": given})
+
+
+@pytest.mark.parametrize(
+    ("given", "quant"),
+    [
+        (compressed("float-quantized", FP8), "fp8"),
+        (compressed("naive-quantized", FP8 | {"strategy": "tensor"}, None), "fp8"),
+        (compressed("float-quantized", FP8, sparsity_config={"format": "dense"}), "fp8"),
+        (compressed("dense", kv_cache_scheme=FP8), None),
+        (quark(MX, layer_quant_config={"*attn*": {"weight": E4M3}}, algo_config=None), "mxfp4"),
+        (quark(E4M3, export={"weight_format": "real_quantized"}, version="0.9"), "fp8"),
+        (method("bitsandbytes", load_in_8bit=False, bnb_4bit_quant_type="nf4"), "int4"),
+        (method("awq", bits=4, format="gemm", checkpoint_format="gemm", zero_point=True), "int4"),
+        (method("gptq", bits=4, dynamic={"-:.*attn.*": {}}, version="4.2"), "int4"),
+        (method("fp8", fmt="e4m3", activation_scheme="dynamic"), "fp8"),
+    ],
+)
+def test_a_scheme_that_is_read(given, quant):
+    assert Scheme.of({"quantization_config": given}).quant == quant
+
+
+def test_compressed_tensors_has_its_own_word_for_blocks():
+    scheme = Scheme.of({"quantization_config": compressed("float-quantized", BLOCKS)})
+    assert scheme.weight_block_size == (64, 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "named"),
+    [
+        ("config.json", {"quantization_config": compressed("pack-quantized", INT4)}, "4-bit int"),
+        ("config.json", {"compression_config": compressed("pack-quantized", INT4)}, "4-bit int"),
+        ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt's NVFP4"),
+        ("quantize_config.json", {"bits": 8}, "bits=8"),
+        ("quantize_config.json", {"checkpoint_format": "gptq_v2"}, "in quantize_config.json"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, "awq settings in quant_config"),
+    ],
+)
+@pytest.mark.parametrize("for_drafts", [False, True])
+def test_no_weights_are_fetched_for_it(tmp_path, monkeypatch, name, content, named, for_drafts):
+    main, other = (save_checkpoint(tmp_path / each, "llama") for each in ("main", "other"))
+    if name == "config.json":
+        edit_config(other, lambda config: config | content)
+    else:
+        (other / name).write_text(json.dumps(content))
+    monkeypatch.setattr(models, "fetch_weights", pytest.fail)
+    settings = {"mtp_size": 2, "mtp_path": str(other)} if for_drafts else {}
+    with pytest.raises(ChituError, match=named):
+        LocalEngine(main if for_drafts else other, **settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
+        ("quantize_config.json", {"bits": 4, "group_size": 128, "desc_act": True}),
+    ],
+)
+def test_a_file_beside_the_config_may_say_what_the_tensors_tell(tmp_path, name, content):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / name).write_text(json.dumps(content))
+    assert check_readable(tmp_path) is None
