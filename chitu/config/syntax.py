@@ -28,15 +28,15 @@ def read_text(path: Path) -> str:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path)
+    # Web pages have them for spaces, and YAML would take one as a letter of a key or value.
+    if found := re.search(r"^[ -]*([\w./-]+: *)?\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, found.start()) + 1
+        raise ChituError(f"{path}, line {line}: it has a no-break space; type a plain one")
     try:
         root = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        line, column = (mark.line, mark.column) if mark else (0, 0)
-        written = "".join(text.splitlines()[line : line + 1])
-        tabbed = re.match(r" *\t", written) or written[column:].startswith("\t")
-        problem = "it has a tab, where YAML takes only spaces" if tabbed else error.problem
-        raise ChituError(f"{path}, line {line + 1}: not valid YAML: {problem}") from None
+        line, cause = _fault(text, error)
+        raise ChituError(f"{path}, line {line}: not valid YAML: {cause}") from None
     except yaml.YAMLError:
         raise ChituError(f"{path} is not valid YAML: it has control characters") from None
     if root is None or root.tag.endswith(":null"):
@@ -45,6 +45,18 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(root, yaml.MappingNode):
         raise ChituError(f"{path} must hold lines of `key: value`")
     return _mapping(root, path)
+
+
+def _fault(text: str, error: yaml.MarkedYAMLError) -> tuple[int, str | None]:
+    """The line and the cause. The parser does not say which character it could not take."""
+    mark = error.problem_mark
+    line, column = (mark.line, mark.column) if mark else (0, 0)
+    written = "".join(text.splitlines()[line : line + 1])
+    if re.match(r" *\t", written) or written[column:].startswith("\t"):
+        return line + 1, "it has a tab, where YAML takes only spaces"
+    if written.startswith("```"):
+        return line + 1, "``` is Markdown's fence; remove it"
+    return line + 1, error.problem
 
 
 def _mapping(node: yaml.MappingNode, path: Path) -> dict[str, Any]:

@@ -25,10 +25,9 @@ RECORDS = [
     [
         (json.dumps(RECORDS), "utf-8"),
         (json.dumps(RECORDS, indent=2), "utf-8-sig"),
-        (json.dumps(RECORDS), "utf-16"),
         ("\r\n\r\n".join(map(json.dumps, RECORDS)), "utf-8"),
     ],
-    ids=["list", "bom", "utf-16", "lines"],
+    ids=["list", "bom", "lines"],
 )
 def test_a_dialogue_begins_at_the_first_question_that_is_answered(tmp_path, text, encoding):
     (tmp_path / "chats").write_text(text, encoding)
@@ -46,7 +45,8 @@ def test_a_dialogue_begins_at_the_first_question_that_is_answered(tmp_path, text
         (b'[{"conversations": []}', "not valid JSON"),
         (b'{"conversations": []}\n{"messages": []}', "conversation 2: Object missing"),
         (b'[{"conversations": [{"from": "human", "value": 5}]}]', "$.conversations[0].value"),
-        ('["Café au lait"]'.encode("cp1252"), "must be saved as UTF-8"),
+        ('["Café au lait"]'.encode("cp1252"), "not UTF-8"),
+        (json.dumps(RECORDS).encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, content, message):

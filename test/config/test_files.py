@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from chitu.cluster.recipes import find_entry
 from chitu.config.compose import compose_config
 from chitu.config.schema import Address, ApiKey
 from chitu.errors import ChituError
@@ -67,9 +68,8 @@ def test_overrides_win_over_the_file_and_reach_its_references(load):
     assert (config.infer.max_reqs, config.infer.max_total_tokens) == (2, 99)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_saved_on_windows_reads_the_same(load, encoding):
-    saved = f"\n\n{OPERATORS_FILE}\n".replace("\n", "\r\n").encode(encoding)
+def test_a_file_saved_on_windows_reads_the_same(load):
+    saved = f"\n\n{OPERATORS_FILE}\n".replace("\n", "\r\n").encode("utf-8-sig")
     assert load(saved) == load(OPERATORS_FILE)
 
 
@@ -93,7 +93,7 @@ def test_a_folder_may_add_presets_and_replace_ours(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("infer:\n\tseed: 1\n", "line 2: not valid YAML"),
+        ("infer: [1\n", "not valid YAML"),
         ("infer:\n  seed: 1\ninfer:\n  max_reqs: 2\n", "line 3: infer is set twice"),
         ("infer:\n  sead: 1\n", "did you mean infer.seed?"),
         ("- infer\n", "must hold lines of `key: value`"),
@@ -102,13 +102,47 @@ def test_a_folder_may_add_presets_and_replace_ours(tmp_path):
         ("defaults:\n  - serve_config\n", "includes itself"),
         ("defaults: Qwen3-8B\n", "defaults must be a list"),
         ("infer:\n  seed: ${nothing}\n", "'nothing' not found"),
-        ("# é\n".encode("latin-1"), "save it as UTF-8"),
     ],
 )
 def test_a_broken_file_gets_one_line(load, content, message):
     with pytest.raises(ChituError, match=re.escape(message)) as error:
         load(content)
     assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["prod", "base", "models/Mine", "recipes"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a:\n\tb: 1\n", ", line 2: not valid YAML: it has a tab"),
+        (b"a:\r\n  b: 1\r\n  \tc: 2\r\n", ", line 3: not valid YAML: it has a tab"),
+        ("a:\n  - b:\xa01\n".encode(), ", line 2: it has a no-break space"),
+        (b"```yaml\na: 1\n```\n", ", line 1: not valid YAML: ``` is Markdown's fence"),
+        (b"", " is empty;"),
+        (b"\xef\xbb\xbf---\r\n", " is empty;"),
+        (b"# a: 1\n", " is empty but for comments"),
+        ("a: 1\n# é\n".encode("latin-1"), ", line 2: not UTF-8"),
+        ("a: 1\n".encode("utf-16"), ", line 1: not UTF-8"),
+        ("a: 1\n".encode("utf-16-be"), " has NUL bytes, so it is not UTF-8"),
+    ],
+)
+def test_every_yaml_file_is_told_the_cause(tmp_path, name, content, message):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "prod.yaml").write_text("defaults: [base, {models: Mine}]")
+    (tmp_path / "base.yaml").write_text("infer: {seed: 1}")
+    (tmp_path / "models/Mine.yaml").write_text("ckpt_dir: /data/m")
+    (tmp_path / f"{name}.yaml").write_bytes(content)
+    with pytest.raises(ChituError, match=re.escape(f"{name}.yaml{message}")):
+        compose_config([], tmp_path, "prod")
+        find_entry(tmp_path / "recipes.yaml", "Mine", agentic=False)
+
+
+def test_a_preset_is_taken_as_typed_and_may_name_its_package(tmp_path):
+    (tmp_path / "models").mkdir()
+    preset = "\ufeff# @package _global_\nmodels: {name: 1.10, ckpt_dir: /m}\n"
+    (tmp_path / "models/Mine.yaml").write_text(preset, "utf-8")
+    config = compose_config(["models=Mine", "infer.max_reqs=3"], tmp_path)
+    assert (config.models.name, config.infer.max_reqs) == ("1.10", 3)
 
 
 def test_a_config_folder_is_never_passed_over_in_silence(tmp_path):
