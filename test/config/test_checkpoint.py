@@ -5,10 +5,11 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 
-from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_json
+from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_json, weight_files
 from chitu.errors import ChituError
 
 COMMIT, LATER = "c" * 40, "d" * 40
@@ -23,6 +24,16 @@ REPOS = {
     "org/mirrored": [*METADATA, *SHARDS],
     "org/unlisted": METADATA,
     "org/tokenizer": ["tokenizer.json"],
+    "org/twice": [*METADATA, *SHARDS, "model.safetensors"],
+    "org/stale": [*METADATA, *SHARDS, "model-3.safetensors", "tokenizers/large.json"],
+    "org/named": [*METADATA, "model.safetensors", "best/[1].safetensors"],
+    "org/loose": [*METADATA, *SHARDS[:2], "consolidated.safetensors"],
+    "org/adapted": [*METADATA, *SHARDS, "adapter_config.json", "adapter_model.safetensors"],
+    "org/adapter": ["adapter_config.json", "adapter_model.safetensors"],
+}
+JSON = {
+    "config.json": {},
+    "model.safetensors.index.json": {"weight_map": dict(enumerate(SHARDS[:2]))},
 }
 FETCH = """
 import sys
@@ -34,12 +45,18 @@ except checkpoint.ChituError as error:
 """
 
 
+def text_of(repo, name):
+    if (repo, name) == ("org/named", "config.json"):
+        return json.dumps({"transformers_weights": REPOS[repo][-1]})
+    return json.dumps(JSON.get(name, name))
+
+
 class HubHandler(BaseHTTPRequestHandler):
-    """The Hub's routes for a repo's commit, its listing and its files, each holding its name."""
+    """The Hub's routes for a repo's commit, its listing and its files."""
 
     def do_GET(self):
         self.server.requests.append(self.path)
-        route = self.path.partition("?")[0].removeprefix("/api/models").split("/")
+        route = unquote(self.path.partition("?")[0]).removeprefix("/api/models").split("/")
         repo, action, name = "/".join(route[1:3]), route[3:4], "/".join(route[5:])
         if repo not in REPOS:
             self.reply(404, "", "RepoNotFound")
@@ -49,7 +66,8 @@ class HubHandler(BaseHTTPRequestHandler):
             self.reply(404, "")
         elif action == ["tree"]:
             files = [
-                {"type": "file", "path": n, "size": len(n), "oid": COMMIT} for n in REPOS[repo]
+                {"type": "file", "path": n, "size": len(text_of(repo, n)), "oid": COMMIT}
+                for n in REPOS[repo]
             ]
             self.reply(200, json.dumps(files))
         elif repo == "org/gated":
@@ -57,7 +75,7 @@ class HubHandler(BaseHTTPRequestHandler):
         elif name not in REPOS[repo]:
             self.reply(404, "", "EntryNotFound")
         else:
-            self.reply(200, name)
+            self.reply(200, text_of(repo, name))
 
     do_HEAD = do_GET
 
@@ -102,7 +120,7 @@ def fetch(function, repo):
 
 
 def contents(folder):
-    return {path.read_text() for path in Path(folder).rglob("*") if path.is_file()}
+    return {str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
@@ -136,8 +154,51 @@ def test_a_repo_with_only_a_tokenizer(hub):
     assert contents(fetch("fetch_metadata", "org/tokenizer")) == {"tokenizer.json"}
 
 
-def test_bin_files_are_the_fallback(hub):
-    assert contents(fetch("fetch_weights", "org/old")) == {*METADATA, "pytorch_model.bin"}
+@pytest.mark.parametrize(
+    ("repo", "weights"),
+    [
+        ("org/old", ["pytorch_model.bin"]),
+        ("org/twice", ["model.safetensors"]),
+        ("org/stale", SHARDS),
+        ("org/named", ["best/[1].safetensors"]),
+        ("org/loose", SHARDS[:2]),
+    ],
+)
+def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, repo, weights):
+    folder = Path(fetch("fetch_weights", repo))
+    assert contents(folder) == {*METADATA, *weights}
+    assert weight_files(folder) == [folder / name for name in weights if name not in JSON]
+
+
+@pytest.mark.parametrize("repo", ["org/adapted", "org/adapter"])
+def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub, repo):
+    assert "holds an adapter (adapter_config.json)" in fetch("fetch_weights", repo)
+    assert not [path for path in hub.requests if "safetensors" in path]
+
+
+def test_the_order_among_a_folders_files(tmp_path):
+    order = ["model.safetensors", "model.safetensors.index.json"]
+    order += ["pytorch_model.bin", "pytorch_model.bin.index.json", "other.safetensors"]
+    for name in [*order, "consolidated.safetensors.index.json", "._other.safetensors"]:
+        (tmp_path / name).write_text(json.dumps({"weight_map": {"w": f"in {name}"}}))
+    for name in order:
+        assert weight_files(tmp_path) == [tmp_path / (f"in {name}" if "index" in name else name)]
+        (tmp_path / name).unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("absent.safetensors", "lacks absent.safetensors"),
+        ("../model.safetensors", "in the checkpoint's folder"),
+        ("pytorch_model.bin", "must name a safetensors file or index"),
+    ],
+)
+def test_no_file_stands_in_for_the_one_that_the_config_names(tmp_path, name, message):
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / "config.json").write_text(json.dumps({"transformers_weights": name}))
+    with pytest.raises(ChituError, match=message):
+        weight_files(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -177,10 +238,19 @@ def test_json_with_a_bom(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [(None, "cannot read"), ("{", "not valid JSON"), ("[]", "a JSON object")]
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"{", "not valid JSON"),
+        (b"[]", "a JSON object"),
+        (b"\r\n", "is empty"),
+        ("{}".encode("utf-16"), "line 1: not UTF-8"),
+        ("{}".encode("utf-16-le"), "not UTF-8"),
+        ('{\n"a": "é"}'.encode("cp1252"), "line 2: not UTF-8"),
+    ],
 )
-def test_broken_json(tmp_path, text, message):
-    if text:
-        (tmp_path / "a.json").write_text(text)
+def test_broken_json(tmp_path, content, message):
+    if content:
+        (tmp_path / "a.json").write_bytes(content)
     with pytest.raises(ChituError, match=message):
         read_json(tmp_path / "a.json")

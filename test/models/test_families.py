@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chitu.errors import ChituError
-from support.checkpoints import edit_config, random_model, save_checkpoint
+from support.checkpoints import FAMILIES, edit_config, random_model, save_checkpoint
 from support.engine import SMOL, LocalEngine, oracle_logprobs, request, worst_error
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -74,6 +74,23 @@ def test_deepseek_matches_transformers(tmp_path, attn_type, mla_absorb, fused, o
     model.save_pretrained(tmp_path)
     settings = {"attn_type": attn_type, "mla_absorb": mla_absorb, "fuse_shared_experts": fused}
     assert worst_error(tmp_path, model, **settings) < 1e-4
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_norm_takes_the_configs_epsilon(tmp_path, family):
+    model = random_model(family, rms_norm_eps=0.01)
+    model.save_pretrained(tmp_path)
+    assert worst_error(tmp_path, model) < 1e-4
+
+
+def test_glm_5_has_a_default_epsilon_of_its_own(tmp_path):
+    def answer():
+        return LocalEngine(tmp_path, dtype="float32").run(request(range(20), 2, logprobs=3))
+
+    save_checkpoint(tmp_path, "glm_moe_dsa", rms_norm_eps=1e-5)
+    expected = answer()
+    edit_config(tmp_path, lambda config: {k: v for k, v in config.items() if k != "rms_norm_eps"})
+    assert answer() == expected
 
 
 def test_forced_balance_overrules_the_router(tmp_path, caplog):

@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from support.single_req import with_configured_eps
+
 SIZES = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -155,7 +157,7 @@ def random_model(family, **overrides):
         else:
             unit = "embed" in name and not config.tie_word_embeddings
             tensor.data.normal_(0.0, 1.0 if unit else tensor.shape[-1] ** -0.5, generator=generator)
-    return model
+    return with_configured_eps(model)
 
 
 def save_checkpoint(folder, family, **overrides):

@@ -60,6 +60,14 @@ def generate(llm, config):
     return Run(VERSION, config.models.name, config.precision, samples), results
 
 
+def with_configured_eps(model):
+    """transformers builds the two latent norms with 1e-6, whatever config.json says."""
+    for name, module in model.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = model.config.rms_norm_eps
+    return model
+
+
 def plain(logprobs):
     return [{token: entry.logprob for token, entry in row.items()} for row in logprobs]
 

@@ -1,15 +1,18 @@
 """Checkpoints in every form that we read, and the broken ones that we must refuse."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
+from chitu.engine import model as models
 from chitu.errors import ChituError
 from chitu.weights import files
-from support.checkpoints import edit_tensors, random_model, save_checkpoint
-from support.engine import LocalEngine, request
+from support.checkpoints import edit_config, edit_tensors, mtp_layer, random_model, save_checkpoint
+from support.engine import LocalEngine, request, worst_error
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -34,6 +37,65 @@ def test_every_file_format_gives_the_same_model(tmp_path, family):
         model.config.save_pretrained(folder)
         torch.save(state, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
         assert answer(folder) == expected
+
+
+def two_models():
+    first, second = random_model("llama"), random_model("llama")
+    second.model.norm.weight.data.neg_()
+    return first, second
+
+
+def error_against_transformers(folder):
+    return worst_error(folder, AutoModelForCausalLM.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("sizes", [("200KB", "1GB"), ("1GB", "200KB"), ("200KB", "500KB")])
+def test_a_folder_saved_twice_is_what_transformers_loads(tmp_path, caplog, sizes, copied):
+    """A save removes old shards, but neither an index nor a whole file. A copy removes nothing."""
+    folder, (first, second) = tmp_path / "model", two_models()
+    first.save_pretrained(folder, max_shard_size=sizes[0])
+    second.save_pretrained(tmp_path / "new" if copied else folder, max_shard_size=sizes[1])
+    if copied:
+        shutil.copytree(tmp_path / "new", folder, dirs_exist_ok=True)
+    assert error_against_transformers(folder) < 1e-4
+    has_both = sizes[0] == "1GB" or (copied and sizes[1] == "1GB")
+    assert ("model.safetensors has shards beside it" in caplog.text) == has_both
+
+
+@pytest.mark.parametrize("name", ["model.safetensors.index.json", "best/whole.safetensors"])
+def test_the_config_may_name_its_weights(tmp_path, name):
+    first, second = two_models()
+    first.save_pretrained(tmp_path)
+    (second if "index" in name else first).save_pretrained(tmp_path, max_shard_size="200KB")
+    second.save_pretrained(tmp_path / "best")
+    (tmp_path / "best/model.safetensors").rename(tmp_path / "best/whole.safetensors")
+    edit_config(tmp_path, lambda config: config | {"transformers_weights": name})
+    assert error_against_transformers(tmp_path) < 1e-4
+    assert worst_error(tmp_path, second) < 1e-4
+
+
+def test_an_mtp_layer_saved_whole_after_shards(tmp_path):
+    main, draft = save_checkpoint(tmp_path / "main", "deepseek_v3"), tmp_path / "draft"
+    random_model("deepseek_v3").save_pretrained(draft, max_shard_size="500KB")
+    tensors, _ = mtp_layer(draft)
+    edit_tensors(draft, lambda _: tensors)
+    assert (draft / "model.safetensors.index.json").exists()
+    engine = LocalEngine(main, mtp_size=2, mtp_path=str(draft))
+    assert engine.run(request(range(40), 4))[0].tokens == answer(main)[0].tokens
+
+
+@pytest.mark.parametrize("alone", [False, True])
+@pytest.mark.parametrize("for_drafts", [False, True])
+def test_an_adapter_is_refused_before_any_weights(tmp_path, monkeypatch, alone, for_drafts):
+    main, adapted = save_checkpoint(tmp_path / "main", "deepseek_v3"), tmp_path / "adapted"
+    adapted.mkdir() if alone else shutil.copytree(main, adapted)
+    (adapted / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    shutil.copy(main / "model.safetensors", adapted / "adapter_model.safetensors")
+    monkeypatch.setattr(models, "fetch_weights", pytest.fail)
+    settings = {"mtp_size": 2, "mtp_path": str(adapted)} if for_drafts else {}
+    with pytest.raises(ChituError, match=r"adapted holds an adapter \(adapter_config.* Merge it"):
+        LocalEngine(main if for_drafts else adapted, **settings)
 
 
 def test_load_format_chooses_between_the_files_of_a_folder(tmp_path):
