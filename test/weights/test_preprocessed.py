@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from chitu.config.compose import config_for
 from chitu.engine import preprocess
 from chitu.errors import ChituError
+from chitu.text.loading import read_tokenizer
+from support import single_req
 from support.checkpoints import save_with_mtp
 from support.engine import LocalEngine, request
 
@@ -52,6 +54,25 @@ def test_format_version_1_opens():
     [output] = answer(folder, skip_preprocess=True, dtype="float32", mla_absorb="none")
     assert output.tokens == [40, 40, 40, 40, 40, 40, 40, 40, 40]
     assert output.logprobs[-1].value == pytest.approx(-1.7998, abs=1e-3)
+
+
+def test_a_folder_of_two_ranks_in_version_1_repeats_the_run_that_was_saved_with_it():
+    """Both came from chitu 8036893 and a tiny random DeepSeek. Never make them again."""
+    folder = Path(__file__).with_name("preprocessed-v1-ranks")
+    run = single_req.load(folder.with_name("saved-run-v1.json"))
+    assert (run.model, run.precision) == ("tiny-deepseek", "float32")
+    tokenizer = read_tokenizer(folder)
+    prompts = [tokenizer.encode(text, add_special_tokens=True) for text in single_req.PROMPTS]
+    assert prompts == [sample.prompt for sample in run.samples]
+    settings = {"skip_preprocess": True, "quant": "int4", "dtype": "float32", "tp_size": 2}
+    with LocalEngine(folder, **settings) as engine:
+        outputs = engine.run(*(request(prompt, 3, logprobs=256) for prompt in prompts))
+    for sample, output in zip(run.samples, outputs, strict=True):
+        assert output.tokens == sample.tokens
+        for saved, entry in zip(sample.logprobs, output.logprobs, strict=True):
+            assert len(saved) == single_req.ALTERNATIVES
+            ours = {token: value for token, value in entry.top if token in saved}
+            assert ours == pytest.approx(saved, abs=1e-4)
 
 
 @pytest.mark.parametrize(
