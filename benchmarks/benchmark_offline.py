@@ -20,6 +20,7 @@ from chitu.client.params import SamplingParams
 from chitu.client.process import EngineProcess
 from chitu.command import run_command
 from chitu.config.cli import parse_command_line
+from chitu.config.keys import settings
 from chitu.config.schema import BenchmarkConfig, Config
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
@@ -32,6 +33,8 @@ log = logging.getLogger("chitu.benchmark")
 WARM_UP_TOKENS = 4
 RATES = ("prefill\ntokens/s", "decode\ntokens/s", "output\ntokens/s")
 HEADINGS = ("requests", "output\ntokens", *RATES, "TTFT\nms", "TPOT\nms")
+# What the client reads of the server's settings.
+HEEDED = ("log_level", "log_requests", "served_model_name", "stream_interval", "tokenizer_workers")
 
 Arrivals = list[tuple[float, int]]  # a request's: seconds since the batch was sent, and tokens
 
@@ -150,6 +153,19 @@ def check_length(work: BenchmarkConfig, limit: int, whose: str) -> None:
         )
 
 
+def warn_of_server_settings(config: Config) -> None:
+    """By name alone, since some hold secrets."""
+    defaults = settings(Config())
+    for key, (_, value) in settings(config).items():
+        for_servers = key.startswith(("serve.", "metrics.prometheus_"))
+        if (
+            for_servers
+            and key.removeprefix("serve.") not in HEEDED
+            and value != defaults[key].value
+        ):
+            log.warning("%s has no effect here: this benchmark starts no server", key)
+
+
 def main(argv: list[str]) -> None:
     config = parse_command_line(argv, "benchmark_offline.sh", __doc__)
     work = config.benchmark
@@ -161,6 +177,7 @@ def main(argv: list[str]) -> None:
     setup_logging("benchmark", config.serve.log_level)
     if config.dp_config.enabled:
         raise ChituError("this measures one engine; for a cluster, use benchmark_serving.py")
+    warn_of_server_settings(config)
     with closing(EngineProcess(config)) as process:
         uvloop.run(benchmark(config, process, dialogues))
 

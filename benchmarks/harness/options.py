@@ -13,6 +13,7 @@ from harness.workload import Workload
 
 KEY_VARIABLE = "BENCHMARK_API_KEY"
 FOR_RESULTS = ("json", "plot", "load")
+SENT_OR_SAVED = ("url", "name", "model", "api_key", "dataset")
 
 
 def parse_options(argv: list[str], description: str) -> Namespace:
@@ -24,6 +25,11 @@ def parse_options(argv: list[str], description: str) -> Namespace:
     for name, value in vars(options).items():
         if not options.url and name not in FOR_RESULTS and value != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} needs a --url: saved results don't change")
+    for name in SENT_OR_SAVED:
+        try:
+            msgspec.json.encode(getattr(options, name))
+        except UnicodeEncodeError:
+            parser.error(f"--{name.replace('_', '-')} is not UTF-8")
     if options.dataset == "":
         parser.error("--dataset needs a file")
     if options.dataset and options.shortest != 1:

@@ -59,7 +59,10 @@ def test_conversations_may_stop_early_and_be_printed(tmp_path):
         *("models=auto", f"models.ckpt_dir={folder}", "benchmark.input_len=20"),
         *("benchmark.dataset=sharegpt", f"benchmark.dataset_path={tmp_path}/chats.json"),
         *("benchmark.stop_with_eos=true", "benchmark.debug_print=true"),
+        *("serve.port=8123", "serve.api_keys=[{key:hush}]", "serve.stream_interval=2"),
     )
+    assert re.findall(r"(\S+) has no effect", result.stderr) == ["serve.port", "serve.api_keys"]
+    assert "hush" not in result.stderr
     assert (row[1], row[3], row[6]) == ("1", "-", "-")  # one token has no pace
     assert result.stdout.count("request 0: ") == 3
 

@@ -195,6 +195,10 @@ def test_what_would_fail_is_refused_first(tmp_path, monkeypatch, options, messag
         ("--url 127.0.0.1:{port} --rate fast", "not a finite number"),
         ("--url 127.0.0.1:{port} --extra-body top_k=3", "takes a JSON object"),
         ("--url 127.0.0.1:{port} --json ~no-such-user/results.json", "home folder"),
+        ("--url 127.0.0.1:{port} --model caf\udce9", "--model is not UTF-8"),
+        ("--url 127.0.0.1:{port} --name caf\udce9", "--name is not UTF-8"),
+        ("--url 127.0.0.1:{port} --api-key caf\udce9", "--api-key is not UTF-8"),
+        ("--url 127.0.0.1:{port}/caf\udce9", "--url is not UTF-8"),
     ],
 )
 def test_a_bad_option_is_explained(capsys, options, message):
