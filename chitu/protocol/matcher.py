@@ -3,8 +3,10 @@
 import random
 import re
 import time
+from typing import TYPE_CHECKING
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+if TYPE_CHECKING:  # the front imports this for its words, and may never need llguidance
+    from llguidance import LLMatcher, LLTokenizer
 
 STEP_SECONDS = 0.25  # of CPU time, for one request's masks in one step
 TRIAL_TOKENS = 8
@@ -20,7 +22,9 @@ _LIMIT = re.compile(
 )
 
 
-def compile_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+def compile_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
     # llguidance's own limits on a step run out at masks that take under 10 ms.
     limits = LLParserLimits(
         max_items_in_row=20_000,  # an optional property has four
@@ -31,7 +35,7 @@ def compile_matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
     return LLMatcher(tokenizer, source, log_level=0, limits=limits)
 
 
-def fault_of(matcher: LLMatcher) -> str:
+def fault_of(matcher: "LLMatcher") -> str:
     """In words for the grammar's author, or empty."""
     error = matcher.get_error()
     if _LIMIT.search(error):
@@ -41,7 +45,7 @@ def fault_of(matcher: LLMatcher) -> str:
     return re.split("<non-verbose/>|<backtrace>", error)[0][:500].strip()
 
 
-def try_out(matcher: LLMatcher) -> float:
+def try_out(matcher: "LLMatcher") -> float:
     """Moves it on by a few random tokens, and gives the CPU time of the slowest."""
     chance, slowest = random.Random(0), 0.0
     for _ in range(TRIAL_TOKENS):

@@ -80,15 +80,15 @@ def test_limits_inside_forced_tokens_and_a_grammar_that_fails(start, tokenizer):
 
 def test_choices_share_one_compilation(start):
     grammar = LLMatcher.grammar_from_regex("[a-z]{5}")
-    with patch("chitu.protocol.matcher.LLMatcher", wraps=LLMatcher) as compile_:
+    with patch("llguidance.LLMatcher", wraps=LLMatcher) as compile_:
         outputs = start().run(*(bound(grammar, seed) for seed in range(3)))
     assert compile_.call_count == 1 and {output.finish for output in outputs} == {"stop"}
 
 
-def test_a_limit_in_mid_output_refuses_only_its_request(start):
-    """The second part needs a state for each way in which the latest vowels can lie."""
-    late = bound(LLMatcher.grammar_from_regex("[0-9]{10}[a-z ]*[aeiou][a-z ]{200}"), max_tokens=200)
-    failed, other = start().run(late, request(range(100, 130), 30))
+def test_a_limit_in_mid_output_refuses_only_its_request(start, monkeypatch):
+    monkeypatch.setattr("chitu.runner.flight.STEP_SECONDS", 60)
+    late = bound(LLMatcher.grammar_from_regex("[0-9]{10}(a{1000}){1000}"))
+    failed, other = start().run(late, request(range(100, 130), 15))
     assert (failed.finish, other.finish) == ("error", "length") and len(failed.tokens) >= 10
     assert failed.error == f"The output can't go on: {TOO_COMPLEX}"
 
