@@ -1,25 +1,32 @@
 """A batch's input and storage, with no server."""
 
+import errno
 import io
 import json
 import os
 import threading
+import tracemalloc
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 
+from chitu.server.batches import pauses
+from chitu.server.batches.input_file import MAX_LINES, UnfitFileError, count_requests
 from chitu.server.batches.journal import Result, claim
 from chitu.server.batches.lines import read_lines
+from chitu.server.batches.migration import migrate_input
 from chitu.server.batches.records import Batch, Job, new_id, now
 from chitu.server.batches.shelf import StorageError
 from chitu.server.batches.storage import Storage
 from chitu.server.batches.worker import Worker
 
-URL = "/v1/completions"
+URL, LIMIT = "/v1/completions", 2**20
 ROWS = [
     {"custom_id": name, "method": "POST", "url": URL, "body": {"prompt": "龜\u2028é"}}
     for name in "abc"
@@ -35,36 +42,98 @@ CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\n\ufeff").encode(),
-        CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.rstrip().encode(),
         ("\n" + CLEAN.replace("\n", " \n\n \t\r\n")).encode(),
     ],
-    ids=["clean", "BOM", "CRLF", "CR", "joined", "UTF-16", "no last newline", "blank lines"],
+    ids=["clean", "BOM", "CRLF", "CR", "joined", "no last newline", "blank lines"],
 )
 def test_a_file_reads_as_the_clean_one(tmp_path, content):
     (tmp_path / "input").write_bytes(content)
-    lines = read_lines(tmp_path / "input", URL)
+    assert count_requests(tmp_path / "input", LIMIT) == 3
+    lines = read_lines(tmp_path / "input", URL, LIMIT)
     expected = [(row["custom_id"], row["body"]) for row in ROWS]
     assert [(line.custom_id, json.loads(line.body)) for line in lines] == expected
+
+
+UNFIT = {
+    "array": (json.dumps(ROWS).encode(), "JSON array.*jq"),
+    "indented array": (json.dumps(ROWS, indent=2).encode("utf-8-sig"), "JSON array.*jq"),
+    "array over the limit": (json.dumps(ROWS * 20_000).encode(), "JSON array"),
+    "empty array": (b"[]", "JSON array"),
+    "indented request": (json.dumps(ROWS[0], indent=2).encode(), "several lines.*jq"),
+    "UTF-16": (CLEAN.encode("utf-16"), "not UTF-8: line 1 has the byte 0xff. Save"),
+    "UTF-16LE": (json.dumps(ROWS[0]).encode("utf-16-le"), "not UTF-8.*UTF-16.*Save"),
+    "UTF-16BE": (json.dumps(ROWS[0]).encode("utf-16-be"), "not UTF-8.*UTF-16.*Save"),
+    "late stray byte": (CLEAN.encode("utf-8-sig") * 1000 + b"\r\n\xe9{", "line 3002 .* 0xe9"),
+    "cut character": (CLEAN.encode() + "龜".encode()[:2], "not UTF-8: line 4"),
+    "too many": (b"{}\n" * (MAX_LINES + 1), "more than 50,000"),
+}
+
+
+@pytest.mark.parametrize("name", UNFIT)
+def test_an_unfit_file_is_told_the_cause(tmp_path, name):
+    content, cause = UNFIT[name]
+    (tmp_path / "input").write_bytes(content)
+    with pytest.raises(UnfitFileError, match=cause):
+        count_requests(tmp_path / "input", LIMIT)
+
+
+def test_the_limit_of_a_line_is_in_bytes(tmp_path):
+    (tmp_path / "input").write_bytes(CLEAN.encode())
+    size = len(CLEAN.encode()) // 3 - 1
+    assert not any(line.fault for line in read_lines(tmp_path / "input", URL, size))
+    for limit in (size - 1, 30):
+        lines = list(read_lines(tmp_path / "input", URL, limit))
+        assert [(line.number, line.custom_id) for line in lines] == [(1, "a"), (2, "b"), (3, "c")]
+        assert all("serve.max_body_bytes" in line.fault for line in lines)
+
+
+def test_a_huge_line_is_never_held(tmp_path):
+    path = tmp_path / "input"
+    path.write_bytes(b"x" * 32 * LIMIT + b"\n" + CLEAN.encode())
+    tracemalloc.start()
+    try:
+        assert count_requests(path, LIMIT) == 4
+        ids = [line.custom_id for line in read_lines(path, URL, LIMIT)]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert ids == [None, *"abc"] and peak < 8 * LIMIT
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_an_input_of_format_1_is_migrated_once(tmp_path, encoding):
+    path = tmp_path / "input"
+    path.write_bytes(CLEAN.replace("\n", "\r\n\r").encode(encoding))
+    (tmp_path / "journal").touch()
+    with closing(claim(tmp_path / "journal")) as journal:
+        migrate_input(path, journal)
+        written = path.stat().st_ino
+        migrate_input(path, journal)
+    assert path.stat().st_ino == written
+    lines = [(line.number, json.loads(line.body)) for line in read_lines(path, URL, LIMIT)]
+    assert lines == [(number, ROWS[0]["body"]) for number in (1, 3, 5)]
 
 
 def test_a_journal_cut_at_any_byte_keeps_its_whole_entries(tmp_path):
     path = tmp_path / "journal"
     path.touch()
     results = [Result(line, line != 2, msgspec.Raw(b'{"a":1}')) for line in (3, 1, 2)]
-    with claim(path) as journal, claim(path) as rival:
-        assert rival is None
+    with closing(claim(path)) as journal:
+        assert claim(path) is None
         for result in results:
             journal.add(result)
+        journal.flush()
     whole = path.read_bytes()
 
     for cut in range(len(whole)):
         path.write_bytes(whole[:cut])
-        with claim(path) as journal:
+        with closing(claim(path)) as journal:
             missing = [result for result in results if result.line not in journal]
             assert missing == results[whole[:cut].count(b"\n") :]
             for result in missing:
                 journal.add(result)
+            assert [journal[result.line] for result in results] == results
             assert (journal.succeeded, journal.failed) == (2, 1)
         assert path.read_bytes() == whole
 
@@ -76,12 +145,12 @@ class Crash(BaseException):
 class Answering:
     """Stands in for the routes, and refuses line b."""
 
-    concurrency = 1
+    concurrency, max_body_bytes = 2, LIMIT
 
     def __init__(self):
         self.asked = []
 
-    def start(self, _, line):
+    def start(self, _endpoint, line, _owner):
         self.asked.append(line.custom_id)
         future = Future()
         future.set_result(line.answered(400 if line.custom_id == "b" else 200, "id", b"{}"))
@@ -100,8 +169,10 @@ def add_job(storage):
         expires_at=now() + 3600,
     )
     job = Job(batch=batch, checkpoint="checkpoint", output_lifetime=None)
-    storage.add_job(job, io.BytesIO(CLEAN.encode()))
-    return batch.id
+    with storage.explaining():
+        space = storage.prepare("owner")
+        space.add_job(job, io.BytesIO(CLEAN.encode()))
+    return space, batch.id
 
 
 def crash_at_rename(patch, number):
@@ -111,36 +182,122 @@ def crash_at_rename(patch, number):
         if next(renames) == number:
             raise Crash
         os.replace(source, target)  # noqa: PTH105
+        return target
 
     for name in ("rename", "replace"):
         patch.setattr(Path, name, rename)
+
+
+def assert_whole(space, id_):
+    batch = space.batch(id_)
+    assert (batch.status, batch.errors, space.jobs.ids()) == ("completed", None, [])
+    assert space.files.ids() == [batch.output_file_id, batch.error_file_id]
+    for file_id, names in zip(space.files.ids(), ("ac", "b"), strict=True):
+        with space.open_file(file_id) as file:
+            assert [json.loads(row)["custom_id"] for row in file] == [*names]
 
 
 def test_a_crash_before_any_rename_loses_and_doubles_nothing(tmp_path, monkeypatch):
     crashes = 0
     while True:
         storage, caller = Storage(tmp_path / str(crashes)), Answering()
-        id_ = add_job(storage)
+        space, id_ = add_job(storage)
         worker = Worker(storage, caller, threading.Event())
         with monkeypatch.context() as patch, suppress(Crash):
             crash_at_rename(patch, crashes)
-            worker.take(id_)
+            worker.take(space, id_)
             break
         crashes += 1
-        worker.take(id_)
+        worker.take(space, id_)
 
-        batch = storage.batch(id_)
-        assert (batch.status, caller.asked, storage.jobs.ids()) == ("completed", [*"abc"], [])
-        assert storage.files.ids() == [batch.output_file_id, batch.error_file_id]
-        for file_id, names in zip(storage.files.ids(), ("ac", "b"), strict=True):
-            with storage.open_file(file_id) as file:
-                assert [json.loads(row)["custom_id"] for row in file] == [*names]
+        assert_whole(space, id_)
+        assert caller.asked == [*"abc"]
     assert crashes >= 6
+
+
+def fill_disk(patch, name, after):
+    """Every call of `os.name` fails but the first few. A write takes 100 bytes at most."""
+    calls, real = count(), getattr(os, name)
+
+    def failing(*arguments):
+        if next(calls) >= after:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(*(each[:100] if isinstance(each, bytearray) else each for each in arguments))
+
+    patch.setattr(os, name, failing)
+
+
+@pytest.mark.parametrize("call", ["pwrite", "fsync"])
+def test_a_failure_of_any_write_loses_and_repeats_nothing(tmp_path, monkeypatch, call):
+    for good_calls in count():
+        storage, caller = Storage(tmp_path / str(good_calls)), Answering()
+        space, id_ = add_job(storage)
+        worker = Worker(storage, caller, threading.Event())
+        with monkeypatch.context() as patch:
+            fill_disk(patch, call, good_calls)
+            worker.take(space, id_)
+            if not space.jobs.ids():
+                break
+            asked = list(caller.asked)
+            assert "No space left" in storage.pauses.cause(id_).message
+            worker.take(space, id_)
+            assert caller.asked == asked
+        worker.take(space, id_)
+
+        assert_whole(space, id_)
+        assert caller.asked == [*"abc"] and storage.pauses.cause(id_) is None
+    assert good_calls >= 4
+
+
+def test_a_paused_batch_keeps_its_results_through_a_cancel(tmp_path, monkeypatch):
+    storage, rivals = Storage(tmp_path), Answering()
+    space, id_ = add_job(storage)
+    worker = Worker(storage, Answering(), threading.Event())
+    with monkeypatch.context() as patch:
+        fill_disk(patch, "pwrite", 0)
+        worker.take(space, id_)
+    space.cancel(id_)
+    Worker(Storage(tmp_path), rivals, threading.Event()).take(space, id_)
+    assert space.batch(id_).status == "cancelling"
+
+    worker.take(space, id_)
+    batch = space.batch(id_)
+    assert (batch.status, batch.request_counts.completed, rivals.asked) == ("cancelled", 1, [])
+
+
+def test_a_pause_doubles_up_to_a_limit(monkeypatch):
+    clock, lengths, paused = SimpleNamespace(now=0), [], pauses.Pauses()
+    monkeypatch.setattr(pauses, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for _ in range(6):
+        paused.extend("id", OSError(errno.ENOSPC, "full"))
+        start = clock.now
+        while not paused.is_due("id"):
+            clock.now += 1
+        lengths.append(clock.now - start)
+    assert lengths == [1, 2, 4, 8, 16, 16]
+
+
+def test_the_batches_behind_one_that_resumes_are_no_longer_paused():
+    paused = pauses.Pauses()
+    for id_ in ("first", "second"):
+        paused.extend(id_, OSError(errno.ENOSPC, "full"))
+    paused.end("never paused")
+    assert paused.cause("second") and not paused.is_due("second")
+    paused.end("first")
+    assert paused.cause("second") is None and paused.is_due("second")
+
+
+def test_a_record_is_removed_with_no_room_even_to_rename_it(tmp_path, monkeypatch):
+    space, id_ = add_job(Storage(tmp_path))
+    for name in ("rename", "mkdir"):
+        monkeypatch.setattr(Path, name, Mock(side_effect=OSError(errno.ENOSPC, "full")))
+    space.jobs.remove(id_)
+    assert not list(tmp_path.rglob("input")) and space.batch_ids() == []
 
 
 def test_old_drafts_are_swept_away(tmp_path):
     storage = Storage(tmp_path)
-    old, recent = (tmp_path / "jobs" / ".drafts" / name for name in ("old", "recent"))
+    old, recent = (tmp_path / "owners/owner/jobs/.drafts" / name for name in ("old", "recent"))
     old.mkdir(parents=True)
     recent.mkdir()
     os.utime(old, (0, 0))

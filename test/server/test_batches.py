@@ -78,7 +78,7 @@ def test_a_bad_line_fails_alone(tiny):
     bad = [
         (b"{not json\n", None, "Line 2: .*JSON"),
         (b"[]\n", None, "Line 3: .*object"),
-        (b'{"custom_id": "\xff"}\n', None, "Line 4: .*JSON"),
+        (line("long", {"prompt": "x" * 2**24}), "long", "Line 4: .*serve.max_body_bytes"),
         (b"[" * 10000 + b"\n", None, "Line 5: .*nested"),
         (line("first"), "first", "Line 6: custom_id"),
         (line("get", method="GET"), "get", "Line 7: method"),
@@ -103,9 +103,28 @@ def test_a_bad_line_fails_alone(tiny):
     assert refused["response"]["body"]["error"]["param"] == "n"
 
 
-def test_a_file_with_no_requests_fails_its_batch(tiny):
-    batch = tiny.finished_batch(tiny.start_batch(b"\r\n\n"))
-    assert (batch.status, batch.errors.data[0].code) == ("failed", "empty_file")
+def test_lines_as_pandas_and_people_write_them(tiny):
+    body = {"prompt": "Hi", "max_tokens": 1.0, "n": 2.0, "seed": 7.0, "ignore_eos": True}
+    content = [line(n, body, method=method) for n, method in enumerate(("post", "Post", "POST"))]
+    batch = tiny.start_batch(b"".join(content))
+    assert_each_line_once(tiny, batch, 3)
+    rows = results(tiny, tiny.finished_batch(batch).output_file_id)
+    assert [row["response"]["body"]["usage"]["completion_tokens"] for row in rows] == [2] * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "code", "cause"),
+    [
+        (b"\r\n\n", "empty_file", "no requests"),
+        (b"[" + line(0).strip() + b"]", "invalid_json_line", "JSON array"),
+        (line(0) + b'{"custom_id": "\xe9"}\n', "invalid_encoding", "not UTF-8: line 2"),
+    ],
+    ids=["empty", "array", "Latin-1"],
+)
+def test_an_unfit_file_fails_its_batch(tiny, content, code, cause):
+    batch = tiny.finished_batch(tiny.start_batch(content))
+    [error] = batch.errors.data
+    assert (batch.status, error.code) == ("failed", code) and cause in error.message
 
 
 def test_a_batch_that_cannot_be_made(tiny):

@@ -1,3 +1,5 @@
+import shutil
+
 import openai
 import pytest
 
@@ -60,15 +62,25 @@ def test_an_id_names_no_other_path(tiny, id_):
         assert tiny.http.request(method, f"/v1/{route}/{id_}").status_code == 404
 
 
+def test_a_damaged_record_is_named_by_its_id(tiny):
+    file = tiny.openai.files.create(file=b"x", purpose="batch")
+    [folder] = tiny.storage.rglob(file.id)
+    (folder / "record.json").write_text("{")
+    reply = tiny.http.get(f"/v1/files/{file.id}")
+    shutil.rmtree(folder)
+    assert reply.status_code == 503 and f"{file.id} is damaged" in reply.text
+    assert "owners" not in reply.text
+
+
 def test_a_newer_format_is_refused_and_the_rest_still_works(tiny):
     tiny.openai.files.create(file=b"x", purpose="batch")
     marker = tiny.storage / "FORMAT"
-    assert marker.read_text() == "1\n"
-    marker.write_text("2\n")
+    assert marker.read_text() == "2\n"
+    marker.write_text("3\n")
     try:
-        with pytest.raises(openai.InternalServerError, match=r"format 2.*Upgrade"):
+        with pytest.raises(openai.InternalServerError, match=r"format 3.*Upgrade"):
             tiny.openai.files.create(file=b"x", purpose="batch")
-        wait_until(lambda: "storage format 2" in tiny.log)
+        wait_until(lambda: "storage format 3" in tiny.log)
         assert tiny.complete("Hi", max_tokens=1).choices
     finally:
-        marker.write_text("1\n")
+        marker.write_text("2\n")

@@ -92,8 +92,10 @@ class Worker:
                 self._storage.check_format()
                 for id_, space in self._jobs():
                     with self._reporting():
-                        job = space.jobs.get(id_) if self._storage.pauses.is_due(id_) else None
+                        job = space.jobs.get(id_)
                         if job and wanted(space, job) and not self._stopping.is_set():
+                            if not self._storage.pauses.is_due(id_):
+                                break  # a later job gets its turn only when this one fails again
                             self.take(space, id_)
 
     def _jobs(self) -> list[tuple[str, Namespace]]:
