@@ -18,7 +18,7 @@ from chitu.cluster.nodes import plan_node
 from chitu.cluster.recipes import TOY_RANKS, find_entry, translate
 from chitu.cluster.sides import check_overrides, compose_side, print_sides
 from chitu.command import run_command
-from chitu.config.cli import parse_arguments
+from chitu.config.cli import masked, parse_arguments
 from chitu.config.compose import compose_config
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
@@ -63,7 +63,8 @@ def recipe(argv: list[str]) -> None:
         print_sides(**configs)
         return
     if given.dry_run:
-        print(msgspec.json.format(msgspec.json.encode(configs | {"translated": notes})).decode())
+        shown = {side: masked(config) for side, config in configs.items()} | {"translated": notes}
+        print(msgspec.json.format(msgspec.json.encode(shown)).decode())
         return
     setup_logging(
         "node" if inputs.number("NODE_RANK") else "router", configs["decode"].serve.log_level

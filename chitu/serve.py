@@ -10,7 +10,7 @@ from chitu.config.place import places
 from chitu.config.schema import Config
 from chitu.logs import setup_logging
 from chitu.server.address import listen
-from chitu.server.preflight import check_keys, check_tls
+from chitu.server.preflight import check_keys, tls_context
 
 
 def serve(argv: list[str]) -> None:
@@ -40,7 +40,7 @@ def serve_config(config: Config) -> None:
 def _serve_alone(config: Config) -> None:
     setup_logging("server", config.serve.log_level)
     check_keys(config.serve)
-    check_tls(config.serve)
+    tls_context(config.serve)
     from chitu.client.process import EngineProcess
 
     with (

@@ -13,7 +13,7 @@ from chitu.command import run_command
 from chitu.config.checkpoint import fetch_weights
 from chitu.config.cli import parse_command_line
 from chitu.errors import ChituError
-from support.single_req import ALTERNATIVES, generate, load, plain
+from support.single_req import ALTERNATIVES, generate, load, plain, with_configured_eps
 
 COMPARED = 5  # likeliest tokens of either side, at each position
 TOLERANCES = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.75}
@@ -33,7 +33,7 @@ def force_on_transformers(config, samples):
     from transformers import AutoModelForCausalLM
 
     folder = fetch_weights(config.models.location)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = with_configured_eps(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
     for sample in samples:
         with torch.no_grad():
             inputs = torch.tensor([sample.prompt + sample.tokens[:-1]])

@@ -151,6 +151,11 @@ class Admission:
         return None if asked is None else min(asked, len(self._sampled))
 
 
+def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:
+    enforced = isinstance(prompt, Conversation) and prompt.toolbox.enforced
+    return enforced or params.structured_outputs is not None
+
+
 def _checked(params: SamplingParams) -> SamplingParams:
     """A struct built in Python has not been checked, as one decoded from JSON has."""
     fields = structs.asdict(params)

@@ -3,12 +3,12 @@
 import asyncio
 import uuid
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
-from chitu.client.admission import Admission
+from chitu.client.admission import Admission, Job, needs_grammar
 from chitu.client.backend import Backend
 from chitu.client.generation import Generation
+from chitu.client.lanes import Lanes
 from chitu.client.metadata import Metadata
 from chitu.client.observer import Observer
 from chitu.client.params import SamplingParams
@@ -18,8 +18,6 @@ from chitu.config.schema import Config
 from chitu.protocol.messages import ANONYMOUS, Ready
 from chitu.text.conversation import Conversation
 from chitu.text.detokenizer import Detokenizer
-
-T = TypeVar("T")
 
 
 class Client:
@@ -31,9 +29,9 @@ class Client:
         self.ready = ready
         self.tokenizer = metadata.tokenizer
         self.observers: list[Observer] = []
+        self.lanes = Lanes(config.serve.tokenizer_workers)
         self._serve = config.serve
         self._admission = Admission(metadata, ready, config.infer.seed)
-        self._workers = ThreadPoolExecutor(config.serve.tokenizer_workers, "chitu-tokenizer")
 
     @classmethod
     async def connect(cls, config: Config, engine: Backend) -> Self:
@@ -46,35 +44,37 @@ class Client:
         request_id: str | None = None,
         priority: int = 1,
         owner: str = ANONYMOUS,
+        size: int = 0,
+        check: Callable[[Job], None] = lambda _: None,
     ) -> Generation:
-        """All the prompts or none."""
-        admit = self._admission.admit
-        jobs = await self._in_worker(lambda: [admit(*each, priority, owner) for each in prompts])
+        """All the prompts or none. `size` is the bytes that they came in, and `check` may raise."""
+        jobs: list[Job] = []
+
+        def admit_all() -> None:
+            for prompt, params in prompts:
+                jobs.append(self._admission.admit(prompt, params, priority, owner))
+                check(jobs[-1])
+
+        await self.lanes.run(size, admit_all, grammar=any(needs_grammar(*p) for p in prompts))
         request_id = request_id or uuid.uuid4().hex
         return Generation(
-            request_id, jobs, self.engine, self.tokenizer, self.observers, self._serve
+            request_id, self.model, jobs, self.engine, self.tokenizer, self.observers, self._serve
         )
 
-    async def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> list[int]:
-        prompts = self._admission.prompts
-        return await self._in_worker(lambda: prompts.tokenize(prompt, add_special_tokens))
+    def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> list[int]:
+        """It blocks, as does `detokenize`: call them in a lane."""
+        return self._admission.prompts.tokenize(prompt, add_special_tokens)
 
-    async def detokenize(self, tokens: list[int]) -> str:
+    def detokenize(self, tokens: list[int]) -> str:
         self._admission.prompts.need_text("tokens")
         self._admission.prompts.check_ids(tokens, "tokens")
         detokenizer = Detokenizer(self.tokenizer)
-        return await self._in_worker(
-            lambda: "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
-        )
+        return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
 
     def close(self) -> None:
         """Ends what reads prompts. The engine's process has an owner of its own."""
         self._admission.close()
-        self._workers.shutdown(wait=False)
-
-    async def _in_worker(self, work: Callable[[], T]) -> T:
-        """Text is read on other threads, so that a long one stalls no stream."""
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work)
+        self.lanes.close()
 
 
 async def bring_up(config: Config, engine: Backend) -> tuple[Ready, Metadata]:

@@ -22,6 +22,8 @@ from chitu.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_RUN = 64  # events that are joined as they come: apart, each token would take 600 bytes
+
 
 class Usage(Struct, kw_only=True):
     """A prompt counts once, however many choices it has."""
@@ -41,6 +43,7 @@ class Generation:
     def __init__(
         self,
         id_: str,
+        model: str,
         jobs: list[Job],
         engine: Backend,
         tokenizer: Tokenizer,
@@ -48,6 +51,7 @@ class Generation:
         serve: ServeConfig,
     ) -> None:
         self.id = id_
+        self.model = model
         self.jobs = jobs
         self.tokenizer = tokenizer
         self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
@@ -92,11 +96,15 @@ class Generation:
 
     async def whole(self) -> list[Event]:
         """One event for each choice, in order. After an abort some may be short or missing."""
-        events_of: list[list[Event]] = [[] for _ in self._choices]
+        joined: list[list[Event]] = [[] for _ in self._choices]
+        recent: list[list[Event]] = [[] for _ in self._choices]
         async for events in self.steps():
             for event in events:
-                events_of[event.index].append(event)
-        return [join(events) for events in events_of if events]
+                (run := recent[event.index]).append(event)
+                if len(run) == _RUN:
+                    joined[event.index].append(join(run))
+                    run.clear()
+        return [join(old + new) for old, new in zip(joined, recent, strict=True) if old or new]
 
     def _pipeline(self, index: int, job: Job) -> Pipeline:
         params, markup = job.params, job.layout.markup

@@ -24,9 +24,7 @@ class Chooser:
     """It goes by what the router itself has sent, which no report could be more up to date on."""
 
     def __init__(self, algorithm: Balancing, seed: int) -> None:
-        self._choose: Callable[[Sequence[Remote], Prefix], Remote] = getattr(
-            self, f"_{algorithm}"
-        )
+        self._choose: Callable[[Sequence[Remote], Prefix], Remote] = getattr(self, f"_{algorithm}")
         self._rng, self._turns = random.Random(seed), count(1)
         self._last_turn: defaultdict[Remote, int] = defaultdict(int)
         # The pages that each worker is likely to have, by key and with their owner, stalest first.
@@ -39,7 +37,7 @@ class Chooser:
 
     def forget(self, worker: Remote, owner: str | None = None) -> None:
         """Its cache has nothing of this owner's, or nothing at all."""
-        known = self._prefixes.pop(worker, {})
+        known = self._prefixes.pop(worker, OrderedDict())
         if owner:
             self._prefixes[worker].update(each for each in known.items() if each[1] != owner)
 

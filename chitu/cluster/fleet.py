@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_address
@@ -109,7 +110,8 @@ class Fleet:
 def _listening_host(workers: list[Remote]) -> str:
     """Loopback, unless a worker may be elsewhere."""
     six = any(":" in worker.host for worker in workers)
-    with suppress(ValueError):  # a name
-        if all(ip_address(worker.host).is_loopback for worker in workers):
+    with suppress(OSError):  # a name that does not resolve yet
+        found = (socket.getaddrinfo(worker.host, None) for worker in workers)
+        if all(ip_address(each[4][0]).is_loopback for addresses in found for each in addresses):
             return "::1" if six else "127.0.0.1"
     return "::" if six else "0.0.0.0"

@@ -15,7 +15,7 @@ from chitu.config.schema import Address, Config, DecodeWorker, PrefillWorker
 from chitu.errors import ChituError
 from chitu.logs import setup_logging
 from chitu.server.address import listen
-from chitu.server.preflight import check_keys, check_tls
+from chitu.server.preflight import check_keys, tls_context
 from chitu.sockets import KEY_VARIABLE, new_key
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ NO_CAP = 1 << 30  # a prefill worker's own settings bound its batches
 def run_router(config: Config, workers: Sequence[Config] = ()) -> None:
     setup_logging("router", config.serve.log_level)
     check_keys(config.serve)
-    check_tls(config.serve)
+    tls_context(config.serve)
     with (
         listen(config.serve.host, config.serve.port) as listener,
         closing(Supervisor(list(workers))) as supervisor,

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from chitu.config.cli import compose_arguments
+from chitu.config.cli import compose_arguments, masked
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 
@@ -57,4 +57,5 @@ def compose_side(
 
 def print_sides(prefill: Config, decode: Config) -> None:
     """What `--cfg job` prints for a split."""
-    print(msgspec.yaml.encode({"prefill": prefill, "decode": decode}).decode(), end="")
+    sides = {"prefill": masked(prefill), "decode": masked(decode)}
+    print(msgspec.yaml.encode(sides).decode(), end="")

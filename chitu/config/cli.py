@@ -2,13 +2,14 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from chitu.config.presets import preset_names
-from chitu.config.schema import Config
+from chitu.config.schema import MASKED_KEY, Config
 
 EPILOG = """\
 examples:
@@ -41,9 +42,15 @@ def compose_arguments(
 
     config = compose_config(overrides, arguments.config_dir, arguments.config_name, first)
     if arguments.cfg:
-        print(msgspec.yaml.encode(config).decode(), end="")
+        print(msgspec.yaml.encode(masked(config)).decode(), end="")
         raise SystemExit(0)
     return config
+
+
+def masked(config: Config) -> Config:
+    """For showing it."""
+    keys = tuple(replace(each, key=MASKED_KEY) for each in config.serve.api_keys)
+    return replace(config, serve=replace(config.serve, api_keys=keys))
 
 
 def _parser(

@@ -22,6 +22,7 @@ Positive = Annotated[float, Meta(gt=0)]
 NonNegative = Annotated[float, Meta(ge=0)]
 
 JUMP = 8  # tokens forced by a grammar that one step takes
+MASKED_KEY = "<hidden>"  # in place of an API key, wherever a config is shown
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,9 @@ from chitu.server.auth import Auth
 from chitu.server.batches import batch_routes, file_routes
 from chitu.server.batches.storage import Storage
 from chitu.server.fields import UnknownFields
+from chitu.server.incoming import BodyReader
 from chitu.server.openai import models
+from chitu.server.origins import Origins, cors_origins
 
 
 def create_app(config: Config) -> FastAPI:
@@ -29,6 +31,7 @@ def create_app(config: Config) -> FastAPI:
     )
     app.state.config = config
     app.state.client = None
+    app.state.bodies = BodyReader(config.serve.max_body_bytes)
     app.state.unknown_fields = UnknownFields()
     app.state.created = int(time.time())
     app.state.storage = Storage(Path(config.serve.storage_dir).expanduser())
@@ -49,9 +52,9 @@ def guard(app: ASGIApp, config: ServeConfig) -> ASGIApp:
     if config.cors_origins:  # outside Auth, since a browser's preflight request carries no key
         app = CORSMiddleware(
             app,
-            allow_origins=[origin.rstrip("/") for origin in config.cors_origins],
+            allow_origins=cors_origins(config),
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=[request_ids.HEADER, "retry-after"],
         )
-    return request_ids.RequestIds(app)
+    return request_ids.RequestIds(Origins(app, config))

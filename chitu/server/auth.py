@@ -4,17 +4,18 @@ import base64
 import hashlib
 import hmac
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from chitu.client.errors import UnavailableError
 from chitu.config.schema import ApiKey, ServeConfig
 from chitu.protocol.messages import ANONYMOUS
 from chitu.server import errors
-from chitu.server.incoming import read_body, replay
+from chitu.server.incoming import BodyReader, replay
 
 DEFAULT_PRIORITY = 1
 
@@ -31,6 +32,8 @@ class Auth:
         self._app = app
         self._config = config
         self._keys = [(_digest(each.key.encode()), each) for each in config.api_keys]
+        # Apart from the routes' own, so that strangers can't take the places of those with keys.
+        self._bodies = BodyReader(config.max_body_bytes, waits=not config.requires_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -39,11 +42,12 @@ class Auth:
             try:
                 key = self._known(*_header_keys(request))
                 if key is None and _may_hold_json(request):
-                    body = await read_body(request, self._config.max_body_bytes)
+                    async with AsyncExitStack() as holding:
+                        body = await self._bodies.read(request, holding)
                     key, receive = self._known(*_body_keys(body)), replay(body, receive)
                 if key is None and self._config.requires_key:
                     raise _unauthorized(scope["path"])
-            except HTTPException as error:
+            except (HTTPException, UnavailableError) as error:
                 await errors.response(request, error)(scope, receive, send)
                 return
         request.state.owner = owner_of(key.key) if key else ANONYMOUS

@@ -31,6 +31,7 @@ class BlockReply(ABC):
     """It holds one choice. The whole body is what the stream's events add up to."""
 
     id_prefixes: ClassVar[dict[Kind, str]]
+    repeats: ClassVar[bool] = False
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation

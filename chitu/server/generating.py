@@ -1,32 +1,48 @@
 """What the routes of every dialect share on the way in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+from msgspec import Struct
 from starlette.requests import Request
+from starlette.responses import Response
 
 from chitu.client.errors import RequestError
 from chitu.client.generation import Generation
 from chitu.client.params import SamplingParams
 from chitu.client.prompts import Prompt
-from chitu.server.incoming import ready_client
+from chitu.server.incoming import parsed_body, ready_client
+from chitu.server.quota import Quota
+from chitu.server.response import GenerationResponse, Reply
 
 Json = dict[str, Any]
 
-MAX_CHOICES = 1024  # prompts times n
+
+class ParsedRequest(Struct, kw_only=True):
+    """What a dialect makes of a request's body."""
+
+    prompts: Sequence[tuple[Prompt, SamplingParams]]
+    reply: Callable[[Generation], Reply]
+    stream: bool
+    name: str | None = None  # in place of the request's id
 
 
-async def admit(
-    request: Request, prompts: Sequence[tuple[Prompt, SamplingParams]], name: str | None = None
-) -> Generation:
-    """With the request's owner, priority and id. The body may give it another `name`."""
-    if sum(params.n for _, params in prompts) > MAX_CHOICES:
-        raise RequestError(f"The prompts times n must be at most {MAX_CHOICES}.", "prompt")
-    return await ready_client(request).admit(
-        prompts,
-        request_id=name or request.state.request_id,
-        priority=request.state.priority,
-        owner=request.state.owner,
+async def generate(request: Request, read: Callable[[Request, Json], ParsedRequest]) -> Response:
+    """For a large body, `read` is called on another thread."""
+    client = ready_client(request)
+    async with parsed_body(request, partial(read, request)) as (parsed, size):
+        quota = Quota(sum(params.n for _, params in parsed.prompts), stream=parsed.stream)
+        generation = await client.admit(
+            parsed.prompts,
+            request_id=parsed.name or request.state.request_id,
+            priority=request.state.priority,
+            owner=request.state.owner,
+            size=size,
+            check=quota.charge,
+        )
+    return GenerationResponse(
+        generation, parsed.reply(generation), client.lanes, stream=parsed.stream
     )
 
 

@@ -1,10 +1,12 @@
 """What a route takes from an HTTP request, and the limits on it."""
 
+import asyncio
 import codecs
 from array import array
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -13,13 +15,41 @@ from starlette.types import Message, Receive
 
 from chitu.client.client import Client
 from chitu.client.errors import RequestError, UnavailableError
+from chitu.client.lanes import lane_of
+
+T = TypeVar("T")
 
 # Far more than any schema needs, and too few to overflow whatever walks one recursively.
 MAX_NESTING = 64
+# Decoding holds the GIL, whichever thread does it. These keep that to about a tenth of a second.
 MAX_CONTAINERS = 200_000
+MAX_STRINGS = 400_000  # keys count too
+MAX_VALUES = 1_500_000
+MAX_FIELDS = 1000  # at the top level
+
+_BODIES_AT_ONCE = {1: 64, 2: 4}  # by lane. Small ones are bounded by the number of connections
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # a level in or out, as signed bytes
-_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{]}"')
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{]}",')
+
+
+class BodyReader:
+    """Bounds the bodies that are in memory at once. The others wait in their senders' buffers."""
+
+    def __init__(self, limit: int, *, waits: bool = True) -> None:
+        self._limit, self._waits = limit, waits
+        self._places = {lane: asyncio.Semaphore(most) for lane, most in _BODIES_AT_ONCE.items()}
+
+    async def read(self, request: Request, holding: AsyncExitStack) -> bytes:
+        """The body keeps its place until `holding` closes."""
+        declared, lane, body = int(request.headers.get("content-length", 0)), 0, bytearray()
+        async for chunk in body_chunks(request, self._limit):
+            body += chunk
+            if (needed := lane_of(max(declared, len(body)))) > lane:
+                if self._places[lane := needed].locked() and not self._waits:
+                    raise UnavailableError("The server is busy. Send the API key in a header.")
+                await holding.enter_async_context(self._places[lane])
+        return bytes(body).removeprefix(codecs.BOM_UTF8)
 
 
 def ready_client(request: Request) -> Client:
@@ -31,7 +61,21 @@ def ready_client(request: Request) -> Client:
 
 
 async def json_fields(request: Request) -> dict[str, Any]:
-    return decode_fields(await read_body(request, request.app.state.config.serve.max_body_bytes))
+    async with parsed_body(request, dict) as (fields, _):
+        return fields
+
+
+@asynccontextmanager
+async def parsed_body(
+    request: Request, parse: Callable[[dict[str, Any]], T]
+) -> AsyncGenerator[tuple[T, int], None]:
+    """What `parse` makes of the fields, and the body's size. It counts as in memory meanwhile."""
+    lanes = ready_client(request).lanes
+    async with AsyncExitStack() as holding:
+        body = await request.app.state.bodies.read(request, holding)
+        parsed = await lanes.run_unless_small(len(body), lambda: parse(decode_fields(body)))
+        size, body = len(body), b""
+        yield parsed, size
 
 
 def decode_fields(data: bytes) -> dict[str, Any]:
@@ -45,12 +89,9 @@ def decode_fields(data: bytes) -> dict[str, Any]:
         raise RequestError(f"The request can't be read as JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("The request must be a JSON object.")
+    if len(fields) > MAX_FIELDS:
+        raise RequestError(f"The request has more than {MAX_FIELDS:,} fields.")
     return {name: value for name, value in fields.items() if value is not None}
-
-
-async def read_body(request: Request, limit: int) -> bytes:
-    body = b"".join([chunk async for chunk in body_chunks(request, limit)])
-    return body.removeprefix(codecs.BOM_UTF8)
 
 
 async def body_chunks(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
@@ -82,8 +123,13 @@ def replay(body: bytes, then: Receive) -> Receive:
 def _check_shape(data: bytes) -> None:
     """From the bytes, before decoding: millions of empty arrays would stall every stream."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 2 * MAX_STRINGS:
+        raise RequestError(f"The JSON has more than {MAX_STRINGS:,} strings and keys.")
     marks = unescaped.translate(_STEPS, delete=_NOT_MARKS).replace(b'""', b"")
-    steps = b"".join(marks.split(b'"')[::2])  # every other piece is inside a string
+    marks = b"".join(marks.split(b'"')[::2])  # every other piece is inside a string
+    if marks.count(b",") >= MAX_VALUES:
+        raise RequestError(f"The JSON has more than {MAX_VALUES:,} values.")
+    steps = marks.replace(b",", b"")
     if max(accumulate(array("b", steps[: 2 * MAX_CONTAINERS])), default=0) > MAX_NESTING:
         raise RequestError(f"The JSON is nested more than {MAX_NESTING} levels deep.")
     if len(steps) > 2 * MAX_CONTAINERS:

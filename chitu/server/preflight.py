@@ -1,9 +1,13 @@
 """Checks of keys and certificates, made before anything loads."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from chitu.config.schema import ServeConfig
+from chitu.config.schema import MASKED_KEY, ServeConfig
 from chitu.errors import ChituError
+
+if TYPE_CHECKING:
+    import ssl
 
 
 def check_keys(config: ServeConfig) -> None:
@@ -15,33 +19,31 @@ def check_keys(config: ServeConfig) -> None:
         )
     if any(not key or key != key.strip() for key in keys):
         raise ChituError("A key in serve.api_keys is empty, or begins or ends with white space.")
+    if MASKED_KEY in keys:
+        raise ChituError(f"A key in serve.api_keys is {MASKED_KEY}, as --cfg job prints them all.")
     if len(set(keys)) < len(keys):
         raise ChituError("A key is in serve.api_keys twice.")
 
 
-def tls_files(config: ServeConfig) -> tuple[Path | None, Path | None]:
-    """The certificate and its key."""
+def tls_context(config: ServeConfig) -> "ssl.SSLContext | None":
     certificate, key = (
         Path(name).expanduser() if name else None
         for name in (config.ssl_certfile, config.ssl_keyfile)
     )
-    return certificate, key
-
-
-def check_tls(config: ServeConfig) -> None:
-    certificate, key = tls_files(config)
     if certificate is None:
         if key:
             raise ChituError("serve.ssl_keyfile needs serve.ssl_certfile.")
-        return
+        return None
     import ssl  # slow, and the engine has not been started yet
 
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         # With no password, OpenSSL would wait for one on the terminal.
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        context.load_cert_chain(certificate, key, password="")
     except OSError as error:
         raise ChituError(
             f"Can't load the certificate {certificate} with the key in {key or 'the same file'}: "
             f"{error.strerror}. serve.ssl_certfile and serve.ssl_keyfile take a matching pair "
             "of PEM files, with no passphrase."
         ) from None
+    return context

@@ -2,13 +2,16 @@
 
 import asyncio
 import uuid
-from typing import Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, Protocol
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from chitu.client.generation import Generation
+from chitu.client.lanes import Lanes
 from chitu.text.events import Event
 
 DONE = b"data: [DONE]\n\n"
@@ -17,10 +20,13 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the events back
 ]
+_TOKEN_BYTES, _LOGPROB_BYTES = 4, 32  # in a reply, roughly
 
 
 class Reply(Protocol):
     """How a dialect writes one generation: as a JSON body, or as server-sent events."""
+
+    repeats: ClassVar[bool]  # whether each chunk holds all that came before it
 
     def whole(self, choices: list[Event]) -> bytes: ...
     def step(self, events: list[Event]) -> bytes: ...
@@ -31,11 +37,15 @@ class Reply(Protocol):
 class GenerationResponse(Response):
     """Runs the generation while it sends it, and aborts it if the client hangs up."""
 
-    def __init__(self, generation: Generation, reply: Reply, *, stream: bool) -> None:
+    def __init__(self, generation: Generation, reply: Reply, lanes: Lanes, *, stream: bool) -> None:
         super().__init__()
         self._generation = generation
         self._reply = reply
         self._stream = stream
+        self._lanes = lanes
+        asked = [(job.params.logprobs, job.params.prompt_logprobs) for job in generation.jobs]
+        counts = [count for pair in asked for count in pair if count is not None]
+        self._bytes_per_token = _LOGPROB_BYTES * (1 + max(counts)) if counts else _TOKEN_BYTES
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_hang_up(receive))
@@ -44,10 +54,23 @@ class GenerationResponse(Response):
                 if self._stream:
                     await self._send_stream(send)
                 else:
-                    body = self._reply.whole(await self._generation.whole())
+                    body = await self._write(self._reply.whole, await self._generation.whole())
                     await Response(body, media_type="application/json")(scope, receive, send)
         finally:
             watcher.cancel()
+
+    async def _write(self, write: Callable[[list[Event]], bytes], events: list[Event]) -> bytes:
+        """A long prompt's echo or logprobs take seconds to write, so they go to a thread."""
+        tokens = 0
+        for event in events:
+            tokens += len(event.token_ids)
+            if event.first or self._reply.repeats:
+                tokens += len(self._generation.job_of(event).tokens)
+        if self._reply.repeats:
+            tokens += self._generation.usage.completion_tokens
+        return await self._lanes.run_unless_small(
+            tokens * self._bytes_per_token, partial(write, events)
+        )
 
     async def _abort_on_hang_up(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -59,7 +82,7 @@ class GenerationResponse(Response):
         try:
             # The path of every token: one write per step, and no task or timer.
             async for events in self._generation.steps():
-                await send(_body(self._reply.step(events), more=True))
+                await send(_body(await self._write(self._reply.step, events), more=True))
             last = self._reply.end()
         except Exception as error:  # the status has gone out, so the stream must carry the error
             last = self._reply.error(error)

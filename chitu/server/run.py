@@ -18,13 +18,14 @@ from starlette.types import ASGIApp
 from chitu.client.backend import Backend
 from chitu.client.client import Client
 from chitu.config.schema import Config, ServeConfig
-from chitu.server.address import BACKLOG, local_url
+from chitu.server.address import local_url
 from chitu.server.app import create_app, guard
 from chitu.server.batches.caller import Caller
 from chitu.server.batches.worker import Worker, checkpoint_name
+from chitu.server.connections import Connections
 from chitu.server.drain import Drain
 from chitu.server.monitoring import monitor
-from chitu.server.preflight import tls_files
+from chitu.server.preflight import tls_context
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +45,15 @@ async def _serve(config: Config, listener: socket.socket, open_backend: OpenBack
     loop = asyncio.get_running_loop()
     app = create_app(config)
     drain = Drain(app)
-    http = _HttpServer(guard(drain, config.serve), config.serve)
-    url = local_url(listener, tls=http.config.is_ssl)
+    http = _HttpServer(guard(drain, config.serve), config.serve, listener)
+    url = local_url(listener, tls=http.has_tls)
     stopping = threading.Event()
     model = asyncio.create_task(_provide_model(app, config, open_backend(app), url, stopping))
     model.add_done_callback(lambda _: http.stop(wait=False))
 
     def on_drained() -> None:
         http.stop(wait=True)  # for replies that are still in a connection's buffer
-        if http.config.is_ssl:  # closing waits 30 s for a goodbye that idle clients never send
+        if http.has_tls:  # closing waits 30 s for a goodbye that idle clients never send
             loop.call_later(_LINGER_SECONDS, model.cancel)
 
     def on_signal() -> None:
@@ -68,7 +69,7 @@ async def _serve(config: Config, listener: socket.socket, open_backend: OpenBack
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
-    await http.serve([listener])
+    await http.serve(sockets=[])
     if model.done() and not model.cancelled():
         model.result()
 
@@ -102,8 +103,10 @@ def _example(url: str, config: ServeConfig) -> str:
 class _HttpServer(uvicorn.Server):
     """Sleeps until told to stop. uvicorn's own main loop wakes ten times a second to ask."""
 
-    def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
-        certificate, key = tls_files(config)
+    def __init__(self, app: ASGIApp, config: ServeConfig, listener: socket.socket) -> None:
+        self._listener = listener
+        self._connections = Connections(config.client_timeout, tls_context(config))
+        self.has_tls = self._connections.tls is not None
         logging.getLogger("uvicorn").handlers = logging.getLogger("chitu").handlers  # one format
         super().__init__(
             uvicorn.Config(
@@ -111,13 +114,10 @@ class _HttpServer(uvicorn.Server):
                 http="httptools",
                 ws="none",
                 lifespan="off",
-                ssl_certfile=certificate,
-                ssl_keyfile=key,
                 log_config=None,
                 log_level=config.log_level_http,
                 access_log=config.log_level_http in ("debug", "info"),
                 proxy_headers=False,
-                backlog=BACKLOG,
                 timeout_keep_alive=75,  # beyond clients' own, so that they are the ones to close
             )
         )
@@ -129,7 +129,10 @@ class _HttpServer(uvicorn.Server):
         self.stopping.set()
 
     async def main_loop(self) -> None:
+        shared = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        accepting = asyncio.create_task(self._connections.accept(self._listener, **shared))
         await self.stopping.wait()
+        accepting.cancel()
 
     @contextmanager
     def capture_signals(self) -> Generator[None, None, None]:

@@ -1,6 +1,7 @@
 """POST /generate, as SGLang has it."""
 
-from typing import Annotated, TypeVar
+from functools import partial
+from typing import Annotated, ClassVar, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -13,9 +14,9 @@ from chitu.client.prompts import Prompt
 from chitu.protocol.messages import Logprob
 from chitu.server.errors import describe
 from chitu.server.fields import Dialect, Route, Salt, joint_salt
-from chitu.server.generating import MAX_CHOICES, Json, admit, as_batch
-from chitu.server.incoming import json_fields, ready_client
-from chitu.server.response import DONE, GenerationResponse, data_frame
+from chitu.server.generating import Json, ParsedRequest, as_batch, generate
+from chitu.server.quota import MAX_CHOICES
+from chitu.server.response import DONE, data_frame
 from chitu.text.events import Event, join
 
 router = APIRouter()
@@ -82,15 +83,24 @@ _SAMPLING = Dialect(Route.SAMPLING_PARAMS, SamplingParams)
 
 
 @router.post("/generate", openapi_extra=_DIALECT.openapi)
-async def generate(request: Request) -> Response:
-    ready_client(request)
-    asked = checked(_DIALECT.vet(request, await json_fields(request)), _Generate)
-    generation = await admit(request, asked.prompts(request), asked.rid)
-    return GenerationResponse(generation, _Reply(generation, asked), stream=asked.stream)
+async def native_generate(request: Request) -> Response:
+    return await generate(request, _read)
+
+
+def _read(request: Request, stated: Json) -> ParsedRequest:
+    asked = checked(_DIALECT.vet(request, stated), _Generate)
+    return ParsedRequest(
+        prompts=asked.prompts(request),
+        reply=partial(_Reply, asked=asked),
+        stream=asked.stream,
+        name=asked.rid,
+    )
 
 
 class _Reply:
     """Each chunk of a stream holds all of its choice so far."""
+
+    repeats: ClassVar[bool] = True
 
     def __init__(self, generation: Generation, asked: _Generate) -> None:
         self._generation = generation
@@ -99,7 +109,7 @@ class _Reply:
         self._so_far: dict[int, Event] = {}
 
     def whole(self, choices: list[Event]) -> bytes:
-        results = [self._result(choice) for choice in choices]
+        results = [msgspec.Raw(msgspec.json.encode(self._result(each))) for each in choices]
         return msgspec.json.encode(results[0] if results and not self._is_list else results)
 
     def step(self, events: list[Event]) -> bytes:

@@ -1,14 +1,17 @@
 """POST /tokenize and /detokenize, as vLLM has them."""
 
+from collections.abc import Callable
+
 import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
+from chitu.client.client import Client
 from chitu.client.errors import RequestError, checked
 from chitu.client.messages import Chat
+from chitu.server.fields import Dialect, Route
 from chitu.server.generating import Json
-from chitu.server.incoming import json_fields, ready_client
-from chitu.server.openapi import documented
+from chitu.server.incoming import parsed_body, ready_client
 
 router = APIRouter()
 
@@ -24,28 +27,41 @@ class _Detokenize(Struct):
     tokens: list[int]
 
 
-@router.post("/tokenize", openapi_extra=documented(Chat, _Tokenize))
+_TOKENIZE = Dialect(Route.TOKENIZE, Chat, _Tokenize)
+_DETOKENIZE = Dialect(Route.DETOKENIZE, _Detokenize)
+
+
+@router.post("/tokenize", openapi_extra=_TOKENIZE.openapi)
 async def tokenize(request: Request) -> Response:
-    client = ready_client(request)
-    fields = await json_fields(request)
-    asked = checked(fields, _Tokenize)
-    if (asked.prompt is None) == (asked.messages is None):
-        raise RequestError("Send either a prompt or messages.")
-    prompt = checked(fields, Chat).conversation() if asked.prompt is None else asked.prompt
-    add_special_tokens = fields.get("add_special_tokens", isinstance(prompt, str))
-    tokens = await client.tokenize(prompt, add_special_tokens=add_special_tokens)
-    reply: Json = {
-        "count": len(tokens),
-        "max_model_len": client.ready.max_seq_len,
-        "tokens": tokens,
-    }
-    if asked.return_token_strs:
-        reply["token_strs"] = list(map(client.tokenizer.label, tokens))
-    return Response(msgspec.json.encode(reply), media_type="application/json")
+    def answer(client: Client, stated: Json) -> Json:
+        fields = _TOKENIZE.vet(request, stated)
+        asked = checked(fields, _Tokenize)
+        if (asked.prompt is None) == (asked.messages is None):
+            raise RequestError("Send either a prompt or messages.")
+        prompt = checked(fields, Chat).conversation() if asked.prompt is None else asked.prompt
+        add_special_tokens = fields.get("add_special_tokens", isinstance(prompt, str))
+        tokens = client.tokenize(prompt, add_special_tokens=add_special_tokens)
+        reply = {"count": len(tokens), "max_model_len": client.ready.max_seq_len, "tokens": tokens}
+        if asked.return_token_strs:
+            labels = {token: client.tokenizer.label(token) for token in set(tokens)}
+            return reply | {"token_strs": [labels[token] for token in tokens]}
+        return reply
+
+    return await answer_in_lane(request, answer)
 
 
-@router.post("/detokenize", openapi_extra=documented(_Detokenize))
-async def detokenize(request: Request) -> dict[str, str]:
+@router.post("/detokenize", openapi_extra=_DETOKENIZE.openapi)
+async def detokenize(request: Request) -> Response:
+    def answer(client: Client, stated: Json) -> Json:
+        asked = checked(_DETOKENIZE.vet(request, stated), _Detokenize)
+        return {"prompt": client.detokenize(asked.tokens)}
+
+    return await answer_in_lane(request, answer)
+
+
+async def answer_in_lane(request: Request, answer: Callable[[Client, Json], Json]) -> Response:
+    """For a route that needs the tokenizer and not the engine."""
     client = ready_client(request)
-    asked = checked(await json_fields(request), _Detokenize)
-    return {"prompt": await client.detokenize(asked.tokens)}
+    async with parsed_body(request, dict) as (stated, size):
+        body = await client.lanes.run(size, lambda: msgspec.json.encode(answer(client, stated)))
+    return Response(body, media_type="application/json")

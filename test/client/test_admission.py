@@ -9,7 +9,7 @@ from chitu.client.admission import Admission
 from chitu.client.defaults import Defaults
 from chitu.client.errors import RequestError
 from chitu.client.metadata import Metadata
-from chitu.config.schema import ModelConfig
+from chitu.config.schema import Config, ModelConfig
 from chitu.errors import ChituError
 from chitu.protocol.messages import Ready, Sampling
 from chitu.text.conversation import Conversation, Message
@@ -83,6 +83,7 @@ def test_seeds_differ_between_requests_and_repeat_with_the_servers_seed(gate):
 
     assert len(set(seeds(gate(seed=1)) + seeds(gate(seed=2)))) == 6
     assert seeds(gate(seed=1)) == seeds(gate(seed=1))
+    assert seeds(gate(seed=Config().infer.seed)) != seeds(gate(seed=Config().infer.seed))
     assert request(gate(), seed=-1).sampling.seed == 2**64 - 1
 
 

@@ -75,6 +75,15 @@ def test_a_stream_outlives_its_worker_which_comes_back(replicas, tiny):
     assert all(map(has_ended, killed))
 
 
+def test_a_salt_reaches_the_workers(replicas):
+    def cached(salt):
+        usage = replicas.complete([21] * 40, max_tokens=1, cache_salt=salt).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    assert max(cached("same") for _ in range(3)) == 32  # one of the two workers gets it twice
+    assert not any(cached(f"other {number}") for number in range(3))
+
+
 def test_the_whole_api_is_there(replicas):
     schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
     reply = replicas.chat("Hi", n=2, structured_outputs={"json": schema}, max_tokens=200)

@@ -90,12 +90,13 @@ def with_router(test, *overrides):
     asyncio.run(run())
 
 
-def test_workers_on_localhost_keep_the_routers_ports_on_loopback():
+@pytest.mark.parametrize("host", ["localhost", "LocalHost", "127.1"])
+def test_workers_on_localhost_keep_the_routers_ports_on_loopback(host):
     def check(router, *_):
         ends = [link.socket.last_endpoint for link in router.fleet._links]
         assert [end.rpartition(b":")[0] for end in ends] == [b"tcp://127.0.0.1"] * 2
 
-    with_router(check, "decode_schedulers=[{host:localhost,port:2}]")
+    with_router(check, f"decode_schedulers=[{{host:{host},port:2}}]")
 
 
 def asked(number, length, **fields):

@@ -1,6 +1,7 @@
 """Keys, request ids, CORS and TLS."""
 
 import re
+import socket
 import ssl
 import subprocess
 
@@ -8,11 +9,11 @@ import httpx
 import openai
 import pytest
 
-from chitu.config.schema import ApiKey, Config, ServeConfig
+from chitu.config.schema import MASKED_KEY, ApiKey, Config, ServeConfig
 from chitu.errors import ChituError
 from chitu.server.app import create_app
-from chitu.server.preflight import check_keys, check_tls
-from support.server import Server, wait_until
+from chitu.server.preflight import check_keys, tls_context
+from support.server import PATIENCE, Server, wait_until
 
 PLAIN, URGENT = "plain-s3cret", "ürgent:s3cret"
 KEYS = f"serve.api_keys=[{{key:{PLAIN}}},{{key:'{URGENT}',priority:5}}]"
@@ -22,7 +23,7 @@ SHORT = {"prompt": "Hi", "max_tokens": 1}
 
 @pytest.fixture(scope="module")
 def locked(checkpoint):
-    settings = ["validate_api_key=true", f"cors_origins=[{ORIGIN}]", "log_level_http=debug"]
+    settings = [f"cors_origins=[{ORIGIN}]", "log_level_http=debug"]
     settings = [
         f"serve.{setting}" for setting in (*settings, "log_level=debug", "log_requests=true")
     ]
@@ -100,20 +101,49 @@ def test_a_refusal_is_in_the_callers_terms(locked, stranger):
 
 
 def test_a_keys_priority_applies_without_validation(checkpoint):
-    with Server(checkpoint, KEYS, "infer.max_reqs=1", "serve.log_level=warning") as server:
+    settings = ["serve.validate_api_key=false", "infer.max_reqs=1", "serve.log_level=warning"]
+    with Server(checkpoint, KEYS, *settings) as server:
         server.ready().engine.suspend()  # so that all three are in the queue together
-        same = {"max_tokens": 1, "stream": True, "stream_options": {"include_usage": True}}
-        streams = [
-            server.complete("Hi", max_tokens=200, ignore_eos=True, stream=True),
-            server.complete([7] * 100, **same),
-            server.complete([7] * 100, api_key=URGENT, **same),
-        ]
+        endless = {"max_tokens": 10000, "ignore_eos": True, "stream": True}
+        first = server.complete("Hi", **endless)
+        early = server.complete("Hi", **endless)
+        urgent = server.complete("Hi", api_key=URGENT, max_tokens=1, stream=True)
         server.engine.resume()
-        _, early, urgent = ([*stream][-1].usage for stream in streams)
-        # Whichever ran second found the other's prompt in the cache.
-        assert urgent.prompt_tokens_details.cached_tokens == 0
-        assert early.prompt_tokens_details.cached_tokens > 0
+        wait_until(lambda: server.metric("generated_tokens_total"))
+        first.close()
+        assert len(list(urgent)) == 1
+        assert server.metric("generated_tokens_total") < 10000  # it did not wait for `early`
+        early.close()
         assert " INFO " not in server.log
+
+
+def cached_tokens(server, key, token, **fields):
+    reply = server.http.post(
+        "/v1/completions",
+        json={"prompt": [token] * 100, "max_tokens": 1, **fields},
+        headers={"Authorization": f"Bearer {key}".encode()},
+    )
+    return reply.raise_for_status().json()["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_one_key_cannot_tell_what_another_has_sent(locked):
+    assert [cached_tokens(locked, key, 11) for key in (PLAIN, URGENT) * 2] == [0, 0, 96, 96]
+
+
+def test_only_the_same_salt_shares_pages(locked):
+    salts = [None, "a", "b", "a", None]
+    assert [cached_tokens(locked, PLAIN, 12, cache_salt=s) for s in salts] == [0, 0, 0, 96, 96]
+    assert cached_tokens(locked, URGENT, 12, cache_salt="a") == 0
+
+
+def test_a_key_flushes_only_its_own_cache(locked):
+    def hits():
+        own = [cached_tokens(locked, PLAIN, 13, cache_salt=salt) for salt in (None, "a")]
+        return [*own, cached_tokens(locked, URGENT, 13)]
+
+    hits()
+    locked.http.post("/flush_cache").raise_for_status()
+    assert hits() == [0, 0, 96]
 
 
 def test_request_ids(locked):
@@ -152,7 +182,8 @@ def test_cors(stranger, tiny):
 
 def test_tls(checkpoint, certificate):
     cert, key = certificate
-    with Server(checkpoint, f"serve.ssl_certfile={cert}", f"serve.ssl_keyfile={key}") as server:
+    settings = [f"serve.ssl_certfile={cert}", f"serve.ssl_keyfile={key}", "serve.client_timeout=2"]
+    with Server(checkpoint, *settings) as server:
         url = server.url.replace("http", "https")
         wait_until(lambda: f"at {url}" in server.log)
         trust = ssl.create_default_context(cafile=cert)
@@ -160,6 +191,8 @@ def test_tls(checkpoint, certificate):
             reply = https.post("/v1/completions", json=SHORT | {"stream": True})
             assert reply.text.endswith("data: [DONE]\n\n")
             assert server.health() is None
+            with socket.create_connection(("127.0.0.1", server.port), PATIENCE) as silent:
+                assert silent.recv(1) == b""  # a handshake has the same deadline as headers
             server.process.terminate()  # with an idle connection open
             assert server.exit_status() == 0
         assert "Traceback" not in server.log
@@ -170,6 +203,7 @@ def test_tls(checkpoint, certificate):
     [
         ({"validate_api_key": True}, "no keys"),
         ({"api_keys": (ApiKey(key=""),)}, "empty"),
+        ({"api_keys": (ApiKey(key=MASKED_KEY),)}, "--cfg job"),
         ({"api_keys": (ApiKey(key="a"), ApiKey(key="a", priority=2))}, "twice"),
     ],
 )
@@ -182,4 +216,4 @@ def test_certificates_that_cannot_work(certificate, tmp_path):
     cert, key = map(str, certificate)
     for files in [(cert, None), (None, key), (key, cert), (str(tmp_path / "missing"), key)]:
         with pytest.raises(ChituError, match=r"serve\.ssl_certfile"):
-            check_tls(ServeConfig(ssl_certfile=files[0], ssl_keyfile=files[1]))
+            tls_context(ServeConfig(ssl_certfile=files[0], ssl_keyfile=files[1]))

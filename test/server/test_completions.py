@@ -138,3 +138,10 @@ def test_a_stop_string_ends_the_reply_and_frees_the_engine(smollm, stop):
     assert "".join(chunk.choices[0].text for chunk in chunks) == " Thurs"
     wait_until(smollm.is_idle)
     assert smollm.metric("generated_tokens_total") - before < 900
+
+
+def test_whole_numbers_may_be_written_as_floats(tiny):
+    fields = {"prompt": [5.0, 6.0], "max_tokens": 2.0, "n": 2.0, "ignore_eos": True}
+    assert tiny.http.post("/v1/completions", json=fields).json()["usage"]["total_tokens"] == 6
+    reply = tiny.http.post("/v1/completions", json=fields | {"max_tokens": 2.5})
+    assert reply.json()["error"]["param"] == "max_tokens"

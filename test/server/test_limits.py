@@ -1,5 +1,7 @@
+import asyncio
 import json
 import socket
+import threading
 
 import openai
 import pytest
@@ -8,8 +10,15 @@ from hypothesis import strategies as st
 
 from chitu import LLM, SamplingParams
 from chitu.client.errors import RequestError
+from chitu.client.lanes import MEDIUM, SMALL, Lanes
 from chitu.server.batches.file_routes import MAX_UPLOAD_BYTES
-from chitu.server.incoming import MAX_CONTAINERS, MAX_NESTING, decode_fields
+from chitu.server.incoming import (
+    MAX_CONTAINERS,
+    MAX_NESTING,
+    MAX_STRINGS,
+    MAX_VALUES,
+    decode_fields,
+)
 from support.server import PATIENCE, Server, wait_until
 
 LIMIT = 100_000
@@ -85,13 +94,59 @@ def test_too_many_arrays():
         decode_fields(body([[]] * (MAX_CONTAINERS - 1)))
 
 
+def test_too_many_strings_or_values():
+    assert decode_fields(body(json.dumps([","] * (MAX_STRINGS - 4))))
+    assert decode_fields(body([0] * (MAX_VALUES - 2)))
+    with pytest.raises(RequestError, match="400,000 strings"):
+        decode_fields(body(json.dumps([""] * (MAX_STRINGS - 3))))
+    with pytest.raises(RequestError, match="1,500,000 values"):
+        decode_fields(body([0] * (MAX_VALUES - 1)))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({f"key{number}": 0 for number in range(1001)}, "1,000 fields"),
+        ({"prompt": [5] * 400, "n": 128, "echo": True, "logprobs": 20}, "1,048,576 logprobs"),
+        ({"n": 128, "max_tokens": 400, "logprobs": 20}, "1,048,576 logprobs"),
+        ({"prompt": [5] * 10_000, "n": 128}, "1,048,576 prompt tokens"),
+        ({"prompt": ["a"] * 8, "n": 128, "guided_choice": ["a" * 20_000]}, "characters of grammar"),
+    ],
+)
+def test_a_request_that_would_hold_up_others(tiny, fields, message):
+    reply = tiny.http.post("/v1/completions", json={"prompt": "Hi"} | fields)
+    assert reply.status_code == 400 and message in reply.json()["error"]["message"]
+
+
+def test_small_work_does_not_queue_behind_large_work_or_grammars():
+    async def race():
+        lanes, gate = Lanes(threads=1), threading.Event()
+        slow = [(SMALL + 1, False), (MEDIUM + 1, False), (0, True)] * 5
+        held = asyncio.gather(*(lanes.run(n, gate.wait, grammar=kind) for n, kind in slow))
+        await asyncio.sleep(0)
+        try:
+            return await asyncio.wait_for(lanes.run(SMALL, lambda: "done"), PATIENCE)
+        finally:
+            gate.set()
+            await held
+
+    assert asyncio.run(race()) == "done"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_is_written_on_a_thread_is_whole(tiny, stream):
+    reply = tiny.complete([5] * 300, n=2, echo=True, logprobs=20, max_tokens=0, stream=stream)
+    choices = [c for chunk in (reply if stream else [reply]) for c in chunk.choices]
+    assert [len(choice.logprobs.top_logprobs) for choice in choices] == [300, 300]
+
+
 @pytest.mark.parametrize(
     ("path", "limit"), [("/v1/completions", LIMIT), ("/v1/files", MAX_UPLOAD_BYTES)]
 )
 def test_a_declared_length_is_refused_before_the_body_is_sent(small, path, limit):
     with socket.create_connection(("127.0.0.1", small.port), PATIENCE) as connection:
         connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {limit + 1}\r\n"
+            f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {limit + 1}\r\n"
             "Content-Type: multipart/form-data; boundary=x\r\n\r\n".encode()
         )
         assert connection.recv(1000).startswith(b"HTTP/1.1 413")

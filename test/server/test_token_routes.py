@@ -73,7 +73,7 @@ def test_generate_scores_a_prompt_from_where_it_is_asked_to(tiny):
         ("/generate", {"input_ids": [5, [5]]}),
         ("/generate", {"text": "a", "sampling_params": [{}, {}]}),
         ("/generate", {"text": "a", "sampling_params": {"regex": "a", "ebnf": "b"}}),
-        ("/generate", {"text": "a", "sampling_params": {"guided_regex": "a"}}),
+        ("/generate", {"text": "a", "sampling_params": {"stop_regex": "a"}}),
         ("/generate", {"text": "a", "image_data": "x"}),
         ("/tokenize", {}),
         ("/tokenize", {"messages": []}),

@@ -5,7 +5,6 @@ from typing import Any
 
 import msgspec
 
-from chitu.client.generation import Generation
 from chitu.server.anthropic import errors
 from chitu.server.blocks import Block, BlockReply
 from chitu.server.errors import describe
@@ -22,16 +21,12 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 class MessageReply(BlockReply):
     id_prefixes = {"reasoning": "", "text": "", "call": "toolu"}  # noqa: RUF012
 
-    def __init__(self, generation: Generation, model: str) -> None:
-        super().__init__(generation)
-        self._model = model
-
     def body(self) -> Json:
         return {
             "id": f"msg_{self.generation.id}",
             "type": "message",
             "role": "assistant",
-            "model": self._model,
+            "model": self.generation.model,
             "content": [_content(block) for block in self.blocks],
             **self._ending(),
             "usage": self._usage(),

@@ -128,6 +128,6 @@ class Prompt(Struct, kw_only=True):
 
 class MessagesRequest(Prompt, kw_only=True):
     max_tokens: Annotated[int, Meta(ge=1)]
-    n: Literal[1] = 1
+    n: Annotated[int, Meta(ge=1, le=1)] = 1
     stop_sequences: Annotated[list[Stop], Meta(max_length=64)] | None = None
     stream: bool = False

@@ -1,16 +1,17 @@
 """POST /v1/chat/completions"""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 
 from chitu.client.errors import checked
 from chitu.client.messages import Chat
 from chitu.client.params import Count, SamplingParams
 from chitu.server.fields import Dialect, Route
-from chitu.server.generating import Json, admit
-from chitu.server.incoming import json_fields, ready_client
+from chitu.server.generating import Json, ParsedRequest, generate
 from chitu.server.openai.options import Alternatives, Options
 from chitu.server.openai.reply import OpenAIReply
-from chitu.server.response import GenerationResponse, fresh_id
+from chitu.server.response import fresh_id
 from chitu.text.events import Event, Piece
 
 router = APIRouter()
@@ -27,16 +28,21 @@ _DIALECT = Dialect(Route.CHAT, SamplingParams, _ChatOptions, Chat)
 
 @router.post("/v1/chat/completions", openapi_extra=_DIALECT.openapi)
 async def chat(request: Request) -> Response:
-    client = ready_client(request)
-    fields = _DIALECT.vet(request, await json_fields(request))
+    return await generate(request, _read)
+
+
+def _read(request: Request, stated: Json) -> ParsedRequest:
+    fields = _DIALECT.vet(request, stated)
     options = checked(fields, _ChatOptions)
     logprobs = options.top_logprobs if options.logprobs or options.top_logprobs else None
     translated = {"max_tokens": options.max_tokens, "logprobs": logprobs}
     params = checked(fields | translated, SamplingParams)
-    conversation = checked(fields, Chat).conversation()
-    generation = await admit(request, [(conversation, params)], options.conversation_id)
-    reply = _ChatReply(generation, client.model, options)
-    return GenerationResponse(generation, reply, stream=options.stream)
+    return ParsedRequest(
+        prompts=[(checked(fields, Chat).conversation(), params)],
+        reply=partial(_ChatReply, options=options),
+        stream=options.stream,
+        name=options.conversation_id,
+    )
 
 
 class _ChatReply(OpenAIReply):

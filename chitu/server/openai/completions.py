@@ -1,5 +1,6 @@
 """POST /v1/completions"""
 
+from functools import partial
 from itertools import accumulate
 
 from fastapi import APIRouter, Request, Response
@@ -11,11 +12,9 @@ from chitu.client.params import SamplingParams
 from chitu.client.prompts import Verbatim
 from chitu.protocol.messages import Logprob
 from chitu.server.fields import Dialect, Route
-from chitu.server.generating import Json, admit, as_batch
-from chitu.server.incoming import json_fields, ready_client
+from chitu.server.generating import Json, ParsedRequest, as_batch, generate
 from chitu.server.openai.options import Alternatives, Options
 from chitu.server.openai.reply import OpenAIReply
-from chitu.server.response import GenerationResponse
 from chitu.text.detokenizer import Detokenizer
 from chitu.text.events import Event
 
@@ -36,17 +35,23 @@ _DIALECT = Dialect(Route.COMPLETIONS, SamplingParams, _CompletionOptions)
 
 @router.post("/v1/completions", openapi_extra=_DIALECT.openapi)
 async def complete(request: Request) -> Response:
-    client = ready_client(request)
-    fields = _DIALECT.vet(request, await json_fields(request))
+    return await generate(request, _read)
+
+
+def _read(request: Request, stated: Json) -> ParsedRequest:
+    fields = _DIALECT.vet(request, stated)
     options = checked(fields, _CompletionOptions)
     translated = {"prompt_logprobs": options.logprobs if options.echo else None}
     params = checked(fields | translated, SamplingParams)
     prompts = as_batch(options.prompt, "prompt")
     if not options.add_special_tokens:
         prompts = [Verbatim(each) if isinstance(each, str) else each for each in prompts]
-    generation = await admit(request, [(each, params) for each in prompts], options.conversation_id)
-    reply = _CompletionReply(generation, client.model, options)
-    return GenerationResponse(generation, reply, stream=options.stream)
+    return ParsedRequest(
+        prompts=[(each, params) for each in prompts],
+        reply=partial(_CompletionReply, options=options),
+        stream=options.stream,
+        name=options.conversation_id,
+    )
 
 
 class _CompletionReply(OpenAIReply):
@@ -54,8 +59,8 @@ class _CompletionReply(OpenAIReply):
     whole_object = chunk_object = "text_completion"
     options: _CompletionOptions
 
-    def __init__(self, generation: Generation, model: str, options: _CompletionOptions) -> None:
-        super().__init__(generation, model, options)
+    def __init__(self, generation: Generation, options: _CompletionOptions) -> None:
+        super().__init__(generation, options)
         self._echoed: dict[int, int] = {}  # characters of prompt before each choice's own text
 
     def content(self, event: Event) -> Json:

@@ -18,8 +18,9 @@ class OpenAIReply(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    repeats: ClassVar[bool] = False
 
-    def __init__(self, generation: Generation, model: str, options: Options) -> None:
+    def __init__(self, generation: Generation, options: Options) -> None:
         self.generation = generation
         self.options = options
         self.with_ids = options.return_token_ids or not generation.tokenizer.has_text
@@ -27,7 +28,7 @@ class OpenAIReply(ABC):
             "id": options.conversation_id or f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model,
+            "model": generation.model,
         }
 
     @abstractmethod
@@ -35,7 +36,9 @@ class OpenAIReply(ABC):
         """The fields of a choice that are the route's own: its text and its logprobs."""
 
     def envelope(self, events: list[Event]) -> Json:
-        return {**self._head, "choices": [self._choice(event) for event in events]}
+        # Encoded one by one: all at once, they would take more memory, and hold the GIL for long.
+        choices = [msgspec.Raw(msgspec.json.encode(self._choice(event))) for event in events]
+        return {**self._head, "choices": choices}
 
     def whole(self, choices: list[Event]) -> bytes:
         return msgspec.json.encode(self.envelope(choices) | self._usage())

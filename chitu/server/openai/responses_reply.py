@@ -32,14 +32,14 @@ _ECHOED: Json = {
 class ResponsesReply(BlockReply):
     id_prefixes = {"reasoning": "rs", "text": "msg", "call": "fc"}  # noqa: RUF012
 
-    def __init__(self, generation: Generation, model: str, fields: Json) -> None:
+    def __init__(self, generation: Generation, fields: Json) -> None:
         super().__init__(generation)
         self._sequence = itertools.count()
         self._head = {
             "id": f"resp_{generation.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": generation.model,
             "store": False,
             **{name: fields.get(name, default) for name, default in _ECHOED.items()},
         }

@@ -75,7 +75,7 @@ class ResponsesRequest(Struct, kw_only=True):
     reasoning: _Reasoning = _Reasoning()
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     max_output_tokens: Annotated[int, Meta(ge=1)] | None = None
-    n: Literal[1] = 1
+    n: Annotated[int, Meta(ge=1, le=1)] = 1
     stream: bool = False
     # Reasoning comes in the clear, and so there is none to encrypt.
     include: list[Literal["reasoning.encrypted_content"]] | None = None

@@ -1,0 +1,40 @@
+"""What one request may ask for in all. The choices multiply what is harmless in one of them."""
+
+from chitu.client.admission import Job
+from chitu.client.errors import RequestError
+
+MAX_CHOICES = 1024  # prompts times n
+# The engine reads these between two steps, in about a tenth of a second.
+MAX_TOKENS = 2**20
+MAX_GRAMMAR_CHARACTERS = 2**24
+MAX_LOGPROBS = 2**20  # that the front holds at once, at over 100 bytes each
+
+
+class Quota:
+    """It is charged prompt by prompt, so that a request is refused before all of it is read."""
+
+    def __init__(self, choices: int, *, stream: bool) -> None:
+        if choices > MAX_CHOICES:
+            raise RequestError(f"The prompts times n must be at most {MAX_CHOICES}.", "prompt")
+        self._alone, self._stream = choices == 1, stream
+        self._tokens = self._grammar = self._logprobs = 0
+
+    def charge(self, job: Job) -> None:
+        n, request = len(job.requests), job.requests[0]
+        if request.prompt_logprobs is not None:
+            self._logprobs += n * len(job.tokens) * (1 + request.prompt_logprobs)
+        if not self._alone:  # or else the context bounds these
+            self._tokens += n * (len(job.tokens) + len(request.sampling.logit_bias))
+            self._grammar += n * len(request.grammar or "")
+            if request.logprobs is not None and not self._stream:
+                self._logprobs += n * request.max_tokens * (1 + request.logprobs)
+        for total, limit, what in (
+            (self._tokens, MAX_TOKENS, "prompt tokens and logit_bias entries"),
+            (self._grammar, MAX_GRAMMAR_CHARACTERS, "characters of grammar"),
+            (self._logprobs, MAX_LOGPROBS, "logprobs, each alternative counted"),
+        ):
+            if total > limit:
+                raise RequestError(
+                    f"The choices of one request may have {limit:,} {what}, and these would have "
+                    "more. Ask for less, or split the request."
+                )
