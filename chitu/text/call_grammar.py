@@ -34,7 +34,7 @@ class _String(Struct, rename="camel"):
 
 def after_trigger(lark: Lark, form: ToolFormat, tools: Sequence[Tool], *, parallel: bool) -> str:
     """Calls to the tools, from just after the format's trigger."""
-    call = lark.rule(*(_call(lark, form, tool) for tool in tools))
+    call = lark.one_of(_call(lark, form, tool) for tool in tools)
     opening = lark.markup((form.open + form.call_open).removeprefix(form.trigger))
     others = f"({lark.markup(form.separator + form.call_open)} {call})*" if parallel else ""
     return f"{opening} {call} {others} {lark.markup(form.close)}"
@@ -82,6 +82,7 @@ def _raw_string(lark: Lark, tags: Tags, schema: Schema) -> str:
     """An unquoted string, and its closing tag."""
     _refuse_combining(schema)
     string = msgspec.convert(schema, _String)
+    lark.count(schema)
     longest = "" if string.max_length is None else string.max_length
     demands = [f"/(?s:.{{{string.min_length},{longest}}})/"]
     if (allowed := string.enum if string.const is None else [string.const]) is not None:

@@ -10,7 +10,7 @@ from chitu.errors import ChituError
 from chitu.text.call_grammar import after_trigger
 from chitu.text.formats import Layout
 from chitu.text.grammar_check import GrammarChecker
-from chitu.text.lark import Lark, quote, regex
+from chitu.text.lark import Lark
 from chitu.text.structured import StructuredOutputsParams
 from chitu.text.tokenizer import Tokenizer
 
@@ -70,9 +70,9 @@ def _answer(lark: Lark, layout: Layout, structure: StructuredOutputsParams | Non
 
 def _structured(lark: Lark, structure: StructuredOutputsParams) -> str:
     if structure.regex is not None:
-        return lark.terminal(regex(structure.regex))
+        return lark.matching(structure.regex)
     if structure.choice is not None:
-        return lark.terminal(*map(quote, structure.choice))
+        return lark.choice(structure.choice)
     if structure.grammar is not None:
         return lark.embed(structure.grammar)
     if isinstance(structure.json, str):

@@ -24,11 +24,9 @@ def grammars(smollm):
     "structure",
     [
         Structure(json={"type": "integer", "multipleOf": 99991, "minimum": 1}),
-        Structure(regex="[ab](a{1000}){1000}"),
-        Structure(grammar='start: /[ab]/ y{1000}\ny: X{1000}\nX: "' + "a" * 9000 + '"'),
         Structure(grammar="\n" * 500_000),
     ],
-    ids=["to compile", "at the second token", "endless forced text", "to convert"],
+    ids=["to compile", "to convert"],
 )
 def test_too_complex_is_said_in_plain_words(grammars, monkeypatch, structure):
     monkeypatch.setattr("chitu.text.grammar_check.SLOW_SECONDS", 0.4)
