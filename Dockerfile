@@ -15,4 +15,4 @@ COPY . .
 RUN pip install --no-cache-dir --constraint constraints.txt --editable ".[$EXTRAS]"
 
 EXPOSE 21002
-ENTRYPOINT ["chitu", "serve", "serve.host=0.0.0.0"]
+ENTRYPOINT ["chitu", "serve", "serve.host=0.0.0.0", "serve.allowed_hosts=[localhost]"]

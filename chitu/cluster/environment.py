@@ -28,10 +28,11 @@ class Deployment:
 def read_environment(environment: Mapping[str, str], given: Namespace) -> Deployment:
     """`given` is the command line, which wins."""
     result = Translation()
-    result.values["serve.host"] = "0.0.0.0"
     for name, flag in FLAGS.items():
         if flag.variable and (text := environment.get(name.upper(), "").strip()):
             result.apply(name.upper(), str(text.lower() in ON) if flag.takes == "nothing" else text)
+    if "@api_key" in result.values:  # with no key, it stays on loopback unless HOST says otherwise
+        result.values.setdefault("serve.host", "0.0.0.0")
     if not (model := result.take("@model", str)):
         raise ChituError("MODEL_NAME is not set: it takes a Hub id, a folder or a preset")
     known = model in preset_names()

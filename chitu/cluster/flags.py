@@ -111,7 +111,7 @@ FLAGS: dict[str, Flag] = {
     "kv_cache_dtype": Flag(choices=each(sets("infer.kv_cache_dtype"), "auto", "fp8_e4m3")),
     "attention_reduce_in_fp32": toggle(always("attention adds up in float32")),
     # The server
-    "host": variable(sets("serve.host", note="0.0.0.0 for a worker, if not given")),
+    "host": variable(sets("serve.host", note="0.0.0.0 for a worker with a key, if not given")),
     "port": variable(sets("serve.port", note="30000, if not given")),
     "additional_ports": Flag(
         sets("@ports", note="for the links to replicas; a lone engine needs none"),

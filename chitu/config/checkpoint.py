@@ -26,6 +26,10 @@ METADATA = [
     "merges.txt",
     "chat_template.*",
 ]
+ENCODERS = {  # Python that some families ship in place of a chat template
+    "deepseek_v4": "encoding/encoding_dsv4.py",
+    "deepseek_v32": "encoding/encoding_dsv32.py",
+}
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 # Where some tools keep what config.json's quantization_config should say, and their methods.
 QUANTISATION_FILES = {

@@ -7,11 +7,12 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
 from chitu.config.architecture import architecture_at_hand
-from chitu.config.checkpoint import METADATA, fetch_metadata
+from chitu.config.checkpoint import ENCODERS, METADATA, fetch_file, fetch_metadata
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.distributed.ranks import Ranks
@@ -41,11 +42,11 @@ def preprocess(config: Config, target: Path) -> None:
             if config.debug.miniature:
                 (folder / "config.json").write_text(json.dumps(architecture, indent=2))
             else:
-                _copy_metadata(fetch_metadata(config.models.location), folder)
+                _copy_metadata(config.models.location, architecture, folder)
             for rank in ranks:
                 _save_rank(config, rank, folder)
                 gc.collect()
-            for path in folder.iterdir():
+            for path in filter(Path.is_file, folder.rglob("*")):
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
             folder.replace(target)
@@ -60,7 +61,12 @@ def _save_rank(config: Config, rank: int, folder: Path) -> None:
     preprocessed.save(opened.model.parameters, config, folder / preprocessed.FILE.format(rank))
 
 
-def _copy_metadata(source: Path, folder: Path) -> None:
+def _copy_metadata(location: str, architecture: dict[str, Any], folder: Path) -> None:
+    source = fetch_metadata(location)
     for pattern in METADATA:
         for path in filter(Path.is_file, source.glob(pattern)):
             shutil.copyfile(path, folder / path.name)
+    name = ENCODERS.get(architecture.get("model_type", ""))
+    if name and (encoder := fetch_file(location, name)).is_file():
+        (folder / name).parent.mkdir()
+        shutil.copyfile(encoder, folder / name)

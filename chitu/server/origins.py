@@ -51,7 +51,7 @@ class Origins:
     def _allows_host(self, headers: Headers, arrived_at: str) -> bool:
         """A network gives the server names that it can't know, so there only a list is checked."""
         config = self._config
-        if not config.allowed_hosts and (config.requires_key or not _is_loopback(arrived_at)):
+        if config.requires_key or not (config.allowed_hosts or _is_loopback(arrived_at)):
             return True
         name = _name(headers.get("host", "localhost"))
         return bool({name, "*"} & self._hosts) or name.endswith(".localhost") or _is_address(name)

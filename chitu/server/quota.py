@@ -36,5 +36,5 @@ class Quota:
             if total > limit:
                 raise RequestError(
                     f"The choices of one request may have {limit:,} {what}, and these would have "
-                    "more. Ask for less, or split the request."
+                    "more. Lower n or max_tokens, or split the request."
                 )

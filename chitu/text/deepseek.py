@@ -6,6 +6,7 @@ from itertools import groupby, zip_longest
 import msgspec
 from msgspec import Struct, structs
 
+from chitu.config.checkpoint import ENCODERS
 from chitu.errors import ChituError
 from chitu.text.conversation import Conversation, Message, Tool
 from chitu.text.encoder_wording import Wording
@@ -38,7 +39,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
 
 DIALECTS = {  # by model_type
     "deepseek_v4": Dialect(
-        encoder="encoding/encoding_dsv4.py",
+        encoder=ENCODERS["deepseek_v4"],
         instructions="TOOLS_TEMPLATE",
         calls=TOOL_FORMATS["deepseekv4"],
         has_efforts=True,
@@ -47,7 +48,7 @@ DIALECTS = {  # by model_type
         tools_keep_reasoning=True,
     ),
     "deepseek_v32": Dialect(
-        encoder="encoding/encoding_dsv32.py",
+        encoder=ENCODERS["deepseek_v32"],
         instructions="TOOLS_SYSTEM_TEMPLATE",
         calls=TOOL_FORMATS["deepseekv32"],
         has_efforts=False,

@@ -184,10 +184,11 @@ def test_empty_variables_and_toggles_that_are_off_change_nothing():
     assert deploy(**{name.upper(): "" for name in FLAGS if name != "model_name"}) == plain
     assert deploy(DISABLE_RADIX_CACHE="off", ENABLE_MLA="false", EFFICIENT_WEIGHT_LOAD="0") == plain
     assert (plain.config.serve.host, plain.config.serve.port, plain.concurrency) == (
-        "0.0.0.0",
+        "127.0.0.1",
         30000,
         300,
     )
+    assert deploy(API_KEY="k").config.serve.host == "0.0.0.0"
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from chitu.engine import preprocess
 from chitu.errors import ChituError
 from chitu.text.loading import read_tokenizer
 from support import single_req
-from support.checkpoints import save_with_mtp
+from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import LocalEngine, request
 
 SCRIPT = Path(__file__).parents[2] / "script/preprocess_and_save.py"
@@ -36,6 +36,14 @@ def saved(original, tmp_path_factory):
     model = ["models=auto", f"models.ckpt_dir={original}", "quant=int4", "infer.mtp_size=2"]
     subprocess.run([sys.executable, SCRIPT, *model, "--output", target], check=True)
     return target
+
+
+def test_a_prompt_encoder_is_kept(tmp_path):
+    folder, name = save_checkpoint(tmp_path / "model", "deepseek_v32"), "encoding/encoding_dsv32.py"
+    (folder / name).parent.mkdir()
+    (folder / name).write_text("wording = 'ours'")
+    preprocess.preprocess(config_for(folder), tmp_path / "saved")
+    assert (tmp_path / "saved" / name).read_text() == "wording = 'ours'"
 
 
 def test_it_loads_to_the_same_bits(original, saved):
