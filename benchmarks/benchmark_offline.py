@@ -169,7 +169,8 @@ def warn_of_server_settings(config: Config) -> None:
 def main(argv: list[str]) -> None:
     config = parse_command_line(argv, "benchmark_offline.sh", __doc__)
     work = config.benchmark
-    check_length(work, config.infer.max_seq_len, "infer.max_seq_len is")
+    if config.infer.max_seq_len != "auto":
+        check_length(work, config.infer.max_seq_len, "infer.max_seq_len is")
     if (most := max(work.num_reqs_list)) > config.infer.max_reqs:
         raise ChituError(f"a batch of {most} would not run at once: add infer.max_reqs={most}")
     seed = config.infer.fixed_seed

@@ -25,7 +25,9 @@ def links(page):
         yield (page.parent / path).resolve() if path else page, anchor
 
 
-@pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name
+)
 def test_links_resolve(page):
     broken = [
         f"{file.name}#{anchor}"

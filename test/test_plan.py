@@ -48,7 +48,7 @@ def test_the_table_says_what_does_not_fit_and_what_would(capsys):
     ("setting", "verdict"),
     [
         ("infer.num_blocks=100000", "one rank: does not fit"),
-        ("infer.max_seq_len=32768", "one rank: fits only shorter requests"),
+        ("infer.max_seq_len=32768", "one rank: fits only shorter requests, of up to"),
         ("infer.dp_size=2", "infer.dp_size=2: does not fit"),  # they share the machine
     ],
 )

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import lcm
 
@@ -11,6 +11,7 @@ from chitu.errors import ChituError
 from chitu.protocol.state import CacheLayout, PagedState, PageGroup
 
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
+LEAST_AUTO_RUN = 10240  # tokens. Below this, a skew cache gives up seats and not context
 PAGES_A_SNAPSHOT = 8  # where memory is short. The two then take about as much of it
 
 
@@ -83,7 +84,7 @@ def plan_cache(
     if size % (stride := lcm(*(state.stride for state in states))):
         raise ChituError(f"this model needs an infer.page_size that {stride} divides, not {size}")
     every_window = tuple(dict.fromkeys([*windows, *(state.window for state in states)]))
-    longest = min(config.max_seq_len, context)
+    longest = config.longest(context)
     demand = _Demand(config, every_window, size, longest, max_chunk, lookahead, snapshots)
     if config.max_total_tokens:
         return demand.layout(demand.pages_of(config.max_total_tokens))
@@ -100,7 +101,11 @@ def plan_cache(
     affordable = bisect_right(
         range(1, most + 1), memory, key=lambda pages: cache_bytes(states, layout(pages), itemsize)
     )
-    return layout(max(affordable, 1))
+    pages = max(affordable, 1)
+    if not paged and config.max_seq_len == "auto":  # or one request's run could take the whole pool
+        share = max(pages * size // config.seats, LEAST_AUTO_RUN)
+        return replace(demand, longest=min(longest, share)).layout(pages, trim=trim)
+    return layout(pages)
 
 
 def cache_bytes(states: list[PagedState], layout: CacheLayout, itemsize: int) -> int:

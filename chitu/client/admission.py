@@ -27,6 +27,7 @@ class Job(Struct, frozen=True, kw_only=True):
     params: SamplingParams
     layout: Layout
     requests: list[Request]
+    capped: bool  # the context ends its output before max_tokens would
 
 
 class Admission:
@@ -34,7 +35,7 @@ class Admission:
 
     def __init__(self, metadata: Metadata, limits: Ready, seed: int | None) -> None:
         tokenizer = metadata.tokenizer
-        self.prompts = Prompts(tokenizer, metadata.chat, limits.max_seq_len, limits.vocab_size)
+        self.prompts = Prompts(tokenizer, metadata.chat, limits)
         self._chat = metadata.chat
         self._defaults = metadata.defaults
         self._grammars = Grammars(tokenizer, metadata.eos)
@@ -52,7 +53,7 @@ class Admission:
         text, tokens = self.prompts.read(prompt)
         if params.stop_strings:
             self.prompts.need_text("stop")
-        max_tokens = self._max_tokens(len(tokens), params)
+        max_tokens, capped = self._max_tokens(len(tokens), params)
         layout = self._layout(prompt, text or "", params)
         grammar = self._grammar(layout, params)
         # EOS is how a grammar ends, so it can't be ignored there.
@@ -74,7 +75,9 @@ class Admission:
             )
             for choice in range(params.n)
         ]
-        return Job(text=text, tokens=tokens, params=params, layout=layout, requests=requests)
+        return Job(
+            text=text, tokens=tokens, params=params, layout=layout, requests=requests, capped=capped
+        )
 
     def close(self) -> None:
         self._grammars.close()
@@ -98,19 +101,17 @@ class Admission:
             param = "structured_outputs" if structure and not toolbox.required else "tools"
             raise RequestError(str(error), param) from None
 
-    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
-        room = self._context - prompt_length
-        max_tokens = params.max_tokens
-        if max_tokens is None:
-            max_tokens = max(min(self._defaults.max_tokens or room, room), params.min_tokens, 1)
-        if max_tokens > room:
-            raise self.prompts.too_long(
-                f"the request needs {prompt_length + max_tokens}: "
-                f"{prompt_length} in the prompt and {max_tokens} for the output"
-            )
-        if params.min_tokens > max_tokens:
-            raise RequestError(f"It exceeds max_tokens, which is {max_tokens}.", "min_tokens")
-        return max_tokens
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> tuple[int, bool]:
+        """As many as were asked for and fit, and whether that is fewer."""
+        room, asked = self._context - prompt_length, params.max_tokens
+        if asked is None:
+            asked = max(self._defaults.max_tokens or self._context, params.min_tokens)
+        if params.min_tokens > asked:
+            raise RequestError(f"It exceeds max_tokens, which is {asked}.", "min_tokens")
+        if (least := max(min(asked, 1), params.min_tokens)) > room:
+            detail = f"the prompt has {prompt_length}, and the output needs at least {least}"
+            raise self.prompts.too_long(prompt_length + least, detail)
+        return min(asked, room), asked > room
 
     def _stop_tokens(self, params: SamplingParams) -> frozenset[int]:
         stop_tokens = frozenset(params.stop_token_ids or ())

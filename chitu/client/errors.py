@@ -26,6 +26,16 @@ class RequestError(ChituError, ValueError):
         return cls(str(error))
 
 
+class ContextLengthError(RequestError):
+    """Agents and their libraries know it by its first words, and then shorten their history."""
+
+    def __init__(self, limit: int, reason: str, needed: int, detail: str) -> None:
+        self.limit, self.needed = limit, needed
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens ({reason}). However, {detail}."
+        )
+
+
 class EngineError(ChituError):
     """The engine could not finish a request that it had taken."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from msgspec import Struct
 
@@ -94,14 +94,16 @@ class Generation:
             if events := [self._event(*each) for each in outputs if each[0].id in self._unfinished]:
                 yield events
 
-    async def whole(self) -> list[Event]:
+    async def whole(self, on_finish: Callable[[Event], object] = lambda _: None) -> list[Event]:
         """One event for each choice, in order. After an abort some may be short or missing."""
         joined: list[list[Event]] = [[] for _ in self._choices]
         recent: list[list[Event]] = [[] for _ in self._choices]
         async for events in self.steps():
             for event in events:
                 (run := recent[event.index]).append(event)
-                if len(run) == _RUN:
+                if event.finish_reason:
+                    on_finish(event)
+                elif len(run) == _RUN:
                     joined[event.index].append(join(run))
                     run.clear()
         return [join(old + new) for old, new in zip(joined, recent, strict=True) if old or new]
@@ -138,6 +140,8 @@ class Generation:
             raise (RequestError if output.refused else EngineError)(output.error)
         pipeline, stopwatch = self._unfinished[output.id]
         event = pipeline.feed(output)
+        if event.first and output.queued is not None:
+            stopwatch.waited(output.queued)
         if count := len(event.token_ids):
             self.usage.completion_tokens += count
             stopwatch.tokens(count, arrived)
@@ -159,12 +163,13 @@ class Generation:
         firsts = [watch.first_token for watch in watches if watch.first_token is not None]
         logger.info(
             "Request %r: choices=%d prompt_tokens=%d cached_tokens=%d completion_tokens=%d "
-            "first_token=%s total=%.3fs finish=%s",
+            "queued=%.3fs first_token=%s total=%.3fs finish=%s",
             self.id,
             len(watches),
             usage.prompt_tokens,
             usage.cached_tokens,
             usage.completion_tokens,
+            max(watch.queued for watch in watches),
             f"{min(firsts):.3f}s" if firsts else "none",
             max(watch.total for watch in watches),
             ",".join(sorted({watch.reason for watch in watches})),

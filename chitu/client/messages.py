@@ -66,12 +66,25 @@ class _NamedTool(Struct):
     type: Literal["function"] = "function"
 
 
+class _AllowedTools(Struct):
+    tools: list[_NamedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _ToolChoice(Struct):
+    """Either kind: `type` may be left out, so they can't be a tagged union."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: _Name | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
 class Chat(Struct, kw_only=True):
     """The fields of a chat request that make its prompt."""
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
     tools: list[_Tool] | None = None
-    tool_choice: Mode | _NamedTool = "auto"
+    tool_choice: Mode | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
@@ -93,9 +106,14 @@ class Chat(Struct, kw_only=True):
 
     def _toolbox(self) -> Toolbox:
         tools, choice = [tool.function for tool in self.tools or []], self.tool_choice
-        if isinstance(choice, _NamedTool):
-            return offer(tools, "required", choice.function.name, parallel=False)
-        return offer(tools, choice, None, parallel=self.parallel_tool_calls)
+        if isinstance(choice, str):
+            return offer(tools, choice, None, parallel=self.parallel_tool_calls)
+        if choice.type == "function" and choice.function:
+            return offer(tools, "required", [choice.function.name], parallel=False)
+        if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+            names = [tool.function.name for tool in allowed.tools]
+            return offer(tools, allowed.mode, names, parallel=self.parallel_tool_calls)
+        raise RequestError(f"It has no `{choice.type}`.", "tool_choice")
 
 
 def thinking_kwargs(on: bool) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Protocol
 class Observer(Protocol):
     """Called for each choice, on the event loop and on the path of every token."""
 
+    def queued(self, seconds: float, /) -> None: ...
+
     def first_token(self, seconds_since_submit: float, /) -> None: ...
 
     def next_tokens(self, seconds_since_last: float, count: int, /) -> None: ...
@@ -22,9 +24,15 @@ class Stopwatch:
     def __init__(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
         self._start = self._last = time.monotonic()
+        self.queued = 0.0
         self.first_token: float | None = None
         self.total = 0.0
         self.reason = ""
+
+    def waited(self, seconds: float) -> None:
+        self.queued = seconds
+        for observer in self._observers:
+            observer.queued(seconds)
 
     def tokens(self, count: int, now: float) -> None:
         if self.first_token is None:

@@ -33,6 +33,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
 
     stop: Stop | Annotated[Sequence[Stop], Meta(max_length=64)] | None = None
     stop_token_ids: Annotated[Sequence[int], Meta(max_length=1024)] | None = None
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     structured_outputs: StructuredOutputsParams | None = None
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from chitu.client.errors import RequestError
+from chitu.client.errors import ContextLengthError, RequestError
 from chitu.errors import ChituError
+from chitu.protocol.messages import Ready
 from chitu.text.chat import ChatFormat
 from chitu.text.conversation import Conversation
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
@@ -20,19 +21,17 @@ class Verbatim(str):
 
 
 class Prompts:
-    def __init__(
-        self, tokenizer: Tokenizer, chat: ChatFormat, context: int, vocab_size: int
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat: ChatFormat, limits: Ready) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
-        self._context = context
-        self._vocab_size = vocab_size
+        self._context, self._context_reason = limits.max_seq_len, limits.context_reason
+        self._vocab_size = limits.vocab_size
 
     def read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         """Its text, unless it came as ids, and tokens that the model can read."""
         if isinstance(prompt, list):
             if len(prompt) > self._context:
-                raise self.too_long(f"the prompt has {len(prompt)}")
+                raise self.too_long(len(prompt), f"the prompt has {len(prompt)}")
             text, tokens = None, prompt
         else:
             escaped, text, size = self._text(prompt)
@@ -67,9 +66,8 @@ class Prompts:
                     f"Token ids run from 0 to {last}, and {token} is not one.", param
                 )
 
-    def too_long(self, need: str) -> RequestError:
-        # Agents recognise an overflow by OpenAI's phrase, "maximum context length".
-        return RequestError(f"The maximum context length is {self._context} tokens, but {need}.")
+    def too_long(self, needed: int, detail: str) -> ContextLengthError:
+        return ContextLengthError(self._context, self._context_reason, needed, detail)
 
     def _check_length(self, text: str, subject: str) -> None:
         """Refuses a text that is certain not to fit, in little time and memory."""
@@ -82,7 +80,7 @@ class Prompts:
             counted += len(tokens) - longest  # a cut may break a token into its characters
             at_least = counted + max(len(text) - start - _SLICE, 0) // longest
         if at_least > self._context:
-            raise self.too_long(f"{subject} has at least {at_least}")
+            raise self.too_long(at_least, f"{subject} has at least {at_least}")
 
     def _encode(self, prompt: Prompt, escaped: str, add_special_tokens: bool) -> list[int]:
         encoder = self._chat if isinstance(prompt, Conversation) else self._tokenizer

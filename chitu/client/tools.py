@@ -11,8 +11,10 @@ from chitu.text.formats import NAME
 Mode = Literal["none", "auto", "required"]
 
 
-def offer(tools: Sequence[Tool], mode: Mode, name: str | None, *, parallel: bool) -> Toolbox:
-    """With a `name`, the reply is one call to that tool. With `none`, the model sees no tools."""
+def offer(
+    tools: Sequence[Tool], mode: Mode, names: Sequence[str] | None, *, parallel: bool
+) -> Toolbox:
+    """With `names`, the model sees all and may call only those. With `none`, it sees no tools."""
     for tool in tools:
         if not re.fullmatch(NAME, tool.name):
             problem = f"A name has only letters, digits and _.:/-, and {tool.name!r} does not."
@@ -20,13 +22,15 @@ def offer(tools: Sequence[Tool], mode: Mode, name: str | None, *, parallel: bool
     by_name = {tool.name: tool for tool in tools}
     if len(by_name) < len(tools):
         raise RequestError("Two tools have the same name.", "tools")
-    if name is not None:
+    for name in names or ():
         if name not in by_name:
             raise RequestError(f"No tool is named {name!r}.", "tool_choice")
-        return Toolbox(tools=tuple(tools), required=(by_name[name],), parallel=False)
-    if mode == "none":
+    chosen = tuple(tools if names is None else map(by_name.__getitem__, dict.fromkeys(names)))
+    if mode == "required":
+        if not chosen:
+            raise RequestError("It requires a call, and there are no tools.", "tool_choice")
+        return Toolbox(tools=tuple(tools), required=chosen, parallel=parallel)
+    if mode == "none" or not chosen:
         return Toolbox()
-    if mode == "required" and not tools:
-        raise RequestError("It requires a call, and there are no tools.", "tool_choice")
-    required = tuple(tools) if mode == "required" else ()
-    return Toolbox(tools=tuple(tools), required=required, parallel=parallel)
+    allowed = chosen if len(chosen) < len(tools) else ()
+    return Toolbox(tools=tuple(tools), allowed=allowed, parallel=parallel)

@@ -61,6 +61,8 @@ def translate(
                 "makes the text MEANINGLESS" if fake_routing else "needs --fake-routing: left out"
             )
             side.notes[f"--ep-dispatch-algorithm fake {verdict}"] = None
+        if miniature:
+            side.values.setdefault("infer.max_seq_len", TOY["infer.max_seq_len"])
         for key, most in TOY.items() if miniature else ():
             if side.values.get(key):
                 side.values[key] = min(side.take(key, positive) or most, most)

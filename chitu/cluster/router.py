@@ -54,6 +54,8 @@ class Trip:
     generated: list[int] = field(default_factory=list)
     leg: Leg | None = None  # None while it waits for a worker
     kept: tuple[Leg, Parcel] | None = None  # by a prefill worker, until a decode worker has it
+    arrival: float = field(default_factory=time.monotonic)
+    waited: float = 0.0  # for a worker to take it
     failures: int = 0
     fault: str = ""
     stranded: float | None = None  # since when no worker could have taken it
@@ -107,7 +109,10 @@ class Router(Backend):
                 else float("inf")
             )
         readies = [worker.welcome.ready for worker in fleet.workers if worker.welcome]
-        return replace(readies[-1], max_seq_len=min(ready.max_seq_len for ready in readies))
+        least = min(readies, key=lambda ready: ready.max_seq_len)
+        return replace(
+            readies[-1], max_seq_len=least.max_seq_len, context_reason=least.context_reason
+        )
 
     def check_alive(self) -> None:
         super().check_alive()
@@ -178,6 +183,7 @@ class Router(Backend):
 
     def _send(self, trip: Trip, worker: Remote, tokens: int) -> None:
         trip.leg = leg = Leg(worker, next(self._leg_ids))
+        trip.waited = time.monotonic() - trip.arrival
         request = replace(trip.request, id=leg.id, generated=trip.generated)
         if trip.kept:
             request = replace(request, parcel=trip.kept[1])
@@ -199,6 +205,8 @@ class Router(Backend):
             self._dispatch()
             return
         trip.generated += output.tokens
+        if output.queued is not None:
+            output.queued += trip.waited
         self._release_parcel(trip)
         if worker.role != "prefill":
             trip.failures = 0

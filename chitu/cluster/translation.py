@@ -13,12 +13,11 @@ from chitu.errors import ChituError
 
 T = TypeVar("T")
 ON, OFF = ("true", "1", "yes"), ("false", "0", "no")
-ANY_CONTEXT = 1 << 20  # the model's own caps it
 
 
 class Translation:
     def __init__(self) -> None:
-        self.values: dict[str, Any] = {"infer.max_seq_len": ANY_CONTEXT, "serve.port": 30000}
+        self.values: dict[str, Any] = {"serve.port": 30000}
         self.notes: dict[str, None] = {}
         self._spellings: dict[str, str] = {}  # of what gave each value
 

@@ -91,7 +91,7 @@ class MoeConfig:
 @dataclass(frozen=True, kw_only=True)
 class InferConfig:
     max_reqs: Count = 32
-    max_seq_len: Annotated[int, Meta(ge=2)] = 10240
+    max_seq_len: Auto | Annotated[int, Meta(ge=2)] = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -163,6 +163,10 @@ class InferConfig:
     @property
     def mla_mode(self) -> str:
         return "absorb-without-precomp" if self.mla_absorb == "auto" else self.mla_absorb
+
+    def longest(self, context: int) -> int:
+        """Tokens of one request, for a model of this context, before memory has its say."""
+        return context if self.max_seq_len == "auto" else min(self.max_seq_len, context)
 
     def page_tokens(self, snapshots: bool) -> int:
         """Pages are long where each has a snapshot of some running state."""

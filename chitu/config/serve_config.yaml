@@ -51,8 +51,9 @@ serve:
 infer:
   # Requests that run at once, over all data-parallel ranks. The rest wait.
   max_reqs: 32
-  # Prompt plus output tokens of one request. The model's own context caps it.
-  max_seq_len: 10240
+  # Prompt plus output tokens of one request. `auto` is the model's own context, as far as memory
+  # allows, and those two also cap a number.
+  max_seq_len: auto
   # Seeds the sampling of requests that bring no seed, and random weights. With null, each start
   # samples differently, and random weights are those of 0.
   seed: null
@@ -213,8 +214,8 @@ scheduler:
   #   dfs-weight      depth first through the prefix cache, the busiest branch first
   #   random          any order
   type: request_preset,prefill_first
-  # The share of a request's future output tokens that is reserved when it is admitted. Higher means
-  # fewer preemptions, and fewer requests at once.
+  # The share of a request's next 4,096 output tokens that is reserved when it is admitted. Higher
+  # means fewer preemptions, and fewer requests at once. 1 reserves all of its max_tokens.
   conservativeness: 0.3
   # Seconds after which a request that has been passed over goes first, whatever the policy.
   max_wait: 30.0

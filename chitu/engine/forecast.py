@@ -21,6 +21,7 @@ from chitu.engine.model import UnloadedModel
 from chitu.errors import ChituError
 
 NODE = 8  # devices; a tensor-parallel group seldom spans more
+USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
 
 
 class RankForecast(Struct):
@@ -32,12 +33,14 @@ class RankForecast(Struct):
     kv_bytes_per_token: int
     fits: bool  # as the server judges it: the cache may still limit a request's length
     largest_batch: int  # requests of the greatest length
+    max_seq_len: int  # that the server would allow
 
 
 class Option(Struct):
     devices: int
     layout: Layout
     largest_batch: int  # over all data-parallel ranks
+    max_seq_len: int
 
 
 class Forecast(Struct):
@@ -65,7 +68,7 @@ def forecast(config: Config, memory: int) -> Forecast:
         model=config.models.name,
         parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),
         kv_bytes_per_token=estimate(alone, whole, memory).per_token,
-        max_seq_len=min(config.infer.max_seq_len, whole.model.context),
+        max_seq_len=config.infer.longest(whole.model.context),
         device_bytes=memory,
         layout=layout,
         largest_batch=_largest_batch(layout, ranks),
@@ -90,9 +93,10 @@ def show(result: Forecast) -> None:
         name = f"{first.rank} to {last}, each" if last > first.rank else str(last)
         table.add_row(name, str(first.layers), *sizes, f"{first.largest_batch:,}")
     console.print(table)
-    table = _table("devices", "largest batch", "settings")
+    table = _table("devices", "largest batch", "longest request", "settings")
     for option in result.layouts:
-        table.add_row(str(option.devices), f"{option.largest_batch:,}", str(option.layout))
+        figures = (f"{each:,}" for each in (option.largest_batch, option.max_seq_len))
+        table.add_row(str(option.devices), *figures, str(option.layout))
     console.print("The smallest layouts that fit:" if result.layouts else "No layout fits.")
     if result.layouts:
         console.print(table)
@@ -101,7 +105,8 @@ def show(result: Forecast) -> None:
 def _verdict(result: Forecast) -> str:
     if result.largest_batch:
         return f"a batch of {result.largest_batch:,}"
-    return "fits only shorter requests" if all(r.fits for r in result.ranks) else "does not fit"
+    longest = _longest(result.ranks)
+    return f"fits only shorter requests, of up to {longest:,} tokens" if longest else "does not fit"
 
 
 def _table(*columns: str) -> Table:
@@ -122,11 +127,16 @@ def _stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankForeca
     layers, batch = len(stage.model.stack.layers), cache // per_request if plan.fits else 0
     sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
     members = ranks.layout.members("stage", ranks.rank)
-    return [RankForecast(rank, layers, *sizes, plan.fits, batch) for rank in members]
+    longest = plan.layout.max_seq_len if plan.fits else 0
+    return [RankForecast(rank, layers, *sizes, plan.fits, batch, longest) for rank in members]
 
 
 def _largest_batch(layout: Layout, ranks: list[RankForecast]) -> int:
     return layout.dp * min(rank.largest_batch for rank in ranks)
+
+
+def _longest(ranks: list[RankForecast]) -> int:
+    return min(rank.max_seq_len for rank in ranks)
 
 
 def _options(config: Config, architecture: dict[str, Any], memory: int, size: int) -> list[Option]:
@@ -138,8 +148,9 @@ def _options(config: Config, architecture: dict[str, Any], memory: int, size: in
         for layout in _shapes(devices) if devices * memory > size else ():
             with suppress(ChituError):  # it doesn't divide
                 ranks = _ranks(_with_layout(config, layout), architecture, memory)
-                if batch := _largest_batch(layout, ranks):
-                    options.append(Option(devices, layout, batch))
+                batch, longest = _largest_batch(layout, ranks), _longest(ranks)
+                if batch or (config.infer.max_seq_len == "auto" and longest >= USEFUL_CONTEXT):
+                    options.append(Option(devices, layout, batch, longest))
     return options
 
 

@@ -107,10 +107,27 @@ def estimate(
     windows: Sequence[int | None] = (),
     working: int | None = None,
 ) -> MemoryPlan:
+    infer, longest = config.infer, config.infer.longest(unloaded.model.context)
+    plan = _estimate(config, unloaded, memory, windows, working, longest)
+    # With unsplit prompts, working memory grows with the context too, and can leave no cache.
+    while infer.max_seq_len == "auto" and not infer.chunk and longest > SHORTEST_CONTEXT:
+        if plan.fits and 2 * plan.layout.max_seq_len > longest:
+            break
+        plan = _estimate(config, unloaded, memory, windows, working, longest := longest // 2)
+    return plan
+
+
+def _estimate(
+    config: Config,
+    unloaded: UnloadedModel,
+    memory: int,
+    windows: Sequence[int | None],
+    working: int | None,
+    longest: int,
+) -> MemoryPlan:
     infer, model, weights = config.infer, unloaded.model, unloaded.weights.size
     dtype = unloaded.precision.dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
-    longest = min(infer.max_seq_len, model.context)
     budget = Budget(infer, longest)
     chunk, sampled = min(budget.most, infer.seats * longest), 1 + budget.most_drafts
     rows = chunk + infer.seats * sampled
@@ -131,7 +148,7 @@ def estimate(
         model.states,
         infer,
         windows=windows,
-        context=model.context,
+        context=longest,
         max_chunk=max(chunk, sampled) + budget.most_drafts,
         lookahead=model.lookahead,
         snapshots=model.snapshots,

@@ -10,7 +10,7 @@ import torch
 from chitu.cache.paged import PagedCache
 from chitu.cache.skew import SkewCache
 from chitu.config.place import Place
-from chitu.config.schema import Config, MoeConfig
+from chitu.config.schema import Config, InferConfig, MoeConfig
 from chitu.engine.assembly import assemble, spare_memory, warm_up
 from chitu.engine.crew import Crew
 from chitu.engine.hardware import Hardware, open_hardware
@@ -63,6 +63,7 @@ def start_engine(
     infer, ops = rank.config.infer, hardware.ops
     ready = Ready(
         max_seq_len=rank.layout.max_seq_len,
+        context_reason=_context_reason(infer, rank.model, rank.layout),
         vocab_size=rank.model.vocab_size,
         device=infer.device,
         isa=ops.isa,
@@ -96,9 +97,7 @@ def _start_rank(
     model, config = opened.model, _suited_to(opened.model, config)
     infer, on_gpu = config.infer, config.infer.device == "cuda"
     plan = _agree_on_memory(hardware, opened, crew)
-    _load(
-        config, opened, min(infer.max_seq_len, model.context) if on_gpu else plan.layout.max_seq_len
-    )
+    _load(config, opened, infer.longest(model.context) if on_gpu else plan.layout.max_seq_len)
     known = crew.share(vocabulary(), Vocabulary | None)[0]
     assert known
     if on_gpu:
@@ -151,8 +150,24 @@ def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
         f"weights: {gib(plan.weights)}; {infer.cache_type} cache: {cache}; "
         f"{gib(plan.usable)} usable, set by {hardware.memory.reason}"
     )
-    if layout.max_seq_len < min(infer.max_seq_len, model.context):
-        log.warning("the cache limits a request to %d tokens", layout.max_seq_len)
+    cut = infer.max_seq_len != "auto" and layout.max_seq_len < infer.longest(model.context)
+    log.log(
+        logging.WARNING if cut else logging.INFO,
+        "a request may have %d tokens: %s",
+        layout.max_seq_len,
+        _context_reason(infer, model, layout),
+    )
+
+
+def _context_reason(infer: InferConfig, model: Decoder, layout: CacheLayout) -> str:
+    if layout.max_seq_len == model.context:
+        return "the model's own context, which infer.max_seq_len can't exceed"
+    if layout.max_seq_len == infer.max_seq_len:
+        return f"set by infer.max_seq_len, of the model's {model.context}"
+    return (
+        f"as many as the cache holds, where infer.max_seq_len={infer.max_seq_len} "
+        f"would allow {infer.longest(model.context)}"
+    )
 
 
 def _load(config: Config, opened: UnloadedModel, positions: int) -> None:

@@ -15,6 +15,8 @@ from chitu.layers.linear import GatedMLP, Linear, summed
 from chitu.ops.interface import Batch, Lockstep, Ops, Routing
 from chitu.weights.parameters import MatrixParameter, VectorParameter
 
+UNSPLIT_ROWS = 16384  # that one round of an all-to-all is sized for, where prompts are not split
+
 
 class MixtureOfExperts:
     def __init__(
@@ -82,7 +84,7 @@ class MixtureOfExperts:
         names = [moe.decode_token_dispatcher, moe.prefill_token_dispatcher]
         if infer.dp_size == 1 and not moe.two_batch_overlap and {*names} <= {"auto", "tp"}:
             return []
-        pairs = (infer.chunk or infer.max_seq_len) * infer.dp_size * self.routing.chosen
+        pairs = (infer.chunk or infer.longest(UNSPLIT_ROWS)) * infer.dp_size * self.routing.chosen
         room = ceil(moe.prefill_memory_tolerance * pairs / infer.ep_size)
         all_to_all = AllToAll(
             ranks.group("stage"), ranks.group("tp"), self._work, self._loads, room

@@ -116,9 +116,13 @@ class Rotary:
         self.ops, self.rope, self.width, self.interleaved = ops, rope, width, interleaved
 
     def tabulate(self, positions: int, dtype: torch.dtype) -> None:
-        angles = torch.arange(positions).float().outer(self.rope.frequencies(self.width))
-        turns = torch.cat([angles.cos(), angles.sin()], dim=1)
-        self.table = (turns * self.rope.magnitude()).to(self.ops.device.place, dtype)
+        frequencies = self.rope.frequencies(self.width)
+        table = torch.empty(positions, 2 * len(frequencies), dtype=dtype)
+        # In parts, or a long context would take six times its table for a moment.
+        for rows, part in zip(torch.arange(positions).split(8192), table.split(8192), strict=True):
+            angles = rows.float().outer(frequencies)
+            part.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope.magnitude())
+        self.table = table.to(self.ops.device.place)
 
     def __call__(self, x: Tensor, positions: Tensor, *, back: int = 0, undo: bool = False) -> None:
         self.ops.rotate(x, positions, self.table, self.interleaved, back, undo)

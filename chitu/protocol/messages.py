@@ -79,6 +79,7 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     logprobs: Sequence[Logprob] = ()  # one per token, if asked for
     prompt_logprobs: Sequence[Logprob] = ()  # whole, in the first Output
     cached_tokens: int = 0  # prompt tokens that were not computed; in the first Output
+    queued: float | None = None  # seconds before its first step; in the first Output
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
     blameless: bool = False  # the error was a worker's, so the request may be tried again
@@ -132,6 +133,7 @@ class Fits(Struct, frozen=True, tag=True):
 
 class Ready(Struct, frozen=True, kw_only=True, tag=True):
     max_seq_len: int  # prompt plus output: the least of the setting, the model's and the pool's
+    context_reason: str = "set by infer.max_seq_len"  # which of those it is, in words
     vocab_size: int  # rows of the embedding
     device: str
     isa: str

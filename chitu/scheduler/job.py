@@ -20,6 +20,7 @@ class Job:
         "most",
         "number",
         "planned",
+        "queued",
         "request",
         "seated_at",
         "served",
@@ -42,6 +43,7 @@ class Job:
         self.served = now  # when it was last part of a step
         self.seated_at = 0  # the number of the step that last admitted it
         self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
+        self.queued: float | None = None  # seconds until then
 
     @property
     def generated(self) -> int:

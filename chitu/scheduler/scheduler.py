@@ -16,6 +16,8 @@ from chitu.scheduler.queue import Queue
 
 Plan = dict[Job, int]  # how many positions each job computes
 
+LONGEST_EXPECTED = 4096  # output tokens. Agents allow 32,000, and a chat the whole context
+
 
 @dataclass(slots=True)
 class Flight:
@@ -187,7 +189,7 @@ class Scheduler:
                 continue
             if gap > budget and not self._budget.splits:
                 break
-            if waiting and not self._admit(job, start, step):
+            if waiting and not self._admit(job, start, now, step):
                 admitting = False  # or smaller requests would keep taking the room it needs
                 continue
             if gap <= budget:
@@ -208,13 +210,13 @@ class Scheduler:
         # The last token is always computed, for its logits; all are, to score the prompt.
         return self._cache.match(job.lease, 0 if _needs_scores(job) else job.known - 1)
 
-    def _admit(self, job: Job, hit: int, step: Step) -> bool:
+    def _admit(self, job: Job, hit: int, now: float, step: Step) -> bool:
         if not self._reserve(job, hit, hit, step):
             return False
         self._queue.discard(job)
         self._seat(job, hit, step)
         if job.cached_tokens is None:
-            job.cached_tokens = hit
+            job.cached_tokens, job.queued = hit, now - job.arrival
             self._cached_tokens += hit
             self._prompt_tokens += job.known
         return True
@@ -222,7 +224,10 @@ class Scheduler:
     def _reserve(self, job: Job, hit: int, start: int, step: Step) -> bool:
         """A seat, and pages up to `start`."""
         seat, most = self._free_seats[-1], job.most - 1  # the last token is never computed
-        goal = job.known + int((most - job.known) * self._conservativeness)
+        ahead = most - job.known
+        if self._conservativeness < 1:
+            ahead = int(min(ahead, LONGEST_EXPECTED) * self._conservativeness)
+        goal = job.known + ahead
         if reserved := self._cache.admit(job.lease, seat, hit, start, goal, most, step):
             self._free_seats.pop()
         return reserved
@@ -257,7 +262,7 @@ class Scheduler:
         request, tokens, seat = job.request, job.tokens, job.lease.seat
         output = Output(id=request.id)
         if len(tokens) == len(request.prompt):
-            output.cached_tokens = job.cached_tokens or 0
+            output.cached_tokens, output.queued = job.cached_tokens or 0, job.queued
             output.prompt_logprobs = result.prompt_logprobs.get(seat, ())
         if seat in result.errors:
             output.finish, output.error = "error", result.errors[seat]

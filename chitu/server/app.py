@@ -5,6 +5,7 @@ from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
@@ -19,6 +20,7 @@ from chitu.server.fields import UnknownFields
 from chitu.server.incoming import BodyReader
 from chitu.server.openai import models
 from chitu.server.origins import Origins, cors_origins
+from chitu.server.refusals import NoteRefusals, Refusals
 
 
 def create_app(config: Config) -> FastAPI:
@@ -36,14 +38,17 @@ def create_app(config: Config) -> FastAPI:
     app.state.created = int(time.time())
     app.state.storage = Storage(Path(config.serve.storage_dir).expanduser())
     ours = (models, file_routes, batch_routes, admin, probes, page)
-    for router in (*dialects.ROUTERS, *(module.router for module in ours)):
+    routers = [*dialects.ROUTERS, *(module.router for module in ours)]
+    for router in routers:
         app.include_router(router)
+    routes = (route for router in routers for route in router.routes)
+    app.state.refusals = Refusals([route.path for route in routes if isinstance(route, APIRoute)])
     for kind in (ChituError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.respond)
     return app
 
 
-def guard(app: ASGIApp, config: ServeConfig) -> ASGIApp:
+def guard(app: ASGIApp, config: ServeConfig, refusals: Refusals) -> ASGIApp:
     """What a request from the network passes first, innermost first. A batch's lines skip it.
 
     Add only pure ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects.
@@ -57,4 +62,4 @@ def guard(app: ASGIApp, config: ServeConfig) -> ASGIApp:
             allow_headers=["*"],
             expose_headers=[request_ids.HEADER, "retry-after"],
         )
-    return request_ids.RequestIds(Origins(app, config))
+    return request_ids.RequestIds(NoteRefusals(Origins(app, config), refusals))

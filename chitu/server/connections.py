@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from chitu.server.errors import describe
+from chitu.server.refusals import Refusals
 
 MAX_HEAD_BYTES = 32 * 1024  # the request line and the headers
 MAX_HEADERS = 128
@@ -32,8 +33,8 @@ class Connections:
     It counts ticks and reads no clock, so its own pauses fail no client.
     """
 
-    def __init__(self, timeout: float, tls: ssl.SSLContext | None) -> None:
-        self.timeout, self.tls = timeout, tls
+    def __init__(self, timeout: float, tls: ssl.SSLContext | None, refusals: Refusals) -> None:
+        self.timeout, self.tls, self.refusals = timeout, tls, refusals
         self._most = max(_raise_file_limit() - _SPARE_FILES, _SPARE_FILES)
         self._open: set[Connection] = set()
         self._waiting: dict[Connection, None] = {}  # the longest silent first
@@ -188,6 +189,8 @@ class Connection(HttpToolsProtocol):
         begun = self.cycle and self.cycle.response_started
         can_answer = not begun if self._expects == "body" else self._is_idle and self.scope
         if can_answer and not self.transport.is_closing():
+            path = self.url.partition(b"?")[0].decode("latin-1")
+            self._all.refusals.note(path, status.value, reason)
             body = msgspec.json.encode(describe(HTTPException(status.value, reason))[1])
             self.transport.write(
                 b"HTTP/1.1 %d %b\r\nconnection: close\r\ncontent-type: application/json\r\n"

@@ -8,7 +8,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from chitu.client.errors import EngineError, OverloadedError, RequestError, UnavailableError
+from chitu.client.errors import (
+    ContextLengthError,
+    EngineError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+)
 from chitu.server.anthropic import errors as anthropic
 
 logger = logging.getLogger(__name__)
@@ -37,13 +43,20 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             logger.error("A request failed", exc_info=error)
             status, message = 500, "The server failed on this request. Its log has the cause."
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": status}}
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def response(request: Request, error: Exception) -> JSONResponse:
     status, body = describe(error)
+    message = body["error"]["message"]
+    request.state.refusal = status, message
     if request.scope["path"].startswith("/v1/messages"):
-        body = anthropic.body(status, body["error"]["message"])
+        if isinstance(error, ContextLengthError):  # in the form that Claude Code reads
+            message = (
+                f"prompt is too long: {error.needed} tokens > {error.limit} maximum. {message}"
+            )
+        body = anthropic.body(status, message)
     headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if status == 429:
         headers["Retry-After"] = str(RETRY_SECONDS)

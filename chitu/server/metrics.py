@@ -14,6 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from chitu.client.client import Client
+from chitu.server.refusals import Refusals
 
 # From a step on a GPU to a long queue on a CPU, in seconds.
 _BOUNDS = [
@@ -25,13 +26,17 @@ _BOUNDS = [
 class Metrics(Collector):
     """An observer of the client. All that the engine counts is read only when scraped."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, refusals: Refusals) -> None:
+        self._client, self._refusals = client, refusals
+        self._queued = _Histogram("request_queue_time", "From submission to a first step.")
         self._first_token = _Histogram("time_to_first_token", "From submission to a first token.")
         self._between_tokens = _Histogram("time_between_tokens", "From one token to the next.")
         self._latency = _Histogram("request_latency", "From submission to a stop or the limit.")
         # A series that begins at 1 hides its first event from rate().
         self._finished = Counter(stop=0, length=0, tool_calls=0, abort=0, error=0)
+
+    def queued(self, seconds: float) -> None:
+        self._queued.add(seconds)
 
     def first_token(self, seconds_since_submit: float) -> None:
         self._first_token.add(seconds_since_submit)
@@ -52,7 +57,15 @@ class Metrics(Collector):
         for reason, total in self._finished.items():
             finished.add_metric([reason], total)
         yield finished
-        for histogram in (self._first_token, self._between_tokens, self._latency):
+        refused = CounterMetricFamily(
+            "chitu_refused_requests_total",
+            "Requests that got an error.",
+            labels=["route", "status"],
+        )
+        for (route, status), total in self._refusals.counts.items():
+            refused.add_metric([route, str(status)], total)
+        yield refused
+        for histogram in (self._queued, self._first_token, self._between_tokens, self._latency):
             yield histogram.metric()
 
 

@@ -14,7 +14,7 @@ from chitu.server.prometheus import run_prometheus
 @contextmanager
 def monitor(app: FastAPI, config: Config, client: Client, url: str) -> Generator[None, None, None]:
     """`url` is where this machine finds the server."""
-    app.state.metrics = metrics = Metrics(client)
+    app.state.metrics = metrics = Metrics(client, app.state.refusals)
     client.observers.append(metrics)
     with run_prometheus(config, url):
         yield

@@ -26,6 +26,7 @@ from chitu.server.connections import Connections
 from chitu.server.drain import Drain
 from chitu.server.monitoring import monitor
 from chitu.server.preflight import tls_context
+from chitu.server.refusals import Refusals
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,8 @@ async def _serve(config: Config, listener: socket.socket, open_backend: OpenBack
     loop = asyncio.get_running_loop()
     app = create_app(config)
     drain = Drain(app)
-    http = _HttpServer(guard(drain, config.serve), config.serve, listener)
+    refusals = app.state.refusals
+    http = _HttpServer(guard(drain, config.serve, refusals), config.serve, listener, refusals)
     url = local_url(listener, tls=http.has_tls)
     stopping = threading.Event()
     model = asyncio.create_task(_provide_model(app, config, open_backend(app), url, stopping))
@@ -103,9 +105,11 @@ def _example(url: str, config: ServeConfig) -> str:
 class _HttpServer(uvicorn.Server):
     """Sleeps until told to stop. uvicorn's own main loop wakes ten times a second to ask."""
 
-    def __init__(self, app: ASGIApp, config: ServeConfig, listener: socket.socket) -> None:
+    def __init__(
+        self, app: ASGIApp, config: ServeConfig, listener: socket.socket, refusals: Refusals
+    ) -> None:
         self._listener = listener
-        self._connections = Connections(config.client_timeout, tls_context(config))
+        self._connections = Connections(config.client_timeout, tls_context(config), refusals)
         self.has_tls = self._connections.tls is not None
         logging.getLogger("uvicorn").handlers = logging.getLogger("chitu").handlers  # one format
         super().__init__(

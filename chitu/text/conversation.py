@@ -43,12 +43,13 @@ class Toolbox(Struct, frozen=True, kw_only=True):
 
     tools: tuple[Tool, ...] = ()
     required: tuple[Tool, ...] = ()  # if there are any, the reply must call one of them
+    allowed: tuple[Tool, ...] = ()  # if there are any, it may call no other
     parallel: bool = True  # whether it may make several calls
 
     @property
     def enforced(self) -> bool:
         """Whether calls need a grammar."""
-        return bool(self.required) or any(tool.strict for tool in self.tools)
+        return bool(self.required or self.allowed) or any(tool.strict for tool in self.tools)
 
 
 class Conversation(Struct, frozen=True, kw_only=True):

@@ -58,7 +58,9 @@ def _answer(lark: Lark, layout: Layout, structure: StructuredOutputsParams | Non
     if not (form := layout.calls):
         assert structure
         return _structured(lark, structure)
-    calls = after_trigger(lark, form, toolbox.required or toolbox.tools, parallel=toolbox.parallel)
+    calls = after_trigger(
+        lark, form, toolbox.required or toolbox.allowed or toolbox.tools, parallel=toolbox.parallel
+    )
     if toolbox.required:
         return f"{lark.markup(form.trigger)} {calls}"
     if structure:

@@ -71,9 +71,10 @@ def test_no_max_tokens_means_what_is_left(gate, default, expected):
 def test_the_context_may_be_filled_and_not_passed(gate):
     assert request(gate(), [3] * 60, max_tokens=40).max_tokens == 40
     assert request(gate(), [3] * 100, max_tokens=0).max_tokens == 0
-    with pytest.raises(RequestError, match=r"is 100 tokens.* 60 in the prompt and 41 for"):
-        request(gate(), [3] * 60, max_tokens=41)
-    with pytest.raises(RequestError, match="100 in the prompt and 1 for"):
+    assert request(gate(), [3] * 60, max_tokens=32000).max_tokens == 40
+    with pytest.raises(RequestError, match=r"is 100 tokens.* has 60, and .* at least 41"):
+        request(gate(), [3] * 60, max_tokens=41, min_tokens=41)
+    with pytest.raises(RequestError, match=r"has 100, and .* at least 1"):
         request(gate(), [3] * 100, max_tokens=None)
 
 

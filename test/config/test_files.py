@@ -24,6 +24,7 @@ serve:
       priority: -1
 infer:
   max_reqs: 6
+  max_seq_len: 10240
   max_total_tokens: ${infer.max_seq_len}
   mla_absorb: "none"
   use_cuda_graph: False

@@ -54,6 +54,22 @@ def test_the_cache_takes_what_is_left_and_no_more_than_it_can_use():
     assert roomy.cache == 3 * 8192 * 40960
 
 
+def test_the_context_is_the_models_as_far_as_memory_allows():
+    assert plan("Llama-3.1-8B", 999 * GIB).layout.max_seq_len == 131072
+    short = plan("Llama-3.1-8B", 20 * GIB).layout
+    assert 16384 < short.max_seq_len == short.groups[0].pages * short.page_size < 131072
+
+
+def test_unsplit_prompts_leave_room_for_a_cache():
+    unsplit = plan("Llama-3.1-8B", 20 * GIB, prefill_chunk_size=None)
+    assert unsplit.fits and 4096 <= unsplit.layout.max_seq_len < unsplit.max_rows
+
+
+def test_a_skew_cache_keeps_room_for_several_runs():
+    layout = plan("Llama-3.1-8B", 96 * GIB, cache_type="skew").layout
+    assert 10240 < layout.max_seq_len <= layout.groups[0].pages * layout.page_size // 32
+
+
 def test_the_static_fraction_bounds_the_weights_and_the_cache():
     bounded = plan("SmolLM2-360M-Instruct", 4 * GIB, static_memory_fraction=0.25)
     assert 0 <= GIB - (bounded.weights + bounded.cache) < 16 * 40960

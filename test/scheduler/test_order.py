@@ -230,3 +230,10 @@ def test_the_automatic_chunk_follows_the_speed(per_token, settles):
         budget.observe(1, 0.02)  # a tiny prompt says little
     assert tokens == settles or tokens == pytest.approx((AUTO_SECONDS - 0.02) / per_token, abs=2)
     assert budget.tokens(decoding=False) == InferConfig().chunk
+
+
+def test_a_generous_max_tokens_keeps_nobody_out():
+    scheduler, _, _ = build(max_reqs=8, max_seq_len=100_000, max_total_tokens=100_000)
+    for number in range(8):
+        scheduler.add(Request(id=number, prompt=[number], max_tokens=99_999), 0)
+    assert len(scheduler.schedule(0).seats) == 8

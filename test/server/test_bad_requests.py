@@ -184,8 +184,9 @@ def test_a_huge_message(tiny, megabytes, status):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_prompt_beyond_the_context_gives_both_counts(tiny, stream):
-    with pytest.raises(openai.BadRequestError, match=r"16384 tokens.*16380 in the prompt and 5 "):
-        tiny.complete([5] * 16380, max_tokens=5, stream=stream)
+    with pytest.raises(openai.BadRequestError, match=r"16384 tokens.*has 16390") as refused:
+        tiny.complete([5] * 16390, max_tokens=5, stream=stream)
+    assert refused.value.code == "context_length_exceeded"
 
 
 def test_a_wrong_route_or_method_has_the_same_shape(tiny):

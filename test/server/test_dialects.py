@@ -10,6 +10,8 @@ import pydantic
 import pytest
 import tokenizers
 
+from chitu import LLM, SamplingParams
+from support import scripted
 from support.checkpoints import TEMPLATE, save_checkpoint
 from support.server import PATIENCE, Server, wait_until
 from support.weather import QUESTION, RESULT, SCHEMA, TOOL, fits
@@ -397,3 +399,19 @@ def test_a_request_is_named_and_logged_without_its_text(thinker):
     line = wait_until(lambda: re.search("Request 'r7': .*", thinker.log))[0]
     assert re.search(r"prompt_tokens=9 .*completion_tokens=3 first_token=\d.*finish=length", line)
     assert "secret" not in thinker.log
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(tmp_path):
+    folder = scripted.save_scripted(tmp_path, scripted.call("rm"), "Done.")
+    tools = [{"type": "function", "function": {"name": name}} for name in ("rm", "ls")]
+    choices = [
+        {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools[1:]}}
+        for mode in ("auto", "required")
+    ]
+    with LLM(folder, max_seq_len=1024, reasoning_parser="none") as llm:
+        params = SamplingParams(temperature=0, max_tokens=99)
+        fields = {"tools": tools, "parallel_tool_calls": False}
+        results = [llm.chat([USER], params, tool_choice=c, **fields)[0] for c in ("auto", *choices)]
+    assert len({result.prompt for result in results}) == 1
+    free, auto, required = ([call.name for call in r.outputs[0].tool_calls] for r in results)
+    assert (free, required) == (["rm"], ["ls"]) and "rm" not in auto

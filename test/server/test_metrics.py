@@ -1,4 +1,6 @@
+import re
 import subprocess
+import time
 from collections import Counter
 
 import pytest
@@ -31,6 +33,7 @@ def test_every_choice_and_token_is_counted_once(tiny):
     assert gained["finished_requests_total:length"] == 2
     assert gained["finished_requests_total:stop"] == 1
     counts = {"time_to_first_token": 3, "time_between_tokens": 12, "request_latency": 3}
+    counts["request_queue_time"] = 3
     for name, count in counts.items():
         assert gained[f"{name}_seconds_count"] == gained[f"{name}_seconds_bucket:+Inf"] == count
     waits = gained["time_to_first_token_seconds_sum"] + gained["time_between_tokens_seconds_sum"]
@@ -52,6 +55,37 @@ def test_a_hang_up_is_counted_but_has_no_latency(tiny):
     gained = totals(tiny) - before
     assert gained["finished_requests_total:abort"] == 1
     assert gained["request_latency_seconds_count"] == 0
+
+
+def test_time_in_the_queue_is_told_from_time_in_steps(tiny):
+    before = totals(tiny)
+    with tiny.complete("Hi", n=4, stream=True, **ENDLESS) as filling:
+        next(filling)
+        waiting = tiny.complete("Hi", max_tokens=1, stream=True)
+        wait_until(lambda: tiny.metric("waiting_requests"))
+        began = time.monotonic()
+        wait_until(
+            lambda: tiny.metric("generated_tokens_total") > before["generated_tokens_total"] + 400
+        )
+        waited = time.monotonic() - began
+    list(waiting)
+    gained = totals(tiny) - before
+    queued = gained["request_queue_time_seconds_sum"]
+    assert waited < queued < gained["time_to_first_token_seconds_sum"]
+
+
+def test_a_refusal_is_logged_and_counted(tiny):
+    before = totals(tiny)
+    tiny.http.post("/v1/messages", json={"messages": []}, headers={"X-Request-Id": "mine"})
+    tiny.http.get("/v1/files/file-0")
+    tiny.http.get("/a%0Aforged line")
+    tiny.http.post("/flush_cache", headers={"Origin": "https://other.example"})
+    tiny.http.get("/v1/models", headers={"A": "x" * 40_000})
+    refused = {k.partition(":")[2]: n for k, n in (totals(tiny) - before).items() if "refused" in k}
+    expected = ["/v1/messages:400", "/v1/files/{file_id}:404", "other:404", "/flush_cache:403"]
+    assert refused == dict.fromkeys([*expected, "/v1/models:431"], 1)
+    assert re.search(r"Refused request mine to '/v1/messages' with 400: .messages: ", tiny.log)
+    assert "\nforged" not in tiny.log
 
 
 def test_promtool_has_no_complaint(tiny):

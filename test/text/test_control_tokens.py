@@ -13,6 +13,7 @@ from chitu.client.errors import RequestError
 from chitu.client.metadata import Metadata
 from chitu.client.prompts import Prompts
 from chitu.config.schema import ModelConfig
+from chitu.protocol.messages import Ready
 from chitu.text.chat import ChatFormat
 from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
 from chitu.text.loading import byte_tokenizer
@@ -40,6 +41,10 @@ def chat_of(*messages, **fields):
     return Conversation(messages=list(messages), **fields)
 
 
+def limits(context, tokenizer):
+    return Ready(max_seq_len=context, vocab_size=tokenizer.size, device="", isa="", attention="")
+
+
 class Model:
     def __init__(self, template, backend=None, context=2**20, **settings):
         if backend is None:
@@ -48,7 +53,7 @@ class Model:
         self.backend = backend
         self.tokenizer = FastTokenizer(backend, {"bos_token": "<s>"})
         self.chat = ChatFormat(ModelConfig(**settings), self.tokenizer, template)
-        self.prompts = Prompts(self.tokenizer, self.chat, context, self.tokenizer.size)
+        self.prompts = Prompts(self.tokenizer, self.chat, limits(context, self.tokenizer))
 
     def added(self, prompt):
         """The added tokens of a prompt, by name."""
@@ -227,7 +232,7 @@ def test_spaces_at_the_joins_are_as_the_plain_tokenizer_has_them(
 def test_real_models_read_text_as_text(name, marker):
     loaded = Metadata.load(ModelConfig(source=name))
     tokenizer, draw = loaded.tokenizer, random.Random(0)
-    prompts = Prompts(tokenizer, loaded.chat, 8192, tokenizer.size)
+    prompts = Prompts(tokenizer, loaded.chat, limits(8192, tokenizer))
     plain = tokenizers.Tokenizer.from_str(tokenizer.to_json())
     expected = reference(plain, "<filename>")
     words = ["Hi", " ", "  ", "\n", "<", "<|", "|>", ">", "é", "龜", "12", '"', "<filename>"]

@@ -60,6 +60,8 @@ class MessageReply(BlockReply):
             return {"stop_reason": None, "stop_sequence": None}
         if last.finish_reason == "stop" and isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+        if last.finish_reason == "length" and self.generation.job_of(last).capped:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[last.finish_reason or "stop"], "stop_sequence": None}
 
     def _usage(self) -> Json:

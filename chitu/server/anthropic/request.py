@@ -123,7 +123,9 @@ class Prompt(Struct, kw_only=True):
             for t in self.tools
         ]
         mode = choice.type if choice.type in ("none", "auto") else "required"
-        return offer(tools, mode, choice.name, parallel=not choice.disable_parallel_tool_use)
+        if choice.name is not None:
+            return offer(tools, mode, [choice.name], parallel=False)
+        return offer(tools, mode, None, parallel=not choice.disable_parallel_tool_use)
 
 
 class MessagesRequest(Prompt, kw_only=True):

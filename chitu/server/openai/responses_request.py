@@ -102,7 +102,7 @@ class ResponsesRequest(Struct, kw_only=True):
             for t in self.tools
         ]
         if isinstance(self.tool_choice, _NamedTool):
-            return offer(tools, "required", self.tool_choice.name, parallel=False)
+            return offer(tools, "required", [self.tool_choice.name], parallel=False)
         return offer(tools, self.tool_choice, None, parallel=self.parallel_tool_calls)
 
 
