@@ -15,6 +15,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 class Part(Struct):
     type: str
     text: str | None = None
+    tool_name: str | None = None  # of a `tool_reference`
 
 
 Content = str | list[Part] | None
@@ -22,7 +23,7 @@ Content = str | list[Part] | None
 
 class _Function(Struct):
     name: str
-    arguments: str | dict[str, Any] | None = None
+    arguments: Any = None
 
 
 class _ToolCall(Struct):
@@ -134,19 +135,40 @@ def text_of(content: Content, param: str) -> str:
     return "\n".join(part.text or "" for part in content)
 
 
-def tool_call(id_: str, name: str, arguments: str | dict[str, Any] | None, param: str) -> ToolCall:
+def result_text(content: Content, param: str) -> str:
+    """A tool's result. An agent can't take one back, so a refusal would end its whole session."""
+    if isinstance(content, list):
+        content = [part if part.type.endswith("text") else _note(part) for part in content]
+    return text_of(content, param)
+
+
+def _note(part: Part) -> Part:
+    if part.type == "tool_reference" and part.tool_name:
+        return Part("text", f"[The tool {part.tool_name} is available.]")
+    kind = part.type.removeprefix("input_").removesuffix("_url").replace("_", " ")
+    return Part("text", f"[The {kind} here is left out: this model reads only text.]")
+
+
+def tool_call(id_: str, name: str, arguments: object, param: str) -> ToolCall:
+    """Templates need an object, so arguments that are cut off or of another kind go inside one."""
+    value = arguments
     if isinstance(arguments, str):
         try:
-            arguments = msgspec.json.decode(arguments or "{}", type=dict[str, Any])
-        except (ValueError, RecursionError):
-            raise RequestError("A tool call's arguments must be an object.", param) from None
-    return ToolCall(id=id_, function=Function(name, arguments or {}))
+            value = msgspec.json.decode(arguments.strip() or "null")
+        except ValueError:
+            pass
+        except RecursionError:
+            raise RequestError("A tool call's arguments are nested too deeply.", param) from None
+    if not isinstance(value, dict):
+        value = {} if value is None else {"invalid_arguments": arguments}
+    return ToolCall(id=id_, function=Function(name, value))
 
 
 def _message(message: _Message) -> Message:
+    read = result_text if message.role == "tool" else text_of
     return Message(
         role="system" if message.role == "developer" else message.role,
-        content=text_of(message.content or message.refusal, "messages"),
+        content=read(message.content or message.refusal, "messages"),
         name=message.name,
         reasoning_content=message.reasoning or message.reasoning_content,
         tool_calls=[
