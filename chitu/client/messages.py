@@ -7,7 +7,15 @@ from msgspec import Meta, Struct
 
 from chitu.client.errors import RequestError
 from chitu.client.tools import Mode, offer
-from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.text.conversation import (
+    Conversation,
+    Document,
+    Function,
+    Message,
+    Tool,
+    Toolbox,
+    ToolCall,
+)
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -87,6 +95,7 @@ class Chat(Struct, kw_only=True):
     tools: list[_Tool] | None = None
     tool_choice: Mode | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    documents: list[Document] | None = None
     reasoning_effort: Effort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -96,9 +105,12 @@ class Chat(Struct, kw_only=True):
         last = self.messages[-1]
         if last.prefix and last.role != "assistant":
             raise RequestError("Only the assistant's message can be a prefix.", "messages")
+        if self.documents and (self.chat_template_kwargs or {}).get("documents"):
+            raise RequestError("They are also in `chat_template_kwargs`.", "documents")
         return Conversation(
             messages=[_message(message) for message in self.messages],
             toolbox=self._toolbox(),
+            documents=[document for document in self.documents or [] if document],
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message or bool(last.prefix),
             template_kwargs=effort_kwargs(self.reasoning_effort)

@@ -6,14 +6,17 @@ from msgspec import structs
 
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
+from chitu.text.billing_header import without_billing_header
 from chitu.text.control import Escaper, control_tokens
 from chitu.text.conversation import Conversation
+from chitu.text.documents import place_documents
 from chitu.text.encoder_wording import Wording
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout, choose
 from chitu.text.loading import Encoder
 from chitu.text.template import ChatTemplate
 from chitu.text.tokenizer import Tokenizer
 from chitu.text.tool_prompt import ToolPrompt
+from chitu.text.turns import FittedTurns
 
 
 class ChatFormat:
@@ -31,10 +34,11 @@ class ChatFormat:
         )
         self._prompt, written = None, [source or ""]
         if isinstance(template, Encoder):
-            self._prompt = ToolPrompt(template, self.calls, takes_tools=True)
+            self._prompt = ToolPrompt(FittedTurns(template), self.calls, takes_tools=True)
             written += template.wording.strings if isinstance(template.wording, Wording) else []
         elif template:
-            self._prompt = ToolPrompt(ChatTemplate(template, tokenizer.named_tokens), self.calls)
+            turns = FittedTurns(ChatTemplate(template, tokenizer.named_tokens))
+            self._prompt = ToolPrompt(turns, self.calls)
         self._tokenizer = tokenizer
         self._escaper = None
         if self._prompt and not model.control_tokens_in_messages:
@@ -46,6 +50,9 @@ class ChatFormat:
         return self.unescape(self.render_escaped(conversation))
 
     def render_escaped(self, conversation: Conversation) -> str:
+        conversation = without_billing_header(conversation)
+        if self._prompt:
+            conversation = place_documents(conversation, self._prompt.template)
         try:
             return self._render(
                 self._escaper.escape(conversation) if self._escaper else conversation

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+Document = dict[str, str | int | float]  # templates mostly read `text`, and some a `title`
+
 
 class Function(Struct, frozen=True):
     name: str
@@ -55,6 +57,7 @@ class Toolbox(Struct, frozen=True, kw_only=True):
 class Conversation(Struct, frozen=True, kw_only=True):
     messages: list[Message]
     toolbox: Toolbox = Toolbox()
+    documents: list[Document] = field(default_factory=list)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -1,9 +1,11 @@
 """Chat templates, rendered as transformers renders them. A template is untrusted code."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from itertools import product
 from typing import Any, NoReturn
 
 import msgspec
@@ -11,9 +13,13 @@ from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec import structs
 
 from chitu.errors import ChituError
-from chitu.text.conversation import Conversation
+from chitu.text.conversation import Conversation, Message
+from chitu.text.probing import CALLED, QUESTION, RESULT
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class ChatTemplate:
@@ -23,8 +29,29 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str:
         """Some templates take a past call's arguments as a mapping, and some as JSON text."""
+        return self._render(conversation, self._reasoning_keys, quote=quote_arguments)
+
+    @cached_property
+    def _reasoning_keys(self) -> Sequence[str]:
+        """The first name by which it shows past reasoning: given two, it might show it twice."""
+        thought = "probe_thought"
+        reply = Message(role="assistant", content="?", reasoning_content=thought)
+        called = structs.replace(CALLED, reasoning_content=thought)
+        switches = {"thinking": True, "enable_thinking": True}
+        chats = [[QUESTION, reply], [QUESTION, called, RESULT]]
+        for key, messages, quote in product(_REASONING_KEYS, chats, (False, True)):
+            chat = Conversation(messages=messages, template_kwargs=switches)
+            with suppress(ChituError):
+                if thought in self._render(chat, [key], quote=quote):
+                    return [key]
+        return _REASONING_KEYS  # a switch of its own may yet show one
+
+    def _render(self, conversation: Conversation, keys: Sequence[str], *, quote: bool) -> str:
         messages = msgspec.to_builtins(conversation.messages)
-        if quote_arguments:
+        for message in messages:
+            if "reasoning_content" in message:
+                message |= dict.fromkeys(keys, message["reasoning_content"])
+        if quote:
             for call in (call for message in messages for call in message.get("tool_calls", ())):
                 call["function"]["arguments"] = _to_json(call["function"]["arguments"])
         variables = {

@@ -1,15 +1,13 @@
 """Gets tools, past calls and their results into the prompt, whatever the template leaves out."""
 
-from contextlib import suppress
 from itertools import groupby
-from typing import Protocol
 
 import msgspec
 from msgspec import structs
 
-from chitu.errors import ChituError
-from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.text.conversation import Conversation, Function, Message, Toolbox
 from chitu.text.formats import TOOL_FORMATS, ToolFormat, to_json
+from chitu.text.probing import CALLED, QUESTION, RESULT, TOOL, Renderer, probe
 
 _INSTRUCTIONS = """\
 You can call the functions below. Each line describes one, with a JSON schema for its arguments.
@@ -22,20 +20,6 @@ When a function would help, call it by writing this, with the real name and argu
 
 Its result will come back in the next turn. When none would help, just answer."""
 
-# A template shows what it supports by what it makes of these.
-_QUESTION = Message(role="user", content="?")
-_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string"}}}
-_TOOL = Tool(name="probe_tool", description="A probe.", parameters=_PARAMETERS)
-_CALL = ToolCall(id="probe0000", function=Function("probe_tool", {"probe_key": "probe_value"}))
-_CALLED = Message(role="assistant", content="", tool_calls=[_CALL])
-_RESULT = Message(role="tool", content="probe_result", tool_call_id="probe0000")
-
-
-class Renderer(Protocol):
-    """A chat template, or an encoder in its place, which knows what form of arguments it needs."""
-
-    def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str: ...
-
 
 class ToolPrompt:
     """Leaves to the template what it writes in the format that is parsed, and words the rest."""
@@ -44,22 +28,22 @@ class ToolPrompt:
         self, template: Renderer, form: ToolFormat | None, *, takes_tools: bool = False
     ) -> None:
         """If it is known that it `takes_tools`, its failure on them is an error to pass on."""
-        self._template = template
+        self.template = template
         self._form = form or TOOL_FORMATS["hermes"]
         trigger = form.trigger if form else ""
 
-        offer = self._probe(Conversation(messages=[_QUESTION], toolbox=Toolbox(tools=(_TOOL,))))
-        self._lists_tools = _TOOL.name in offer and trigger in offer if offer else takes_tools
+        offer = probe(template, Conversation(messages=[QUESTION], toolbox=Toolbox(tools=(TOOL,))))
+        self._lists_tools = TOOL.name in offer and trigger in offer if offer else takes_tools
 
-        exchange = Conversation(messages=[_QUESTION, _CALLED, _RESULT])
-        history = self._probe(exchange)
+        exchange = Conversation(messages=[QUESTION, CALLED, RESULT])
+        history = probe(template, exchange)
         # One that wants text either fails on a mapping or prints it as Python does.
         self._quote = "probe_value" not in history or "'probe_value'" in history
-        history = self._probe(exchange, quote=self._quote) or history
+        history = probe(template, exchange, quote=self._quote) or history
         self._writes_calls = "probe_value" in history and trigger in history
         self.knows_tools = self._lists_tools or self._writes_calls
         # Many templates print any role, even one that their model has never seen.
-        self._writes_results = self.knows_tools and _RESULT.content in history
+        self._writes_results = self.knows_tools and RESULT.content in history
 
     def render(self, conversation: Conversation) -> str:
         messages, toolbox = conversation.messages, conversation.toolbox
@@ -70,29 +54,25 @@ class ToolPrompt:
         if not self._writes_results:
             messages = _results_as_text(messages)
         adapted = structs.replace(conversation, messages=messages, toolbox=toolbox)
-        return self._template.render(adapted, quote_arguments=self._quote)
+        return self.template.render(adapted, quote_arguments=self._quote)
 
     def sample(self) -> str:
         """Prompts with every kind of turn, which show even markers that are put together."""
         system = Message(role="system", content="?")
         reply = Message(role="assistant", content="?", reasoning_content="?")
-        chats = [[_QUESTION], [system, _QUESTION], [_QUESTION, reply, _QUESTION, reply]]
-        chats.append([_QUESTION, _CALLED, _RESULT, reply, _QUESTION])
+        chats = [[QUESTION], [system, QUESTION], [QUESTION, reply, QUESTION, reply]]
+        chats.append([QUESTION, CALLED, RESULT, reply, QUESTION])
         switches = [{"thinking": on, "enable_thinking": on} for on in (False, True)]
         return "".join(
-            self._probe(
+            probe(
+                self.template,
                 Conversation(messages=messages, toolbox=toolbox, template_kwargs=kwargs),
                 quote=self._quote,
             )
             for messages in chats
-            for toolbox in (Toolbox(), Toolbox(tools=(_TOOL,)))
+            for toolbox in (Toolbox(), Toolbox(tools=(TOOL,)))
             for kwargs in switches
         )
-
-    def _probe(self, conversation: Conversation, *, quote: bool = False) -> str:
-        with suppress(ChituError):
-            return self._template.render(conversation, quote_arguments=quote)
-        return ""
 
     def _with_instructions(self, messages: list[Message], toolbox: Toolbox) -> list[Message]:
         instructions = _INSTRUCTIONS.format(
