@@ -71,6 +71,7 @@ class ServeConfig:
     stream_interval: Count = 1
     tokenizer_workers: Count = 2
     storage_dir: str = "~/.local/share/chitu"
+    response_store_bytes: Index = 128 * 2**20
     log_level: LogLevel = "info"
     log_level_http: LogLevel = "warning"
     log_requests: bool = False

@@ -41,6 +41,8 @@ serve:
   tokenizer_workers: 2
   # Where /v1/files and /v1/batches keep their data. It is made when first needed.
   storage_dir: ~/.local/share/chitu
+  # Memory for the responses that /v1/responses stores, shared fairly among the keys. 0 stores none.
+  response_store_bytes: 134217728
   # debug, info, warning, error or critical: for chitu's own log, and for the HTTP server's, which
   # at info has a line for every request.
   log_level: info

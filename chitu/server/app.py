@@ -1,5 +1,6 @@
 """The routes put together, and what stands before them."""
 
+import asyncio
 import time
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from chitu.server.batches import batch_routes, file_routes
 from chitu.server.batches.storage import Storage
 from chitu.server.fields import UnknownFields
 from chitu.server.incoming import BodyReader
-from chitu.server.openai import models
+from chitu.server.openai import models, responses, responses_stored
+from chitu.server.openai.responses_store import ResponseStore
 from chitu.server.origins import Origins, cors_origins
 from chitu.server.refusals import NoteRefusals, Refusals
 
@@ -37,7 +39,9 @@ def create_app(config: Config) -> FastAPI:
     app.state.unknown_fields = UnknownFields()
     app.state.created = int(time.time())
     app.state.storage = Storage(Path(config.serve.storage_dir).expanduser())
-    ours = (models, file_routes, batch_routes, admin, probes, page)
+    app.state.responses = ResponseStore(config.serve.response_store_bytes)
+    app.state.large_histories = asyncio.Semaphore(responses.LARGE_HISTORIES)
+    ours = (models, responses_stored, file_routes, batch_routes, admin, probes, page)
     routers = [*dialects.ROUTERS, *(module.router for module in ours)]
     for router in routers:
         app.include_router(router)

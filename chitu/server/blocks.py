@@ -49,7 +49,7 @@ class BlockReply(ABC):
     def opened(self, block: Block) -> list[Json]: ...
 
     @abstractmethod
-    def grew(self, block: Block, text: str) -> Json: ...
+    def grew(self, block: Block, text: str) -> Json | None: ...
 
     @abstractmethod
     def closed(self, block: Block) -> list[Json]: ...
@@ -59,6 +59,9 @@ class BlockReply(ABC):
 
     @abstractmethod
     def failed(self, error: Exception) -> list[Json]: ...
+
+    def id_prefix(self, head: Piece) -> str:
+        return self.id_prefixes[head.kind]
 
     def whole(self, choices: list[Event]) -> bytes:
         self.step(choices)
@@ -84,11 +87,12 @@ class BlockReply(ABC):
             if not (blocks and piece.continues(blocks[-1].head)):
                 if blocks:
                     yield from self.closed(blocks[-1])
-                blocks.append(Block(len(blocks), fresh_id(self.id_prefixes[piece.kind]), piece, []))
+                blocks.append(Block(len(blocks), fresh_id(self.id_prefix(piece)), piece, []))
                 yield from self.opened(blocks[-1])
             if piece.text:
                 blocks[-1].parts.append(piece.text)
-                yield self.grew(blocks[-1], piece.text)
+                if delta := self.grew(blocks[-1], piece.text):
+                    yield delta
         if event.finish_reason:
             self.last = event
             if blocks:

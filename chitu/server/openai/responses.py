@@ -1,32 +1,86 @@
-"""POST /v1/responses. The server keeps no conversations: each request carries all of its own."""
+"""POST /v1/responses."""
 
+import asyncio
+from contextlib import nullcontext
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
+from msgspec import Struct
 
-from chitu.client.errors import checked
+from chitu.client.errors import RequestError, checked
+from chitu.client.lanes import MEDIUM
 from chitu.client.params import SamplingParams
 from chitu.server.fields import Dialect, Route
-from chitu.server.generating import Json, ParsedRequest, generate
+from chitu.server.generating import Json
+from chitu.server.hosted import log_left_out
+from chitu.server.incoming import parsed_body, ready_client
+from chitu.server.openai.responses_items import History
 from chitu.server.openai.responses_reply import ResponsesReply
 from chitu.server.openai.responses_request import ResponsesRequest
+from chitu.server.openai.responses_store import ResponseStore
+from chitu.server.openai.responses_tools import Catalog
+from chitu.server.openai.responses_turn import Turn
+from chitu.server.quota import Quota
+from chitu.server.response import GenerationResponse
+from chitu.text.conversation import Conversation
 
 router = APIRouter()
+
+LARGE_HISTORIES = 4  # in memory at once, as large bodies are
 
 _DIALECT = Dialect(Route.RESPONSES, SamplingParams, ResponsesRequest)
 
 
+class _Parsed(Struct):
+    fields: Json
+    asked: ResponsesRequest
+    params: SamplingParams
+    turn: Turn
+    stores: bool
+
+
 @router.post("/v1/responses", openapi_extra=_DIALECT.openapi)
 async def create_response(request: Request) -> Response:
-    return await generate(request, _read)
+    """A small body may recall a long history, so the two together choose the lane."""
+    client = ready_client(request)
+    places: asyncio.Semaphore = request.app.state.large_histories
+    async with parsed_body(request, partial(_read, request)) as (parsed, size):
+        recalled, stream = parsed.turn.recalled_bytes, parsed.asked.stream
+        size += recalled
+        async with places if recalled > MEDIUM else nullcontext():
+            conversation, catalog = await client.lanes.run_unless_small(
+                size, partial(_converse, request, parsed)
+            )
+            generation = await client.admit(
+                [(conversation, parsed.params)],
+                request_id=request.state.request_id,
+                priority=request.state.priority,
+                owner=request.state.owner,
+                size=size,
+                check=Quota(1, stream=stream).charge,
+            )
+    save = parsed.turn.save if parsed.stores else None
+    reply = ResponsesReply(generation, parsed.fields, catalog, save)
+    return GenerationResponse(generation, reply, client.lanes, stream=stream)
 
 
-def _read(request: Request, stated: Json) -> ParsedRequest:
+def _read(request: Request, stated: Json) -> _Parsed:
     fields = _DIALECT.vet(request, stated)
     asked = checked(fields, ResponsesRequest)
     params = checked({"max_tokens": None} | fields, SamplingParams)
-    return ParsedRequest(
-        prompts=[(asked.conversation(), params)],
-        reply=partial(ResponsesReply, fields=fields),
-        stream=asked.stream,
-    )
+    store: ResponseStore = request.app.state.responses
+    turn = Turn(store, request.state.owner, asked.previous_response_id, asked.items)
+    if turn.recalled_bytes > (limit := request.app.state.config.serve.max_body_bytes):
+        problem = f"The stored items that it recalls exceed serve.max_body_bytes, {limit:,}."
+        raise RequestError(problem, "input")
+    # A batch's lines come from no peer. Stored, they would push out their owner's conversations.
+    stores = asked.store and store.limit > 0 and request.client is not None
+    return _Parsed(fields, asked, params, turn, stores)
+
+
+def _converse(request: Request, parsed: _Parsed) -> tuple[Conversation, Catalog]:
+    history = History(parsed.turn.items(), parsed.asked.tools)
+    conversation = parsed.asked.conversation(history)
+    log_left_out(request, history.catalog.hosted + history.left_out)
+    parsed.turn.settle(store=parsed.stores)
+    return conversation, history.catalog

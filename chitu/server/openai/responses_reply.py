@@ -2,21 +2,41 @@
 
 import itertools
 import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
 
 from chitu.client.generation import Generation
 from chitu.server.blocks import Block, BlockReply
 from chitu.server.errors import describe
 from chitu.server.generating import Json
+from chitu.server.openai.responses_custom import CustomInputs
+from chitu.server.openai.responses_tools import Catalog
+from chitu.server.response import fresh_id
+from chitu.text.events import Event, Piece
 
 # For each kind of block: what its events are called, and the field that ends with its whole text.
+# A tool search has no such events.
 _NAMES = {
     "reasoning": ("reasoning_text", "text"),
     "text": ("output_text", "text"),
-    "call": ("function_call_arguments", "arguments"),
+    "function": ("function_call_arguments", "arguments"),
+    "custom": ("custom_tool_call_input", "input"),
 }
+_ID_PREFIXES = {
+    "reasoning": "rs",
+    "text": "msg",
+    "function": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
+# By status. Clients retry after a server's error, and not after one of their own.
+_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 # The fields of a request that its reply repeats, with their defaults.
 _ECHOED: Json = {
     "instructions": None,
+    "previous_response_id": None,
     "tools": [],
     "tool_choice": "auto",
     "parallel_tool_calls": True,
@@ -30,17 +50,23 @@ _ECHOED: Json = {
 
 
 class ResponsesReply(BlockReply):
-    id_prefixes = {"reasoning": "rs", "text": "msg", "call": "fc"}  # noqa: RUF012
-
-    def __init__(self, generation: Generation, fields: Json) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        fields: Json,
+        catalog: Catalog,
+        save: Callable[[Json], bool] | None,
+    ) -> None:
         super().__init__(generation)
+        self._catalog, self._save = catalog, save
+        self._custom = CustomInputs(lambda name: catalog.callee(name).kind == "custom")
         self._sequence = itertools.count()
         self._head = {
-            "id": f"resp_{generation.id}",
+            "id": fresh_id("resp"),  # not the request's id, which a client may choose or repeat
             "object": "response",
             "created_at": int(time.time()),
             "model": generation.model,
-            "store": False,
+            "store": save is not None,
             **{name: fields.get(name, default) for name, default in _ECHOED.items()},
         }
 
@@ -67,28 +93,54 @@ class ResponsesReply(BlockReply):
         item["content"] = []
         return [added, _event("content_part.added", **_place(block), part=_part(block))]
 
-    def grew(self, block: Block, text: str) -> Json:
-        name, _ = _NAMES[block.head.kind]
-        return _event(f"{name}.delta", **_place(block), delta=text, **_no_logprobs(block))
+    def grew(self, block: Block, text: str) -> Json | None:
+        if not (names := _NAMES.get(self._kind(block.head))):
+            return None
+        return _event(f"{names[0]}.delta", **_place(block), delta=text, **_no_logprobs(block))
 
     def closed(self, block: Block) -> list[Json]:
-        name, key = _NAMES[block.head.kind]
+        item = self._item(block)
+        item_done = _event("output_item.done", output_index=block.index, item=item)
+        if (kind := self._kind(block.head)) not in _NAMES:
+            return [item_done]
+        name, key = _NAMES[kind]
         done = _event(f"{name}.done", **_place(block), **{key: block.text}, **_no_logprobs(block))
-        item_done = _event("output_item.done", output_index=block.index, item=self._item(block))
-        if block.head.kind == "call":
-            return [done | {"name": block.head.name}, item_done]
+        if kind == "function":
+            return [done | {"name": item["name"]}, item_done]
+        if kind == "custom":
+            return [done, item_done]
         return [done, _event("content_part.done", **_place(block), part=_part(block)), item_done]
 
     def finished(self) -> list[Json]:
-        return [_event(self._status(), response=self.body())]
+        return [_event(self._status(), response=self._final())]
 
     def failed(self, error: Exception) -> list[Json]:
-        _, body = describe(error)
-        fault = {"code": "server_error", "message": body["error"]["message"]}
-        return [_event("failed", response=self.body() | {"status": "failed", "error": fault})]
+        status, body = describe(error)
+        code = _CODES.get(status, "server_error")
+        fault = {"code": code, "message": body["error"]["message"]}
+        failure = {"status": "failed", "error": fault, "store": False}
+        return [_event("failed", response=self.body() | failure)]
+
+    def id_prefix(self, head: Piece) -> str:
+        return _ID_PREFIXES[self._kind(head)]
+
+    def whole(self, choices: list[Event]) -> bytes:
+        self.step(choices)
+        return msgspec.json.encode(self._final())
+
+    def step(self, events: list[Event]) -> bytes:
+        return super().step(list(map(self._custom.rewrite, events)))
 
     def frame(self, event: Json) -> bytes:
         return super().frame(event | {"sequence_number": next(self._sequence)})
+
+    def _final(self) -> Json:
+        """The body, stored before a client can learn that it is done. An aborted one is not."""
+        body = self.body()
+        return body | {"store": bool(self._save and self.last and self._save(body))}
+
+    def _kind(self, head: Piece) -> str:
+        return self._catalog.callee(head.name).kind if head.kind == "call" else head.kind
 
     def _status(self) -> str:
         return "incomplete" if self.last and self.last.finish_reason == "length" else "completed"
@@ -102,9 +154,17 @@ class ResponsesReply(BlockReply):
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         if block.head.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
-        call_id = block.id.replace("fc", "call", 1)
-        call = {"call_id": call_id, "name": block.head.name, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
+        callee = self._catalog.callee(block.head.name)
+        item["call_id"] = f"call_{block.id.partition('_')[2]}"
+        if callee.kind == "tool_search":
+            search = {"execution": "client", "arguments": _object(block.text)}
+            return {"type": "tool_search_call", **item, **search}
+        item["name"] = callee.name
+        if callee.namespace:
+            item["namespace"] = callee.namespace
+        if callee.kind == "custom":
+            return {"type": "custom_tool_call", **item, "input": block.text}
+        return {"type": "function_call", **item, "arguments": block.text}
 
     def _usage(self) -> Json:
         usage = self.generation.usage
@@ -119,6 +179,12 @@ class ResponsesReply(BlockReply):
 
 def _event(name: str, /, **fields: object) -> Json:
     return {"type": f"response.{name}", **fields}
+
+
+def _object(arguments: str) -> Json:
+    with suppress(ValueError, RecursionError):  # they may be cut off
+        return msgspec.json.decode(arguments, type=Json)
+    return {}
 
 
 def _place(block: Block) -> Json:
