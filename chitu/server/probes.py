@@ -23,6 +23,14 @@ async def metrics(request: Request) -> Response:
     return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
+@router.head("/", include_in_schema=False)
+@router.head("/api/hello", include_in_schema=False)
+@router.get("/api/hello", include_in_schema=False)
+async def hello() -> Response:
+    """Claude Code opens its connection ahead of time, with a request for `/api/hello`."""
+    return Response()
+
+
 # The three below answer as existing gateways expect: to either method, and only in strings.
 
 

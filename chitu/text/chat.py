@@ -8,7 +8,7 @@ from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.text.billing_header import without_billing_header
 from chitu.text.control import Escaper, control_tokens
-from chitu.text.conversation import Conversation
+from chitu.text.conversation import Conversation, Toolbox
 from chitu.text.documents import place_documents
 from chitu.text.encoder_wording import Wording
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout, choose
@@ -50,7 +50,8 @@ class ChatFormat:
         return self.unescape(self.render_escaped(conversation))
 
     def render_escaped(self, conversation: Conversation) -> str:
-        conversation = without_billing_header(conversation)
+        listed = Toolbox(tools=conversation.toolbox.listed)
+        conversation = without_billing_header(structs.replace(conversation, toolbox=listed))
         if self._prompt:
             conversation = place_documents(conversation, self._prompt.template)
         try:

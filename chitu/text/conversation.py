@@ -47,6 +47,11 @@ class Toolbox(Struct, frozen=True, kw_only=True):
     required: tuple[Tool, ...] = ()  # if there are any, the reply must call one of them
     allowed: tuple[Tool, ...] = ()  # if there are any, it may call no other
     parallel: bool = True  # whether it may make several calls
+    described: frozenset[str] = frozenset()  # in a message, so that the prompt need not list them
+
+    @property
+    def listed(self) -> tuple[Tool, ...]:
+        return tuple(tool for tool in self.tools if tool.name not in self.described)
 
     @property
     def enforced(self) -> bool:

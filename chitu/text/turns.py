@@ -59,7 +59,11 @@ def _find_accepted(template: Renderer, toolbox: Toolbox) -> _Accepted:
     lead = [_SYSTEM] if system else []
     exchange = [_USER, CALLED, RESULT]
     knows_results = shows(*exchange)
-    histories = [[_USER, _SYSTEM_2], [_USER, _REPLY, _SYSTEM_2, _USER_2]]
+    histories = [
+        [_USER, _SYSTEM_2],
+        [_USER, _SYSTEM_2, _USER_2],
+        [_USER, _REPLY, _SYSTEM_2, _USER_2],
+    ]
     histories += [[*exchange, _SYSTEM_2]] if knows_results else []
     return _Accepted(
         system=system,

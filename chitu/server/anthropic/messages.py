@@ -9,6 +9,7 @@ from chitu.server.anthropic.reply import MessageReply
 from chitu.server.anthropic.request import MessagesRequest, Prompt
 from chitu.server.fields import Dialect, Route
 from chitu.server.generating import Json, ParsedRequest, generate
+from chitu.server.hosted import log_left_out
 from chitu.server.tokens import answer_in_lane
 
 router = APIRouter()
@@ -25,6 +26,7 @@ async def create_message(request: Request) -> Response:
 def _read(request: Request, stated: Json) -> ParsedRequest:
     fields = _DIALECT.vet(request, stated)
     asked = checked(fields, MessagesRequest)
+    log_left_out(request, asked.hosted_types())
     prompts = [(asked.conversation(), checked(fields, SamplingParams))]
     return ParsedRequest(prompts=prompts, reply=MessageReply, stream=asked.stream)
 

@@ -1,72 +1,16 @@
 """A request in Anthropic's form, as a conversation."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from chitu.client.errors import RequestError
-from chitu.client.messages import Content, Effort, text_of, thinking_kwargs, tool_call
+from chitu.client.messages import Content, Effort, text_of, thinking_kwargs
 from chitu.client.params import Stop
 from chitu.client.tools import offer
-from chitu.text.conversation import Conversation, Message, Tool, Toolbox
-
-
-class _Text(Struct, tag="text"):
-    text: str
-
-
-class _Thinking(Struct, tag="thinking"):
-    thinking: str
-
-
-class _RedactedThinking(Struct, tag="redacted_thinking"):
-    """From a turn that another provider answered, and readable only there."""
-
-
-class _ToolUse(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-class _ToolResult(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: Content = None
-    is_error: bool | None = None
-
-
-class _Turn(Struct):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
-
-    def messages(self) -> Iterator[Message]:
-        """A turn holds the results of calls, which here are messages of their own."""
-        blocks = [_Text(self.content)] if isinstance(self.content, str) else self.content
-        results = [block for block in blocks if isinstance(block, _ToolResult)]
-        for result in results:
-            text = ("Error: " if result.is_error else "") + text_of(result.content, "messages")
-            yield Message(role="tool", content=text, tool_call_id=result.tool_use_id)
-        if len(results) < len(blocks) or not blocks:
-            thoughts = [block.thinking for block in blocks if isinstance(block, _Thinking)]
-            yield Message(
-                role=self.role,
-                content="\n".join(block.text for block in blocks if isinstance(block, _Text)),
-                reasoning_content="\n".join(thoughts) or None,
-                tool_calls=[
-                    tool_call(block.id, block.name, block.input, "messages")
-                    for block in blocks
-                    if isinstance(block, _ToolUse)
-                ],
-            )
-
-
-class _Tool(Struct):
-    name: str
-    type: Literal["custom"] | None = None  # the others run on Anthropic's servers
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
+from chitu.server.anthropic.tools import Definition
+from chitu.server.anthropic.turns import Turn
+from chitu.text.conversation import Conversation, Message, Toolbox
 
 
 class _ToolChoice(Struct, frozen=True):
@@ -92,16 +36,19 @@ class _OutputConfig(Struct, frozen=True):
 class Prompt(Struct, kw_only=True):
     """The fields that counting takes too."""
 
-    messages: Annotated[list[_Turn], Meta(min_length=1)]
+    messages: Annotated[list[Turn], Meta(min_length=1)]
     system: Content = None
-    tools: list[_Tool] = field(default_factory=list)
+    tools: list[Definition] = field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _ThinkingSwitch = _ThinkingSwitch()
     output_config: _OutputConfig = _OutputConfig()
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
     def conversation(self) -> Conversation:
-        messages = [message for turn in self.messages for message in turn.messages()]
+        deferred = {t.name: t.tool() for t in self.tools if t.defer_loading and not t.is_hosted}
+        undescribed = dict(deferred)
+        messages = [message for turn in self.messages for message in turn.messages(undescribed)]
+        described = frozenset(deferred.keys() - undescribed.keys())
         if system := text_of(self.system, "system"):
             messages.insert(0, Message(role="system", content=system))
         kwargs = thinking_kwargs(self.thinking.type != "disabled")
@@ -109,19 +56,26 @@ class Prompt(Struct, kw_only=True):
             kwargs["reasoning_effort"] = self.output_config.effort
         return Conversation(
             messages=messages,
-            toolbox=self._toolbox(),
+            toolbox=structs.replace(self._toolbox(), described=described),
             continue_final_message=messages[-1].role == "assistant",
             template_kwargs=kwargs | self.chat_template_kwargs,
         )
 
+    def hosted_types(self) -> list[str]:
+        return [tool.type for tool in self._defined() if tool.type and tool.is_hosted]
+
+    def _defined(self) -> list[Definition]:
+        """A later definition of a name replaces an earlier one."""
+        added = {tool.name: tool for turn in self.messages for tool in turn.definitions()}
+        return [*(tool for tool in self.tools if tool.name not in added), *added.values()]
+
     def _toolbox(self) -> Toolbox:
-        choice = self.tool_choice
+        choice, defined = self.tool_choice, self._defined()
         if (choice.type == "tool") != (choice.name is not None):
             raise RequestError("A name goes with the type `tool`, and no other.", "tool_choice")
-        tools = [
-            Tool(name=t.name, description=t.description, parameters=t.input_schema, strict=t.strict)
-            for t in self.tools
-        ]
+        if any(tool.is_hosted and tool.name == choice.name for tool in defined):
+            raise RequestError("It names a hosted tool, which can't run here.", "tool_choice")
+        tools = [tool.tool() for tool in defined if not tool.is_hosted]
         mode = choice.type if choice.type in ("none", "auto") else "required"
         if choice.name is not None:
             return offer(tools, mode, [choice.name], parallel=False)
