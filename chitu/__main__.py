@@ -5,11 +5,13 @@ import sys
 from importlib import import_module
 
 from chitu.command import run_command
+from chitu.version import add_version
 
-# Each is a function of that name, in this module.
+# Each is a function of that name, with _ for -, in this module.
 COMMANDS = {
     "serve": "chitu.serve",
     "chat": "chitu.chat",
+    "run-batch": "chitu.run_batch",
     "plan": "chitu.plan",
     "cluster": "chitu.cluster.__main__",
     "recipe": "chitu.recipe",
@@ -20,14 +22,16 @@ COMMANDS = {
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="chitu",
-        description="Serve a model over HTTP, chat with one in the terminal, or plan its memory; "
-        "or serve from a cluster, a recipe file or environment variables.",
+        description="Serve a model over HTTP, chat with one in the terminal, run a file of "
+        "requests, or plan a model's memory; or serve from a cluster, a recipe file or "
+        "environment variables.",
         epilog="`chitu COMMAND --help` tells more.",
     )
     parser.add_argument("command", choices=COMMANDS)
+    add_version(parser)
     name = parser.parse_args(sys.argv[1:2]).command
-    command = getattr(import_module(COMMANDS[name]), name)
-    run_command(command, sys.argv[2:], serves=name not in ("chat", "plan"))
+    command = getattr(import_module(COMMANDS[name]), name.replace("-", "_"))
+    run_command(command, sys.argv[2:], serves=name not in ("chat", "run-batch", "plan"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Talk to a model in the terminal: `chitu chat [overrides]`, or `chitu chat --url URL`."""
+"""Talk to a model in the terminal: `chitu chat MODEL`, or `chitu chat --url URL`."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPException
 
-from chitu.config.cli import parse_command_line
+from chitu.config.cli import compose_arguments, parse_arguments
 from chitu.errors import ChituError
 
 Messages = list[dict[str, str]]
@@ -33,7 +33,10 @@ def chat(argv: list[str]) -> None:
     if options.api_key:
         raise ChituError("--api-key is for the server that --url names.")
 
-    config = parse_command_line(overrides, "chitu chat", _DESCRIPTION)
+    given = parse_arguments(overrides, "chitu chat", _DESCRIPTION)
+    if given.translation.values.keys() & {"serve.host", "serve.port"}:
+        raise ChituError("To chat with a running server, give --url http://HOST:PORT.")
+    config = compose_arguments(given, given.overrides)
     from chitu import LLM, SamplingParams
 
     with LLM(config) as llm:

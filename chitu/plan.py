@@ -1,4 +1,4 @@
-"""Plan a model's memory without its weights: `python -m chitu.plan [overrides]`, or `chitu plan`.
+"""Plan a model's memory without its weights: `chitu plan MODEL`, or `python -m chitu.plan`.
 
 --memory SIZE  of one device, as in 80GiB; by default, a rank's share of this machine
 --json         print JSON instead of tables

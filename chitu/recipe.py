@@ -28,7 +28,9 @@ log = logging.getLogger("chitu.recipe")
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("file", type=Path, metavar="FILE MODEL", help="the recipes, and the entry")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="the recipes, of which MODEL is one"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print both sides' settings as JSON")
     parser.add_argument("--fake-routing", action="store_true", help="let it overrule the routers")
     for name, (_, meaning) in INPUTS.items():
@@ -40,8 +42,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def recipe(argv: list[str]) -> None:
     given = _parse(argv)
     stated = dict(os.environ) | {n: v for n in INPUTS if (v := getattr(given, n)) is not None}
-    if given.overrides and "=" not in given.overrides[0]:
-        stated["MODEL_NAME"] = given.overrides.pop(0)
+    if entry_name := given.translation.take("models", str):
+        stated["MODEL_NAME"] = entry_name
     if not (model := stated.get("MODEL_NAME", "").strip()):
         raise ChituError("name the entry: chitu recipe FILE MODEL, or set MODEL_NAME")
     check_overrides(given.overrides)

@@ -1,11 +1,12 @@
-"""Serve a model over HTTP: `python -m chitu.serve [overrides]`, or `chitu serve`."""
+"""Serve a model over HTTP: `chitu serve MODEL`, or `python -m chitu.serve` with a default model."""
 
 import os
 import sys
 from contextlib import closing
+from functools import partial
 
 from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.cli import compose_arguments, parse_arguments, require_model
 from chitu.config.place import places
 from chitu.config.schema import Config
 from chitu.logs import setup_logging
@@ -13,8 +14,12 @@ from chitu.server.address import listen
 from chitu.server.preflight import check_keys, tls_context
 
 
-def serve(argv: list[str]) -> None:
-    serve_config(parse_command_line(argv, "chitu serve", "Serve a model with OpenAI's API."))
+def serve(argv: list[str], *, needs_model: bool = True) -> None:
+    given = parse_arguments(argv, "chitu serve", "Serve a model with OpenAI's API.")
+    config = compose_arguments(given, given.overrides)
+    if needs_model:
+        require_model(given, "chitu serve")
+    serve_config(config)
 
 
 def serve_config(config: Config) -> None:
@@ -54,4 +59,4 @@ def _serve_alone(config: Config) -> None:
 
 
 if __name__ == "__main__":
-    run_command(serve, sys.argv[1:], serves=True)
+    run_command(partial(serve, needs_model=False), sys.argv[1:], serves=True)

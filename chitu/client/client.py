@@ -7,6 +7,7 @@ from typing import Self
 
 from chitu.client.admission import Admission, Job, needs_grammar
 from chitu.client.backend import Backend
+from chitu.client.errors import naming_prompt
 from chitu.client.generation import Generation
 from chitu.client.lanes import Lanes
 from chitu.client.metadata import Metadata
@@ -28,6 +29,7 @@ class Client:
         self.engine = engine
         self.ready = ready
         self.tokenizer = metadata.tokenizer
+        self.defaults = metadata.defaults
         self.observers: list[Observer] = []
         self.lanes = Lanes(config.serve.tokenizer_workers)
         self._serve = config.serve
@@ -51,8 +53,9 @@ class Client:
         jobs: list[Job] = []
 
         def admit_all() -> None:
-            for prompt, params in prompts:
-                jobs.append(self._admission.admit(prompt, params, priority, owner))
+            for index, (prompt, params) in enumerate(prompts):
+                with naming_prompt(index, len(prompts)):
+                    jobs.append(self._admission.admit(prompt, params, priority, owner))
                 check(jobs[-1])
 
         await self.lanes.run(size, admit_all, grammar=any(needs_grammar(*p) for p in prompts))

@@ -1,6 +1,8 @@
 """The ways in which a request fails."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self, TypeVar
 
 import msgspec
@@ -46,6 +48,17 @@ class UnavailableError(EngineError):
 
 class OverloadedError(EngineError):
     """The queue is full. The same request may be taken later."""
+
+
+@contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Says which of several prompts is at fault. That comes last, as clients go by first words."""
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"{error} (the prompt at index {index})",)
+        raise
 
 
 def checked(fields: object, kind: type[T]) -> T:

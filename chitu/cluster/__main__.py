@@ -26,6 +26,8 @@ def cluster(argv: list[str]) -> None:
     if any(count < 1 for count in counts if count is not None):
         raise ChituError("--replicas, --prefill and --decode take 1 or more")
     check_overrides(given.overrides)
+    if balance := given.translation.take("@balance", str):
+        given.translation.values["dp_config.router.load_balancer_algorithm"] = balance
     if given.replicas:
         config = compose_side(given, None)
         run_locally(config, [config] * given.replicas)

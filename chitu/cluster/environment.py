@@ -2,18 +2,15 @@
 
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
-from chitu.cluster.flags import FLAGS
-from chitu.cluster.translation import ON, Translation, positive
-from chitu.config.architecture import architecture_at_hand
-from chitu.config.cli import compose_arguments
-from chitu.config.presets import preset_names
+from chitu.compat.flags import DEPLOYED_PORT, FLAGS
+from chitu.compat.values import ON, positive
+from chitu.config.cli import print_if_asked
 from chitu.config.schema import Config
+from chitu.config.translation import Translation
 from chitu.errors import ChituError
-
-# The quant_methods that each name suits.
-METHODS = {"marlin": ("awq", "gptq"), "awq_marlin": ("awq",), "gptq_marlin": ("gptq",)}
 
 
 @dataclass(frozen=True)
@@ -27,16 +24,18 @@ class Deployment:
 
 def read_environment(environment: Mapping[str, str], given: Namespace) -> Deployment:
     """`given` is the command line, which wins."""
+    from chitu.config.compose import compose_config  # after --help, which need not wait for Hydra
+
     result = Translation()
+    result.values["serve.port"] = DEPLOYED_PORT
     for name, flag in FLAGS.items():
         if flag.variable and (text := environment.get(name.upper(), "").strip()):
             result.apply(name.upper(), str(text.lower() in ON) if flag.takes == "nothing" else text)
-    if "@api_key" in result.values:  # with no key, it stays on loopback unless HOST says otherwise
+    result.update(given.translation)
+    if "serve.api_keys" in result.values:  # with none, it stays on loopback unless HOST is set
         result.values.setdefault("serve.host", "0.0.0.0")
-    if not (model := result.take("@model", str)):
+    if "models" not in result.values:
         raise ChituError("MODEL_NAME is not set: it takes a Hub id, a folder or a preset")
-    known = model in preset_names()
-    result.values |= {"models": model} if known else {"models": "auto", "models.ckpt_dir": model}
 
     replicas, ports = result.take("@replicas", positive) or 1, result.take("@ports", _ports) or []
     if replicas > 1:
@@ -46,10 +45,8 @@ def read_environment(environment: Mapping[str, str], given: Namespace) -> Deploy
     elif ports:
         result.notes["ADDITIONAL_PORTS go unused, as a lone engine opens none"] = None
     concurrency = result.take("@concurrency", positive) or 300
-    quantization = result.take("@quantization", str)
-    config = result.compose(lambda values: compose_arguments(given, given.overrides, values))
-    if quantization:
-        config = _quantised(config, quantization)
+    build = partial(compose_config, given.overrides, given.config_dir, given.config_name)
+    print_if_asked(given, config := result.compose(build))
     return Deployment(config, replicas, ports, concurrency, list(result.notes))
 
 
@@ -57,12 +54,3 @@ def _ports(words: list[str]) -> list[int]:
     if max(ports := list(map(positive, words)), default=0) > 65535:
         raise ValueError("a port is at most 65535")
     return ports
-
-
-def _quantised(config: Config, name: str) -> Config:
-    method = (architecture_at_hand(config).get("quantization_config") or {}).get("quant_method")
-    if not method:
-        return replace(config, quant=config.quant or ("fp8" if name == "fp8" else "int4"))
-    if method not in METHODS.get(name, (name,)):
-        raise ChituError(f"QUANTIZATION is {name}, and the checkpoint is {method}: leave it empty")
-    return config

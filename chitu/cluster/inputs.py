@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Mapping
 
-from chitu.cluster.translation import OFF, ON
+from chitu.compat.values import OFF, ON
 from chitu.errors import ChituError
 
 # Each one's default, and what it is.

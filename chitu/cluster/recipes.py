@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from chitu.cluster.inputs import Inputs
-from chitu.cluster.translation import Translation, positive
+from chitu.compat.flags import DEPLOYED_PORT
+from chitu.compat.values import positive
 from chitu.config.keys import closest
 from chitu.config.presets import preset_names
 from chitu.config.syntax import read_yaml
+from chitu.config.translation import Translation
 from chitu.errors import ChituError
 
 LINES = ("base_flags", "ep_flags", "mtp_flags", "dp_flags")  # in the order that they apply
@@ -50,6 +52,8 @@ def translate(
         fields["prefill"]["prefill_round_robin_balance"] = balance
     sides = {side: _side(entry, side, own, inputs) for side, own in fields.items()}
     for side in sides.values():
+        if "models" in side.values:
+            raise ChituError("a recipe's model is its entry's name, in MODEL_DIR: drop that flag")
         side.values |= _model(model, inputs.text("MODEL_DIR"), miniature)
         side.values[f"{ROUTER}.pd_disaggregation.enabled"] = True
         if inputs.number("IS_AGENTIC"):
@@ -84,7 +88,7 @@ def _side(entry: dict[str, Any], side: str, fields: dict[str, Any], inputs: Inpu
     )
     drafts, result = inputs.number("DECODE_MTP_SIZE"), Translation()
     result.values |= {"@ranks": ranks, "@dp_attention": dp, "infer.mtp_size": 1 + drafts}
-    result.values["infer.ep_size"] = ranks if ep else 1
+    result.values |= {"infer.ep_size": ranks if ep else 1, "serve.port": DEPLOYED_PORT}
     for line, applies in zip(LINES, (True, ep, drafts, dp), strict=True):
         if applies:
             result.apply_flags(_text(entry, line))

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from chitu.cluster.flags import FLAGS, Effect, Flag, always, becomes, refused
 from chitu.cluster.inputs import INPUTS
+from chitu.compat.effects import Effect, Flag, always, becomes, refused
+from chitu.compat.flags import ALIASES, FLAGS
 from chitu.config.rules import FOREIGN, spell
 
 PIPELINE = "scheduler.pp_config"
@@ -26,9 +27,9 @@ KEYS: dict[str, Effect] = {
 INTRODUCTION = """\
 # Operators' formats
 
-<!-- Made by `python -m chitu.cluster.reference` from chitu/cluster/flags.py. -->
+<!-- Made by `python -m chitu.cluster.reference` from chitu/compat/flags.py. -->
 
-chitu takes a [`serve_config.yaml`](configuration.md), a
+chitu takes [vLLM's](vllm.md) and SGLang's flags, a [`serve_config.yaml`](configuration.md), a
 [`models.yaml` of recipes](clusters.md#recipes) and a
 [serverless worker's variables](clusters.md#the-environment-driven-worker). Every name in them is
 **honoured**; **translated** to chitu's equivalent, with a line in the log; **always so**, as chitu
@@ -36,8 +37,10 @@ has only the better way; or **refused**, with what to use instead. Any other is 
 
 ## Flags, fields and variables
 
-`page_size` is the flag `--page-size` and a recipe's field `page_size`. A name in capitals is also a
-variable of `chitu worker`.
+`page_size` is the flag `--page-size` of any command that takes a model, the argument `page_size` of
+`LLM`, and a recipe's field `page_size`. A name in capitals is also a variable of `chitu worker`.
+Other names for the same thing follow the first. A switch is turned off by `--no-`, as in
+`--no-enable-prefix-caching`.
 """
 
 
@@ -65,7 +68,8 @@ def _rows(name: str, flag: Flag) -> list[tuple[str, ...]]:
         (", ".join(value for value, _ in alike), effect.verdict, _meaning(effect))
         for effect, alike in groupby(cases, lambda case: case[1])
     ]
-    label = f"`{name.upper() if flag.variable else name}`"
+    names = (name.upper() if flag.variable else name, *ALIASES.get(name, ()))
+    label = ", ".join(f"`{each}`" for each in names)
     return [("" if number else label, *row) for number, row in enumerate(rows)]
 
 

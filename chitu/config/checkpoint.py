@@ -108,6 +108,14 @@ def is_hub_id(location: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) is not None
 
 
+def is_there(text: str) -> bool:
+    """Whether a file or folder has this name. Any text may be asked about."""
+    try:
+        return Path(text).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a name, or the home of no user
+        return False
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if not (text := read_text(path)).strip():
         raise ChituError(f"{path} is empty; it must hold a JSON object")

@@ -28,5 +28,5 @@ def unknown_preset(name: str, known: Collection[str]) -> ChituError:
     guess = "".join(f" Did you mean {match}?" for match in closest(Path(name).name, known))
     return ChituError(
         f"there is no preset {name}.{guess} The presets are {', '.join(known)}. "
-        "For any other checkpoint, use models=auto models.ckpt_dir=<folder or Hub id>"
+        "For any other checkpoint, give its folder or Hub id"
     )

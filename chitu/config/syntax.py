@@ -89,7 +89,8 @@ def parse_value(text: str) -> Any:
     if not text.startswith(("[", "{")):
         return unquote(text)
     # A token is a bracket, a comma, a field's name with its colon, a quoted value or a bare one.
-    pattern = r"""[][{},]|(?<=[{,])\s*["']?\w+["']?\s*:|\s*"[^"]*"|\s*'[^']*'|[^][{},]+"""
+    # The scheme of a URL is no field's name.
+    pattern = r"""[][{},]|(?<=[{,])\s*["']?\w+["']?\s*:(?!//)|\s*"[^"]*"|\s*'[^']*'|[^][{},]+"""
     tokens = deque(filter(None, map(str.strip, re.findall(pattern, text))))
     try:
         value = _parse(tokens)

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from chitu import LLM, SamplingParams, StructuredOutputsParams
+from chitu import LLM, RequestOutput, SamplingParams, StructuredOutputsParams, TokensPrompt
 from chitu.errors import ChituError
 from support.checkpoints import save_checkpoint
 from support.server import PATIENCE, wait_until
@@ -25,7 +25,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(checkpoint):
-    with LLM(checkpoint, max_reqs=4) as llm:
+    with LLM(model=checkpoint, max_num_seqs=np.int64(4), dtype="auto", quantization=None) as llm:
         yield llm
 
 
@@ -125,6 +125,80 @@ def test_a_bad_call_raises_and_leaves_the_model_working(llm):
     with pytest.raises(ValueError, match="role"):
         llm.chat([{"role": "narrator", "content": "Hi"}])
     assert len(tokens(llm.generate("a", GREEDY))[0]) == 8
+
+
+def test_numpy_values_mean_what_pythons_do(llm):
+    fields = {"max_tokens": 8, "seed": 3, "top_k": 9, "temperature": 0.5, "ignore_eos": True}
+    expected = tokens(llm.generate([[5, 6]], SamplingParams(logit_bias={7: 2.0}, **fields)))
+    params = SamplingParams(
+        logit_bias={np.int32(7): np.float32(2)},
+        stop_token_ids=np.array([], dtype=int),
+        **{name: np.array(value)[()] for name, value in fields.items()},
+    )
+    for ids in (np.array([[5, 6]]), [np.int64(5), np.float64(6)], [range(5, 7)]):
+        assert tokens(llm.generate(prompts=ids, sampling_params=np.array([params]))) == expected
+    assert tokens(llm.generate(np.array(["a"]), GREEDY)) == tokens(llm.generate("a", GREEDY))
+    assert tokens(llm.chat(np.array(HI), GREEDY)) == tokens(llm.chat(HI, GREEDY))
+
+
+def test_a_prompt_may_carry_its_salt(llm):
+    def cached(salt):
+        prompt = TokensPrompt(prompt_token_ids=[9] * 40, cache_salt=salt)
+        [result] = llm.generate(prompt, GREEDY, lora_request=None)
+        assert isinstance(result, RequestOutput) and result.finished
+        return result.num_cached_tokens
+
+    assert [cached("a"), cached("a"), cached("b")] == [0, 32, 0]
+
+
+def test_the_default_params_can_be_changed(llm):
+    params = llm.get_default_sampling_params()
+    params.max_tokens, params.ignore_eos = 3, True
+    assert len(tokens(llm.generate("a", params))[0]) == 3
+
+
+def test_the_tokenizer_makes_the_prompt_that_chat_does(llm):
+    tokenizer, [result] = llm.get_tokenizer(), llm.chat(messages=HI, sampling_params=GREEDY)
+    text = tokenizer.apply_chat_template(HI, tokenize=False, add_generation_prompt=True)
+    assert text == result.prompt
+    assert tokenizer.encode(text, add_special_tokens=False) == result.prompt_token_ids
+
+
+def test_without_transformers_the_tokenizer_says_what_to_install(llm, monkeypatch):
+    monkeypatch.setattr(llm, "_hf_tokenizer", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ChituError, match="pip install transformers"):
+        llm.get_tokenizer()
+
+
+def test_a_progress_bar_counts_prompts_on_standard_error(llm, capsys):
+    llm.generate(["a", "b", "c"], SamplingParams(n=2, max_tokens=2), use_tqdm=True)
+    llm.chat([HI, HI], GREEDY, use_tqdm=True)
+    shown = capsys.readouterr()
+    assert "3/3" in shown.err and "2/2" in shown.err and not shown.out
+    llm.generate("a", GREEDY, use_tqdm=False)
+    llm.generate("a", GREEDY)
+    assert "Prompts" not in capsys.readouterr().err
+
+
+def test_an_error_names_the_prompt_among_several(llm):
+    for bad in ([256], [1.5], {"text": "a"}, None):
+        with pytest.raises(ValueError, match="prompt at index 2"):
+            llm.generate(["a", "b", bad], GREEDY)
+    with pytest.raises(ValueError, match=r"^This model's maximum context .*prompt at index 1"):
+        llm.generate([[1], [1] * 9000], GREEDY)
+    with pytest.raises(ValueError, match="prompt at index 1"):
+        llm.chat([HI, [{"role": "narrator"}]])
+    with pytest.raises(ValueError) as alone:
+        llm.generate([256], GREEDY)
+    assert "index" not in str(alone.value)
+
+
+def test_an_argument_that_cannot_be_honoured_is_refused(llm):
+    with pytest.raises(ValueError, match="Merge the adapter"):
+        llm.generate("a", lora_request=object())
+    with pytest.raises(TypeError, match="use_tqmd"):
+        llm.chat(HI, use_tqmd=False)
 
 
 def test_a_dead_engine_raises_and_a_closed_llm_says_so(checkpoint):

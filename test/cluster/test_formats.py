@@ -1,20 +1,21 @@
 """Every name in the three operator formats is accounted for, and takes effect."""
 
 import re
-from argparse import Namespace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
 from chitu.cluster.environment import read_environment
-from chitu.cluster.flags import FLAGS, Effect
 from chitu.cluster.reference import KEYS as SPECIAL
 from chitu.cluster.reference import page
-from chitu.cluster.translation import Translation
+from chitu.compat.effects import Effect
+from chitu.compat.flags import FLAGS
+from chitu.config.cli import parse_arguments
 from chitu.config.compose import compose_config
 from chitu.config.keys import settings
 from chitu.config.schema import Config
+from chitu.config.translation import Translation
 from chitu.errors import ChituError
 from support.checkpoints import edit_config, save_checkpoint
 
@@ -138,7 +139,7 @@ VARIABLES = {
 
 
 def deploy(model="Qwen3-8B", **environment):
-    given = Namespace(overrides=[], config_dir=None, config_name="serve_config", cfg=None)
+    given = parse_arguments([], "chitu worker", "")
     return read_environment({"MODEL_NAME": str(model)} | environment, given)
 
 

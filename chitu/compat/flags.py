@@ -1,0 +1,414 @@
+"""What each of SGLang's and vLLM's flags means here. Recipes' fields, a worker's variables and the
+LLM class's arguments are the same names, spelt their own way. docs/formats.md is made from this.
+
+In what a row sets, {} stands for the value. A key that starts with @ is no setting yet: it is
+settled together with others, in config/translation.py or by the launcher.
+"""
+
+from chitu.compat import values
+from chitu.compat.effects import (
+    Effect,
+    Flag,
+    always,
+    becomes,
+    boolean,
+    each,
+    refused,
+    sets,
+    switch,
+    toggle,
+    variable,
+)
+
+DEPLOYED_PORT = 30000  # of a worker or a recipe that names none, as in SGLang
+TRANSPORT = "dp_config.router.pd_disaggregation.transport"
+ALL_TO_ALL = becomes(
+    {
+        "infer.moe.prefill_token_dispatcher": "deepep-nl",
+        "infer.moe.decode_token_dispatcher": "deepep-ll",
+    },
+    "chitu's own all-to-all",
+)
+QUANTISED = "a quantised checkpoint must match"
+FOUR_BITS = becomes(
+    {"@quantization": "{}"}, f"chitu's 4-bit kernels: {QUANTISED}, and floats become int4"
+)
+AS_STORED = sets("@quantization", note="the checkpoint must be stored that way")
+NO_ADAPTERS = refused("merge the adapter into its base model, and load the result")
+EDIT_CONFIG = refused("change config.json in a local copy of the checkpoint")
+AT_A_PROXY = refused("do that in a reverse proxy")
+RENDEZVOUS = refused("set infer.rendezvous=HOST:PORT")
+GENERATES = Flag(
+    refused("chitu only generates text"), each(always("chitu generates text"), "auto", "generate")
+)
+LEVELS = {"warn": "warning"} | {
+    name: name for name in ("debug", "info", "warning", "error", "critical")
+}
+
+# vLLM's names for the formats that have another here.
+TOOL_PARSERS = {"qwen3_xml": "qwen3_coder"} | {
+    f"deepseek_{version}": f"deepseek{version}" for version in ("v3", "v31", "v32", "v4")
+}
+REASONING_PARSERS = {"glm47": "glm45"} | {
+    f"deepseek_{version}": f"deepseek-{version}" for version in ("r1", "v3", "v4")
+}
+
+FLAGS: dict[str, Flag] = {
+    # The model
+    "model_name": variable(sets("models", note="a Hub id, a folder or a preset")),
+    "served_model_name": Flag(
+        sets("@names", note="replies carry the first, and a request may name any model"),
+        takes="values",
+        variable=True,
+        read=values.name,
+    ),
+    "tokenizer_path": variable(sets("models.tokenizer_path")),
+    "tokenizer_mode": variable(**each(sets("models.tokenizer_mode"), "auto", "slow")),
+    "skip_tokenizer_init": toggle(sets("models.tokenizer_mode", "none")),
+    "trust_remote_code": toggle(
+        sets("models.trust_remote_code", True), sets("models.trust_remote_code", False)
+    ),
+    "chat_template": variable(sets("models.chat_template")),
+    "chat_template_content_format": Flag(
+        refused("use string"), each(always("a template gets content as text"), "auto", "string")
+    ),
+    "default_chat_template_kwargs": Flag(refused("send chat_template_kwargs in each request")),
+    "enable_auto_tool_choice": switch(
+        always("the model may call the tools that a request offers"),
+        refused("use --tool-call-parser none"),
+    ),
+    "tool_call_parser": variable(
+        sets("models.tool_call_parser"),
+        **{k: sets("models.tool_call_parser", v) for k, v in TOOL_PARSERS.items()},
+        **each(
+            refused("leave it out, and chitu asks the model for a format that it reads"),
+            *("llama3_json", "llama4_json", "pythonic", "mistral", "openai", "kimi_k2"),
+        ),
+    ),
+    "enable_reasoning": switch(
+        always("reasoning is parsed where the template has it"),
+        sets("models.reasoning_parser", "none"),
+    ),
+    "reasoning_parser": variable(
+        sets("models.reasoning_parser"),
+        **{k: sets("models.reasoning_parser", v) for k, v in REASONING_PARSERS.items()},
+    ),
+    "context_length": Flag(
+        sets("infer.max_seq_len", note="32k is 32,000 and 32K is 32,768"),
+        each(sets("infer.max_seq_len", "auto"), "-1", "auto"),
+        variable=True,
+        read=values.token_count,
+    ),
+    "generation_config": Flag(
+        refused("send the sampling fields in each request"),
+        {"auto": always("the checkpoint's generation_config.json gives the defaults")},
+    ),
+    "override_generation_config": Flag(refused("send the sampling fields in each request")),
+    "hf_overrides": Flag(EDIT_CONFIG),
+    "rope_scaling": Flag(EDIT_CONFIG),
+    "revision": Flag(
+        refused("fetch it with `hf download --revision`, and give its folder"),
+        {"main": always("the main branch is downloaded")},
+    ),
+    "download_dir": Flag(refused("set the variable HF_HUB_CACHE")),
+    "hf_token": Flag(refused("set the variable HF_TOKEN"), secret=True),
+    "task": GENERATES,
+    "runner": GENERATES,
+    "language_model_only": switch(always("only the language model is loaded")),
+    "limit_mm_per_prompt": Flag(becomes({}, "a limit of 0, as prompts hold only text")),
+    "enable_lora": switch(NO_ADAPTERS),
+    "lora_modules": Flag(NO_ADAPTERS),
+    "load_format": variable(
+        **each(sets("models.load_format"), "auto", "safetensors"),
+        pt=sets("models.load_format", "bin"),
+        npcache=becomes({"models.load_format": "bin"}, "the .bin files themselves"),
+        dummy=sets("debug.skip_model_load", True),
+    ),
+    "model_loader_extra_config": Flag(
+        sets("infer.load_threads", note="its threads"), read=values.loader_threads
+    ),
+    "efficient_weight_load": toggle(always("weights are converted as they stream in")),
+    # Number formats
+    "dtype": variable(
+        auto=sets("dtype", None),
+        **each(sets("dtype", "float16"), "half", "float16"),
+        bfloat16=sets("dtype"),
+        **each(sets("dtype", "float32"), "float", "float32"),
+    ),
+    "quantization": variable(
+        fp8=sets("@quantization", note=f"{QUANTISED}, and floats become FP8"),
+        **each(FOUR_BITS, "awq", "gptq", "marlin", "awq_marlin", "gptq_marlin", "bitsandbytes"),
+        **each(
+            sets("@quantization", note="floats are quantised as they load"), "int8", "int4", "mxfp4"
+        ),
+        **each(AS_STORED, "compressed-tensors", "fbgemm_fp8", "quark"),
+        none=sets("quant", None),
+        squeezellm=refused("use an AWQ or GPTQ checkpoint"),
+    ),
+    "kv_cache_dtype": Flag(
+        refused("use auto or fp8"),
+        each(sets("infer.kv_cache_dtype"), "auto", "fp8_e4m3")
+        | {"fp8": sets("infer.kv_cache_dtype", "fp8_e4m3")},
+    ),
+    "attention_reduce_in_fp32": toggle(always("attention adds up in float32")),
+    # The server
+    "host": variable(sets("serve.host", note="0.0.0.0 for a worker with a key, if not given")),
+    "port": variable(
+        sets("serve.port", note=f"{DEPLOYED_PORT} for a worker or a recipe, if not given")
+    ),
+    "additional_ports": Flag(
+        sets("@ports", note="for the links to replicas; a lone engine needs none"),
+        takes="values",
+        variable=True,
+        read=values.listed,
+    ),
+    "uds": Flag(refused("use --host and --port")),
+    "api_key": Flag(
+        Effect(
+            "honoured",
+            {"serve.api_keys": "{}", "serve.validate_api_key": True},
+            "every route but /health then needs a key",
+        ),
+        takes="values",
+        variable=True,
+        read=values.api_key,
+        secret=True,
+    ),
+    "allowed_origins": Flag(sets("serve.cors_origins"), takes="values", read=values.origins),
+    "allow_credentials": switch(refused("have pages send the API key in a header")),
+    "ssl_certfile": Flag(sets("serve.ssl_certfile")),
+    "ssl_keyfile": Flag(sets("serve.ssl_keyfile")),
+    "ssl_cert_reqs": Flag(AT_A_PROXY, {"0": always("clients need no certificate")}),
+    "ssl_ca_certs": Flag(AT_A_PROXY),
+    "ssl_ciphers": Flag(AT_A_PROXY),
+    "enable_ssl_refresh": switch(AT_A_PROXY),
+    "root_path": Flag(AT_A_PROXY),
+    "middleware": Flag(AT_A_PROXY),
+    "enable_request_id_headers": switch(always("replies have an X-Request-Id")),
+    "enable_prompt_tokens_details": switch(always("usage counts the cached tokens")),
+    "enable_metrics": switch(always("GET /metrics is served")),
+    "config": Flag(refused("give its lines as flags, or use --config-dir and --config-name")),
+    "file_storage_pth": variable(sets("serve.storage_dir")),
+    "stream_interval": variable(sets("serve.stream_interval")),
+    "tokenizer_worker_num": Flag(sets("serve.tokenizer_workers")),
+    "max_concurrency": variable(
+        sets("@concurrency", note="serverless jobs at once; 300, if not given")
+    ),
+    "log_level": variable(**{k: sets("serve.log_level", v) for k, v in LEVELS.items()}),
+    "log_level_http": variable(
+        **{k: sets("serve.log_level_http", v) for k, v in LEVELS.items()},
+        trace=becomes({"serve.log_level_http": "debug"}, "the level debug"),
+    ),
+    "disable_uvicorn_access_log": boolean("serve.log_level_http", on="warning", off="info"),
+    "log_requests": toggle(sets("serve.log_requests", True)),
+    "enable_log_requests": boolean("serve.log_requests"),
+    "disable_log_requests": boolean("serve.log_requests", on=False, off=True),
+    "disable_log_stats": switch(sets("metrics.log_interval", 10**9)),
+    "decode_log_interval": Flag(sets("metrics.log_steps")),
+    "show_time_cost": toggle(sets("metrics.log_phases", True)),
+    "watchdog_timeout": Flag(sets("infer.watchdog_timeout")),
+    "random_seed": variable(sets("infer.seed")),
+    # Memory and scheduling
+    "gpu_memory_utilization": Flag(sets("infer.memory_utilization", note="on a CPU too")),
+    "kv_cache_memory_bytes": Flag(refused("size the cache in tokens, with --max-total-tokens")),
+    "num_gpu_blocks_override": Flag(sets("infer.num_blocks")),
+    "swap_space": Flag(becomes({}, "no swap space, as a preempted request is computed again")),
+    "cpu_offload_gb": Flag(
+        refused("use --quantization, more GPUs, or --device cpu"),
+        each(always("weights stay on their device"), "0", "0.0"),
+    ),
+    "mem_fraction_static": variable(sets("infer.static_memory_fraction")),
+    "max_total_tokens": variable(sets("infer.max_total_tokens")),
+    "page_size": Flag(sets("infer.page_size")),
+    "swa_full_tokens_ratio": Flag(sets("infer.window_cache_ratio")),
+    "enable_prefix_caching": boolean("infer.prefix_cache"),
+    "disable_radix_cache": toggle(sets("infer.prefix_cache", False)),
+    "disagg_decode_enable_radix_cache": switch(
+        sets("infer.prefix_cache", True), sets("infer.prefix_cache", False)
+    ),
+    "max_running_requests": variable(sets("infer.max_reqs")),
+    "max_num_seqs": Flag(
+        sets("@rank_requests", note="infer.max_reqs, for each data-parallel rank")
+    ),
+    "max_num_reqs": variable(sets("@slots", note="requests that run or wait, so serve.max_queue")),
+    "chunked_prefill_size": variable(
+        sets("infer.prefill_chunk_size"), **{"-1": sets("infer.prefill_chunk_size", None)}
+    ),
+    "max_num_batched_tokens": Flag(
+        sets("@rank_tokens", note="infer.prefill_chunk_size, for each data-parallel rank"),
+        read=values.token_count,
+    ),
+    "enable_chunked_prefill": switch(
+        always("long prompts are read in chunks"), sets("infer.prefill_chunk_size", None)
+    ),
+    "async_scheduling": boolean("infer.schedule_overlap"),
+    "scheduling_policy": Flag(
+        choices={
+            "fcfs": sets("scheduler.type"),
+            "priority": becomes(
+                {"scheduler.type": "request_preset,fcfs"}, "the priorities of API keys"
+            ),
+        }
+    ),
+    "max_prefill_tokens": variable(sets("@step_tokens", note="caps infer.prefill_chunk_size")),
+    "min_batch_size": Flag(always("a step never waits for more requests")),
+    "schedule_policy": variable(
+        **each(sets("scheduler.type", "request_preset,{}"), "lpm", "random", "fcfs", "dfs-weight")
+    ),
+    "schedule_conservativeness": variable(
+        sets("@caution", note="scales scheduler.conservativeness")
+    ),
+    "enable_prefill_delayer": switch(sets("scheduler.prefill_delay", 8)),
+    "guided_decoding_backend": Flag(becomes({}, "llguidance, which enforces every grammar")),
+    "disable_regex_jump_forward": toggle(sets("infer.jump_forward", False)),
+    # Ranks
+    "tensor_parallel_size": variable(
+        sets("@ranks", note="infer.tp_size, or all of a stage's ranks under DP attention")
+    ),
+    "pipeline_parallel_size": Flag(sets("infer.pp_size")),
+    "expert_parallel_size": Flag(sets("infer.ep_size")),
+    "enable_expert_parallel": switch(
+        sets("@expert_parallel", True, "infer.ep_size is all of a stage's ranks"),
+        sets("@expert_parallel", False),
+    ),
+    "enable_dp_attention": switch(sets("@dp_attention", True, "its ranks are infer.dp_size")),
+    "data_parallel_size": variable(
+        sets("@replicas", note="infer.dp_size; for `chitu worker`, replicas behind a router")
+    ),
+    "load_balance_method": variable(
+        **each(sets("@balance", note="over replicas or DP ranks"), "round_robin", "shortest_queue")
+    ),
+    "prefill_round_robin_balance": switch(sets("@balance", "round_robin", "on the prefill side")),
+    "nnodes": variable(sets("infer.num_nodes")),
+    "node_rank": variable(sets("infer.node_rank")),
+    "nccl_init_addr": variable(sets("infer.rendezvous")),
+    "master_addr": Flag(RENDEZVOUS),
+    "master_port": Flag(RENDEZVOUS),
+    "distributed_executor_backend": Flag(
+        refused("leave it out; several nodes take --nnodes, --node-rank and infer.rendezvous"),
+        each(always("each rank is a process of its own"), "mp", "uni"),
+    ),
+    "disable_custom_all_reduce": switch(always("GPUs reduce through torch.distributed")),
+    "enable_p2p_check": toggle(sets("infer.p2p_check", True)),
+    "moe_dense_tp_size": Flag(
+        refused("use 1, or leave it out"), {"1": sets("infer.replicate_dense_mlp", True)}
+    ),
+    "enable_dp_lm_head": switch(sets("infer.dp_local_head", True)),
+    "moe_a2a_backend": Flag(choices=each(ALL_TO_ALL, "mori", "deepep")),
+    "deepep_mode": Flag(choices=each(ALL_TO_ALL, "normal", "low_latency", "auto")),
+    "ep_dispatch_algorithm": Flag(
+        choices={
+            "fake": sets("@fake_routing", True, "debug.force_moe_balance, with --fake-routing")
+        }
+    ),
+    "enable_two_batch_overlap": switch(sets("infer.moe.two_batch_overlap", True)),
+    "disable_shared_experts_fusion": switch(sets("infer.fuse_shared_experts", False)),
+    "kv_transfer_config": Flag(refused("use `chitu cluster --prefill X --decode Y`")),
+    "disaggregation_transfer_backend": Flag(
+        choices={
+            "mooncake": sets(TRANSPORT),
+            **each(becomes({TRANSPORT: "zmq"}, "chitu's default transport"), "mori", "nixl"),
+        }
+    ),
+    # Kernels
+    "device": Flag(sets("infer.device")),
+    "attention_backend": Flag(
+        choices={
+            **each(sets("infer.attn_type", "triton"), "triton", "triton_attn"),
+            "flash_attn": sets("infer.attn_type"),
+            "flashinfer": sets("infer.attn_type", "flash_infer"),
+            "flashmla": sets("infer.attn_type", "flash_mla"),
+            **each(
+                becomes({"infer.attn_type": "auto"}, "the best at hand"), "aiter", "dsv4", "fa3"
+            ),
+        }
+    ),
+    "disable_flashinfer": toggle(sets("infer.flashinfer_attention", False)),
+    "disable_flashinfer_sampling": toggle(sets("infer.flashinfer_sampling", False)),
+    "enable_mla": toggle(sets("infer.mla_absorb", "absorb-without-precomp")),
+    "enforce_eager": boolean("infer.use_cuda_graph", on=False, off="auto"),
+    "disable_cuda_graph": toggle(sets("infer.use_cuda_graph", False)),
+    "cuda_graph_bs": Flag(sets("infer.cuda_graph_bs"), takes="values", read=values.listed),
+    "cuda_graph_bs_range": Flag(sets("infer.cuda_graph_bs")),
+    "enable_torch_compile": toggle(sets("infer.torch_compile", True)),
+    "compilation_config": Flag(refused("use --enable-torch-compile and --cuda-graph-bs")),
+    "disable_disk_cache": toggle(sets("infer.compile_cache", False)),
+    # Speculation
+    "speculative_config": Flag(
+        becomes(
+            {"@speculation": "{}"},
+            "infer.drafter and infer.mtp_size; chitu chooses the lengths that ngram looks up",
+        ),
+        read=values.speculation,
+    ),
+    "speculative_algorithm": Flag(
+        choices={"nextn": sets("infer.drafter", "mtp"), "ngram": sets("infer.drafter", "ngram")}
+    ),
+    "speculative_num_steps": Flag(
+        sets("infer.mtp_size", note="one more than this"), read=values.tokens_in_a_step
+    ),
+    "speculative_num_draft_tokens": Flag(sets("infer.mtp_size")),
+    "speculative_eagle_topk": Flag(refused("use 1"), {"1": always("drafts are a chain")}),
+    "speculative_draft_model_path": Flag(sets("infer.mtp_path")),
+    "speculative_attention_mode": Flag(always("the decoding kernel checks drafts")),
+}
+
+# More names for those rows. One that starts with a dash is typed just so.
+ALIASES = {
+    "model_name": ("model", "model_path"),
+    "tokenizer_path": ("tokenizer",),
+    "context_length": ("max_model_len",),
+    "quantization": ("-q",),
+    "log_level_http": ("uvicorn_log_level",),
+    "random_seed": ("seed",),
+    "page_size": ("block_size",),
+    "tensor_parallel_size": ("-tp", "tp", "tp_size"),
+    "pipeline_parallel_size": ("-pp", "pp_size"),
+    "expert_parallel_size": ("ep", "ep_size"),
+    "enable_expert_parallel": ("-ep",),
+    "data_parallel_size": ("-dp", "dp", "dp_size"),
+    "nccl_init_addr": ("dist_init_addr",),
+    "enable_two_batch_overlap": ("enable_dbo",),
+    "cuda_graph_bs": ("cudagraph_capture_sizes",),
+    "compilation_config": ("-cc",),
+    "speculative_config": ("-sc",),
+}
+BY_NAME = FLAGS | {alias: FLAGS[name] for name, aliases in ALIASES.items() for alias in aliases}
+
+# The setting that each of these is settled into.
+SETTLED = {
+    "@names": "serve.served_model_name",
+    "@quantization": "quant",
+    "@rank_requests": "infer.max_reqs",
+    "@rank_tokens": "infer.prefill_chunk_size",
+    "@step_tokens": "infer.prefill_chunk_size",
+    "@slots": "serve.max_queue",
+    "@caution": "scheduler.conservativeness",
+    "@ranks": "infer.tp_size",
+    "@replicas": "infer.dp_size",
+    "@dp_attention": "infer.dp_size",
+    "@expert_parallel": "infer.ep_size",
+    "@balance": "scheduler.dp_balance",
+    "@speculation": "infer.drafter",
+}
+
+
+def name_of(spelling: str) -> str:
+    """Of --page-size, --page_size, page_size or PAGE_SIZE."""
+    if spelling.startswith("-") and not spelling.startswith("--"):
+        return spelling
+    return spelling.removeprefix("--").replace("-", "_").lower()
+
+
+def find(spelling: str) -> tuple[Flag | None, bool]:
+    """The row, and whether it is a switch that --no- turns off."""
+    if flag := BY_NAME.get(name := name_of(spelling)):
+        return flag, False
+    flag = BY_NAME.get(name.removeprefix("no_"))
+    return (flag, True) if flag and flag.takes == "nothing" else (None, False)
+
+
+def settings_of(*effects: Effect | None) -> list[str]:
+    """The keys that they end up in."""
+    keys = (SETTLED.get(key, key) for effect in effects if effect for key in effect.sets)
+    return [key for key in dict.fromkeys(keys) if not key.startswith("@")]
