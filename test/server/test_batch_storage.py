@@ -50,7 +50,7 @@ CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 def test_a_file_reads_as_the_clean_one(tmp_path, content):
     (tmp_path / "input").write_bytes(content)
     assert count_requests(tmp_path / "input", LIMIT) == 3
-    lines = read_lines(tmp_path / "input", URL, LIMIT)
+    lines = read_lines(tmp_path / "input", [URL], LIMIT)
     expected = [(row["custom_id"], row["body"]) for row in ROWS]
     assert [(line.custom_id, json.loads(line.body)) for line in lines] == expected
 
@@ -81,9 +81,9 @@ def test_an_unfit_file_is_told_the_cause(tmp_path, name):
 def test_the_limit_of_a_line_is_in_bytes(tmp_path):
     (tmp_path / "input").write_bytes(CLEAN.encode())
     size = len(CLEAN.encode()) // 3 - 1
-    assert not any(line.fault for line in read_lines(tmp_path / "input", URL, size))
+    assert not any(line.fault for line in read_lines(tmp_path / "input", [URL], size))
     for limit in (size - 1, 30):
-        lines = list(read_lines(tmp_path / "input", URL, limit))
+        lines = list(read_lines(tmp_path / "input", [URL], limit))
         assert [(line.number, line.custom_id) for line in lines] == [(1, "a"), (2, "b"), (3, "c")]
         assert all("serve.max_body_bytes" in line.fault for line in lines)
 
@@ -94,7 +94,7 @@ def test_a_huge_line_is_never_held(tmp_path):
     tracemalloc.start()
     try:
         assert count_requests(path, LIMIT) == 4
-        ids = [line.custom_id for line in read_lines(path, URL, LIMIT)]
+        ids = [line.custom_id for line in read_lines(path, [URL], LIMIT)]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -111,7 +111,7 @@ def test_an_input_of_format_1_is_migrated_once(tmp_path, encoding):
         written = path.stat().st_ino
         migrate_input(path, journal)
     assert path.stat().st_ino == written
-    lines = [(line.number, json.loads(line.body)) for line in read_lines(path, URL, LIMIT)]
+    lines = [(line.number, json.loads(line.body)) for line in read_lines(path, [URL], LIMIT)]
     assert lines == [(number, ROWS[0]["body"]) for number in (1, 3, 5)]
 
 
@@ -150,7 +150,7 @@ class Answering:
     def __init__(self):
         self.asked = []
 
-    def start(self, _endpoint, line, _owner):
+    def start(self, line, _owner):
         self.asked.append(line.custom_id)
         future = Future()
         future.set_result(line.answered(400 if line.custom_id == "b" else 200, "id", b"{}"))

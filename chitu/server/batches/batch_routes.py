@@ -1,7 +1,7 @@
 """/v1/batches. These routes only read and write the storage folder: a Worker does the rest."""
 
 import asyncio
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import Meta, Struct
@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from chitu.client.errors import RequestError, checked
 from chitu.server.batches.access import Access
+from chitu.server.batches.lines import Endpoint
 from chitu.server.batches.records import Batch, Job, Lifetime, new_id, now
 from chitu.server.batches.replies import CallersAccess, found, page, reply
 from chitu.server.batches.worker import checkpoint_name
@@ -24,7 +25,7 @@ _Value = Annotated[str, Meta(max_length=512)]
 
 class _NewBatch(Struct):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+    endpoint: Endpoint
     completion_window: Annotated[str, Meta(pattern=r"^[1-9][0-9]{0,3}[smhd]$")] = "24h"
     metadata: Annotated[dict[_Key, _Value], Meta(max_length=16)] | None = None
     output_expires_after: Lifetime | None = None

@@ -28,14 +28,16 @@ class Caller:
         self._engine = engine
         self._loop = asyncio.get_running_loop()
 
-    def start(self, endpoint: str, line: Line, owner: str) -> Future[Result]:
+    def start(self, line: Line, owner: str) -> Future[Result]:
         """May be called from any thread. Cancelling the future aborts the request."""
-        return asyncio.run_coroutine_threadsafe(self._run(endpoint, line, owner), self._loop)
+        return asyncio.run_coroutine_threadsafe(self.run(line, owner), self._loop)
 
-    async def _run(self, endpoint: str, line: Line, owner: str) -> Result:
+    async def run(self, line: Line, owner: str) -> Result:
+        if line.fault:
+            return line.unanswered("invalid_line", line.fault)
         request_id = new_request_id()
         while True:
-            status, body = await self._post(endpoint, line.body, request_id, owner)
+            status, body = await self._post(line.url, line.body, request_id, owner)
             if status != 200 and self._engine.failure:
                 self._engine.check_alive()  # no fault of the line's: the next server will run it
             if status not in (429, 503):  # a router's workers may come back

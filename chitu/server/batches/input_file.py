@@ -10,7 +10,7 @@ MAX_LINES = 50_000
 
 _PIECE = 2**16  # characters
 _ARRAY = re.compile(r"\[\s*(\{|\]?$)")
-_SAVE_AS_UTF8 = "Save it as UTF-8, and upload it again."
+_SAVE_AS_UTF8 = "Save it as UTF-8."
 _ONE_ON_EACH_LINE = "A batch takes JSON Lines, with one whole request on each line."
 
 
@@ -20,14 +20,14 @@ class UnfitFileError(Exception):
         self.problem = Problem(code, message)
 
 
-def count_requests(path: Path, max_bytes: int) -> int:
+def count_requests(path: Path, max_bytes: int, most: int = MAX_LINES) -> int:
     """Raises UnfitFileError unless the lines are worth reading one by one."""
     total = 0
     for total, (_, text, _) in enumerate(numbered_texts(path, max_bytes), start=1):
         if total == 1:
             _check_start(text)
-        if total > MAX_LINES:
-            message = f"The file has more than {MAX_LINES:,} requests. Split it."
+        if total > most:
+            message = f"The file has more than {most:,} requests. Split it."
             raise UnfitFileError("too_many_tasks", message)
     if not total:
         raise UnfitFileError("empty_file", "The file has no requests.")

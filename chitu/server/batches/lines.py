@@ -2,11 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -16,6 +16,9 @@ from chitu.server.batches.journal import Result
 from chitu.server.batches.records import Problem, new_id
 from chitu.server.incoming import decode_fields
 
+Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+ENDPOINTS = get_args(Endpoint)
+
 _FIRST_FIELD = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
 
 
@@ -23,6 +26,7 @@ _FIRST_FIELD = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,1024}")')
 class Line:
     number: int  # as an editor counts
     custom_id: str | None = None
+    url: str = ""
     body: bytes = b""
     fault: str | None = None  # why it can't be run
 
@@ -50,7 +54,7 @@ class _Call(msgspec.Struct):
     body: dict[str, Any]
 
 
-def read_lines(path: Path, endpoint: str, max_bytes: int) -> Iterator[Line]:
+def read_lines(path: Path, endpoints: Collection[str], max_bytes: int) -> Iterator[Line]:
     seen: set[bytes] = set()
     for number, text, is_too_long in numbered_texts(path, max_bytes):
         line = Line(number)
@@ -62,7 +66,8 @@ def read_lines(path: Path, endpoint: str, max_bytes: int) -> Iterator[Line]:
             fields = decode_fields(text.encode())
             if isinstance(fields.get("custom_id"), str):
                 line.custom_id = fields["custom_id"]  # so that any other fault can be traced
-            line.body = _body(checked(fields, _Call), endpoint, seen)
+            call = checked(fields, _Call)
+            line.url, line.body = call.url, _body(call, endpoints, seen)
         except RequestError as error:
             line.fault = str(error)
         yield line
@@ -76,15 +81,15 @@ def _leading_id(start: str) -> str | None:
     return None
 
 
-def _body(call: _Call, endpoint: str, seen: set[bytes]) -> bytes:
+def _body(call: _Call, endpoints: Collection[str], seen: set[bytes]) -> bytes:
     digest = hashlib.sha256(call.custom_id.encode()).digest()  # an id may be as long as its line
     if digest in seen:
         raise RequestError("An earlier line has the same.", "custom_id")
     seen.add(digest)
     if call.method.upper() != "POST":
         raise RequestError("It must be POST.", "method")
-    if call.url != endpoint:
-        raise RequestError(f"It must be the batch's endpoint, {endpoint}.", "url")
+    if call.url not in endpoints:
+        raise RequestError(f"In this batch it must be {' or '.join(endpoints)}.", "url")
     if call.body.get("stream"):
         raise RequestError("A batch can't stream.", "body.stream")
     return msgspec.json.encode(call.body)

@@ -64,10 +64,8 @@ class Run:
             while not (stopping.is_set() or self._space.is_called_off(batch)):
                 on_running()
                 line = next(waiting, None) if len(running) < caller.concurrency else None
-                if line and line.fault:
-                    journal.add(line.unanswered("invalid_line", line.fault))
-                elif line:
-                    running.add(caller.start(batch.endpoint, line, owner))
+                if line:
+                    running.add(caller.start(line, owner))
                 elif running:
                     for future in wait(running, POLL_SECONDS, FIRST_COMPLETED).done:
                         running.remove(future)
@@ -117,7 +115,7 @@ class Run:
                 yield line.unanswered(f"batch_{end}", f"It had not run when the batch was {end}.")
 
     def _lines(self) -> Iterator[Line]:
-        return read_lines(self._input, self._batch.endpoint, self._caller.max_body_bytes)
+        return read_lines(self._input, [self._batch.endpoint], self._caller.max_body_bytes)
 
     def _save(self) -> None:
         journal, batch = self._journal, self._batch

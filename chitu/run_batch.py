@@ -1,0 +1,23 @@
+"""Answer a file of requests in OpenAI's batch format, with no server. Run it again to resume."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from chitu.config.cli import compose_arguments, parse_arguments
+from chitu.logs import setup_logging
+
+
+def run_batch(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(add_help=False)
+    add = parser.add_argument
+    add("-i", "--input-file", type=Path, required=True, help="a request on each line")
+    add("-o", "--output-file", type=Path, required=True, help="gets a result for each")
+    given = parse_arguments(argv, "chitu run-batch", __doc__, parser)
+    config = compose_arguments(given, given.overrides)
+    setup_logging("batch", config.serve.log_level)
+    from chitu.server.batches.offline import run_file  # slow, and --help needs none of it
+
+    target = given.output_file.expanduser()
+    total, failed = run_file(config, given.input_file.expanduser(), target)
+    print(f"{total - failed:,} answered and {failed:,} failed: see {target}", file=sys.stderr)
