@@ -5,18 +5,21 @@ import random
 
 from msgspec import Struct, structs
 
+from chitu.client.bans import Bans
 from chitu.client.errors import RequestError, checked
 from chitu.client.metadata import Metadata
 from chitu.client.params import SamplingParams
-from chitu.client.prompts import Prompt, Prompts
+from chitu.client.prompts import Prompt, Prompts, Truncation
 from chitu.errors import ChituError
-from chitu.protocol.messages import ANONYMOUS, Ready, Request, Sampling
+from chitu.protocol.messages import ANONYMOUS, Ready, ReasoningBudget, Request, Sampling
 from chitu.text.conversation import Conversation
 from chitu.text.formats import Layout
 from chitu.text.grammar import Grammars
+from chitu.text.reasoning_budget import ReasoningBudgets
 
 # Below this, a temperature overflows the logits and a top_p keeps one token: both mean greedy.
 _NEGLIGIBLE = 1e-6
+_TRUNCATE = "truncate_prompt_tokens"
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -34,7 +37,7 @@ class Admission:
     """Makes typed, bounded, finite requests, or raises RequestError. Threads may share it."""
 
     def __init__(self, metadata: Metadata, limits: Ready, seed: int | None) -> None:
-        tokenizer = metadata.tokenizer
+        self._tokenizer = tokenizer = metadata.tokenizer
         self.prompts = Prompts(tokenizer, metadata.chat, limits)
         self._chat = metadata.chat
         self._defaults = metadata.defaults
@@ -43,6 +46,8 @@ class Admission:
         # Ids between the tokenizer's size and the embedding's can be read, but never sampled.
         self._sampled = range(min(tokenizer.size, limits.vocab_size))
         self._eos = frozenset(token for token in metadata.eos if token in self._sampled)
+        self._bans = Bans(tokenizer, self._sampled)
+        self._budgets = ReasoningBudgets(tokenizer)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -50,15 +55,21 @@ class Admission:
         self, prompt: Prompt, params: SamplingParams, priority: int = 1, owner: str = ANONYMOUS
     ) -> Job:
         params = _checked(params)
-        text, tokens = self.prompts.read(prompt)
+        text, tokens = self._read(prompt, params)
         if params.stop_strings:
             self.prompts.need_text("stop")
         max_tokens, capped = self._max_tokens(len(tokens), params)
         layout = self._layout(prompt, text or "", params)
         grammar = self._grammar(layout, params)
         # EOS is how a grammar ends, so it can't be ignored there.
-        stop_tokens = self._stop_tokens(params) | (self._eos if grammar else frozenset())
+        needed = self._eos if grammar else frozenset()
+        stop_tokens = self._stop_tokens(params) | needed
         sampling = self._sampling(params)
+        if params.allowed_token_ids or params.bad_words:
+            sampling = self._bans.add(sampling, params, stop_tokens, needed)
+        budget = None
+        if params.thinking_token_budget is not None:
+            budget = self._budget(prompt, tokens, layout, params, max_tokens)
         requests = [
             Request(
                 id=next(self._ids),
@@ -71,6 +82,7 @@ class Admission:
                 prompt_logprobs=self._alternatives(params.prompt_logprobs),
                 priority=priority,
                 grammar=grammar,
+                reasoning_budget=budget,
                 extra_keys=(owner, params.cache_salt) if params.cache_salt else (owner,),
             )
             for choice in range(params.n)
@@ -81,6 +93,51 @@ class Admission:
 
     def close(self) -> None:
         self._grammars.close()
+
+    def _read(self, prompt: Prompt, params: SamplingParams) -> tuple[str | None, list[int]]:
+        cut = self._truncation(params)
+        if not params.suffix:
+            return self.prompts.read(prompt, cut)
+        if cut:
+            raise RequestError("It would cut off the tokens that mark a suffix.", _TRUNCATE)
+        return self.prompts.read_around(prompt, params.suffix)
+
+    def _truncation(self, params: SamplingParams) -> Truncation | None:
+        keep = params.truncate_prompt_tokens
+        if keep is None:
+            return None
+        if keep == 0:
+            raise RequestError("It must be at least 1, or -1 for as many as fit.", _TRUNCATE)
+        if keep == -1:
+            output = params.max_tokens
+            if output is None or output >= self._context:  # it takes whatever the prompt leaves
+                output = max(params.min_tokens, 1)
+            keep = max(self._context - output, 1)
+        return Truncation(keep, keeps_start=params.truncation_side == "right")
+
+    def _budget(
+        self, prompt: Prompt, tokens: list[int], layout: Layout, params: SamplingParams, most: int
+    ) -> ReasoningBudget | None:
+        """None if there is no reasoning to close, or the output has at `most` that many tokens."""
+        budget, form = params.thinking_token_budget, self._chat.reasoning
+        if not form or budget is None or not 0 <= budget < most:
+            return None
+        # A raw prompt's reply is not parsed, but may reason all the same unless a grammar binds it.
+        if not isinstance(prompt, Conversation) and not params.structured_outputs:
+            self.prompts.need_text("thinking_token_budget")
+            text = self.prompts.decode(tokens)
+            is_open = text.rfind(form.open) > text.rfind(form.close)
+            layout = Layout(reasoning=form, reasoning_open=is_open)
+        if not layout.reasoning:
+            return None
+        unseen = self._tokenizer.special_outside(layout.markup)
+        composed = self._budgets.compose(
+            budget, layout, unseen if params.skip_special_tokens else frozenset()
+        )
+        if not composed.closing or max(composed.closing) not in self._sampled:
+            message = f"This model has no tokens for {form.close}."
+            raise RequestError(message, "thinking_token_budget")
+        return composed
 
     def _layout(self, prompt: Prompt, text: str, params: SamplingParams) -> Layout:
         if not isinstance(prompt, Conversation):
@@ -118,6 +175,8 @@ class Admission:
         self.prompts.check_ids(stop_tokens, "stop_token_ids")
         if not params.ignore_eos:
             stop_tokens |= self._eos
+            if params.suffix and (infill := self.prompts.infill):
+                stop_tokens |= {token for token in infill.ends if token in self._sampled}
         if params.min_tokens and all(token in stop_tokens for token in self._sampled):
             raise RequestError("Every token is a stop token, so it can't be met.", "min_tokens")
         return stop_tokens
@@ -149,7 +208,7 @@ class Admission:
         )
 
     def _alternatives(self, asked: int | None) -> int | None:
-        return None if asked is None else min(asked, len(self._sampled))
+        return asked if asked is None or asked in self._sampled else len(self._sampled)
 
 
 def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:

@@ -1,20 +1,22 @@
 """What a caller may ask of a generation. The bounds here are the ones that admission enforces."""
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from chitu.text.structured import StructuredOutputsParams
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Limit = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Stop = Annotated[str, Meta(max_length=256)]
+Word = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
-class SamplingParams(Struct, frozen=True, kw_only=True):
+class SamplingParams(Struct, kw_only=True):
     """vLLM's names and meanings. A sampling field left at None takes the checkpoint's default."""
 
     n: Annotated[int, Meta(ge=1, le=128)] = 1
@@ -29,6 +31,8 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     presence_penalty: Penalty = 0.0
     frequency_penalty: Penalty = 0.0
     logit_bias: dict[int, Bias] | None = None
+    allowed_token_ids: Annotated[Sequence[int], Meta(min_length=1, max_length=2**18)] | None = None
+    bad_words: Annotated[Sequence[Word], Meta(max_length=1024)] | None = None
     seed: int | None = None
 
     stop: Stop | Annotated[Sequence[Stop], Meta(max_length=64)] | None = None
@@ -36,9 +40,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: Limit | None = None  # -1 sets none
+
+    truncate_prompt_tokens: Limit | None = None  # -1: as many as leave room for max_tokens
+    truncation_side: Literal["left", "right"] | None = None  # that is cut off; left by default
+    suffix: str | None = None  # the text that is to follow the output
 
     logprobs: Count | None = None  # alternatives beside each new token
-    prompt_logprobs: Count | None = None  # the same for the prompt
+    prompt_logprobs: Limit | None = None  # the same for the prompt, where -1 is all
     skip_special_tokens: bool = True
     # Only requests with the same salt share cached pages.
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None

@@ -2,11 +2,15 @@
 
 from collections.abc import Collection
 
+from msgspec import Struct
+
 from chitu.client.errors import ContextLengthError, RequestError
 from chitu.errors import ChituError
 from chitu.protocol.messages import Ready
 from chitu.text.chat import ChatFormat
 from chitu.text.conversation import Conversation
+from chitu.text.detokenizer import Detokenizer
+from chitu.text.infill import FORMATS, Infill, InfillFormat
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
 
 Prompt = str | list[int] | Conversation
@@ -20,38 +24,62 @@ class Verbatim(str):
     """A text to which the tokenizer may add no special token."""
 
 
+class Truncation(Struct, frozen=True):
+    keep: int  # tokens, at most
+    keeps_start: bool
+
+
 class Prompts:
     def __init__(self, tokenizer: Tokenizer, chat: ChatFormat, limits: Ready) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
         self._context, self._context_reason = limits.max_seq_len, limits.context_reason
         self._vocab_size = limits.vocab_size
+        self.infill = InfillFormat.find(tokenizer)
 
-    def read(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+    def read(self, prompt: Prompt, cut: Truncation | None = None) -> tuple[str | None, list[int]]:
         """Its text, unless it came as ids, and tokens that the model can read."""
         if isinstance(prompt, list):
-            if len(prompt) > self._context:
+            if len(prompt) > self._context and not cut:
                 raise self.too_long(len(prompt), f"the prompt has {len(prompt)}")
             text, tokens = None, prompt
         else:
             escaped, text, size = self._text(prompt)
-            # Few texts that fit have 8 bytes to a token, so few are tokenized twice.
-            if size > min(max(8 * self._context, _SLICE), _MAX_COUNTED_BYTES):
-                self._check_length(text, "the prompt")
+            self._check_size(text, size, beyond_context=bool(cut))
             # A template writes its own special tokens.
             tokens = self._encode(prompt, escaped, not isinstance(prompt, Conversation | Verbatim))
+        if cut and len(tokens) > cut.keep:
+            text, tokens = self._truncate(text, tokens, cut)
         if not tokens:
             raise RequestError("The prompt has no tokens.", _field(prompt))
         self.check_ids(tokens, _field(prompt))
         return text, tokens
 
+    def read_around(self, prompt: Prompt, suffix: str) -> tuple[str, list[int]]:
+        """The same for a prompt that asks for what lies between it and a suffix."""
+        if not isinstance(prompt, str):
+            raise RequestError("It goes only with a prompt that is plain text.", "suffix")
+        self.need_text("suffix")
+        if not self.infill:
+            known = ", ".join(markers[0] for markers in FORMATS)
+            raise RequestError(
+                f"This model can't fill in the middle: its tokenizer has none of {known}.", "suffix"
+            )
+        infill = Infill(prompt, suffix, add_special_tokens=not isinstance(prompt, Verbatim))
+        _, text, size = self._text(self.infill.render(infill))
+        self._check_size(text, size, beyond_context=False)
+        tokens = self.infill.encode(infill)
+        self.check_ids(tokens, "prompt")
+        return text, tokens
+
+    def decode(self, tokens: list[int]) -> str:
+        detokenizer = Detokenizer(self._tokenizer)
+        return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
+
     def tokenize(self, prompt: str | Conversation, add_special_tokens: bool) -> list[int]:
         """For a caller that only counts."""
         escaped, text, size = self._text(prompt)
-        if size > _MAX_COUNTED_BYTES:
-            self._check_length(
-                text, f"only {_MAX_COUNTED_BYTES} bytes are counted beyond that, and this text"
-            )
+        self._check_size(text, size, beyond_context=True)
         return self._encode(prompt, escaped, add_special_tokens)
 
     def need_text(self, param: str) -> None:
@@ -68,6 +96,26 @@ class Prompts:
 
     def too_long(self, needed: int, detail: str) -> ContextLengthError:
         return ContextLengthError(self._context, self._context_reason, needed, detail)
+
+    def _truncate(
+        self, text: str | None, tokens: list[int], cut: Truncation
+    ) -> tuple[str | None, list[int]]:
+        kept = tokens[: cut.keep] if cut.keeps_start else tokens[-cut.keep :]
+        if text is None:
+            return None, kept
+        # A BOS that the tokenizer has added is no part of the text.
+        added = kept[0] == self._tokenizer.bos and not text.startswith(self.decode(kept[:1]))
+        return self.decode(kept[added and cut.keeps_start :]), kept
+
+    def _check_size(self, text: str, size: int, *, beyond_context: bool) -> None:
+        """`beyond_context` if the text need not fit."""
+        if beyond_context:
+            if size > _MAX_COUNTED_BYTES:
+                subject = f"only {_MAX_COUNTED_BYTES} bytes are counted beyond that, and this text"
+                self._check_length(text, subject)
+        # Few texts that fit have 8 bytes to a token, so few are tokenized twice.
+        elif size > min(max(8 * self._context, _SLICE), _MAX_COUNTED_BYTES):
+            self._check_length(text, "the prompt")
 
     def _check_length(self, text: str, subject: str) -> None:
         """Refuses a text that is certain not to fit, in little time and memory."""

@@ -29,8 +29,21 @@ class Sampling(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0  # over the output
     frequency_penalty: float = 0.0  # over the output
     logit_bias: dict[int, float] = field(default_factory=dict)
+    allowed_tokens: tuple[int, ...] = ()  # if there are any, no other is sampled
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the output never has
     seed: int = 0  # 0 <= seed < 2**64; noise is keyed by (seed, choice, position)
     choice: int = 0
+
+
+class ReasoningBudget(Struct, frozen=True, kw_only=True):
+    """When a reply's reasoning is closed for it. Tags are text, with its white space left out."""
+
+    tokens: int  # of reasoning, after which the output goes on with `closing`
+    closing: tuple[int, ...]
+    opening: bytes  # a reply that begins otherwise has no reasoning; empty if the prompt opens it
+    ends: tuple[bytes, ...]  # with which the model ends it
+    # The text of each token that may be part of a tag or of a character, or that has none.
+    texts: dict[int, bytes]
 
 
 class Parcel(Struct, frozen=True):
@@ -56,6 +69,7 @@ class Request(Struct, frozen=True, kw_only=True):
     # In llguidance's form, and valid. It binds the whole output, and ends it with an EOS token,
     # so stop_tokens must hold Vocabulary.eos.
     grammar: str | None = None
+    reasoning_budget: ReasoningBudget | None = None
     # Its owner, and then whatever else two requests must have in common to share cached pages.
     extra_keys: tuple[str, ...] = (ANONYMOUS,)
     # For a router.
@@ -69,6 +83,7 @@ class Logprob(Struct, frozen=True, array_like=True):
 
     value: float
     top: list[tuple[int, float]]  # (token, value), best first
+    rank: int | None = None  # from 1, for a prompt's token
 
 
 class Output(Struct, kw_only=True, omit_defaults=True, gc=False):

@@ -23,6 +23,9 @@ NO_TOKEN = (
     "(float16 can overflow where bfloat16 does not)"
 )
 CUT_SHORT = "The output can't go on: {}"
+BANNED = (
+    "allowed_token_ids and bad_words leave no token here that the request's other fields allow."
+)
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,8 @@ def _extend(
         if not stopped:
             if seat.grammar and seat.grammar.error:
                 result.refusals[seat.number] = CUT_SHORT.format(seat.grammar.error)
+            elif token < 0 and choice.is_dead_end():
+                result.refusals[seat.number] = CUT_SHORT.format(BANNED)
             elif token < 0:
                 result.errors[seat.number] = NO_TOKEN
             result.tokens.setdefault(seat.number, []).append(token)

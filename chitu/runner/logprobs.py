@@ -24,9 +24,15 @@ class Scores:
         tokens: Tensor,
         alternatives: Sequence[int],
         vocabulary: int,
+        *,
+        ranked: bool = False,
     ) -> None:
-        """Only tokens below `vocabulary` are listed as alternatives."""
-        self._values = device.download(logprobs.gather(1, tokens[:, None].long().clamp(min=0)))
+        """Only tokens below `vocabulary` are listed as alternatives, or count in a rank.
+
+        Ranking overwrites the logprobs.
+        """
+        chosen = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
+        self._values = device.download(chosen)
         # Each row is asked for just its own number, as that decides the order of ties.
         rows_by_count = defaultdict(list)
         for row, count in enumerate(alternatives):
@@ -35,6 +41,9 @@ class Scores:
         for count, rows in rows_by_count.items():
             values, best = device.select(logprobs, rows)[:, :vocabulary].topk(count)
             self._tops.append((rows, device.download(best), device.download(values)))
+        self._ranks = None
+        if ranked:  # in place, which is several times quicker than summing a mask
+            self._ranks = device.download(logprobs[:, :vocabulary].gt_(chosen).sum(1).int() + 1)
 
     def read(self) -> list[Logprob]:
         tops = {
@@ -42,7 +51,9 @@ class Scores:
             for rows, tokens, values in self._tops
             for row, *top in zip(rows, tokens.tolist(), values.tolist(), strict=True)
         }
-        return [Logprob(value, tops[row]) for row, [value] in enumerate(self._values.tolist())]
+        values = self._values.tolist()
+        ranks = [None] * len(values) if self._ranks is None else self._ranks.tolist()
+        return [Logprob(value, tops[row], ranks[row]) for row, [value] in enumerate(values)]
 
 
 def score_prompts(
@@ -65,5 +76,6 @@ def score_prompts(
         tokens = device.upload(np.array([token for _, _, token in part], np.int32))
         seats = [seat for seat, _, _ in part]
         alternatives = [seat.request.prompt_logprobs or 0 for seat in seats]
-        scored.append((seats, Scores(device, logprobs, tokens, alternatives, vocabulary)))
+        scores = Scores(device, logprobs, tokens, alternatives, vocabulary, ranked=True)
+        scored.append((seats, scores))
     return scored

@@ -50,7 +50,9 @@ class Runner:
             earlier.result()
         self._grammars.prepare(step.grammars)
         for seating in step.seatings:
-            self._seats[seating.seat] = Seat.take(seating, self._grammars)
+            self._seats[seating.seat] = Seat.take(
+                seating, self._grammars, self._device, self._vocabulary
+            )
         self._storage.prepare(step)
         spans = self._lay_out(step)
         patch = earlier.patch(spans) if earlier else None

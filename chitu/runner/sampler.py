@@ -28,6 +28,24 @@ class Choice(NamedTuple):
     length: int  # tokens before it
     grammar: Grammar | None  # after those
 
+    def barred(self) -> list[int]:
+        """The tokens that would end a bad word here, or end the output before min_tokens."""
+        seat, length, grammar = self
+        barred = seat.bans.endings(seat.output(length)) if seat.bans else []
+        too_short = length - len(seat.request.prompt) < seat.request.min_tokens
+        if too_short and not (grammar and grammar.complete):
+            return list(seat.request.stop_tokens.union(barred))
+        return barred
+
+    def is_dead_end(self) -> bool:
+        """Whether the request's bans leave no token, with its other demands."""
+        if not self.seat.bans:
+            return False
+        left = np.flatnonzero(self.seat.bans.allowed)
+        if self.grammar:
+            left = left[self.grammar.allowed()[left] > 0]
+        return bool(np.isin(left, self.barred()).all())
+
 
 def choices_of(span: Span) -> list[Choice]:
     seat = span.seat
@@ -43,6 +61,7 @@ def choices_of(span: Span) -> list[Choice]:
 def sample(ops: Ops, logits: Tensor, choices: Sequence[Choice], vocabulary: int) -> Tensor:
     """A token below `vocabulary` for each row, or -1 if there is none. Overwrites the logits."""
     _steer(ops.device, logits, choices)
+    _restrict(ops.device, logits, choices)
     draws = np.array([_draw(seat, length) for seat, length, _ in choices], DRAW)
     return ops.sample(logits[:, :vocabulary], draws)
 
@@ -77,15 +96,32 @@ def _steer(device: Device, logits: Tensor, choices: Sequence[Choice]) -> None:
     _edit(device, logits, repeats, _repeated)
     _edit(device, logits, penalties, torch.sub)
 
-    early_stops: list[Edit] = []
-    for row, (seat, length, grammar) in enumerate(choices):
-        if grammar:  # a ceiling of ±inf is several times quicker than assigning through a mask
-            allowed = device.upload(grammar.allowed()[: logits.shape[1]])
-            logits[row].clamp_(max=allowed.float().sub_(0.5).mul_(torch.inf))
-        too_short = length - len(seat.request.prompt) < seat.request.min_tokens
-        if too_short and not (grammar and grammar.complete):
-            early_stops.append((row, list(seat.request.stop_tokens), -np.inf))
-    _edit(device, logits, early_stops, lambda _, value: value)
+
+def _restrict(device: Device, logits: Tensor, choices: Sequence[Choice]) -> None:
+    fixed: list[Edit] = []
+    for row, choice in enumerate(choices):
+        seat, length, grammar = choice
+        allowed = grammar.allowed()[: logits.shape[1]] if grammar else None
+        if seat.reasoning:
+            known = seat.length - len(seat.request.prompt)
+            closing = seat.reasoning.forced(seat.output(length), known)
+            # It overrules all but a grammar, which could not go on from a token that it forbids.
+            if closing is not None and (allowed is None or allowed[closing]):
+                logits[row].fill_(-torch.inf)
+                fixed.append((row, [closing], 0.0))
+                continue
+        if allowed is not None:
+            _keep(logits[row], device.upload(allowed))
+        if seat.bans:
+            _keep(logits[row, : len(seat.bans.mask)], seat.bans.mask)
+        if (seat.bans or seat.request.min_tokens) and (barred := choice.barred()):
+            fixed.append((row, barred, -np.inf))
+    _edit(device, logits, fixed, lambda _, value: value)
+
+
+def _keep(logits: Tensor, mask: Tensor) -> None:
+    """A ceiling of ±inf is several times quicker than assigning through the mask."""
+    logits.clamp_(max=mask.float().sub_(0.5).mul_(torch.inf))
 
 
 def _edit(

@@ -16,7 +16,7 @@ from starlette.requests import Request
 
 from chitu.client.errors import RequestError, checked
 from chitu.client.messages import Effort
-from chitu.client.params import Count, SamplingParams
+from chitu.client.params import Count, Limit, SamplingParams
 from chitu.server.generating import Json
 from chitu.server.openapi import documented
 
@@ -71,12 +71,14 @@ class Passed(Row, frozen=True):
 
 class _JsonSchema(Struct):
     schema: dict[str, Any]
+    strict: bool | None = None
 
 
 class _Format(Struct):
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
     json_schema: _JsonSchema | None = None
+    strict: bool | None = None
 
     def structure(self) -> Json | None:
         schema = self.json_schema.schema if self.json_schema else self.schema
@@ -88,7 +90,8 @@ class _Format(Struct):
             return {"json_object": True}
         if schema is None:
             raise ValueError("It has no schema.")
-        return {"json": schema}
+        strict = self.strict or (self.json_schema and self.json_schema.strict)
+        return {"json": schema, "strict": True} if strict else {"json": schema}
 
 
 def joint_salt(*salts: str | None) -> str | None:
@@ -118,6 +121,10 @@ def _seed(stated: object) -> object:
     return None if stated == -1 else stated
 
 
+def _limit(stated: int) -> int | None:
+    return None if stated < 0 else stated
+
+
 def _replace(_: object, new: object) -> object:
     return new
 
@@ -136,6 +143,10 @@ def _no_penalties(_: object, fields: Json) -> bool:
     return fields.get("repetition_penalty") == 1 and not others
 
 
+def _no_budget(_: object, fields: Json) -> bool:
+    return fields.get("thinking_token_budget") in (None, -1)
+
+
 def _usual_order(samplers: object, _: Json) -> bool:
     """llama.cpp's default. The samplers that we lack are off, so their places don't matter."""
     usual = ["penalties", "top_k", "top_p", "min_p", "temperature"]
@@ -144,17 +155,16 @@ def _usual_order(samplers: object, _: Json) -> bool:
     return [name for name in samplers if name in usual] == usual
 
 
-_Limit = Annotated[int, Meta(ge=-1)]
 _Switch = Literal["enabled", "adaptive", "disabled"]
 Salt = Annotated[str, Meta(max_length=1024)]
 _THINKING = "chat_template_kwargs.enable_thinking chat_template_kwargs.thinking"
-_STATELESS = "This server stores nothing. Send the whole history as input."
+_STATELESS = "Send the whole history, or continue a stored response through /v1/responses."
 
 # Renamings are made in this order. Of the other rows, the first that fits the route decides.
 TABLE: tuple[Renamed | Refused | Passed, ...] = (
     Renamed("max_completion_tokens", "max_tokens", Count, merge=_replace),
     Renamed("max_new_tokens max_output_tokens", "max_tokens", Count),
-    Renamed("n_predict", "max_tokens", _Limit, lambda limit: None if limit < 0 else limit),
+    Renamed("n_predict", "max_tokens", Limit, _limit),
     Renamed("min_new_tokens", "min_tokens", Count),
     Renamed("n_cmpl", "n", int),
     Renamed("repeat_penalty", "repetition_penalty", float),
@@ -163,6 +173,7 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     Renamed("logit_bias", "logit_bias", convert=_biases, merge=_replace),
     Renamed("stop_sequences", "stop", list[str], neutral=([],)),
     Renamed("stop_with_eos", "ignore_eos", bool, lambda stop: not stop),
+    Renamed("no_stop_trim", "include_stop_str_in_output", bool, neutral=(False,)),
     Renamed("n_probs", "top_logprobs", int, neutral=(0,)),
     Renamed("n_probs top_logprobs", "logprobs", int, neutral=(0,), routes=Route.COMPLETIONS),
     Renamed("extra_key", "cache_salt", Salt, merge=joint_salt, routes=~Route.GENERATE),
@@ -181,16 +192,21 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     Renamed("thinking.type", _THINKING, _Switch, lambda kind: kind != "disabled"),
     Renamed("reasoning.effort thinking.effort output_config.effort", "reasoning_effort", Effort),
     Renamed("reasoning_effort", "reasoning.effort", Effort),
+    Renamed(
+        """thinking.budget_tokens thinking_budget_tokens reasoning_budget_tokens max_thinking_tokens
+        reasoning.max_tokens""",
+        "thinking_token_budget",
+        Limit,
+        _limit,
+        (-1,),
+    ),
     # Without a template, these have nothing to act on.
     Passed(
         """chat_template_kwargs enable_thinking reasoning_effort add_generation_prompt
         continue_final_message parallel_tool_calls""",
         Route.RAW,
     ),
-    Passed("thinking.budget_tokens", Route.MESSAGES),
     # Sampling
-    Refused("bad_words"),
-    Refused("allowed_token_ids"),
     Refused("best_of beam_width", (0, 1)),
     Refused("use_beam_search mirostat mirostat_mode dry_multiplier xtc_probability dynatemp_range"),
     Refused("typical_p tfs_z", (1,)),
@@ -202,7 +218,6 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     Refused("watermark watermarking logits_processors custom_logit_processor custom_params"),
     Refused("vllm_xargs lora lora_path lora_id"),
     # Constraints and endings
-    Refused("include_stop_str_in_output no_stop_trim"),
     Refused("stop_regex repetition_detection n_indent"),
     Refused("structural_tag grammar_lazy grammar_triggers preserved_tokens ebnf_full_assistant"),
     Refused("guided_whitespace_pattern structured_outputs.whitespace_pattern", ("",)),
@@ -212,9 +227,10 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     ),
     # Reasoning
     Refused(
-        """thinking_token_budget thinking_budget_tokens reasoning_budget_tokens max_thinking_tokens
-        thinking.budget_tokens reasoning.max_tokens""",
-        (-1,),
+        """reasoning_budget_message reasoning_budget_start_tag reasoning_budget_end_tag
+        reasoning_budget_end_tags""",
+        unless=_no_budget,
+        why="A budget closes the reasoning with the model's own tag, and nothing else.",
     ),
     Refused("include_reasoning separate_reasoning stream_reasoning", (True,)),
     Refused("reasoning.exclude reasoning.experimental require_reasoning reasoning_control"),
@@ -222,9 +238,9 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     Refused("reasoning.mode", ("standard",)),
     Refused("thinking reasoning", (), why="It must be an object.", routes=Route.PROMPTING),
     # The prompt
-    Refused("suffix"),
-    Refused("truncate_prompt_tokens", routes=Route.PROMPTING),
-    Refused("documents", routes=Route.PROMPTING),
+    Refused("suffix", why="Only /v1/completions takes it."),
+    Refused("truncate_prompt_tokens", why="This route cuts nothing.", routes=Route.TOKENIZE),
+    Refused("documents", why="Only a chat in OpenAI's form takes them.", routes=Route.PROMPTING),
     Refused("truncation", ("disabled",)),
     Refused("add_special_tokens", (True,), routes=Route.RAW),
     Refused("add_special_tokens"),
@@ -241,7 +257,9 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     Refused("image_data audio_data video_data multi_item_delimiter_indices token_indices_to_pool"),
     Refused("web_search_options moderation compaction", ()),
     Refused("resumption", ({"type": "disabled"},)),
-    Refused("store prompt", why=_STATELESS, routes=Route.RESPONSES),
+    Refused(
+        "prompt", why="This server stores no prompts. Send it as input.", routes=Route.RESPONSES
+    ),
     Refused(
         """previous_response_id previous_input_messages conversation background thread
         session_params""",
@@ -249,7 +267,7 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     ),
     Refused("kv_transfer_params ec_transfer_params bootstrap_host bootstrap_room"),
     # What the reply holds
-    Refused("prompt_logprobs", ()),
+    Refused("prompt_logprobs", (), why="Only chat and completions take it."),
     Refused("echo logprobs top_logprobs logprob_token_ids token_ids_logprob post_sampling_probs"),
     Refused("return_logprob"),
     Refused("spaces_between_special_tokens", (True,)),
@@ -299,8 +317,7 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
     Passed(
         """length_penalty early_stopping mirostat_tau mirostat_eta dry_base dry_allowed_length
         dry_penalty_last_n dry_sequence_breakers xtc_threshold dynatemp_exponent adaptive_decay
-        n_keep n_discard truncation_side reasoning_budget_message reasoning_budget_start_tag
-        reasoning_budget_end_tag reasoning_budget_end_tags max_tool_calls background_options
+        n_keep n_discard max_tool_calls background_options
         bootstrap_port routed_experts_prompt_start routed_experts_start_len sampling_logprobs_mode
         return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 mm_processor_kwargs
         media_io_kwargs images_config video_config use_audio_in_video min_dynamic_patch
@@ -424,8 +441,8 @@ def _own_names(struct: type[Struct]) -> Iterator[str]:
     info = inspect.type_info(struct)
     assert isinstance(info, inspect.StructType)
     for field in info.fields:
-        # The routes derive these two from fields of their own.
-        if struct is SamplingParams and field.name in ("logprobs", "prompt_logprobs"):
+        # The routes that have these take them from fields of their own.
+        if struct is SamplingParams and field.name in ("logprobs", "prompt_logprobs", "suffix"):
             continue
         yield field.name
         kinds = field.type.types if isinstance(field.type, inspect.UnionType) else [field.type]

@@ -2,6 +2,7 @@
 
 from chitu.client.admission import Job
 from chitu.client.errors import RequestError
+from chitu.protocol.messages import Request
 
 MAX_CHOICES = 1024  # prompts times n
 # The engine reads these between two steps, in about a tenth of a second.
@@ -24,12 +25,12 @@ class Quota:
         if request.prompt_logprobs is not None:
             self._logprobs += n * len(job.tokens) * (1 + request.prompt_logprobs)
         if not self._alone:  # or else the context bounds these
-            self._tokens += n * (len(job.tokens) + len(request.sampling.logit_bias))
+            self._tokens += n * _tokens_in(request)
             self._grammar += n * len(request.grammar or "")
             if request.logprobs is not None and not self._stream:
                 self._logprobs += n * request.max_tokens * (1 + request.logprobs)
         for total, limit, what in (
-            (self._tokens, MAX_TOKENS, "prompt tokens and logit_bias entries"),
+            (self._tokens, MAX_TOKENS, "prompt tokens and tokens in fields such as logit_bias"),
             (self._grammar, MAX_GRAMMAR_CHARACTERS, "characters of grammar"),
             (self._logprobs, MAX_LOGPROBS, "logprobs, each alternative counted"),
         ):
@@ -38,3 +39,9 @@ class Quota:
                     f"The choices of one request may have {limit:,} {what}, and these would have "
                     "more. Lower n or max_tokens, or split the request."
                 )
+
+
+def _tokens_in(request: Request) -> int:
+    sampling, budget = request.sampling, request.reasoning_budget
+    lists = (request.prompt, sampling.logit_bias, sampling.allowed_tokens, *sampling.bad_words)
+    return sum(map(len, lists)) + (len(budget.texts) if budget else 0)

@@ -3,7 +3,7 @@
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
@@ -75,6 +75,10 @@ class Tokenizer(ABC):
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def all_bytes(self) -> Iterator[bytes]:
+        """Of every token, in order. Unlike `token_bytes`, it keeps none."""
+        return map(self._token_bytes, range(self.size))
 
     def to_json(self) -> str | None:
         """As tokenizer.json has it, if it can be put that way. Grammars need this."""

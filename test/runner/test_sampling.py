@@ -80,3 +80,22 @@ def test_a_request_whose_logits_are_nan_fails_alone(tmp_path, overlap):
     failed, beside = engine.run(request([4, 255], 5), good)
     assert (failed.finish, failed.tokens) == ("error", []) and "not finite" in failed.error
     assert beside.logprobs == engine.run(good)[0].logprobs
+
+
+def test_bans_leave_the_best_of_the_other_tokens(engine):
+    first, second, *_ = tokens(engine, 2)
+    words = ((first, second), (PROMPT[-1], first), (7,), (3, 3, 3))
+    allowed = (first, second, 3, 7, 9)
+    got = tokens(engine, 30, bad_words=words, allowed_tokens=allowed)
+    rows = oracle_logprobs(random_model("qwen3"), PROMPT + got)[len(PROMPT) - 1 : -1]
+    for position, row in enumerate(rows):
+        said = tuple(got[:position])
+        left = [t for t in allowed if not any((*said, t)[-len(w) :] == w for w in words)]
+        assert got[position] == max(left, key=row.__getitem__)
+
+
+def test_a_prompts_tokens_are_ranked(engine):
+    [few, every] = engine.run(*(request(PROMPT, prompt_logprobs=n) for n in (0, 256)))
+    places = zip(PROMPT[1:], every.prompt_logprobs, strict=True)
+    expected = [1 + list(dict(entry.top)).index(token) for token, entry in places]
+    assert [entry.rank for entry in few.prompt_logprobs] == expected

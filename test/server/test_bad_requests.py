@@ -62,6 +62,20 @@ def refusal(server, route, content, status=400):
         ("logit_bias", {"5": 1e30}),
         ("stop_token_ids", [256]),
         ("stop_token_ids", [-1]),
+        ("allowed_token_ids", [256]),
+        ("allowed_token_ids", [-1]),
+        ("allowed_token_ids", []),
+        ("bad_words", [""]),
+        ("bad_words", ["x"] * 2000),
+        ("bad_words", ["x" * 256] * 100),
+        ("prompt_logprobs", 21),
+        ("prompt_logprobs", -1),
+        ("truncate_prompt_tokens", 0),
+        ("truncate_prompt_tokens", -2),
+        ("truncation_side", "middle"),
+        ("thinking_token_budget", -2),
+        ("max_thinking_tokens", "many"),
+        ("suffix", "a"),
         ("seed", 2**64),
         ("top_k", 0.5),
         ("top_k", -2),
@@ -111,6 +125,37 @@ def test_a_bad_field_is_named(tiny, route, field, value):
 
 
 @pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"allowed_token_ids": [97], "bad_words": ["a"]}, "bad_words: They rule out every"),
+        ({"allowed_token_ids": [1], "min_tokens": 1}, "min_tokens: Only stop tokens"),
+        ({"allowed_token_ids": [97], "bad_words": ["aa"]}, "leave no token"),
+        ({"allowed_token_ids": [1, 97], "bad_words": ["aa"], "min_tokens": 2}, "leave no token"),
+        ({"allowed_token_ids": [97], "regex": "ab"}, "leave no token"),
+        ({"bad_words": ["ab"], "regex": "ab"}, "leave no token"),
+        (
+            {
+                "allowed_token_ids": list(range(256)),
+                "prompt": ["a"] * 8,
+                "n": 128,
+                "bad_words": [f"{n:0200}" for n in range(2)],
+            },
+            "1,048,576",
+        ),
+        ({"prompt_logprobs": 20, "prompt": [5] * 16000, "n": 4}, "1,048,576 logprobs"),
+        ({"prompt_logprobs": 0, "stream": True}, "prompt_logprobs: A stream"),
+        ({"suffix": "a"}, "can't fill in the middle"),
+        ({"suffix": "a", "prompt": [5]}, "plain text"),
+        ({"suffix": "a", "echo": True}, "can't be echoed"),
+        ({"suffix": "a", "truncate_prompt_tokens": 5}, "would cut off"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_fields_that_do_not_go_together(tiny, fields, words):
+    assert words in refusal(tiny, COMPLETIONS, body(COMPLETIONS, **fields))["message"]
+
+
+@pytest.mark.parametrize(
     "structure",
     [
         {"json": {"$ref": "#/0"} | {str(n): {"$ref": f"#/{n + 1}"} for n in range(20000)}},
@@ -141,7 +186,6 @@ def test_a_bad_prompt(tiny, prompt):
         [{"content": "Hi"}],
         [{"role": "narrator", "content": "Hi"}],
         [{"role": "user", "content": [IMAGE]}],
-        [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
         [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}],
         [{"role": "system", "content": "Hi", "tools": [TOOL]}],
         [{"role": "user", "content": "Hi", "prefix": True}],

@@ -89,7 +89,7 @@ def test_nulls_unknown_fields_and_requests_for_nothing_are_tolerated(tiny):
         assert tiny.http.post("/v1/chat/completions", json=body | extra).status_code == 200
 
 
-@pytest.mark.parametrize("fields", [{"documents": [{"text": "a"}]}, {"add_special_tokens": True}])
+@pytest.mark.parametrize("fields", [{"suffix": "a"}, {"add_special_tokens": True}])
 def test_a_field_that_would_change_the_prompt_is_refused(tiny, fields):
     body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1} | fields
     reply = tiny.http.post("/v1/chat/completions", json=body)
@@ -162,3 +162,11 @@ def test_the_terminal_runs_a_model_itself(checkpoint):
 def test_the_terminal_reports_a_mistake_in_one_line(arguments):
     done = terminal("--url", f"127.0.0.1:{free_port()}", *arguments, typed="Hi\n")
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1
+
+
+def test_prompt_logprobs_are_those_of_the_rendered_and_truncated_prompt(tiny):
+    fields = {"max_tokens": 1, "prompt_logprobs": 1, "return_token_ids": True}
+    whole = tiny.chat("Hi", **fields).prompt_token_ids
+    reply = tiny.chat("Hi", truncate_prompt_tokens=5, n=2, **fields)
+    assert reply.prompt_token_ids == whole[-5:] and len(reply.prompt_logprobs) == 5
+    assert reply.prompt_logprobs == tiny.complete(whole[-5:], **fields).choices[0].prompt_logprobs

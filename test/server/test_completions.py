@@ -145,3 +145,26 @@ def test_whole_numbers_may_be_written_as_floats(tiny):
     assert tiny.http.post("/v1/completions", json=fields).json()["usage"]["total_tokens"] == 6
     reply = tiny.http.post("/v1/completions", json=fields | {"max_tokens": 2.5})
     assert reply.json()["error"]["param"] == "max_tokens"
+
+
+def test_prompt_logprobs_have_vllms_shape_beside_those_of_echo(tiny):
+    fields = {"max_tokens": 0, "echo": True, "logprobs": 1, "prompt_logprobs": 3}
+    [choice] = tiny.complete("abcd", **fields).choices
+    first, *entries = choice.prompt_logprobs
+    assert first is None
+    echoed = zip(choice.logprobs.token_logprobs[1:], choice.logprobs.top_logprobs[1:], strict=True)
+    for letter, entry, (value, top) in zip("bcd", entries, echoed, strict=True):
+        own = entry[str(ord(letter))]
+        assert own == {"logprob": value, "rank": own["rank"], "decoded_token": letter}
+        assert {each["rank"] for each in entry.values()} == {1, 2, 3, own["rank"]}
+        assert len(top) <= 2
+    [choice] = tiny.complete("abcd", **fields | {"logprobs": 5, "prompt_logprobs": 0}).choices
+    assert list(map(len, choice.prompt_logprobs[1:])) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("side", "kept"), [(None, "end"), ("left", "end"), ("right", "The")])
+def test_a_truncated_prompt_is_echoed_as_it_was_kept(tiny, side, kept):
+    fields = {"max_tokens": 2, "echo": True, "logprobs": 0, "temperature": 0}
+    long = "The" + " long" * 40000 + " end"
+    cut = tiny.complete(long, truncate_prompt_tokens=3, truncation_side=side, **fields)
+    assert cut.choices == tiny.complete(kept, **fields).choices and cut.usage.prompt_tokens == 3

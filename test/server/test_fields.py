@@ -64,6 +64,10 @@ def refusal(reply):
         ({"response_format": {"type": "json_object", "schema": SCHEMA}}, '{"a": 1}'),
         ({"response_format": {"type": "json_schema", "schema": SCHEMA}}, '{"a": 1}'),
         ({"structured_outputs": {"regex": "b", "disable_any_whitespace": False}}, "b"),
+        ({"allowed_token_ids": [97]}, "a" * 12),
+        ({"allowed_token_ids": [97, 98], "bad_words": ["b"], "min_tokens": 3}, "a" * 12),
+        ({"regex": "[ab]{3}", "allowed_token_ids": [98]}, "bbb"),
+        ({"regex": "[ab]{3}", "bad_words": ["aa", "bb"], "logit_bias": {"97": 100}}, "aba"),
     ],
     ids=str,
 )
@@ -88,6 +92,10 @@ def test_a_constraint_is_enforced(tiny, route, fields, expected):
             {"logit_bias": {"1": 100}, "min_new_tokens": 3},
             {"logit_bias": {"1": 100}, "min_tokens": 3},
         ),
+        (
+            {"regex": "abc", "stop": "b", "no_stop_trim": True},
+            {"regex": "abc", "stop": "b", "include_stop_str_in_output": True},
+        ),
         ({"regex": "abc", "stop_sequences": ["b"]}, {"regex": "abc", "stop": "b"}),
     ],
     ids=str,
@@ -95,7 +103,7 @@ def test_a_constraint_is_enforced(tiny, route, fields, expected):
 def test_another_spelling_gives_the_same_answer(tiny, theirs, ours):
     def answer(fields):
         reply = tiny.complete("Hi", **{"seed": 0, "return_token_ids": True} | fields)
-        return [(c.token_ids, c.logprobs and c.logprobs.tokens) for c in reply.choices]
+        return [(c.text, c.token_ids, c.logprobs and c.logprobs.tokens) for c in reply.choices]
 
     assert answer(theirs) == answer(ours) != answer({})
 
@@ -134,11 +142,12 @@ def test_spellings_that_disagree_are_both_named(tiny, route, fields):
         {"repeat_last_n": 64, "repeat_penalty": 1.1},
         {"spaces_between_special_tokens": False},
         {"separate_reasoning": False},
-        {"thinking_token_budget": 0},
+        {"reasoning_budget_message": "Enough.", "thinking_token_budget": 0},
+        {"suffix": "a"},
         {"web_search_options": {}},
         {"lora": [{"id": 0, "scale": 1}]},
         {"stop_regex": "a"},
-        {"reasoning": {"max_tokens": 10}},
+        {"reasoning": {"exclude": True}},
         {"stream_options": {"include_internal_content": True}},
         {"structured_outputs": {"regex": "a", "whitespace_pattern": " "}},
         {"structured_outputs": {"regex": "a", "novelty": True}},

@@ -34,6 +34,7 @@ async def chat(request: Request) -> Response:
 def _read(request: Request, stated: Json) -> ParsedRequest:
     fields = _DIALECT.vet(request, stated)
     options = checked(fields, _ChatOptions)
+    options.check()
     logprobs = options.top_logprobs if options.logprobs or options.top_logprobs else None
     translated = {"max_tokens": options.max_tokens, "logprobs": logprobs}
     params = checked(fields | translated, SamplingParams)
@@ -66,8 +67,10 @@ class _ChatReply(OpenAIReply):
 
     def envelope(self, events: list[Event]) -> Json:
         envelope = super().envelope(events)
-        if self.with_ids and events and events[0].first:
-            envelope["prompt_token_ids"] = self.generation.job_of(events[0]).tokens
+        if events and events[0].first:
+            envelope |= self.prompt_logprobs(events[0])
+            if self.with_ids:
+                envelope["prompt_token_ids"] = self.generation.job_of(events[0]).tokens
         return envelope
 
     def _call(self, piece: Piece) -> Json:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from fastapi import APIRouter, Request, Response
 
 from chitu.client.admission import Job
-from chitu.client.errors import checked
+from chitu.client.errors import RequestError, checked
 from chitu.client.generation import Generation
 from chitu.client.params import SamplingParams
 from chitu.client.prompts import Verbatim
@@ -28,6 +28,12 @@ class _CompletionOptions(Options, kw_only=True):
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: Alternatives | None = None
+    suffix: str | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.echo and self.suffix:
+            raise RequestError("A prompt that has a suffix can't be echoed.", "echo")
 
 
 _DIALECT = Dialect(Route.COMPLETIONS, SamplingParams, _CompletionOptions)
@@ -41,7 +47,9 @@ async def complete(request: Request) -> Response:
 def _read(request: Request, stated: Json) -> ParsedRequest:
     fields = _DIALECT.vet(request, stated)
     options = checked(fields, _CompletionOptions)
-    translated = {"prompt_logprobs": options.logprobs if options.echo else None}
+    options.check()
+    counts = (options.prompt_logprobs, options.logprobs if options.echo else None)
+    translated = {"prompt_logprobs": max((n for n in counts if n is not None), default=None)}
     params = checked(fields | translated, SamplingParams)
     prompts = as_batch(options.prompt, "prompt")
     if not options.add_special_tokens:
@@ -64,7 +72,7 @@ class _CompletionReply(OpenAIReply):
         self._echoed: dict[int, int] = {}  # characters of prompt before each choice's own text
 
     def content(self, event: Event) -> Json:
-        content: Json = {"text": event.text, "logprobs": None}
+        content: Json = {"text": event.text, "logprobs": None} | self.prompt_logprobs(event)
         rows: list[_Row] = []
         if event.first and self.with_ids:
             content["prompt_token_ids"] = self.generation.job_of(event).tokens
@@ -96,7 +104,8 @@ class _CompletionReply(OpenAIReply):
 
         def top(token: int, logprob: Logprob) -> dict[str, float]:
             """The alternatives, and the token itself even when it is not among them."""
-            return {label(each): value for each, value in [*logprob.top, (token, logprob.value)]}
+            pairs = [*logprob.top[: self.options.logprobs], (token, logprob.value)]
+            return {label(each): value for each, value in pairs}
 
         return {
             "tokens": [label(token) for token, _, _ in rows],

@@ -7,6 +7,7 @@ from typing import ClassVar
 import msgspec
 
 from chitu.client.generation import Generation
+from chitu.client.results import by_token
 from chitu.server.errors import describe
 from chitu.server.generating import Json
 from chitu.server.openai.options import Options
@@ -54,6 +55,14 @@ class OpenAIReply(ABC):
     def error(self, error: Exception) -> bytes:
         _, body = describe(error)
         return data_frame(body) + DONE
+
+    def prompt_logprobs(self, event: Event) -> Json:
+        """vLLM's field, if it was asked for. Nothing predicts the first token."""
+        if (most := self.options.prompt_logprobs) is None:
+            return {}
+        tokenizer, tokens = self.generation.tokenizer, self.generation.job_of(event).tokens
+        entries = by_token(tokenizer, tokens[1:], event.prompt_logprobs, most)
+        return {"prompt_logprobs": [None, *entries]}
 
     def _choice(self, event: Event) -> Json:
         choice = {"index": event.index, **self.content(event), "finish_reason": event.finish_reason}

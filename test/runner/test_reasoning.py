@@ -1,0 +1,111 @@
+"""A budget closes the reasoning at a place that only the request and its tokens decide."""
+
+import numpy as np
+import pytest
+import tokenizers
+from llguidance import LLMatcher
+from msgspec.structs import replace
+
+from chitu.ops.cpu.kernels import CpuOps
+from chitu.protocol.messages import Sampling, Vocabulary
+from chitu.runner.reasoning import GRACE, ReasoningWatch
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
+from chitu.text.reasoning_budget import ReasoningBudgets
+from chitu.text.tokenizer import FastTokenizer
+from support.cards import Late
+from support.checkpoints import save_with_mtp
+from support.engine import LocalEngine, request
+
+QWEN = REASONING_FORMATS["qwen3"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_with_mtp(tmp_path_factory.mktemp("model"))
+
+
+def tokenizer_of(folder, added=()):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_tokens(list(added))
+    return FastTokenizer(backend, {})
+
+
+def budget_of(tokenizer, tokens, is_open=True):
+    layout = Layout(reasoning=QWEN, reasoning_open=is_open, calls=TOOL_FORMATS["hermes"])
+    return ReasoningBudgets(tokenizer).compose(tokens, layout, frozenset([0]))
+
+
+@pytest.mark.parametrize(
+    ("is_open", "added", "script", "expected"),
+    [
+        (True, [], "abcdef", "abc</think>def"),
+        (True, ["</think>"], "abcdef", "abc</think>def"),
+        (False, [], "\n<think>abcdef", "\n<think>abc</think>def"),
+        (False, ["<think>", "</think>"], "<s><think>abcd", "<s><think>abc</think>d"),
+        (False, ["<th", "ink>a"], "<think>abcd", "<think>abc</think>d"),
+        (False, [], "No <think>abcdef", None),
+        (True, [], "a</think>bcdef", None),
+        (True, ["a</", "think>b"], "a</think>bcdef", None),
+        (True, [], "ab龜cd", "ab龜</think>cd"),
+        (True, [], "ab</b>", "ab</b</think>>"),
+        (True, [], "<" * 40, "<" * (3 + GRACE) + "</think>" + "<" * (37 - GRACE)),
+        (True, [], 'a<tool_call>\n{"name": "f"}', None),
+        (True, [], "a<tool_call>\n<funtion=f>", None),
+        (True, ["<tool_call>"], "<tool_call> is not", "<tool_call> i</think>s not"),
+    ],
+)
+def test_where_a_budget_of_three_closes(folder, is_open, added, script, expected):
+    tokenizer = tokenizer_of(folder, added)
+    budget, output = budget_of(tokenizer, 3, is_open), []
+    running = ReasoningWatch(budget)
+
+    def forced():
+        tokens = np.array(output, np.int32)
+        token = running.forced(tokens, len(output))
+        for known in (0, len(output)):  # as drafts, and as after preemption
+            assert ReasoningWatch(budget).forced(tokens, known) == token
+        return token
+
+    for token in tokenizer.encode(script, add_special_tokens=False):
+        while (closing := forced()) is not None:
+            output.append(closing)
+        output.append(token)
+    assert b"".join(map(tokenizer.token_bytes, output)).decode() == (expected or script)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"mtp_size": 4}, {"mtp_size": 4, "drafter": "ngram"}, {"pp_size": 2}],
+    ids=str,
+)
+def test_drafts_preemption_and_stages_change_nothing(folder, monkeypatch, settings):
+    """So hot that the noise, which drafts share, gets many accepted even from random weights."""
+    tokenizer = tokenizer_of(folder)
+    vocabulary = Vocabulary(256, tokenizer.to_json(), (1,))
+    grammar = LLMatcher.grammar_from_regex("[a-z龜]*</think>and then[0-9]{9}")
+    bans = {"allowed_tokens": tuple(b"abc"), "bad_words": (tuple(b"ab"), tuple(b"ccc"))}
+
+    def asked(number, sampling=None, **fields):
+        how = Sampling(temperature=4, choice=number, **sampling or {})
+        budget = budget_of(tokenizer, 4 * number)
+        return request([9] * 30, 60, how, reasoning_budget=budget, logprobs=1, **fields)
+
+    bound = {"grammar": grammar, "stop_tokens": frozenset([1])}
+    requests = [asked(0), asked(5), asked(3, bans), asked(6, bans)]
+    requests.append(asked(4, {"logit_bias": {ord("<"): -100}}, **bound))
+    expected = LocalEngine(folder, vocabulary, jump_forward=False).run(*requests)
+    places = [bytes(output.tokens).index(b"</think>") for output in expected]
+    assert all(0 <= at - 4 * n < 4 for at, n in zip(places, (0, 5, 3, 6, 4), strict=True))
+    assert expected[-1].finish == "stop"
+
+    if "pp_size" not in settings:
+        monkeypatch.setattr(CpuOps, "device", Late())
+    cramped = {"max_total_tokens": 208, "conservativeness": 0}
+    with LocalEngine(folder, vocabulary, **cramped, **settings) as engine:
+        outputs = engine.run(*requests)
+    assert [(o.tokens, o.logprobs) for o in outputs] == [(o.tokens, o.logprobs) for o in expected]
+    assert engine.load.preemptions and (engine.load.accepted_drafts or "pp_size" in settings)
+
+    sent = replace(requests[1], generated=expected[1].tokens[: places[1] + 3])
+    [resumed] = LocalEngine(folder, vocabulary).run(sent)  # by a router, in the middle of the tag
+    assert sent.generated + resumed.tokens == expected[1].tokens
