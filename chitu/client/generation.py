@@ -114,7 +114,7 @@ class Generation:
         return Pipeline(
             index,
             Detokenizer(self.tokenizer, job.tokens, skipped or frozenset()),
-            StopStrings(params.stop_strings),
+            StopStrings(params.stop_strings, kept=params.include_stop_str_in_output),
             params.min_tokens,
             Parser(job.layout) if markup else None,
         )

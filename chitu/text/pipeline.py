@@ -1,4 +1,4 @@
-"""One choice's way out: tokens -> text -> stops -> reasoning and tool calls -> events."""
+"""One choice's way out: tokens -> text -> reasoning -> stops -> tool calls -> events."""
 
 from chitu.protocol.messages import Output
 from chitu.text.detokenizer import Detokenizer
@@ -29,6 +29,7 @@ class Pipeline:
         self._first = True
         self._tokens = 0
         self._characters = 0
+        self._early = 0  # the characters of the first `min_tokens` tokens
         self.reasoning_tokens = 0  # up to the one that settled the last of the reasoning
 
     def feed(self, output: Output) -> Event:
@@ -42,14 +43,15 @@ class Pipeline:
         for count, token in enumerate(output.tokens, 1):
             offsets.append(self._characters)
             self._tokens += 1
-            if stop_reason is None or count < len(output.tokens):  # a stop token has no text
-                pieces += self._parse(self._settle(self._detokenizer.feed(token)))
+            # A stop token has no text, unless stops are kept.
+            if stop_reason is None or count < len(output.tokens) or self._stops.kept:
+                pieces += self._pieces(self._detokenizer.feed(token), last=False)
             if self._stops.found or (parser and parser.complete):
                 finish, stop_reason = "stop", self._stops.found
                 break
         else:
             if finish:
-                pieces += self._parse(self._settle(self._detokenizer.flush()) + self._stops.flush())
+                pieces += self._pieces(self._detokenizer.flush(), last=True)
                 if self._stops.found:
                     finish, stop_reason = "stop", self._stops.found
         if finish and parser:
@@ -73,16 +75,26 @@ class Pipeline:
             stop_reason=stop_reason,
         )
 
-    def _settle(self, text: str) -> str:
+    def _pieces(self, text: str, last: bool) -> list[Piece]:
         self._characters += len(text)
-        return self._stops.feed(text, armed=self._tokens > self._min_tokens)
+        if self._parser:
+            return self._parsed(self._parser, text, last)
+        text = self._stops.feed(text, armed=self._tokens > self._min_tokens)
+        if last:
+            text += self._stops.flush()
+        return [Piece("text", text)] if text else []
 
-    def _parse(self, text: str) -> list[Piece]:
-        if not text:
-            return []
-        if not self._parser:
-            return [Piece("text", text)]
-        pieces = self._parser.feed(text)
-        if pieces and pieces[0].kind == "reasoning":
+    def _parsed(self, parser: Parser, text: str, last: bool) -> list[Piece]:
+        stops = self._stops
+        if self._tokens <= self._min_tokens:
+            self._early = self._characters
+        reasoning, answer = parser.split(text, last=last)
+        if reasoning:
             self.reasoning_tokens = self._tokens
-        return pieces
+        # The answer's start may have been held back since before stops were armed.
+        early = max(self._early - (self._characters - len(answer)), 0)
+        text = stops.feed(answer[:early], armed=False) if early else ""
+        text += stops.feed(answer[early:]) if answer[early:] else ""
+        if last:
+            text += stops.flush()
+        return reasoning + parser.read(text) if text else reasoning

@@ -228,3 +228,11 @@ def test_a_call_that_a_stop_string_cuts_does_not_pass_for_whole(marked, name):
     assert ending("/tmp") == ("stop", '{"s": "rm old')
     for stop in ("Done", TOOL_FORMATS[name].call_close.split("\n")[-1] or "]"):
         assert ending(stop) == ("tool_calls", '{"s": "rm old/tmp"}')
+
+
+@every_format
+def test_reasoning_may_mention_the_tag(name):
+    thought = f"No {TOOL_FORMATS[name].trigger} is needed."
+    shape = layout(name, "qwen3", reasoning_open=True)
+    assert parse(shape, f"{thought}\n</think>\n\nHello.") == (thought, "Hello.", [])
+    assert parse(shape, f"{thought}\n{SAMPLES[name]}") == (thought, "", CALLS)
