@@ -1,16 +1,20 @@
 """One llguidance grammar for a whole reply: any reasoning, then structured text or tool calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from chitu.errors import ChituError
-from chitu.text.call_grammar import after_trigger
+from chitu.text.call_grammar import after_trigger, as_enforced, names_only
+from chitu.text.conversation import Tool, Toolbox
 from chitu.text.formats import Layout
 from chitu.text.grammar_check import GrammarChecker
 from chitu.text.lark import Lark
+from chitu.text.relaxing import relaxed
+from chitu.text.schema_rewriting import rewritten
 from chitu.text.structured import StructuredOutputsParams
 from chitu.text.tokenizer import Tokenizer
 
@@ -28,20 +32,57 @@ class Grammars:
             source, fault = self._checker.as_lark(_bounded(structure.grammar))
             _refuse_for(fault)
             structure = StructuredOutputsParams(grammar=source)
-        lark = Lark(self._special)
+        toolbox = layout.toolbox
+        offered = (toolbox.required or toolbox.allowed or toolbox.tools) if layout.calls else ()
+        with _reading():
+            tools = [as_enforced(tool) for tool in offered]
+            structure = structure and _as_enforced(structure)
         try:
-            grammar = lark.finish(f"{_reasoning(lark, layout)} {_answer(lark, layout, structure)}")
-        except (ValueError, TypeError, RecursionError) as error:
-            raise ChituError(f"The schema can't be read: {error}") from None
-        _refuse_for(self._checker.fault(_bounded(grammar)))
+            return self._checked(layout, structure, tools)
+        except ChituError:
+            if all(tool.strict for tool in tools):
+                raise
+        # If even this fails, the fault is in something that may not be relaxed.
+        loosest = [tool if tool.strict else names_only(tool) for tool in tools]
+        grammar = self._checked(layout, structure, loosest)
+        calls = Layout(calls=layout.calls, toolbox=Toolbox(required=tuple(tools)))
+        with suppress(ChituError):
+            tools = relaxed(tools, lambda some: self._checked(calls, None, some))
+            grammar = self._checked(layout, structure, tools)
         return grammar
 
     def close(self) -> None:
         self._checker.close()
 
+    def _checked(
+        self, layout: Layout, structure: StructuredOutputsParams | None, tools: Sequence[Tool]
+    ) -> str:
+        lark = Lark(self._special)
+        with _reading():
+            reasoning = _reasoning(lark, layout)
+            grammar = lark.finish(f"{reasoning} {_answer(lark, layout, structure, tools)}")
+        _refuse_for(self._checker.fault(_bounded(grammar)))
+        return grammar
+
     @cached_property
     def _special(self) -> dict[str, int]:
         return self._checker.special_tokens()
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        raise ChituError(f"The schema can't be read: {error}") from None
+
+
+def _as_enforced(structure: StructuredOutputsParams) -> StructuredOutputsParams:
+    if (schema := structure.json) is None:
+        return structure
+    if isinstance(schema, str):
+        schema = msgspec.json.decode(schema, type=dict[str, Any])
+    return StructuredOutputsParams(json=rewritten(schema, exact=True, close=structure.strict))
 
 
 def _reasoning(lark: Lark, layout: Layout) -> str:
@@ -53,14 +94,14 @@ def _reasoning(lark: Lark, layout: Layout) -> str:
     return f"({opening})? {rest}" if layout.reasoning_open else f"({opening} {rest})?"
 
 
-def _answer(lark: Lark, layout: Layout, structure: StructuredOutputsParams | None) -> str:
+def _answer(
+    lark: Lark, layout: Layout, structure: StructuredOutputsParams | None, tools: Sequence[Tool]
+) -> str:
     toolbox = layout.toolbox
     if not (form := layout.calls):
         assert structure
         return _structured(lark, structure)
-    calls = after_trigger(
-        lark, form, toolbox.required or toolbox.allowed or toolbox.tools, parallel=toolbox.parallel
-    )
+    calls = after_trigger(lark, form, tools, parallel=toolbox.parallel)
     if toolbox.required:
         return f"{lark.markup(form.trigger)} {calls}"
     if structure:
@@ -77,9 +118,7 @@ def _structured(lark: Lark, structure: StructuredOutputsParams) -> str:
         return lark.choice(structure.choice)
     if structure.grammar is not None:
         return lark.embed(structure.grammar)
-    if isinstance(structure.json, str):
-        return lark.json(msgspec.json.decode(structure.json, type=dict[str, Any]))
-    return lark.json({"type": "object"} if structure.json is None else structure.json)
+    return lark.json(structure.json if isinstance(structure.json, dict) else {"type": "object"})
 
 
 def _bounded(grammar: str) -> str:

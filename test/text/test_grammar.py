@@ -196,8 +196,9 @@ def test_each_kind_of_structure(bench, structure, good, bad):
     ],
     ids=str,
 )
-def test_a_schema_that_can_not_be_enforced_is_refused(bench, name, parameters):
-    tools = (Tool(name="f", parameters=parameters),)
+def test_a_schema_that_can_not_be_enforced_is_refused_only_if_strict(bench, name, parameters):
+    assert allows(bench, TOOL_FORMATS[name], parameters, {})
+    tools = (Tool(name="f", parameters=parameters, strict=True),)
     with pytest.raises(ChituError):
         bench.matcher(
             Layout(calls=TOOL_FORMATS[name], toolbox=Toolbox(tools=tools, required=tools))
