@@ -365,7 +365,9 @@ def test_how_a_response_ends(smollm, stream):
 )
 def test_responses_names_what_it_refuses(thinker, fields):
     reply = thinker.http.post("/v1/responses", json={"input": "Hi"} | fields)
-    assert reply.status_code == 400 and reply.json()["error"]["param"].startswith(*fields)
+    assert reply.status_code == 400 and reply.json()["error"]["param"].startswith(
+        next(iter(fields))
+    )
 
 
 @pytest.mark.parametrize(

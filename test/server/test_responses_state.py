@@ -45,7 +45,8 @@ print(second.final_output, second.last_response_id)
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    call = scripted.call("weather", city="Paris")
+    # A strict tool's grammar would take a single token between angle brackets for a special one.
+    call = scripted.call("weather", city="Par|is").split("|")
     folder = scripted.save_scripted(tmp_path_factory.mktemp("model"), call, "Mild.", context=4096)
     settings = [
         "infer.max_reqs=2",
