@@ -133,7 +133,7 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """With what the checkpoint's generation_config.json asks for."""
         defaults = self._client.defaults
-        length = {"max_tokens": defaults.max_tokens} if defaults.max_tokens else {}
+        length: dict[str, Any] = {"max_tokens": defaults.max_tokens} if defaults.max_tokens else {}
         return SamplingParams(**defaults.sampling | length)
 
     def close(self) -> None:

@@ -54,6 +54,8 @@ def translate(
     for side in sides.values():
         if "models" in side.values:
             raise ChituError("a recipe's model is its entry's name, in MODEL_DIR: drop that flag")
+        if "@replicas" in side.values:
+            raise ChituError("--data-parallel-size can't be used here: xP and yD count the workers")
         side.values |= _model(model, inputs.text("MODEL_DIR"), miniature)
         side.values[f"{ROUTER}.pd_disaggregation.enabled"] = True
         if inputs.number("IS_AGENTIC"):

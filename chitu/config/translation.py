@@ -145,7 +145,8 @@ class Translation:
     def _settle_ranks(self) -> None:
         tp, dp = self.take("@ranks", positive), self.take("@replicas", positive)
         if self.take("@dp_attention", bool):  # SGLang then counts all the ranks as tensor-parallel
-            if not tp or tp % (dp := dp or tp):
+            dp = dp or tp
+            if not tp or not dp or tp % dp:
                 raise ChituError(
                     "DP attention needs --tensor-parallel-size, as a multiple of any "
                     "--data-parallel-size; or set infer.dp_size in place of all three"

@@ -116,11 +116,11 @@ def test_a_file_from_another_editor(dry_run, tmp_path, change):
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ("base_flags: --enable-lora", "--enable-lora is not a flag that chitu knows"),
+        ("base_flags: --enable-lora", "--enable-lora is not supported"),
         ("base_flags: --page-size", "--page-size needs a value"),
         ("base_flags: --page-size 4 5", "5 is not a flag"),
         ("base_flags: --page-size many", "(infer.page_size is --page-size)"),
-        ("base_flags: --kv-cache-dtype fp4", "takes auto, fp8_e4m3; not fp4"),
+        ("base_flags: --kv-cache-dtype fp4", "fp4 is not supported: use auto or fp8"),
         ("base_flags: --speculative-eagle-topk 4", "is not supported: use 1"),
         ("base_flags: --data-parallel-size 2", "--data-parallel-size can't be used here"),
         ("base_flags: --chat-template 'open", "No closing quotation"),
