@@ -21,6 +21,10 @@ class _ChangedTool(Struct):
     definition: Definition | None = None
 
 
+class _Result(Struct):
+    content: Content
+
+
 class _Block(Part):
     """Any of the kinds: each hosted tool brings more, so they can't be a tagged union."""
 
@@ -54,7 +58,7 @@ class _Block(Part):
 
     def result(self, undescribed: dict[str, Tool]) -> Message:
         try:
-            content = checked(self.content, Content)
+            content = checked({"content": self.content}, _Result).content
         except RequestError as error:
             raise RequestError(f"In a tool's result: {error}", "messages") from None
         if isinstance(content, list):
