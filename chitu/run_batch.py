@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from chitu.config.cli import compose_arguments, parse_arguments
+from chitu.config.cli import compose_arguments, parse_arguments, require_model
 from chitu.logs import setup_logging
 
 
@@ -15,6 +15,7 @@ def run_batch(argv: list[str]) -> None:
     add("-o", "--output-file", type=Path, required=True, help="gets a result for each")
     given = parse_arguments(argv, "chitu run-batch", __doc__, parser)
     config = compose_arguments(given, given.overrides)
+    require_model(given, "chitu run-batch")
     setup_logging("batch", config.serve.log_level)
     from chitu.server.batches.offline import run_file  # slow, and --help needs none of it
 

@@ -6,15 +6,17 @@ import random
 from msgspec import Struct, structs
 
 from chitu.client.bans import Bans
-from chitu.client.errors import RequestError, checked
+from chitu.client.errors import OverloadedError, RequestError, checked
 from chitu.client.metadata import Metadata
 from chitu.client.params import SamplingParams
 from chitu.client.prompts import Prompt, Prompts, Truncation
 from chitu.errors import ChituError
 from chitu.protocol.messages import ANONYMOUS, Ready, ReasoningBudget, Request, Sampling
+from chitu.protocol.page_keys import root_key
 from chitu.text.conversation import Conversation
 from chitu.text.formats import Layout
 from chitu.text.grammar import Grammars
+from chitu.text.grammar_check import CheckerBusyError
 from chitu.text.reasoning_budget import ReasoningBudgets
 
 # Below this, a temperature overflows the logits and a top_p keeps one token: both mean greedy.
@@ -60,7 +62,8 @@ class Admission:
             self.prompts.need_text("stop")
         max_tokens, capped = self._max_tokens(len(tokens), params)
         layout = self._layout(prompt, text or "", params)
-        grammar = self._grammar(layout, params)
+        extra_keys = (owner, params.cache_salt) if params.cache_salt else (owner,)
+        grammar = self._grammar(layout, params, extra_keys)
         # EOS is how a grammar ends, so it can't be ignored there.
         needed = self._eos if grammar else frozenset()
         stop_tokens = self._stop_tokens(params) | needed
@@ -83,7 +86,7 @@ class Admission:
                 priority=priority,
                 grammar=grammar,
                 reasoning_budget=budget,
-                extra_keys=(owner, params.cache_salt) if params.cache_salt else (owner,),
+                extra_keys=extra_keys,
             )
             for choice in range(params.n)
         ]
@@ -144,7 +147,9 @@ class Admission:
             return Layout()
         return self._chat.layout(prompt, text, structured=bool(params.structured_outputs))
 
-    def _grammar(self, layout: Layout, params: SamplingParams) -> str | None:
+    def _grammar(
+        self, layout: Layout, params: SamplingParams, extra_keys: tuple[str, ...]
+    ) -> str | None:
         structure, toolbox = params.structured_outputs, layout.toolbox
         if not structure and not toolbox.enforced:
             return None
@@ -153,7 +158,9 @@ class Admission:
         if params.min_tokens:
             raise RequestError("A grammar decides where its output may end.", "min_tokens")
         try:
-            return self._grammars.compose(layout, structure)
+            return self._grammars.compose(layout, structure, root_key(extra_keys).hex())
+        except CheckerBusyError:
+            raise OverloadedError("Many costly grammars are waiting. Try again shortly.") from None
         except ChituError as error:
             param = "structured_outputs" if structure and not toolbox.required else "tools"
             raise RequestError(str(error), param) from None

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import Self, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from chitu.errors import ChituError
 
@@ -29,12 +31,13 @@ class RequestError(ChituError, ValueError):
 
 
 class ContextLengthError(RequestError):
-    """Agents and their libraries know it by its first words, and then shorten their history."""
+    """Agents and their libraries know it by its first and last words, and then shorten their history."""
 
     def __init__(self, limit: int, reason: str, needed: int, detail: str) -> None:
         self.limit, self.needed = limit, needed
         super().__init__(
-            f"This model's maximum context length is {limit} tokens ({reason}). However, {detail}."
+            f"This model's maximum context length is {limit} tokens ({reason}). However, {detail} "
+            "(context_length_exceeded)."
         )
 
 
@@ -68,8 +71,24 @@ def checked(fields: object, kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         if not _FLOAT_FOR_INT.match(str(error)):
             raise RequestError.from_validation(error) from None
-    # pandas and spreadsheets write 1 as 1.0. Only msgspec's lax mode takes a whole float.
-    try:
-        return msgspec.convert(fields, kind, str_keys=True, strict=False)
+    try:  # pandas and spreadsheets write 1 as 1.0
+        return msgspec.convert(_whole(fields, inspect.type_info(kind)), kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise RequestError.from_validation(error) from None
+
+
+def _whole(value: object, kind: inspect.Type) -> object:
+    """With integers for whole floats, only where one is expected: a schema keeps its 1.0."""
+    match kind, value:
+        case inspect.IntType(), float(number) if number.is_integer() and abs(number) <= 2**53:
+            return int(number)
+        case inspect.UnionType(types=kinds), _:
+            return reduce(_whole, kinds, value)
+        case inspect.CollectionType(item_type=item), list(items) | tuple(items):
+            return [_whole(each, item) for each in items]
+        case inspect.TupleType(item_types=kinds), list(items) if len(items) == len(kinds):
+            return list(map(_whole, items, kinds))
+        case inspect.StructType(fields=members), dict(given):
+            named = ((m.encode_name, m.type) for m in members if m.encode_name in given)
+            return given | {name: _whole(given[name], member) for name, member in named}
+    return value

@@ -17,8 +17,8 @@ from chitu.server import admin, dialects, errors, page, probes, request_ids
 from chitu.server.auth import Auth
 from chitu.server.batches import batch_routes, file_routes
 from chitu.server.batches.storage import Storage
+from chitu.server.bodies import Bodies
 from chitu.server.fields import UnknownFields
-from chitu.server.incoming import BodyReader
 from chitu.server.openai import models, responses, responses_stored
 from chitu.server.openai.responses_store import ResponseStore
 from chitu.server.origins import Origins, cors_origins
@@ -35,7 +35,7 @@ def create_app(config: Config) -> FastAPI:
     )
     app.state.config = config
     app.state.client = None
-    app.state.bodies = BodyReader(config.serve.max_body_bytes)
+    app.state.bodies = Bodies(config.serve.max_body_bytes)
     app.state.unknown_fields = UnknownFields()
     app.state.created = int(time.time())
     app.state.storage = Storage(Path(config.serve.storage_dir).expanduser())

@@ -4,20 +4,21 @@ import base64
 import hashlib
 import hmac
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, suppress
+from contextlib import ExitStack, suppress
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from chitu.client.errors import UnavailableError
+from chitu.client.errors import EngineError
 from chitu.config.schema import ApiKey, ServeConfig
 from chitu.protocol.messages import ANONYMOUS
 from chitu.server import errors
-from chitu.server.incoming import BodyReader, replay
+from chitu.server.bodies import OWNER_BYTES, Bodies
 
 DEFAULT_PRIORITY = 1
+STRANGERS_BYTES = 128 * 2**20  # of bodies that are read only to look for a key
 
 
 def owner_of(key: str) -> str:
@@ -32,27 +33,35 @@ class Auth:
         self._app = app
         self._config = config
         self._keys = [(_digest(each.key.encode()), each) for each in config.api_keys]
-        # Apart from the routes' own, so that strangers can't take the places of those with keys.
-        self._bodies = BodyReader(config.max_body_bytes, waits=not config.requires_key)
+        # Apart from the routes' own, so that strangers take nothing from those with keys.
+        self._bodies = Bodies(
+            config.max_body_bytes, STRANGERS_BYTES if config.requires_key else OWNER_BYTES
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        key = None
-        if self._keys and scope["path"] != "/health":
+        with ExitStack() as stack:
             try:
-                key = self._known(*_header_keys(request))
-                if key is None and _may_hold_json(request):
-                    async with AsyncExitStack() as holding:
-                        body = await self._bodies.read(request, holding)
-                    key, receive = self._known(*_body_keys(body)), replay(body, receive)
-                if key is None and self._config.requires_key:
-                    raise _unauthorized(scope["path"])
-            except (HTTPException, UnavailableError) as error:
+                key = await self._key(request, stack) if self._keys else None
+            except (HTTPException, EngineError) as error:
                 await errors.response(request, error)(scope, receive, send)
                 return
-        request.state.owner = owner_of(key.key) if key else ANONYMOUS
-        request.state.priority = key.priority if key else DEFAULT_PRIORITY
-        await self._app(scope, receive, send)
+            request.state.owner = owner_of(key.key) if key else ANONYMOUS
+            request.state.priority = key.priority if key else DEFAULT_PRIORITY
+            await self._app(scope, receive, send)
+
+    async def _key(self, request: Request, stack: ExitStack) -> ApiKey | None:
+        if (path := request.scope["path"]) == "/health":
+            return None
+        key = self._known(*_header_keys(request))
+        if key is None and _may_hold_json(request):
+            request.state.body = body = await self._bodies.receive(request, ANONYMOUS)
+            stack.callback(body.close)
+            async with body.whole() as data:
+                key = self._known(*_body_keys(data))
+        if key is None and self._config.requires_key:
+            raise _unauthorized(path)
+        return key
 
     def _known(self, *offered: bytes) -> ApiKey | None:
         """Compares digests, and all of them, so that its time tells nothing about any key."""

@@ -1,11 +1,14 @@
 """Bounds what clients hold by connecting: descriptors, memory, and time while they stall."""
 
 import asyncio
+import re
 import resource
 import socket
 import ssl
+import struct
 from contextlib import suppress
 from http import HTTPStatus
+from itertools import islice
 from typing import Any, Literal, NoReturn
 
 import msgspec
@@ -22,7 +25,9 @@ MIN_BYTES_PER_SECOND = 8 * 1024  # of a body, on average
 
 _MAX_PIPELINED = 16
 _SPARE_FILES = 128  # for storage, children, and connections that are about to be turned away
-_UNSENT_BYTES = 16 * 1024  # that the kernel takes. By default it would hide a stall for megabytes
+_TCP_INFO = struct.Struct("=120xQ16xI")  # Linux's tcpi_bytes_acked and tcpi_notsent_bytes
+# Java's client offers it with every request, and the parser would then skip the body.
+_H2C = re.compile(rb"\r\nupgrade: *h2c\b", re.IGNORECASE)
 _BURST = 32  # accepted at once
 _TICKS = 10  # in a timeout
 
@@ -58,6 +63,8 @@ class Connections:
                 except BlockingIOError:
                     pass
                 except OSError:  # out of descriptors, until some are closed
+                    for connection in list(islice(self._waiting, _BURST)):
+                        connection.abort()
                     await asyncio.sleep(0.05)
 
     def note(self, connection: "Connection", *, waiting: bool) -> None:
@@ -92,10 +99,11 @@ class Connection(HttpToolsProtocol):
     def __init__(self, connections: Connections, accepted: socket.socket, **others: Any) -> None:
         super().__init__(**others)
         self._all, self._socket = connections, accepted
+        self.url = b""
         self._expects: Literal["head", "body"] | None = "head"
         self._patience = connections.timeout  # seconds left for that to come
         self._framing = 0  # bytes that have come since the last piece of a body
-        self._unsent, self._unread_for = 0, 0.0
+        self._acknowledged, self._unread_for = 0, 0.0
         self._opening = self.loop.create_task(self._open())
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -104,8 +112,13 @@ class Connection(HttpToolsProtocol):
             super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        if self._expects != "body":
+            head, blank, rest = data.partition(b"\r\n\r\n")
+            data = _H2C.sub(b"", head) + blank + rest
         self._framing += len(data)
         super().data_received(data)
+        if not self._expects and self._is_idle:  # any byte cancels uvicorn's wait for the next
+            self._expects, self._patience, self.url = "head", self._all.timeout, b""
         if self._expects and self._is_too_large(self._framing):
             self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, "The headers are too large.")
         self._note_state()
@@ -141,14 +154,8 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
         self._note_state()
 
-    def resume_writing(self) -> None:
-        self._unread_for = 0.0
-        super().resume_writing()
-
     def tick(self, seconds: float) -> None:
-        unsent = self.transport.get_write_buffer_size() if self.transport else 0
-        self._unread_for = self._unread_for + seconds if 0 < self._unsent <= unsent else 0.0
-        self._unsent = unsent
+        self._unread_for = self._unread_for + seconds if self._is_unread() else 0.0
         # Twice as long, since a slow reader shows only when it has emptied a whole TCP window.
         if self._unread_for > 2 * self._all.timeout:
             self.abort()
@@ -172,11 +179,22 @@ class Connection(HttpToolsProtocol):
 
     async def _open(self) -> None:
         try:
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             await self.loop.connect_accepted_socket(lambda: self, self._socket, ssl=self._all.tls)
         except OSError:
             self._all.discard(self)
             self._socket.close()
+
+    def _is_unread(self) -> bool:
+        """Since the last call. Only the kernel can tell: its buffers hide a stall for megabytes."""
+        if not self.transport or (self._is_idle and not self.transport.get_write_buffer_size()):
+            return False
+        try:
+            info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        except OSError:  # it has just been closed
+            return False
+        earlier = self._acknowledged
+        self._acknowledged, unsent = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+        return bool(unsent and self._acknowledged == earlier)
 
     def _note_state(self) -> None:
         self._all.note(self, waiting=bool(self._expects) or self._is_idle)
@@ -187,7 +205,7 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, status: HTTPStatus, reason: str) -> None:
         """Says why, unless that would break into another reply, or nothing has been asked."""
         begun = self.cycle and self.cycle.response_started
-        can_answer = not begun if self._expects == "body" else self._is_idle and self.scope
+        can_answer = not begun if self._expects == "body" else self._is_idle and self.url
         if can_answer and not self.transport.is_closing():
             path = self.url.partition(b"?")[0].decode("latin-1")
             self._all.refusals.note(path, status.value, reason)

@@ -110,7 +110,7 @@ def _biases(stated: object) -> object:
     if not isinstance(stated, list):
         return stated
     biases: dict[str, float] = {}
-    for token, bias in msgspec.convert(stated, list[tuple[int, float | bool]]):
+    for token, bias in checked(stated, list[tuple[int, float | bool]]):
         if bias is True:
             raise ValueError("A bias is a number, or false.")
         biases[str(token)] = biases.get(str(token), 0) + (-100 if bias is False else bias)
@@ -289,6 +289,7 @@ TABLE: tuple[Renamed | Refused | Passed, ...] = (
         why="It belongs in sampling_params.",
         routes=Route.GENERATE,
     ),
+    Passed("api_key", ~Route.SAMPLING_PARAMS),
     # Labels and accounts
     Passed(
         """model user metadata client_metadata safety_identifier store service_tier speed priority
@@ -430,11 +431,17 @@ class Dialect:
                 old = _get(fields, target)
                 if row.merge:
                     _put(fields, target, row.merge(old, new))
-                elif old in (None, []):
+                elif old in (None, []) or _narrows(new, old):
                     _put(fields, target, new)
                     sources[target] = path
-                elif new not in (None, old):
+                elif new not in (None, old) and not _narrows(old, new):
                     raise RequestError(f"It contradicts {sources.get(target, target)}.", path)
+
+
+def _narrows(one: object, other: object) -> bool:
+    """Whether two spellings agree, with the first saying at least as much."""
+    is_schema = isinstance(one, dict) and "json" in one
+    return one == [other] or (is_schema and other == {"json_object": True})
 
 
 def _own_names(struct: type[Struct]) -> Iterator[str]:

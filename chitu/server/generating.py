@@ -30,20 +30,24 @@ class ParsedRequest(Struct, kw_only=True):
 
 async def generate(request: Request, read: Callable[[Request, Json], ParsedRequest]) -> Response:
     """For a large body, `read` is called on another thread."""
-    client = ready_client(request)
     async with parsed_body(request, partial(read, request)) as (parsed, size):
-        quota = Quota(sum(params.n for _, params in parsed.prompts), stream=parsed.stream)
-        generation = await client.admit(
-            parsed.prompts,
-            request_id=parsed.name or request.state.request_id,
-            priority=request.state.priority,
-            owner=request.state.owner,
-            size=size,
-            check=quota.charge,
-        )
-    return GenerationResponse(
-        generation, parsed.reply(generation), client.lanes, stream=parsed.stream
+        return await admit(request, parsed, size)
+
+
+async def admit(request: Request, parsed: ParsedRequest, size: int) -> Response:
+    """`size` is the bytes that it was made of, which choose its lane."""
+    client = ready_client(request)
+    quota = Quota(sum(params.n for _, params in parsed.prompts), stream=parsed.stream)
+    generation = await client.admit(
+        parsed.prompts,
+        request_id=parsed.name or request.state.request_id,
+        priority=request.state.priority,
+        owner=request.state.owner,
+        size=size,
+        check=quota.charge,
     )
+    reply = parsed.reply(generation)
+    return GenerationResponse(generation, reply, client.lanes, stream=parsed.stream)
 
 
 def as_batch(prompt: str | list[Any], param: str) -> list[str | list[int]]:

@@ -1,21 +1,17 @@
 """What a route takes from an HTTP request, and the limits on it."""
 
-import asyncio
-import codecs
 from array import array
 from collections.abc import AsyncGenerator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from itertools import accumulate
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.types import Message, Receive
 
 from chitu.client.client import Client
 from chitu.client.errors import RequestError, UnavailableError
-from chitu.client.lanes import lane_of
 
 T = TypeVar("T")
 
@@ -27,29 +23,8 @@ MAX_STRINGS = 400_000  # keys count too
 MAX_VALUES = 1_500_000
 MAX_FIELDS = 1000  # at the top level
 
-_BODIES_AT_ONCE = {1: 64, 2: 4}  # by lane. Small ones are bounded by the number of connections
-
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # a level in or out, as signed bytes
 _NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{]}",')
-
-
-class BodyReader:
-    """Bounds the bodies that are in memory at once. The others wait in their senders' buffers."""
-
-    def __init__(self, limit: int, *, waits: bool = True) -> None:
-        self._limit, self._waits = limit, waits
-        self._places = {lane: asyncio.Semaphore(most) for lane, most in _BODIES_AT_ONCE.items()}
-
-    async def read(self, request: Request, holding: AsyncExitStack) -> bytes:
-        """The body keeps its place until `holding` closes."""
-        declared, lane, body = int(request.headers.get("content-length", 0)), 0, bytearray()
-        async for chunk in body_chunks(request, self._limit):
-            body += chunk
-            if (needed := lane_of(max(declared, len(body)))) > lane:
-                if self._places[lane := needed].locked() and not self._waits:
-                    raise UnavailableError("The server is busy. Send the API key in a header.")
-                await holding.enter_async_context(self._places[lane])
-        return bytes(body).removeprefix(codecs.BOM_UTF8)
 
 
 def ready_client(request: Request) -> Client:
@@ -70,12 +45,14 @@ async def parsed_body(
     request: Request, parse: Callable[[dict[str, Any]], T]
 ) -> AsyncGenerator[tuple[T, int], None]:
     """What `parse` makes of the fields, and the body's size. It counts as in memory meanwhile."""
-    lanes = ready_client(request).lanes
-    async with AsyncExitStack() as holding:
-        body = await request.app.state.bodies.read(request, holding)
-        parsed = await lanes.run_unless_small(len(body), lambda: parse(decode_fields(body)))
-        size, body = len(body), b""
-        yield parsed, size
+    lanes, state = ready_client(request).lanes, request.scope["state"]
+    # Auth has received it already if it had to look for the key there.
+    body = state.get("body") or await request.app.state.bodies.receive(request, state["owner"])
+    with closing(body):
+        async with body.whole() as data:
+            parsed = await lanes.run_unless_small(len(data), lambda: parse(decode_fields(data)))
+            data = b""
+            yield parsed, body.size
 
 
 def decode_fields(data: bytes) -> dict[str, Any]:
@@ -92,22 +69,6 @@ def decode_fields(data: bytes) -> dict[str, Any]:
     if len(fields) > MAX_FIELDS:
         raise RequestError(f"The request has more than {MAX_FIELDS:,} fields.")
     return {name: value for name, value in fields.items() if value is not None}
-
-
-async def body_chunks(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
-    """A body that declares too great a length is refused before any of it is read."""
-    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    size = 0
-    try:
-        async for chunk in request.stream():
-            size += len(chunk)
-            if size > limit:
-                raise too_large
-            yield chunk
-    except ClientDisconnect:
-        raise HTTPException(400, "The body ended early.") from None
 
 
 def replay(body: bytes, then: Receive) -> Receive:

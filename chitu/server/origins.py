@@ -11,6 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from chitu.config.schema import ServeConfig
 from chitu.server import errors
 
+_PRIVATE = (".localhost", ".internal")
+
 
 def cors_origins(config: ServeConfig) -> list[str]:
     """As a browser spells them."""
@@ -25,7 +27,7 @@ class Origins:
         self._app = app
         self._config = config
         self._origins = set(cors_origins(config))
-        self._hosts = {_name(host) for host in ("localhost", config.host, *config.allowed_hosts)}
+        self._hosts = {_name(host) for host in (config.host, *config.allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -54,7 +56,9 @@ class Origins:
         if config.requires_key or not (config.allowed_hosts or _is_loopback(arrived_at)):
             return True
         name = _name(headers.get("host", "localhost"))
-        return bool({name, "*"} & self._hosts) or name.endswith(".localhost") or _is_address(name)
+        # Nobody can register these, so no page has them: `chitu`, `host.docker.internal`.
+        is_private = name.replace("-", "").replace("_", "").isalnum() or name.endswith(_PRIVATE)
+        return bool({name, "*"} & self._hosts) or is_private or _is_address(name)
 
 
 def _name(host: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -27,7 +27,11 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, eos: Sequence[int]) -> None:
         self._checker = GrammarChecker(tokenizer, eos)
 
-    def compose(self, layout: Layout, structure: StructuredOutputsParams | None) -> str:
+    def compose(
+        self, layout: Layout, structure: StructuredOutputsParams | None, salt: str = ""
+    ) -> str:
+        """Grammars are cached by their text, salt included, or timing would show who shares one."""
+        checked = partial(self._checked, salt)
         if structure and structure.grammar is not None:
             source, fault = self._checker.as_lark(_bounded(structure.grammar))
             _refuse_for(fault)
@@ -38,29 +42,33 @@ class Grammars:
             tools = [as_enforced(tool) for tool in offered]
             structure = structure and _as_enforced(structure)
         try:
-            return self._checked(layout, structure, tools)
+            return checked(layout, structure, tools)
         except ChituError:
             if all(tool.strict for tool in tools):
                 raise
         # If even this fails, the fault is in something that may not be relaxed.
         loosest = [tool if tool.strict else names_only(tool) for tool in tools]
-        grammar = self._checked(layout, structure, loosest)
+        grammar = checked(layout, structure, loosest)
         calls = Layout(calls=layout.calls, toolbox=Toolbox(required=tuple(tools)))
         with suppress(ChituError):
-            tools = relaxed(tools, lambda some: self._checked(calls, None, some))
-            grammar = self._checked(layout, structure, tools)
+            tools = relaxed(tools, lambda some: checked(calls, None, some))
+            grammar = checked(layout, structure, tools)
         return grammar
 
     def close(self) -> None:
         self._checker.close()
 
     def _checked(
-        self, layout: Layout, structure: StructuredOutputsParams | None, tools: Sequence[Tool]
+        self,
+        salt: str,
+        layout: Layout,
+        structure: StructuredOutputsParams | None,
+        tools: Sequence[Tool],
     ) -> str:
         lark = Lark(self._special)
         with _reading():
             reasoning = _reasoning(lark, layout)
-            grammar = lark.finish(f"{reasoning} {_answer(lark, layout, structure, tools)}")
+            grammar = lark.finish(f"{reasoning} {_answer(lark, layout, structure, tools)}", salt)
         _refuse_for(self._checker.fault(_bounded(grammar)))
         return grammar
 

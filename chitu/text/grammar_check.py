@@ -10,8 +10,8 @@ import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import blake2b
 from typing import Any
 
@@ -23,7 +23,12 @@ from chitu.text.tokenizer import Tokenizer
 # CPU time. Only a try tells what a grammar costs, so each short one first has a quick try.
 QUICK_SECONDS, SLOW_SECONDS = 0.1, 2.0
 SHORT_CHARACTERS = 2**16
+MOST_SLOW = 12  # that wait for the slow lane. More would take the threads of quick ones
 REMEMBERED = 1024  # verdicts: agents repeat their schemas
+
+
+class CheckerBusyError(Exception):
+    """It says nothing of the grammar, so it is no ChituError."""
 
 
 class GrammarChecker:
@@ -32,6 +37,7 @@ class GrammarChecker:
     def __init__(self, tokenizer: Tokenizer, eos: Sequence[int]) -> None:
         self._tokenizer, self._eos = tokenizer, eos
         self._quick_lane, self._slow_lane = threading.Semaphore(2), threading.Semaphore(1)
+        self._slow_queue = threading.Semaphore(MOST_SLOW)
         self._verdicts: dict[bytes, str] = {}  # the most recently used comes last
         self._verdicts_lock, self._child_lock = threading.Lock(), threading.RLock()
         self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
@@ -44,7 +50,7 @@ class GrammarChecker:
     def as_lark(self, grammar: str) -> tuple[str, str]:
         """Lark for Lark or GBNF, and any fault. The converter's time can be quadratic."""
         for lane, seconds in self._lanes(grammar):
-            with lane:
+            with self._turn(lane):
                 if answer := self._ask("lark", grammar, seconds):
                     return answer[0], answer[1]
         return "", TOO_COMPLEX
@@ -55,7 +61,7 @@ class GrammarChecker:
         if (verdict := self._recall(key)) is not None:
             return verdict
         for lane, seconds in self._lanes(grammar):
-            with lane:
+            with self._turn(lane):
                 if (verdict := self._recall(key)) is None:  # or one ahead of it was the same
                     verdict = self._ask("fault", grammar, seconds)
                 if verdict is None and lane is self._slow_lane:
@@ -78,6 +84,16 @@ class GrammarChecker:
     def _lanes(self, grammar: str) -> list[tuple[threading.Semaphore, float]]:
         quick, slow = (self._quick_lane, QUICK_SECONDS), (self._slow_lane, SLOW_SECONDS)
         return [quick, slow] if len(grammar) <= SHORT_CHARACTERS else [slow]
+
+    @contextmanager
+    def _turn(self, lane: threading.Semaphore) -> Iterator[None]:
+        with ExitStack() as stack:
+            if lane is self._slow_lane:
+                if not self._slow_queue.acquire(blocking=False):
+                    raise CheckerBusyError
+                stack.callback(self._slow_queue.release)
+            with lane:
+                yield
 
     def _recall(self, key: bytes) -> str | None:
         with self._verdicts_lock:

@@ -27,10 +27,12 @@ class Lark:
         self._inner: list[dict[str, Any]] = []
         self._gauge, self._forced = Gauge(), 0.0
 
-    def finish(self, start: str) -> str:
+    def finish(self, start: str, comment: str) -> str:
         # The option holds for the inner grammars too, and they can't unset it.
         options = [] if self._forced <= MOST_FORCED else ['%llguidance {"no_forcing": true}']
-        outer = {"lark_grammar": "\n".join([*options, f"start: {start}", *self._lines])}
+        outer = {
+            "lark_grammar": "\n".join([*options, f"start: {start}", *self._lines, f"// {comment}"])
+        }
         return json.dumps({"grammars": [outer, *self._inner]})
 
     def rule(self, *alternatives: str) -> str:

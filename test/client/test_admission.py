@@ -8,11 +8,12 @@ from msgspec import structs
 from chitu import SamplingParams, StructuredOutputsParams
 from chitu.client.admission import Admission
 from chitu.client.defaults import Defaults
-from chitu.client.errors import RequestError
+from chitu.client.errors import OverloadedError, RequestError
 from chitu.client.metadata import Metadata
 from chitu.config.schema import Config, ModelConfig
 from chitu.errors import ChituError
 from chitu.protocol.messages import Ready, Sampling
+from chitu.text import grammar_check
 from chitu.text.conversation import Conversation, Message
 from chitu.text.tokenizer import FastTokenizer
 from support.checkpoints import save_byte_tokenizer
@@ -212,3 +213,19 @@ def test_a_suffix_is_marked_and_stays_text(metadata, tmp_path, markers, end):
     assert request(gate, "a", suffix="").prompt == [97]
     with pytest.raises(RequestError, match="maximum context length"):
         request(gate, "a", suffix="b" * 2**21)
+
+
+def test_owners_share_no_compiled_grammar(gate):
+    admission, params = (
+        gate(),
+        SamplingParams(structured_outputs=StructuredOutputsParams(regex="a")),
+    )
+    a, again, b = (admission.admit("Hi", params, owner=o).requests[0].grammar for o in "aab")
+    assert a == again != b
+
+
+def test_costly_grammars_cannot_take_every_thread(gate, monkeypatch):
+    monkeypatch.setattr(grammar_check, "MOST_SLOW", 0)
+    admission = gate()
+    with pytest.raises(OverloadedError):
+        request(admission, structured_outputs=StructuredOutputsParams(choice=["a" * 70_000]))

@@ -1,27 +1,13 @@
 """The real Claude Code finishes a turn, with a checkpoint that says what it is told to."""
 
-import os
-import sys
-from pathlib import Path
-
-import pytest
-
-from support.agents import IsolatedServer
+from support.agents import IsolatedServer, installed_or_skip
 from support.scripted import call, save_scripted
 
-INSTALLED = Path(sys.prefix, "share/agents/node_modules/@anthropic-ai")
 QUIET = {"DISABLE_TELEMETRY": 1, "DISABLE_ERROR_REPORTING": 1, "DISABLE_AUTOUPDATER": 1}
 
 
-@pytest.fixture
-def claude():
-    """Never one from PATH, which may be a wrapper with its user's own account."""
-    found = os.environ.get("CLAUDE_CODE") or next(INSTALLED.glob("claude-code-*/claude"), None)
-    return found or pytest.skip("Claude Code is not installed: run .ci/tools, or set CLAUDE_CODE")
-
-
-def test_a_turn_with_a_call_reuses_its_prompt(claude, tmp_path):
-    home = tmp_path / "home"
+def test_a_turn_with_a_call_reuses_its_prompt(tmp_path):
+    claude, home = installed_or_skip("@anthropic-ai/claude-code-*/claude"), tmp_path / "home"
     (note := home / "work/note.txt").parent.mkdir(parents=True)
     note.write_text("The plums are ripe.\n")
     folder = save_scripted(tmp_path / "model", call("Read", file_path=str(note)), "All done.")

@@ -3,8 +3,7 @@
 import pytest
 
 from support import scripted
-from support.agents import IsolatedServer
-from support.tools import find_or_skip
+from support.agents import IsolatedServer, installed_or_skip
 
 CONFIG = """\
 model = "{model}"
@@ -40,7 +39,7 @@ PATCH = "*** Begin Patch\n*** Add File: proof.txt\n+made\n*** End Patch\n"
     ids=["function", "custom"],
 )
 def test_codex_finishes_a_turn_with_a_tool_call(tmp_path, model, call):
-    codex, home = find_or_skip("codex"), tmp_path / "home"
+    codex, home = installed_or_skip(".bin/codex"), tmp_path / "home"
     checkpoint = scripted.save_scripted(tmp_path / "model", call, "All done.")
     with IsolatedServer(checkpoint, "infer.max_reqs=2", "infer.max_seq_len=131072") as server:
         server.ready()

@@ -145,6 +145,15 @@ def test_whole_numbers_may_be_written_as_floats(tiny):
     assert tiny.http.post("/v1/completions", json=fields).json()["usage"]["total_tokens"] == 6
     reply = tiny.http.post("/v1/completions", json=fields | {"max_tokens": 2.5})
     assert reply.json()["error"]["param"] == "max_tokens"
+    assert tiny.http.post("/v1/completions", json=fields | {"seed": "2"}).status_code == 400
+    biased = tiny.complete("Hi", max_tokens=1, logit_bias=[[97.0, 100]])
+    assert biased.choices[0].text == "a"
+
+
+def test_spellings_that_agree_are_no_contradiction(tiny):
+    fields = {"response_format": {"type": "json_object"}, "json_schema": {"const": {"a": 1}}}
+    reply = tiny.complete("Hi", max_tokens=20, stop="1", stop_sequences=["1"], **fields)
+    assert reply.choices[0].text == '{"a": '
 
 
 def test_prompt_logprobs_have_vllms_shape_beside_those_of_echo(tiny):

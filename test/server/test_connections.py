@@ -5,6 +5,7 @@ import resource
 import socket
 import sys
 from contextlib import ExitStack, suppress
+from http.client import HTTPResponse
 
 import psutil
 import pytest
@@ -87,6 +88,19 @@ def test_a_trickle_does_not_keep_a_request_alive(impatient, start):
     pytest.fail("it was never closed")
 
 
+def test_a_stray_line_end_does_not_keep_a_connection_alive(impatient):
+    connection = connect(impatient, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    assert connection.recv(12) == b"HTTP/1.1 200"
+    connection.sendall(b"\r\n")
+    assert until_closed(connection).endswith(b'{"status":"ok"}')
+
+
+def test_an_offer_of_http2_is_declined(impatient):
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    reply = impatient.http.post("/tokenize", json={"prompt": "Hi"}, headers=headers)
+    assert reply.json()["count"] == 2
+
+
 def test_a_reply_may_take_longer_than_a_request(impatient):
     impatient.engine.suspend()
     with connect(impatient, post(prompt="Hi", max_tokens=1)) as waiting:
@@ -135,12 +149,25 @@ def test_running_requests_leave_room_for_probes(patient):
         assert statuses == {b"HTTP/1.1 200", b"HTTP/1.1 503"} and patient.health() == 200
 
 
-def test_strangers_bodies_are_bounded_and_hold_up_nobody(patient):
+def test_half_sent_bodies_are_bounded_and_hold_up_nobody(patient):
     front, size = psutil.Process(patient.process.pid), 16 * 2**20
     before = front.memory_info().rss
     with ExitStack() as stack:
-        for _ in range(40):
-            stack.enter_context(connect(patient, head(size) + b" " * (size - 1)))
+        for key in [None, KEY] * 20:
+            stack.enter_context(connect(patient, head(size, key=key) + b" " * (size - 1)))
         assert front.memory_info().rss - before < 8 * size
         large = json.dumps({"prompt": "Hi", "max_tokens": 1}).ljust(size)
         assert patient.http.post("/v1/completions", content=large).status_code == 200
+
+
+def test_bodies_that_overflow_to_disk_arrive_whole(patient):
+    text, size = "".join(f"{number} " for number in range(3000)), 12 * 2**20
+    body = json.dumps({"api_key": KEY, "prompt": text}).rjust(size).encode()
+    with ExitStack() as stack:
+        request = head(size, "/tokenize") + body
+        connections = [stack.enter_context(connect(patient, request[:-1])) for _ in range(5)]
+        for connection in connections:
+            connection.sendall(request[-1:])
+            reply = HTTPResponse(connection)
+            reply.begin()
+            assert json.load(reply)["tokens"] == list(text.encode())

@@ -51,7 +51,9 @@ def test_max_tokens_is_capped_and_each_api_says_so(server, claude):
 
 
 def test_a_prompt_that_does_not_fit_is_refused_in_words_that_agents_know(server, claude):
-    words = rf"This model's maximum context length is {CONTEXT} tokens.*infer\.max_seq_len"
+    words = (
+        rf"This model's maximum context length is {CONTEXT} tokens.*infer\.max_seq_len.*_exceeded\)"
+    )
     with pytest.raises(openai.BadRequestError) as refusal:
         server.chat(said(CONTEXT))
     assert refusal.value.code == "context_length_exceeded"

@@ -378,7 +378,6 @@ def test_responses_names_what_it_refuses(thinker, fields):
         {"mcp_servers": [{"name": "a"}]},
         {"logprobs": True},
         {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]},
-        {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         {"tool_choice": {"type": "tool"}},
     ],
     ids=lambda fields: str(fields)[:40],
@@ -405,7 +404,7 @@ def test_a_request_is_named_and_logged_without_its_text(thinker):
     reply = thinker.http.post("/v1/completions", json=body, headers={"X-Request-Id": "r7"}).json()
     assert (reply["id"], reply["model"]) == ("cmpl-r7", "thinker")
     line = wait_until(lambda: re.search("Request 'r7': .*", thinker.log))[0]
-    assert re.search(r"prompt_tokens=9 .*completion_tokens=3 first_token=\d.*finish=length", line)
+    assert re.search(r"prompt_tokens=9 .*completion_tokens=3 .*first_token=\d.*finish=length", line)
     assert "secret" not in thinker.log
 
 

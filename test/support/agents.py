@@ -17,6 +17,12 @@ _UNSHARE = ("unshare", "--map-root-user", "--net")
 _WITH_LOOPBACK = ("sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 
 
+def installed_or_skip(pattern):
+    """Where .ci/tools puts it. One from PATH may be a wrapper with its user's own account."""
+    found = next(Path(sys.prefix, "share/agents/node_modules").glob(pattern), None)
+    return found or pytest.skip(f"{pattern} is not installed: run .ci/tools")
+
+
 class IsolatedServer(Server):
     """A server in a network namespace of its own. Only `run` reaches it; `http` does not.
 

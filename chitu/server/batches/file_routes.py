@@ -14,7 +14,7 @@ from starlette.responses import StreamingResponse
 from chitu.client.errors import RequestError, UnavailableError, checked
 from chitu.server.batches.records import File, Lifetime
 from chitu.server.batches.replies import CallersAccess, found, page, reply
-from chitu.server.incoming import body_chunks
+from chitu.server.bodies import body_chunks
 from chitu.server.openapi import documented
 
 router = APIRouter()

@@ -11,22 +11,18 @@ from chitu.client.errors import RequestError, checked
 from chitu.client.lanes import MEDIUM
 from chitu.client.params import SamplingParams
 from chitu.server.fields import Dialect, Route
-from chitu.server.generating import Json
+from chitu.server.generating import Json, ParsedRequest, admit
 from chitu.server.hosted import log_left_out
 from chitu.server.incoming import parsed_body, ready_client
 from chitu.server.openai.responses_items import History
 from chitu.server.openai.responses_reply import ResponsesReply
 from chitu.server.openai.responses_request import ResponsesRequest
 from chitu.server.openai.responses_store import ResponseStore
-from chitu.server.openai.responses_tools import Catalog
 from chitu.server.openai.responses_turn import Turn
-from chitu.server.quota import Quota
-from chitu.server.response import GenerationResponse
-from chitu.text.conversation import Conversation
 
 router = APIRouter()
 
-LARGE_HISTORIES = 4  # in memory at once, as large bodies are
+LARGE_HISTORIES = 2  # in memory at once, as large bodies are
 
 _DIALECT = Dialect(Route.RESPONSES, SamplingParams, ResponsesRequest)
 
@@ -42,26 +38,13 @@ class _Parsed(Struct):
 @router.post("/v1/responses", openapi_extra=_DIALECT.openapi)
 async def create_response(request: Request) -> Response:
     """A small body may recall a long history, so the two together choose the lane."""
-    client = ready_client(request)
+    lanes = ready_client(request).lanes
     places: asyncio.Semaphore = request.app.state.large_histories
     async with parsed_body(request, partial(_read, request)) as (parsed, size):
-        recalled, stream = parsed.turn.recalled_bytes, parsed.asked.stream
-        size += recalled
+        size += (recalled := parsed.turn.recalled_bytes)
         async with places if recalled > MEDIUM else nullcontext():
-            conversation, catalog = await client.lanes.run_unless_small(
-                size, partial(_converse, request, parsed)
-            )
-            generation = await client.admit(
-                [(conversation, parsed.params)],
-                request_id=request.state.request_id,
-                priority=request.state.priority,
-                owner=request.state.owner,
-                size=size,
-                check=Quota(1, stream=stream).charge,
-            )
-    save = parsed.turn.save if parsed.stores else None
-    reply = ResponsesReply(generation, parsed.fields, catalog, save)
-    return GenerationResponse(generation, reply, client.lanes, stream=stream)
+            whole = await lanes.run_unless_small(size, partial(_with_history, request, parsed))
+            return await admit(request, whole, size)
 
 
 def _read(request: Request, stated: Json) -> _Parsed:
@@ -78,9 +61,14 @@ def _read(request: Request, stated: Json) -> _Parsed:
     return _Parsed(fields, asked, params, turn, stores)
 
 
-def _converse(request: Request, parsed: _Parsed) -> tuple[Conversation, Catalog]:
+def _with_history(request: Request, parsed: _Parsed) -> ParsedRequest:
     history = History(parsed.turn.items(), parsed.asked.tools)
     conversation = parsed.asked.conversation(history)
     log_left_out(request, history.catalog.hosted + history.left_out)
     parsed.turn.settle(store=parsed.stores)
-    return conversation, history.catalog
+    save = parsed.turn.save if parsed.stores else None
+    return ParsedRequest(
+        prompts=[(conversation, parsed.params)],
+        reply=partial(ResponsesReply, fields=parsed.fields, catalog=history.catalog, save=save),
+        stream=parsed.asked.stream,
+    )
