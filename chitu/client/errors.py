@@ -31,7 +31,7 @@ class RequestError(ChituError, ValueError):
 
 
 class ContextLengthError(RequestError):
-    """Agents and their libraries know it by its first and last words, and then shorten their history."""
+    """Agents and their libraries know it by its first and last words, and shorten the history."""
 
     def __init__(self, limit: int, reason: str, needed: int, detail: str) -> None:
         self.limit, self.needed = limit, needed
