@@ -62,8 +62,14 @@ class _Message(Struct):
 
 
 class _Tool(Struct):
-    function: Tool
-    type: Literal["function"] = "function"
+    function: Tool | None = None
+    type: str = "function"  # any other kind but `custom` runs on its provider's servers
+
+    def __post_init__(self) -> None:
+        if self.type == "custom":
+            raise ValueError("Only the Responses API takes custom tools here")
+        if (self.type == "function") != (self.function is not None):
+            raise ValueError("A tool has a `function` if that is its type, and only then")
 
 
 class _Name(Struct):
@@ -101,6 +107,11 @@ class Chat(Struct, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
 
+    @property
+    def hosted_tools(self) -> list[str]:
+        """The types of those that are left out."""
+        return [tool.type for tool in self.tools or [] if not tool.function]
+
     def conversation(self) -> Conversation:
         last = self.messages[-1]
         if last.prefix and last.role != "assistant":
@@ -118,7 +129,7 @@ class Chat(Struct, kw_only=True):
         )
 
     def _toolbox(self) -> Toolbox:
-        tools, choice = [tool.function for tool in self.tools or []], self.tool_choice
+        tools, choice = [t.function for t in self.tools or [] if t.function], self.tool_choice
         if isinstance(choice, str):
             return offer(tools, choice, None, parallel=self.parallel_tool_calls)
         if choice.type == "function" and choice.function:

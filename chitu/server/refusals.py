@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 logger = logging.getLogger(__name__)
 
 _MAX_LOGGED = 300  # characters of what the client has chosen
-# A probe that finds the model loading has got its answer.
-_PROBES = {("/health", 503), ("/metrics", 503), ("/load_status", 503)}
+# These probes have got their answer: the model is loading, or (for Claude Code) a server is there.
+_PROBES = {("/health", 503), ("/metrics", 503), ("/load_status", 503), ("/api/hello", 401)}
 
 
 class Refusals:

@@ -91,7 +91,7 @@ def refusal(server, route, content, status=400):
         ("stop", ["x"] * 1000),
         ("stream", "yes"),
         ("logprobs", 1000),
-        ("tools", [{"type": "web_search"}]),
+        ("tools", [{"type": "custom"}]),
         ("tools", [TOOL, TOOL]),
         ("tools", [{"function": {"name": "two words"}}]),
         ("tool_choice", "required"),

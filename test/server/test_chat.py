@@ -170,3 +170,12 @@ def test_prompt_logprobs_are_those_of_the_rendered_and_truncated_prompt(tiny):
     reply = tiny.chat("Hi", truncate_prompt_tokens=5, n=2, **fields)
     assert reply.prompt_token_ids == whole[-5:] and len(reply.prompt_logprobs) == 5
     assert reply.prompt_logprobs == tiny.complete(whole[-5:], **fields).choices[0].prompt_logprobs
+
+
+def test_a_hosted_tool_is_left_out_and_the_rest_stay(tiny):
+    def prompt(*tools):
+        return tiny.chat("Hi", tools=tools, max_tokens=1, return_token_ids=True).prompt_token_ids
+
+    function = {"type": "function", "function": {"name": "ls"}}
+    assert prompt({"type": "browser_search"}, function) == prompt(function) != prompt()
+    assert "'browser_search' can't run here" in tiny.log

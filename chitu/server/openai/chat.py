@@ -9,6 +9,7 @@ from chitu.client.messages import Chat
 from chitu.client.params import Count, SamplingParams
 from chitu.server.fields import Dialect, Route
 from chitu.server.generating import Json, ParsedRequest, generate
+from chitu.server.hosted import log_left_out
 from chitu.server.openai.options import Alternatives, Options
 from chitu.server.openai.reply import OpenAIReply
 from chitu.server.response import fresh_id
@@ -38,8 +39,10 @@ def _read(request: Request, stated: Json) -> ParsedRequest:
     logprobs = options.top_logprobs if options.logprobs or options.top_logprobs else None
     translated = {"max_tokens": options.max_tokens, "logprobs": logprobs}
     params = checked(fields | translated, SamplingParams)
+    asked = checked(fields, Chat)
+    log_left_out(request, asked.hosted_tools)
     return ParsedRequest(
-        prompts=[(checked(fields, Chat).conversation(), params)],
+        prompts=[(asked.conversation(), params)],
         reply=partial(_ChatReply, options=options),
         stream=options.stream,
         name=options.conversation_id,
