@@ -31,7 +31,7 @@ class CallReader:
         self._form = form
         self._toolbox = toolbox
         self._emit = emit
-        self._markup = Markup(reader, form)
+        self._markup = Markup(reader, form, [tool.name for tool in toolbox.tools])
         self._borders = self._markup.borders + (['{"name"'] if form.after_name is None else [])
         # A grammar takes hold at the opener, so a call without one has not been held to it.
         self._unenforced = {t.name for t in toolbox.allowed or toolbox.tools if not t.strict}
@@ -71,7 +71,10 @@ class CallReader:
             if not (yield from self._is_a_call((yield from self._json()))):
                 say(reader.since_mark())
                 return False
+        elif not (yield from self._ends_like_a_call()):
             reader.rewind()
+            return False
+        reader.rewind()
         return (yield from self._run(bare=True))
 
     def _run(self, *, bare: bool) -> Reading[bool]:
@@ -171,6 +174,23 @@ class CallReader:
             return (yield from reader.span(_is_name)) in self._unenforced
         return (yield from reader.sees('{"arguments"', whole=True))
 
+    def _ends_like_a_call(self) -> Reading[bool]:
+        """Prose may quote a call, so the closer must follow, or the reply end with its last tag."""
+        reader, form, closers = self._reader, self._form, self._markup.closers
+        trial = CallReader(reader, form, self._toolbox, lambda _: None)
+        opening = form.call_open.removeprefix(form.trigger)
+        while (yield from reader.take(opening)) and (yield from trial._call(bare=True)):
+            yield from self._markup.skip_closers()
+            written = reader.since_mark().rstrip()
+            if written.endswith(closers[-1]):
+                return True
+            if not (yield from reader.peek((yield from reader.past_space()))):
+                inner = [form.tags.close.strip(), form.bare_close] if form.tags else ["}", "```"]
+                return not reader.cut and written.endswith((*closers, *filter(None, inner)))
+            if not form.open:  # or else one closer serves all the calls
+                break
+        return False
+
     def _is_a_call(self, value: object) -> Reading[bool]:
         """The closing tag shows it. Where the format has none, the reply must end here."""
         reader, form = self._reader, self._form
@@ -209,7 +229,11 @@ class CallReader:
             yield from self._skip_the_rest()
 
     def _skip_the_rest(self) -> Reading[None]:
-        yield from self._reader.until(self._borders, lambda _: None)
+        reader, openings = self._reader, self._markup.openings
+        while end := (yield from reader.until([*self._borders, *openings], lambda _: None)):
+            if end in self._borders or not _is_name(reader.since_mark()[-1:]):
+                break
+            reader.pop(1)  # `sh` at the end of `bash`
 
     def _announce(self, name: str) -> None:
         self._emit(Piece("call", "", self.count, name))

@@ -1,6 +1,7 @@
 """Parts a reply's reasoning from its answer, as it arrives."""
 
 from chitu.text.calls import CallReader
+from chitu.text.events import Piece
 from chitu.text.formats import Layout
 from chitu.text.reader import Reader, Reading
 
@@ -42,13 +43,18 @@ class ReasoningSplitter:
 
     def _call_follows(self, trigger: str) -> Reading[bool]:
         """Tries a copy of the text, as far as a call's name."""
-        assert self._layout.calls
+        form, toolbox = self._layout.calls, self._layout.toolbox
+        assert form
+        pieces: list[Piece] = []
         reader, copy, copied = self._reader, Reader(), 0
-        calls = CallReader(copy, self._layout.calls, self._layout.toolbox, lambda _: None)
+        calls = CallReader(copy, form, toolbox, pieces.append)
         reading = calls.read(trigger)
         while True:
             copy.unread += reader.unread[copied:]
             copy.ended, copied = reader.ended, len(reader.unread)
-            if next(reading, "done") or calls.count:
-                return calls.count > 0
+            if next(reading, "done") or pieces:
+                break
             yield
+        if pieces and not form.frame("")[0].strip():  # with no markup, any word passes for a name
+            return any(tool.name == pieces[0].name for tool in toolbox.tools)
+        return bool(pieces)

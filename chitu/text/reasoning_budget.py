@@ -7,6 +7,8 @@ from chitu.protocol.messages import ReasoningBudget
 from chitu.text.formats import Layout, ToolFormat
 from chitu.text.tokenizer import Tokenizer
 
+_TELLING = 16  # bytes of a name that tell it from prose, and fit in the engine's grace
+
 
 class ReasoningBudgets:
     """Threads may share it."""
@@ -14,6 +16,7 @@ class ReasoningBudgets:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._texts: dict[tuple[bytes, ...], dict[int, bytes]] = {}  # a model has two sets of tags
+        self._spellings: dict[bytes, list[int]] = {}  # tokens by their text, for tools' names
         self._reading = threading.Lock()
 
     def compose(self, tokens: int, layout: Layout, unseen: frozenset[int]) -> ReasoningBudget:
@@ -21,8 +24,15 @@ class ReasoningBudgets:
         form, tokenizer = layout.reasoning, self._tokenizer
         assert form
         opening, ends = _bare(form.open), [_bare(form.close)]
-        if layout.calls and form.ends_at_call:
-            ends += _starts_of_calls(layout.calls)
+        tags, names = [opening, *ends], set()
+        if (calls := layout.calls) and form.ends_at_call:
+            if starts := _starts_of_calls(calls):
+                tags, ends = tags + starts, ends + starts
+            else:  # names change with each request, so they stay out of the tags that are cached
+                names = {_bare(tool.name + "<")[:_TELLING] for tool in layout.toolbox.tools}
+                tags += [_bare(calls.trigger), b"<"]
+                ends += [_bare(calls.trigger) + name for name in sorted(names)]
+        texts = self._texts_for(tuple(tags)) | self._parts_of(names)
         closing = (
             [tokenizer.added[form.close]]
             if form.close in tokenizer.added
@@ -33,7 +43,7 @@ class ReasoningBudgets:
             closing=tuple(closing),
             opening=b"" if layout.reasoning_open else opening,
             ends=tuple(ends),
-            texts=self._texts_for((opening, *ends)) | dict.fromkeys(unseen, b""),
+            texts=texts | dict.fromkeys(unseen, b""),
         )
 
     def _texts_for(self, tags: tuple[bytes, ...]) -> dict[int, bytes]:
@@ -48,20 +58,27 @@ class ReasoningBudgets:
                 }
             return self._texts[tags]
 
+    def _parts_of(self, names: set[bytes]) -> dict[int, bytes]:
+        """The tokens that lie inside a name."""
+        with self._reading:
+            if names and not self._spellings:
+                for token, data in enumerate(self._tokenizer.all_bytes()):
+                    self._spellings.setdefault(b"".join(data.split()), []).append(token)
+        parts = {n[a:b] for n in names for b in range(len(n) + 1) for a in range(b)}
+        return {token: part for part in parts for token in self._spellings.get(part, [])}
+
 
 def _bare(tag: str) -> bytes:
     return b"".join(tag.encode().split())
 
 
 def _starts_of_calls(form: ToolFormat) -> list[bytes]:
-    """Reasoning may mention the trigger, so markup must follow it.
-
-    Any will do: the parser forgives slips, and a closing tag must not land inside a call.
-    """
-    trigger = _bare(form.trigger)
-    if form.after_name is not None and trigger == _bare(form.open + form.call_open):
-        return [trigger]  # a name follows, which looks like any word
-    return [trigger + mark for mark in (b"<", b"{", b"[")]
+    """What tells a call from a mention of its trigger. Nothing, where only a tool's name can."""
+    opening = _bare(form.open + form.call_open)
+    if form.after_name is None:
+        firsts = (b'name":"', b'arguments":', b'parameters":', b'id":', b'type":')
+        return [opening + b'{"' + first for first in firsts]
+    return [] if opening == _bare(form.trigger) else [opening]
 
 
 def _overlapping(tags: tuple[bytes, ...]) -> re.Pattern[bytes]:

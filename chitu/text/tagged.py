@@ -3,9 +3,11 @@
 import re
 
 from chitu.text.formats import NAME, ToolFormat, to_json
-from chitu.text.markup import Markup, resembles, tags_in
+from chitu.text.markup import Markup, left_open, resembles, tags_in
 from chitu.text.reader import Reader, Reading, Sink
 from chitu.text.schemas import NOT_STRING, Schema, branches, read_value
+
+_LAST_CLOSING_TAG = re.compile(r"</[^<>]+>\s*\Z")
 
 
 class TaggedArguments:
@@ -52,6 +54,10 @@ class TaggedArguments:
             return True
         if (yield from reader.sees(self._form.call_close)):
             return True
+        for head in self._markup.heads:
+            for following in (self._tags.open, self._form.call_close):
+                if (yield from reader.sees(head + following, whole=True)):
+                    return True
         tag = yield from self._markup.tag()
         return tag is not None and tag.meant in self._markup.borders
 
@@ -133,15 +139,15 @@ class TaggedArguments:
         self._close_ahead = False
         if (yield from self._between_arguments(at)):
             return True
+        text = "".join(value)
         if (again := (yield from self._markup.tag(at))) and again.meant == self._close:
             as_written = again.exact and reader.unread.startswith(tags.close.rstrip())
             if as_written and (yield from self._between_arguments(again.end)):
                 # It is doubled, unless it is the whole value, or closes an element of the value.
-                text = "".join(value)
                 opened = text.count(self._close.replace("/", "")[:-1])
                 return bool(text) and opened <= text.count(self._close)
         rest = yield from self._up_to_close(at)
-        return rest is None or self._is_damaged_argument(rest)
+        return rest is None or self._is_damaged_argument(rest, text)
 
     def _up_to_close(self, at: int) -> Reading[str | None]:
         """The text from `at` to a closing tag, unless another call or the end comes first."""
@@ -150,19 +156,35 @@ class TaggedArguments:
         opening = re.compile(f"{re.escape(before)}{NAME}{re.escape(after)}$")
         while (at := (yield from reader.find([self._close, self._tags.open], at))) >= 0:
             if reader.unread.startswith(self._close, at):
-                self._close_ahead = True
-                return reader.unread[start:at]
-            if opening.search("".join(reader.unread[searched:at].split())):
+                if (yield from self._may_close(start, at)):
+                    self._close_ahead = True
+                    return reader.unread[start:at]
+            elif reader.unread.endswith(
+                self._markup.openings, start, at + len(self._tags.open)
+            ) or opening.search("".join(reader.unread[searched:at].split())):
                 return None
             searched = at = at + 1
         self._close_ahead = reader.cut  # it may have been yet to come
         return reader.unread[start:] if reader.cut else None
 
-    def _is_damaged_argument(self, text: str) -> bool:
+    def _may_close(self, start: int, at: int) -> Reading[bool]:
+        """Past the call's closer, prose may mention the tag at `at`, so markup must follow it."""
+        if self._reader.unread.find(self._markup.closers[-1], start, at) < 0:
+            return True
+        tag = yield from self._markup.tag(at + len(self._close))
+        return tag is not None and tag.meant not in self._markup.openers
+
+    def _is_damaged_argument(self, text: str, value: str) -> bool:
         """Whether it begins with a key that is yet to come, after a wrong opening tag or none."""
         for key in self._missing("properties"):
             before, found, _ = text.partition(key + self._key_end)
             if found and (not before.strip() or resembles(before.strip(), self._tags.open)):
+                return True
+            word = re.escape(key)
+            in_a_tag = re.match(
+                rf"\s*<(?!/)[^<>]{{0,32}}(\b{word}[\"' ]*>|>{word}<|\"{word}\")", text
+            )
+            if in_a_tag and left_open(value, self._close) <= 0:  # or else the value is XML
                 return True
         return False
 
@@ -194,6 +216,9 @@ class TaggedArguments:
         return tag is not None and tag.meant in self._markup.openers
 
     def _ends_like_close(self, value: str) -> bool:
+        """In a misspelt closing tag, or in any that closes nothing in the value."""
+        if (last := _LAST_CLOSING_TAG.search(value)) and left_open(value, last[0]) < 0:
+            return True
         return resembles(value.rstrip()[-len(self._close) :], self._close)
 
     def _missing(self, keyword: str) -> list[str]:

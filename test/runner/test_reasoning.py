@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.protocol.messages import Sampling, Vocabulary
 from chitu.runner.reasoning import GRACE, ReasoningWatch
+from chitu.text.conversation import Function, Tool, Toolbox
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
 from chitu.text.reasoning_budget import ReasoningBudgets
 from chitu.text.tokenizer import FastTokenizer
@@ -50,7 +51,7 @@ def budget_of(tokenizer, tokens, is_open=True):
         (True, [], "ab</b>", "ab</b</think>>"),
         (True, [], "<" * 40, "<" * (3 + GRACE) + "</think>" + "<" * (37 - GRACE)),
         (True, [], 'a<tool_call>\n{"name": "f"}', None),
-        (True, [], "a<tool_call>\n<funtion=f>", None),
+        (True, [], "a<tool_call></tool_call>", "a<tool_call></to</think>ol_call>"),
         (True, ["<tool_call>"], "<tool_call> is not", "<tool_call> i</think>s not"),
     ],
 )
@@ -71,6 +72,24 @@ def test_where_a_budget_of_three_closes(folder, is_open, added, script, expected
             output.append(closing)
         output.append(token)
     assert b"".join(map(tokenizer.token_bytes, output)).decode() == (expected or script)
+
+
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+@pytest.mark.parametrize("added", [[], ["<tool_call>", "ead_", "file<", "sh"]])
+def test_only_the_opening_of_a_call_ends_the_watch(folder, name, added):
+    form, tokenizer = TOOL_FORMATS[name], tokenizer_of(folder, added)
+    tools = tuple(Tool(name=name) for name in ("sh", "read_file", "mcp__files__read_many"))
+    layout = Layout(reasoning=QWEN, reasoning_open=True, calls=form, toolbox=Toolbox(tools=tools))
+    budget = ReasoningBudgets(tokenizer).compose(200, layout, frozenset())
+
+    def is_closed(text):
+        tokens = np.array(tokenizer.encode(text + "z" * 300, add_special_tokens=False), np.int32)
+        return ReasoningWatch(budget).forced(tokens, len(tokens)) is not None
+
+    for rest in ("</tool_call> tags.", " shows a call", '\n{"name": <function-name>', "[1]"):
+        assert is_closed(f"Calls go in {form.trigger}{rest}")
+    for tool in tools:
+        assert not is_closed("So " + form.write([Function(tool.name, {"a": 1})]))
 
 
 @pytest.mark.parametrize(

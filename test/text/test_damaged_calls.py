@@ -218,3 +218,83 @@ def test_ordinary_text_keeps_streaming(name, text):
 )
 def test_json_that_names_a_tool_is_still_an_answer(name, text):
     assert parse(name, text) == (text, [])
+
+
+END = "</function>\n</tool_call>"
+GLM_BEGUN = "<tool_call>ls<arg_key>path</arg_key><arg_value>src"
+SRC, UNCLOSED = Function("ls", {"path": "src"}), Function("ls", None)
+
+
+def parse_lax(name, text):
+    return parse(name, text, splits=range(len(text)), ls=LAX)
+
+
+@pytest.mark.parametrize("name", [n for n, f in TOOL_FORMATS.items() if f.after_name is not None])
+def test_with_no_opener_the_closer_or_the_end_must_follow(name):
+    form = TOOL_FORMATS[name]
+    closer = TAG.findall(form.call_close + form.close)[-1]
+    call = form.write([SRC]).removeprefix(form.trigger).removesuffix(closer).strip()
+    for text in (f"I could write {call} but will not.", f"```\n{call}\n```"):
+        assert parse_lax(name, text) == (text, [])
+        assert parse_lax(name, f"{text}\n{form.write([SRC])}") == (text, [SRC])
+    broken = call.partition("rc")[0] + " and so on."
+    assert parse_lax(name, broken) == (broken, [])
+    assert parse(name, call, cut=True) == (call, [])
+    assert parse_lax(name, f"So\n{call}\n") == ("So", [SRC])
+    assert parse_lax(name, f"{call}{closer}Done.") == ("Done.", [SRC])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_coder", f'{BEGUN}</parameter>\n<parameter name="depth">\n2\n</parameter>\n{END}'),
+        ("qwen3_coder", f"{BEGUN}</parameter>\n<depth>\n2\n</parameter>\n{END}"),
+        ("qwen3_coder", f"{BEGUN}</path>\n{END}"),
+        ("qwen3_coder", f"{BEGUN}</path>\n<parameter=depth>\n2\n</parameter>\n{END}"),
+        ("qwen3_coder", f"{BEGUN}</parameter=path>\n{END}"),
+        ("qwen3_coder", f"{BEGUN}</arg_value>\n{END}"),
+        ("glm47", f"{GLM_BEGUN}</arg_key></tool_call>"),
+        ("glm47", f"{GLM_BEGUN}</arg_value><key>depth</key><arg_value>2</arg_value></tool_call>"),
+    ],
+)
+def test_a_foreign_tag_does_not_land_in_a_value(name, text):
+    assert parse_lax(name, text) == ("", [UNCLOSED])
+
+
+@pytest.mark.parametrize("after", ["\nDone, I closed </parameter> too.", "\nI wrote </parameter>"])
+def test_text_after_a_call_may_mention_the_closing_tag(after):
+    assert parse_lax("qwen3_coder", f"{BEGUN}</parameter>\n</tool_call>{after}") == (after, [SRC])
+
+
+@tagged_formats
+@pytest.mark.parametrize(
+    "value",
+    [
+        '<parameter name="a">\n1\n</parameter>\n<parameter name="depth">\n2\n</parameter>',
+        "<path>src</path>\n<depth>2</depth>",
+        "text\n</div>",
+    ],
+)
+def test_xml_that_names_arguments_is_still_a_value(name, value):
+    call = Function("ls", {"path": value})
+    assert parse_lax(name, TOOL_FORMATS[name].write([call])) == ("", [call])
+
+
+CAT_QWEN = f"<function=cat>\n<parameter=file>\na.txt\n</parameter>\n{END}"
+CAT_GLM = "cat<arg_key>file</arg_key><arg_value>a.txt</arg_value></tool_call>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "calls"),
+    [
+        ("qwen3_coder", f"{BEGUN}</parameter>\n</tool_call>\n{CAT_QWEN}", [SRC, NEIGHBOURS[0]]),
+        ("qwen3_coder", f"{BEGUN}</parameter>\n</function>\n{CAT_QWEN}", [SRC, NEIGHBOURS[0]]),
+        ("qwen3_coder", f"{BEGUN}{CAT_QWEN}", [UNCLOSED, NEIGHBOURS[0]]),
+        ("glm47", f"{GLM_BEGUN}</arg_value>{CAT_GLM}", [SRC, NEIGHBOURS[0]]),
+        ("glm47", f"{GLM_BEGUN}</arg_value>pwd</tool_call>", [SRC, NEIGHBOURS[1]]),
+        ("glm47", f"{GLM_BEGUN}</arg_value> and {CAT_GLM}", [UNCLOSED, NEIGHBOURS[0]]),
+        ("glm47", f"{GLM_BEGUN}</arg_value>con{CAT_GLM}", [UNCLOSED]),
+    ],
+)
+def test_a_damaged_call_spares_a_next_that_lacks_its_opener(name, text, calls):
+    assert parse_lax(name, text) == ("", calls)

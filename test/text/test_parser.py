@@ -171,6 +171,12 @@ def test_reasoning(name, is_open, text, expected):
     assert parse(layout(reasoning=name, reasoning_open=is_open), text) == (*expected, [])
 
 
+def test_a_word_between_the_tags_does_not_end_the_reasoning():
+    thought = "Calls go between <tool_call> and </tool_call>."
+    shape = layout("glm47", "glm45", reasoning_open=True)
+    assert parse(shape, f"{thought}</think>Hello.") == (thought, "Hello.", [])
+
+
 def test_only_some_formats_end_reasoning_at_a_call():
     text = "Hm.\n" + SAMPLES["glm47"]
     assert parse(layout("glm47", "glm45", reasoning_open=True), text) == ("Hm.", "", CALLS)
