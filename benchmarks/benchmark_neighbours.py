@@ -49,11 +49,11 @@ def cases() -> Iterator[Case]:
     yield "/tokenize of a million 龘", "/tokenize", [text("龘" * 10**6)]
     yield "/tokenize of 1 MiB of 龘, twice", "/tokenize", [text("龘" * (2**20 // 3))] * 2
     yield "/tokenize of 1 MiB of words, twice", "/tokenize", [text("a b " * 2**18)] * 2
-    yield "/detokenize of 1.4 million ids", "/detokenize", [{"tokens": [500] * 1_400_000}]
+    yield "/detokenize of 1.09 million ids", "/detokenize", [{"tokens": [500] * 1_090_000}]
     yield "a million unknown keys", COMPLETE, [{f"k{i}": 0 for i in range(10**6)}]
     yield "390,000 unknown keys", COMPLETE, [{f"k{i}": 0 for i in range(390_000)}]
     yield "a prompt of five million ids", COMPLETE, [{"prompt": [50] * 5 * 10**6}]
-    yield "8 prompts of 1.4 million ids", COMPLETE, [{"prompt": [500] * 1_400_000}] * 8
+    yield "8 prompts of 1.09 million ids", COMPLETE, [{"prompt": [500] * 1_090_000}] * 8
     yield "8 prompts of 15 MiB", COMPLETE, [{"prompt": "a b " * (15 * 2**18)}] * 8
     yield "90,000 messages", CHAT, [{"messages": [{"role": "user", "content": "a"}] * 90_000}]
     yield "n=128, echo, logprobs=20, 400 tokens", COMPLETE, [scored(400, 128)]

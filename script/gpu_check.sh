@@ -20,7 +20,7 @@ import torch
 import triton
 
 if not torch.cuda.is_available():
-    sys.exit(f"torch {torch.__version__} sees no GPU. script/test.sh test/gpu needs none.")
+    sys.exit(f"torch {torch.__version__} sees no GPU. script/test.sh --all test/gpu needs none.")
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}")
 PYTHON
 

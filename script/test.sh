@@ -1,9 +1,16 @@
 #!/usr/bin/env bash
-# Sets up if need be, then runs the tests. Arguments go to pytest: script/test.sh test/config
+# Sets up if need be, then runs the quick tests, or with --all first, the slow ones too.
+# Other arguments go to pytest: script/test.sh --all test/gpu
 # Two processes share the files between them; add -n 0 for one, as -s and --pdb need.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
+marks="not slow"
+if [[ ${1:-} == --all ]]; then
+  marks=""
+  shift
+fi
+
 script/setup.sh test
 .venv/bin/python -m compileall -q chitu # once, for the many processes that the tests start
-exec .venv/bin/python -m pytest --numprocesses 2 --dist loadfile "$@"
+exec .venv/bin/python -m pytest --numprocesses 2 --dist loadfile -m "$marks" "$@"

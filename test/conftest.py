@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # These are read as the libraries are imported. Threads that spin while they wait would fight the
 # other test process for the cores.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
@@ -7,3 +9,12 @@ os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 # TEST_ON_GPU=1 runs test/gpu on a card. Most other tests are of promises that only a CPU keeps.
 if not os.environ.get("TEST_ON_GPU"):
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    """All that needs Triton is slow, and so is all that needs a server with trained weights."""
+    for item in items:
+        folder = item.path.parent.name
+        if folder == "gpu" or (folder == "server" and "smollm" in item.fixturenames):
+            item.add_marker(pytest.mark.slow)

@@ -67,6 +67,7 @@ def resident(*settings):
 
 
 @pytest.mark.parametrize("layout", ["infer.pp_size=2", "infer.dp_size=2 infer.ep_size=2"])
+@pytest.mark.slow
 def test_the_plan_is_near_measured_memory(planned, layout):
     downloaded_or_skip(GRANITE)
     settings = ["models=granite-3.1-1b-a400m-instruct", *layout.split()]

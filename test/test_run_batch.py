@@ -57,6 +57,7 @@ def test_every_line_gets_a_result_and_mended_ones_run_again(words, tmp_path, cap
     assert (tmp_path / "out").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(words, tmp_path):
     slow = line("slow", prompt="Hi", max_tokens=8000, ignore_eos=True)
     (tmp_path / "in").write_text(slow + line("quick"))

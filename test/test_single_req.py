@@ -11,6 +11,8 @@ from chitu.errors import ChituError
 from support import single_req
 from support.checkpoints import save_checkpoint
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

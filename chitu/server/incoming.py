@@ -20,7 +20,7 @@ MAX_NESTING = 64
 # Decoding holds the GIL, whichever thread does it. These keep that to about a tenth of a second.
 MAX_CONTAINERS = 200_000
 MAX_STRINGS = 400_000  # keys count too
-MAX_VALUES = 1_500_000
+MAX_VALUES = 1_100_000
 MAX_FIELDS = 1000  # at the top level
 
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # a level in or out, as signed bytes

@@ -2,7 +2,6 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, Protocol
 
@@ -11,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from chitu.client.generation import Generation
-from chitu.client.lanes import Lanes
+from chitu.client.lanes import SMALL, Lanes
 from chitu.text.events import Event
 
 DONE = b"data: [DONE]\n\n"
@@ -54,23 +53,22 @@ class GenerationResponse(Response):
                 if self._stream:
                     await self._send_stream(send)
                 else:
-                    body = await self._write(self._reply.whole, await self._generation.whole())
+                    choices = await self._generation.whole()
+                    write = partial(self._reply.whole, choices)
+                    body = await self._lanes.run_unless_small(self._size(choices), write)
                     await Response(body, media_type="application/json")(scope, receive, send)
         finally:
             watcher.cancel()
 
-    async def _write(self, write: Callable[[list[Event]], bytes], events: list[Event]) -> bytes:
-        """A long prompt's echo or logprobs take seconds to write, so they go to a thread."""
-        tokens = 0
+    def _size(self, events: list[Event]) -> int:
+        """Roughly, in bytes. A long prompt's echo or logprobs take seconds to write."""
+        repeats = self._reply.repeats
+        tokens = self._generation.usage.completion_tokens if repeats else 0
         for event in events:
             tokens += len(event.token_ids)
-            if event.first or self._reply.repeats:
+            if event.first or repeats:
                 tokens += len(self._generation.job_of(event).tokens)
-        if self._reply.repeats:
-            tokens += self._generation.usage.completion_tokens
-        return await self._lanes.run_unless_small(
-            tokens * self._bytes_per_token, partial(write, events)
-        )
+        return tokens * self._bytes_per_token
 
     async def _abort_on_hang_up(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -82,7 +80,11 @@ class GenerationResponse(Response):
         try:
             # The path of every token: one write per step, and no task or timer.
             async for events in self._generation.steps():
-                await send(_body(await self._write(self._reply.step, events), more=True))
+                if (size := self._size(events)) <= SMALL:
+                    data = self._reply.step(events)
+                else:
+                    data = await self._lanes.run(size, partial(self._reply.step, events))
+                await send(_body(data, more=True))
             last = self._reply.end()
         except Exception as error:  # the status has gone out, so the stream must carry the error
             last = self._reply.error(error)

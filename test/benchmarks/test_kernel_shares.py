@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks/benchmark_kernels.py"
 ROW = r"(.{28}) +\d+ +(\S+) / *(\S+) +(\d+) / *(\d+) +(\d+)% of (memory|arithmetic)"
 

@@ -13,6 +13,8 @@ from chitu.text.loading import byte_tokenizer
 from harness.sharegpt import Dialogue
 from support.checkpoints import save_checkpoint
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks/benchmark_offline.sh"
 
 

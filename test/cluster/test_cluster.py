@@ -16,6 +16,8 @@ from support.cluster import PD, body, cluster, expected, stream, wait_for_health
 from support.network import inside, two_hosts
 from support.server import SMOLLM, Server, free_port, has_ended, wait_until
 
+pytestmark = pytest.mark.slow
+
 BODIES = [body(range(500 + i % 2, 540 + 9 * i), 10, seed=i) for i in range(6)]
 
 

@@ -7,9 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import cycle
 
+import pytest
+
 from support.cluster import PD, body, expected, stream, wait_for_health, workers
 from support.network import inside, ip, two_hosts
 from support.server import Server, wait_until
+
+pytestmark = pytest.mark.slow
 
 BOTH = (
     f"{PD}.enabled=true",

@@ -170,6 +170,7 @@ def test_a_dry_run_checks_the_nodes(dry_run, argument, message):
         dry_run("DeepSeek-R1", argument)
 
 
+@pytest.mark.slow
 def test_deepseek_r1_in_miniature_agrees_with_one_rank():
     """Prefill is TP 2, and decode DP 2 × EP 2, with MTP.
 

@@ -12,6 +12,8 @@ import pytest
 from support.cluster import workers
 from support.server import Server, free_port, has_ended, wait_until
 
+pytestmark = pytest.mark.slow
+
 needs_sdk = pytest.mark.skipif(not find_spec("runpod"), reason="runpod is not installed")
 SHORT = {"max_tokens": 5, "ignore_eos": True, "temperature": 0}
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], **SHORT}

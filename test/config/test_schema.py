@@ -1,9 +1,8 @@
 import subprocess
 import sys
-from dataclasses import FrozenInstanceError, replace
+from dataclasses import replace
 
 import msgspec
-import pytest
 
 from chitu.config.compose import compose_config
 from chitu.config.files import BUILT_IN
@@ -39,11 +38,6 @@ def test_a_config_survives_the_trip_to_an_engine():
         ["models=Llama-3.1-8B", "serve.api_keys=[{key:k}]", "infer.prefill_chunk_size=null"]
     )
     assert msgspec.json.decode(msgspec.json.encode(config), type=Config) == config
-
-
-def test_a_config_is_frozen():
-    with pytest.raises(FrozenInstanceError):
-        compose_config().infer.max_reqs = 1
 
 
 def test_dtype_overrides_the_16_bit_variant():

@@ -17,7 +17,7 @@ from chitu.machine import Budget
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, random_model, save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, as_table, request, worst_error
-from support.tools import GRANITE, downloaded_or_skip
+from support.tools import GRANITE, downloaded_or_skip, slow
 
 ALL_TO_ALL = {"prefill_token_dispatcher": "deepep-nl", "decode_token_dispatcher": "deepep-ll"}
 DISPATCHERS = {
@@ -71,7 +71,9 @@ def assert_close(outputs, expected, size=320):
         assert (a - b).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("layout", ["tp2 pp2", "tp4 ep2", "dp2 ep2", "tp2 dp2 ep2", "dp2 pp2 ep2"])
+@pytest.mark.parametrize(
+    "layout", ["tp2 pp2", "dp2 ep2", *slow("tp4 ep2", "tp2 dp2 ep2", "dp2 pp2 ep2")]
+)
 def test_a_layout_matches_one_rank_under_every_dispatcher(layout):
     names = [name for name in DISPATCHERS if name != "tp" or "dp" not in layout]
     outputs = {n: answers("DeepSeek-R1", **R1, **sizes(layout), **DISPATCHERS[n]) for n in names}
@@ -93,6 +95,7 @@ def test_a_layout_matches_one_rank_under_every_dispatcher(layout):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_options(options):
     assert_close(answers("DeepSeek-R1", **R1, **sizes("tp2 dp2 ep4"), **options), one_rank())
 
@@ -111,6 +114,7 @@ def test_pipeline_stages_change_no_bit(options):
 
 
 @pytest.mark.parametrize("layout", ["tp4", "tp2 pp2", "tp2 dp2 ep2", "dp3"])
+@pytest.mark.slow
 def test_the_output_does_not_depend_on_the_batch(layout):
     model = "Qwen3-8B" if layout == "dp3" else "DeepSeek-R1"
     settings = R1 | sizes(layout) | {"dtype": "bfloat16", "prefix_cache": False}
@@ -122,6 +126,7 @@ def test_the_output_does_not_depend_on_the_batch(layout):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_every_family_matches_transformers(tmp_path, family):
     """With four ranks, the two key-value heads are repeated. The vocabulary does not divide."""
     extra = {"vocab_size": 259} | {
@@ -152,6 +157,7 @@ def test_drafts_that_are_accepted_cross_the_stages():
     [(SMOL, ["tp3", "pp2"]), (GRANITE, ["tp2", "dp2 ep2"])],
     ids=["135M", "MoE"],
 )
+@pytest.mark.slow
 def test_trained_models(model, layouts):
     if model == GRANITE:
         downloaded_or_skip(model)

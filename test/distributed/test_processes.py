@@ -22,6 +22,8 @@ from support.engine import LocalEngine, request
 from support.network import two_hosts
 from support.server import PYTHON, Server, free_port, has_ended, wait_until
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_tokens": 10000, "ignore_eos": True}
 PROMPT = list(range(40, 90))
 ASKED = {

@@ -9,6 +9,8 @@ import pytest
 from chitu.config.cli import parse_command_line
 from chitu.config.place import places
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "script/slurm.sh"
 SRUN = """#!/bin/bash
 while [[ $1 == --* ]]; do shift; done

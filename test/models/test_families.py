@@ -160,6 +160,7 @@ TEXT = (
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.03), ("float16", 0.005)])
+@pytest.mark.slow
 def test_a_trained_model_in_16_bits(dtype, bound):
     tokens = AutoTokenizer.from_pretrained(SMOL).encode(TEXT)
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

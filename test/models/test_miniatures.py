@@ -8,6 +8,8 @@ from chitu.engine import model as models
 from chitu.engine.memory import imagine_stages
 from support.engine import LocalEngine, request
 
+pytestmark = pytest.mark.slow
+
 PRESETS = [name for name, preset in presets().items() if preset.architecture]
 FEW = {"n_routed_experts": 16, "num_experts": 16}  # for speed
 

@@ -130,6 +130,7 @@ def test_state_moves_between_layouts(model):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_other_layouts_match_transformers(model, settings):
     assert worst_error(model.folder, model.main, **settings) < 1e-4
 

@@ -17,6 +17,8 @@ from support.checkpoints import edit_config, edit_tensors, random_model, save_ch
 from support.engine import LocalEngine, request, worst_error
 from support.predictors import as_v4_publishes
 
+pytestmark = pytest.mark.slow
+
 VISION = {
     "depth": 1,
     "hidden_size": 32,

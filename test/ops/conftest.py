@@ -2,14 +2,13 @@ import pytest
 
 from chitu.ops.cpu.builds import supported_builds
 from chitu.ops.cpu.kernels import CpuOps
+from support.tools import slow
 
-BUILDS = ["amx", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "generic"]
+BEST, *OTHERS = supported_builds()
 
 
-@pytest.fixture(scope="module", params=BUILDS)
+@pytest.fixture(scope="module", params=[BEST, *slow(*OTHERS)])
 def build(request):
-    if request.param not in supported_builds():
-        pytest.skip(f"this processor can't run {request.param}")
     return request.param
 
 

@@ -103,6 +103,7 @@ def test_a_step_that_takes_too_long_refuses_its_request(start, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", [{}, {"pp_size": 2}, {"tp_size": 3}, {"dp_size": 2}], ids=str)
+@pytest.mark.slow
 def test_others_go_on_while_a_long_grammar_is_compiled(start, monkeypatch, layout):
     long, may_finish = LLMatcher.grammar_from_regex("[a-z]{5}|" + "1" * 20000), threading.Event()
 

@@ -180,6 +180,7 @@ def test_a_batch_expires(tiny):
     wait_until(tiny.is_idle)
 
 
+@pytest.mark.slow
 def test_a_batch_outlives_its_servers(checkpoint, tmp_path):
     """The first is killed, the second loses its engine, and the third is asked to stop."""
     kept = f"serve.storage_dir={tmp_path / 'kept'}"

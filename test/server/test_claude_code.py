@@ -1,7 +1,11 @@
 """The real Claude Code finishes a turn, with a checkpoint that says what it is told to."""
 
+import pytest
+
 from support.agents import IsolatedServer, installed_or_skip
 from support.scripted import call, save_scripted
+
+pytestmark = pytest.mark.slow
 
 QUIET = {"DISABLE_TELEMETRY": 1, "DISABLE_ERROR_REPORTING": 1, "DISABLE_AUTOUPDATER": 1}
 

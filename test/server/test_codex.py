@@ -5,6 +5,8 @@ import pytest
 from support import scripted
 from support.agents import IsolatedServer, installed_or_skip
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """\
 model = "{model}"
 model_provider = "chitu"

@@ -12,6 +12,8 @@ import pytest
 from support.mounts import python_with_mount
 from support.server import Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 COUNT, TOKENS = 100, 2
 BODY = {"prompt": "Hi", "max_tokens": TOKENS, "ignore_eos": True}
 CALL = {"method": "POST", "url": "/v1/completions", "body": BODY}

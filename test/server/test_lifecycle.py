@@ -10,6 +10,8 @@ import pytest
 
 from support.server import Server, has_ended, wait_until
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_tokens": 10000, "ignore_eos": True}
 
 

@@ -99,7 +99,7 @@ def test_too_many_strings_or_values():
     assert decode_fields(body([0] * (MAX_VALUES - 2)))
     with pytest.raises(RequestError, match="400,000 strings"):
         decode_fields(body(json.dumps([""] * (MAX_STRINGS - 3))))
-    with pytest.raises(RequestError, match="1,500,000 values"):
+    with pytest.raises(RequestError, match="1,100,000 values"):
         decode_fields(body([0] * (MAX_VALUES - 1)))
 
 

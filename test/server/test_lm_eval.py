@@ -4,6 +4,8 @@ import pytest
 
 from support.server import SMOLLM, Server
 
+pytestmark = pytest.mark.slow
+
 lm_eval = pytest.importorskip("lm_eval", reason="lm-eval is not installed")
 
 # Model-written. The right choice is the first.

@@ -48,6 +48,7 @@ def test_a_body_is_the_merge_of_its_structs():
     }
 
 
+@pytest.mark.slow
 def test_the_document_is_valid_and_describes_every_body(schema):
     schema.validate()
     for path in ("chat/completions", "completions", "responses", "messages", "files", "batches"):
@@ -56,6 +57,7 @@ def test_the_document_is_valid_and_describes_every_body(schema):
 
 @pytest.mark.parametrize("mode", GenerationMode, ids=lambda mode: mode.value)
 @pytest.mark.parametrize(("method", "path"), OPERATIONS)
+@pytest.mark.slow
 def test_no_request_gets_a_500(schema, method, path, mode):
     operation = schema[path][method]
     if mode is GenerationMode.NEGATIVE and not (operation.body or operation.query):

@@ -13,6 +13,8 @@ from support.checkpoints import random_model, save_byte_tokenizer
 from support.server import PATIENCE, Server, wait_until
 from support.tools import find_or_skip
 
+pytestmark = pytest.mark.slow
+
 playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
 expect = playwright.expect
 expect.set_options(timeout=PATIENCE * 1000)

@@ -18,6 +18,8 @@ from chitu.server.prometheus_config import write_unless_users
 from support.server import Server, free_port, has_ended, wait_until
 from support.tools import find_or_skip
 
+pytestmark = pytest.mark.slow
+
 DASHBOARD = json.loads((Path(__file__).parents[2] / "docs/grafana.json").read_text())
 KEY = "open-sesame"
 

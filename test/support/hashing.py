@@ -127,7 +127,7 @@ def build(
     **settings,
 ):
     """A scheduler, its cache, and a hashing model with a layer for each window."""
-    config = InferConfig(**settings)
+    config = InferConfig(**{"max_seq_len": 10240} | settings)
     states = [PagedState(f"layer {window}", (1,), window) for window in windows]
     chunk = max(Budget(config, config.max_seq_len).most, config.mtp_size) + config.mtp_size - 1
     layout = plan_cache(

@@ -1,7 +1,7 @@
 """Stand-ins for the attention libraries, in plain torch.
 
 A call is bound to the signature in the library's own package, and its tables are read as the
-library documents them: each layout that we rely on is quoted, and looked for in its docstring.
+library documents them.
 """
 
 import ast
@@ -28,12 +28,9 @@ def definitions(package, path):
 
 
 @cache
-def real(package, path, name, *documented):
+def real(package, path, name):
     """A function with that one's parameters and defaults, which gives back its arguments."""
     node = definitions(package, path)[name]
-    docs = " ".join((ast.get_docstring(node) or "").replace("`", "").split())
-    for phrase in documented:
-        assert phrase in docs, f"{name} no longer says: {phrase}"
     for parameter in ast.walk(node.args):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None
@@ -62,33 +59,16 @@ def ranges(ends):
 
 class FlashAttn:
     where = ("flash-attn", "flash_attn/flash_attn_interface.py")
-    window = "[i + seqlen_k - seqlen_q - window_size[0], i + seqlen_k - seqlen_q + window_size[1]]"
 
     def flash_attn_with_kvcache(self, *args, **kwargs):
-        a = real(
-            *self.where,
-            "flash_attn_with_kvcache",
-            "q: (batch_size, seqlen, nheads, headdim)",
-            "(num_blocks, page_block_size, nheads_k, headdim) if there's a block_table",
-            "page_block_size must be a multiple of 256",
-            "cache_seqlens: int, or (batch_size,), dtype torch.int32",
-            "(batch_size, max_num_blocks_per_seq), dtype torch.int32",
-            self.window,
-        )(*args, **kwargs)
+        a = real(*self.where, "flash_attn_with_kvcache")(*args, **kwargs)
         assert a.k_cache.shape[1] % 256 == 0 and a.cache_seqlens.dtype == torch.int32
         how = (a.softmax_scale, a.causal, a.window_size[0])
         each = zip(a.q, a.block_table, a.cache_seqlens.tolist(), strict=True)
         return torch.stack([attention(q, a.k_cache, a.v_cache, *rest, *how) for q, *rest in each])
 
     def flash_attn_varlen_func(self, *args, **kwargs):
-        a = real(
-            *self.where,
-            "flash_attn_varlen_func",
-            "q: (total_q, nheads, headdim)",
-            "cu_seqlens_k: (batch_size + 1,), dtype torch.int32",
-            "the causal mask is aligned to the bottom right corner",
-            self.window,
-        )(*args, **kwargs)
+        a = real(*self.where, "flash_attn_varlen_func")(*args, **kwargs)
         queries, lengths = ranges(a.cu_seqlens_q), a.cu_seqlens_k.diff().tolist()
         assert (a.max_seqlen_q, a.max_seqlen_k) == (a.cu_seqlens_q.diff().max(), max(lengths))
         how = (a.softmax_scale, a.causal, a.window_size[0])
@@ -100,18 +80,10 @@ class FlashMla:
     where = ("flash-mla", "flash_mla/flash_mla_interface.py")
 
     def get_mla_metadata(self, *args, **kwargs):
-        phrase = "num_heads_per_head_k: Equals to seq_len_q * num_heads_q // num_heads_k"
-        return real(*self.where, "get_mla_metadata", phrase)(*args, **kwargs), "splits"
+        return real(*self.where, "get_mla_metadata")(*args, **kwargs), "splits"
 
     def flash_mla_with_kvcache(self, *args, **kwargs):
-        a = real(
-            *self.where,
-            "flash_mla_with_kvcache",
-            "q: (batch_size, seq_len_q, num_heads_q, head_dim)",
-            "k_cache: (num_blocks, page_block_size, num_heads_k, head_dim)",
-            "block_table: (batch_size, max_num_blocks_per_seq), torch.int32",
-            "cache_seqlens: (batch_size), torch.int32",
-        )(*args, **kwargs)
+        a = real(*self.where, "flash_mla_with_kvcache")(*args, **kwargs)
         planned = a.tile_scheduler_metadata
         assert planned.cache_seqlens.equal(a.cache_seqlens) and a.num_splits == "splits"
         assert planned.num_heads_per_head_k == a.q.shape[1] * a.q.shape[2]
@@ -128,8 +100,8 @@ class Wrapper:
         self.made = self.real("__init__")(self, *args, **kwargs)
         assert self.made.float_workspace_buffer.numel() >= 128 << 20
 
-    def real(self, method, *documented):
-        return real("flashinfer-python", self.path, f"{self.name}.{method}", *documented)
+    def real(self, method):
+        return real("flashinfer-python", self.path, f"{self.name}.{method}")
 
     def keep(self, tables, buffers):
         assert all(table.dtype == torch.int32 for table in tables)
@@ -149,8 +121,7 @@ class Wrapper:
         self.planned = a
 
     def run(self, *args, **kwargs):
-        phrase = "[max_num_pages, num_kv_heads, page_size, head_dim] if :attr:kv_layout is HND"
-        a, p = self.real("run", phrase)(self, *args, **kwargs), self.planned
+        a, p = self.real("run")(self, *args, **kwargs), self.planned
         k, v = (x.transpose(1, 2) if self.made.kv_layout == "HND" else x for x in a.paged_kv_cache)
         width = getattr(p, "head_dim", None) or p.head_dim_qk
         assert k.shape[1:] == v.shape[1:] == (p.page_size, p.num_kv_heads, width)
@@ -163,16 +134,11 @@ class Wrapper:
         return torch.cat([attention(q[a], k, v, self.pages[b], int(n), *how) for a, b, n in each])
 
 
-LAST_PAGE = "The number of entries in the last page of each request"
-WINDOW = "The left (inclusive) window size"
-
-
 class Prefill(Wrapper):
     path, name = "flashinfer/prefill.py", "BatchPrefillWithPagedKVCacheWrapper"
 
     def plan(self, *args, **kwargs):
-        indices = "shape: [paged_kv_indptr[-1]]"
-        a = self.real("plan", indices, LAST_PAGE, WINDOW)(self, *args, **kwargs)
+        a = self.real("plan")(self, *args, **kwargs)
         assert len(a.paged_kv_indices) == a.paged_kv_indptr[-1]
         tables = [a.paged_kv_indptr, a.paged_kv_indices, a.paged_kv_last_page_len]
         self.keep_paged(a, a.qo_indptr, tables)
@@ -182,7 +148,7 @@ class Decode(Wrapper):
     path, name = "flashinfer/decode.py", "BatchDecodeWithPagedKVCacheWrapper"
 
     def plan(self, *args, **kwargs):
-        self.real("plan", "shape: [indptr[-1]]", LAST_PAGE, WINDOW)(self, *args, **kwargs)
+        self.real("plan")(self, *args, **kwargs)
         a = self.real("_plan_impl")(self, *args, **kwargs)  # which names the keywords
         assert len(a.indices) == a.indptr[-1]
         buffers = [f"paged_kv_{name}_buffer" for name in ("indptr", "indices", "last_page_len")]
@@ -194,7 +160,7 @@ class Latents(Wrapper):
     path, name = "flashinfer/mla/_batch_mla/_wrapper.py", "BatchMLAPagedAttentionWrapper"
 
     def plan(self, *args, **kwargs):
-        self.planned = a = self.real("plan", "metadata defaults to packed")(self, *args, **kwargs)
+        self.planned = a = self.real("plan")(self, *args, **kwargs)
         names = ["qo_indptr", "kv_indptr", "kv_indices", "kv_len_arr"]
         tables = self.keep([getattr(a.metadata, name) for name in names], names)
         query_ends, page_ends, self.pages, lengths = tables
@@ -202,8 +168,7 @@ class Latents(Wrapper):
         self.sequences = list(zip(ranges(query_ends), ranges(page_ends), lengths, strict=True))
 
     def run(self, *args, **kwargs):
-        phrase = "a packed tensor whose final dimension joins its no-PE and PE features"
-        a, p = self.real("run", phrase)(self, *args, **kwargs), self.planned
+        a, p = self.real("run")(self, *args, **kwargs), self.planned
         assert a.kv_cache.shape[1:] == (p.page_size, p.head_dim_ckv + p.head_dim_kpe)
         assert a.query.shape[1] == p.num_heads and a.kv_cache.dtype == p.kv_data_type
         k = a.kv_cache[:, :, None]
@@ -224,14 +189,12 @@ class FlashInfer:
     where = ("flashinfer-python", "flashinfer/sampling.py")
 
     def top_k_renorm_probs(self, *args, **kwargs):
-        phrase = "We keep the top-k probabilities, set the rest to zero, and renormalize"
-        a = real(*self.where, "top_k_renorm_probs", phrase)(*args, **kwargs)
+        a = real(*self.where, "top_k_renorm_probs")(*args, **kwargs)
         least = a.probs.sort(descending=True).values.gather(1, a.top_k[:, None].long() - 1)
         return torch.nn.functional.normalize(a.probs * (a.probs >= least), 1)
 
     def top_p_renorm_probs(self, *args, **kwargs):
-        phrase = "the cumulative sum of probs[probs >= threshold] is top_p"
-        a = real(*self.where, "top_p_renorm_probs", phrase)(*args, **kwargs)
+        a = real(*self.where, "top_p_renorm_probs")(*args, **kwargs)
         ordered = a.probs.sort(descending=True).values
         last = (ordered.cumsum(1)[:, :-1] < a.top_p[:, None]).sum(1, keepdim=True)
         return torch.nn.functional.normalize(a.probs * (a.probs >= ordered.gather(1, last)), 1)

@@ -1,4 +1,4 @@
-"""Outside programs and large models that some tests need. `.ci/tools` installs them."""
+"""What only the whole suite has time for. `.ci/tools` installs its programs and large models."""
 
 import shutil
 
@@ -6,6 +6,11 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+def slow(*values):
+    """Parameters that only `script/test.sh --all` takes."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def find_or_skip(program):

@@ -19,6 +19,7 @@ from chitu.ops.reference import ReferenceOps
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
 from support.formats import awq, fp8, gptq, mxfp4, nf4, quantise
+from support.tools import slow
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 QUARK = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}
@@ -64,7 +65,7 @@ def save_quantised(folder, family, format_):
     return AutoModelForCausalLM.from_pretrained(folder / "twin", dtype=torch.float32)
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", *slow("deepseek_v3")])
 @pytest.mark.parametrize("format_", FORMATS)
 def test_a_format_matches_its_twin(tmp_path, family, format_):
     twin = save_quantised(tmp_path, family, format_)

@@ -8,7 +8,7 @@ import pytest
 from chitu.ops.encoding import COMPRESSED_BITS
 from chitu.ops.select import can_compress
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 MEASURE = """
 import sys

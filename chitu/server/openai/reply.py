@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import ClassVar
 
 import msgspec
@@ -37,9 +38,10 @@ class OpenAIReply(ABC):
         """The fields of a choice that are the route's own: its text and its logprobs."""
 
     def envelope(self, events: list[Event]) -> Json:
-        # Encoded one by one: all at once, they would take more memory, and hold the GIL for long.
-        choices = [msgspec.Raw(msgspec.json.encode(self._choice(event))) for event in events]
-        return {**self._head, "choices": choices}
+        choices: Iterable[object] = map(self._choice, events)
+        if len(events) > 1:  # all at once, they would take more memory, and hold the GIL for long
+            choices = (msgspec.Raw(msgspec.json.encode(choice)) for choice in choices)
+        return {**self._head, "choices": list(choices)}
 
     def whole(self, choices: list[Event]) -> bytes:
         return msgspec.json.encode(self.envelope(choices) | self._usage())
