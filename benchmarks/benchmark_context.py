@@ -12,11 +12,11 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
-from chitu.config.place import Place
+from chitu.config.command_line import parse_command_line
+from chitu.config.layout import RankInfo
 from chitu.engine.startup import start_engine
 from chitu.protocol.messages import Request, Sampling, Vocabulary
+from chitu.utils.processes import run_command
 
 CONTEXTS, STEPS = (2_000, 20_000), 100
 
@@ -25,7 +25,7 @@ def main(argv: list[str]) -> None:
     config = parse_command_line(argv, "benchmark_context.py", __doc__)
     infer = replace(config.infer, max_reqs=1, max_seq_len=max(CONTEXTS) + STEPS)
     config = replace(config, infer=infer)
-    engine, _ = start_engine(config, lambda: None, lambda: Vocabulary(256), Place(0, 1))
+    engine, _ = start_engine(config, lambda: None, lambda: Vocabulary(256), RankInfo(0, 1))
     for number, context in enumerate(CONTEXTS):
         prompt = random.Random(number).choices(range(256), k=context)
         engine.scheduler.add(

@@ -9,8 +9,8 @@ import time
 from dataclasses import replace
 
 from chitu import LLM, SamplingParams
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.command_line import parse_command_line
+from chitu.utils.processes import run_command
 
 CODE = '''def summarise(orders):
     """Totals for each customer, with the largest first."""

@@ -14,17 +14,17 @@ from math import prod
 
 import torch
 
-from chitu.command import run_command
-from chitu.config.architecture import architecture_at_hand
-from chitu.config.cli import parse_command_line
+from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.config.command_line import parse_command_line
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
-from chitu.engine.loop import Engine
+from chitu.engine.core import Engine
 from chitu.engine.memory import imagine_stages
 from chitu.engine.startup import start_engine
 from chitu.errors import ChituError
-from chitu.logs import setup_logging
 from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import run_command
 
 PROMPT, OUTPUT, ROUNDS = 4096, 128, 3
 BUFFER, SIDE = 2 << 30, 8192  # bytes to copy, and the side of a matrix

@@ -16,18 +16,18 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from chitu.command import run_command
-from chitu.config.place import Place
+from chitu.config.layout import RankInfo
 from chitu.config.schema import InferConfig, Quant
-from chitu.engine.placement import place_cpu_rank
+from chitu.engine.hardware import place_cpu_rank
 from chitu.errors import ChituError
-from chitu.ops.cpu.ceilings import Ceilings
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.matrix import NativeMatrix
+from chitu.ops.cpu.native import Ceilings
+from chitu.ops.device import untouched_zeros
 from chitu.ops.encoding import COMPRESSED
 from chitu.ops.interface import Batch, PagedCache
-from chitu.ops.memory import untouched_zeros
 from chitu.ops.select import select_cpu_ops
+from chitu.utils.processes import run_command
 from chitu.weights.quantize import FORMATS, quantized
 from chitu.weights.source import Source
 
@@ -57,9 +57,9 @@ class Cases:
             yield f"linear {form}, rows {rows}", partial(self._linear, form, rows)
         for rows in (1, 16, 512):
             yield f"experts bf16/12, rows {rows}", partial(self._experts, rows)
-        for seats, rows, context in ((1, 1, 4096), (16, 1, 256), (1, 512, 1024), (1, 512, 4096)):
-            name = f"attend {seats} × {rows} of {context}"
-            yield name, partial(self._attend, seats, rows, context)
+        for slots, rows, context in ((1, 1, 4096), (16, 1, 256), (1, 512, 1024), (1, 512, 4096)):
+            name = f"attend {slots} × {rows} of {context}"
+            yield name, partial(self._attend, slots, rows, context)
 
     def _copies(self, form: str, shape: tuple[int, int], least: int) -> list[NativeMatrix]:
         source = _source(form, shape)
@@ -73,7 +73,7 @@ class Cases:
         x, shape = torch.randn(rows, HIDDEN), (INNER, HIDDEN)
         every = self._matrices(form, shape, 2)
         pairs = zip(every[0::2], every[1::2], strict=False)
-        calls = [partial(self._ops.linear, x, pair, gated=True) for pair in pairs]
+        calls = [partial(self._ops.linear, x, pair, activation="silu") for pair in pairs]
         size = 2 * _source(form, shape).encoding.size(*shape)
         return Work([*calls], rows, size, 4 * rows * INNER * HIDDEN, _operand(form))
 
@@ -91,20 +91,20 @@ class Cases:
         size = 3 * len(ids.unique()) * COMPRESSED.size(*shape)
         return Work([*calls], rows, size, 6 * rows * CHOSEN * EXPERT_INNER * EXPERT_HIDDEN)
 
-    def _attend(self, seats: int, rows: int, context: int) -> Work:
-        table = torch.randperm(seats * context // PAGE, dtype=torch.int32).view(seats, -1)
+    def _attend(self, slots: int, rows: int, context: int) -> Work:
+        table = torch.randperm(slots * context // PAGE, dtype=torch.int32).view(slots, -1)
         pages = torch.randn(table.numel(), KV_HEADS, PAGE, 2 * WIDTH).bfloat16()
         # As in the engine, a page has all the layers.
         layers = LAYERS * max(self._span // (LAYERS * pages.nbytes), 1)
         every = untouched_zeros((len(pages), layers, *pages.shape[1:]), pages.dtype)
         caches = every.copy_(pages[:, None]).unbind(1)[: None if rows == 1 else 4]
-        positions = torch.arange(context - rows, context).repeat(seats).int()
-        batch = Batch(positions, positions, torch.arange(seats).repeat_interleave(rows).int(), {})
-        run = partial(self._ops.attend, torch.randn(seats * rows, HEADS, WIDTH), batch)
+        positions = torch.arange(context - rows, context).repeat(slots).int()
+        batch = Batch(positions, positions, torch.arange(slots).repeat_interleave(rows).int(), {})
+        run = partial(self._ops.attend, torch.randn(slots * rows, HEADS, WIDTH), batch)
         how = (range(WIDTH, 2 * WIDTH), WIDTH**-0.5, None)
         calls = [partial(run, PagedCache(data, table, table.numpy()), *how) for data in caches]
         seen = int((positions + 1).sum())
-        return Work([*calls], seats * rows, pages.nbytes, 4 * seen * HEADS * WIDTH)
+        return Work([*calls], slots * rows, pages.nbytes, 4 * seen * HEADS * WIDTH)
 
 
 def _source(form: str, shape: tuple[int, int]) -> Source:
@@ -150,7 +150,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if min(args.rounds, args.mib) < 1:
         parser.error("--rounds and --mib must be at least 1")
-    cpus = place_cpu_rank(InferConfig(), Place(0, 1))
+    cpus = place_cpu_rank(InferConfig(), RankInfo(0, 1))
     if not isinstance(ops := select_cpu_ops("auto", cpus), CpuOps):
         raise ChituError("there are no native kernels to measure")
     every = dict(Cases(ops, args.mib << 20))

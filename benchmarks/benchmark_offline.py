@@ -14,18 +14,17 @@ import uvloop
 from rich.console import Console
 from rich.table import Column, Table
 
-from chitu.client.client import Client
-from chitu.client.engine import Engine
-from chitu.client.params import SamplingParams
-from chitu.client.process import EngineProcess
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
-from chitu.config.keys import settings
-from chitu.config.schema import BenchmarkConfig, Config
+from chitu.config.command_line import parse_command_line
+from chitu.config.schema import BenchmarkConfig, Config, settings
 from chitu.errors import ChituError
-from chitu.logs import setup_logging
+from chitu.frontend.backend import EngineClient
+from chitu.frontend.client import Client
+from chitu.frontend.params import SamplingParams
+from chitu.frontend.process import EngineProcess
 from chitu.protocol.messages import ANONYMOUS
 from chitu.text.tokenizer import Tokenizer
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import run_command
 from harness.sharegpt import Dialogue, read_dialogues
 
 log = logging.getLogger("chitu.benchmark")
@@ -128,7 +127,7 @@ async def measure(client: Client, work: BenchmarkConfig, prompts: list[list[int]
 
 async def benchmark(config: Config, process: EngineProcess, dialogues: list[Dialogue]) -> None:
     work, most = config.benchmark, max(config.benchmark.num_reqs_list)
-    engine = Engine(process, config.infer)
+    engine = EngineClient(process, config.infer)
     rest = replace(config, benchmark=BenchmarkConfig())  # or the client warns that it goes unread
     with closing(engine), closing(await Client.connect(rest, engine)) as client:
         check_length(work, client.ready.max_seq_len, "this model and its cache allow")

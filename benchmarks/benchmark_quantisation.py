@@ -12,19 +12,19 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from chitu import LLM, SamplingParams
-from chitu.command import run_command
-from chitu.config.checkpoint import fetch_weights
-from chitu.config.cli import parse_command_line
+from chitu.checkpoint.hf import fetch_weights
+from chitu.config.command_line import parse_command_line
 from chitu.config.schema import Config
-from chitu.distributed.ranks import Ranks
+from chitu.distributed.group import Ranks
 from chitu.engine.memory import plan_memory
 from chitu.engine.model import open_model
-from chitu.machine import cpu_budget, memory_budget
 from chitu.models.builder import Target
 from chitu.ops.interface import Batch
 from chitu.ops.select import select_cpu_ops
 from chitu.protocol.step import Pages, Step
-from chitu.runner.storage import Storage
+from chitu.runner.kv_cache import KVCache
+from chitu.utils.machine import cpu_budget, memory_budget
+from chitu.utils.processes import run_command
 from chitu.weights.loader import load
 
 QUESTIONS = [
@@ -47,7 +47,7 @@ def chitu_logprobs(config: Config, texts: list[list[int]]) -> tuple[Tensor, int]
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
     for rotary in model.rotaries:
         rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)
-    storage = Storage(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
+    storage = KVCache(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
     pages = list(range(max(map(len, texts)) // plan.layout.page_size + 1))
     storage.prepare(Step(pages=[Pages(g, 0, 0, pages) for g in range(len(plan.layout.groups))]))
     rows = []

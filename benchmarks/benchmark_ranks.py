@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from chitu import LLM, SamplingParams
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.command_line import parse_command_line
+from chitu.utils.processes import run_command
 
 USERS, REQUESTS, ROUNDS = 16, 24, 3
 LAYOUTS = {"one rank": {}, "TP 2": {"tp_size": 2}, "PP 2": {"pp_size": 2}}

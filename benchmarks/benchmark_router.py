@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.command_line import parse_command_line
 from chitu.errors import ChituError
+from chitu.utils.processes import run_command
 
 PAIRS = 300
 CONVERSATIONS, TURNS, PREFIX, TURN = 12, 4, 256, 16

@@ -10,8 +10,8 @@ import time
 from dataclasses import replace
 
 from chitu import LLM, SamplingParams, StructuredOutputsParams
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.command_line import parse_command_line
+from chitu.utils.processes import run_command
 
 USERS, TOKENS, ROUNDS = 16, 64, 9
 PERSON = {

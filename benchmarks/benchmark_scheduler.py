@@ -11,16 +11,15 @@ import statistics
 import time
 from itertools import count
 
-from chitu.cache.paged import PagedCache
 from chitu.config.schema import InferConfig
 from chitu.engine.garbage import defer_full_collections
+from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import Request
-from chitu.protocol.state import CacheLayout, PageGroup
 from chitu.protocol.step import StepResult
-from chitu.scheduler.budget import Budget
-from chitu.scheduler.policies import load_policies
-from chitu.scheduler.queue import Queue
+from chitu.scheduler.block_manager import BlockManager
+from chitu.scheduler.policies import Queue, load_policies
 from chitu.scheduler.scheduler import Scheduler
+from chitu.scheduler.sequence import TokenBudget
 
 LOADS = [(256, 0), (256, 2500), (1024, 10_000), (4096, 40_000)]
 
@@ -29,28 +28,28 @@ def measure(running: int, waiting: int, policy: str, steps: int) -> tuple[list[f
     """Each step's milliseconds, and the mean number of requests in a step."""
     layout = CacheLayout(16, (PageGroup(None, 32 * running, 32),), 512)
     scheduler = Scheduler(
-        PagedCache(layout, reuse=True),
+        BlockManager(layout, reuse=True),
         Queue(load_policies(policy, 0), max_wait=30),
-        Budget(InferConfig(prefill_chunk_size=8 * running), 512),
-        seats=running,
+        TokenBudget(InferConfig(prefill_chunk_size=8 * running), 512),
+        slots=running,
         conservativeness=0.3,
     )
     rng, ids = random.Random(0), count()
     systems = [rng.choices(range(250), k=64) for _ in range(8)]
     missing, times, sizes = running + waiting, [], []
-    for now in range(-200, steps):  # the first ones fill the seats and the cache
+    for now in range(-200, steps):  # the first ones fill the slots and the cache
         prompts = [rng.choice(systems) + list(rng.randbytes(192)) for _ in range(missing)]
         requests = [
             Request(id=next(ids), prompt=p, max_tokens=rng.randint(64, 192)) for p in prompts
         ]
-        result = StepResult({seat: [7] for seat in range(running)})
+        result = StepResult({slot: [7] for slot in range(running)})
         began = time.perf_counter()
         for request in requests:
             scheduler.add(request, now / 50)
         step = scheduler.schedule(now / 50)
         outputs = scheduler.update(result)
         times.append(1e3 * (time.perf_counter() - began))
-        sizes.append(len(step.seats))
+        sizes.append(len(step.slots))
         missing = sum(output.finish is not None for output in outputs)
     gc.collect()
     return times[-steps:], statistics.mean(sizes[-steps:])
@@ -62,7 +61,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300)
     args = parser.parse_args()
     defer_full_collections()  # as the engine does
-    print("  seats  waiting  in a step  mean ms   p99 ms  µs per request")
+    print("  slots  waiting  in a step  mean ms   p99 ms  µs per request")
     for running, waiting in LOADS:
         times, size = measure(running, waiting, args.policy, args.steps)
         mean, p99 = statistics.mean(times), statistics.quantiles(times, n=100)[-1]

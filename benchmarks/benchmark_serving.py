@@ -14,8 +14,8 @@ import uvloop
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from chitu.command import run_command
 from chitu.errors import ChituError
+from chitu.utils.processes import run_command
 from harness import display, results
 from harness.load import at_rate, by_users
 from harness.options import parse_options, workload_of

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 from chitu import LLM, SamplingParams
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.command_line import parse_command_line
+from chitu.utils.processes import run_command
 
 LONG = 8000
 

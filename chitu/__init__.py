@@ -4,11 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from chitu.client.inputs import TextPrompt, TokensPrompt
-    from chitu.client.llm import LLM
-    from chitu.client.params import SamplingParams
-    from chitu.client.results import CompletionOutput, RequestOutput
-    from chitu.text.structured import StructuredOutputsParams
+    from chitu.frontend.llm import LLM
+    from chitu.frontend.params import SamplingParams
+    from chitu.frontend.results import CompletionOutput, RequestOutput, TextPrompt, TokensPrompt
+    from chitu.text.conversation import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -20,13 +19,13 @@ __all__ = [
     "TokensPrompt",
 ]
 _HOMES = {
-    "LLM": "client.llm",
-    "CompletionOutput": "client.results",
-    "RequestOutput": "client.results",
-    "SamplingParams": "client.params",
+    "LLM": "frontend.llm",
+    "CompletionOutput": "frontend.results",
+    "RequestOutput": "frontend.results",
+    "SamplingParams": "frontend.params",
     "StructuredOutputsParams": "text.structured",
-    "TextPrompt": "client.inputs",
-    "TokensPrompt": "client.inputs",
+    "TextPrompt": "frontend.inputs",
+    "TokensPrompt": "frontend.inputs",
 }
 
 
@@ -35,5 +34,5 @@ def __getattr__(name: str) -> object:
     if name in _HOMES:
         return getattr(import_module(f"chitu.{_HOMES[name]}"), name)
     if name == "__version__":
-        return import_module("chitu.version").version()
+        return import_module("chitu.config.command_line").version()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,8 +4,8 @@ import argparse
 import sys
 from importlib import import_module
 
-from chitu.command import run_command
-from chitu.version import add_version
+from chitu.config.command_line import add_version
+from chitu.utils.processes import run_command
 
 # Each is a function of that name, with _ for -, in this module.
 COMMANDS = {

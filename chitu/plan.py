@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import msgspec
 
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.command_line import parse_command_line
 from chitu.config.layout import Layout
 from chitu.engine.garbage import no_collections
 from chitu.errors import ChituError
-from chitu.logs import setup_logging
-from chitu.machine import memory_budget
+from chitu.utils.logs import setup_logging
+from chitu.utils.machine import memory_budget
+from chitu.utils.processes import run_command
 
 
 def plan(argv: list[str]) -> None:
@@ -33,7 +33,10 @@ def plan(argv: list[str]) -> None:
     local_ranks = Layout.of(config.infer).world // config.infer.num_nodes
     memory = _bytes(options.memory) if options.memory else memory_budget().amount // local_ranks
     setup_logging("plan", config.serve.log_level)
-    from chitu.engine.forecast import forecast, show  # slow, and --help needs none of it
+    from chitu.engine.memory import (
+        forecast,  # slow, and --help needs none of it
+        show,  # slow, and --help needs none of it
+    )
 
     with no_collections():
         result = forecast(config, memory)

@@ -13,15 +13,22 @@ from pathlib import Path
 
 import msgspec
 
-from chitu.cluster.inputs import INPUTS, Inputs
-from chitu.cluster.nodes import plan_node
-from chitu.cluster.recipes import TOY_RANKS, find_entry, translate
-from chitu.cluster.sides import check_overrides, compose_side, print_sides
-from chitu.command import run_command
-from chitu.config.cli import masked, parse_arguments
+from chitu.cluster.recipes import (
+    INPUTS,
+    TOY_RANKS,
+    Inputs,
+    check_overrides,
+    compose_side,
+    find_entry,
+    plan_node,
+    print_sides,
+    translate,
+)
+from chitu.config.command_line import masked, parse_arguments
 from chitu.config.compose import compose_config
 from chitu.errors import ChituError
-from chitu.logs import setup_logging
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import run_command
 
 log = logging.getLogger("chitu.recipe")
 

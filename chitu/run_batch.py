@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-from chitu.config.cli import compose_arguments, parse_arguments, require_model
-from chitu.logs import setup_logging
+from chitu.config.command_line import compose_arguments, parse_arguments, require_model
+from chitu.utils.logs import setup_logging
 
 
 def run_batch(argv: list[str]) -> None:

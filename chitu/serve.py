@@ -5,13 +5,12 @@ import sys
 from contextlib import closing
 from functools import partial
 
-from chitu.command import run_command
-from chitu.config.cli import compose_arguments, parse_arguments, require_model
-from chitu.config.place import places
+from chitu.config.command_line import compose_arguments, parse_arguments, require_model
+from chitu.config.layout import places
 from chitu.config.schema import Config
-from chitu.logs import setup_logging
-from chitu.server.address import listen
-from chitu.server.preflight import check_keys, tls_context
+from chitu.server.preflight import check_keys, listen, tls_context
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import run_command
 
 
 def serve(argv: list[str], *, needs_model: bool = True) -> None:
@@ -34,7 +33,7 @@ def serve_config(config: Config) -> None:
 
         run_worker(config)
     elif places(config.infer, os.environ)[0].rank:
-        from chitu.client.follower import follow
+        from chitu.frontend.process import follow
 
         setup_logging("server", config.serve.log_level)
         follow(config)
@@ -46,16 +45,16 @@ def _serve_alone(config: Config) -> None:
     setup_logging("server", config.serve.log_level)
     check_keys(config.serve)
     tls_context(config.serve)
-    from chitu.client.process import EngineProcess
+    from chitu.frontend.process import EngineProcess
 
     with (
         listen(config.serve.host, config.serve.port) as listener,
         closing(EngineProcess(config)) as process,
     ):
-        from chitu.client.engine import Engine
+        from chitu.frontend.backend import EngineClient
         from chitu.server.run import run
 
-        run(config, listener, lambda _: Engine(process, config.infer))
+        run(config, listener, lambda _: EngineClient(process, config.infer))
 
 
 if __name__ == "__main__":

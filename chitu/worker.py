@@ -14,16 +14,15 @@ import urllib.request
 from contextlib import suppress
 from importlib.util import find_spec
 
-from chitu.children import end_with_parent, start_module
-from chitu.cluster.environment import Deployment, read_environment
 from chitu.cluster.launch import run_locally
-from chitu.command import run_command
-from chitu.config.cli import parse_arguments
+from chitu.cluster.serverless import Deployment, read_environment
+from chitu.config.command_line import parse_arguments
 from chitu.errors import ChituError
-from chitu.logs import setup_logging
 from chitu.serve import serve_config
-from chitu.server.address import listen
-from chitu.sockets import WILDCARDS, address
+from chitu.server.preflight import listen
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import end_with_parent, run_command, start_module
+from chitu.utils.sockets import WILDCARDS, address
 
 log = logging.getLogger("chitu.worker")
 

@@ -8,10 +8,10 @@ import os
 import sys
 from pathlib import Path
 
-from chitu.command import run_command
-from chitu.config.cli import parse_command_line
+from chitu.config.command_line import parse_command_line
 from chitu.errors import ChituError
-from chitu.logs import setup_logging
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import run_command
 
 
 def main(argv: list[str]) -> None:

@@ -9,10 +9,10 @@ from importlib.util import find_spec
 
 import support.bootstrap  # noqa: F401
 from chitu import LLM, SamplingParams
-from chitu.command import run_command
-from chitu.config.checkpoint import fetch_weights
-from chitu.config.cli import parse_command_line
+from chitu.checkpoint.hf import fetch_weights
+from chitu.config.command_line import parse_command_line
 from chitu.errors import ChituError
+from chitu.utils.processes import run_command
 from support.single_req import ALTERNATIVES, generate, load, plain, with_configured_eps
 
 COMPARED = 5  # likeliest tokens of either side, at each position

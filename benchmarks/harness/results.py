@@ -10,7 +10,7 @@ from typing import Annotated, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from chitu.config.checkpoint import read_json
+from chitu.checkpoint.hf import read_json
 from chitu.errors import ChituError
 from harness.timing import Timing
 from harness.workload import Workload

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from chitu.config.syntax import read_text
+from chitu.config.sources import read_text
 from chitu.errors import ChituError
 
 FORM = '{"conversations": [{"from": "human", "value": "…"}, {"from": "gpt", "value": "…"}]}'

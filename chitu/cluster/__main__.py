@@ -7,10 +7,10 @@ import argparse
 import sys
 
 from chitu.cluster.launch import run_locally
-from chitu.cluster.sides import SIDES, check_overrides, compose_side, print_sides
-from chitu.command import run_command
-from chitu.config.cli import parse_arguments
+from chitu.cluster.recipes import SIDES, check_overrides, compose_side, print_sides
+from chitu.config.command_line import parse_arguments
 from chitu.errors import ChituError
+from chitu.utils.processes import run_command
 
 
 def cluster(argv: list[str]) -> None:

@@ -2,21 +2,57 @@
 
 import asyncio
 import os
+import random
+import socket
 import threading
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from chitu.cluster.ports import choose_ports
+from fastapi import FastAPI
+
+from chitu.cluster.router import Router
 from chitu.cluster.supervisor import Supervisor
-from chitu.config.roles import apply_role
+from chitu.config.rules import apply_role
 from chitu.config.schema import Address, Config, DecodeWorker, PrefillWorker
 from chitu.errors import ChituError
-from chitu.logs import setup_logging
-from chitu.server.address import listen
-from chitu.server.preflight import check_keys, tls_context
-from chitu.sockets import KEY_VARIABLE, new_key
+from chitu.server.preflight import check_keys, listen, tls_context
+from chitu.utils.logs import setup_logging
+from chitu.utils.sockets import KEY_VARIABLE, new_key
+
+# MERGED chitu.cluster.ports
+# The ports of a cluster that runs on one machine.
+
+# Below those that the system gives to outgoing connections, so a worker can come back to its own.
+SPARE_PORTS = range(22000, 29000)
+
+
+def choose_ports(front: Config, workers: Sequence[Config], offered: Sequence[int]) -> list[int]:
+    """For tokens, for stats, and for each worker. Those that a config changes are as it says."""
+
+    def configured(front: Config, workers: Sequence[Config]) -> list[int]:
+        router = front.dp_config.router
+        own = (each.dp_config.scheduler_base_port + n for n, each in enumerate(workers))
+        return [router.token_port, router.stats_port, *own]
+
+    unused, defaults = list(offered), configured(Config(), [Config()] * len(workers))
+    spare = chain([0, 0], filter(_is_free, random.sample(SPARE_PORTS, len(SPARE_PORTS))))
+    both = zip(configured(front, workers), defaults, spare, strict=False)
+    return [
+        port if port != usual else unused.pop(0) if unused else free for port, usual, free in both
+    ]
+
+
+def _is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
+# MERGED chitu.cluster.launch
+# Starts a router, with any workers that are to run beside it.
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -41,7 +77,6 @@ def run_router(config: Config, workers: Sequence[Config] = ()) -> None:
 
 def _open_router(config: Config, app: "FastAPI", supervisor: Supervisor) -> "Router":
     from chitu.cluster.router import Router
-    from chitu.cluster.routes import add_routes
 
     router, loop = Router(config), asyncio.get_running_loop()
     add_routes(app, router)
@@ -118,3 +153,23 @@ def _with_role(config: Config, own: dict[str, Any], router: dict[str, Any], spli
         config.dp_config, **own, router=replace(given, **router, pd_disaggregation=how)
     )
     return apply_role(replace(config, dp_config=changed))
+
+
+# MERGED chitu.cluster.routes
+# The route that only a router has.
+
+
+def add_routes(app: FastAPI, router: Router) -> None:
+    @app.get("/workers")
+    async def workers() -> list[dict[str, str | int | bool | None]]:
+        """`running` counts the requests that the router has there. `pid` is the last one known."""
+        return [
+            {
+                "address": worker.address,
+                "role": worker.role,
+                "pid": worker.welcome.pid if worker.welcome else None,
+                "healthy": worker.healthy and not worker.draining,
+                "running": len(worker.legs),
+            }
+            for worker in router.fleet.workers
+        ]

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from itertools import groupby
 
-from chitu.cluster.inputs import INPUTS
-from chitu.compat.effects import Effect, Flag, always, becomes, refused
-from chitu.compat.flags import ALIASES, FLAGS
+from chitu.cluster.recipes import INPUTS
+from chitu.compat.flags import ALIASES, FLAGS, Effect, Flag, always, becomes, refused
 from chitu.config.rules import FOREIGN, spell
 
 PIPELINE = "scheduler.pp_config"

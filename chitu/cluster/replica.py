@@ -10,19 +10,28 @@ from itertools import count
 import uvloop
 import zmq
 
-from chitu.client.client import bring_up
-from chitu.client.engine import Engine
-from chitu.client.follower import follow
-from chitu.client.link import Link, send
-from chitu.client.process import EngineProcess
-from chitu.client.watchdog import Watchdog
-from chitu.config.place import places
-from chitu.config.roles import worker_port
+from chitu.config.layout import places
+from chitu.config.rules import worker_port
 from chitu.config.schema import Config
-from chitu.logs import setup_logging
-from chitu.protocol.cluster import WIRE_VERSION, Hello, Order, Outputs, Stats, Welcome
-from chitu.protocol.messages import Abort, Flush, Output, Ready, Submit
-from chitu.sockets import Sockets, address
+from chitu.frontend.backend import EngineClient
+from chitu.frontend.client import bring_up
+from chitu.frontend.process import EngineProcess, follow
+from chitu.protocol.messages import (
+    WIRE_VERSION,
+    Abort,
+    Flush,
+    Hello,
+    Order,
+    Output,
+    Outputs,
+    Ready,
+    Stats,
+    Submit,
+    Welcome,
+)
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import Watchdog
+from chitu.utils.sockets import Link, Sockets, address, send
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +56,7 @@ async def _work(
     config: Config, sockets: Sockets, orders: zmq.Socket[bytes], process: EngineProcess, at: str
 ) -> None:
     loop = asyncio.get_running_loop()
-    with closing(Engine(process, config.infer)) as engine:
+    with closing(EngineClient(process, config.infer)) as engine:
         ready, _ = await bring_up(config, engine)
         worker = Worker(config, sockets, process, engine, ready)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -80,7 +89,12 @@ class Session:
 
 class Worker:
     def __init__(
-        self, config: Config, sockets: Sockets, process: EngineProcess, engine: Engine, ready: Ready
+        self,
+        config: Config,
+        sockets: Sockets,
+        process: EngineProcess,
+        engine: EngineClient,
+        ready: Ready,
     ) -> None:
         self.drained = asyncio.Event()
         self._config, self._sockets, self._process = config, sockets, process
@@ -130,7 +144,7 @@ class Worker:
         self.end_session()
         self._session = session = Session(hello, self._sockets)
         self._watchdog.expect()
-        about = (os.getpid(), self._config.dp_config.disaggregates, self._engine.seats, self._ready)
+        about = (os.getpid(), self._config.dp_config.disaggregates, self._engine.slots, self._ready)
         send(session.tokens, Welcome(session.id, WIRE_VERSION, *about))
 
     def _carry_out(self, session: Session, command: Submit | Abort | Flush | None) -> None:

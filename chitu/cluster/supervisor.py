@@ -11,12 +11,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from chitu.children import end_with_parent, start_module
-from chitu.cluster.back_off import next_pause
-from chitu.command import run_command
 from chitu.config.layout import Layout
-from chitu.config.roles import worker_port
+from chitu.config.rules import worker_port
 from chitu.config.schema import Config
+from chitu.utils.processes import end_with_parent, next_pause, run_command, start_module
 
 log = logging.getLogger(__name__)
 

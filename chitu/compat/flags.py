@@ -2,23 +2,161 @@
 LLM class's arguments are the same names, spelt their own way. docs/formats.md is made from this.
 
 In what a row sets, {} stands for the value. A key that starts with @ is no setting yet: it is
-settled together with others, in config/translation.py or by the launcher.
-"""
+settled together with others, in compat/translation.py or by the launcher."""
 
-from chitu.compat import values
-from chitu.compat.effects import (
-    Effect,
-    Flag,
-    always,
-    becomes,
-    boolean,
-    each,
-    refused,
-    sets,
-    switch,
-    toggle,
-    variable,
-)
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Literal
+
+# MERGED chitu.compat.values
+# Reads flags' values as their engines write them. Each reader raises ValueError with a reason.
+
+ON, OFF = ("true", "1", "yes"), ("false", "0", "no")
+
+
+def positive(text: str | int) -> int:
+    if not re.fullmatch(r"\s*0*[1-9]\d*\s*", str(text)):
+        raise ValueError("it takes a whole number from 1 up")
+    return int(text)
+
+
+def token_count(text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    if not (match := re.fullmatch(r"\s*(\d+(?:\.\d+)?)([kKmM])\s*", text)):
+        return positive(text)
+    unit = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
+    return positive(int(Decimal(match[1]) * unit))
+
+
+def tokens_in_a_step(drafts: str | int) -> int:
+    """The model's own token counts too."""
+    return positive(drafts) + 1
+
+
+def listed(text: str) -> list[str]:
+    return re.findall(r"[^][,\s]+", text)
+
+
+def origins(text: str) -> list[str]:
+    """A list in JSON, which may have lost its quotes to the shell, or origins alone."""
+    return re.findall(r"""[^],\s"'[](?:\[[\w:.]+\]|[^],\s"'[])*""", text)
+
+
+def name(text: str) -> list[str]:
+    return [text]
+
+
+def api_key(text: str) -> list[dict[str, str]]:
+    if not text.strip():  # as from a variable that is not set
+        raise ValueError("a key can't be empty")
+    return [{"key": text}]
+
+
+def loader_threads(text: str) -> int:
+    text = text.replace('\\"', '"')  # recipes escape it for a second shell
+    options = _object(text, "enable_multithread_load", "num_threads")
+    return positive(options.get("num_threads", 8)) if options.get("enable_multithread_load") else 1
+
+
+def speculation(text: str) -> dict[str, Any]:
+    """The settings for vLLM's speculative_config."""
+    lookup = ("prompt_lookup_max", "prompt_lookup_min")
+    options = _object(text, "method", "model", "num_speculative_tokens", *lookup)
+    model = options.get("model")
+    method = str(options.get("method") or model).strip("[]")
+    if method == "ngram":
+        settings: dict[str, Any] = {"infer.drafter": "ngram"}
+    elif options.get("method") and method.rpartition("_")[2] == "mtp":
+        settings = {"infer.drafter": "mtp"} | ({"infer.mtp_path": model} if model else {})
+    else:
+        raise ValueError('its "method" must be "ngram" or "mtp"')
+    if (drafts := options.get("num_speculative_tokens")) is not None:
+        settings["infer.mtp_size"] = tokens_in_a_step(drafts)
+    return settings
+
+
+def _object(text: str, *known: str) -> dict[str, Any]:
+    try:
+        options = json.loads(text)
+    except (ValueError, RecursionError):
+        options = None
+    if not isinstance(options, dict):
+        raise ValueError("it takes an object in JSON")
+    if unknown := options.keys() - set(known):
+        raise ValueError(f"chitu does not know {', '.join(sorted(unknown))}")
+    return options
+
+
+# MERGED chitu.compat.effects
+# What a row of the table of flags can say.
+
+Verdict = Literal["honoured", "translated", "always so", "refused"]
+
+
+@dataclass(frozen=True)
+class Effect:
+    verdict: Verdict
+    sets: Mapping[str, Any] = field(default_factory=dict)
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Flag:
+    effect: Effect | None = None  # of any value that is not among the choices
+    choices: Mapping[str, Effect] = field(default_factory=dict)
+    takes: Literal["a value", "values", "nothing"] = "a value"
+    variable: bool = False  # a worker reads it from its environment
+    # From one word to the value, or to a list where it takes values. May raise ValueError.
+    read: Callable[[str], Any] = str
+    secret: bool = False  # its value stays out of messages
+
+
+def sets(key: str, value: Any = "{}", note: str = "") -> Effect:
+    return Effect("honoured", {key: value}, note)
+
+
+def becomes(settings: Mapping[str, Any], note: str) -> Effect:
+    return Effect("translated", settings, note)
+
+
+def always(note: str) -> Effect:
+    return Effect("always so", note=note)
+
+
+def refused(note: str) -> Effect:
+    return Effect("refused", note=note)
+
+
+def switch(effect: Effect, off: Effect | None = None, *, variable: bool = False) -> Flag:
+    choices = {"true": effect, "false": off or Effect("honoured")}
+    return Flag(choices=choices, takes="nothing", variable=variable)
+
+
+def boolean(key: str, *, on: Any = True, off: Any = False) -> Flag:
+    return switch(sets(key, on), sets(key, off))
+
+
+def toggle(effect: Effect, off: Effect | None = None) -> Flag:
+    return switch(effect, off, variable=True)
+
+
+def variable(effect: Effect | None = None, **choices: Effect) -> Flag:
+    return Flag(effect, choices, variable=True)
+
+
+def each(effect: Effect, *values: str) -> dict[str, Effect]:
+    return dict.fromkeys(values, effect)
+
+
+# MERGED chitu.compat.flags
+# What each of SGLang's and vLLM's flags means here. Recipes' fields, a worker's variables and the
+# LLM class's arguments are the same names, spelt their own way. docs/formats.md is made from this.
+#
+# In what a row sets, {} stands for the value. A key that starts with @ is no setting yet: it is
+# settled together with others, in compat/translation.py or by the launcher.
 
 DEPLOYED_PORT = 30000  # of a worker or a recipe that names none, as in SGLang
 TRANSPORT = "dp_config.router.pd_disaggregation.transport"
@@ -60,7 +198,7 @@ FLAGS: dict[str, Flag] = {
         sets("@names", note="replies carry the first, and a request may name any model"),
         takes="values",
         variable=True,
-        read=values.name,
+        read=name,
     ),
     "tokenizer_path": variable(sets("models.tokenizer_path")),
     "tokenizer_mode": variable(**each(sets("models.tokenizer_mode"), "auto", "slow")),
@@ -97,7 +235,7 @@ FLAGS: dict[str, Flag] = {
         sets("infer.max_seq_len", note="32k is 32,000 and 32K is 32,768"),
         each(sets("infer.max_seq_len", "auto"), "-1", "auto"),
         variable=True,
-        read=values.token_count,
+        read=token_count,
     ),
     "generation_config": Flag(
         refused("send the sampling fields in each request"),
@@ -125,7 +263,7 @@ FLAGS: dict[str, Flag] = {
         dummy=sets("debug.skip_model_load", True),
     ),
     "model_loader_extra_config": Flag(
-        sets("infer.load_threads", note="its threads"), read=values.loader_threads
+        sets("infer.load_threads", note="its threads"), read=loader_threads
     ),
     "efficient_weight_load": toggle(always("weights are converted as they stream in")),
     # Number formats
@@ -160,7 +298,7 @@ FLAGS: dict[str, Flag] = {
         sets("@ports", note="for the links to replicas; a lone engine needs none"),
         takes="values",
         variable=True,
-        read=values.listed,
+        read=listed,
     ),
     "uds": Flag(refused("use --host and --port")),
     "api_key": Flag(
@@ -171,10 +309,10 @@ FLAGS: dict[str, Flag] = {
         ),
         takes="values",
         variable=True,
-        read=values.api_key,
+        read=api_key,
         secret=True,
     ),
-    "allowed_origins": Flag(sets("serve.cors_origins"), takes="values", read=values.origins),
+    "allowed_origins": Flag(sets("serve.cors_origins"), takes="values", read=origins),
     "allow_credentials": switch(refused("have pages send the API key in a header")),
     "ssl_certfile": Flag(sets("serve.ssl_certfile")),
     "ssl_keyfile": Flag(sets("serve.ssl_keyfile")),
@@ -236,7 +374,7 @@ FLAGS: dict[str, Flag] = {
     ),
     "max_num_batched_tokens": Flag(
         sets("@rank_tokens", note="infer.prefill_chunk_size, for each data-parallel rank"),
-        read=values.token_count,
+        read=token_count,
     ),
     "enable_chunked_prefill": switch(
         always("long prompts are read in chunks"), sets("infer.prefill_chunk_size", None)
@@ -328,7 +466,7 @@ FLAGS: dict[str, Flag] = {
     "enable_mla": toggle(sets("infer.mla_absorb", "absorb-without-precomp")),
     "enforce_eager": boolean("infer.use_cuda_graph", on=False, off="auto"),
     "disable_cuda_graph": toggle(sets("infer.use_cuda_graph", False)),
-    "cuda_graph_bs": Flag(sets("infer.cuda_graph_bs"), takes="values", read=values.listed),
+    "cuda_graph_bs": Flag(sets("infer.cuda_graph_bs"), takes="values", read=listed),
     "cuda_graph_bs_range": Flag(sets("infer.cuda_graph_bs")),
     "enable_torch_compile": toggle(sets("infer.torch_compile", True)),
     "compilation_config": Flag(refused("use --enable-torch-compile and --cuda-graph-bs")),
@@ -339,13 +477,13 @@ FLAGS: dict[str, Flag] = {
             {"@speculation": "{}"},
             "infer.drafter and infer.mtp_size; chitu chooses the lengths that ngram looks up",
         ),
-        read=values.speculation,
+        read=speculation,
     ),
     "speculative_algorithm": Flag(
         choices={"nextn": sets("infer.drafter", "mtp"), "ngram": sets("infer.drafter", "ngram")}
     ),
     "speculative_num_steps": Flag(
-        sets("infer.mtp_size", note="one more than this"), read=values.tokens_in_a_step
+        sets("infer.mtp_size", note="one more than this"), read=tokens_in_a_step
     ),
     "speculative_num_draft_tokens": Flag(sets("infer.mtp_size")),
     "speculative_eagle_topk": Flag(refused("use 1"), {"1": always("drafts are a chain")}),

@@ -4,17 +4,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from chitu.config.checkpoint import is_hub_id, is_there
+from chitu.checkpoint.hf import is_hub_id, is_there
+from chitu.compat.translation import read_keywords
 from chitu.config.convert import convert
-from chitu.config.files import BUILT_IN, GROUPS, load_tree
-from chitu.config.keys import settings
-from chitu.config.keywords import read_keywords
-from chitu.config.presets import preset_names
-from chitu.config.roles import routing_on_serve_port
-from chitu.config.rules import apply_rules
-from chitu.config.schema import Config
-from chitu.config.syntax import parse_value, read_yaml, unquote
+from chitu.config.rules import apply_rules, routing_on_serve_port
+from chitu.config.schema import Config, settings
+from chitu.config.sources import (
+    BUILT_IN,
+    GROUPS,
+    load_tree,
+    parse_value,
+    preset_names,
+    read_yaml,
+    unquote,
+)
 from chitu.errors import ChituError
+
+# MERGED chitu.config.compose
+# Makes a checked Config from command-line overrides, or from Python keywords.
 
 
 def compose_config(

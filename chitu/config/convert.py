@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import inspect
 
-from chitu.config.keys import unknown_key
+from chitu.config.schema import unknown_key
 from chitu.errors import ChituError
 
 Section = TypeVar("Section")

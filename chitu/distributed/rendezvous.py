@@ -3,28 +3,34 @@
 import logging
 import socket
 import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import torch.distributed as dist
+import zmq
 
-from chitu.config.place import Place, Rendezvous
+from chitu.config.layout import RankInfo, RendezvousAddress
 from chitu.errors import ChituError
-from chitu.sockets import address_towards
+from chitu.utils.sockets import address_towards
+
+# MERGED chitu.distributed.rendezvous
+# Ranks find each other through a store of torch.distributed, and check that they agree.
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Meeting:
-    place: Place
+class Rendezvous:
+    place: RankInfo
     store: dist.Store
     host: str  # this rank's address, as the others reach it
 
 
-def meet(place: Place, world: int, facts: dict[str, Any], seconds: float) -> Meeting:
+def meet(place: RankInfo, world: int, facts: dict[str, Any], seconds: float) -> Rendezvous:
     """Waits for every rank. All must have the same `facts`."""
     deadline, at = time.monotonic() + seconds, place.rendezvous
     try:
@@ -40,10 +46,10 @@ def meet(place: Place, world: int, facts: dict[str, Any], seconds: float) -> Mee
             f"rank {place.rank} lost the rendezvous; see rank 0's log ({cause})"
         ) from None
     host = address_towards(at.host, at.port) if at and place.local_size < world else "127.0.0.1"
-    return Meeting(place, store, host)
+    return Rendezvous(place, store, host)
 
 
-def _tcp_store(at: Rendezvous, rank: int, deadline: float) -> dist.Store:
+def _tcp_store(at: RendezvousAddress, rank: int, deadline: float) -> dist.Store:
     listener = None
     if rank == 0 and not at.borrowed:
         try:  # or the library would listen on every interface
@@ -67,7 +73,7 @@ def _tcp_store(at: Rendezvous, rank: int, deadline: float) -> dist.Store:
     return dist.PrefixStore(f"chitu {at.attempt}", store)
 
 
-def _wait_for_listener(at: Rendezvous, deadline: float) -> None:
+def _wait_for_listener(at: RendezvousAddress, deadline: float) -> None:
     log.info("waiting for rank 0 at %s:%d", at.host, at.port)
     while True:
         try:
@@ -107,3 +113,56 @@ def _compare(
         if missing and time.monotonic() > deadline:
             raise ChituError(f"ranks {missing} did not join within infer.rendezvous_timeout")
         time.sleep(0.02)
+
+
+# MERGED chitu.distributed.star
+# Messages between rank 0 and each of the others, over ZeroMQ.
+
+T = TypeVar("T")
+
+
+class ControlChannel:
+    """Rank 0 can reach a rank only once it has heard from it. Sending never waits."""
+
+    def __init__(self, meeting: "Rendezvous", name: str) -> None:
+        place, host = meeting.place, meeting.host
+        self._centre = place.rank == 0
+        self._early: defaultdict[int, deque[bytes]] = defaultdict(deque)
+        self._socket = zmq.Context().socket(zmq.ROUTER if self._centre else zmq.DEALER)
+        self._socket.sndhwm = self._socket.rcvhwm = 0
+        self._socket.ipv6 = ":" in host
+        if self._centre:
+            tcp = f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*"
+            self._socket.bind(tcp if place.rendezvous else f"ipc://{place.folder}/{name}")
+            meeting.store.set(name, self._socket.get_string(zmq.LAST_ENDPOINT))
+        else:
+            self._socket.routing_id = str(place.rank).encode()
+            self._socket.connect(meeting.store.get(name).decode())
+
+    def send(self, message: object, to: int = 0) -> None:
+        address = [str(to).encode()] if self._centre else []
+        self._socket.send_multipart([*address, msgspec.msgpack.encode(message)])
+
+    def receive(self, kind: type[T], source: int = 0) -> T:
+        while not self._early[source]:
+            sender, data = self._next()
+            self._early[sender].append(data)
+        return msgspec.msgpack.decode(self._early[source].popleft(), type=kind)
+
+    def has_message(self, source: int = 0) -> bool:
+        return bool(self._early[source] or self._socket.poll(0))
+
+    def arrivals(self, kind: Any) -> Iterator[tuple[int, Any]]:
+        """What has come from anyone, with its sender. It does not wait."""
+        while self._socket.poll(0):
+            sender, data = self._next()
+            yield sender, msgspec.msgpack.decode(data, type=kind)
+
+    def close(self) -> None:
+        """Waits a moment for the last messages to leave."""
+        self._socket.close(linger=500)
+        self._socket.context.term()
+
+    def _next(self) -> tuple[int, bytes]:
+        *sender, data = self._socket.recv_multipart()
+        return int(sender[0]) if sender else 0, data

@@ -8,28 +8,26 @@ import time
 from typing import TYPE_CHECKING, NoReturn
 
 from chitu.config.layout import Layout
-from chitu.config.roles import worker_port
+from chitu.config.rules import worker_port
+from chitu.engine.core import Link, ProgressLog
+from chitu.engine.executor import SILENCE, ParentPipe
 from chitu.engine.garbage import collect_if_due, defer_full_collections, resume_collections
-from chitu.engine.lifeline import Lifeline
-from chitu.engine.link import Link
-from chitu.engine.progress import ProgressLog
-from chitu.engine.watch import SILENCE
 from chitu.errors import ChituError, PeerLostError
-from chitu.heap import keep_one_heap
-from chitu.logs import setup_logging
 from chitu.protocol.messages import Abort, Fits, Flush, Report, Submit, Vocabulary
+from chitu.utils.logs import setup_logging
+from chitu.utils.machine import keep_one_heap
 
 if TYPE_CHECKING:
-    from chitu.engine.loop import Engine
+    from chitu.engine.core import Engine
 
 log = logging.getLogger("chitu.engine")
 
 
-def run_rank(lifeline: Lifeline) -> NoReturn:
+def run_rank(lifeline: ParentPipe) -> NoReturn:
     gc.disable()  # what start-up makes lives for good, and scanning it costs a third of a second
-    from chitu.engine.loop import follow  # slow: the lifeline must be watching by now
+    from chitu.engine.core import follow  # slow: the lifeline must be watching by now
     from chitu.engine.startup import start_engine, start_follower
-    from chitu.runner.trace import Trace
+    from chitu.runner.profiler import Trace
 
     config, place = lifeline.orders.config, lifeline.orders.place
     trace = Trace(config.debug, place.rank) if config.debug.trace_dir else None
@@ -80,7 +78,7 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # these reach the launcher too, and it decides
         signal.signal(number, signal.SIG_IGN)
     keep_one_heap()
-    lifeline = Lifeline()
+    lifeline = ParentPipe()
     config, place = lifeline.orders.config, lifeline.orders.place
     name = f"rank {place.rank}" if Layout.of(config.infer).world > 1 else "engine"
     repeats = place.local_rank and config.serve.log_level != "debug"  # what the first one says

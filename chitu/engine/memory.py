@@ -1,25 +1,36 @@
 """Shares out a rank's memory before anything is loaded, and refuses a model that does not fit."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import Struct
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
-from chitu.cache.sizing import cache_bytes, plan_cache
+from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.checkpoint.hf import read_architecture
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
-from chitu.distributed.ranks import Ranks
-from chitu.distributed.shared import SLOTS
+from chitu.distributed.group import Ranks
+from chitu.distributed.transports import SLOTS
 from chitu.engine.model import UnloadedModel, imagine_model
 from chitu.errors import ChituError
-from chitu.machine import Budget as MemoryBudget
-from chitu.machine import memory_budget
 from chitu.models.builder import Target
 from chitu.ops.reference import ReferenceOps
-from chitu.protocol.state import CacheLayout
-from chitu.runner.logprobs import SLICE
-from chitu.scheduler.budget import Budget
+from chitu.protocol.cache import CacheLayout
+from chitu.runner.sampler import SLICE
+from chitu.scheduler.sequence import TokenBudget
+from chitu.scheduler.sizing import cache_bytes, plan_cache
+from chitu.utils.machine import MemoryBudget, memory_budget
+
+# MERGED chitu.engine.memory
+# Shares out a rank's memory before anything is loaded, and refuses a model that does not fit.
 
 RUNTIME = 256 << 20  # what the front and the interpreter will yet grow by
 SHORTEST_CONTEXT = 256  # a cache that holds less is of no use
@@ -128,10 +139,10 @@ def _estimate(
     infer, model, weights = config.infer, unloaded.model, unloaded.weights.size
     dtype = unloaded.precision.dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
-    budget = Budget(infer, longest)
-    chunk, sampled = min(budget.most, infer.seats * longest), 1 + budget.most_drafts
-    rows = chunk + infer.seats * sampled
-    logits = max(infer.seats * (sampled + 1), 2 * SLICE) * model.vocab_size if model.head else 0
+    budget = TokenBudget(infer, longest)
+    chunk, sampled = min(budget.most, infer.slots * longest), 1 + budget.most_drafts
+    rows = chunk + infer.slots * sampled
+    logits = max(infer.slots * (sampled + 1), 2 * SLICE) * model.vocab_size if model.head else 0
     width = sum(stack.working_width for stack in model.stacks)
     if model.ranks.layout.stage > 1:  # what is on its way to other ranks
         width, logits = width + SLOTS * infer.dp_size * model.output_width, 2 * logits
@@ -168,7 +179,7 @@ def gib(size: int) -> str:
 
 
 def _largest_preset(config: Config, memory: MemoryBudget) -> str | None:
-    from chitu.config.presets import presets  # imports Hydra, which the engine otherwise skips
+    from chitu.config.sources import presets  # imports Hydra, which the engine otherwise skips
 
     def bulk(architecture: dict[str, int]) -> int:
         return architecture["hidden_size"] * architecture["num_hidden_layers"]
@@ -186,3 +197,154 @@ def _largest_preset(config: Config, memory: MemoryBudget) -> str | None:
         if (plan := estimate(other, model, memory.amount)).fits:
             sizes[preset.name] = plan.weights
     return max(sizes, key=sizes.__getitem__, default=None)
+
+
+# MERGED chitu.engine.forecast
+# What each rank would hold, and which layouts would fit, from the model's own declarations.
+
+NODE = 8  # devices; a tensor-parallel group seldom spans more
+USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
+
+
+class RankForecast(Struct):
+    rank: int
+    layers: int
+    weight_bytes: int
+    working_bytes: int
+    cache_bytes: int  # what is left, or what the settings fix
+    kv_bytes_per_token: int
+    fits: bool  # as the server judges it: the cache may still limit a request's length
+    largest_batch: int  # requests of the greatest length
+    max_seq_len: int  # that the server would allow
+
+
+class Option(Struct):
+    devices: int
+    layout: Layout
+    largest_batch: int  # over all data-parallel ranks
+    max_seq_len: int
+
+
+class MemoryEstimate(Struct):
+    model: str
+    parameters: int
+    kv_bytes_per_token: int
+    max_seq_len: int
+    device_bytes: int
+    layout: Layout
+    largest_batch: int
+    ranks: list[RankForecast]
+    layouts: list[Option]
+
+
+def forecast(config: Config, memory: int) -> MemoryEstimate:
+    file = Path(config.models.location).expanduser()
+    architecture = read_architecture(file) if file.is_file() else architecture_at_hand(config)
+    layout = Layout.of(config.infer)
+    ranks = _ranks(config, architecture, memory)
+    alone = _with_layout(config, Layout())
+    [whole] = imagine_stages(alone, architecture)
+    declared = whole.model.parameters
+    tensors = {cut.name: cut.shape for matrix in declared.matrices for cut in matrix.cuts}
+    return MemoryEstimate(
+        model=config.models.name,
+        parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),
+        kv_bytes_per_token=estimate(alone, whole, memory).per_token,
+        max_seq_len=config.infer.longest(whole.model.context),
+        device_bytes=memory,
+        layout=layout,
+        largest_batch=_largest_batch(layout, ranks),
+        ranks=ranks,
+        layouts=_options(config, architecture, memory, whole.weights.size),
+    )
+
+
+def show(result: MemoryEstimate) -> None:
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    console.print(
+        f"{result.model}: {result.parameters / 1e9:,.2f} billion parameters, and "
+        f"{result.kv_bytes_per_token:,} cache bytes a token.\n"
+        f"A device has {gib(result.device_bytes)}. A batch counts requests of "
+        f"{result.max_seq_len:,} tokens (infer.max_seq_len).\n"
+    )
+    console.print(f"{result.layout}: {_verdict(result)}")
+    table = _table("ranks", "layers", "weights", "working", "cache", "largest batch")
+    for first in result.ranks[:: result.layout.stage]:
+        last = first.rank + result.layout.stage - 1
+        sizes = map(gib, (first.weight_bytes, first.working_bytes, first.cache_bytes))
+        name = f"{first.rank} to {last}, each" if last > first.rank else str(last)
+        table.add_row(name, str(first.layers), *sizes, f"{first.largest_batch:,}")
+    console.print(table)
+    table = _table("devices", "largest batch", "longest request", "settings")
+    for option in result.layouts:
+        figures = (f"{each:,}" for each in (option.largest_batch, option.max_seq_len))
+        table.add_row(str(option.devices), *figures, str(option.layout))
+    console.print("The smallest layouts that fit:" if result.layouts else "No layout fits.")
+    if result.layouts:
+        console.print(table)
+
+
+def _verdict(result: MemoryEstimate) -> str:
+    if result.largest_batch:
+        return f"a batch of {result.largest_batch:,}"
+    longest = _longest(result.ranks)
+    return f"fits only shorter requests, of up to {longest:,} tokens" if longest else "does not fit"
+
+
+def _table(*columns: str) -> Table:
+    return Table(*columns, box=box.SIMPLE)
+
+
+def _ranks(config: Config, architecture: dict[str, Any], memory: int) -> list[RankForecast]:
+    stages = imagine_stages(config, architecture)
+    return [rank for stage in stages for rank in _stage(config, stage, memory)]
+
+
+def _stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankForecast]:
+    infer, plan = config.infer, estimate(config, stage, memory)
+    free = max(plan.usable - plan.weights - plan.working, 0)
+    cache = plan.cache if infer.num_blocks > 0 or infer.max_total_tokens else free
+    needs = replace(infer, num_blocks=-1, max_total_tokens=None, prefix_cache=False)
+    per_request = estimate(replace(config, infer=needs), stage, 1 << 62).cache // infer.slots
+    layers, batch = len(stage.model.stack.layers), cache // per_request if plan.fits else 0
+    sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
+    members = ranks.layout.members("stage", ranks.rank)
+    longest = plan.layout.max_seq_len if plan.fits else 0
+    return [RankForecast(rank, layers, *sizes, plan.fits, batch, longest) for rank in members]
+
+
+def _largest_batch(layout: Layout, ranks: list[RankForecast]) -> int:
+    return layout.dp * min(rank.largest_batch for rank in ranks)
+
+
+def _longest(ranks: list[RankForecast]) -> int:
+    return min(rank.max_seq_len for rank in ranks)
+
+
+def _options(config: Config, architecture: dict[str, Any], memory: int, size: int) -> list[Option]:
+    """The usual shapes that fit, on the two least powers of two that have any."""
+    options: list[Option] = []
+    for devices in (1 << power for power in range(11)):
+        if len({option.devices for option in options}) == 2:
+            break
+        for layout in _shapes(devices) if devices * memory > size else ():
+            with suppress(ChituError):  # it doesn't divide
+                ranks = _ranks(_with_layout(config, layout), architecture, memory)
+                batch, longest = _largest_batch(layout, ranks), _longest(ranks)
+                if batch or (config.infer.max_seq_len == "auto" and longest >= USEFUL_CONTEXT):
+                    options.append(Option(devices, layout, batch, longest))
+    return options
+
+
+def _shapes(devices: int) -> Iterator[Layout]:
+    tp = min(devices, NODE)
+    yield Layout(tp=tp, pp=devices // tp)
+    if devices > 1:
+        yield Layout(dp=devices, ep=devices)
+        yield Layout(pp=devices) if devices <= NODE else Layout(tp, devices // tp, ep=devices)
+
+
+def _with_layout(config: Config, layout: Layout) -> Config:
+    sizes: dict[str, Any] = {f"{axis}_size": size for axis, size in vars(layout).items()}
+    infer = replace(config.infer, **sizes, pp_layer_partition=None)
+    return replace(config, infer=infer)

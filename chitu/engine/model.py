@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from chitu.config.architecture import architecture_at_hand
-from chitu.config.checkpoint import fetch_metadata, fetch_weights, read_architecture, refuse_adapter
+from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.checkpoint.hf import fetch_metadata, fetch_weights, read_architecture, refuse_adapter
 from chitu.config.schema import Config
 from chitu.errors import ChituError
+from chitu.models.base import Decoder
 from chitu.models.builder import Target
-from chitu.models.decoder import Decoder
-from chitu.models.families import build_model
+from chitu.models.registry import build_model
 from chitu.ops.encoding import FLOATS
 from chitu.weights import preprocessed
 from chitu.weights.files import open_folder
@@ -21,7 +21,7 @@ from chitu.weights.loader import Weights, resolve
 from chitu.weights.precision import Precision
 from chitu.weights.published import PublishedCheckpoint, with_draft_layer
 from chitu.weights.random import RandomCheckpoint
-from chitu.weights.scheme import Scheme, check_readable
+from chitu.weights.scheme import QuantConfig, check_readable
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class UnloadedModel:
 def imagine_model(architecture: dict[str, Any], target: Target) -> UnloadedModel:
     """With random weights, in the formats that the checkpoint is likely to have."""
     config = target.settings
-    model, scheme = build_model(architecture, target), Scheme.of(architecture)
+    model, scheme = build_model(architecture, target), QuantConfig.of(architecture)
     precision = Precision.of(config, scheme)
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
     dtype = stated if stated in FLOATS else torch.float32
@@ -54,7 +54,7 @@ def open_model(target: Target) -> UnloadedModel:
     _check_before_download(config)
     folder = fetch_weights(config.models.location, config.models.load_format)
     architecture = read_architecture(folder)
-    model, scheme = build_model(architecture, target), Scheme.of(architecture)
+    model, scheme = build_model(architecture, target), QuantConfig.of(architecture)
     precision = Precision.of(config, scheme)
     if config.skip_preprocess:
         path = folder / preprocessed.FILE.format(target.ranks.rank)
@@ -73,7 +73,7 @@ def _check_before_download(config: Config) -> None:
 
 
 def _open_published(
-    folder: Path, model: Decoder, scheme: Scheme, precision: Precision, config: Config
+    folder: Path, model: Decoder, scheme: QuantConfig, precision: Precision, config: Config
 ) -> Weights:
     if any(folder.glob(preprocessed.FILE.format("*"))):
         raise ChituError(f"{folder} holds preprocessed weights: add skip_preprocess=true")

@@ -4,8 +4,7 @@ import time
 from collections.abc import Sequence
 
 from chitu.protocol.step import Step
-from chitu.runner.trace import size_of
-from chitu.runner.trace_file import TraceFile
+from chitu.runner.profiler import TraceFile, size_of
 
 
 class Phases:

@@ -11,17 +11,17 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from chitu.config.architecture import architecture_at_hand
-from chitu.config.checkpoint import ENCODERS, METADATA, fetch_file, fetch_metadata
+from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.checkpoint.hf import ENCODERS, METADATA, fetch_file, fetch_metadata
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
-from chitu.distributed.ranks import Ranks
+from chitu.distributed.group import Ranks
 from chitu.engine.memory import check_fit
 from chitu.engine.model import open_model
 from chitu.errors import ChituError
-from chitu.machine import memory_budget
 from chitu.models.builder import Target
 from chitu.ops.reference import ReferenceOps
+from chitu.utils.machine import memory_budget
 from chitu.weights import preprocessed
 from chitu.weights.loader import load
 

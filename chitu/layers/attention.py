@@ -9,7 +9,7 @@ from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Batch, Heads, Ops
-from chitu.protocol.state import PagedState
+from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
 
@@ -38,7 +38,7 @@ class Attention:
         wide = 2 * width if gated else width
         projections = [
             parameters.matrix(name, count * size, hidden, bias=qkv_bias).keep_outputs(
-                group.share(count, size)
+                group.shard(count, size)
             )
             for name, count, size in [
                 ("q_proj", heads, wide),
@@ -48,12 +48,12 @@ class Attention:
         ]
         self.qkv = Linear(ops, *projections)
         self.counts = [matrix.shape[0] // width for matrix in projections]  # of this rank's heads
-        self.heads = Heads(len(group.share(heads)), self.counts[1], width, range(width, 2 * width))
-        shape, first = (self.heads.cached, 2 * width), group.share(kv_heads).start
+        self.heads = Heads(len(group.shard(heads)), self.counts[1], width, range(width, 2 * width))
+        shape, first = (self.heads.cached, 2 * width), group.shard(kv_heads).start
         self.state = PagedState(parameters.prefix, shape, window, first)
         self.states = [self.state]
         out = parameters.matrix("o_proj", hidden, heads * width, bias=out_bias)
-        self.out = Linear(ops, out.keep_inputs(group.share(heads, width)))
+        self.out = Linear(ops, out.keep_inputs(group.shard(heads, width)))
         self.head_norms = head_norm and [
             head_norm(parameters.under(name), width) for name in ("q_norm", "k_norm")
         ]
@@ -69,8 +69,8 @@ class Attention:
         self.rotary(q[..., : self.rotary.width], batch.positions)
         self.rotary(k[..., : self.rotary.width], batch.positions)
         cache, values = batch.caches[self.state.name], self.heads.values
-        self.ops.store(k, batch, cache, channel=0)
-        self.ops.store(v, batch, cache, channel=values.start)
+        self.ops.write_kv(k, batch, cache, channel=0)
+        self.ops.write_kv(v, batch, cache, channel=values.start)
         y = self.ops.attend(q, batch, cache, values, self.scale, self.state.window)
         if self.gated:
             self.ops.gate_by(y, gates)

@@ -13,7 +13,7 @@ from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm, WeightlessNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Attended, Batch, Ops, PagedCache, Recent
-from chitu.protocol.state import PagedState
+from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
 
@@ -53,9 +53,9 @@ class Compressor:
         """The entries, with those that these rows complete."""
         recent = Recent(self.inputs(x)[:, None], batch.caches[self.pending.name])
         entry = self.norm(self.ops.compress(recent, self.offsets.value, self.width, batch))[:, None]
-        self.ops.store(recent.x, batch, recent.past, channel=0)
+        self.ops.write_kv(recent.x, batch, recent.past, channel=0)
         self.rotary(entry[..., -self.rotary.width :], batch.positions, back=self.ratio - 1)
-        self.ops.store(entry, batch, entries := batch.caches[self.entries.name], channel=0)
+        self.ops.write_kv(entry, batch, entries := batch.caches[self.entries.name], channel=0)
         return entries
 
 
@@ -73,16 +73,16 @@ class CompressedAttention:
         self.query_norm = RMSNorm(ops, parameters.under("q_norm"), s.query_rank, s.eps)
         self.entry_norm = RMSNorm(ops, parameters.under("kv_norm"), s.width, s.eps)
         query = matrix("wq_b", s.heads * s.width, s.query_rank)
-        self.query = Linear(ops, query.keep_outputs(group.share(s.heads, s.width)))
+        self.query = Linear(ops, query.keep_outputs(group.shard(s.heads, s.width)))
         self.head_norm = WeightlessNorm(ops, s.width, s.eps)
-        self.sinks = parameters.vector("attn_sink", s.heads, part=group.share(s.heads))
+        self.sinks = parameters.vector("attn_sink", s.heads, part=group.shard(s.heads))
         ranks, inputs = s.out_groups * s.out_rank, s.heads * s.width // s.out_groups
         self.by_group = []
-        for g in group.share(s.out_groups):
+        for g in group.shard(s.out_groups):
             rows = range(g * s.out_rank, (g + 1) * s.out_rank)
             cut = parameters.cut("wo_a", (ranks, inputs), rows)
             self.by_group.append(parameters.part(f"wo_a.{g}", cut))
-        out = matrix("wo_b", s.hidden, ranks).keep_inputs(group.share(s.out_groups, s.out_rank))
+        out = matrix("wo_b", s.hidden, ranks).keep_inputs(group.shard(s.out_groups, s.out_rank))
         self.out = Linear(ops, out)
         self.working_width = 4 * query.shape[0] + 8 * s.width
 
@@ -107,7 +107,7 @@ class CompressedAttention:
         low, entry = self.down(x).split_with_sizes([s.query_rank, s.width], 1)
         low, near = self.query_norm(low), batch.caches[self.window.name]
         q = self._rotated(self.head_norm(self.query(low).unflatten(1, (-1, s.width))), batch)
-        ops.store(self._rotated(self.entry_norm(entry)[:, None], batch), batch, near, channel=0)
+        ops.write_kv(self._rotated(self.entry_norm(entry)[:, None], batch), batch, near, channel=0)
         own = ops.attend_partly(q, batch, near, range(s.width), s.width**-0.5, s.window)
         far = self._attend_far(q, x, low, batch) if s.ratio else None
         y = self._rotated(ops.merge(own, far, self.sinks.value), batch, undo=True)

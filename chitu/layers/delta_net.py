@@ -10,7 +10,7 @@ from chitu.distributed.group import Group
 from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.ops.interface import Batch, Ops, Recent
-from chitu.protocol.state import PagedState
+from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
 
@@ -39,11 +39,11 @@ class DeltaNet:
         """`rewind` is how many of a step's rows may be taken back."""
         self.ops, self.group, self.rewind, s = ops, group, rewind, sizes
         keys, values = (s.key_heads, s.key), (s.value_heads, s.value)
-        own, shapes = group.share(s.value_heads), [keys, keys, values]
+        own, shapes = group.shard(s.value_heads), [keys, keys, values]
         *firsts, channels = accumulate((heads * width for heads, width in shapes), initial=0)
         rows = [
             range(first + part.start, first + part.stop)
-            for first, part in zip(firsts, (group.share(*shape) for shape in shapes), strict=True)
+            for first, part in zip(firsts, (group.shard(*shape) for shape in shapes), strict=True)
         ]
         inputs = [
             parameters.part(
@@ -52,7 +52,7 @@ class DeltaNet:
             for name, part in zip("qkv", rows, strict=True)
         ]
         z = parameters.matrix("in_proj_z", s.value_heads * s.value, s.hidden)
-        inputs.append(z.keep_outputs(group.share(*values)))
+        inputs.append(z.keep_outputs(group.shard(*values)))
         for name in ("in_proj_a", "in_proj_b"):
             inputs.append(
                 parameters.matrix(name, s.value_heads, s.hidden, role="plain").keep_outputs(own)
@@ -68,11 +68,11 @@ class DeltaNet:
         self.rates = [parameters.vector(n, s.value_heads, part=own) for n in ("A_log", "dt_bias")]
         self.norm = RMSNorm(ops, parameters.under("norm"), s.value, eps)
         out = parameters.matrix("out_proj", s.hidden, s.value_heads * s.value)
-        self.out = Linear(ops, out.keep_inputs(group.share(*values)))
+        self.out = Linear(ops, out.keep_inputs(group.shard(*values)))
         self.working_width = 3 * sum(self.widths)
 
         def state(name: str, heads: int, width: int, kept: int) -> PagedState:
-            share, window = group.share(heads), max(s.taps, rewind + 1)
+            share, window = group.shard(heads), max(s.taps, rewind + 1)
             return PagedState(
                 parameters.prefix + name, (len(share), width), window, share.start, kept=kept
             )
@@ -96,12 +96,12 @@ class DeltaNet:
         for part, weights, state in zip(inputs, taps, self.unmixed, strict=True):
             recent = Recent(part.unflatten(1, state.shape), caches[state.name])
             mixed.append(ops.convolve(recent, weights, batch))
-            ops.store(recent.x, batch, recent.past, channel=0)
+            ops.write_kv(recent.x, batch, recent.past, channel=0)
         q, *rest = [*mixed, ops.concat(a[..., None], b[..., None])]
         k, v, gates = map(Recent, rest, (caches[state.name] for state in self.pending))
         rates, memories = (self.rates[0].value, self.rates[1].value), caches[self.memory.name]
         y = self.norm(ops.delta_rule(q, k, v, gates, rates, batch, memories, self.rewind))
         for recent in (k, v, gates):
-            ops.store(recent.x, batch, recent.past, channel=0)
+            ops.write_kv(recent.x, batch, recent.past, channel=0)
         ops.gate_by(y, z.view_as(y), silu=True)
         return summed(ops, self.group, self.out(y.flatten(1)))

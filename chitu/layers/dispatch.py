@@ -1,8 +1,7 @@
 """Ways of bringing tokens to the ranks that hold their experts, and the results back.
 
 A dispatcher is a generator that pauses while its data travels, so that another can compute.
-All add the ranks' results in rank order, so they give the same bits.
-"""
+All add the ranks' results in rank order, so they give the same bits."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ class AllGather:
     work: Work
 
     def __call__(self, tokens: Tensor, y: Tensor, rows: Sequence[int]) -> Iterator[None]:
-        everyones = self.team.peers.gather(tokens, rows)
+        everyones = self.team.peers.all_gather(tokens, rows)
         yield
         widths = [y.shape[1]] * self.team.group.size
         results = self.team.hand_back(self.work(everyones()), rows, widths)
@@ -57,7 +56,7 @@ class AllToAll:
         own, ranks = self._own(tokens), range(self.stage.size)
         loads = self.loads(own)
         sizes = torch.stack([loads.count_nonzero(0), loads.sum(0)])
-        told = self.stage.gather(sizes, [2 for _ in ranks])().cpu()
+        told = self.stage.all_gather(sizes, [2 for _ in ranks])().cpu()
         arriving = told[0::2, self.stage.index].tolist()
         rounds = ceil(int(told[1::2].sum(0).max()) / self.room)
 
@@ -102,7 +101,7 @@ class AllToAll:
 
     def _join(self, total: Tensor, y: Tensor) -> None:
         rows = [len(y[_part(len(y), rank, self.tp.size)]) for rank in range(self.tp.size)]
-        y.copy_(self.tp.gather(total, rows)())
+        y.copy_(self.tp.all_gather(total, rows)())
 
 
 def _part(total: int, index: int, parts: int) -> slice:

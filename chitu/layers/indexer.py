@@ -12,7 +12,7 @@ from chitu.layers.linear import Linear
 from chitu.layers.norm import LayerNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Batch, Ops, PagedCache
-from chitu.protocol.state import PagedState
+from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
 
@@ -39,7 +39,7 @@ class Indexer:
         return torch.unflatten(self.query(low), 1, (self.sizes.heads, -1))
 
     def choose(self, q: Tensor, x: Tensor, batch: Batch, keys: PagedCache) -> Tensor:
-        return self.ops.choose(q, self.weights(x), batch, keys, self.sizes.most)
+        return self.ops.indexer_topk(q, self.weights(x), batch, keys, self.sizes.most)
 
 
 class TokenIndexer(Indexer):
@@ -58,6 +58,6 @@ class TokenIndexer(Indexer):
         q, key = self.queries(low), self.key_norm(self.key(x))[:, None]
         for each in (q, key):
             turned = each[..., : self.rotary.width]
-            self.ops.rotate(turned, batch.positions, self.rotary.table, self.interleaved)
-        self.ops.store(key, batch, cache := batch.caches[self.state.name], channel=0)
+            self.ops.rope(turned, batch.positions, self.rotary.table, self.interleaved)
+        self.ops.write_kv(key, batch, cache := batch.caches[self.state.name], channel=0)
         return self.choose(q, x, batch, cache)

@@ -16,12 +16,12 @@ from chitu.layers.linear import Linear, summed
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Batch, Heads, Ops
-from chitu.protocol.state import PagedState
-from chitu.weights.parameters import Cut, MatrixParameter, Parameters
+from chitu.protocol.cache import PagedState
+from chitu.weights.parameters import MatrixParameter, Parameters, Shard
 
 
 @dataclass(frozen=True, kw_only=True)
-class Widths:
+class MLAConfig:
     hidden: int
     heads: int
     query_rank: int | None
@@ -41,14 +41,14 @@ class LatentAttention(ABC):
         parameters: Parameters,
         rotary: Rotary,
         group: Group,
-        widths: Widths,
+        widths: MLAConfig,
         scale: float,
         eps: float,
         indexer: TokenIndexer | None,
     ) -> None:
         self.ops, self.rotary, self.group, self.scale = ops, rotary, group, scale
         self.indexer = indexer
-        self.widths = w = replace(widths, heads=len(group.share(widths.heads)))
+        self.widths = w = replace(widths, heads=len(group.shard(widths.heads)))
         down = [parameters.matrix("kv_a_proj_with_mqa", w.rank + w.rotary, w.hidden)]
         self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), w.rank, eps)
         self.query_norm = None
@@ -59,19 +59,19 @@ class LatentAttention(ABC):
         self.cached = heads = self.cached_heads()
         self.heads = None if indexer else heads
         holds_latents = heads.values.start == 0  # then every rank has the same one head
-        first = 0 if holds_latents else group.share(widths.heads).start
+        first = 0 if holds_latents else group.shard(widths.heads).start
         shape = (heads.cached, max(heads.key, heads.values.stop))
         self.state = PagedState(parameters.prefix, shape, first_head=first)
         self.states = [self.state, indexer.state] if indexer else [self.state]
         self.working_width = w.heads * (3 * w.rank + 4 * (w.plain + w.rotary) + 2 * w.value)
         self.working_width += indexer.working_width if indexer else 0
 
-        def by_head(module: str, width: int, inputs: int) -> Cut:
-            rows = group.share(widths.heads, width)
+        def by_head(module: str, width: int, inputs: int) -> Shard:
+            rows = group.shard(widths.heads, width)
             return parameters.cut(module, (widths.heads * width, inputs), rows)
 
         query = "q_b_proj" if w.query_rank else "q_proj"
-        values = group.share(widths.heads, w.value)
+        values = group.shard(widths.heads, w.value)
         self.declare(
             parameters,
             by_head(query, w.plain + w.rotary, w.query_rank or w.hidden),
@@ -91,7 +91,7 @@ class LatentAttention(ABC):
         return summed(self.ops, self.group, self.out(y.flatten(1)))
 
     @abstractmethod
-    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
+    def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         """Takes this rank's heads of three matrices. `up` has K_h and then V_h, for each head."""
 
     def cached_heads(self) -> Heads:
@@ -101,8 +101,8 @@ class LatentAttention(ABC):
 
     def store(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
         cache, rank = batch.caches[self.state.name], self.widths.rank
-        self.ops.store(latent[:, None], batch, cache, channel=0)
-        self.ops.store(key, batch, cache, channel=rank)
+        self.ops.write_kv(latent[:, None], batch, cache, channel=0)
+        self.ops.write_kv(key, batch, cache, channel=rank)
 
     def attend(self, q: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
         how = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
@@ -120,7 +120,7 @@ class Expanded(LatentAttention):
         w, key = self.widths, self.widths.plain + self.widths.rotary
         return Heads(w.heads, w.heads, key, range(key, key + w.value))
 
-    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
+    def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         self.query, self.up, self.out = (
             Linear(self.ops, _as_it_is(parameters, cut)) for cut in (query, up, out)
         )
@@ -128,15 +128,15 @@ class Expanded(LatentAttention):
     def store(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
         w, cache, values = self.widths, batch.caches[self.state.name], self.cached.values
         k, v = self.up(latent).unflatten(1, (w.heads, -1)).split_with_sizes([w.plain, w.value], 2)
-        self.ops.store(k, batch, cache, channel=0)
-        self.ops.store(key.expand(-1, w.heads, -1), batch, cache, channel=w.plain)
-        self.ops.store(v, batch, cache, channel=values.start)
+        self.ops.write_kv(k, batch, cache, channel=0)
+        self.ops.write_kv(key.expand(-1, w.heads, -1), batch, cache, channel=w.plain)
+        self.ops.write_kv(v, batch, cache, channel=values.start)
 
 
 class Absorbing(LatentAttention):
     """Caches latents, and applies K_hᵀ to each query and V_h to each output."""
 
-    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
+    def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         w = self.widths
         self.query, self.out = (Linear(self.ops, _as_it_is(parameters, c)) for c in (query, out))
         self.keys, self.values = [], []
@@ -156,7 +156,7 @@ class Absorbing(LatentAttention):
 class Absorbed(LatentAttention):
     """Multiplies K_hᵀ and V_h into their neighbours at load: fewer products, of larger matrices."""
 
-    def declare(self, parameters: Parameters, query: Cut, up: Cut, out: Cut) -> None:
+    def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         w = self.widths
 
         def fold_query(q: Tensor, up: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ class Absorbed(LatentAttention):
         self.out = Linear(self.ops, parameters.made_from("out", shape, [out, up], fold_out))
 
 
-def _as_it_is(parameters: Parameters, cut: Cut) -> MatrixParameter:
+def _as_it_is(parameters: Parameters, cut: Shard) -> MatrixParameter:
     module = cut.name.removeprefix(parameters.prefix).removesuffix(".weight")
     return parameters.part(module, cut)
 

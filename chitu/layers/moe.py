@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 
 from chitu.config.schema import Config, InferConfig
-from chitu.distributed.ranks import Ranks
+from chitu.distributed.group import Ranks
 from chitu.errors import ChituError
 from chitu.layers.dispatch import AllGather, AllToAll, Dispatcher, run_in_turns
 from chitu.layers.linear import GatedMLP, Linear, summed
-from chitu.ops.interface import Batch, Lockstep, Ops, Routing
+from chitu.ops.interface import Batch, DPMetadata, Ops, Routing
 from chitu.weights.parameters import MatrixParameter, VectorParameter
+
+# MERGED chitu.layers.moe
+# A mixture of experts: route each token, dispatch it, run its experts, and combine them.
 
 UNSPLIT_ROWS = 16384  # that one round of an all-to-all is sized for, where prompts are not split
 
@@ -43,7 +46,7 @@ class MixtureOfExperts:
         self.router = Linear(ops, router, *([shared_gate] if shared_gate else []))
         self.count, self.fixed, self.limit = count, fixed, experts[0].limit
         self.routing = replace(routing, balanced=settings.debug.force_moe_balance)
-        self.held = ranks.group("ep").share(count)
+        self.held = ranks.group("ep").shard(count)
         etp = ranks.group("etp")
         self.matrices = [matrix for expert in experts for matrix in expert.split(etp).matrices]
         self.shared = shared and shared.split(ranks.group("tp"))
@@ -66,7 +69,7 @@ class MixtureOfExperts:
                 ops.add(self._shared(x, gate), into=y)
             return summed(ops, tp, y)
         y = ops.empty(x.shape)
-        ops.on_host(partial(self._dispatch, batch.lockstep), x, ids, weights, y)
+        ops.on_host(partial(self._dispatch, batch.dp_metadata), x, ids, weights, y)
         if self.shared:
             ops.add(summed(ops, tp, self._shared(x, gate)), into=y)
         return y
@@ -93,15 +96,15 @@ class MixtureOfExperts:
         return [special.get(name, AllGather(ranks.team("stage"), self._work)) for name in names]
 
     def _dispatch(
-        self, lockstep: Lockstep, x: Tensor, ids: Tensor, weights: Tensor, y: Tensor
+        self, dp_metadata: DPMetadata, x: Tensor, ids: Tensor, weights: Tensor, y: Tensor
     ) -> None:
         """A token travels as one row of words: its input, its experts' ids and their weights."""
         tokens = torch.cat([part.view(torch.int32) for part in (x, ids, weights)], 1)
-        dispatcher = self.dispatchers[lockstep.reading]
+        dispatcher = self.dispatchers[dp_metadata.has_prefill]
         parts = zip(tokens.tensor_split(self.parts), y.tensor_split(self.parts), strict=True)
         run_in_turns(
             [
-                dispatcher(*part, [len(range(i, rows, self.parts)) for rows in lockstep.rows])
+                dispatcher(*part, [len(range(i, rows, self.parts)) for rows in dp_metadata.rows])
                 for i, part in enumerate(parts)
             ]
         )

@@ -125,4 +125,4 @@ class Rotary:
         self.table = table.to(self.ops.device.place)
 
     def __call__(self, x: Tensor, positions: Tensor, *, back: int = 0, undo: bool = False) -> None:
-        self.ops.rotate(x, positions, self.table, self.interleaved, back, undo)
+        self.ops.rope(x, positions, self.table, self.interleaved, back, undo)

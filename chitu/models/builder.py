@@ -7,21 +7,19 @@ from torch import Tensor
 
 from chitu.config.layout import Axis, Division, split_layers
 from chitu.config.schema import Config
-from chitu.distributed.group import Group
-from chitu.distributed.ranks import Ranks
+from chitu.distributed.group import Group, Ranks
 from chitu.errors import ChituError
 from chitu.layers.attention import Attention
 from chitu.layers.compressed import CompressedAttention, CompressedSizes
 from chitu.layers.delta_net import DeltaNet, DeltaSizes
 from chitu.layers.indexer import TokenIndexer
-from chitu.layers.linear import DenseFeedForward, GatedMLP, Linear, gated_mlp
-from chitu.layers.mla import FORMS, LatentAttention, Widths
+from chitu.layers.linear import DenseFeedForward, Embedding, GatedMLP, Head, Linear, gated_mlp
+from chitu.layers.mla import FORMS, LatentAttention, MLAConfig
 from chitu.layers.moe import MixtureOfExperts
 from chitu.layers.norm import RMSNorm
 from chitu.layers.rotary import Rotary
-from chitu.layers.vocabulary import Embedding, Head
 from chitu.models.architecture import Architecture
-from chitu.models.decoder import Decoder, FeedForward, Layer, Mixer, Stack
+from chitu.models.base import Decoder, FeedForward, Layer, Mixer, Stack
 from chitu.ops.interface import Ops, Routing
 from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 
@@ -97,7 +95,7 @@ class Builder:
         )
 
     def latent_attention(
-        self, layer: Parameters, widths: Widths, scale: float, indexer: TokenIndexer | None
+        self, layer: Parameters, widths: MLAConfig, scale: float, indexer: TokenIndexer | None
     ) -> LatentAttention:
         form, group = (
             FORMS[self.infer.mla_mode],
@@ -142,7 +140,7 @@ class Builder:
     ) -> FeedForward:
         """`expert` declares the one with this number, under experts.NUMBER."""
         count = router.shape[0]
-        held = self._divide("ep", count, "experts").share(count)
+        held = self._divide("ep", count, "experts").shard(count)
         for number in (*range(held.start), *range(held.stop, count)):
             parameters.leave(f"experts.{number}")
         experts = [expert(number) for number in held]
@@ -233,7 +231,7 @@ class Builder:
                 root.leave(module)
                 return None
             whole = root.matrix(module, size, config.hidden_size, role="table")
-            return whole.keep_outputs(self.ranks.group(axis).share(size))
+            return whole.keep_outputs(self.ranks.group(axis).shard(size))
 
         axis: Axis = "tp" if tied or self.infer.dp_local_head else "stage"
         inputs = table(self.names.embedding, "tp", embeds or (tied and last))

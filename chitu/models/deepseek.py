@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from chitu.layers.indexer import IndexSizes, TokenIndexer
-from chitu.layers.mla import Widths
+from chitu.layers.mla import MLAConfig
 from chitu.models.architecture import Architecture, Count, parse
+from chitu.models.base import MTP, Decoder, FeedForward, Mixer, Stack
 from chitu.models.builder import Blocks, Builder, Target
-from chitu.models.decoder import Decoder, FeedForward, Mixer, Predictor, Stack
 from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
 
@@ -103,7 +103,7 @@ def glm_moe_dsa(raw: dict[str, Any], target: Target) -> Decoder:
 
 def _decoder(config: DeepSeekV3, target: Target) -> Decoder:
     build, count = Builder(config, target), config.n_routed_experts
-    widths = Widths(
+    widths = MLAConfig(
         hidden=config.hidden_size,
         heads=config.num_attention_heads,
         query_rank=config.q_lora_rank,
@@ -145,11 +145,11 @@ def _decoder(config: DeepSeekV3, target: Target) -> Decoder:
     return replace(decoder, predictor=_predictor(build, blocks)) if drafts else decoder
 
 
-def _predictor(build: Builder, blocks: Blocks) -> Predictor:
+def _predictor(build: Builder, blocks: Blocks) -> MTP:
     layer = build.under_layer(number := build.config.num_hidden_layers)
     layer.leave("embed_tokens")  # these two are copies of the main model's
     layer.leave("shared_head.head")
-    return Predictor(
+    return MTP(
         layer.prefix,
         build.side_by_side(layer, "enorm", "hnorm", "eh_proj"),
         Stack(build.ops, [build.layer(blocks, number)], build.norm(layer, "shared_head.norm")),

@@ -13,8 +13,8 @@ from chitu.layers.linear import GatedMLP, Linear, gated_mlp
 from chitu.layers.norm import WeightlessNorm
 from chitu.layers.rotary import Positive, Rotary
 from chitu.models.architecture import Architecture, Count, parse
+from chitu.models.base import MTP, Decoder, FeedForward, Mixer, Stack
 from chitu.models.builder import Blocks, Builder, Names, Target
-from chitu.models.decoder import Decoder, FeedForward, Mixer, Predictor, Stack
 from chitu.models.deepseek import index_sizes
 from chitu.models.hyper import Connection, HyperStack, Streams
 from chitu.ops.interface import Routing
@@ -202,7 +202,7 @@ def _connected(streams: Streams, stack: Stack, layers: list[Parameters], top: Pa
     )
 
 
-def _predictor(build: Builder, blocks: Blocks, streams: Streams) -> Predictor:
+def _predictor(build: Builder, blocks: Blocks, streams: Streams) -> MTP:
     ops, mtp, size = build.ops, build.root.under("mtp.0"), build.config.hidden_size
     embedding_norm, stream_norm = build.norm(mtp, "enorm"), build.norm(mtp, "hnorm")
     of_embedding, of_stream = (Linear(ops, mtp.matrix(n, size, size)) for n in ("e_proj", "h_proj"))
@@ -216,4 +216,4 @@ def _predictor(build: Builder, blocks: Blocks, streams: Streams) -> Predictor:
 
     layer = build.layer(blocks, build.config.num_hidden_layers, mtp)
     stack = Stack(ops, [layer], build.norm(mtp, "norm"))
-    return Predictor(mtp.prefix, join, _connected(streams, stack, [mtp], mtp))
+    return MTP(mtp.prefix, join, _connected(streams, stack, [mtp], mtp))

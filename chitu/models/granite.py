@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from chitu.layers.linear import GatedMLP, gated_mlp
 from chitu.layers.rotary import Positive
 from chitu.models.architecture import Architecture, Count, parse
+from chitu.models.base import Decoder, FeedForward, Mixer
 from chitu.models.builder import Builder, Target
-from chitu.models.decoder import Decoder, FeedForward, Mixer
 from chitu.ops.interface import Routing
 from chitu.weights.files import Stored
 from chitu.weights.parameters import Parameters

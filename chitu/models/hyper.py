@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chitu.layers.linear import Linear
 from chitu.layers.norm import WeightlessNorm
-from chitu.models.decoder import Stack
+from chitu.models.base import Stack
 from chitu.ops.interface import Batch, Ops
 from chitu.weights.parameters import Parameters
 
@@ -37,7 +37,7 @@ class Connection:
         """A block's input, and the weights that mix its output in. x: [rows, streams, hidden]."""
         s = self.streams
         logits = self.logits(s.norm(x.flatten(1)))
-        weights = s.ops.connect(
+        weights = s.ops.hyper_connection(
             logits, self.scales.value, self.offsets.value, s.count, s.eps, s.rounds
         )
         return s.ops.mix(x, weights[:, :1])[:, 0], weights[:, 1:]

@@ -4,8 +4,8 @@ from typing import Any, ClassVar
 
 from chitu.layers.linear import GatedMLP, gated_mlp
 from chitu.models.architecture import Architecture, Count, Eps, parse
+from chitu.models.base import Decoder, FeedForward, Mixer
 from chitu.models.builder import Builder, Target
-from chitu.models.decoder import Decoder, FeedForward, Mixer
 from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
 

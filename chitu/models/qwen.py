@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 from chitu.models.architecture import Architecture, Count, parse
+from chitu.models.base import Decoder, FeedForward, Mixer
 from chitu.models.builder import Builder, Target
-from chitu.models.decoder import Decoder, FeedForward, Mixer
 from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
 

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, Literal
 
 from chitu.layers.delta_net import DeltaSizes
 from chitu.models.architecture import Architecture, Count, parse
+from chitu.models.base import MTP, Decoder, FeedForward, Mixer, Stack
 from chitu.models.builder import Builder, Names, Target
-from chitu.models.decoder import Decoder, FeedForward, Mixer, Predictor, Stack
 from chitu.ops.interface import Routing
 from chitu.weights.files import Stored
 from chitu.weights.parameters import Parameters
@@ -101,7 +101,7 @@ def _decoder(config: Qwen35, build: Builder, mlp: Callable[[Parameters], FeedFor
     join = build.side_by_side(mtp, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc")
     layer = build.layer(blocks, config.num_hidden_layers, mtp.under("layers.0"))
     stack = Stack(build.ops, [layer], build.norm(mtp, "norm"))
-    return replace(decoder, predictor=Predictor(mtp.prefix, join, stack))
+    return replace(decoder, predictor=MTP(mtp.prefix, join, stack))
 
 
 def _as_published(stored: Stored) -> Stored:

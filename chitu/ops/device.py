@@ -1,6 +1,9 @@
 """Where tensors live, and how the host's numbers get there and back without a wait."""
 
+import mmap
 from collections.abc import Sequence
+from contextlib import suppress
+from math import prod
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,10 +11,33 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.memory import untouched_zeros
+# MERGED chitu.ops.memory
+# Large host buffers.
+
+HUGE_PAGE = 2 << 20
 
 
-class Mark(Protocol):
+def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros that take no memory until they are written, on huge pages where there are any."""
+    size = prod(shape) * dtype.itemsize
+    if not size:
+        return torch.zeros(shape, dtype=dtype)
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
+    memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
+    everything = torch.frombuffer(memory, dtype=torch.uint8)
+    start = -everything.data_ptr() % HUGE_PAGE if slack else 0
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a kernel without them
+            # Whole pages only: a huge page over the tail would be mostly waste.
+            memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    return everything[start : start + size].view(dtype).view(shape)
+
+
+# MERGED chitu.ops.device
+# Where tensors live, and how the host's numbers get there and back without a wait.
+
+
+class DeviceEvent(Protocol):
     """A point in a device's queue of work."""
 
     def query(self) -> bool:
@@ -30,7 +56,7 @@ class _Passed:
 
 
 class Device:
-    """The host itself, where nothing has to move. ops/gpu/card.py has the other kind."""
+    """The host itself, where nothing has to move. ops/gpu/device.py has the other kind."""
 
     place = torch.device("cpu")
     queues = False  # a call returns before its work is done
@@ -45,7 +71,7 @@ class Device:
         """On the host. It may be read once a later mark is passed."""
         return x
 
-    def mark(self) -> Mark:
+    def mark(self) -> DeviceEvent:
         return _Passed()
 
     def select(self, x: Tensor, rows: Sequence[int]) -> Tensor:

@@ -15,22 +15,23 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from chitu.ops.batch import AttentionMetadata
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoded, Encoding
-from chitu.ops.outline import Outline
 
 # How to draw one token. The noise depends on `key` alone; a temperature of 0 is greedy.
 DRAW = np.dtype(
     [("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")]
 )
 
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 Replay = Callable[[int], Tensor]  # runs a recording on this many rows
 
 
 @dataclass(frozen=True)
 class PagedCache:
     data: Tensor  # [pages, heads, entries of a page, width of an entry]
-    table: Tensor  # int32 [seats, pages of a seat]
+    table: Tensor  # int32 [slots, pages of a slot]
     host_table: NDArray[np.int32]  # the same, to plan from
     stride: int = 1  # tokens that an entry stands for
     span: int = 0  # tokens of a page, which may keep only the latest; 0: as many as it has room for
@@ -65,28 +66,28 @@ class Heads:
 
 
 @dataclass
-class Lockstep:
+class DPMetadata:
     """What the data-parallel ranks know of each other's step. Like a tensor, it is refilled."""
 
     rows: list[int] = field(default_factory=list)  # of each
-    reading: bool = False  # any of them has prompt tokens
+    has_prefill: bool = False  # any of them has prompt tokens
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The tokens of one step. A seat's rows are adjacent, and its positions consecutive.
+    """The tokens of one step. A slot's rows are adjacent, and its positions consecutive.
 
-    Where ops pad a recording's rows, the spare ones come last and have the seat -1.
+    Where ops pad a recording's rows, the spare ones come last and have the slot -1.
     """
 
     tokens: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
-    seats: Tensor  # int32 [rows]
+    slots: Tensor  # int32 [rows]
     caches: Mapping[str, PagedCache]  # by the name of the state that a layer declared
     wanted: Tensor | None = None  # int32 [rows]: 0 where the output will go unread
     real: Tensor | None = None  # int32 [rows]: 0 where a row only pads
-    lockstep: Lockstep = field(default_factory=Lockstep)
-    outline: Outline | None = None
+    dp_metadata: DPMetadata = field(default_factory=DPMetadata)
+    attn_metadata: AttentionMetadata | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,7 +134,7 @@ class Ops(Protocol):
         self,
         x: Tensor,
         matrices: Sequence[Any],
-        gated: bool = False,
+        activation: Activation | None = None,
         limit: float = inf,
         wanted: Tensor | None = None,
     ) -> Tensor: ...
@@ -169,7 +170,7 @@ class Ops(Protocol):
 
     def concat(self, a: Tensor, b: Tensor) -> Tensor: ...
 
-    def rotate(
+    def rope(
         self,
         x: Tensor,
         positions: Tensor,
@@ -179,7 +180,7 @@ class Ops(Protocol):
         undo: bool = False,
     ) -> None: ...
 
-    def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None: ...
+    def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None: ...
 
     def attend(
         self,
@@ -195,7 +196,7 @@ class Ops(Protocol):
 
     def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None: ...
 
-    def choose(
+    def indexer_topk(
         self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
     ) -> Tensor: ...
 
@@ -228,7 +229,7 @@ class Ops(Protocol):
         lag: int,
     ) -> Tensor: ...
 
-    def connect(
+    def hyper_connection(
         self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
     ) -> Tensor: ...
 

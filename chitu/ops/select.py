@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from chitu.ops.cpu.builds import choose_build, load_build
 from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.cpu.native import choose_build, load_build
 from chitu.ops.interface import Ops
 from chitu.ops.reference import ReferenceOps
 

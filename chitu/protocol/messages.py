@@ -7,13 +7,24 @@ the two ends first sends its fault, if it has one, and closes the socket; the ot
     engine: Fits                      and the front starts the node's other ranks
     front:  Vocabulary                while the engine loads weights
     engine: Ready
-    front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands
-"""
+    front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands"""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
+
+# MERGED chitu.protocol.messages
+# What the front and an engine say to each other, as msgpack over a pair of DEALER sockets.
+#
+# The front binds an address and starts rank 0, `python -m chitu.engine ADDRESS`. Every rank's
+# standard input is a socket to its launcher, which sends its Orders as a line of JSON. Whichever of
+# the two ends first sends its fault, if it has one, and closes the socket; the other then ends too.
+#
+#     engine: Fits                      and the front starts the node's other ranks
+#     front:  Vocabulary                while the engine loads weights
+#     engine: Ready
+#     front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands
 
 ANONYMOUS = "anonymous"  # the owner of all that is sent with no known API key
 
@@ -46,7 +57,7 @@ class ReasoningBudget(Struct, frozen=True, kw_only=True):
     texts: dict[int, bytes]
 
 
-class Parcel(Struct, frozen=True):
+class KVHandle(Struct, frozen=True):
     """A prompt's state, which the ranks that computed it keep ready to be fetched."""
 
     ticket: int  # the id of their request
@@ -74,8 +85,8 @@ class Request(Struct, frozen=True, kw_only=True):
     extra_keys: tuple[str, ...] = (ANONYMOUS,)
     # For a router.
     generated: list[int] = field(default_factory=list)  # elsewhere; max_tokens counts them too
-    leaves_parcel: bool = False  # in place of ending by its length. It keeps it until aborted
-    parcel: Parcel | None = None  # of all its tokens but the last
+    keeps_kv: bool = False  # in place of ending by its length. It keeps it until aborted
+    kv_handle: KVHandle | None = None  # of all its tokens but the last
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -99,7 +110,7 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     error: str = ""
     blameless: bool = False  # the error was a worker's, so the request may be tried again
     refused: bool = False  # the error was the request's own
-    parcel: Parcel | None = None
+    kv_handle: KVHandle | None = None
 
 
 class Load(Struct, frozen=True, kw_only=True):
@@ -166,3 +177,50 @@ class Report(Struct, frozen=True, tag=True):
 
 Command = Vocabulary | Submit | Abort | Flush
 Notice = Fits | Ready | Report
+
+
+# MERGED chitu.protocol.cluster
+# What a router and its workers say to each other.
+#
+#     router → the worker's port      Hello, which begins a session; then Orders, at least one a beat
+#     worker → router.token_port      Welcome; then Outputs, at least one for each beat
+#     worker → router.stats_port      Stats
+#
+# Orders and Outputs are numbered. Silence, or a gap, ends the session on either side: the worker
+# drops all that it holds, and the router takes its requests elsewhere.
+
+WIRE_VERSION = 2  # of these, and of parcels. Hello and Welcome must stay readable by every version
+
+
+class Hello(Struct, frozen=True, tag=True):
+    session: int  # later ones are greater
+    host: str  # the router's, as this worker reaches it
+    token_port: int
+    stats_port: int
+
+
+class Order(Struct, frozen=True, tag=True):
+    session: int
+    number: int
+    command: Submit | Abort | Flush | None  # None is a beat
+
+
+class Welcome(Struct, frozen=True, tag=True):
+    session: int
+    wire_version: int
+    pid: int
+    disaggregates: bool
+    slots: int
+    ready: Ready
+
+
+class Outputs(Struct, frozen=True, tag=True):
+    session: int
+    number: int
+    outputs: list[Output]
+
+
+class Stats(Struct, frozen=True):
+    session: int
+    load: Load
+    draining: bool

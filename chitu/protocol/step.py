@@ -1,20 +1,20 @@
 """The plan for one step, from the scheduler to the runner, and what comes back.
 
-A running request has a seat: a row of the runner's token and page tables. Steps run in the order
-planned, so a seat or a page may be given out again while an earlier step still uses it.
+A running request has a slot: a row of the runner's token and page tables. Steps run in the order
+planned, so a slot or a page may be given out again while an earlier step still uses it.
 """
 
 from typing import Protocol
 
 from msgspec import Struct, field
 
-from chitu.protocol.messages import Logprob, Parcel, Request
+from chitu.protocol.messages import KVHandle, Logprob, Request
 
 
-class Seating(Struct, frozen=True):
+class NewRequest(Struct, frozen=True):
     """A request that starts, or resumes after preemption."""
 
-    seat: int
+    slot: int
     request: Request
     generated: list[int]
     cached: int  # positions that it need not compute
@@ -22,10 +22,10 @@ class Seating(Struct, frozen=True):
 
 
 class Pages(Struct, frozen=True):
-    """Entries of a seat's page table, from index `first` on."""
+    """Entries of a slot's page table, from index `first` on."""
 
     group: int
-    seat: int
+    slot: int
     first: int
     pages: list[int]
 
@@ -39,11 +39,11 @@ class Copy(Struct, frozen=True):
 
 
 class Fetch(Struct, frozen=True):
-    """Part of a parcel, for a seat that has the pages but no request yet."""
+    """Part of a parcel, for a slot that has the pages but no request yet."""
 
     id: int
-    seat: int
-    parcel: Parcel
+    slot: int
+    kv_handle: KVHandle
     start: int  # earlier positions are cached
 
 
@@ -53,23 +53,23 @@ class Transfers(Struct):
     forget: list[int] = field(default_factory=list)  # fetches and parcels
     fetch: list[Fetch] = field(default_factory=list)  # they go on between steps
     unpack: list[int] = field(default_factory=list)  # every rank has fetched its part
-    pack: list[tuple[int, int, int]] = field(default_factory=list)  # id, seat and positions
+    pack: list[tuple[int, int, int]] = field(default_factory=list)  # id, slot and positions
 
 
 class Step(Struct):
-    """Computes up to `counts` more positions of each seat, and samples where it catches up.
+    """Computes up to `counts` more positions of each slot, and samples where it catches up.
 
     The runner keeps the tokens that it samples, so a step can be planned before they are seen.
     What a count leaves beyond the known tokens is room for the drafts that the last step made.
     """
 
-    seats: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
-    seatings: list[Seating] = field(default_factory=list)
+    new_requests: list[NewRequest] = field(default_factory=list)
     pages: list[Pages] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     reading: bool = False  # some data-parallel rank has prompt tokens
-    # For the stages of a pipeline that don't sample: each seat's first position, and its tokens.
+    # For the stages of a pipeline that don't sample: each slot's first position, and its tokens.
     starts: list[int] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
     transfers: Transfers | None = None  # if so, each of the step's ranks reports
@@ -79,7 +79,7 @@ class Step(Struct):
 
 
 class StepResult(Struct):
-    """Everything is by seat."""
+    """Everything is by slot."""
 
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)

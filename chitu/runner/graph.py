@@ -9,17 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.models.decoder import Decoder
-from chitu.ops.interface import Batch, Lockstep, PagedCache, Replay
-from chitu.ops.outline import Outline, Run
+from chitu.models.base import Decoder
+from chitu.ops.batch import AttentionMetadata, Run
+from chitu.ops.interface import Batch, DPMetadata, PagedCache, Replay
 
-PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)  # token, position, seat, wanted, real
+PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)  # token, position, slot, wanted, real
 
 
 class Piece(NamedTuple):
     """Consecutive rows of a step."""
 
-    seat: int
+    slot: int
     start: int  # the position of the first
     tokens: NDArray[np.int32] | list[int]
     wanted_from: int = 0  # the outputs of earlier positions will go unread
@@ -45,9 +45,9 @@ class GraphRunner:
     ) -> None:
         """`buckets` are the numbers of rows to record. A step takes the least that holds it."""
         self._ops, self._forward, self._caches = model.ops, forward, caches
-        self._peers, self._lockstep = model.ranks.group("dp"), Lockstep()
+        self._peers, self._dp_metadata = model.ranks.group("dp"), DPMetadata()
         self._inputs = model.ops.device.zeros((len(PADDING), max_rows), torch.int32)
-        self._outline = Outline(recorded=False)
+        self._attn_metadata = AttentionMetadata(recorded=False)
         self._buckets = sorted(buckets)
         # Graphs share their working memory, so a result that outlasts one must be elsewhere.
         longest = max(buckets, default=0) if model.ops.pads else 0
@@ -61,39 +61,43 @@ class GraphRunner:
         everyones, pads = self._peers.tell(rows), self._ops.pads
         bucket = bisect_left(self._buckets, max(everyones))
         if bucket == len(self._buckets) or (pads and reading):
-            self._fill(pieces, patch, self._outline, everyones, reading)
-            return self._forward(self._batch(rows, self._outline))
-        outline, replay = self._recordings[size := self._buckets[bucket]]
-        self._fill(pieces, patch, outline, [size] * len(everyones) if pads else everyones, reading)
+            self._fill(pieces, patch, self._attn_metadata, everyones, reading)
+            return self._forward(self._batch(rows, self._attn_metadata))
+        attn_metadata, replay = self._recordings[size := self._buckets[bucket]]
+        self._fill(
+            pieces, patch, attn_metadata, [size] * len(everyones) if pads else everyones, reading
+        )
         return replay(rows)
 
-    def _record(self, rows: int) -> tuple[Outline, Replay]:
-        outline = Outline(recorded=True)
+    def _record(self, rows: int) -> tuple[AttentionMetadata, Replay]:
+        attn_metadata = AttentionMetadata(recorded=True)
 
         def forward() -> Tensor:
-            y = self._forward(self._batch(rows, outline))
+            y = self._forward(self._batch(rows, attn_metadata))
             return self._output[:rows].copy_(y) if self._ops.pads else y
 
-        self._fill([], None, outline, [rows] * self._peers.size, reading=False)
-        return outline, self._ops.record(forward)
+        self._fill([], None, attn_metadata, [rows] * self._peers.size, reading=False)
+        return attn_metadata, self._ops.record(forward)
 
-    def _batch(self, rows: int, outline: Outline) -> Batch:
-        tokens, positions, seats, wanted, real = self._inputs[:, :rows]
-        return Batch(tokens, positions, seats, self._caches, wanted, real, self._lockstep, outline)
+    def _batch(self, rows: int, attn_metadata: AttentionMetadata) -> Batch:
+        tokens, positions, slots, wanted, real = self._inputs[:, :rows]
+        return Batch(
+            tokens, positions, slots, self._caches, wanted, real, self._dp_metadata, attn_metadata
+        )
 
     def _fill(
         self,
         pieces: Sequence[Piece],
         patch: Patch | None,
-        outline: Outline,
+        attn_metadata: AttentionMetadata,
         everyones: list[int],
         reading: bool,
     ) -> None:
         size, end = everyones[self._peers.index], 0
-        tokens, positions, seats, wanted, real = inputs = PADDING.repeat(size, 1)
+        tokens, positions, slots, wanted, real = inputs = PADDING.repeat(size, 1)
         for piece in pieces:
             rows = slice(end, end := end + len(piece.tokens))
-            tokens[rows], seats[rows] = piece.tokens, piece.seat
+            tokens[rows], slots[rows] = piece.tokens, piece.slot
             positions[rows] = np.arange(piece.start, piece.start + len(piece.tokens))
             wanted[rows] = positions[rows] >= piece.wanted_from
         real[:end] = 1
@@ -102,5 +106,5 @@ class GraphRunner:
             self._inputs[0, patch.rows] = patch.tokens
             if patch.shifts is not None:
                 self._inputs[1, patch.rows] += patch.shifts
-        outline.refill([Run(p.seat, p.start, len(p.tokens), p.unsure) for p in pieces], size)
-        self._lockstep.rows, self._lockstep.reading = everyones, reading
+        attn_metadata.refill([Run(p.slot, p.start, len(p.tokens), p.unsure) for p in pieces], size)
+        self._dp_metadata.rows, self._dp_metadata.has_prefill = everyones, reading

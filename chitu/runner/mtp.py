@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chitu.models.decoder import Decoder
+from chitu.models.base import Decoder
 from chitu.ops.interface import PagedCache
 from chitu.runner.flight import Ahead
 from chitu.runner.graph import GraphRunner, Patch, Piece
 from chitu.runner.sampler import guess
-from chitu.runner.seats import Span
+from chitu.runner.state import Span
 
 NO_DRAFT = -2  # equals no sample
 
@@ -46,16 +46,16 @@ class MtpDrafter:
         rows = upload(np.array([row for span in spans for row in span.sampled_rows], np.int64))
         known = samples.clamp(min=0)
         self._input[: len(hidden)] = hidden
-        pieces = [span.piece(wanted_from=span.seat.length - 1, ahead=1) for span in spans]
+        pieces = [span.piece(wanted_from=span.slot.length - 1, ahead=1) for span in spans]
         output = self._graph.run(pieces, Patch(rows, known), reading=reading)
 
         spans = [span for span in spans if span.samples]
         accepted, last = self._accept(spans, samples)
         # The host must know the counts, so it leaves room for every draft to be accepted.
-        counts = [min(self._drafts, span.seat.room(span.end + 1)) for span in spans]
+        counts = [min(self._drafts, span.slot.room(span.end + 1)) for span in spans]
         order = sorted(range(len(spans)), key=lambda i: -counts[i])
         ranked = upload(np.array(order, np.int64))
-        accepted, last, seats = accepted[ranked], last[ranked], [spans[i].seat for i in order]
+        accepted, last, slots = accepted[ranked], last[ranked], [spans[i].slot for i in order]
         deepest = max(model.ranks.group("dp").tell(max(counts, default=0)))
         tokens, hidden = known[last, None].repeat(1, 1 + deepest), output[rows[last]]
         for ahead in range(deepest):
@@ -63,20 +63,20 @@ class MtpDrafter:
             if ahead:
                 self._input[:n] = hidden[:n]
                 pieces = [
-                    Piece(s.number, s.length + ahead - 1, [0], unsure=True) for s in seats[:n]
+                    Piece(s.number, s.length + ahead - 1, [0], unsure=True) for s in slots[:n]
                 ]
                 patch = Patch(upload(np.arange(n)), tokens[:n, ahead], accepted[:n])
                 hidden = self._graph.run(pieces, patch, reading=False)
             logits = model.logits(hidden[:n])
-            tokens[:n, 1 + ahead] = guess(model.ops, logits, seats[:n], accepted[:n], ahead)
-        return Ahead(seats, tokens, [counts[i] for i in order], accepted)
+            tokens[:n, 1 + ahead] = guess(model.ops, logits, slots[:n], accepted[:n], ahead)
+        return Ahead(slots, tokens, [counts[i] for i in order], accepted)
 
     def _accept(self, spans: Sequence[Span], samples: Tensor) -> tuple[Tensor, Tensor]:
         """How many drafts of each span equal their samples, and which sample is then its last."""
         counts = np.array([span.samples for span in spans], np.int64)
         drafts = np.full((len(spans), counts.max(initial=1)), NO_DRAFT, np.int32)
         for row, span in zip(drafts, spans, strict=True):
-            row[: span.samples - 1] = span.seat.buffer[span.seat.length : span.end]
+            row[: span.samples - 1] = span.slot.buffer[span.slot.length : span.end]
         places = (counts.cumsum() - counts)[:, None] + np.arange(drafts.shape[1])
         index = self._device.upload(places.clip(max=len(samples) - 1))
         right = samples[index] == self._device.upload(drafts)

@@ -2,22 +2,25 @@
 
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 
 from torch import Tensor
 
-from chitu.models.decoder import Decoder
+from chitu.models.base import Decoder
 from chitu.protocol.messages import Vocabulary
-from chitu.protocol.step import Outcome, Step
-from chitu.runner.compiler import GrammarCompiler
+from chitu.protocol.step import Outcome, Step, StepResult
+from chitu.runner.constraints import GrammarCompiler
 from chitu.runner.drafters import HostDrafter
 from chitu.runner.flight import Ahead, Flight
 from chitu.runner.graph import GraphRunner, Piece
-from chitu.runner.logprobs import Scores, score_prompts
+from chitu.runner.kv_cache import KVCache
 from chitu.runner.mtp import MtpDrafter
-from chitu.runner.sampler import Choice, choices_of, sample
-from chitu.runner.seats import Seat, Span
-from chitu.runner.storage import Storage
-from chitu.runner.trace import Run, Trace, size_of_pass
+from chitu.runner.profiler import Run, Trace, size_of_pass
+from chitu.runner.sampler import Choice, Scores, choices_of, sample, score_prompts
+from chitu.runner.state import RequestState, Span
+
+# MERGED chitu.runner.runner
+# Starts a step: a forward pass, samples, and then drafts for the next.
 
 
 class Runner:
@@ -28,7 +31,7 @@ class Runner:
     def __init__(
         self,
         model: Decoder,
-        storage: Storage,
+        storage: KVCache,
         *,
         max_rows: int,
         buckets: Sequence[int],
@@ -41,7 +44,7 @@ class Runner:
         self._grammars = GrammarCompiler(vocabulary, model.vocab_size)
         self._drafter, self._mtp = drafter, mtp
         self._vocabulary = min(vocabulary.size, model.vocab_size)  # the embedding may be padded
-        self._seats: dict[int, Seat] = {}
+        self._slots: dict[int, RequestState] = {}
         self._flight: Flight | None = None
 
     def __call__(self, step: Step) -> Outcome:
@@ -49,9 +52,9 @@ class Runner:
         if earlier and earlier.needs_host:
             earlier.result()
         self._grammars.prepare(step.grammars)
-        for seating in step.seatings:
-            self._seats[seating.seat] = Seat.take(
-                seating, self._grammars, self._device, self._vocabulary
+        for new_request in step.new_requests:
+            self._slots[new_request.slot] = RequestState.take(
+                new_request, self._grammars, self._device, self._vocabulary
             )
         self._storage.prepare(step)
         spans = self._lay_out(step)
@@ -60,8 +63,8 @@ class Runner:
         if earlier:
             earlier.result()
         for span in spans:  # accepted drafts have moved them on
-            span.start, span.end = span.seat.computed, span.seat.computed + span.end - span.start
-            span.seat.computed = span.end
+            span.start, span.end = span.slot.computed, span.slot.computed + span.end - span.start
+            span.slot.computed = span.end
         self._flight = self._finish(spans, hidden, step.reading, began)
         self._flight.compiled = self._grammars.news()
         return self._flight
@@ -78,22 +81,22 @@ class Runner:
 
     def _lay_out(self, step: Step) -> list[Span]:
         spans, row = [], 0
-        for number, count in zip(step.seats, step.counts, strict=True):
-            seat = self._seats[number]
-            end = min(seat.computed + count, seat.length + self._is_carried(seat) + seat.drafts)
-            spans.append(Span(seat, seat.computed, end, row))
-            row += end - seat.computed
+        for number, count in zip(step.slots, step.counts, strict=True):
+            slot = self._slots[number]
+            end = min(slot.computed + count, slot.length + self._is_carried(slot) + slot.drafts)
+            spans.append(Span(slot, slot.computed, end, row))
+            row += end - slot.computed
         return spans
 
-    def _is_carried(self, seat: Seat) -> bool:
+    def _is_carried(self, slot: RequestState) -> bool:
         """Whether it has a token that the host has not seen."""
-        return self._flight is not None and seat in self._flight.carried
+        return self._flight is not None and slot in self._flight.carried
 
     def _piece(self, span: Span) -> Piece:
-        seat = span.seat
-        all_wanted = self._mtp or seat.prompt_logprobs is not None
-        unsure = bool(self._mtp) and self._is_carried(seat)
-        return span.piece(wanted_from=0 if all_wanted else seat.length - 1, unsure=unsure)
+        slot = span.slot
+        all_wanted = self._mtp or slot.prompt_logprobs is not None
+        unsure = bool(self._mtp) and self._is_carried(slot)
+        return span.piece(wanted_from=0 if all_wanted else slot.length - 1, unsure=unsure)
 
     def _finish(self, spans: list[Span], hidden: Tensor, reading: bool, began: float) -> Flight:
         model, device = self._model, self._device
@@ -105,15 +108,41 @@ class Runner:
         if self._mtp:
             ahead = self._mtp.draft(spans, hidden, samples, reading)
         else:  # any drafts are the host's, and then the next step waits and takes nothing from here
-            ahead = Ahead([own[0].seat for own in choices], samples[:, None], [0] * len(choices))
+            ahead = Ahead([own[0].slot for own in choices], samples[:, None], [0] * len(choices))
         return Flight(device, self._drafter, choices, samples, ahead, scores, prompt_scores, began)
 
     def _sample(self, logits: Tensor, choices: list[Choice]) -> tuple[Tensor, Scores | None]:
         ops, device, vocabulary = self._model.ops, self._device, self._vocabulary
-        tops = [choice.seat.request.logprobs for choice in choices]
+        tops = [choice.slot.request.logprobs for choice in choices]
         if not (asking := {row: top for row, top in enumerate(tops) if top is not None}):
             return sample(ops, logits, choices, vocabulary), None
         logprobs = device.select(logits, list(asking)).log_softmax(1)  # before they are steered
         samples = sample(ops, logits, choices, vocabulary)
         chosen = device.select(samples, list(asking))
         return samples, Scores(device, logprobs, chosen, list(asking.values()), vocabulary)
+
+
+# MERGED chitu.runner.relay
+# Carries out a step on a pipeline stage before the last.
+
+
+class PipelineStageRunner:
+    """It knows nothing of requests: a pipelined step spells out its tokens."""
+
+    def __init__(
+        self, model: Decoder, storage: KVCache, *, max_rows: int, buckets: Sequence[int]
+    ) -> None:
+        self._ops, self._storage = model.ops, storage
+        self._graph = GraphRunner(model, model.forward, storage.caches, max_rows, buckets)
+        self._nothing: Future[StepResult] = Future()
+        self._nothing.set_result(StepResult())
+
+    def __call__(self, step: Step) -> Outcome:
+        self._storage.prepare(step)
+        pieces = list(map(Piece, step.slots, step.starts, step.tokens))
+        self._graph.run(pieces, reading=step.reading)
+        return self._nothing
+
+    def traced(self, trace: Trace) -> Run:
+        trace.probe(self._graph, "run", "forward", size_of_pass)
+        return trace.steps(self, self._ops)

@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from chitu.client.errors import EngineError
 from chitu.config.schema import ApiKey, ServeConfig
+from chitu.frontend.errors import EngineError
 from chitu.protocol.messages import ANONYMOUS
 from chitu.server import errors
 from chitu.server.bodies import OWNER_BYTES, Bodies

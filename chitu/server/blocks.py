@@ -10,10 +10,10 @@ from typing import ClassVar
 import msgspec
 from msgspec import Struct
 
-from chitu.client.generation import Generation
+from chitu.frontend.generation import Generation
 from chitu.server.generating import Json
 from chitu.server.response import fresh_id
-from chitu.text.events import Event, Kind, Piece
+from chitu.text.conversation import Event, Kind, Piece
 
 
 class Block(Struct):

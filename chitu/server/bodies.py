@@ -14,8 +14,8 @@ from tempfile import SpooledTemporaryFile
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from chitu.client.errors import OverloadedError, UnavailableError
-from chitu.client.lanes import SMALL, lane_of
+from chitu.frontend.client import SMALL, lane_of
+from chitu.frontend.errors import OverloadedError, UnavailableError
 
 MEMORY_BYTES = 32 * 2**20  # beyond these, all but small bodies go to disk
 OWNER_BYTES = 2**30  # for all of one owner's

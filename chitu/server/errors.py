@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from chitu.client.errors import (
+from chitu.frontend.errors import (
     ContextLengthError,
     EngineError,
     OverloadedError,

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Meta, Struct, inspect
 from starlette.requests import Request
 
-from chitu.client.errors import RequestError, checked
-from chitu.client.messages import Effort
-from chitu.client.params import Count, Limit, SamplingParams
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.messages import Effort
+from chitu.frontend.params import Count, Limit, SamplingParams
 from chitu.server.generating import Json
 from chitu.server.openapi import documented
 

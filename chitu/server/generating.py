@@ -8,10 +8,10 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from chitu.client.errors import RequestError
-from chitu.client.generation import Generation
-from chitu.client.params import SamplingParams
-from chitu.client.prompts import Prompt
+from chitu.frontend.errors import RequestError
+from chitu.frontend.generation import Generation
+from chitu.frontend.params import SamplingParams
+from chitu.frontend.prompts import Prompt
 from chitu.server.incoming import parsed_body, ready_client
 from chitu.server.quota import Quota
 from chitu.server.response import GenerationResponse, Reply

@@ -10,8 +10,8 @@ import msgspec
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-from chitu.client.client import Client
-from chitu.client.errors import RequestError, UnavailableError
+from chitu.frontend.client import Client
+from chitu.frontend.errors import RequestError, UnavailableError
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from chitu.client.client import Client
+from chitu.frontend.client import Client
 from chitu.server.refusals import Refusals
 
 # From a step on a GPU to a long queue on a CPU, in seconds.

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from fastapi import FastAPI
 
-from chitu.client.client import Client
 from chitu.config.schema import Config
+from chitu.frontend.client import Client
 from chitu.server.metrics import Metrics
 from chitu.server.prometheus import run_prometheus
 

@@ -5,7 +5,7 @@ import math
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from chitu.client.errors import UnavailableError
+from chitu.frontend.errors import UnavailableError
 from chitu.server.incoming import ready_client
 
 router = APIRouter()
@@ -55,9 +55,9 @@ async def status(request: Request) -> dict[str, str]:
 async def load_status(request: Request) -> dict[str, str]:
     """`load_score` is the unfinished requests as a percentage of those that can run at once."""
     engine = ready_client(request).engine
-    unfinished, seats = engine.outstanding, engine.seats
+    unfinished, slots = engine.outstanding, engine.slots
     return {
-        "load_score": str(math.ceil(100 * unfinished / seats)),
+        "load_score": str(math.ceil(100 * unfinished / slots)),
         "handle_reqs": str(unfinished),
-        "max_reqs": str(seats),
+        "max_reqs": str(slots),
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from chitu.config.schema import Config
-from chitu.server.address import local_url
+from chitu.server.preflight import local_url
 from chitu.server.prometheus_config import scrape_config, write_secret, write_unless_users
 
 logger = logging.getLogger(__name__)

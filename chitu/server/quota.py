@@ -1,7 +1,7 @@
 """What one request may ask for in all. The choices multiply what is harmless in one of them."""
 
-from chitu.client.admission import Job
-from chitu.client.errors import RequestError
+from chitu.frontend.admission import AdmittedPrompt
+from chitu.frontend.errors import RequestError
 from chitu.protocol.messages import Request
 
 MAX_CHOICES = 1024  # prompts times n
@@ -20,7 +20,7 @@ class Quota:
         self._alone, self._stream = choices == 1, stream
         self._tokens = self._grammar = self._logprobs = 0
 
-    def charge(self, job: Job) -> None:
+    def charge(self, job: AdmittedPrompt) -> None:
         n, request = len(job.requests), job.requests[0]
         if request.prompt_logprobs is not None:
             self._logprobs += n * len(job.tokens) * (1 + request.prompt_logprobs)

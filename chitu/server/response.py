@@ -9,9 +9,9 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from chitu.client.generation import Generation
-from chitu.client.lanes import SMALL, Lanes
-from chitu.text.events import Event
+from chitu.frontend.client import SMALL, Lanes
+from chitu.frontend.generation import Generation
+from chitu.text.conversation import Event
 
 DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [

@@ -15,17 +15,16 @@ import uvloop
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from chitu.client.backend import Backend
-from chitu.client.client import Client
 from chitu.config.schema import Config, ServeConfig
-from chitu.server.address import local_url
+from chitu.frontend.backend import Backend
+from chitu.frontend.client import Client
 from chitu.server.app import create_app, guard
 from chitu.server.batches.caller import Caller
 from chitu.server.batches.worker import Worker, checkpoint_name
 from chitu.server.connections import Connections
 from chitu.server.drain import Drain
 from chitu.server.monitoring import monitor
-from chitu.server.preflight import tls_context
+from chitu.server.preflight import local_url, tls_context
 from chitu.server.refusals import Refusals
 
 logger = logging.getLogger(__name__)

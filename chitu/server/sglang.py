@@ -7,17 +7,17 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct, field, structs
 
-from chitu.client.errors import RequestError, checked
-from chitu.client.generation import Generation
-from chitu.client.params import SamplingParams
-from chitu.client.prompts import Prompt
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.generation import Generation
+from chitu.frontend.params import SamplingParams
+from chitu.frontend.prompts import Prompt
 from chitu.protocol.messages import Logprob
 from chitu.server.errors import describe
 from chitu.server.fields import Dialect, Route, Salt, joint_salt
 from chitu.server.generating import Json, ParsedRequest, as_batch, generate
 from chitu.server.quota import MAX_CHOICES
 from chitu.server.response import DONE, data_frame
-from chitu.text.events import Event, join
+from chitu.text.conversation import Event, join
 
 router = APIRouter()
 

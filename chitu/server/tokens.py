@@ -6,9 +6,9 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from chitu.client.client import Client
-from chitu.client.errors import RequestError, checked
-from chitu.client.messages import Chat
+from chitu.frontend.client import Client
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.messages import Chat
 from chitu.server.fields import Dialect, Route
 from chitu.server.generating import Json
 from chitu.server.incoming import parsed_body, ready_client

@@ -1,22 +1,42 @@
 """How one model chats: a conversation becomes its prompt, and the layout of its reply."""
 
+import re
 import secrets
 
 from msgspec import structs
 
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
-from chitu.text.billing_header import without_billing_header
 from chitu.text.control import Escaper, control_tokens
-from chitu.text.conversation import Conversation, Toolbox
-from chitu.text.documents import place_documents
-from chitu.text.encoder_wording import Wording
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout, choose
+from chitu.text.conversation import Conversation, Message, ToolConfig
+from chitu.text.deepseek import Wording
+from chitu.text.fitting import FittedTurns, ToolPrompt, place_documents
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout, choose
 from chitu.text.loading import Encoder
 from chitu.text.template import ChatTemplate
 from chitu.text.tokenizer import Tokenizer
-from chitu.text.tool_prompt import ToolPrompt
-from chitu.text.turns import FittedTurns
+
+# MERGED chitu.text.billing_header
+# Claude Code begins its system prompt with a line for Anthropic's accounts, which keeps changing.
+#
+# Proxies pass it on in any dialect, and may join it to the text that follows.
+
+_HEADER = re.compile(r"\s*+x-anthropic-billing-header:(?: *+[\w.-]++=[^;\s]*+;?)*+\s*")
+
+
+def without_billing_header(conversation: Conversation) -> Conversation:
+    """Left in, it would keep every request from the prefix cache."""
+    messages: list[Message] = []
+    for message in conversation.messages:
+        if not (message.role == "system" and (header := _HEADER.match(message.content))):
+            messages.append(message)
+        elif rest := message.content[header.end() :]:
+            messages.append(structs.replace(message, content=rest))
+    return structs.replace(conversation, messages=messages or [Message(role="system", content="")])
+
+
+# MERGED chitu.text.chat
+# How one model chats: a conversation becomes its prompt, and the layout of its reply.
 
 
 class ChatFormat:
@@ -50,8 +70,8 @@ class ChatFormat:
         return self.unescape(self.render_escaped(conversation))
 
     def render_escaped(self, conversation: Conversation) -> str:
-        listed = Toolbox(tools=conversation.toolbox.listed)
-        conversation = without_billing_header(structs.replace(conversation, toolbox=listed))
+        listed = ToolConfig(tools=conversation.tool_config.listed)
+        conversation = without_billing_header(structs.replace(conversation, tool_config=listed))
         if self._prompt:
             conversation = place_documents(conversation, self._prompt.template)
         try:
@@ -68,7 +88,7 @@ class ChatFormat:
         encoder = self._escaper or self._tokenizer
         return encoder.encode(escaped, add_special_tokens=add_special_tokens)
 
-    def layout(self, conversation: Conversation, prompt: str, *, structured: bool) -> Layout:
+    def layout(self, conversation: Conversation, prompt: str, *, structured: bool) -> ReplyLayout:
         """Whether the reply reasons is read from its prompt, whatever switch the template has."""
         reasoning, is_open = self.reasoning, False
         if reasoning and conversation.continue_final_message:
@@ -85,15 +105,15 @@ class ChatFormat:
                 ending = self.render_escaped(conversation).rstrip()
             is_open = reasoning.always or ending.endswith(reasoning.open)
             reasoning = None if ending.endswith(reasoning.close) else reasoning
-        toolbox = conversation.toolbox
-        if toolbox.required and not (self._prompt and self._prompt.knows_tools):
+        tool_config = conversation.tool_config
+        if tool_config.required and not (self._prompt and self._prompt.knows_tools):
             # A model that never learned to call never learned to stop calling.
-            toolbox = structs.replace(toolbox, parallel=False)
-        return Layout(
+            tool_config = structs.replace(tool_config, parallel=False)
+        return ReplyLayout(
             reasoning=reasoning,
             reasoning_open=is_open,
-            calls=self.calls if toolbox.tools else None,
-            toolbox=toolbox,
+            calls=self.calls if tool_config.tools else None,
+            tool_config=tool_config,
             structured=structured,
         )
 

@@ -14,13 +14,15 @@ from typing import Any
 from msgspec import Struct, structs
 
 from chitu.errors import ChituError
-from chitu.text.conversation import Conversation, Message, Toolbox
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
+from chitu.text.conversation import Conversation, Message, ToolConfig
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
 from chitu.text.tokenizer import Tokenizer
 
 _THINKING = {tag for form in REASONING_FORMATS.values() for tag in (form.open, form.close)}
 # What models write themselves, whether or not a parser is set to read it.
-_REPLY_MARKUP = " ".join([*_THINKING, *(Layout(calls=f).markup for f in TOOL_FORMATS.values())])
+_REPLY_MARKUP = " ".join(
+    [*_THINKING, *(ReplyLayout(calls=f).markup for f in TOOL_FORMATS.values())]
+)
 # Templates look for these in a message, even where they are no tokens.
 _STEERING = {*_THINKING, "<tool_response>", "</tool_response>"}
 
@@ -98,7 +100,7 @@ class Escaper:
             return structs.replace(
                 conversation,
                 messages=list(map(message, conversation.messages)),
-                toolbox=Toolbox(tools=data(conversation.toolbox.tools)),
+                tool_config=ToolConfig(tools=data(conversation.tool_config.tools)),
                 template_kwargs={k: data(v) for k, v in conversation.template_kwargs.items()},
             )
         except RecursionError:

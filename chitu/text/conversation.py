@@ -1,8 +1,14 @@
 """The one form of a chat. Every API dialect converts to it, and the chat template reads it."""
 
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field, structs
+
+from chitu.protocol.messages import Logprob
+
+# MERGED chitu.text.conversation
+# The one form of a chat. Every API dialect converts to it, and the chat template reads it.
 
 Document = dict[str, str | int | float]  # templates mostly read `text`, and some a `title`
 
@@ -40,7 +46,7 @@ class Tool(Struct, frozen=True, kw_only=True, omit_defaults=True):
     strict: bool | None = None  # even a call that the model chose to make must fit the schema
 
 
-class Toolbox(Struct, frozen=True, kw_only=True):
+class ToolConfig(Struct, frozen=True, kw_only=True):
     """The tools on offer, and how the reply may use them."""
 
     tools: tuple[Tool, ...] = ()
@@ -61,8 +67,102 @@ class Toolbox(Struct, frozen=True, kw_only=True):
 
 class Conversation(Struct, frozen=True, kw_only=True):
     messages: list[Message]
-    toolbox: Toolbox = Toolbox()
+    tool_config: ToolConfig = ToolConfig()
     documents: list[Document] = field(default_factory=list)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+# MERGED chitu.text.events
+# The one form of output. Every API dialect converts from it.
+
+Kind = Literal["reasoning", "text", "call"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Piece(Struct, frozen=True):
+    """A run of reasoning, of text, or of one call's arguments, which are JSON."""
+
+    kind: Kind
+    text: str
+    call: int = 0  # which of the choice's calls
+    name: str = ""  # the function's, in a call's first piece
+
+    def continues(self, earlier: "Piece") -> bool:
+        return self.kind == earlier.kind and self.call == earlier.call
+
+
+class Event(Struct, kw_only=True):
+    """What one choice gained in a step. A whole choice is an event too: see `join`."""
+
+    index: int  # of the choice, counting through all the prompts of a call
+    pieces: list[Piece]  # in the order in which they were written
+    token_ids: list[int]
+    offsets: list[int]  # where each token begins in what the choice wrote
+    logprobs: list[Logprob]  # one per token, if asked for
+    first: bool
+    prompt_logprobs: list[Logprob]  # for prompt[1:], in the first event, if asked for
+    cached_tokens: int  # in the first event
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None  # the stop string or stop token that ended the choice
+
+    @property
+    def text(self) -> str:
+        return "".join([piece.text for piece in self.pieces if piece.kind == "text"])
+
+    @property
+    def reasoning(self) -> str:
+        return "".join([piece.text for piece in self.pieces if piece.kind == "reasoning"])
+
+    @property
+    def calls(self) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.kind == "call"]
+
+
+def merge(pieces: Iterable[Piece]) -> list[Piece]:
+    """Each piece joined to those that continue it."""
+    runs: list[list[Piece]] = []
+    for piece in pieces:
+        if runs and piece.continues(runs[-1][0]):
+            runs[-1].append(piece)
+        else:
+            runs.append([piece])
+    return [structs.replace(run[0], text="".join([each.text for each in run])) for run in runs]
+
+
+def join(events: Sequence[Event]) -> Event:
+    """Successive events of one choice, as one."""
+    head, last = events[0], events[-1]
+    return Event(
+        index=head.index,
+        pieces=merge(piece for event in events for piece in event.pieces),
+        token_ids=[token for event in events for token in event.token_ids],
+        offsets=[offset for event in events for offset in event.offsets],
+        logprobs=[logprob for event in events for logprob in event.logprobs],
+        first=head.first,
+        prompt_logprobs=head.prompt_logprobs,
+        cached_tokens=head.cached_tokens,
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+    )
+
+
+# MERGED chitu.text.structured
+# The shapes that a caller may demand of a reply's text.
+
+
+class StructuredOutputsParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Exactly one shape is set. Their names are vLLM's."""
+
+    json: dict[str, Any] | str | None = None  # a JSON schema
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[Sequence[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    strict: bool = False  # an object in `json` gets no keys beyond those that its schema lists
+
+    def __post_init__(self) -> None:
+        given = (self.json, self.regex, self.choice, self.grammar)
+        if sum(each is not None for each in given) + bool(self.json_object) != 1:
+            raise ValueError("Set exactly one of json, json_object, regex, choice and grammar")

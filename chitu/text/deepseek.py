@@ -1,16 +1,97 @@
 """Our encoding of the prompts of DeepSeek-V4 and V3.2, which have no chat template."""
 
-from collections.abc import Iterator
+import ast
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cached_property
 from itertools import groupby, zip_longest
+from pathlib import Path
+from string import Formatter
+from typing import Any, Self
 
 import msgspec
 from msgspec import Struct, structs
 
-from chitu.config.checkpoint import ENCODERS
+from chitu.checkpoint.hf import ENCODERS
 from chitu.errors import ChituError
 from chitu.text.conversation import Conversation, Message, Tool
-from chitu.text.encoder_wording import Wording
 from chitu.text.formats import TOOL_FORMATS, ToolFormat, to_json
+
+# MERGED chitu.text.encoder_wording
+# The passages that DeepSeek's models were trained on, read from their encoder as data.
+
+_SCHEMAS = "tool_schemas"
+
+
+class Wording(Struct, frozen=True, kw_only=True):
+    around_schemas: list[str]  # the tool instructions, cut where the schemas go
+    efforts: dict[str | None, str]  # what a prompt begins with, by reasoning effort
+    strings: list[str]  # all of its constants, among which are its markers
+
+    @classmethod
+    def read(cls, file: Path, instructions: str) -> Self:
+        """`instructions` names the constant that holds them."""
+        constants = _constants(file)
+        strings = {name: value for name, value in constants.items() if isinstance(value, str)}
+        if instructions not in strings:
+            raise ChituError(f"it has no string named {instructions}")
+        tables = [_table(value) for value in constants.values()]
+        # Early revisions have a passage for one effort, and later ones a table.
+        efforts: dict[str | None, str] = {"max": strings.get("REASONING_EFFORT_MAX", "")}
+        efforts |= _table(constants.get("REASONING_EFFORT_PROMPTS")).items()
+        efforts[None] = efforts.get(strings.get("DEFAULT_REASONING_EFFORT"), "")
+        return cls(
+            around_schemas=_filled(instructions, strings),
+            efforts=efforts,
+            strings=[*strings.values(), *(text for table in tables for text in table.values())],
+        )
+
+
+def _constants(file: Path) -> dict[str, object]:
+    """The literals that a module assigns to names at its top level."""
+    try:
+        module = ast.parse(file.read_bytes())
+    except OSError as error:
+        raise ChituError(f"it can't be read: {error.strerror}") from None
+    except (SyntaxError, ValueError, RecursionError) as error:
+        raise ChituError(f"it is not Python: {error}") from None
+    constants: dict[str, object] = {}
+    for statement in module.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                constants.pop(name, None)  # what is computed from a literal is not that literal
+                with suppress(ValueError, TypeError):
+                    constants[name] = value and ast.literal_eval(value)
+    return constants
+
+
+def _table(value: object) -> dict[str, str]:
+    items = value.items() if isinstance(value, dict) else ()
+    return {key: text for key, text in items if isinstance(text, str)}
+
+
+def _filled(name: str, strings: dict[str, str]) -> list[str]:
+    """Only plain fields are filled in: `str.format` would also follow attributes."""
+    try:
+        fields = list(Formatter().parse(strings[name]))
+    except ValueError as error:
+        raise ChituError(f"its {name} is not a format string: {error}") from None
+    pieces = [""]
+    for literal, field, spec, conversion in fields:
+        if spec or conversion or field not in (None, _SCHEMAS, *strings):
+            raise ChituError(f"its {name} has the unknown field {field!r}")
+        pieces[-1] += literal
+        if field == _SCHEMAS:
+            pieces.append("")
+        elif field:
+            pieces[-1] += strings[field]
+    if len(pieces) == 1:
+        raise ChituError(f"its {name} has no place for {_SCHEMAS}")
+    return pieces
+
+
+# MERGED chitu.text.deepseek
+# Our encoding of the prompts of DeepSeek-V4 and V3.2, which have no chat template.
 
 ASSISTANT = "<｜Assistant｜>"
 _USER = "<｜User｜>"
@@ -18,7 +99,7 @@ _BEGIN = "<｜begin▁of▁sentence｜>"
 _END = "<｜end▁of▁sentence｜>"
 
 
-class Dialect(Struct, frozen=True, kw_only=True):
+class EncoderSpec(Struct, frozen=True, kw_only=True):
     encoder: str  # the checkpoint's own, within its folder
     instructions: str  # the constant there that tells the model about tools
     calls: ToolFormat
@@ -38,7 +119,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
 
 
 DIALECTS = {  # by model_type
-    "deepseek_v4": Dialect(
+    "deepseek_v4": EncoderSpec(
         encoder=ENCODERS["deepseek_v4"],
         instructions="TOOLS_TEMPLATE",
         calls=TOOL_FORMATS["deepseekv4"],
@@ -47,7 +128,7 @@ DIALECTS = {  # by model_type
         joins_users=True,
         tools_keep_reasoning=True,
     ),
-    "deepseek_v32": Dialect(
+    "deepseek_v32": EncoderSpec(
         encoder=ENCODERS["deepseek_v32"],
         instructions="TOOLS_SYSTEM_TEMPLATE",
         calls=TOOL_FORMATS["deepseekv32"],
@@ -60,13 +141,13 @@ DIALECTS = {  # by model_type
 
 
 class BuiltInEncoder:
-    def __init__(self, dialect: Dialect, wording: Wording | str) -> None:
+    def __init__(self, dialect: EncoderSpec, wording: Wording | str) -> None:
         """In place of the checkpoint's wording, it may be given the reason why there is none."""
         self.dialect = dialect
         self.wording = wording
 
     def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str:
-        dialect, tools = self.dialect, conversation.toolbox.tools
+        dialect, tools = self.dialect, conversation.tool_config.tools
         turns = list(self._turns(arranged(conversation)))
         kept_from = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
         if tools and dialect.tools_keep_reasoning:
@@ -143,7 +224,7 @@ def is_thinking(conversation: Conversation) -> bool:
     return bool(conversation.template_kwargs.get("thinking"))
 
 
-def generation_prompt(dialect: Dialect, conversation: Conversation) -> str:
+def generation_prompt(dialect: EncoderSpec, conversation: Conversation) -> str:
     tag = "<think>" if is_thinking(conversation) else "</think>"
     return dialect.lead_in(conversation.messages[-1]) + tag
 
@@ -173,3 +254,65 @@ def _as_users(result: Message) -> Message:
     return structs.replace(
         result, role="user", content=f"<tool_result>{result.content}</tool_result>"
     )
+
+
+# MERGED chitu.text.checkpoint_encoder
+# Runs the prompt encoder that a DeepSeek checkpoint ships. It is remote code, in no sandbox.
+
+_WAYS_OUT = "Set models.trust_remote_code=false for chitu's encoder, or set models.chat_template."
+
+
+class CheckpointEncoder:
+    def __init__(self, dialect: EncoderSpec, file: Path | None, wording: Wording | str) -> None:
+        self.dialect = dialect
+        self.wording = wording
+        self._file = file
+
+    def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str:
+        encode = self._encode
+        try:
+            prompt = encode(_messages(conversation), **self._options(conversation))
+            if not isinstance(prompt, str):
+                raise TypeError(f"it returned {type(prompt).__name__}, not text")
+        except Exception as error:  # the checkpoint's code may raise anything
+            raise ChituError(
+                f"The checkpoint's {self.dialect.encoder} failed on these messages: {error!r}"
+            ) from error
+        # It has no switch for this ending, which it writes only after a user or a result.
+        ending = generation_prompt(self.dialect, conversation)
+        if conversation.messages[-1].role not in ("user", "tool"):
+            return prompt + ending if conversation.add_generation_prompt else prompt
+        return prompt if conversation.add_generation_prompt else prompt.removesuffix(ending)
+
+    def _options(self, conversation: Conversation) -> dict[str, str]:
+        options = {"thinking_mode": "thinking" if is_thinking(conversation) else "chat"}
+        if self.dialect.has_efforts and (asked := effort(conversation)):
+            options["reasoning_effort"] = asked
+        return options
+
+    @cached_property
+    def _encode(self) -> Callable[..., object]:
+        """Loaded at first use, so that a broken encoder leaves plain completions working."""
+        name = self.dialect.encoder
+        if self._file is None:
+            raise ChituError(f"The checkpoint has no {name} to write chat prompts. {_WAYS_OUT}")
+        # An import would write its bytecode into the checkpoint's folder.
+        names: dict[str, Any] = {"__name__": self._file.stem, "__file__": str(self._file)}
+        try:
+            exec(compile(self._file.read_bytes(), name, "exec"), names)
+            encode: Callable[..., object] = names["encode_messages"]
+        except (Exception, SystemExit) as error:
+            raise ChituError(
+                f"Can't load encode_messages from the checkpoint's {name}: {error!r}. {_WAYS_OUT}"
+            ) from error
+        return encode
+
+
+def _messages(conversation: Conversation) -> list[dict[str, Any]]:
+    """OpenAI's form, except that the system message holds the tools."""
+    messages: list[dict[str, Any]] = msgspec.to_builtins(arranged(conversation))
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = to_json(call["function"]["arguments"])
+    if tools := msgspec.to_builtins(conversation.tool_config.tools):
+        messages[0]["tools"] = [{"type": "function", "function": tool} for tool in tools]
+    return messages

@@ -1,7 +1,6 @@
 """How models write tool calls and reasoning. The parser, the grammar and prompts all read this.
 
-Markup is spelled exactly as the model's template spells it. The parser forgives other spacing.
-"""
+Markup is spelled exactly as the model's template spells it. The parser forgives other spacing."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,12 @@ from typing import TypeVar
 from msgspec import Struct, structs
 
 from chitu.errors import ChituError
-from chitu.text.conversation import Function, Toolbox
+from chitu.text.conversation import Function, ToolConfig
+
+# MERGED chitu.text.formats
+# How models write tool calls and reasoning. The parser, the grammar and prompts all read this.
+#
+# Markup is spelled exactly as the model's template spells it. The parser forgives other spacing.
 
 NAME = r"[\w.:/-]+"  # of a function: none of these characters can begin markup
 
@@ -76,13 +80,13 @@ class ReasoningFormat(Struct, frozen=True, kw_only=True):
     ends_at_call: bool = False
 
 
-class Layout(Struct, frozen=True, kw_only=True):
+class ReplyLayout(Struct, frozen=True, kw_only=True):
     """What one reply may hold: reasoning, then text and calls. By default, only text."""
 
     reasoning: ReasoningFormat | None = None
     reasoning_open: bool = False  # or else it is the model's to open
     calls: ToolFormat | None = None
-    toolbox: Toolbox = Toolbox()
+    tool_config: ToolConfig = ToolConfig()
     structured: bool = False  # the text follows a grammar, so calls can only replace it
 
     @property

@@ -1,24 +1,35 @@
 """Has each new grammar tried in a child process, before the engine is trusted with it.
 
 llguidance recurses without limit on a long chain of rules or references, and some short regexes
-take it very long. Either would fail everyone's requests. Here it ends only a fork of the child.
-"""
+take it very long. Either would fail everyone's requests. Here it ends only a fork of the child."""
 
 import json
 import os
+import resource
 import signal
 import socket
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
-from chitu.children import start_module
+from llguidance import LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
+
 from chitu.errors import ChituError
-from chitu.protocol.matcher import TOO_COMPLEX
+from chitu.protocol.matcher import STEP_SECONDS, TOO_COMPLEX, compile_matcher, fault_of, try_out
 from chitu.text.tokenizer import Tokenizer
+from chitu.utils.processes import start_module
+
+# MERGED chitu.text.grammar_check
+# Has each new grammar tried in a child process, before the engine is trusted with it.
+#
+# llguidance recurses without limit on a long chain of rules or references, and some short regexes
+# take it very long. Either would fail everyone's requests. Here it ends only a fork of the child.
 
 # CPU time. Only a try tells what a grammar costs, so each short one first has a quick try.
 QUICK_SECONDS, SLOW_SECONDS = 0.1, 2.0
@@ -122,7 +133,7 @@ class GrammarChecker:
             raise ChituError("Grammars need a model with a tokenizer.json and an EOS token.")
         ours, theirs = socket.socketpair()
         with theirs:  # in a group of its own, as a terminal's Ctrl-C is for the parent
-            process = start_module("chitu.text.grammar_child", stdin=theirs, process_group=0)
+            process = start_module("chitu.text.grammar_check", stdin=theirs, process_group=0)
         self._child = process, ours
         if (fault := _exchange(self._call(), [source, self._eos])) != "":
             self.close()
@@ -144,3 +155,89 @@ def _exchange(line: socket.socket, question: object) -> Any:
         if (answer := stream.readline()).endswith(b"\n"):
             return json.loads(answer)
     return None
+
+
+# MERGED chitu.text.grammar_child
+# The process that tries grammars for a GrammarChecker. It exits when its standard input closes.
+#
+# That input is a socket, on which each question arrives as a socket of its own. The first has the
+# tokenizer. A fork answers each later one, so a grammar that ends it costs the others no new start.
+
+STACK_BYTES = 2**20  # well below what the engine has
+MEMORY_BYTES = 128 * 2**20  # for one grammar
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so forks need no reaping
+    threading.stack_size(STACK_BYTES)
+    askers = _askers(socket.socket(fileno=0))
+    with next(askers) as asker:
+        source, eos = _read(asker)
+        try:
+            tokenizer = LLTokenizer(source, eos_token=eos)
+        except ValueError as error:
+            return _write(asker, str(error))
+        _write(asker, "")
+    jobs: dict[str, Callable[[Any], object]] = {
+        "special": lambda tokens: list(filter(tokenizer.is_special_token, tokens)),
+        "fault": partial(_fault, tokenizer),
+        "lark": _as_lark,
+    }
+    for asker in askers:
+        with asker:
+            if not os.fork():
+                _answer_and_exit(asker, jobs)
+    return None
+
+
+def _askers(parent: socket.socket) -> Iterator[socket.socket]:
+    while descriptors := socket.recv_fds(parent, 1, 1)[1]:
+        yield socket.socket(fileno=descriptors[0])
+
+
+def _answer_and_exit(asker: socket.socket, jobs: dict[str, Callable[[Any], object]]) -> None:
+    try:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash here is a user's mistake
+        job, argument, seconds = _read(asker)
+        _limit_memory()
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal kills
+        thread = threading.Thread(target=lambda: _write(asker, jobs[job](argument)))
+        thread.start()
+        thread.join()
+    finally:
+        os._exit(0)
+
+
+def _limit_memory() -> None:
+    with suppress(OSError, ValueError):  # there is no /proc, or the limit is lower already
+        used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_DATA, (used + MEMORY_BYTES,) * 2)
+
+
+def _fault(tokenizer: LLTokenizer, grammar: str) -> str:
+    matcher = compile_matcher(tokenizer, grammar)
+    return TOO_COMPLEX if try_out(matcher) > STEP_SECONDS else fault_of(matcher)
+
+
+def _as_lark(grammar: str) -> tuple[str, str] | None:
+    """The grammar and a fault, one of them empty."""
+    try:
+        return any_to_lark(grammar), ""
+    except (MemoryError, RecursionError):
+        return None
+    except Exception as error:  # the converter has no narrower type
+        return "", f"it is neither Lark nor GBNF: {str(error)[:500]}"
+
+
+def _read(asker: socket.socket) -> Any:
+    with asker.makefile("rb") as stream:
+        return json.loads(stream.readline())
+
+
+def _write(asker: socket.socket, answer: object) -> None:
+    asker.sendall(json.dumps(answer).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -6,12 +6,10 @@ from typing import Any
 
 import tokenizers
 
-from chitu.config.checkpoint import fetch_file, fetch_metadata, read_architecture, read_json
+from chitu.checkpoint.hf import fetch_file, fetch_metadata, read_architecture, read_json
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
-from chitu.text.checkpoint_encoder import CheckpointEncoder
-from chitu.text.deepseek import DIALECTS, BuiltInEncoder
-from chitu.text.encoder_wording import Wording
+from chitu.text.deepseek import DIALECTS, BuiltInEncoder, CheckpointEncoder, Wording
 from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
 
 Encoder = BuiltInEncoder | CheckpointEncoder

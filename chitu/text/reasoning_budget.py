@@ -4,7 +4,7 @@ import re
 import threading
 
 from chitu.protocol.messages import ReasoningBudget
-from chitu.text.formats import Layout, ToolFormat
+from chitu.text.formats import ReplyLayout, ToolFormat
 from chitu.text.tokenizer import Tokenizer
 
 _TELLING = 16  # bytes of a name that tell it from prose, and fit in the engine's grace
@@ -19,7 +19,7 @@ class ReasoningBudgets:
         self._spellings: dict[bytes, list[int]] = {}  # tokens by their text, for tools' names
         self._reading = threading.Lock()
 
-    def compose(self, tokens: int, layout: Layout, unseen: frozenset[int]) -> ReasoningBudget:
+    def compose(self, tokens: int, layout: ReplyLayout, unseen: frozenset[int]) -> ReasoningBudget:
         """`unseen` are the tokens that the reply's text leaves out."""
         form, tokenizer = layout.reasoning, self._tokenizer
         assert form
@@ -29,7 +29,7 @@ class ReasoningBudgets:
             if starts := _starts_of_calls(calls):
                 tags, ends = tags + starts, ends + starts
             else:  # names change with each request, so they stay out of the tags that are cached
-                names = {_bare(tool.name + "<")[:_TELLING] for tool in layout.toolbox.tools}
+                names = {_bare(tool.name + "<")[:_TELLING] for tool in layout.tool_config.tools}
                 tags += [_bare(calls.trigger), b"<"]
                 ends += [_bare(calls.trigger) + name for name in sorted(names)]
         texts = self._texts_for(tuple(tags)) | self._parts_of(names)

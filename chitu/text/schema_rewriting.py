@@ -1,14 +1,13 @@
 """Rewrites a client's JSON schema in the keywords that llguidance enforces.
 
-The result has no annotations and no `oneOf`, and each reference in it names one of its `$defs`.
-"""
+The result has no annotations and no `oneOf`, and each reference in it names one of its `$defs`."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
 from chitu.errors import ChituError
-from chitu.text.patterns import FORMATS, without_look_around
-from chitu.text.schema_graph import (
+from chitu.text.schemas import (
     IN_PLACE,
     LISTS,
     MAPS,
@@ -18,13 +17,211 @@ from chitu.text.schema_graph import (
     Schema,
     Way,
     enums,
+    keys,
     mapped,
+    member,
+    required,
+    separation,
     stated,
     types,
     walk,
 )
-from chitu.text.schema_merging import merged
-from chitu.text.schema_overlap import separation
+
+# MERGED chitu.text.patterns
+# A schema's demands on a string, as regexes that llguidance can compile.
+
+_DATE = (
+    r"(?:\d{4}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)"
+    r"|(?:0[13578]|1[02])-31)"
+    r"|(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:[02468][048]|[13579][26])00)-02-29)"
+)
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d+)?(?:Z|[+-]{_CLOCK})"
+_HOURS = r"T(?:\d+H(?:\d+M(?:\d+S)?)?|\d+M(?:\d+S)?|\d+S)"
+_LABEL = r"[a-zA-Z\d](?:[a-zA-Z\d-]{0,61}[a-zA-Z\d])?"
+_HOST = rf"{_LABEL}(?:\.{_LABEL})*"
+_WORD = r"[\w!#$%&'*+/=?^`{|}~-]+"
+_BYTE = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-fA-F]"
+
+
+def _groups(most: int) -> str:
+    return f"(?:{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{0,{most - 1}}})?" if most else ""
+
+
+_IPV6 = "|".join(
+    [
+        f"{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{7}}",
+        *(f"{_groups(n)}::{_groups(7 - n)}" for n in range(8)),
+    ]
+)
+_PLAIN = rf"[\w.~!$&'()*+,;=-]|%{_HEX}{{2}}"
+_STEP = f"(?:{_PLAIN}|[:@])"
+_AUTHORITY = rf"(?:(?:{_PLAIN}|:)*@)?(?:(?:{_PLAIN})*|\[(?:{_IPV6})\])(?::\d*)?"
+
+# The formats that llguidance enforces in JSON. These serve for unquoted strings and for keys.
+FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": rf"P(?:\d+W|{_HOURS}|(?:\d+Y(?:\d+M(?:\d+D)?)?|\d+M(?:\d+D)?|\d+D)(?:{_HOURS})?)",
+    "email": rf"{_WORD}(?:\.{_WORD})*@{_HOST}",
+    "hostname": _HOST,
+    "ipv4": rf"{_BYTE}(?:\.{_BYTE}){{3}}",
+    "ipv6": f"(?:{_IPV6})",
+    "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": rf"[a-zA-Z][a-zA-Z\d+.-]*:(?://{_AUTHORITY}(?:/{_STEP}*)*|/?(?:{_STEP}+(?:/{_STEP}*)*)?)"
+    rf"(?:\?(?:{_STEP}|[/?])*)?(?:#(?:{_STEP}|[/?])*)?",
+}
+
+# A pattern in JSON has no complement. These open Zod's emails and Pydantic's decimals.
+_COMPLEMENTS = {
+    r"\.": r"^(?:[^.][\s\S]*)?$",
+    r".*\.\.": r"^\.?(?:[^.]+\.)*[^.]*$",
+    "^[-+.]*$": "[^-+.]",
+}
+_ZOD_DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
+_RESPELLED = {r"\<": "<", r"\>": ">", "[^]": r"[\s\S]"}  # JavaScript's meanings
+_LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
+_PIECE = re.compile(r"\[\^\]|\[(?:\\.|[^]\\])*+\]?|\\.|\(\?<?[=!]|.", re.DOTALL)
+_BACK_REFERENCE = re.compile(r"\\[1-9k]")
+
+
+def without_look_around(pattern: str) -> tuple[list[str], bool]:
+    """Patterns that all match whatever this one does, and whether together they match no more."""
+    pieces = [_RESPELLED.get(piece, piece) for piece in _PIECE.findall(pattern)]
+    if any(map(_BACK_REFERENCE.fullmatch, pieces)):
+        return [], False
+    kept: list[str] = []
+    looks: list[tuple[bool, list[str]]] = []  # whether each stands at the start, and its pieces
+    depth, outside, forked, exact = 0, None, False, True
+    for piece in pieces:
+        if outside is None and piece in _LOOKS:
+            outside = depth
+            looks.append((kept == ["^"], []))
+        depth += piece.startswith("(") - (piece == ")")
+        if outside is not None:
+            looks[-1][1].append(piece)
+            outside = None if depth == outside else outside
+        elif piece in (r"\b", r"\B"):
+            exact = False
+        else:
+            forked |= piece == "|" and not depth
+            kept.append(piece)
+    patterns = ["".join(kept)]
+    if pattern == _ZOD_DURATION:  # all that its look-aheads rule out is an empty part
+        return [*patterns, "[^PT]$"], True
+    for leads, look in looks:
+        same = _as_pattern(look) if leads and not forked and outside is None else None
+        exact &= same is not None
+        patterns += [same] if same else []
+    return patterns, exact
+
+
+def _as_pattern(look: list[str]) -> str | None:
+    """A look-ahead at the start is one more pattern to match."""
+    opening, *inner = look[:-1] or look
+    if any(piece in (*_LOOKS, r"\b", r"\B") for piece in inner):
+        return None
+    if opening == "(?!":
+        return _COMPLEMENTS.get("".join(inner))
+    if opening != "(?=":
+        return None
+    return f"^(?:{''.join(inner)})" if "|" in inner else "^" + "".join(inner)
+
+
+# MERGED chitu.text.schema_merging
+# Merges all that a rewritten schema says about each value, so that objects can be closed.
+#
+# Closing each part of an `allOf` alone would have it forbid the keys of the others.
+
+_OBJECT = ("properties", "patternProperties", "additionalProperties")
+_MERGED = frozenset((*IN_PLACE, *_OBJECT, "required", "prefixItems", "items", "$defs"))
+
+
+def merged(root: Schema, *, close: bool) -> Schema:
+    """With `close`, an object that lists its keys, and is silent on others, gets no others."""
+    return _Merger(root, close).finish()
+
+
+class _Merger:
+    def __init__(self, root: Schema, close: bool) -> None:
+        self._root, self._graph, self._close = root, Graph(root), close
+        self._names: dict[frozenset[object], int] = {}
+        self._referred: list[list[Any]] = []
+
+    def finish(self) -> Schema:
+        top = self._inline([self._root])
+        # The list grows as it is read, which keeps a chain of references off the stack.
+        definitions = {str(n): self._inline(parts) for n, parts in enumerate(self._referred)}
+        return (top if isinstance(top, dict) else {"allOf": [top]}) | {"$defs": definitions}
+
+    def _all(self, parts: list[Any]) -> Any:
+        parts = [part for part in parts if part not in (True, {})]
+        if any(part is False for part in parts):
+            return False
+        if len(parts) == 1 and parts[0].keys() == {"anyOf"}:
+            return {"anyOf": [self._all([option]) for option in parts[0]["anyOf"]]}
+        if not any(part.keys() & IN_PLACE for part in parts):
+            return self._way(parts)
+        # It may lead back to itself, so it is made once and referred to.
+        named = {part["$ref"] if part.keys() == {"$ref"} else id(part): part for part in parts}
+        if (key := frozenset(named)) not in self._names:
+            self._names[key] = len(self._referred)
+            self._referred.append(list(named.values()))
+        return {"$ref": f"#/$defs/{self._names[key]}"}
+
+    def _inline(self, parts: list[Any]) -> Any:
+        options = [self._way(way) for way in self._graph.ways({"allOf": parts})]
+        return {"anyOf": options} if len(options) > 1 else options[0] if options else False
+
+    def _way(self, way: Way) -> Schema:
+        self._graph.spend((1 + len(way)) * (1 + len(keys(way))))
+        parts = [{word: node[word] for word in node if word not in _MERGED} for node in way]
+        parts += [*self._object(way), self._array(way)]
+        whole: Schema = {}
+        for part in parts:
+            if whole.keys() & part.keys() or (whole.keys() & _OBJECT and part.keys() & _OBJECT):
+                whole.setdefault("allOf", []).append(part)
+            else:
+                whole |= part
+        return whole
+
+    def _object(self, way: Way) -> list[Schema]:
+        needed = {"required": list(required(way))} if required(way) else {}
+        if stated(way, "patternProperties"):  # only llguidance can tell which keys they match
+            parts = ({word: node[word] for word in _OBJECT if word in node} for node in way)
+            return [needed, *(mapped(part, lambda each: self._all([each])) for part in parts)]
+        whole: Schema = {}
+        if names := keys(way):
+            whole["properties"] = {key: self._all(member(way, key)["allOf"]) for key in names}
+        if others := stated(way, "additionalProperties"):
+            whole["additionalProperties"] = self._all(others)
+        elif self._close and stated(way, "properties"):
+            whole["additionalProperties"] = False
+        return [needed, whole]
+
+    def _array(self, way: Way) -> Schema:
+        whole: Schema = {}
+        if length := max(map(len, stated(way, "prefixItems")), default=0):
+            self._graph.spend(length * len(way))
+            whole["prefixItems"] = [self._all([_item(n, i) for n in way]) for i in range(length)]
+        if items := stated(way, "items"):
+            whole["items"] = self._all(items)
+        return whole
+
+
+def _item(node: Schema, index: int) -> Any:
+    prefix = node.get("prefixItems", ())
+    return prefix[index] if index < len(prefix) else node.get("items", True)
+
+
+# MERGED chitu.text.schema_rewriting
+# Rewrites a client's JSON schema in the keywords that llguidance enforces.
+#
+# The result has no annotations and no `oneOf`, and each reference in it names one of its `$defs`.
 
 _LIST, _NUMBER = (list, tuple), (int, float)
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import product
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import msgspec
 from jinja2 import Template, TemplateError, nodes
@@ -16,8 +16,35 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from msgspec import structs
 
 from chitu.errors import ChituError
-from chitu.text.conversation import Conversation, Message
-from chitu.text.probing import CALLED, QUESTION, RESULT
+from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall
+
+# MERGED chitu.text.probing
+# A template shows what it supports by what it makes of small chats.
+
+_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string"}}}
+_CALL = ToolCall(id="probe0000", function=Function("probe_tool", {"probe_key": "probe_value"}))
+
+QUESTION = Message(role="user", content="?")
+TOOL = Tool(name="probe_tool", description="A probe.", parameters=_PARAMETERS)
+CALLED = Message(role="assistant", content="", tool_calls=[_CALL])
+RESULT = Message(role="tool", content="probe_result", tool_call_id="probe0000")
+
+
+class Renderer(Protocol):
+    """A chat template, or an encoder in its place, which knows what form of arguments it needs."""
+
+    def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str: ...
+
+
+def probe(template: Renderer, conversation: Conversation, *, quote: bool = False) -> str:
+    """The prompt, which is empty if the template refuses."""
+    with suppress(ChituError):
+        return template.render(conversation, quote_arguments=quote)
+    return ""
+
+
+# MERGED chitu.text.template
+# Chat templates, rendered as transformers renders them. A template is untrusted code.
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
@@ -62,7 +89,7 @@ class ChatTemplate:
             "messages": messages,
             "add_generation_prompt": conversation.add_generation_prompt,
         }
-        if tools := msgspec.to_builtins(conversation.toolbox.tools):
+        if tools := msgspec.to_builtins(conversation.tool_config.tools):
             variables["tools"] = [{"type": "function", "function": tool} for tool in tools]
         try:
             return self._template.render(variables)

@@ -1,9 +1,10 @@
 """A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
+import codecs
 import re
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,9 @@ from typing import Any
 import tokenizers
 
 from chitu.errors import ChituError
+
+# MERGED chitu.text.tokenizer
+# A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for.
 
 # Vocabularies have two ways to write a raw byte. SentencePiece names it, as in <0x0A>.
 _NAMED_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -292,3 +296,36 @@ class NoTokenizer(Tokenizer):
 
     def _join(self, names: list[str]) -> str:
         return ""
+
+
+# MERGED chitu.text.detokenizer
+# Tokens to text, one at a time.
+
+
+class Detokenizer:
+    """Works on bytes, so only an unfinished character is held back, and never a real U+FFFD.
+
+    `context` is the tokens that came before. They decide whether a leading space is kept.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        context: Iterable[int] = (),
+        skipped: frozenset[int] = frozenset(),
+    ) -> None:
+        self._token_bytes = tokenizer.token_bytes
+        self._skipped = skipped
+        self._first = skipped.issuperset(context)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def feed(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        data = self._token_bytes(token, self._first)
+        self._first = False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """One U+FFFD if the text ends inside a character."""
+        return self._utf8.decode(b"", final=True)

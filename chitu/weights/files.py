@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from chitu.config.checkpoint import WEIGHT_FORMATS, weight_files
+from chitu.checkpoint.hf import WEIGHT_FORMATS, weight_files
 from chitu.errors import ChituError
 
 log = logging.getLogger(__name__)

@@ -25,7 +25,7 @@ from chitu.ops.encoding import (
 from chitu.weights.files import StoredTensor
 from chitu.weights.parameters import Shape
 from chitu.weights.quantize import MXFP4
-from chitu.weights.scheme import Scheme
+from chitu.weights.scheme import QuantConfig
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors
 
@@ -43,7 +43,7 @@ class Module:
     prefix: str
     outputs: int
     inputs: int
-    scheme: Scheme
+    scheme: QuantConfig
 
     def scale_name(self) -> str:
         names = [self.prefix + name for name in ("weight_scale_inv", "weight_scale", "scale")]
@@ -58,7 +58,7 @@ class Module:
         return Source(shape, encoding, lambda rows: read(rows, every), read_within=read)
 
 
-def open_matrix(tensors: Tensors, name: str, shape: Shape, scheme: Scheme) -> Source:
+def open_matrix(tensors: Tensors, name: str, shape: Shape, scheme: QuantConfig) -> Source:
     prefix = name.removesuffix("weight")
     module = Module(tensors, prefix, shape[0], shape[1], scheme)
     if prefix + "qweight" in tensors:

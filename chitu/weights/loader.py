@@ -9,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from chitu.heap import keep_one_heap, trim_heap
 from chitu.ops.interface import Ops
+from chitu.utils.machine import keep_one_heap, trim_heap
 from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 from chitu.weights.precision import Precision
 from chitu.weights.quantize import LARGEST_GROUP

@@ -17,7 +17,7 @@ Role = Literal["projection", "table", "router", "plain"]
 
 
 @dataclass(frozen=True)
-class Cut:
+class Shard:
     """A part of a checkpoint's matrix."""
 
     name: str
@@ -46,7 +46,7 @@ class VectorParameter:
 class MatrixParameter:
     name: str
     shape: tuple[int, int]
-    cuts: Sequence[Cut]
+    cuts: Sequence[Shard]
     derive: Callable[..., Tensor] | None = None  # makes it from the cuts; or else it is its one cut
     role: Role = "projection"
     bias: VectorParameter | None = None
@@ -55,7 +55,7 @@ class MatrixParameter:
     def keep_outputs(self, part: range) -> Self:
         if len(part) < self.shape[0]:
             [cut], within = self.cuts, slice(part.start, part.stop)
-            self.cuts = [Cut(cut.name, cut.shape, cut.rows[within], cut.columns)]
+            self.cuts = [Shard(cut.name, cut.shape, cut.rows[within], cut.columns)]
             self.shape = (len(part), self.shape[1])
             if self.bias:
                 self.bias.part = within
@@ -65,7 +65,7 @@ class MatrixParameter:
         """The ranks' products will be added up, so only the first adds the bias."""
         if len(part) < self.shape[1]:
             [cut], within = self.cuts, slice(part.start, part.stop)
-            self.cuts = [Cut(cut.name, cut.shape, cut.rows, cut.columns[within])]
+            self.cuts = [Shard(cut.name, cut.shape, cut.rows, cut.columns[within])]
             self.shape = (self.shape[0], len(part))
             if self.bias and part.start:
                 self.bias.part, self.bias = slice(0), None
@@ -115,27 +115,27 @@ class Parameters:
 
     def bare_matrix(self, name: str, outputs: int, inputs: int, role: Role) -> MatrixParameter:
         """One whose name doesn't end in .weight."""
-        cut = Cut(self.prefix + name, (outputs, inputs), range(outputs), range(inputs))
+        cut = Shard(self.prefix + name, (outputs, inputs), range(outputs), range(inputs))
         self.matrices.append(MatrixParameter(cut.name, (outputs, inputs), [cut], role=role))
         return self.matrices[-1]
 
     def cut(
         self, module: str, shape: Shape, rows: range | None = None, columns: range | None = None
-    ) -> Cut:
+    ) -> Shard:
         name = f"{self.prefix}{module}.weight"
-        return Cut(name, shape, rows or range(shape[0]), columns or range(shape[-1]))
+        return Shard(name, shape, rows or range(shape[0]), columns or range(shape[-1]))
 
     def made_from(
         self,
         module: str,
         shape: tuple[int, int],
-        cuts: Sequence[Cut],
+        cuts: Sequence[Shard],
         derive: Callable[..., Tensor] | None = None,
     ) -> MatrixParameter:
         self.matrices.append(MatrixParameter(f"{self.prefix}{module}.weight", shape, cuts, derive))
         return self.matrices[-1]
 
-    def part(self, module: str, cut: Cut) -> MatrixParameter:
+    def part(self, module: str, cut: Shard) -> MatrixParameter:
         """A cut as it is, under a name of its own."""
         return self.made_from(module, (len(cut.rows), len(cut.columns)), [cut])
 

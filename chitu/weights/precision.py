@@ -10,7 +10,7 @@ from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
 from chitu.ops.select import can_compress
 from chitu.weights.parameters import MatrixParameter
 from chitu.weights.quantize import INT8, quantized
-from chitu.weights.scheme import Scheme
+from chitu.weights.scheme import QuantConfig
 from chitu.weights.source import Source
 
 
@@ -23,7 +23,7 @@ class Precision:
     compress: bool = False
 
     @classmethod
-    def of(cls, config: Config, scheme: Scheme) -> "Precision":
+    def of(cls, config: Config, scheme: QuantConfig) -> "Precision":
         if config.quant and scheme.quant not in (None, config.quant):
             raise ChituError(
                 f"quant={config.quant} needs float weights, and this checkpoint is already "

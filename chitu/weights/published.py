@@ -11,13 +11,13 @@ from chitu.errors import ChituError
 from chitu.weights.files import Index, Stored, StoredTensor
 from chitu.weights.formats import open_matrix
 from chitu.weights.parameters import Parameters, Shape, VectorParameter
-from chitu.weights.scheme import Scheme
+from chitu.weights.scheme import QuantConfig
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors
 
 
 class PublishedCheckpoint:
-    def __init__(self, stored: Stored, scheme: Scheme, parameters: Parameters) -> None:
+    def __init__(self, stored: Stored, scheme: QuantConfig, parameters: Parameters) -> None:
         for name, declared in parameters.ties.items():
             if twin := stored.pop(name, None):
                 original = stored.setdefault(declared, twin)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from chitu.weights.parameters import Parameters, Shape, VectorParameter
 from chitu.weights.quantize import quantized
-from chitu.weights.scheme import Scheme
+from chitu.weights.scheme import QuantConfig
 from chitu.weights.source import Source
 
 BLOCK = 32  # rows with a seed of their own, so that a weight is the same however it is cut
@@ -15,7 +15,7 @@ BLOCK = 32  # rows with a seed of their own, so that a weight is the same howeve
 
 class RandomCheckpoint:
     def __init__(
-        self, scheme: Scheme, parameters: Parameters, dtype: torch.dtype, seed: int
+        self, scheme: QuantConfig, parameters: Parameters, dtype: torch.dtype, seed: int
     ) -> None:
         self._scheme, self._dtype, self._seed = scheme, dtype, seed
         self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}

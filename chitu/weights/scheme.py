@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from chitu.config.checkpoint import QUANTISATION_FILES, read_architecture, read_json
+from chitu.checkpoint.hf import QUANTISATION_FILES, read_architecture, read_json
 from chitu.config.schema import Quant
 from chitu.errors import ChituError
 from chitu.weights.methods import readable_fields, unreadable
@@ -14,7 +14,7 @@ from chitu.weights.methods import readable_fields, unreadable
 Method = Literal["fp8", "fbgemm_fp8", "compressed-tensors", "quark", "awq", "gptq", "bitsandbytes"]
 
 
-class Scheme(msgspec.Struct, frozen=True):
+class QuantConfig(msgspec.Struct, frozen=True):
     quant_method: Method | None = None
     weight_block_size: tuple[int, int] | None = None
     group_size: int = 128
@@ -24,7 +24,7 @@ class Scheme(msgspec.Struct, frozen=True):
     expert_dtype: str | None = None
 
     @classmethod
-    def of(cls, config: dict[str, Any]) -> "Scheme":
+    def of(cls, config: dict[str, Any]) -> "QuantConfig":
         given = config.get("quantization_config") or config.get("compression_config")
         if not given and config.get("quantization"):
             raise unreadable("MLX's format, or another that `quantization` describes")
@@ -66,7 +66,7 @@ class Scheme(msgspec.Struct, frozen=True):
 
 def check_readable(folder: Path) -> None:
     """From a checkpoint's small files alone, so that no weights are downloaded in vain."""
-    if Scheme.of(read_architecture(folder)).quant_method:
+    if QuantConfig.of(read_architecture(folder)).quant_method:
         return
     for name, method in QUANTISATION_FILES.items():
         if not (folder / name).is_file():
@@ -78,7 +78,9 @@ def check_readable(folder: Path) -> None:
             if algorithm not in (None, "FP8", "FP8_PER_CHANNEL_PER_TOKEN"):
                 raise unreadable(f"ModelOpt's {algorithm}")
         # Without a scheme, packed integers are read as GPTQ with its usual settings.
-        elif Scheme.of({"quantization_config": {"quant_method": method} | given}) != Scheme("gptq"):
+        elif QuantConfig.of(
+            {"quantization_config": {"quant_method": method} | given}
+        ) != QuantConfig("gptq"):
             raise ChituError(
                 f"{folder} has its {method} settings in {name}: chitu reads them only from "
                 "config.json's quantization_config, as transformers writes it"

@@ -7,7 +7,7 @@
 
 namespace chitu {
 
-// See `connect` in chitu/ops/reference_mixing.py.
+// See `connect` in chitu/ops/reference.py.
 inline void connect(Step step, Rows logits, const float* scales, const float* offsets, float eps,
                     int rounds, Heads y) {
   const int n = y.width - 1;

@@ -117,7 +117,7 @@ inline float inverse_length(const float* x, int width) {
   return 1 / std::sqrt(sum_of_squares(x, width) + 1e-6f);
 }
 
-// See `delta_rule` in chitu/ops/reference_mixing.py.
+// See `delta_rule` in chitu/ops/reference.py.
 inline void delta_rule(Step step, Heads q, Recent k, Recent v, Recent gates, const float* rates,
                        const float* biases, const int32_t* seats, const int32_t* positions,
                        Cache memories, int lag, Heads y) {

@@ -1,6 +1,6 @@
 import pytest
 
-from chitu.sockets import KEY_VARIABLE
+from chitu.utils.sockets import KEY_VARIABLE
 from support.checkpoints import save_checkpoint
 
 

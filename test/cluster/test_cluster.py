@@ -11,7 +11,7 @@ from functools import cache, partial
 import psutil
 import pytest
 
-from chitu.sockets import KEY_VARIABLE
+from chitu.utils.sockets import KEY_VARIABLE
 from support.cluster import PD, body, cluster, expected, stream, wait_for_health, workers
 from support.network import inside, two_hosts
 from support.server import SMOLLM, Server, free_port, has_ended, wait_until

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import zmq
 
-from chitu.distributed.carriers import InBand, TransferError
-from chitu.distributed.courier import Box, Courier, Need
-from chitu.protocol.messages import Parcel
-from chitu.sockets import Sockets, port_of
+from chitu.kv_transfer.connector import KVConnector, KVSlice, Need
+from chitu.kv_transfer.transports import InBand, TransferError
+from chitu.protocol.messages import KVHandle
+from chitu.utils.sockets import Sockets, port_of
 
 TICKET, CONTENT = 7, np.arange(12, dtype=np.uint8)
 
@@ -21,15 +21,17 @@ def sockets():
 
 @pytest.fixture
 def courier(sockets):
-    courier = Courier(sockets, "127.0.0.1", InBand(), {}, seconds=10)
-    courier.keep(TICKET, CONTENT, [Box("keys", 0, heads=1, start=0, count=3, entry=4, offset=0)])
+    courier = KVConnector(sockets, "127.0.0.1", InBand(), {}, seconds=10)
+    courier.keep(
+        TICKET, CONTENT, [KVSlice("keys", 0, heads=1, start=0, count=3, entry=4, offset=0)]
+    )
     return courier
 
 
 def fetch(courier, holder, state="keys"):
     into = np.zeros_like(CONTENT)
-    parcel = Parcel(TICKET, 3, [holder])
-    courier.fetch(parcel, [Need(state, 0, 0, into)], 0, threading.Event())
+    kv_handle = KVHandle(TICKET, 3, [holder])
+    courier.fetch(kv_handle, [Need(state, 0, 0, into)], 0, threading.Event())
     return into.tolist()
 
 
@@ -50,7 +52,7 @@ def test_a_label_of_another_version(courier):
 
 
 def test_a_holder_that_is_silent(sockets):
-    hasty = Courier(sockets, "127.0.0.1", InBand(), {}, seconds=0.01)
+    hasty = KVConnector(sockets, "127.0.0.1", InBand(), {}, seconds=0.01)
     with (
         sockets.listen(zmq.ROUTER, "127.0.0.1", 0, "") as deaf,
         pytest.raises(TransferError, match="did not answer"),

@@ -6,16 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from chitu.cluster.environment import read_environment
 from chitu.cluster.reference import KEYS as SPECIAL
 from chitu.cluster.reference import page
-from chitu.compat.effects import Effect
-from chitu.compat.flags import FLAGS
-from chitu.config.cli import parse_arguments
+from chitu.cluster.serverless import read_environment
+from chitu.compat.flags import FLAGS, Effect
+from chitu.compat.translation import Translation
+from chitu.config.command_line import parse_arguments
 from chitu.config.compose import compose_config
-from chitu.config.keys import settings
-from chitu.config.schema import Config
-from chitu.config.translation import Translation
+from chitu.config.schema import Config, settings
 from chitu.errors import ChituError
 from support.checkpoints import edit_config, save_checkpoint
 

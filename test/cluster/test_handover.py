@@ -5,7 +5,7 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from chitu.distributed import carriers
+from chitu.kv_transfer import transports as carriers
 from chitu.protocol.messages import Sampling
 from chitu.runner import mtp
 from support.checkpoints import save_checkpoint, save_with_mtp
@@ -71,10 +71,10 @@ def test_the_mtp_layers_cache_moves_too(tmp_path, monkeypatch):
     """Its drafts after the hand-over are those that one engine makes at the same places."""
     drafts, guess = [{}, {}], mtp.guess
 
-    def spy(ops, logits, seats, accepted, ahead):
-        for seat in seats:
-            drafts[-1][seat.length + int(accepted), ahead] = logits.clone()
-        return guess(ops, logits, seats, accepted, ahead)
+    def spy(ops, logits, slots, accepted, ahead):
+        for slot in slots:
+            drafts[-1][slot.length + int(accepted), ahead] = logits.clone()
+        return guess(ops, logits, slots, accepted, ahead)
 
     monkeypatch.setattr(mtp, "guess", spy)
     asked = request(range(30, 100), 9)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from chitu.cluster import nodes
-from chitu.cluster.inputs import INPUTS
+from chitu.cluster import recipes as nodes
+from chitu.cluster.recipes import INPUTS
 from chitu.errors import ChituError
 from chitu.protocol.messages import Vocabulary
 from chitu.recipe import recipe
@@ -48,7 +48,7 @@ def test_the_defaults(dry_run):
 
 
 @pytest.mark.parametrize(
-    ("dp", "ep", "drafts", "layout", "seats", "last_flags"),
+    ("dp", "ep", "drafts", "layout", "slots", "last_flags"),
     [
         (1, 1, 2, [1, 4, 4], (40, 50), 5),
         (1, 0, 0, [1, 4, 1], (40, 50), 5),
@@ -57,11 +57,11 @@ def test_the_defaults(dry_run):
         (0, 0, 0, [4, 1, 1], (41, 52), 2),
     ],
 )
-def test_branches(dry_run, dp, ep, drafts, layout, seats, last_flags):
+def test_branches(dry_run, dp, ep, drafts, layout, slots, last_flags):
     own = {"TP_SIZE": 4, "ENABLE_DP": dp, "ENABLE_EP": bool(ep)}
     inputs = {f"{side}_{name}": v for side in ("PREFILL", "DECODE") for name, v in own.items()}
     result = dry_run("DeepSeek-R1", **inputs, DECODE_MTP_SIZE=drafts)
-    for side, count in zip((result["prefill"], result["decode"]), seats, strict=True):
+    for side, count in zip((result["prefill"], result["decode"]), slots, strict=True):
         assert (sizes(side), side["infer"]["max_reqs"]) == (layout, count)
         assert (side["infer"]["mtp_size"], side["serve"]["stream_interval"]) == (
             drafts + 1,

@@ -6,12 +6,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from chitu.cluster.balancing import Chooser, Prefix
-from chitu.cluster.router import Router
+from chitu.cluster.router import Chooser, Prefix, Router
 from chitu.config.compose import compose_config
-from chitu.protocol.cluster import WIRE_VERSION, Outputs, Welcome
-from chitu.protocol.messages import Abort, Output, Parcel, Ready, Request, Submit
-from chitu.sockets import KEY_VARIABLE, Sockets
+from chitu.protocol.messages import (
+    WIRE_VERSION,
+    Abort,
+    KVHandle,
+    Output,
+    Outputs,
+    Ready,
+    Request,
+    Submit,
+    Welcome,
+)
+from chitu.utils.sockets import KEY_VARIABLE, Sockets
 
 READY = Ready(max_seq_len=999, vocab_size=9, device="", isa="", attention="", cache_tokens=256)
 
@@ -105,7 +113,9 @@ def asked(number, length, **fields):
 
 def hand_over(router, prefill, submit):
     leg = submit.requests[0].id
-    router._on_output(prefill, Output(id=leg, tokens=[7], parcel=Parcel(leg, 1, [("0.0.0.0", 9)])))
+    router._on_output(
+        prefill, Output(id=leg, tokens=[7], kv_handle=KVHandle(leg, 1, [("0.0.0.0", 9)]))
+    )
 
 
 def test_a_prefill_workers_caps_hold_prompts_back_in_order_of_priority():
@@ -128,9 +138,9 @@ def test_decode_has_its_own_algorithm_and_the_parcel_goes_once_it_is_used():
         router.submit([asked(1, 3)], lambda _: None)
         hand_over(router, prefill, prefill.sent[0])
         [request] = first.sent[0].requests
-        assert (request.generated, request.parcel.holders) == ([7], [("127.0.0.1", 9)])
+        assert (request.generated, request.kv_handle.holders) == ([7], [("127.0.0.1", 9)])
         router._on_output(first, Output(id=request.id, tokens=[8]))
-        assert prefill.sent[1:] == [Abort([request.parcel.ticket])] and not second.sent
+        assert prefill.sent[1:] == [Abort([request.kv_handle.ticket])] and not second.sent
 
     with_router(test, "load_balancer_algorithm=shortest_queue", "decode_algorithm=round_robin")
 

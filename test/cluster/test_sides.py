@@ -7,10 +7,10 @@ import pytest
 
 from chitu.cluster import launch
 from chitu.cluster.__main__ import cluster
-from chitu.cluster.ports import SPARE_PORTS
+from chitu.cluster.launch import SPARE_PORTS
 from chitu.errors import ChituError
 from chitu.recipe import recipe
-from chitu.sockets import KEY_VARIABLE
+from chitu.utils.sockets import KEY_VARIABLE
 
 SPLIT = ["--prefill=1", "--decode=1", "--cfg=job"]
 RECIPE = [str(Path(__file__).with_name("recipes.yaml")), "DeepSeek-R1", "--dry-run"]

@@ -4,9 +4,8 @@ import pytest
 from hydra import initialize
 
 from chitu.config.compose import compose_config, config_for
-from chitu.config.keys import settings
-from chitu.config.presets import presets
-from chitu.config.schema import ApiKey
+from chitu.config.schema import ApiKey, settings
+from chitu.config.sources import presets
 from chitu.errors import ChituError
 
 

@@ -10,12 +10,11 @@ import pytest
 
 from chitu import serve
 from chitu.cluster.__main__ import cluster
-from chitu.cluster.environment import read_environment
+from chitu.cluster.serverless import read_environment
 from chitu.compat.flags import ALIASES, BY_NAME, FLAGS, settings_of
-from chitu.config.cli import parse_arguments, parse_command_line
+from chitu.config.command_line import parse_arguments, parse_command_line
 from chitu.config.compose import compose_config, config_for
-from chitu.config.keys import settings
-from chitu.config.schema import Config
+from chitu.config.schema import Config, settings
 from chitu.errors import ChituError
 
 

@@ -5,11 +5,8 @@ from dataclasses import replace
 import msgspec
 
 from chitu.config.compose import compose_config
-from chitu.config.files import BUILT_IN
-from chitu.config.keys import settings
-from chitu.config.presets import presets
-from chitu.config.schema import Config, ModelConfig
-from chitu.config.syntax import read_yaml
+from chitu.config.schema import Config, ModelConfig, settings
+from chitu.config.sources import BUILT_IN, presets, read_yaml
 
 
 def dotted(tree, prefix=""):
@@ -47,6 +44,6 @@ def test_dtype_overrides_the_16_bit_variant():
 
 
 def test_what_an_engine_or_help_imports_is_light():
-    code = "import sys, chitu.config.cli, chitu.config.checkpoint; print(*sys.modules)"
+    code = "import sys, chitu.config.command_line, chitu.checkpoint.hf; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"hydra", "omegaconf", "torch", "huggingface_hub"} & set(modules)

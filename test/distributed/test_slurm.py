@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from chitu.config.cli import parse_command_line
-from chitu.config.place import places
+from chitu.config.command_line import parse_command_line
+from chitu.config.layout import places
 
 pytestmark = pytest.mark.slow
 

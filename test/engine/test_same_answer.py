@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from chitu.engine import assembly
+from chitu.engine import startup as assembly
 from chitu.protocol.messages import Sampling
 from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, request

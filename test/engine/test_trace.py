@@ -5,7 +5,7 @@ import pytest
 
 from chitu.config.schema import DebugConfig
 from chitu.errors import ChituError
-from chitu.runner.trace import Trace
+from chitu.runner.profiler import Trace
 from support.engine import LocalEngine, request
 
 ASKED = (request([5, 6, 7] * 4, 5), request(range(9), 5))

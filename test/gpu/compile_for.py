@@ -17,8 +17,8 @@ from triton.backends.compiler import GPUTarget
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from chitu.config.presets import presets
-from chitu.ops.gpu.card import OPTIONS
+from chitu.config.sources import presets
+from chitu.ops.gpu.device import OPTIONS
 from chitu.ops.gpu.kernels import Attention, GpuOps
 from chitu.weights.quantize import INT4, INT8, MXFP4
 from support.cards import Dataless, engines_on

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 from triton.runtime import interpreter
 
-from chitu.ops.gpu.card import CudaCard, Interpreter
+from chitu.ops.gpu.device import CudaGpu, Interpreter
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.library import Job
 from chitu.ops.gpu.select import choose_attention
@@ -47,7 +47,7 @@ def quick_interpreter():
 
 @pytest.fixture(scope="session")
 def card(on_gpu):
-    return CudaCard(0) if on_gpu else Interpreter()
+    return CudaGpu(0) if on_gpu else Interpreter()
 
 
 @pytest.fixture(scope="session")

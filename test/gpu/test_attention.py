@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from chitu.ops.outline import Outline
+from chitu.ops.batch import AttentionMetadata
 from chitu.ops.reference import ReferenceOps
 from support.sequences import Sequences
 
@@ -26,7 +26,7 @@ CLOSE = {F32: 2e-5, F16: 4e-3, BF16: 3e-2}  # weights and results are rounded, a
 )
 def test_prompts_chunks_drafts_and_single_tokens(gpu_ops, dtype, cache, window, shape):
     ours, theirs = (Sequences([4, 47, 150], *shape, cache, window) for _ in range(2))
-    ops, graph = gpu_ops(dtype), Outline(recorded=True)
+    ops, graph = gpu_ops(dtype), AttentionMetadata(recorded=True)
     for spans, *recording in [
         ({0: (0, 1), 1: (0, 21), 2: (0, 70)},),
         ({0: (1, 3), 1: (21, 39), 2: (70, 144)},),

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from chitu.config.compose import config_for
-from chitu.config.place import Place
+from chitu.config.layout import RankInfo
 from chitu.config.schema import InferConfig
-from chitu.engine.placement import place_gpu_rank
+from chitu.engine.hardware import place_gpu_rank
 from chitu.errors import ChituError
-from chitu.ops.gpu.card import CudaCard
+from chitu.ops.gpu.device import CudaGpu
 from chitu.ops.triton.tiles import TILES, tile_for
 
 CALLS = ["device_count", "set_device", "get_device_properties", "synchronize", "stream", "graph"]
@@ -49,17 +49,17 @@ def cuda():
 def test_each_card_gets_tiles_that_fit_it(cuda, monkeypatch, version, hip, tiles, fp8):
     cuda.about.major, cuda.about.minor = version
     monkeypatch.setattr(torch.version, "hip", hip)
-    card = CudaCard(1)
+    card = CudaGpu(1)
     assert tile_for(card, "many") is TILES[tiles]["many"]
     assert (card.has_fp8, card.bus_id) == (fp8, "0000:1b:00.0")
 
 
 def test_a_card_that_is_absent_or_too_old(cuda):
     with pytest.raises(ChituError, match="needs GPU 2, and this node shows 2"):
-        CudaCard(2)
+        CudaGpu(2)
     cuda.about.major, cuda.about.minor = 7, 5
     with pytest.raises(ChituError, match="Card is sm_75"):
-        CudaCard(0)
+        CudaGpu(0)
 
 
 def test_graphs_share_a_pool_for_as_long_as_one_lives(cuda):
@@ -69,7 +69,7 @@ def test_graphs_share_a_pool_for_as_long_as_one_lives(cuda):
         cuda.graph.reset_mock()
         return replay
 
-    card, passes, pools = CudaCard(0), [], []
+    card, passes, pools = CudaGpu(0), [], []
     replays = [capture(), capture()]
     replays.clear()
     capture()
@@ -83,11 +83,11 @@ def test_a_rank_stays_near_its_card(tmp_path, monkeypatch):
     (tmp_path / "known").mkdir()
     (tmp_path / "known/local_cpulist").write_text("4-7\n")
     for bus_id in ("known", "unknown"):
-        place_gpu_rank(InferConfig(), Place(), bus_id, tmp_path)
-        place_gpu_rank(InferConfig(bind_process_to_cpu="none"), Place(), bus_id, tmp_path)
+        place_gpu_rank(InferConfig(), RankInfo(), bus_id, tmp_path)
+        place_gpu_rank(InferConfig(bind_process_to_cpu="none"), RankInfo(), bus_id, tmp_path)
     assert bound == [{4, 5}]
     with pytest.raises(ChituError, match="near the GPU at unknown"):
-        place_gpu_rank(InferConfig(bind_process_to_cpu="numa_near_device"), Place(), "unknown")
+        place_gpu_rank(InferConfig(bind_process_to_cpu="numa_near_device"), RankInfo(), "unknown")
 
 
 def test_the_benchmark_counts_what_qwen3_8b_reads_and_multiplies():

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from chitu.distributed.wire import Wire
+from chitu.distributed.transports import TorchTransport
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
 from support.cards import TapedLink
@@ -70,14 +70,14 @@ def test_a_captured_step_equals_an_eager_one(graphs, on_gpu, tmp_path, family):
 def test_collectives_are_inside_the_graphs(graphs, on_gpu, tmp_path, monkeypatch, layout):
     if on_gpu:
         pytest.skip("ranks that are threads can't share a GPU")
-    start = Wire.__init__
+    start = TorchTransport.__init__
 
     def taped(self, *where, device, **options):
         start(self, *where, device=device, **options)
         if device.queues:
             self._group = TapedLink(self._group, device)
 
-    monkeypatch.setattr(Wire, "__init__", taped)
+    monkeypatch.setattr(TorchTransport, "__init__", taped)
     sizes = {"num_hidden_layers": 2, "n_routed_experts": 8}
     with LocalEngine(
         save_checkpoint(tmp_path, "deepseek_v3", **sizes), **EXACT, **layout

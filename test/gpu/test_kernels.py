@@ -53,7 +53,7 @@ def test_gated(gpu_ops, dtype, formats):
     ops, x = gpu_ops(dtype), activations(9, 50)
     sources = [weights_in(format_, 37, 50) for format_ in formats]
     ours, theirs = ([packed(each, s, None, dtype) for s in sources] for each in (ops, REFERENCE))
-    check(ops, ops.linear(on(ops, x), ours, gated=True), REFERENCE.linear(x, theirs, gated=True))
+    check(ops, ops.linear(on(ops, x), ours, "silu"), REFERENCE.linear(x, theirs, "silu"))
 
 
 def test_a_router_stays_in_float32(gpu_ops):
@@ -111,7 +111,7 @@ def test_the_cache_rounds_as_torch_does(gpu_ops, dtype):
     ops = gpu_ops(F32)
     zero = on(ops, torch.zeros(1, dtype=torch.int32))
     cache = PagedCache(ops.device.zeros((1, 1, 1, values.shape[1]), dtype), zero[None], None)
-    ops.store(on(ops, values[None]), Batch(zero, zero, zero, {}), cache, channel=0)
+    ops.write_kv(on(ops, values[None]), Batch(zero, zero, zero, {}), cache, channel=0)
     expected = values.clamp(-448, 448) if dtype == FP8 else values
     assert cache.data[0, 0].float().cpu().equal(expected.to(dtype).float())
 
@@ -212,8 +212,8 @@ def test_rotate(gpu_ops, dtype, interleaved, rows, heads, width):
     positions = torch.randint(50, (rows,), dtype=torch.int32)
     expected = activations(rows, heads * (width + 1)).unflatten(1, (heads, -1))[..., 1:]
     x = on(ops, expected)
-    REFERENCE.rotate(expected, positions, table, interleaved)
-    ops.rotate(x, on(ops, positions), on(ops, table), interleaved)
+    REFERENCE.rope(expected, positions, table, interleaved)
+    ops.rope(x, on(ops, positions), on(ops, table), interleaved)
     check(ops, x, expected)
 
 

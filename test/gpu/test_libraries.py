@@ -13,12 +13,12 @@ from torch.testing import assert_close
 
 from chitu.config.compose import config_for
 from chitu.errors import ChituError
+from chitu.ops.batch import AttentionMetadata, Part, Run
 from chitu.ops.gpu import select
-from chitu.ops.gpu.card import Interpreter
+from chitu.ops.gpu.device import Interpreter
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.library import Job
 from chitu.ops.interface import Heads
-from chitu.ops.outline import Outline, Part, Run
 from chitu.ops.reference import ReferenceOps
 from support.cards import Dataless
 from support.draws import FILTERS, draws
@@ -68,15 +68,15 @@ def test_attention(card, need, name, heads, page_size, cache, window):
     for each in (ours, theirs):
         each.cache.data.zero_()  # libraries may read a whole page, and mask it afterwards
         each.step(ReferenceOps(), {2: (0, 236)})
-    eager, graph = Outline(recorded=False), Outline(recorded=True)
-    for spans, outline, padding in [
+    eager, graph = AttentionMetadata(recorded=False), AttentionMetadata(recorded=True)
+    for spans, attn_metadata, padding in [
         ({0: (0, 1), 1: (0, 21), 2: (236, 255)}, eager, 0),
         ({0: (1, 3), 2: (255, 256), 1: (21, 39)}, eager, 0),
         ({1: (39, 40), 2: (256, 260)}, graph, 3 * ops.can_record),
         ({0: (3, 4), 1: (40, 46), 2: (260, 261)}, graph, 0),
     ]:
         expected = theirs.step(ReferenceOps(), spans)
-        assert_close(ours.step(ops, spans, outline, padding), expected, atol=close, rtol=0)
+        assert_close(ours.step(ops, spans, attn_metadata, padding), expected, atol=close, rtol=0)
 
 
 def test_flashinfer_decodes_from_a_list_of_pages_on_the_device():

@@ -62,7 +62,7 @@ def cards(monkeypatch):
     monkeypatch.setattr(startup, "assemble", guarded)
     monkeypatch.setattr("chitu.weights.source.Source.pieces", lambda _: [])
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
-    monkeypatch.setattr("chitu.cache.sizing.MOST_SPARE_PAGES", 100)
+    monkeypatch.setattr("chitu.scheduler.sizing.MOST_SPARE_PAGES", 100)
     with engines_on(Dataless, "cuda") as made:
         yield made
 
@@ -171,7 +171,7 @@ def test_the_cache_gets_what_the_measured_peak_leaves(cards, monkeypatch, caplog
         launch(card, *arguments, **constants)
 
     monkeypatch.setattr(Dataless, "launch", hungry)
-    monkeypatch.setattr("chitu.cache.sizing.MOST_SPARE_PAGES", 1 << 20)
+    monkeypatch.setattr("chitu.scheduler.sizing.MOST_SPARE_PAGES", 1 << 20)
     caplog.set_level(logging.INFO)
     LocalEngine("Qwen3-8B", **SMALL, memory_utilization=2**-10, use_cuda_graph=False)
     assert float(re.search(r"cache: ([\d.]+) GiB", caplog.text)[1]) == 4 - (peak >> 30)

@@ -3,7 +3,7 @@
 import pytest
 
 from chitu.config.compose import config_for
-from chitu.config.presets import presets
+from chitu.config.sources import presets
 from chitu.engine import model as models
 from chitu.engine.memory import imagine_stages
 from support.engine import LocalEngine, request
@@ -30,7 +30,7 @@ def kinds(name, **overrides):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch):
-    monkeypatch.setattr("chitu.config.architecture.fetch_metadata", pytest.fail)
+    monkeypatch.setattr("chitu.checkpoint.architecture.fetch_metadata", pytest.fail)
     monkeypatch.setattr(models, "fetch_weights", pytest.fail)
     assert kinds(name, miniature=True) == kinds(name)
     engine = LocalEngine(name, miniature=True, mtp_size=2, max_seq_len=64)

@@ -12,7 +12,7 @@ from chitu.runner import mtp
 from support.checkpoints import save_checkpoint
 from support.engine import GREEDY, LocalEngine, request, worst_error
 from support.pair import Pair
-from support.predictors import BLOCKS, Predictor
+from support.predictors import BLOCKS, MTP
 
 RNG = random.Random(0)
 STORY = RNG.choices(range(2, 256), k=150)
@@ -43,7 +43,7 @@ def bits(outputs):
 @pytest.fixture(scope="module", params=BLOCKS)
 def model(request, tmp_path_factory):
     """With its folder, and what each watched request gets alone, cold and in one chunk."""
-    model = Predictor(request.param)
+    model = MTP(request.param)
     model.folder = model.save(tmp_path_factory.mktemp("model"))
     model.start = partial(LocalEngine, model.folder, page_size=16)
     alone = LocalEngine(model.folder, prefix_cache=False)
@@ -67,8 +67,8 @@ def test_rejected_drafts_leave_no_trace(model, monkeypatch, right):
     asked = WATCHED[1]
     truth = asked.prompt + model.expected[1][0]
 
-    def scripted(ops, logits, seats, accepted, ahead):
-        token = truth[seats[0].length + 1 + int(accepted) + ahead]
+    def scripted(ops, logits, slots, accepted, ahead):
+        token = truth[slots[0].length + 1 + int(accepted) + ahead]
         return torch.tensor([(token + (ahead >= right)) % 256])
 
     monkeypatch.setattr(mtp, "guess", scripted)
@@ -85,19 +85,19 @@ def test_rejected_drafts_leave_no_trace(model, monkeypatch, right):
 def test_mtp_logits_match_the_reference(model, monkeypatch):
     rounds, guess = {}, mtp.guess
 
-    def spy(ops, logits, seats, accepted, ahead):
-        tokens = guess(ops, logits, seats, accepted, ahead)
-        for seat in seats:
-            place = (seat, seat.length + 1 + int(accepted))
+    def spy(ops, logits, slots, accepted, ahead):
+        tokens = guess(ops, logits, slots, accepted, ahead)
+        for slot in slots:
+            place = (slot, slot.length + 1 + int(accepted))
             rounds.setdefault(place, []).append((logits[0].clone(), int(tokens)))
         return tokens
 
     monkeypatch.setattr(mtp, "guess", spy)
     model.start(dtype="float32", mtp_size=4, prefill_chunk_size=29).run(request(STORY[:45], 6))
     assert max(map(len, rounds.values())) == 3
-    for (seat, length), seen in rounds.items():
+    for (slot, length), seen in rounds.items():
         logits, drafts = zip(*seen, strict=True)
-        expected = model.drafts(seat.buffer[:length].tolist(), list(drafts))
+        expected = model.drafts(slot.buffer[:length].tolist(), list(drafts))
         assert (torch.stack(logits) - expected).abs().max() < 1e-4
 
 

@@ -8,8 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from chitu.config.compose import config_for
-from chitu.engine.forecast import forecast
-from chitu.engine.memory import estimate, imagine_stages
+from chitu.engine.memory import estimate, forecast, imagine_stages
 from chitu.engine.preprocess import preprocess
 from chitu.errors import ChituError
 from support import formats

@@ -1,7 +1,7 @@
 import pytest
 
-from chitu.ops.cpu.builds import supported_builds
 from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.cpu.native import supported_builds
 from support.tools import slow
 
 BEST, *OTHERS = supported_builds()

@@ -54,6 +54,6 @@ def test_the_cache_rounds_as_torch_does(native, dtype):
     cache = PagedCache(
         torch.zeros(1, 1, 1, values.shape[1], dtype=dtype), zero[None], zero[None].numpy()
     )
-    native.store(values[None], Batch(zero, zero, zero, {}), cache, channel=0)
+    native.write_kv(values[None], Batch(zero, zero, zero, {}), cache, channel=0)
     expected = values.clamp(-448, 448) if dtype.itemsize == 1 else values
     assert cache.data[0, 0].float().equal(expected.to(dtype).float())

@@ -7,8 +7,8 @@ import torch
 from torch.testing import assert_close
 
 from chitu.errors import ChituError
-from chitu.ops.cpu.builds import choose_build, load_build, supported_builds
 from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.cpu.native import choose_build, load_build, supported_builds
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.interface import Routing
 from chitu.ops.reference import ReferenceOps
@@ -28,12 +28,12 @@ def seeded():
 
 
 @pytest.mark.parametrize("format_", FORMATS)
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
     [(1, 1, 1), (2, 33, 31), (5, 17, 65), (13, 95, 127), (29, 64, 2081), (401, 47, 50)],
 )
-def test_linear(native, format_, gated, rows, outputs, inputs):
+def test_linear(native, format_, activation, rows, outputs, inputs):
     """Beside a matrix of another format, which may want its inputs packed another way."""
     x, bias = activations(rows, inputs), torch.randn(outputs)
     first, second = (
@@ -42,7 +42,7 @@ def test_linear(native, format_, gated, rows, outputs, inputs):
     )
 
     def product(ops, coarsest):
-        return ops.linear(x, [packed(ops, first, bias, coarsest), packed(ops, second)], gated)
+        return ops.linear(x, [packed(ops, first, bias, coarsest), packed(ops, second)], activation)
 
     expected = product(REFERENCE, torch.float32)
     assert_close(product(native, torch.float32), expected, **TIGHT)
@@ -102,21 +102,21 @@ def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(native, one_threa
         packed(native, weights_in(format_, 37, 1111), None, coarsest_for(format_)) for _ in "gu"
     ]
     x = torch.randn(400, 1111)
-    alone = torch.cat([one_thread.linear(row[None], both, gated=True) for row in x])
+    alone = torch.cat([one_thread.linear(row[None], both, "silu") for row in x])
     for rows in [*range(1, 42), 113, 400]:
-        assert native.linear(x[:rows], both, gated=True).equal(alone[:rows])
+        assert native.linear(x[:rows], both, "silu").equal(alone[:rows])
 
 
 @pytest.mark.parametrize("format_", [*DTYPES, "compressed", "int8"])
 @pytest.mark.parametrize("outputs", [400, 960, 1000, 1175])
-@pytest.mark.parametrize("gated", [False, True])
-def test_few_rows_of_a_wide_matrix_have_the_same_bits_too(native, format_, outputs, gated):
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_few_rows_of_a_wide_matrix_have_the_same_bits_too(native, format_, outputs, activation):
     """These may read several panels at once."""
     x, bias, coarsest = torch.randn(20, 77), torch.randn(outputs), coarsest_for(format_)
     both = [packed(native, weights_in(format_, outputs, 77), b, coarsest) for b in (bias, None)]
-    among_many = native.linear(x, both, gated)
+    among_many = native.linear(x, both, activation)
     for rows in range(1, 5):
-        assert native.linear(x[:rows], both, gated).equal(among_many[:rows])
+        assert native.linear(x[:rows], both, activation).equal(among_many[:rows])
 
 
 def test_a_product_after_one_of_torch(native):
@@ -178,7 +178,7 @@ def test_a_row_s_experts_add_up_alike_in_any_number_of_rounds(native, one_thread
 def test_the_gate_saturates(native):
     gates = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
     both = [packed(native, gates), packed(native, torch.ones(5, 1))]
-    y = native.linear(torch.ones(1, 1), both, gated=True)
+    y = native.linear(torch.ones(1, 1), both, "silu")
     assert_close(y, torch.tensor([[0.0, 0.0, 0.0, 90.0, 1e4]]))
 
 
@@ -215,8 +215,8 @@ def test_rotate(native, dtype, interleaved, rows, heads, width):
     positions = torch.randint(50, (rows,), dtype=torch.int32)
     x = activations(rows, heads * (width + 1)).unflatten(1, (heads, -1))[..., 1:]
     expected = x.clone()
-    REFERENCE.rotate(expected, positions, table, interleaved)
-    native.rotate(x, positions, table, interleaved)
+    REFERENCE.rope(expected, positions, table, interleaved)
+    native.rope(x, positions, table, interleaved)
     assert_close(x, expected, **TIGHT)
 
 

@@ -49,10 +49,10 @@ def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absor
     """Cold in chunks, and then on a cached prefix whose next token differs."""
     rounds, guess = {}, mtp.guess
 
-    def spy(ops, logits, seats, accepted, ahead):
-        tokens = guess(ops, logits, seats, accepted, ahead)
-        for seat in seats:
-            place = (seat, seat.length + 1 + int(accepted))
+    def spy(ops, logits, slots, accepted, ahead):
+        tokens = guess(ops, logits, slots, accepted, ahead)
+        for slot in slots:
+            place = (slot, slot.length + 1 + int(accepted))
             rounds.setdefault(place, []).append((logits[0].clone(), int(tokens)))
         return tokens
 
@@ -62,9 +62,9 @@ def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absor
     engine.run(request(PROMPT, 7))
     [warm] = engine.run(request([*PROMPT[:48], 5, 6], 7))
     assert warm.cached_tokens == 32 and max(map(len, rounds.values())) == 3
-    for (seat, length), seen in rounds.items():
+    for (slot, length), seen in rounds.items():
         logits, drafts = zip(*seen, strict=True)
-        expected = reference_drafts(tmp_path, seat.buffer[:length].tolist(), list(drafts))
+        expected = reference_drafts(tmp_path, slot.buffer[:length].tolist(), list(drafts))
         assert (torch.stack(logits) - expected).abs().max() < 1e-4
 
 
@@ -76,8 +76,8 @@ def test_accepting_none_some_or_all(folder, monkeypatch, sampling, overlap, righ
     [expected] = LocalEngine(folder).run(asked)
     truth = PROMPT + expected.tokens
 
-    def scripted(ops, logits, seats, accepted, ahead):
-        token = truth[seats[0].length + 1 + int(accepted) + ahead]
+    def scripted(ops, logits, slots, accepted, ahead):
+        token = truth[slots[0].length + 1 + int(accepted) + ahead]
         return torch.tensor([(token + (ahead >= right)) % 256])
 
     monkeypatch.setattr(mtp, "guess", scripted)

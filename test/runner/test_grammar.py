@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from chitu.config.checkpoint import fetch_metadata
+from chitu.checkpoint.hf import fetch_metadata
 from chitu.protocol.matcher import TOO_COMPLEX, compile_matcher
 from chitu.protocol.messages import Sampling, Vocabulary
 from support.engine import SMOL, LocalEngine, request
@@ -117,7 +117,7 @@ def test_others_go_on_while_a_long_grammar_is_compiled(start, monkeypatch, layou
             ends |= {out.id: out.finish for out in local.engine.advance() if out.finish}
         return ends
 
-    monkeypatch.setattr("chitu.runner.compiler.compile_matcher", compile_slowly)
+    monkeypatch.setattr("chitu.runner.constraints.compile_matcher", compile_slowly)
     short = bound(LLMatcher.grammar_from_regex("[a-z]{5}"))
     with start(**layout) as local:
         for number, each in enumerate([bound(long), short, request([5], 4)]):
@@ -133,6 +133,6 @@ def test_sitting_out_changes_nothing(start, monkeypatch, overlap):
     requests = [bound(LLMatcher.grammar_from_json_schema(SCHEMA), seed) for seed in range(3)]
     engine = start(schedule_overlap=overlap)
     expected = engine.run(*requests)
-    monkeypatch.setattr("chitu.scheduler.grammars.CHEAP_SECONDS", -1)
-    monkeypatch.setattr("chitu.scheduler.grammars.STEP_SECONDS", 0)
+    monkeypatch.setattr("chitu.scheduler.scheduler.CHEAP_SECONDS", -1)
+    monkeypatch.setattr("chitu.scheduler.scheduler.STEP_SECONDS", 0)
     assert [o.logprobs for o in engine.run(*requests)] == [o.logprobs for o in expected]

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.protocol.messages import Sampling, Vocabulary
-from chitu.runner.reasoning import GRACE, ReasoningWatch
-from chitu.text.conversation import Function, Tool, Toolbox
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
+from chitu.runner.constraints import GRACE, ReasoningWatch
+from chitu.text.conversation import Function, Tool, ToolConfig
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
 from chitu.text.reasoning_budget import ReasoningBudgets
 from chitu.text.tokenizer import FastTokenizer
 from support.cards import Late
@@ -32,7 +32,7 @@ def tokenizer_of(folder, added=()):
 
 
 def budget_of(tokenizer, tokens, is_open=True):
-    layout = Layout(reasoning=QWEN, reasoning_open=is_open, calls=TOOL_FORMATS["hermes"])
+    layout = ReplyLayout(reasoning=QWEN, reasoning_open=is_open, calls=TOOL_FORMATS["hermes"])
     return ReasoningBudgets(tokenizer).compose(tokens, layout, frozenset([0]))
 
 
@@ -79,7 +79,9 @@ def test_where_a_budget_of_three_closes(folder, is_open, added, script, expected
 def test_only_the_opening_of_a_call_ends_the_watch(folder, name, added):
     form, tokenizer = TOOL_FORMATS[name], tokenizer_of(folder, added)
     tools = tuple(Tool(name=name) for name in ("sh", "read_file", "mcp__files__read_many"))
-    layout = Layout(reasoning=QWEN, reasoning_open=True, calls=form, toolbox=Toolbox(tools=tools))
+    layout = ReplyLayout(
+        reasoning=QWEN, reasoning_open=True, calls=form, tool_config=ToolConfig(tools=tools)
+    )
     budget = ReasoningBudgets(tokenizer).compose(200, layout, frozenset())
 
     def is_closed(text):

@@ -2,7 +2,7 @@
 
 from chitu.protocol.messages import Request
 from chitu.protocol.step import StepResult
-from chitu.scheduler.grammars import SPARE
+from chitu.scheduler.scheduler import SPARE
 from support.hashing import build
 
 
@@ -21,11 +21,11 @@ class Sim:
         self.now += 1
         step = self.scheduler.schedule(self.now)
         self.kept = {n: source for n, source in (self.kept | step.grammars).items() if source}
-        self.seated |= {each.seat: each.request.grammar for each in step.seatings}
+        self.seated |= {each.slot: each.request.grammar for each in step.new_requests}
         result = StepResult(
-            tokens={seat: [7] for seat in step.seats},
+            tokens={slot: [7] for slot in step.slots},
             compiled={number: float(source) for number, source in step.grammars.items() if source},
-            grammar_seconds={seat: float(self.seated[seat] or 0) for seat in step.seats},
+            grammar_seconds={slot: float(self.seated[slot] or 0) for slot in step.slots},
         )
         return {output.id for output in self.scheduler.update(result)}
 

@@ -5,8 +5,8 @@ from collections import Counter, deque
 
 import pytest
 
-from chitu.cache.prefix import ABSENT
 from chitu.protocol.messages import Request
+from chitu.scheduler.block_manager import ABSENT
 from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
 

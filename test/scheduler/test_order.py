@@ -7,7 +7,7 @@ import pytest
 from chitu.config.schema import InferConfig
 from chitu.errors import ChituError
 from chitu.protocol.messages import Request
-from chitu.scheduler.budget import AUTO_LEAST, AUTO_SECONDS, Budget
+from chitu.scheduler.sequence import AUTO_LEAST, AUTO_SECONDS, TokenBudget
 from support.hashing import build
 
 
@@ -223,7 +223,7 @@ def test_conservativeness(conservativeness, preempts):
     ("per_token", "settles"), [(1e-5, InferConfig().chunk), (2e-3, None), (1, AUTO_LEAST)]
 )
 def test_the_automatic_chunk_follows_the_speed(per_token, settles):
-    budget = Budget(InferConfig(), 8192)
+    budget = TokenBudget(InferConfig(), 8192)
     for _ in range(10):
         tokens = budget.tokens(decoding=True)
         budget.observe(tokens, 0.02 + tokens * per_token)
@@ -236,4 +236,4 @@ def test_a_generous_max_tokens_keeps_nobody_out():
     scheduler, _, _ = build(max_reqs=8, max_seq_len=100_000, max_total_tokens=100_000)
     for number in range(8):
         scheduler.add(Request(id=number, prompt=[number], max_tokens=99_999), 0)
-    assert len(scheduler.schedule(0).seats) == 8
+    assert len(scheduler.schedule(0).slots) == 8

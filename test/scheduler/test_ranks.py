@@ -6,7 +6,7 @@ import pytest
 
 from chitu.config.schema import PipelineConfig, SchedulerConfig
 from chitu.protocol.messages import Request
-from chitu.scheduler.balancer import Balancer
+from chitu.scheduler.parallel import DPScheduler
 from support.hashing import build
 
 
@@ -30,7 +30,7 @@ def pipelined_steps(requests, stages, **settings):
 
 def test_even_micro_batches_keep_every_stage_busy():
     steps = pipelined_steps(map(asked, range(12)), stages=4)
-    assert {(len(step.seats), depth) for step, depth in steps[10:-20]} == {(3, 4)}
+    assert {(len(step.slots), depth) for step, depth in steps[10:-20]} == {(3, 4)}
 
 
 def test_one_long_prompt_fills_the_pipeline():
@@ -41,14 +41,14 @@ def test_one_long_prompt_fills_the_pipeline():
 def test_given_micro_batch_sizes():
     sizes = PipelineConfig(pp_micro_batch_size_prefill=1, pp_micro_batch_size_decode=2)
     steps = [step for step, _ in pipelined_steps(map(asked, range(12)), 2, micro_batches=sizes)]
-    assert max(len(step.seatings) for step in steps) == 1
+    assert max(len(step.new_requests) for step in steps) == 1
     assert max(step.counts.count(1) for step in steps) == 2
 
 
 class Ranks:
     def __init__(self, count, **settings):
         self.schedulers, _, self.runners = zip(*(build() for _ in range(count)), strict=True)
-        self.balancer = Balancer(list(self.schedulers), SchedulerConfig(**settings))
+        self.balancer = DPScheduler(list(self.schedulers), SchedulerConfig(**settings))
 
     def step(self):
         steps = self.balancer.schedule(0)
@@ -71,7 +71,7 @@ def test_an_idle_rank_gets_an_empty_step_of_the_same_kind():
     ranks = Ranks(2)
     ranks.balancer.add(asked(0), 0)
     for reading in (True, False):
-        assert [(len(s.seats), s.reading) for s in ranks.step()] == [(1, reading), (0, reading)]
+        assert [(len(s.slots), s.reading) for s in ranks.step()] == [(1, reading), (0, reading)]
 
 
 @pytest.mark.parametrize(("delay", "company", "waits"), [(0, None, 0), (5, None, 5), (5, 2, 2)])

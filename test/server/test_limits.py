@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chitu import LLM, SamplingParams
-from chitu.client.errors import RequestError
-from chitu.client.lanes import MEDIUM, SMALL, Lanes
+from chitu.frontend.client import MEDIUM, SMALL, Lanes
+from chitu.frontend.errors import RequestError
 from chitu.server.batches.file_routes import MAX_UPLOAD_BYTES
 from chitu.server.incoming import (
     MAX_CONTAINERS,

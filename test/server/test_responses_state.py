@@ -13,7 +13,7 @@ import pytest
 from openai.types.responses import ResponseItemList
 from starlette.exceptions import HTTPException
 
-from chitu.client.errors import EngineError, RequestError
+from chitu.frontend.errors import EngineError, RequestError
 from chitu.server.openai.responses_reply import ResponsesReply
 from chitu.server.openai.responses_store import ResponseStore, StoredItem, StoredResponse
 from chitu.server.openai.responses_tools import Catalog

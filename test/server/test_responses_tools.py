@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
-from chitu.client.errors import checked
+from chitu.frontend.errors import checked
 from chitu.server.openai.responses_custom import CustomInput
 from chitu.server.openai.responses_items import History
 from chitu.server.openai.responses_request import ResponsesRequest
@@ -114,7 +114,7 @@ def test_tools_have_different_names_and_are_found_again():
 
     tools = [namespace("a", "b__c"), namespace("a__b", "c"), namespace("functions", "d", "a__b__c")]
     conversation, catalog = read(tools=[*tools, FIND | {"name": "a__b__c"}])
-    assert {tool.name: catalog.callee(tool.name) for tool in conversation.toolbox.tools} == {
+    assert {tool.name: catalog.callee(tool.name) for tool in conversation.tool_config.tools} == {
         "a__b__c": Callee("function", "a__b__c"),
         "a__b__c_2": Callee("function", "b__c", "a"),
         "a__b__c_3": Callee("function", "c", "a__b"),
@@ -127,7 +127,7 @@ def test_tools_have_different_names_and_are_found_again():
 
 
 def test_the_model_is_told_of_grammars_and_namespaces():
-    patch, find, inner, _ = read(tools=TOOLS)[0].toolbox.tools
+    patch, find, inner, _ = read(tools=TOOLS)[0].tool_config.tools
     assert GRAMMAR["definition"] in patch.description and not patch.strict
     assert "Customers." in find.description and "Customers." not in inner.description
 
@@ -144,8 +144,10 @@ def test_the_model_is_told_of_grammars_and_namespaces():
 @pytest.mark.parametrize(("mode", "field"), [("auto", "allowed"), ("required", "required")])
 def test_allowed_tools(references, names, mode, field):
     choice = {"type": "allowed_tools", "mode": mode, "tools": references}
-    toolbox = read(tools=TOOLS, tool_choice=choice)[0].toolbox
-    assert [tool.name for tool in getattr(toolbox, field)] == names and len(toolbox.tools) == 4
+    tool_config = read(tools=TOOLS, tool_choice=choice)[0].tool_config
+    assert [tool.name for tool in getattr(tool_config, field)] == names and len(
+        tool_config.tools
+    ) == 4
 
 
 def test_items_bring_tools_and_an_effort():
@@ -156,7 +158,7 @@ def test_items_bring_tools_and_an_effort():
         {"type": "configuration_update", "reasoning": {"effort": "high"}},
         reasoning={"effort": "low"},
     )
-    assert [t.name for t in conversation.toolbox.tools] == ["patch", "crm__find", "crm__patch"]
+    assert [t.name for t in conversation.tool_config.tools] == ["patch", "crm__find", "crm__patch"]
     assert conversation.messages[-1].content == "These tools can now be called: crm__find."
     assert conversation.template_kwargs["reasoning_effort"] == "high"
 

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from chitu.engine import hardware
-from chitu.machine import Budget
 from chitu.ops.device import Device
-from chitu.ops.gpu.card import Card, Interpreter
+from chitu.ops.gpu.device import Gpu, Interpreter
+from chitu.utils.machine import MemoryBudget
 
 aten = torch.ops.aten
 
@@ -115,7 +115,7 @@ class TapedLink:
         pass
 
 
-class Dataless(Card):
+class Dataless(Gpu):
     """Its tensors have shapes and no values, so whatever would read one fails."""
 
     place, bus_id = torch.device("meta"), "none"
@@ -163,7 +163,7 @@ class Dataless(Card):
         return lambda: self.events.append("replay") or output
 
     def memory(self):
-        return Budget(self.free, "the test")
+        return MemoryBudget(self.free, "the test")
 
 
 @contextmanager

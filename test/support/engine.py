@@ -11,9 +11,8 @@ from msgspec import ValidationError
 from msgspec.structs import replace
 
 from chitu.config.compose import config_for
-from chitu.config.layout import Layout
-from chitu.config.place import Place
-from chitu.engine.loop import follow
+from chitu.config.layout import Layout, RankInfo
+from chitu.engine.core import follow
 from chitu.engine.startup import start_engine, start_follower
 from chitu.protocol.messages import Output, Request, Sampling, Vocabulary
 
@@ -33,7 +32,7 @@ class LocalEngine:
         # A bound thread would pass its one CPU on to every server that a later test starts.
         config = config_for(str(model), **{"bind_thread_to_cpu": "none"} | overrides)
         world, self._folder = Layout.of(config.infer).world, tempfile.TemporaryDirectory()
-        first, *others = (Place(rank, world, folder=self._folder.name) for rank in range(world))
+        first, *others = (RankInfo(rank, world, folder=self._folder.name) for rank in range(world))
         self._threads = [
             threading.Thread(target=_follow, args=(config, place), daemon=True) for place in others
         ]

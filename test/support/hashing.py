@@ -6,18 +6,16 @@ A wrong, stale or missing page changes its output, so the scheduler can be teste
 import random
 from functools import partial
 
-from chitu.cache.paged import PagedCache
-from chitu.cache.sizing import plan_cache
-from chitu.cache.skew import SkewCache
 from chitu.config.schema import InferConfig, PipelineConfig
+from chitu.protocol.cache import PagedState
 from chitu.protocol.messages import Logprob
-from chitu.protocol.state import PagedState
 from chitu.protocol.step import StepResult
-from chitu.scheduler.budget import Budget
-from chitu.scheduler.pipeline import PipelineScheduler
-from chitu.scheduler.policies import load_policies
-from chitu.scheduler.queue import Queue
+from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
+from chitu.scheduler.parallel import PipelineScheduler
+from chitu.scheduler.policies import Queue, load_policies
 from chitu.scheduler.scheduler import Scheduler
+from chitu.scheduler.sequence import TokenBudget
+from chitu.scheduler.sizing import plan_cache
 
 EVEN = PipelineConfig()
 VOCABULARY = 5  # so small that requests often come to the same tokens
@@ -47,74 +45,74 @@ class HashingRunner:
         self.most_drafts = most_drafts
 
     def run(self, step):
-        for seating in step.seatings:
-            self.tokens[seating.seat] = seating.request.prompt + seating.generated
-            self.requests[seating.seat], self.computed[seating.seat] = (
-                seating.request,
-                seating.cached,
+        for new_request in step.new_requests:
+            self.tokens[new_request.slot] = new_request.request.prompt + new_request.generated
+            self.requests[new_request.slot], self.computed[new_request.slot] = (
+                new_request.request,
+                new_request.cached,
             )
-            self.drafts[seating.seat] = []
-            self.scores[seating.seat] = [] if seating.score_prompt else None
-            self.tables[seating.seat] = [{} for _ in self.memory]
+            self.drafts[new_request.slot] = []
+            self.scores[new_request.slot] = [] if new_request.score_prompt else None
+            self.tables[new_request.slot] = [{} for _ in self.memory]
         for entry in step.pages:
-            self.tables[entry.seat][entry.group].update(enumerate(entry.pages, entry.first))
+            self.tables[entry.slot][entry.group].update(enumerate(entry.pages, entry.first))
         sources = [list(self.memory[copy.group][copy.source]) for copy in step.copies]
         for copy, content in zip(step.copies, sources, strict=True):
             self.memory[copy.group][copy.target] = content
 
         inputs = {}
-        for seat, count in zip(step.seats, step.counts, strict=True):
-            start = self.computed[seat]
-            tokens = (self.tokens[seat] + self.drafts[seat])[start:][:count]
-            inputs |= {(seat, position): token for position, token in enumerate(tokens, start)}
+        for slot, count in zip(step.slots, step.counts, strict=True):
+            start = self.computed[slot]
+            tokens = (self.tokens[slot] + self.drafts[slot])[start:][:count]
+            inputs |= {(slot, position): token for position, token in enumerate(tokens, start)}
         if step.tokens:  # what a pipeline's earlier stages are told
-            told = zip(step.seats, step.starts, step.tokens, strict=True)
+            told = zip(step.slots, step.starts, step.tokens, strict=True)
             assert inputs == {(s, p): t for s, first, run in told for p, t in enumerate(run, first)}
         rows = inputs
         for group in range(len(self.memory)):
             rows = self._layer(group, rows)
         result = StepResult()
-        for (seat, position), hidden in rows.items():
-            tokens, sampled = self.tokens[seat], result.tokens.get(seat)
+        for (slot, position), hidden in rows.items():
+            tokens, sampled = self.tokens[slot], result.tokens.get(slot)
             if sampled and (
-                position != self.computed[seat]
-                or inputs[seat, position] != sampled[-1]
-                or sampled[-1] in self.requests[seat].stop_tokens
+                position != self.computed[slot]
+                or inputs[slot, position] != sampled[-1]
+                or sampled[-1] in self.requests[slot].stop_tokens
             ):
                 continue  # a rejected draft, or one behind it
-            self.computed[seat] = position + 1
+            self.computed[slot] = position + 1
             if position + 1 == len(tokens):
-                result.tokens.setdefault(seat, []).append(hidden % VOCABULARY)
+                result.tokens.setdefault(slot, []).append(hidden % VOCABULARY)
                 tokens.append(hidden % VOCABULARY)
-                if self.scores[seat] is not None:
-                    result.prompt_logprobs[seat], self.scores[seat] = self.scores[seat], None
-            elif self.scores[seat] is not None:
-                self.scores[seat].append(Logprob(hidden, []))
-        for seat in result.tokens:
-            self._draft(seat, result)
+                if self.scores[slot] is not None:
+                    result.prompt_logprobs[slot], self.scores[slot] = self.scores[slot], None
+            elif self.scores[slot] is not None:
+                self.scores[slot].append(Logprob(hidden, []))
+        for slot in result.tokens:
+            self._draft(slot, result)
         return result
 
-    def _draft(self, seat, result):
+    def _draft(self, slot, result):
         """Like an MTP layer, it scribbles on the positions ahead."""
-        request, start = self.requests[seat], self.computed[seat]
-        room = len(request.prompt) + request.max_tokens - len(self.tokens[seat]) - 1
+        request, start = self.requests[slot], self.computed[slot]
+        room = len(request.prompt) + request.max_tokens - len(self.tokens[slot]) - 1
         count = self.rng.randint(0, max(min(room, self.most_drafts), 0))
-        self.drafts[seat] = result.drafts[seat] = self.rng.choices(range(VOCABULARY), k=count)
+        self.drafts[slot] = result.drafts[slot] = self.rng.choices(range(VOCABULARY), k=count)
         for group in range(len(self.memory)):
-            self._layer(group, {(seat, start + ahead): -1 for ahead in range(count - 1)})
+            self._layer(group, {(slot, start + ahead): -1 for ahead in range(count - 1)})
 
     def _layer(self, group, rows):
         size, window = self.layout.page_size, self.layout.groups[group].window
 
-        def page(seat, position):
-            return self.memory[group][self.tables[seat][group][position // size]]
+        def page(slot, position):
+            return self.memory[group][self.tables[slot][group][position // size]]
 
-        def read(seat, position):
+        def read(slot, position):
             seen = range(max(position + 1 - window, 0) if window else 0, position + 1)
-            return hash((position, *(page(seat, p)[p % size] for p in seen)))
+            return hash((position, *(page(slot, p)[p % size] for p in seen)))
 
-        for (seat, position), hidden in rows.items():
-            page(seat, position)[position % size] = hidden
+        for (slot, position), hidden in rows.items():
+            page(slot, position)[position % size] = hidden
         return {row: read(*row) for row in rows}
 
 
@@ -129,18 +127,18 @@ def build(
     """A scheduler, its cache, and a hashing model with a layer for each window."""
     config = InferConfig(**{"max_seq_len": 10240} | settings)
     states = [PagedState(f"layer {window}", (1,), window) for window in windows]
-    chunk = max(Budget(config, config.max_seq_len).most, config.mtp_size) + config.mtp_size - 1
+    chunk = max(TokenBudget(config, config.max_seq_len).most, config.mtp_size) + config.mtp_size - 1
     layout = plan_cache(
         states, config, context=1 << 20, max_chunk=chunk, itemsize=1, memory=1 << 40
     )
-    kind = SkewCache if config.cache_type == "skew" else PagedCache
+    kind = SkewBlockManager if config.cache_type == "skew" else BlockManager
     cache = kind(layout, reuse=config.prefix_cache)
     pipeline = partial(PipelineScheduler, stages=config.pp_size, config=micro_batches)
     scheduler = (pipeline if config.pp_size > 1 else Scheduler)(
         cache,
         Queue(load_policies(policy, seed=0), max_wait),
-        Budget(config, layout.max_seq_len),
-        seats=config.max_reqs,
+        TokenBudget(config, layout.max_seq_len),
+        slots=config.max_reqs,
         conservativeness=conservativeness,
     )
     return scheduler, cache, HashingRunner(layout, config.mtp_size - 1)

@@ -2,27 +2,27 @@
 
 import torch
 
+from chitu.ops.batch import AttentionMetadata, Run
 from chitu.ops.interface import Batch, Recent, Routing
-from chitu.ops.outline import Outline, Run
-from chitu.protocol.state import CacheLayout, PagedState, PageGroup
-from chitu.runner.storage import Storage
+from chitu.protocol.cache import CacheLayout, PagedState, PageGroup
+from chitu.runner.kv_cache import KVCache
 
 PAGE, PAGES = 12, 130
 
 
 def steps(ops, states, plan, dtype=torch.float32):
-    """A batch for each {seat: (start, end)}, on scattered pages that start as NaN."""
+    """A batch for each {slot: (start, end)}, on scattered pages that start as NaN."""
     layout = CacheLayout(PAGE, (PageGroup(None, 2 * PAGES, PAGES),), PAGE * PAGES - 1)
-    caches = Storage(ops.device, states, layout, 2, dtype).caches
+    caches = KVCache(ops.device, states, layout, 2, dtype).caches
     for cache in caches.values():
         cache.data.fill_(torch.nan)
         cache.table.copy_(torch.randperm(2 * PAGES).view(2, -1))
     for spans in plan:
-        rows = [(seat, position) for seat, span in spans.items() for position in range(*span)]
-        seats, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous().to(ops.device.place)
-        outline = Outline(recorded=False)
-        outline.refill([Run(seat, a, b - a) for seat, (a, b) in spans.items()], len(rows))
-        yield Batch(positions, positions, seats, caches, outline=outline)
+        rows = [(slot, position) for slot, span in spans.items() for position in range(*span)]
+        slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous().to(ops.device.place)
+        attn_metadata = AttentionMetadata(recorded=False)
+        attn_metadata.refill([Run(slot, a, b - a) for slot, (a, b) in spans.items()], len(rows))
+        yield Batch(positions, positions, slots, caches, attn_metadata=attn_metadata)
 
 
 def noise(ops, *shape):
@@ -41,18 +41,18 @@ DRAFTS = [
 def convolution(ops):
     weights = noise(ops, 4, 3 * 21)
     for batch in steps(ops, [PagedState("x", (3, 21), kept=6)], DRAFTS):
-        recent = Recent(noise(ops, len(batch.seats), 3, 21), batch.caches["x"])
+        recent = Recent(noise(ops, len(batch.slots), 3, 21), batch.caches["x"])
         yield ops.convolve(recent, weights, batch)
-        ops.store(recent.x, batch, recent.past, 0)
+        ops.write_kv(recent.x, batch, recent.past, 0)
 
 
 def compression(ops):
     for ratio, wide in [(3, 70), (2, 140)]:
         offsets = noise(ops, ratio, wide)
         for batch in steps(ops, [PagedState("x", (1, 2 * wide), kept=6)], DRAFTS):
-            recent = Recent(noise(ops, len(batch.seats), 1, 2 * wide), batch.caches["x"])
+            recent = Recent(noise(ops, len(batch.slots), 1, 2 * wide), batch.caches["x"])
             yield ops.compress(recent, offsets, 70, batch)
-            ops.store(recent.x, batch, recent.past, 0)
+            ops.write_kv(recent.x, batch, recent.past, 0)
 
 
 def delta_rule(ops):
@@ -61,11 +61,11 @@ def delta_rule(ops):
     states = [PagedState(name, shape, kept=3) for name, shape in shapes.items()]
     rates = (noise(ops, 2) - 2, noise(ops, 2))
     for batch in steps(ops, [*states, PagedState("memory", (2, 12 * value), kept=1)], DRAFTS):
-        rows, caches = len(batch.seats), batch.caches
+        rows, caches = len(batch.slots), batch.caches
         inputs = [Recent(noise(ops, rows, *shapes[name]), caches[name]) for name in shapes]
         yield ops.delta_rule(noise(ops, rows, 1, 11), *inputs, rates, batch, caches["memory"], 3)
         for recent in inputs:
-            ops.store(recent.x, batch, recent.past, 0)
+            ops.write_kv(recent.x, batch, recent.past, 0)
 
 
 def sparse_attention(ops):
@@ -74,13 +74,13 @@ def sparse_attention(ops):
         states = [PagedState(name, (1, 23), stride=stride) for name in ("keys", "entries")]
         plan = [{0: (0, far)}, {1: (0, 3), 0: (far, far + 2)}, {0: (far + 2, far + 3)}]
         for batch in steps(ops, states, plan):
-            rows, (keys, entries) = len(batch.seats), batch.caches.values()
-            ops.store(noise(ops, rows, 1, 23).round(), batch, keys, 0)
-            ops.store(noise(ops, rows, 1, 23), batch, entries, 0)
+            rows, (keys, entries) = len(batch.slots), batch.caches.values()
+            ops.write_kv(noise(ops, rows, 1, 23).round(), batch, keys, 0)
+            ops.write_kv(noise(ops, rows, 1, 23), batch, entries, 0)
             if rows == far:
                 continue
             q, weights = noise(ops, rows, 5, 23), noise(ops, rows, 5).round()
-            yield (chosen := ops.choose(q.round(), weights, batch, keys, most))
+            yield (chosen := ops.indexer_topk(q.round(), weights, batch, keys, most))
             own = ops.attend_partly(q, batch, entries, range(19), 0.2, None, chosen)
             yield own.y.clone()
             other = ops.attend_partly(q, batch, entries, range(19), 0.1) if stride > 1 else None
@@ -90,10 +90,13 @@ def sparse_attention(ops):
 def hyper_connections(ops):
     for n in (3, 4):
         streams, count = noise(ops, 9, n, 531), n * (n + 2)
-        weights = ops.connect(noise(ops, 9, count), noise(ops, 3), noise(ops, count), n, 1e-3, 5)
+        weights = ops.hyper_connection(
+            noise(ops, 9, count), noise(ops, 3), noise(ops, count), n, 1e-3, 5
+        )
         yield from (weights, ops.mix(streams, weights[:, 1:], noise(ops, 9, 531)))
         yield ops.mix(
-            streams, ops.connect(noise(ops, 9, n), noise(ops, 1), noise(ops, n), n, 1e-3, 5)
+            streams,
+            ops.hyper_connection(noise(ops, 9, n), noise(ops, 1), noise(ops, n), n, 1e-3, 5),
         )
 
 
@@ -103,7 +106,7 @@ def small_ones(ops):
         ops.gate_by(x := noise(ops, 5, 3, 37), noise(ops, 5, 3, width), silu)
         yield x
     numbers = torch.tensor([0, 7, 2], dtype=torch.int32, device=ops.device.place)
-    ops.rotate(x := noise(ops, 3, 2, 22), numbers, noise(ops, 8, 22), True, 3, True)
+    ops.rope(x := noise(ops, 3, 2, 22), numbers, noise(ops, 8, 22), True, 3, True)
     yield x
     table = torch.randint(11, (8, 3)).float().to(ops.device.place)
     routing = Routing(chosen=3, scoring="sqrtsoftplus")

@@ -25,9 +25,7 @@ class Pair(ExitStack):
     def read(self, asked):
         """The first token, with its parcel."""
         engine = self.prefill.engine
-        engine.scheduler.add(
-            replace(asked, id=next(self._ids), max_tokens=1, leaves_parcel=True), 0
-        )
+        engine.scheduler.add(replace(asked, id=next(self._ids), max_tokens=1, keeps_kv=True), 0)
         while not (outputs := engine.advance()):
             pass
         return outputs[0]
@@ -50,4 +48,4 @@ class Pair(ExitStack):
 
 
 def continued(asked, first):
-    return replace(asked, generated=list(first.tokens), parcel=first.parcel)
+    return replace(asked, generated=list(first.tokens), kv_handle=first.kv_handle)

@@ -27,7 +27,7 @@ def as_v4_publishes(name):
     return name
 
 
-class Predictor:
+class MTP:
     """Its block is a transformers model of one layer, whose input a hook replaces."""
 
     def __init__(self, family):

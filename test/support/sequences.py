@@ -2,8 +2,8 @@
 
 import torch
 
+from chitu.ops.batch import AttentionMetadata, Run
 from chitu.ops.interface import Batch, PagedCache
-from chitu.ops.outline import Outline, Run
 
 
 class Sequences:
@@ -15,32 +15,32 @@ class Sequences:
         self.queries = [torch.randn(n, heads, width).bfloat16().float() for n in lengths]
         self.entries = [torch.randn(n, kv_heads, entry).bfloat16().float() for n in lengths]
         self.how = (values, width**-0.5, window)
-        per_seat = max(lengths) // page_size + 1
-        table = torch.randperm(len(lengths) * per_seat, dtype=torch.int32).view(-1, per_seat)
+        per_slot = max(lengths) // page_size + 1
+        table = torch.randperm(len(lengths) * per_slot, dtype=torch.int32).view(-1, per_slot)
         shape = (table.numel(), kv_heads, page_size, entry)
         self.cache = PagedCache(torch.full(shape, torch.nan, dtype=dtype), table, table.numpy())
 
-    def step(self, ops, spans, outline=None, padding=0):
-        """`spans` is {seat: (start, end)}."""
-        place, outline = ops.device.place, outline or Outline(recorded=False)
+    def step(self, ops, spans, attn_metadata=None, padding=0):
+        """`spans` is {slot: (start, end)}."""
+        place, attn_metadata = ops.device.place, attn_metadata or AttentionMetadata(recorded=False)
         data, table = self.cache.data.to(place), self.cache.table.to(place)
         self.cache = PagedCache(data, table, self.cache.host_table)
-        seats = [seat for seat, span in spans.items() for _ in range(*span)] + [-1] * padding
+        slots = [slot for slot, span in spans.items() for _ in range(*span)] + [-1] * padding
         positions = [p for span in spans.values() for p in range(*span)] + [0] * padding
-        outline.refill([Run(seat, a, b - a) for seat, (a, b) in spans.items()], len(seats))
-        seats, positions = torch.tensor([seats, positions], dtype=torch.int32, device=place)
-        batch = Batch(seats, positions, seats, {}, outline=outline)
+        attn_metadata.refill([Run(slot, a, b - a) for slot, (a, b) in spans.items()], len(slots))
+        slots, positions = torch.tensor([slots, positions], dtype=torch.int32, device=place)
+        batch = Batch(slots, positions, slots, {}, attn_metadata=attn_metadata)
         q, entries = (
-            torch.cat([rows[seat][slice(*span)] for seat, span in spans.items()])
+            torch.cat([rows[slot][slice(*span)] for slot, span in spans.items()])
             for rows in (self.queries, self.entries)
         )
         q, entries = (
             torch.nn.functional.pad(x, (0, 0, 0, 0, 0, padding)).to(place, ops.dtype)
             for x in (q, entries)
         )
-        ops.store(entries[..., 1:], batch, self.cache, channel=1)
-        ops.store(entries[..., :1], batch, self.cache, channel=0)
+        ops.write_kv(entries[..., 1:], batch, self.cache, channel=1)
+        ops.write_kv(entries[..., :1], batch, self.cache, channel=0)
         return ops.attend(q, batch, self.cache, *self.how)[: len(q) - padding].float().cpu()
 
     def whole(self, ops):
-        return self.step(ops, {seat: (0, len(rows)) for seat, rows in enumerate(self.queries)})
+        return self.step(ops, {slot: (0, len(rows)) for slot, rows in enumerate(self.queries)})

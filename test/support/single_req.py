@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from chitu import SamplingParams
-from chitu.config.checkpoint import read_json
+from chitu.checkpoint.hf import read_json
 from chitu.config.schema import Precision
 from chitu.errors import ChituError
 

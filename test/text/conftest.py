@@ -2,7 +2,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from chitu.config.checkpoint import fetch_metadata
+from chitu.checkpoint.hf import fetch_metadata
 from chitu.text.loading import read_tokenizer
 from chitu.text.tokenizer import FastTokenizer
 from support.server import SMOLLM

@@ -4,18 +4,17 @@ import pytest
 
 from chitu import LLM, SamplingParams
 from chitu.protocol.messages import Logprob, Output
-from chitu.text.conversation import Function, Tool, Toolbox
-from chitu.text.detokenizer import Detokenizer
-from chitu.text.events import join
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
-from chitu.text.parser import Parser
-from chitu.text.pipeline import Pipeline
-from chitu.text.stops import StopStrings
+from chitu.text.conversation import Function, Tool, ToolConfig, join
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
+from chitu.text.pipeline import Parser, Pipeline, StopStrings
+from chitu.text.tokenizer import Detokenizer
 from support.scripted import TEMPLATE, save_scripted
 
 FORM = TOOL_FORMATS["qwen3_coder"]
-LAYOUT = Layout(
-    reasoning=REASONING_FORMATS["qwen3"], calls=FORM, toolbox=Toolbox(tools=(Tool(name="rm"),))
+LAYOUT = ReplyLayout(
+    reasoning=REASONING_FORMATS["qwen3"],
+    calls=FORM,
+    tool_config=ToolConfig(tools=(Tool(name="rm"),)),
 )
 REPLY = "<think>\nSay one two.\n</think>\n\nIt is one two three.\nBye"
 CALL = FORM.write([Function("rm", {"path": "old/tmp"})])

@@ -2,7 +2,7 @@ import pytest
 
 from chitu.config.schema import ModelConfig
 from chitu.text.chat import ChatFormat
-from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall, ToolConfig
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS
 
 HI = Message(role="user", content="Hi")
@@ -15,7 +15,7 @@ LOOP = Conversation(
         Message(role="tool", content="one", tool_call_id="c"),
         Message(role="tool", content="two", tool_call_id="c"),
     ],
-    toolbox=Toolbox(tools=(Tool(name="find", description="Finds a city."),)),
+    tool_config=ToolConfig(tools=(Tool(name="find", description="Finds a city."),)),
 )
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}CALLS{% endfor %}"
 PLAIN = TURNS.replace("CALLS", "")

@@ -9,13 +9,13 @@ import tokenizers
 from msgspec import structs
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
-from chitu.client.errors import RequestError
-from chitu.client.metadata import Metadata
-from chitu.client.prompts import Prompts
 from chitu.config.schema import ModelConfig
+from chitu.frontend.admission import Metadata
+from chitu.frontend.errors import RequestError
+from chitu.frontend.prompts import Prompts
 from chitu.protocol.messages import Ready
 from chitu.text.chat import ChatFormat
-from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall, ToolConfig
 from chitu.text.loading import byte_tokenizer
 from chitu.text.tokenizer import FastTokenizer
 from support.server import SMOLLM
@@ -67,7 +67,7 @@ def called(id="c", name="f", arguments=None):
 
 
 def offered(**tool):
-    return chat_of(user("?"), toolbox=Toolbox(tools=(Tool(**{"name": "f"} | tool),)))
+    return chat_of(user("?"), tool_config=ToolConfig(tools=(Tool(**{"name": "f"} | tool),)))
 
 
 PLACES = {

@@ -6,10 +6,9 @@ import re
 
 import pytest
 
-from chitu.text.conversation import Function, Tool, Toolbox
-from chitu.text.events import merge
-from chitu.text.formats import TOOL_FORMATS, Layout
-from chitu.text.parser import Parser
+from chitu.text.conversation import Function, Tool, ToolConfig, merge
+from chitu.text.formats import TOOL_FORMATS, ReplyLayout
+from chitu.text.pipeline import Parser
 
 PROPERTIES = {"path": {"type": "string"}, "depth": {"type": "integer"}, "glob": {"type": "string"}}
 LS = Tool(name="ls", parameters={"properties": PROPERTIES, "required": list(PROPERTIES)})
@@ -28,7 +27,11 @@ tagged_formats = pytest.mark.parametrize("name", [n for n, f in TOOL_FORMATS.ite
 
 
 def parser(name, ls=LS, **fields):
-    return Parser(Layout(calls=TOOL_FORMATS[name], toolbox=Toolbox(tools=(ls, CAT, PWD), **fields)))
+    return Parser(
+        ReplyLayout(
+            calls=TOOL_FORMATS[name], tool_config=ToolConfig(tools=(ls, CAT, PWD), **fields)
+        )
+    )
 
 
 def parse(name, text, *, splits=(), cut=False, **options):

@@ -6,10 +6,10 @@ import pytest
 import tokenizers
 from msgspec import structs
 
-from chitu.client.metadata import Metadata
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
-from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.frontend.admission import Metadata
+from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall, ToolConfig
 from chitu.text.deepseek import DIALECTS
 from chitu.text.formats import TOOL_FORMATS
 from chitu.text.grammar import Grammars
@@ -32,7 +32,7 @@ LOOP = Conversation(
         Message(role="tool", content="B", tool_call_id="b"),
         Message(role="tool", content="A", tool_call_id="a"),
     ],
-    toolbox=Toolbox(tools=(FIND,)),
+    tool_config=ToolConfig(tools=(FIND,)),
     template_kwargs=THINKING,
 )
 # Shows what it was given, and ends a prompt as DeepSeek's encoders do.
@@ -202,9 +202,9 @@ def test_messages_make_no_markers_in_either_encoder(load, tmp_path, trusted):
 
 def test_a_required_call_gets_a_grammar_and_may_be_parallel(load, marked):
     chat = load()
-    forced = structs.replace(LOOP, toolbox=Toolbox(tools=(FIND,), required=(FIND,)))
+    forced = structs.replace(LOOP, tool_config=ToolConfig(tools=(FIND,), required=(FIND,)))
     layout = chat.layout(forced, chat.render(forced), structured=False)
-    assert layout.toolbox.parallel and layout.reasoning_open
+    assert layout.tool_config.parallel and layout.reasoning_open
     grammars = Grammars(marked, [marked.eos])
     try:
         assert "tool_calls" in grammars.compose(layout, None)

@@ -10,12 +10,11 @@ from llguidance import LLTokenizer
 
 from chitu.errors import ChituError
 from chitu.protocol.matcher import compile_matcher
-from chitu.text.conversation import Function, Tool, Toolbox
-from chitu.text.events import merge
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
+from chitu.text.conversation import Function, Tool, ToolConfig, merge
+from chitu.text.conversation import StructuredOutputsParams as Structure
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
 from chitu.text.grammar import Grammars
-from chitu.text.parser import Parser
-from chitu.text.structured import StructuredOutputsParams as Structure
+from chitu.text.pipeline import Parser
 
 EOS = 2
 PARAMETERS = {
@@ -80,7 +79,7 @@ def bench(request):
 
 @every_format
 def test_whatever_the_grammar_allows_parses_as_valid_calls(bench, form):
-    layout = Layout(calls=form, toolbox=Toolbox(tools=TOOLS, required=TOOLS))
+    layout = ReplyLayout(calls=form, tool_config=ToolConfig(tools=TOOLS, required=TOOLS))
     for seed in range(6):
         parser = Parser(layout)
         calls = merge(parser.feed(bench.walk(layout, seed)) + parser.flush(cut=False))
@@ -96,19 +95,19 @@ def test_each_tool_choice_allows_what_it_should(bench, form):
     wrong = form.write([Function("f", {"city": "Oslo", "days": 30})])
     replies = [one, two, wrong, "Hello", f"Hello\n{one}", "yes"]
 
-    def allowed(toolbox, structure=None):
-        layout = Layout(calls=form, toolbox=toolbox)
+    def allowed(tool_config, structure=None):
+        layout = ReplyLayout(calls=form, tool_config=tool_config)
         return [reply for reply in replies if bench.accepts(layout, structure, reply)]
 
-    assert allowed(Toolbox(tools=TOOLS, required=TOOLS)) == [one, two]
-    assert allowed(Toolbox(tools=TOOLS, required=TOOLS[:1], parallel=False)) == [one]
-    assert allowed(Toolbox(tools=TOOLS)) == [reply for reply in replies if reply != wrong]
-    assert allowed(Toolbox(tools=TOOLS), Structure(choice=["yes"])) == [one, two, "yes"]
+    assert allowed(ToolConfig(tools=TOOLS, required=TOOLS)) == [one, two]
+    assert allowed(ToolConfig(tools=TOOLS, required=TOOLS[:1], parallel=False)) == [one]
+    assert allowed(ToolConfig(tools=TOOLS)) == [reply for reply in replies if reply != wrong]
+    assert allowed(ToolConfig(tools=TOOLS), Structure(choice=["yes"])) == [one, two, "yes"]
 
 
 def allows(bench, form, parameters, arguments):
     tools = (Tool(name="f", parameters=parameters),)
-    layout = Layout(calls=form, toolbox=Toolbox(tools=tools, required=tools))
+    layout = ReplyLayout(calls=form, tool_config=ToolConfig(tools=tools, required=tools))
     return bench.accepts(layout, None, form.write([Function("f", arguments)]))
 
 
@@ -142,8 +141,8 @@ def test_an_argument_may_be_named_outside_properties(bench, more, allowed):
 
 @every_format
 def test_a_required_call_comes_after_reasoning(bench, form):
-    toolbox = Toolbox(tools=TOOLS, required=TOOLS)
-    layout = Layout(reasoning=THINK, reasoning_open=True, calls=form, toolbox=toolbox)
+    tool_config = ToolConfig(tools=TOOLS, required=TOOLS)
+    layout = ReplyLayout(reasoning=THINK, reasoning_open=True, calls=form, tool_config=tool_config)
     assert bench.accepts(layout, None, f"a < b\n</think>\n\n{form.write([GOOD])}")
     assert not bench.accepts(layout, None, form.write([GOOD]))
 
@@ -151,9 +150,9 @@ def test_a_required_call_comes_after_reasoning(bench, form):
 @pytest.mark.parametrize(
     ("layout", "expected"),
     [
-        (Layout(), [True, False, False]),
-        (Layout(reasoning=THINK), [True, False, True]),
-        (Layout(reasoning=THINK, reasoning_open=True), [False, True, True]),
+        (ReplyLayout(), [True, False, False]),
+        (ReplyLayout(reasoning=THINK), [True, False, True]),
+        (ReplyLayout(reasoning=THINK, reasoning_open=True), [False, True, True]),
     ],
     ids=["absent", "optional", "open"],
 )
@@ -177,7 +176,10 @@ def test_a_schema_starts_where_reasoning_ends(bench, layout, expected):
     ],
 )
 def test_each_kind_of_structure(bench, structure, good, bad):
-    for layout, before in ((Layout(), ""), (Layout(reasoning=THINK), "<think>Hm</think>\n")):
+    for layout, before in (
+        (ReplyLayout(), ""),
+        (ReplyLayout(reasoning=THINK), "<think>Hm</think>\n"),
+    ):
         assert bench.accepts(layout, structure, before + good)
         assert not bench.accepts(layout, structure, before + bad)
 
@@ -201,7 +203,9 @@ def test_a_schema_that_can_not_be_enforced_is_refused_only_if_strict(bench, name
     tools = (Tool(name="f", parameters=parameters, strict=True),)
     with pytest.raises(ChituError):
         bench.matcher(
-            Layout(calls=TOOL_FORMATS[name], toolbox=Toolbox(tools=tools, required=tools))
+            ReplyLayout(
+                calls=TOOL_FORMATS[name], tool_config=ToolConfig(tools=tools, required=tools)
+            )
         )
 
 
@@ -217,7 +221,7 @@ def test_a_schema_that_can_not_be_enforced_is_refused_only_if_strict(bench, name
     ids=["repeats within repeats", "optional properties"],
 )
 def test_a_wide_grammar_with_cheap_masks_is_served(bench, structure, text):
-    matcher = bench.matcher(Layout(), structure)
+    matcher = bench.matcher(ReplyLayout(), structure)
     for token in bench.tokenizer.encode(text, add_special_tokens=False):
         assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
     assert matcher.is_accepting()

@@ -7,10 +7,10 @@ import pytest
 
 from chitu.errors import ChituError
 from chitu.protocol.matcher import TOO_COMPLEX
-from chitu.text.formats import Layout
+from chitu.text.conversation import StructuredOutputsParams as Structure
+from chitu.text.formats import ReplyLayout
 from chitu.text.grammar import Grammars
 from chitu.text.grammar_check import QUICK_SECONDS, GrammarChecker
-from chitu.text.structured import StructuredOutputsParams as Structure
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +31,9 @@ def grammars(smollm):
 def test_too_complex_is_said_in_plain_words(grammars, monkeypatch, structure):
     monkeypatch.setattr("chitu.text.grammar_check.SLOW_SECONDS", 0.4)
     with pytest.raises(ChituError) as refusal:
-        grammars.compose(Layout(), structure)
+        grammars.compose(ReplyLayout(), structure)
     assert str(refusal.value) == f"It can't be enforced: {TOO_COMPLEX}"
-    assert grammars.compose(Layout(), Structure(grammar='root ::= "a"'))
+    assert grammars.compose(ReplyLayout(), Structure(grammar='root ::= "a"'))
 
 
 def test_quick_and_known_grammars_pass_a_slow_one(smollm, monkeypatch):

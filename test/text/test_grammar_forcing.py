@@ -6,11 +6,11 @@ import pytest
 from llguidance import LLTokenizer
 
 from chitu.protocol.matcher import compile_matcher
-from chitu.text.conversation import Tool, Toolbox
-from chitu.text.forcing import MOST_FORCED, Gauge
-from chitu.text.formats import TOOL_FORMATS, Layout
+from chitu.text.conversation import StructuredOutputsParams as Structure
+from chitu.text.conversation import Tool, ToolConfig
+from chitu.text.formats import TOOL_FORMATS, ReplyLayout
 from chitu.text.grammar import Grammars
-from chitu.text.structured import StructuredOutputsParams as Structure
+from chitu.text.lark import MOST_FORCED, Gauge
 
 LONG = {"const": "a" * 1000}
 UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -82,7 +82,7 @@ def start(smollm):
 
 def calling(form, schemas):
     tools = tuple(Tool(name=f"tool_{n}", parameters=each) for n, each in enumerate(schemas))
-    return Layout(calls=form, toolbox=Toolbox(tools=tools, required=tools))
+    return ReplyLayout(calls=form, tool_config=ToolConfig(tools=tools, required=tools))
 
 
 def forces(matcher):
@@ -97,12 +97,12 @@ def forces(matcher):
 
 @pytest.mark.parametrize("structure", ORDINARY.values(), ids=ORDINARY)
 def test_ordinary_structures_keep_forcing(start, structure):
-    assert forces(start(Layout(), structure))
+    assert forces(start(ReplyLayout(), structure))
 
 
 @pytest.mark.parametrize("structure", FORCEFUL.values(), ids=FORCEFUL)
 def test_long_forced_text_is_served_without_forcing(start, structure):
-    assert not forces(start(Layout(), structure))
+    assert not forces(start(ReplyLayout(), structure))
 
 
 @every_format

@@ -20,12 +20,11 @@ from tokenizers import decoders, models, pre_tokenizers
 from chitu.errors import ChituError
 from chitu.protocol.matcher import compile_matcher
 from chitu.server.fields import _Format
-from chitu.text.conversation import Function, Tool, Toolbox
-from chitu.text.events import merge
-from chitu.text.formats import TOOL_FORMATS, Layout
+from chitu.text.conversation import Function, Tool, ToolConfig, merge
+from chitu.text.conversation import StructuredOutputsParams as Structure
+from chitu.text.formats import TOOL_FORMATS, ReplyLayout
 from chitu.text.grammar import Grammars
-from chitu.text.parser import Parser
-from chitu.text.structured import StructuredOutputsParams as Structure
+from chitu.text.pipeline import Parser
 from chitu.text.tokenizer import FastTokenizer
 
 EOS = 0
@@ -57,7 +56,7 @@ class Bench:
     def allowed(self, place, schema, values, *, strict=True):
         """Those of the values that may be written."""
         if place == "output":
-            matcher = self.matcher(Layout(), Structure(json=schema, strict=strict))
+            matcher = self.matcher(ReplyLayout(), Structure(json=schema, strict=strict))
             return [each for each in values if self.takes(matcher, json.dumps(each))]
         layout = calling(place, Tool(name="f", parameters=schema, strict=strict))
         matcher, write = self.matcher(layout), layout.calls.write
@@ -80,8 +79,8 @@ def bench():
 
 
 def calling(place, *tools):
-    toolbox = Toolbox(tools=tools, required=tools, parallel=False)
-    return Layout(calls=TOOL_FORMATS[place], toolbox=toolbox)
+    tool_config = ToolConfig(tools=tools, required=tools, parallel=False)
+    return ReplyLayout(calls=TOOL_FORMATS[place], tool_config=tool_config)
 
 
 def parsed(layout, text):
@@ -132,7 +131,7 @@ def test_sampled_calls_fit_a_pydantic_model(bench, place):
     layout = calling(place, Tool(name="f", parameters=copy.deepcopy(schema), strict=True))
     for seed in range(2):
         assert Plant.model_validate_json(parsed(layout, bench.sample(layout, seed)), extra="forbid")
-    assert layout.toolbox.tools[0].parameters == schema
+    assert layout.tool_config.tools[0].parameters == schema
 
 
 @everywhere
@@ -261,7 +260,7 @@ def test_a_loose_tool_keeps_the_rest_of_its_schema(bench, place, case):
 def test_only_the_faulty_tool_is_relaxed(bench, place):
     schemas = {"f": matching("^a$"), "g": matching("^a$"), "h": matching("(")}
     tools = [Tool(name=n, parameters=record(v=s), strict=n == "f") for n, s in schemas.items()]
-    layout = Layout(calls=TOOL_FORMATS[place], toolbox=Toolbox(tools=tuple(tools)))
+    layout = ReplyLayout(calls=TOOL_FORMATS[place], tool_config=ToolConfig(tools=tuple(tools)))
     matcher, write = bench.matcher(layout), layout.calls.write
     assert [n for n in schemas if bench.takes(matcher, write([Function(n, {"v": "b"})]))] == ["h"]
 

@@ -8,13 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chitu.protocol.messages import Output
-from chitu.text.conversation import Function, Tool, Toolbox
-from chitu.text.detokenizer import Detokenizer
-from chitu.text.events import join, merge
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, Layout
-from chitu.text.parser import Parser
-from chitu.text.pipeline import Pipeline
-from chitu.text.stops import StopStrings
+from chitu.text.conversation import Function, Tool, ToolConfig, join, merge
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
+from chitu.text.pipeline import Parser, Pipeline, StopStrings
+from chitu.text.tokenizer import Detokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
@@ -57,9 +54,9 @@ every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
 
 
 def layout(calls=None, reasoning=None, *, parallel=True, **fields):
-    toolbox = Toolbox(tools=(F, Tool(name="g")), parallel=parallel)
+    tool_config = ToolConfig(tools=(F, Tool(name="g")), parallel=parallel)
     calls, reasoning = TOOL_FORMATS.get(calls), REASONING_FORMATS.get(reasoning)
-    return Layout(calls=calls, reasoning=reasoning, toolbox=toolbox, **fields)
+    return ReplyLayout(calls=calls, reasoning=reasoning, tool_config=tool_config, **fields)
 
 
 def pieces(layout, parts, *, cut=False):

@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chitu.protocol.messages import Logprob, Output
-from chitu.text.detokenizer import Detokenizer
-from chitu.text.events import join
-from chitu.text.pipeline import Pipeline
-from chitu.text.stops import StopStrings
+from chitu.text.conversation import join
+from chitu.text.pipeline import Pipeline, StopStrings
+from chitu.text.tokenizer import Detokenizer
 
 TURTLE = [180, 139, 246]  # 龜
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)

@@ -4,11 +4,11 @@ import shutil
 import pytest
 import tokenizers
 
-from chitu.client.metadata import Metadata
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
+from chitu.frontend.admission import Metadata
 from chitu.text.conversation import Conversation, Message
-from chitu.text.detokenizer import Detokenizer
+from chitu.text.tokenizer import Detokenizer
 
 HI = Conversation(messages=[Message(role="user", content="Hi")])
 

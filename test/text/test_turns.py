@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 
-from chitu.client.errors import RequestError, checked
-from chitu.client.messages import Chat
 from chitu.config.schema import ModelConfig
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.messages import Chat
 from chitu.text.chat import ChatFormat
-from chitu.text.conversation import Conversation, Function, Message, Tool, Toolbox, ToolCall
+from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall, ToolConfig
 from chitu.text.loading import byte_tokenizer
 from chitu.text.template import ChatTemplate
 
@@ -102,7 +102,7 @@ def test_a_template_may_be_stricter_with_tools():
     listing = "{% if tools %}<tool_call>{{ tools | tojson }}"
     form = chat(listing + TEMPLATES["drops systems"] + "{% else %}" + PLAIN + "{% endif %}")
     assert form.render(history("SU")) == "<system>said0.$<user>said1.$"
-    prompt = form.render(history("SU", toolbox=Toolbox(tools=(Tool(name="f"),))))
+    prompt = form.render(history("SU", tool_config=ToolConfig(tools=(Tool(name="f"),))))
     assert prompt.endswith("<user>said0.\n\nsaid1.$")
 
 

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from chitu.config.architecture import architecture_at_hand
+from chitu.checkpoint.architecture import architecture_at_hand
 from chitu.config.compose import config_for
-from chitu.distributed.ranks import Ranks
+from chitu.distributed.group import Ranks
 from chitu.engine.model import imagine_model, open_model
 from chitu.errors import ChituError
 from chitu.models.builder import Target

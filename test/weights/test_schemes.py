@@ -6,7 +6,7 @@ import pytest
 
 from chitu.engine import model as models
 from chitu.errors import ChituError
-from chitu.weights.scheme import Scheme, check_readable
+from chitu.weights.scheme import QuantConfig, check_readable
 from support.checkpoints import edit_config, save_checkpoint
 from support.engine import LocalEngine
 
@@ -63,7 +63,7 @@ def method(name, **more):
 )
 def test_a_scheme_that_is_not_read_is_named(given, named):
     with pytest.raises(ChituError, match=f"{named}.* does not read. It reads FP8"):
-        Scheme.of({"quantization_config": given})
+        QuantConfig.of({"quantization_config": given})
 
 
 @pytest.mark.parametrize(
@@ -82,11 +82,11 @@ def test_a_scheme_that_is_not_read_is_named(given, named):
     ],
 )
 def test_a_scheme_that_is_read(given, quant):
-    assert Scheme.of({"quantization_config": given}).quant == quant
+    assert QuantConfig.of({"quantization_config": given}).quant == quant
 
 
 def test_compressed_tensors_has_its_own_word_for_blocks():
-    scheme = Scheme.of({"quantization_config": compressed("float-quantized", BLOCKS)})
+    scheme = QuantConfig.of({"quantization_config": compressed("float-quantized", BLOCKS)})
     assert scheme.weight_block_size == (64, 32)
 
 

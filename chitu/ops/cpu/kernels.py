@@ -9,13 +9,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.cpu.builds import Native, load_build, native_dtype
-from chitu.ops.cpu.ceilings import Ceilings
 from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, Slabs
-from chitu.ops.cpu.tape import OnlyViews, Recording
+from chitu.ops.cpu.native import Ceilings, Native, OnlyViews, Recording, load_build, native_dtype
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
-from chitu.ops.interface import DRAW, Attended, Batch, PagedCache, Recent, Replay, Routing
+from chitu.ops.interface import (
+    DRAW,
+    Activation,
+    Attended,
+    Batch,
+    PagedCache,
+    Recent,
+    Replay,
+    Routing,
+)
 from chitu.ops.reference import with_keys
 
 
@@ -66,11 +73,12 @@ class CpuOps:
         self,
         x: Tensor,
         matrices: Sequence[NativeMatrix],
-        gated: bool = False,
+        activation: Activation | None = None,
         limit: float = inf,
         wanted: Tensor | None = None,
     ) -> Tensor:
         widths = [matrix.outputs for matrix in matrices]
+        gated = activation is not None
         assert not gated or widths == 2 * widths[:1]
         y = self.empty((len(x), sum(widths[gated:])))
         how = (gated, limit, 0 if wanted is None else _ints(wanted))
@@ -146,7 +154,7 @@ class CpuOps:
         self._calls.copy(len(y), self._heads(b), self._heads(y[..., a.shape[-1] :]))
         return y
 
-    def rotate(
+    def rope(
         self,
         x: Tensor,
         positions: Tensor,
@@ -161,7 +169,7 @@ class CpuOps:
             len(x), self._heads(x), _ints(positions), *turns, interleaved, back, -1 if undo else 1
         )
 
-    def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+    def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
         assert x.shape[1] == cache.data.shape[1] and channel + x.shape[2] <= cache.data.shape[3]
         self._calls.store_entries(len(x), self._heads(x), *self._places(batch, cache), channel)
 
@@ -198,7 +206,7 @@ class CpuOps:
         self._calls.merge(len(own.y), *both, _floats(sinks, own.y.shape[1]))
         return own.y
 
-    def choose(
+    def indexer_topk(
         self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
     ) -> Tensor:
         assert weights.shape == q.shape[:2] and q.shape[2] == cache.data.shape[3]
@@ -250,7 +258,7 @@ class CpuOps:
         self._calls.delta_rule(len(y), *inputs, *self._places(batch, memories), lag, self._heads(y))
         return y
 
-    def connect(
+    def hyper_connection(
         self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
     ) -> Tensor:
         count = logits.shape[1]
@@ -346,7 +354,7 @@ class CpuOps:
 
 
 def _where(batch: Batch) -> tuple[int, int]:
-    return _ints(batch.seats), _ints(batch.positions)
+    return _ints(batch.slots), _ints(batch.positions)
 
 
 def _handles(matrices: Sequence[NativeMatrix], x: Tensor) -> list[Native]:

@@ -7,9 +7,9 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-from chitu.ops.cpu.builds import Native, native_dtype
+from chitu.ops.cpu.native import Native, native_dtype
+from chitu.ops.device import untouched_zeros
 from chitu.ops.encoding import BITS, Encoded, Encoding
-from chitu.ops.memory import untouched_zeros
 
 PANEL = CHUNK = 32
 SLAB = 256 << 20

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from chitu.ops.batch import Part, Run
 from chitu.ops.gpu.library import Job, Library
-from chitu.ops.gpu.lookup import Attend, Lookup
-from chitu.ops.outline import Part, Run
+from chitu.ops.gpu.lookup import Attend, AttentionArgs
 
 WORKSPACE = 384 << 20  # bytes, for the partial results of split contexts
 
@@ -38,7 +38,7 @@ def _needs(job: Job) -> dict[str, bool]:
 def _kernels(library: ModuleType, job: Job) -> tuple[Attend | None, Attend]:
     workspace = job.card.zeros((WORKSPACE,), torch.uint8)
 
-    def attend(kind: type[Wrapper], by_row: bool, lookup: Lookup) -> Tensor:
+    def attend(kind: type[Wrapper], by_row: bool, lookup: AttentionArgs) -> Tensor:
         make = partial(kind, library, job, workspace, lookup, by_row)
         return lookup.part.plan(("flashinfer", lookup.window, lookup.scale), make).run(lookup)
 
@@ -59,7 +59,7 @@ class Pages(NamedTuple):
 
 class Wrapper(ABC):
     def __init__(
-        self, library: ModuleType, job: Job, workspace: Tensor, lookup: Lookup, by_row: bool
+        self, library: ModuleType, job: Job, workspace: Tensor, lookup: AttentionArgs, by_row: bool
     ) -> None:
         """`by_row` makes each row a sequence, so that their number is fixed in a graph."""
         self._library, self._job, self._by_row = library, job, by_row
@@ -79,7 +79,7 @@ class Wrapper(ABC):
     def refill(self, part: Part) -> None:
         runs = part.runs
         if self._by_row:
-            runs = [Run(run.seat, run.start + i, 1) for run in runs for i in range(run.rows)]
+            runs = [Run(run.slot, run.start + i, 1) for run in runs for i in range(run.rows)]
             runs += [Run(0, 0, 1)] * (len(part.rows) - len(runs))
         self._planned.synchronize()  # a wrapper has but one staging buffer; this is a step ago
         self._plan(self._list_pages(runs))
@@ -87,12 +87,12 @@ class Wrapper(ABC):
 
     def _list_pages(self, runs: Sequence[Run]) -> Pages:
         size = self._job.page_size
-        seats, starts, rows, _ = np.array(runs).T
+        slots, starts, rows, _ = np.array(runs).T
         # Pages that a window has left behind may be another request's by now.
         firsts = (starts + 1 - self._window).clip(min=0) // size if self._window else 0 * starts
         lengths = starts + rows - firsts * size
         counts = -(-lengths // size)
-        lists = [self._table[s, f : f + n] for s, f, n in zip(seats, firsts, counts, strict=True)]
+        lists = [self._table[s, f : f + n] for s, f, n in zip(slots, firsts, counts, strict=True)]
         ends = (np.r_[0, each.cumsum()] for each in (rows, counts))
         arrays = (*ends, np.concatenate(lists), lengths, (lengths - 1) % size + 1)
         return Pages._make(self._job.card.stage(array.astype(np.int32)) for array in arrays)
@@ -116,7 +116,7 @@ class Wrapper(ABC):
     @abstractmethod
     def _plan(self, pages: Pages) -> None: ...
 
-    def run(self, lookup: Lookup) -> Tensor:
+    def run(self, lookup: AttentionArgs) -> Tensor:
         y: Tensor = self._wrapper.run(lookup.q.contiguous(), lookup.keys_and_values)
         return y
 
@@ -173,7 +173,7 @@ class Latents(Wrapper):
             **self._options(),
         )
 
-    def run(self, lookup: Lookup) -> Tensor:
+    def run(self, lookup: AttentionArgs) -> Tensor:
         y: Tensor = self._wrapper.run(query=lookup.q.contiguous(), kv_cache=lookup.cache.data[:, 0])
         return y
 

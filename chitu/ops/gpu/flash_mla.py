@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from chitu.ops.gpu.library import Job, Library
-from chitu.ops.gpu.lookup import Attend, Lookup
+from chitu.ops.gpu.lookup import Attend, AttentionArgs
 
 
 def _needs(job: Job) -> dict[str, bool]:
@@ -24,14 +24,14 @@ def _kernels(library: ModuleType, job: Job) -> tuple[Attend, None]:
     return partial(_decode, library), None
 
 
-def _decode(library: ModuleType, lookup: Lookup) -> Tensor:
+def _decode(library: ModuleType, lookup: AttentionArgs) -> Tensor:
     """Each row is a sequence of its own. The schedule is made on the device, inside any graph."""
     lengths = lookup.positions + 1
     schedule, splits = library.get_mla_metadata(lengths, lookup.heads.queries, 1)
     y: Tensor = library.flash_mla_with_kvcache(
         lookup.q[:, None].contiguous(),
         lookup.cache.data[:, 0, :, None],  # [pages, page_size, one head, width]
-        lookup.cache.table[lookup.seats],
+        lookup.cache.table[lookup.slots],
         lengths,
         len(lookup.values),
         schedule,

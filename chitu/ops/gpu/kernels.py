@@ -10,15 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from chitu.ops.batch import Part
 from chitu.ops.encoding import Encoding
 from chitu.ops.gpu import sampling
-from chitu.ops.gpu.banks import Bank, GpuMatrix, join
-from chitu.ops.gpu.card import Card
-from chitu.ops.gpu.lookup import Attend, Lookup
-from chitu.ops.gpu.mixture import Mixture
-from chitu.ops.interface import Attended, Batch, PagedCache, Recent, Replay, Routing
-from chitu.ops.outline import Part
-from chitu.ops.triton import attention, hyper, pointwise, product, recurrent
+from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.lookup import Attend, AttentionArgs
+from chitu.ops.gpu.mixture import FusedMoE
+from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, join
+from chitu.ops.interface import Activation, Attended, Batch, PagedCache, Recent, Replay, Routing
+from chitu.ops.triton import attention, hyper, pointwise, recurrent
+from chitu.ops.triton import gemm as product
 from chitu.ops.triton.choosing import choose
 from chitu.ops.triton.routing import route
 
@@ -38,7 +39,7 @@ class GpuOps:
 
     def __init__(
         self,
-        card: Card,
+        card: Gpu,
         dtype: torch.dtype,
         attention: Attention,
         keep: sampling.Filter = sampling.keep_by_sorting,
@@ -48,8 +49,8 @@ class GpuOps:
         self.device, self.dtype, self.isa = card, dtype, card.arch
         self.attention, self.can_record = attention.name, attention.can_record
         self._attention, self._keep, self._fp8_products = attention, keep, fp8_products
-        self._banks: dict[tuple[GpuMatrix, ...], list[Bank]] = {}
-        self._mixtures: dict[tuple[GpuMatrix, ...], Mixture] = {}
+        self._banks: dict[tuple[GpuMatrix, ...], list[StackedWeights]] = {}
+        self._mixtures: dict[tuple[GpuMatrix, ...], FusedMoE] = {}
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
@@ -74,14 +75,14 @@ class GpuOps:
         self,
         x: Tensor,
         matrices: Sequence[GpuMatrix],
-        gated: bool = False,
+        activation: Activation | None = None,
         limit: float = inf,
         wanted: Tensor | None = None,
     ) -> Tensor:
         """A float32 matrix, as a router is, gives float32."""
         products = [self._multiply(x, bank) for bank in self._joined([matrices])]
         y = torch.cat(products, 1) if products[1:] else products[0]
-        return self.gate(y, limit) if gated else y
+        return self.gate(y, limit) if activation else y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[GpuMatrix]) -> Tensor:
         [bank] = self._joined([[matrix] for matrix in matrices])
@@ -118,7 +119,7 @@ class GpuOps:
         limit: float = inf,
     ) -> Tensor:
         if (key := tuple(matrices)) not in self._mixtures:
-            self._mixtures[key] = Mixture(self.device, matrices)
+            self._mixtures[key] = FusedMoE(self.device, matrices)
             self.device.release()
         return self._mixtures[key](x, ids, weights, held, partial(self.gate, limit=limit))
 
@@ -140,7 +141,7 @@ class GpuOps:
     def concat(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], dim=-1)
 
-    def rotate(
+    def rope(
         self,
         x: Tensor,
         positions: Tensor,
@@ -151,7 +152,7 @@ class GpuOps:
     ) -> None:
         pointwise.rotate(self.device, x, positions, table, interleaved, back, undo)
 
-    def store(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+    def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
         pointwise.store(self.device, x, batch, cache, channel)
 
     def attend(
@@ -166,8 +167,8 @@ class GpuOps:
         results = []
         for job, part, rows in _parts(batch):
             kernel = self._attention.decoding if job == "decoding" else self._attention.reading
-            inputs = (q[rows].to(self.dtype), batch.seats[rows], batch.positions[rows])
-            results.append(kernel(Lookup(*inputs, part, cache, values, scale, window)))
+            inputs = (q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows])
+            results.append(kernel(AttentionArgs(*inputs, part, cache, values, scale, window)))
         if not results:
             return self.empty((*q.shape[:2], len(values)))
         return torch.cat(results) if results[1:] else results[0]
@@ -185,9 +186,9 @@ class GpuOps:
         y = self.empty((*q.shape[:2], len(values)))
         masses = self.device.empty(q.shape[:2], torch.float32)
         for job, part, rows in _parts(batch):
-            inputs = (q[rows].to(self.dtype), batch.seats[rows], batch.positions[rows])
+            inputs = (q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows])
             listed = None if chosen is None else chosen[rows]
-            lookup = Lookup(*inputs, part, cache, values, scale, window, listed)
+            lookup = AttentionArgs(*inputs, part, cache, values, scale, window, listed)
             attention.attend(self.device, job, lookup, Attended(y[rows], masses[rows]))
         return Attended(y, masses)
 
@@ -195,7 +196,7 @@ class GpuOps:
         attention.merge_with_sinks(self.device, own, other, sinks)
         return own.y
 
-    def choose(
+    def indexer_topk(
         self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
     ) -> Tensor:
         return choose(self.device, q.to(self.dtype), weights, batch, cache, most)
@@ -236,7 +237,7 @@ class GpuOps:
             )
         return y
 
-    def connect(
+    def hyper_connection(
         self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
     ) -> Tensor:
         return hyper.connect(self.device, logits, scales, offsets, streams, float(eps), rounds)
@@ -257,13 +258,13 @@ class GpuOps:
         replay = self.device.capture(forward)
         return lambda rows: replay()[:rows]
 
-    def _joined(self, entries: Sequence[Sequence[GpuMatrix]]) -> list[Bank]:
+    def _joined(self, entries: Sequence[Sequence[GpuMatrix]]) -> list[StackedWeights]:
         if (key := tuple(matrix for entry in entries for matrix in entry)) not in self._banks:
             self._banks[key] = join(entries)
             self.device.release()  # or torch would keep the old copies' memory from NCCL and Triton
         return self._banks[key]
 
-    def _multiply(self, x: Tensor, bank: Bank) -> Tensor:
+    def _multiply(self, x: Tensor, bank: StackedWeights) -> Tensor:
         if not bank.is_plain:
             y = self.empty((len(x), bank.outputs))
             tile = product.product_tile(self.device, bank, len(x))
@@ -276,6 +277,6 @@ class GpuOps:
 
 def _parts(batch: Batch) -> list[tuple[str, Part, slice]]:
     """Those that have rows."""
-    assert batch.outline
-    parts = {"decoding": batch.outline.decoding, "reading": batch.outline.reading}
+    assert batch.attn_metadata
+    parts = {"decoding": batch.attn_metadata.decoding, "reading": batch.attn_metadata.reading}
     return [(job, p, slice(p.rows.start, p.rows.stop)) for job, p in parts.items() if p.rows]

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import torch
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.lookup import Attend
 from chitu.ops.interface import Heads
 
@@ -15,7 +15,7 @@ from chitu.ops.interface import Heads
 class Job:
     """The attention that a rank needs."""
 
-    card: Card
+    card: Gpu
     heads: Heads
     dtype: torch.dtype
     cache_dtype: torch.dtype

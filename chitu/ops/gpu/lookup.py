@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from chitu.ops.batch import Part
 from chitu.ops.interface import Heads, PagedCache
-from chitu.ops.outline import Part
 
 
 @dataclass(frozen=True)
-class Lookup:
+class AttentionArgs:
     """One layer's queries for one part of a step. The tensors have only that part's rows."""
 
     q: Tensor
-    seats: Tensor
+    slots: Tensor
     positions: Tensor
     part: Part
     cache: PagedCache
@@ -34,4 +34,4 @@ class Lookup:
         return data[..., : self.q.shape[2]], data[..., self.values.start : self.values.stop]
 
 
-Attend = Callable[[Lookup], Tensor]
+Attend = Callable[[AttentionArgs], Tensor]

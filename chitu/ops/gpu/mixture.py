@@ -7,22 +7,22 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from chitu.ops.gpu.banks import Bank, GpuMatrix, join
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, join
 from chitu.ops.triton.experts import combine, sort_slots
-from chitu.ops.triton.product import Grouping, multiply, product_tile
+from chitu.ops.triton.gemm import Grouping, multiply, product_tile
 
 
 class Kind(NamedTuple):
     """Experts of one size and number format. Mostly all are, but for a shared one."""
 
     entry_of: Tensor
-    ups: list[Bank]  # the gates and the values
-    down: Bank
+    ups: list[StackedWeights]  # the gates and the values
+    down: StackedWeights
 
 
-class Mixture:
-    def __init__(self, card: Card, matrices: Sequence[GpuMatrix]) -> None:
+class FusedMoE:
+    def __init__(self, card: Gpu, matrices: Sequence[GpuMatrix]) -> None:
         """`matrices` has each expert's gate, up and down."""
         self._card, self._count = card, len(matrices) // 3
         alike = defaultdict(list)

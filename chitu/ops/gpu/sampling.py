@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.triton.race import race
 
 SLICE = 64  # rows that are filtered at once, which bounds the memory
@@ -18,7 +18,7 @@ Filter = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 def sample(
-    card: Card, keep: Filter, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None
+    card: Gpu, keep: Filter, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None
 ) -> Tensor:
     tops = logits.amax(1)
     if not draws["temperature"].any():

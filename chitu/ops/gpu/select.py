@@ -10,14 +10,14 @@ from torch import Tensor
 
 from chitu.config.schema import Config, InferConfig
 from chitu.errors import ChituError
-from chitu.ops.gpu.card import Card
 from chitu.ops.gpu.compiled import CompiledOps
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.flash_attn import FLASH_ATTN
 from chitu.ops.gpu.flash_infer import FLASH_INFER, keep_by_flashinfer
 from chitu.ops.gpu.flash_mla import FLASH_MLA
 from chitu.ops.gpu.kernels import Attention, GpuOps
 from chitu.ops.gpu.library import Job, Library
-from chitu.ops.gpu.lookup import Lookup
+from chitu.ops.gpu.lookup import AttentionArgs
 from chitu.ops.gpu.sampling import Filter, keep_by_sorting
 from chitu.ops.interface import Batch, Heads
 from chitu.ops.reference import ReferenceOps
@@ -33,7 +33,7 @@ LIBRARIES = {
 
 
 def select_gpu_ops(
-    card: Card, config: Config, heads: Heads | None, drafts_on_device: bool, snapshots: bool = False
+    card: Gpu, config: Config, heads: Heads | None, drafts_on_device: bool, snapshots: bool = False
 ) -> GpuOps:
     """`heads` are those of any plain attention, which is all that a library can do."""
     infer, dtype = config.infer, getattr(torch, config.precision)
@@ -82,7 +82,7 @@ def choose_attention(wanted: str, job: Job, *, flashinfer: bool = True) -> Atten
     return ours
 
 
-def _our_own(card: Card) -> Attention:
+def _our_own(card: Gpu) -> Attention:
     return Attention("triton", partial(attend, card, "decoding"), partial(attend, card, "reading"))
 
 
@@ -105,7 +105,7 @@ def _load(library: Library) -> ModuleType:
         raise ChituError(f"needs {library.module} {state}: {library.install}") from None
 
 
-def _by_reference(lookup: Lookup) -> Tensor:
-    batch = Batch(lookup.seats, lookup.positions, lookup.seats, {})
+def _by_reference(lookup: AttentionArgs) -> Tensor:
+    batch = Batch(lookup.slots, lookup.positions, lookup.slots, {})
     how = (lookup.cache, lookup.values, lookup.scale, lookup.window)
     return ReferenceOps().attend(lookup.q.float(), batch, *how).to(lookup.q.dtype)

@@ -1,6 +1,6 @@
 """Paged attention: one kernel for prompts, drafts and single tokens, on heads or on latents.
 
-A program has a few tokens of one seat, times the query heads that share a cached head. With too
+A program has a few tokens of one slot, times the query heads that share a cached head. With too
 few programs to fill the card, several share a context, and their results are merged.
 """
 
@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
-from chitu.ops.gpu.lookup import Lookup
+from chitu.ops.batch import Part
+from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.lookup import AttentionArgs
 from chitu.ops.interface import Attended
-from chitu.ops.outline import Part
 from chitu.ops.triton.numbers import as_type, dot, from_fp8, put
 from chitu.ops.triton.pointwise import as_bytes_if_fp8
 from chitu.ops.triton.tiles import EXACT, Tile, tile_for
@@ -28,7 +28,7 @@ LN_2 = tl.constexpr(math.log(2))
 class Tiling:
     """Which rows each program takes. A recording has a tile for every row, and some stay empty."""
 
-    def __init__(self, card: Card, tokens: int) -> None:
+    def __init__(self, card: Gpu, tokens: int) -> None:
         self._card, self._tokens = card, tokens
         self.tiles: Tensor | None = None  # int32 [tiles, its first row and its rows]
 
@@ -44,7 +44,7 @@ class Tiling:
         self.tiles = self.tiles.copy_(table) if part.recorded and self.tiles is not None else table
 
 
-def attend(card: Card, job: str, lookup: Lookup, into: Attended | None = None) -> Tensor:
+def attend(card: Gpu, job: str, lookup: AttentionArgs, into: Attended | None = None) -> Tensor:
     """`job` is decoding or reading."""
     q, heads, table = lookup.q, lookup.heads, lookup.cache.table
     rows, width, group = len(q), len(heads.values), heads.queries // heads.cached
@@ -68,7 +68,7 @@ def attend(card: Card, job: str, lookup: Lookup, into: Attended | None = None) -
     card.launch(
         _attend,
         (*grid, splits),
-        *(q, *q.stride()[:2], lookup.seats, lookup.positions, tiles, table, table.stride(0)),
+        *(q, *q.stride()[:2], lookup.slots, lookup.positions, tiles, table, table.stride(0)),
         *(data, *data.stride()[:3], parts, masses, lookup.scale * math.log2(math.e)),
         lookup.chosen,
         MOST=0 if lookup.chosen is None else lookup.chosen.shape[1],
@@ -96,7 +96,7 @@ def attend(card: Card, job: str, lookup: Lookup, into: Attended | None = None) -
     return y
 
 
-def merge_with_sinks(card: Card, own: Attended, other: Attended | None, sinks: Tensor) -> None:
+def merge_with_sinks(card: Gpu, own: Attended, other: Attended | None, sinks: Tensor) -> None:
     rows, heads, width = own.y.shape
     lines, each = rows * heads, max(2048 // side(width), 1)
     sizes = {"HEADS": heads, "VALUE": width, "PADDED_VALUE": side(width), "LINES": each}
@@ -104,7 +104,7 @@ def merge_with_sinks(card: Card, own: Attended, other: Attended | None, sinks: T
     card.launch(_merge_with_sinks, (triton.cdiv(lines, each),), *arguments, **sizes)
 
 
-def _tile(card: Card, job: str, lookup: Lookup) -> Tile:
+def _tile(card: Gpu, job: str, lookup: AttentionArgs) -> Tile:
     if lookup.q.dtype == torch.float32:
         return EXACT
     return tile_for(card, job if len(lookup.values) <= 128 else f"{job} wide")
@@ -130,13 +130,13 @@ def read_channels(
 
 
 @triton.jit(
-    do_not_specialize=["table_row"], do_not_specialize_on_alignment=["seats", "positions", "table"]
+    do_not_specialize=["table_row"], do_not_specialize_on_alignment=["slots", "positions", "table"]
 )
 def _attend(
     q: tl.tensor,
     q_row: tl.tensor,
     q_head: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     tiles: tl.tensor,
     table: tl.tensor,
@@ -180,7 +180,7 @@ def _attend(
     row, head = first_row.to(tl.int64) + token, cached_head * GROUP + member
     start = tl.load(positions + first_row)
     position = start + token
-    table += tl.load(seats + first_row) * table_row
+    table += tl.load(slots + first_row) * table_row
     cache += cached_head.to(tl.int64) * cache_head
 
     queries = q + row * q_row + head * q_head

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.interface import Batch, PagedCache
 from chitu.ops.triton.attention import read_channels, side
 from chitu.ops.triton.numbers import as_type, dot
@@ -18,7 +18,7 @@ MOST_SCORES = 1 << 26  # held at once
 
 
 def choose(
-    card: Card, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+    card: Gpu, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
 ) -> Tensor:
     (rows, heads, width), table, data = q.shape, cache.table, as_bytes_if_fp8(cache.data)
     room, sizes = table.shape[1] * data.shape[2], {"STRIDE": cache.stride, "MOST": most}
@@ -30,7 +30,7 @@ def choose(
         card.launch(
             _score,
             (count, splits),
-            *(q, *q.stride()[:2], weights, weights.stride(0), batch.seats, batch.positions, first),
+            *(q, *q.stride()[:2], weights, weights.stride(0), batch.slots, batch.positions, first),
             *(table, table.stride(0), data, data.stride(0), data.stride(2), ranks, room),
             PAGE=data.shape[2],
             HEADS=heads,
@@ -48,7 +48,7 @@ def choose(
 
 @triton.jit(
     do_not_specialize=["first_row", "table_row", "room"],
-    do_not_specialize_on_alignment=["seats", "positions", "table"],
+    do_not_specialize_on_alignment=["slots", "positions", "table"],
 )
 def _score(
     q: tl.tensor,
@@ -56,7 +56,7 @@ def _score(
     q_head: tl.tensor,
     weights: tl.tensor,
     weights_row: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     first_row: tl.tensor,
     table: tl.tensor,
@@ -80,7 +80,7 @@ def _score(
     count = (tl.load(positions + row) + 1) // STRIDE
     if count <= MOST:
         return
-    table += tl.load(seats + row) * table_row
+    table += tl.load(slots + row) * table_row
     ranks += tl.program_id(0).to(tl.int64) * room
     queries = read_channels(q + row * q_row + head * q_head, head < HEADS, 0, WIDTH, PADDED)
     weight = tl.load(weights + row * weights_row + head, mask=head < HEADS, other=0.0)

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.triton.numbers import put
 
 
 def sort_slots(
-    card: Card, ids: Tensor, held: range, experts: int, height: int
+    card: Gpu, ids: Tensor, held: range, experts: int, height: int
 ) -> tuple[Tensor, Tensor]:
     """The tiles and the order of a Grouping. `experts` counts those held, and a shared one."""
     rows, slots = len(ids), ids.numel()
@@ -31,7 +31,7 @@ def sort_slots(
 
 
 def combine(
-    card: Card, results: Tensor, ids: Tensor, weights: Tensor, held: range, experts: int, y: Tensor
+    card: Gpu, results: Tensor, ids: Tensor, weights: Tensor, held: range, experts: int, y: Tensor
 ) -> None:
     """`results` has a row for each slot."""
     rows, width = y.shape

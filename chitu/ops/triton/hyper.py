@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.triton.numbers import put
 
 
 def connect(
-    card: Card,
+    card: Gpu,
     logits: Tensor,
     scales: Tensor,
     offsets: Tensor,
@@ -33,7 +33,7 @@ def connect(
     return y
 
 
-def mix(card: Card, streams: Tensor, weights: Tensor, update: Tensor | None, y: Tensor) -> None:
+def mix(card: Gpu, streams: Tensor, weights: Tensor, update: Tensor | None, y: Tensor) -> None:
     rows, lines, width = y.shape
     card.launch(
         _mix,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.interface import Batch, PagedCache
 from chitu.ops.triton.numbers import FP8_LARGEST, as_type, put, to_fp8
 
@@ -15,7 +15,7 @@ BLOCK = 2048  # values for a program, unless one line has more
 
 
 def norm(
-    card: Card,
+    card: Gpu,
     x: Tensor,
     weight: Tensor,
     eps: float,
@@ -33,7 +33,7 @@ def norm(
 
 
 def rotate(
-    card: Card,
+    card: Gpu,
     x: Tensor,
     positions: Tensor,
     table: Tensor,
@@ -46,30 +46,30 @@ def rotate(
     card.launch(_rotate, grid, *arguments, INTERLEAVED=interleaved, BACK=back, UNDO=undo, **sizes)
 
 
-def store(card: Card, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+def store(card: Gpu, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
     data = as_bytes_if_fp8(cache.data)[..., channel:]
     grid, lines, sizes = _cut(x)
-    places = (batch.seats, batch.positions, cache.table, cache.table.stride(0))
+    places = (batch.slots, batch.positions, cache.table, cache.table.stride(0))
     arguments = (x, *x.stride()[:2], *places, data, *data.stride()[:3], lines)
     page = {"PAGE": cache.page_tokens, "ENTRIES": data.shape[2], "STRIDE": cache.stride}
     card.launch(_store, grid, *arguments, **page, **sizes)
 
 
-def gate(card: Card, both: Tensor, limit: float, y: Tensor) -> None:
+def gate(card: Gpu, both: Tensor, limit: float, y: Tensor) -> None:
     """silu(the first half of a row) × the second."""
     grid = (triton.cdiv(y.numel(), BLOCK),)
     sizes = {"LIMIT": None if math.isinf(limit) else limit, "WIDTH": y.shape[1], "BLOCK": BLOCK}
     card.launch(_gate, grid, both, y, len(y), **sizes)
 
 
-def gate_by(card: Card, x: Tensor, gates: Tensor, silu: bool) -> None:
+def gate_by(card: Gpu, x: Tensor, gates: Tensor, silu: bool) -> None:
     x, gates = (each if each.dim() == 3 else each[:, None] for each in (x, gates))
     grid, lines, sizes = _cut(x)
     arguments = (x, *x.stride()[:2], gates, *gates.stride()[:2], lines)
     card.launch(_gate_by, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
 
 
-def to_fp8_runs(card: Card, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
+def to_fp8_runs(card: Gpu, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
     """FP8 values, and a scale for each run of a row's inputs."""
     runs = triton.cdiv(x.shape[1], run)
     codes, scales = card.empty(x.shape, torch.uint8), card.empty((len(x), runs), torch.float32)
@@ -169,7 +169,7 @@ def _store(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
     table_row: tl.tensor,
@@ -188,13 +188,13 @@ def _store(
 ) -> None:
     line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
     row, head = line // HEADS, line % HEADS
-    seat = tl.load(seats + row, mask=line < lines, other=-1)
-    position = tl.load(positions + row, mask=seat >= 0, other=0)
-    page = tl.load(table + seat * table_row + position // PAGE, mask=seat >= 0, other=0)
-    mask = (seat >= 0) & ((position + 1) % STRIDE == 0) & (channel < WIDTH)
+    slot = tl.load(slots + row, mask=line < lines, other=-1)
+    position = tl.load(positions + row, mask=slot >= 0, other=0)
+    page = tl.load(table + slot * table_row + position // PAGE, mask=slot >= 0, other=0)
+    mask = (slot >= 0) & ((position + 1) % STRIDE == 0) & (channel < WIDTH)
     if ENTRIES * STRIDE < PAGE:  # of the rows that share an entry, the last has it
         lapped = (position % PAGE + ENTRIES < PAGE) & (line + ENTRIES * HEADS < lines)
-        mask &= tl.load(seats + row + ENTRIES, mask=lapped, other=-1) != seat
+        mask &= tl.load(slots + row + ENTRIES, mask=lapped, other=-1) != slot
     values = tl.load(x + row * x_row + head * x_head + channel, mask=mask).to(tl.float32)
     at = cache + page.to(tl.int64) * cache_page + head * cache_head
     at += position % PAGE // STRIDE % ENTRIES * cache_entry

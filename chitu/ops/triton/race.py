@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 
 BLOCK = 2048
 
 
 def race(
-    card: Card, logits: Tensor, tops: Tensor, keys: Tensor, temperatures: Tensor, min_ps: Tensor
+    card: Gpu, logits: Tensor, tops: Tensor, keys: Tensor, temperatures: Tensor, min_ps: Tensor
 ) -> Tensor:
     """`tops` has each row's greatest logit. A token that is ruled out has -inf."""
     rows, vocabulary = logits.shape

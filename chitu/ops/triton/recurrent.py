@@ -1,4 +1,4 @@
-"""Kernels that go on from a seat's last few tokens: convolution, pooling and the delta rule."""
+"""Kernels that go on from a slot's last few tokens: convolution, pooling and the delta rule."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,20 +7,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.batch import Part
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.interface import Batch, PagedCache, Recent
-from chitu.ops.outline import Part
 from chitu.ops.triton.attention import Tiling
 from chitu.ops.triton.numbers import put, softplus
 
 WHOLE_RUNS = 1 << 30  # tokens of a tile
 LOOSE = {
     "do_not_specialize": ["table_row"],
-    "do_not_specialize_on_alignment": ["seats", "positions", "table"],
+    "do_not_specialize_on_alignment": ["slots", "positions", "table"],
 }
 
 
-def convolve(card: Card, recent: Recent, weights: Tensor, batch: Batch, y: Tensor) -> None:
+def convolve(card: Gpu, recent: Recent, weights: Tensor, batch: Batch, y: Tensor) -> None:
     (rows, heads, width), past = y.shape, recent.past
     card.launch(
         _convolve,
@@ -34,7 +34,7 @@ def convolve(card: Card, recent: Recent, weights: Tensor, batch: Batch, y: Tenso
     )
 
 
-def compress(card: Card, recent: Recent, offsets: Tensor, batch: Batch, y: Tensor) -> None:
+def compress(card: Gpu, recent: Recent, offsets: Tensor, batch: Batch, y: Tensor) -> None:
     (rows, width), (ratio, wide), past = y.shape, offsets.shape, recent.past
     card.launch(
         _compress,
@@ -50,7 +50,7 @@ def compress(card: Card, recent: Recent, offsets: Tensor, batch: Batch, y: Tenso
 
 
 def delta_rule(
-    card: Card,
+    card: Gpu,
     part: Part,
     q: Tensor,
     inputs: Sequence[Recent],
@@ -87,7 +87,7 @@ def _recent(recent: Recent) -> tuple[Any, ...]:
 
 
 def _places(batch: Batch, cache: PagedCache) -> tuple[Any, ...]:
-    return batch.seats, batch.positions, cache.table, cache.table.stride(0)
+    return batch.slots, batch.positions, cache.table, cache.table.stride(0)
 
 
 def _page(past: PagedCache) -> dict[str, int]:
@@ -109,7 +109,7 @@ def _input(
     KEPT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """A token's channels: at `fresh` if it is of this step, or else in its seat's pages."""
+    """A token's channels: at `fresh` if it is of this step, or else in its slot's pages."""
     # Each mask is one comparison, as the interpreter can't spread a scalar's truth over a vector.
     earlier, position = tl.where(is_fresh, -1, position), tl.maximum(position, 0)
     page = tl.load(table + position // PAGE, mask=earlier >= 0, other=0).to(tl.int64)
@@ -126,7 +126,7 @@ def _convolve(
     x_head: tl.tensor,
     past: tl.tensor,
     past_page: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
     table_row: tl.tensor,
@@ -141,11 +141,11 @@ def _convolve(
     BLOCK: tl.constexpr,
 ) -> None:
     row, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    seat, position, mask = tl.load(seats + row), tl.load(positions + row), index < HEADS * WIDTH
+    slot, position, mask = tl.load(slots + row), tl.load(positions + row), index < HEADS * WIDTH
     head, sums = index // WIDTH, tl.zeros((BLOCK,), tl.float32)
-    table += seat * table_row
+    table += slot * table_row
     for back in tl.static_range(TAPS):
-        is_fresh = tl.load(seats + row - back, mask=row >= back, other=-2) == seat
+        is_fresh = tl.load(slots + row - back, mask=row >= back, other=-2) == slot
         fresh = x + (row - back) * x_row + head * x_head
         value = _input(
             fresh,
@@ -172,7 +172,7 @@ def _compress(
     x_head: tl.tensor,
     past: tl.tensor,
     past_page: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
     table_row: tl.tensor,
@@ -187,15 +187,15 @@ def _compress(
     BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    seat, position = tl.load(seats + row), tl.load(positions + row)
+    slot, position = tl.load(slots + row), tl.load(positions + row)
     mean = tl.zeros((BLOCK,), tl.float32)
     if (position + 1) % RATIO == 0:
         back = tl.arange(0, SLOTS)[:, None]
         counts = (back < RATIO * WIDE // WIDTH) & (back <= position)
         channel = tl.where(back < RATIO, WIDE - WIDTH, 0) + column[None, :]
         mask, earlier = counts & (column < WIDTH)[None, :], tl.where(counts, position - back, -1)
-        is_fresh = tl.load(seats + row - back, mask=row >= back, other=-2) == seat
-        fresh, pages = x + (row - back) * x_row, table + seat * table_row
+        is_fresh = tl.load(slots + row - back, mask=row >= back, other=-2) == slot
+        fresh, pages = x + (row - back) * x_row, table + slot * table_row
         values = _input(
             fresh, is_fresh, past, past_page, pages, earlier, 0, channel, mask, PAGE, KEPT, 2 * WIDE
         )
@@ -224,7 +224,7 @@ def _compress(
 
 @triton.jit(
     do_not_specialize=["table_row", "part_row"],
-    do_not_specialize_on_alignment=["seats", "positions", "table"],
+    do_not_specialize_on_alignment=["slots", "positions", "table"],
 )
 def _delta_rule(
     runs: tl.tensor,
@@ -247,7 +247,7 @@ def _delta_rule(
     g_head: tl.tensor,
     past_g: tl.tensor,
     g_page: tl.tensor,
-    seats: tl.tensor,
+    slots: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
     table_row: tl.tensor,
@@ -276,7 +276,7 @@ def _delta_rule(
     start = tl.load(positions + first_row)
     end = start + rows
     sure = end - tl.minimum(LAG, rows - 1)
-    table += tl.load(seats + first_row) * table_row
+    table += tl.load(slots + first_row) * table_row
     memories += head.to(tl.int64) * memory_head
     cells, counts = channel[:, None] * VALUE + column[None, :], KEY * VALUE + column
     real = (channel < KEY)[:, None] & (column < VALUE)[None, :]

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.interface import Routing
 from chitu.ops.triton.numbers import softplus
 
@@ -13,7 +13,7 @@ OUT = tl.constexpr(float("-inf"))  # of the running
 
 
 def route(
-    card: Card,
+    card: Gpu,
     logits: Tensor,
     bias: Tensor | None,
     routing: Routing,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from chitu.ops.gpu.card import Card
+from chitu.ops.gpu.device import Gpu
 
 
 class Tile(NamedTuple):
@@ -56,7 +56,7 @@ TILES = {
 EXACT = Tile(16, 16, 32, 4, 1)  # for float32, which has no matrix units and is not for speed
 
 
-def tile_for(card: Card, job: str) -> Tile:
+def tile_for(card: Gpu, job: str) -> Tile:
     if not card.capability:
         return TILES["gfx942"][job]
     return TILES["sm_90" if card.capability // 10 in (9, 10) else "sm_80"][job]

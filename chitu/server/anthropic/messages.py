@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter, Request, Response
 
-from chitu.client.client import Client
-from chitu.client.errors import checked
-from chitu.client.params import SamplingParams
+from chitu.frontend.client import Client
+from chitu.frontend.errors import checked
+from chitu.frontend.params import SamplingParams
 from chitu.server.anthropic.reply import MessageReply
 from chitu.server.anthropic.request import MessagesRequest, Prompt
 from chitu.server.fields import Dialect, Route

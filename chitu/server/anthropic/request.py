@@ -4,13 +4,12 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, structs
 
-from chitu.client.errors import RequestError
-from chitu.client.messages import Content, Effort, text_of, thinking_kwargs
-from chitu.client.params import Stop
-from chitu.client.tools import offer
+from chitu.frontend.errors import RequestError
+from chitu.frontend.messages import Content, Effort, offer, text_of, thinking_kwargs
+from chitu.frontend.params import Stop
 from chitu.server.anthropic.tools import Definition
 from chitu.server.anthropic.turns import Turn
-from chitu.text.conversation import Conversation, Message, Toolbox
+from chitu.text.conversation import Conversation, Message, ToolConfig
 
 
 class _ToolChoice(Struct, frozen=True):
@@ -56,7 +55,7 @@ class Prompt(Struct, kw_only=True):
             kwargs["reasoning_effort"] = self.output_config.effort
         return Conversation(
             messages=messages,
-            toolbox=structs.replace(self._toolbox(), described=described),
+            tool_config=structs.replace(self._tool_config(), described=described),
             continue_final_message=messages[-1].role == "assistant",
             template_kwargs=kwargs | self.chat_template_kwargs,
         )
@@ -69,7 +68,7 @@ class Prompt(Struct, kw_only=True):
         added = {tool.name: tool for turn in self.messages for tool in turn.definitions()}
         return [*(tool for tool in self.tools if tool.name not in added), *added.values()]
 
-    def _toolbox(self) -> Toolbox:
+    def _tool_config(self) -> ToolConfig:
         choice, defined = self.tool_choice, self._defined()
         if (choice.type == "tool") != (choice.name is not None):
             raise RequestError("A name goes with the type `tool`, and no other.", "tool_choice")

@@ -6,8 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from chitu.client.errors import RequestError, checked
-from chitu.client.messages import Content, Part, result_text, text_of, tool_call
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.messages import Content, Part, result_text, text_of, tool_call
 from chitu.server.anthropic.tools import Definition
 from chitu.text.conversation import Message, Tool
 from chitu.text.formats import to_json

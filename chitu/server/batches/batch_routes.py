@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 
-from chitu.client.errors import RequestError, checked
+from chitu.frontend.errors import RequestError, checked
 from chitu.server.batches.access import Access
 from chitu.server.batches.lines import Endpoint
 from chitu.server.batches.records import Batch, Job, Lifetime, new_id, now

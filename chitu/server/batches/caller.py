@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from starlette.types import ASGIApp, Message
 
-from chitu.client.backend import Backend
 from chitu.config.schema import Config
+from chitu.frontend.backend import Backend
 from chitu.server.auth import DEFAULT_PRIORITY
 from chitu.server.batches.journal import Result
 from chitu.server.batches.lines import Line
@@ -20,7 +20,7 @@ class Caller:
     """Lines rank below every key and leave a quarter of the places free, so people don't wait."""
 
     def __init__(self, app: ASGIApp, engine: Backend, config: Config) -> None:
-        self.concurrency = max(1, engine.seats * 3 // 4)
+        self.concurrency = max(1, engine.slots * 3 // 4)
         self.max_body_bytes = config.serve.max_body_bytes
         priorities = [DEFAULT_PRIORITY, *(key.priority for key in config.serve.api_keys)]
         self._priority = min(priorities) - 1

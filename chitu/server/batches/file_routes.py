@@ -11,7 +11,7 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.responses import StreamingResponse
 
-from chitu.client.errors import RequestError, UnavailableError, checked
+from chitu.frontend.errors import RequestError, UnavailableError, checked
 from chitu.server.batches.records import File, Lifetime
 from chitu.server.batches.replies import CallersAccess, found, page, reply
 from chitu.server.bodies import body_chunks

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from chitu.client.errors import RequestError, checked
+from chitu.frontend.errors import RequestError, checked
 from chitu.server.batches.input_file import numbered_texts
 from chitu.server.batches.journal import Result
 from chitu.server.batches.records import Problem, new_id

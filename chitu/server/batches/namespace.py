@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from chitu.server.batches.records import Batch, File, Job, Lifetime, now
-from chitu.server.batches.shelf import Shelf
+from chitu.server.batches.shelf import RecordStore
 
 
 class Namespace:
     def __init__(self, path: Path, owner: str | None) -> None:
         self.owner = owner
-        self.files = Shelf(path / "files", File)
-        self.jobs = Shelf(path / "jobs", Job)
-        self._batches = Shelf(path / "batches", Batch)
+        self.files = RecordStore(path / "files", File)
+        self.jobs = RecordStore(path / "jobs", Job)
+        self._batches = RecordStore(path / "batches", Batch)
 
     def add_file(
         self, id_: str, name: str, purpose: str, data: Iterable[bytes], lifetime: Lifetime | None

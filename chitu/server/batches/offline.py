@@ -9,11 +9,11 @@ from pathlib import Path
 import uvloop
 from tqdm import tqdm
 
-from chitu.client.client import Client
-from chitu.client.engine import Engine
-from chitu.client.process import EngineProcess
 from chitu.config.schema import Config
 from chitu.errors import ChituError
+from chitu.frontend.backend import EngineClient
+from chitu.frontend.client import Client
+from chitu.frontend.process import EngineProcess
 from chitu.protocol.messages import ANONYMOUS
 from chitu.server.app import create_app
 from chitu.server.batches.caller import Caller
@@ -57,7 +57,7 @@ async def _run(
     total: int,
 ) -> None:
     app = create_app(config)
-    app.state.client = client = await Client.connect(config, Engine(process, config.infer))
+    app.state.client = client = await Client.connect(config, EngineClient(process, config.infer))
     caller = Caller(app, client.engine, config)
     interval = 0.1 if sys.stderr.isatty() else 10  # seconds. A log keeps every update
     progress = tqdm(total=total, initial=len(output.answered), unit="req", mininterval=interval)
@@ -69,4 +69,4 @@ async def _run(
 
     with closing(client), closing(client.engine), progress:
         # Twice the places, so that a request is ready whenever one comes free.
-        await asyncio.gather(*(work() for _ in range(2 * client.engine.seats)))
+        await asyncio.gather(*(work() for _ in range(2 * client.engine.slots)))

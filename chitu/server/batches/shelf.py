@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from chitu.client.errors import UnavailableError
+from chitu.frontend.errors import UnavailableError
 
 Record = TypeVar("Record")
 
@@ -26,7 +26,7 @@ class StorageError(UnavailableError):
     """The storage folder can't be used."""
 
 
-class Shelf(Generic[Record]):
+class RecordStore(Generic[Record]):
     """A folder for each id, which holds its record and any data."""
 
     def __init__(self, path: Path, kind: type[Record]) -> None:

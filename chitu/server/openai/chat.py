@@ -4,16 +4,16 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from chitu.client.errors import checked
-from chitu.client.messages import Chat
-from chitu.client.params import Count, SamplingParams
+from chitu.frontend.errors import checked
+from chitu.frontend.messages import Chat
+from chitu.frontend.params import Count, SamplingParams
 from chitu.server.fields import Dialect, Route
 from chitu.server.generating import Json, ParsedRequest, generate
 from chitu.server.hosted import log_left_out
 from chitu.server.openai.options import Alternatives, Options
 from chitu.server.openai.reply import OpenAIReply
 from chitu.server.response import fresh_id
-from chitu.text.events import Event, Piece
+from chitu.text.conversation import Event, Piece
 
 router = APIRouter()
 

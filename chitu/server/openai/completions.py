@@ -5,18 +5,18 @@ from itertools import accumulate
 
 from fastapi import APIRouter, Request, Response
 
-from chitu.client.admission import Job
-from chitu.client.errors import RequestError, checked
-from chitu.client.generation import Generation
-from chitu.client.params import SamplingParams
-from chitu.client.prompts import Verbatim
+from chitu.frontend.admission import AdmittedPrompt
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.generation import Generation
+from chitu.frontend.params import SamplingParams
+from chitu.frontend.prompts import Verbatim
 from chitu.protocol.messages import Logprob
 from chitu.server.fields import Dialect, Route
 from chitu.server.generating import Json, ParsedRequest, as_batch, generate
 from chitu.server.openai.options import Alternatives, Options
 from chitu.server.openai.reply import OpenAIReply
-from chitu.text.detokenizer import Detokenizer
-from chitu.text.events import Event
+from chitu.text.conversation import Event
+from chitu.text.tokenizer import Detokenizer
 
 router = APIRouter()
 
@@ -89,7 +89,7 @@ class _CompletionReply(OpenAIReply):
             content["logprobs"] = self._columns(rows)
         return content
 
-    def _echo(self, job: Job) -> tuple[str, list[int]]:
+    def _echo(self, job: AdmittedPrompt) -> tuple[str, list[int]]:
         """The prompt's text, and where each of its tokens begins."""
         detokenizer = Detokenizer(self.generation.tokenizer)
         pieces = [detokenizer.feed(token) for token in job.tokens]

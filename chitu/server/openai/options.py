@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from chitu.client.errors import RequestError
+from chitu.frontend.errors import RequestError
 
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 

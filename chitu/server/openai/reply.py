@@ -7,13 +7,13 @@ from typing import ClassVar
 
 import msgspec
 
-from chitu.client.generation import Generation
-from chitu.client.results import by_token
+from chitu.frontend.generation import Generation
+from chitu.frontend.results import by_token
 from chitu.server.errors import describe
 from chitu.server.generating import Json
 from chitu.server.openai.options import Options
 from chitu.server.response import DONE, data_frame
-from chitu.text.events import Event
+from chitu.text.conversation import Event
 
 
 class OpenAIReply(ABC):

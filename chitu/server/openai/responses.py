@@ -7,9 +7,9 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 
-from chitu.client.errors import RequestError, checked
-from chitu.client.lanes import MEDIUM
-from chitu.client.params import SamplingParams
+from chitu.frontend.client import MEDIUM
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.params import SamplingParams
 from chitu.server.fields import Dialect, Route
 from chitu.server.generating import Json, ParsedRequest, admit
 from chitu.server.hosted import log_left_out

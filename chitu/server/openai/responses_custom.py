@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 from msgspec import structs
 
-from chitu.text.events import Event, Piece
+from chitu.text.conversation import Event, Piece
 
 ARGUMENT = "input"
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from chitu.client.errors import RequestError, checked
-from chitu.client.messages import Content, Effort, Part, result_text, text_of, tool_call
+from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.messages import Content, Effort, Part, result_text, text_of, tool_call
 from chitu.server.generating import Json
 from chitu.server.openai.responses_custom import ARGUMENT
 from chitu.server.openai.responses_tools import SEARCH, Callee, Catalog, StatedTool

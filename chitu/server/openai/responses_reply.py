@@ -7,14 +7,14 @@ from contextlib import suppress
 
 import msgspec
 
-from chitu.client.generation import Generation
+from chitu.frontend.generation import Generation
 from chitu.server.blocks import Block, BlockReply
 from chitu.server.errors import describe
 from chitu.server.generating import Json
 from chitu.server.openai.responses_custom import CustomInputs
 from chitu.server.openai.responses_tools import Catalog
 from chitu.server.response import fresh_id
-from chitu.text.events import Event, Piece
+from chitu.text.conversation import Event, Piece
 
 # For each kind of block: what its events are called, and the field that ends with its whole text.
 # A tool search has no such events.

@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from chitu.client.errors import RequestError
-from chitu.client.messages import effort_kwargs
-from chitu.client.tools import Mode
+from chitu.frontend.errors import RequestError
+from chitu.frontend.messages import Mode, effort_kwargs
 from chitu.server.generating import Json
 from chitu.server.openai.responses_items import History, Reasoning
 from chitu.server.openai.responses_tools import StatedTool, ToolChoice
@@ -63,6 +62,8 @@ class ResponsesRequest(Struct, kw_only=True):
         effort = history.effort or self.reasoning.effort
         return Conversation(
             messages=system + history.messages,
-            toolbox=history.catalog.toolbox(self.tool_choice, parallel=self.parallel_tool_calls),
+            tool_config=history.catalog.tool_config(
+                self.tool_choice, parallel=self.parallel_tool_calls
+            ),
             template_kwargs=effort_kwargs(effort) | self.chat_template_kwargs,
         )

@@ -6,7 +6,7 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 from msgspec import Raw
 
-from chitu.client.errors import RequestError
+from chitu.frontend.errors import RequestError
 from chitu.server.batches.replies import reply
 from chitu.server.openai.responses_store import ResponseStore
 

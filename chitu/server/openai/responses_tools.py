@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from chitu.client.errors import RequestError
-from chitu.client.tools import Mode, offer
+from chitu.frontend.errors import RequestError
+from chitu.frontend.messages import Mode, offer
 from chitu.server.openai.responses_custom import ARGUMENT
-from chitu.text.conversation import Tool, Toolbox
+from chitu.text.conversation import Tool, ToolConfig
 
 SEARCH = "tool_search"
 _DEFAULT_NAMESPACE = "functions"  # prompts name its tools without it
@@ -101,7 +101,7 @@ class Catalog:
         """A past call's tool may no longer be on offer."""
         return self._names.get(callee, callee.flat_name)
 
-    def toolbox(self, choice: Mode | ToolChoice, *, parallel: bool) -> Toolbox:
+    def tool_config(self, choice: Mode | ToolChoice, *, parallel: bool) -> ToolConfig:
         if isinstance(choice, str):
             return offer(self._tools, choice, None, parallel=parallel)
         if choice.type == "allowed_tools":

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from chitu.client.errors import RequestError
+from chitu.frontend.errors import RequestError
 from chitu.server.generating import Json
 from chitu.server.openai.responses_items import type_of
 from chitu.server.openai.responses_store import ResponseStore, StoredItem, StoredResponse

@@ -1,0 +1,1 @@
+"""What a model is stored as. It needs no torch."""

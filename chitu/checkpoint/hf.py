@@ -1,0 +1,229 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub.
+
+The Hub's client locks each file that it downloads, so processes may fetch at the same time.
+"""
+
+import glob
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from fnmatch import fnmatch
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from chitu.config.sources import read_text
+from chitu.errors import ChituError
+
+METADATA = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.*",
+]
+ENCODERS = {  # Python that some families ship in place of a chat template
+    "deepseek_v4": "encoding/encoding_dsv4.py",
+    "deepseek_v32": "encoding/encoding_dsv32.py",
+}
+ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
+# Where some tools keep what config.json's quantization_config should say, and their methods.
+QUANTISATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+SMALL_FILES = [*METADATA, ADAPTER[0], *QUANTISATION_FILES]
+
+INDEX = ".index.json"
+# For each format, transformers' name for a whole model's file, and a pattern for any shard.
+WEIGHT_FORMATS = {
+    "safetensors": {"model.safetensors": "*.safetensors"},
+    "bin": {"pytorch_model.bin": "pytorch_model*.bin"},
+}
+WEIGHT_FORMATS["auto"] = WEIGHT_FORMATS["safetensors"] | WEIGHT_FORMATS["bin"]  # the first wins
+# Copies for other runtimes, adapters, and what macOS leaves beside a file.
+NOT_SHARDS = ["*/*", "consolidated*", "adapter_model*", ".*"]
+
+
+def fetch_metadata(location: str) -> Path:
+    """The folder that holds a checkpoint's config, tokenizer and templates."""
+    return _local_folder(location) or _snapshot(location, SMALL_FILES)
+
+
+def fetch_weights(location: str, load_format: str = "auto") -> Path:
+    """The folder that holds a checkpoint's `weight_files`, beside its metadata."""
+    refuse_adapter(folder := fetch_metadata(location))
+    if _local_folder(location):
+        return folder
+
+    def download(names: Iterable[str]) -> Path:
+        patterns = [*SMALL_FILES, *map(glob.escape, names)]
+        return _snapshot(location, patterns, ignored=[f"{small}/*" for small in SMALL_FILES])
+
+    # Asking for a file that the repo lacks costs nothing, as its listing is cached by now.
+    for name in (entries := _entries(folder, load_format)):
+        if ((folder := download([name])) / name).is_file():
+            return download([name, *_listed(folder, name)])
+    _refuse_missing(location, entries)
+    for pattern in (patterns := WEIGHT_FORMATS[load_format].values()):
+        if _unlisted(folder := _snapshot(location, [*SMALL_FILES, pattern]), pattern):
+            return folder
+    raise ChituError(f"{location} has no weights that chitu reads ({' or '.join(patterns)})")
+
+
+def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
+    """Those that transformers takes. Where it would find none, shards that no index lists."""
+    entries = _entries(folder, load_format)
+    for name in entries:
+        if (folder / name).is_file():
+            return [folder / shard for shard in _listed(folder, name)]
+    _refuse_missing(folder, entries)
+    for pattern in (patterns := WEIGHT_FORMATS[load_format].values()):
+        if shards := _unlisted(folder, pattern):
+            return shards
+    raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)})")
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply it, so the weights alone are not the model that is meant."""
+    if found := [name for name in ADAPTER if (folder / name).exists()]:
+        raise ChituError(
+            f"{folder} holds an adapter ({', '.join(found)}), which chitu does not apply. Merge it "
+            "into its base model with PEFT's merge_and_unload(), and save that to a new folder. "
+            "To serve weights that lie beside it as they are, use a folder without those files"
+        )
+
+
+def fetch_file(location: str, name: str) -> Path:
+    """Where one more file of a checkpoint lies, if the checkpoint has it."""
+    return (_local_folder(location) or _snapshot(location, [name], ignored=None)) / name
+
+
+def is_hub_id(location: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) is not None
+
+
+def is_there(text: str) -> bool:
+    """Whether a file or folder has this name. Any text may be asked about."""
+    try:
+        return Path(text).expanduser().exists()
+    except (OSError, RuntimeError):  # too long for a name, or the home of no user
+        return False
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not (text := read_text(path)).strip():
+        raise ChituError(f"{path} is empty; it must hold a JSON object")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ChituError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ChituError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_architecture(path: Path) -> dict[str, Any]:
+    """config.json, or that of a folder. Of a vision-language model, the language model's part."""
+    refuse_adapter(path)  # an adapter alone has no config.json, which is not its real fault
+    config = read_json(path if path.is_file() else path / "config.json")
+    text = config.pop("text_config", None)
+    return (
+        text | {k: v for k, v in config.items() if v is not None}
+        if isinstance(text, dict)
+        else config
+    )
+
+
+def _entries(folder: Path, load_format: str) -> list[str]:
+    """The whole files and indexes that transformers looks for, in its order."""
+    file = folder / "config.json"
+    named = read_json(file).get("transformers_weights") if file.is_file() else None
+    if named is None:
+        return [whole + ending for whole in WEIGHT_FORMATS[load_format] for ending in ("", INDEX)]
+    path = Path(str(named))
+    outside = path.is_absolute() or ".." in path.parts
+    if outside or not path.name.removesuffix(INDEX).endswith(".safetensors"):
+        raise ChituError(
+            f"{file}: transformers_weights must name a safetensors file or index in the "
+            f"checkpoint's folder, not {named}"
+        )
+    return [str(path)]
+
+
+def _refuse_missing(where: Path | str, entries: list[str]) -> None:
+    """A single entry is config.json's choice, and no other file may stand in for it."""
+    if len(entries) == 1:
+        raise ChituError(f"{where} lacks {entries[0]}, which is config.json's transformers_weights")
+
+
+def _listed(folder: Path, name: str) -> list[str]:
+    """An index's shards. Any other file stands for itself."""
+    if not name.endswith(INDEX):
+        return [name]
+    if not isinstance(shards := read_json(folder / name).get("weight_map"), dict):
+        raise ChituError(f"{folder / name} has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+def _unlisted(folder: Path, pattern: str) -> list[Path]:
+    files = sorted(folder.glob(pattern))
+    return [file for file in files if not any(fnmatch(file.name, each) for each in NOT_SHARDS)]
+
+
+def _local_folder(location: str) -> Path | None:
+    """None for a Hub id. A folder wins over a Hub id of the same name."""
+    path = Path(location).expanduser()
+    if location and path.is_dir():
+        return path
+    if path.is_file():
+        raise ChituError(f"{location} is a file; give the folder that holds config.json")
+    if not is_hub_id(location):
+        raise ChituError(f"{location!r} is neither a folder nor a Hub id such as Qwen/Qwen3-0.6B")
+    return None
+
+
+def _served_commit(repo: str) -> str | None:
+    """The one that its files come from. A mirror may name a later one, which it doesn't have."""
+    import huggingface_hub as hub
+
+    with suppress(Exception):  # taking the snapshot meets the same fault, and reports it
+        return hub.get_hf_file_metadata(hub.hf_hub_url(repo, "config.json")).commit_hash
+    return None
+
+
+def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SHARDS) -> Path:
+    import huggingface_hub as hub  # slow to import, and a local folder never needs it
+    from huggingface_hub import errors
+
+    download = partial(
+        hub.snapshot_download, repo, allow_patterns=patterns, ignore_patterns=ignored
+    )
+    try:
+        with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
+            # Only the repo's cached listing tells a whole download from an interrupted one.
+            hub.get_cached_repo_tree(repo)
+            return Path(download(local_files_only=True))
+        folder = Path(download(revision=(commit := _served_commit(repo))))
+        if commit:
+            hub.hf_hub_download(repo, "config.json")  # notes in the cache which commit is main
+        return folder
+    except errors.GatedRepoError:
+        raise ChituError(
+            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ChituError(
+            f"{repo} is neither a folder nor a model on the Hub (a private one needs HF_TOKEN)"
+        ) from None
+    except Exception as error:  # the client's transports share no narrower base class
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise ChituError(
+            f"cannot download {repo} ({cause}). Check the network and the disk, "
+            "or give a local copy with models.ckpt_dir=<folder>"
+        ) from None

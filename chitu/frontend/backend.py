@@ -1,0 +1,197 @@
+"""What a front sends its requests to: an engine of its own, or a router's workers."""
+
+import asyncio
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+
+from chitu.config.schema import InferConfig
+from chitu.frontend.errors import OverloadedError, RequestError, UnavailableError
+from chitu.frontend.process import EngineProcess
+from chitu.protocol.messages import (
+    Abort,
+    Fits,
+    Flush,
+    Load,
+    Notice,
+    Output,
+    Ready,
+    Report,
+    Request,
+    Submit,
+    Vocabulary,
+)
+from chitu.utils.processes import Watchdog
+from chitu.utils.sockets import Link
+
+# MERGED chitu.frontend.backend
+# What a front sends its requests to: an engine of its own, or a router's workers.
+
+Receiver = Callable[[Output], None]
+
+
+class Backend(ABC):
+    """Every request that is not aborted gets a last Output, whatever dies or hangs."""
+
+    def __init__(self) -> None:
+        self.max_queue: int | None = None  # requests beyond its slots; only a server sets a limit
+        self.failure: str | None = None
+        self.failed = asyncio.Event()
+        self._receivers: dict[int, Receiver] = {}
+
+    @property
+    @abstractmethod
+    def load(self) -> Load: ...
+
+    @property
+    @abstractmethod
+    def slots(self) -> int:
+        """Requests that can run at once."""
+
+    @property
+    def outstanding(self) -> int:
+        """The number of unfinished requests."""
+        return len(self._receivers)
+
+    @abstractmethod
+    async def wait_until_fits(self) -> None: ...
+
+    @abstractmethod
+    async def wait_until_ready(self, vocabulary: Vocabulary) -> Ready: ...
+
+    @abstractmethod
+    def flush(self, owner: str) -> None:
+        """Empties an owner's prefix cache. Commands keep their order, so none need wait for it."""
+
+    def check_alive(self) -> None:
+        if self.failure is not None:
+            raise UnavailableError(self.failure)
+
+    def submit(self, requests: list[Request], receiver: Receiver) -> None:
+        self.check_alive()
+        self._check_room(len(requests))
+        if requests:
+            self._receivers.update((request.id, receiver) for request in requests)
+            self._start(requests)
+
+    def abort(self, ids: list[int]) -> None:
+        """Ids that have finished or were aborted before are passed over."""
+        if live := [id_ for id_ in ids if self._receivers.pop(id_, None)]:
+            self._stop(live)
+
+    def close(self, reason: str = "The engine was shut down.") -> None:
+        """Ends every request with an error. The first reason given is the one that stays."""
+        if self.failure is not None:
+            return
+        self.failure = reason
+        self.failed.set()
+        self._disconnect()
+        for id_ in list(self._receivers):
+            self._deliver(Output(id=id_, finish="error", error=reason))
+
+    @abstractmethod
+    def _start(self, requests: list[Request]) -> None: ...
+
+    @abstractmethod
+    def _stop(self, ids: list[int]) -> None: ...
+
+    @abstractmethod
+    def _disconnect(self) -> None: ...
+
+    def _check_room(self, count: int) -> None:
+        if self.max_queue is None or self.outstanding + count <= self.slots + self.max_queue:
+            return
+        limit = f"{self.slots + self.max_queue} choices (infer.max_reqs plus serve.max_queue)"
+        if count > self.slots + self.max_queue:  # trying again would not help
+            raise RequestError(f"The request has {count} choices, and the server holds {limit}.")
+        raise OverloadedError(f"The queue is full: the server holds {limit}. Try again shortly.")
+
+    def _deliver(self, output: Output) -> None:
+        if receiver := self._receivers.get(output.id):  # none if an Abort is on its way
+            if output.finish:
+                del self._receivers[output.id]
+            receiver(output)
+
+
+# MERGED chitu.frontend.engine
+# One engine as the front sees it: the requests that it holds, its load, and whether it lives.
+
+
+class EngineClient(Backend):
+    def __init__(self, process: EngineProcess, config: InferConfig) -> None:
+        super().__init__()
+        self.on_report: Callable[[], None] = lambda: None  # once its outputs are delivered
+        self._process, self._slots, self._load = process, config.max_reqs, Load()
+        self._handshake: asyncio.Queue[Fits | Ready | None] = asyncio.Queue()
+        self._link = Link(process.socket, Notice, self._on_notice)
+        seconds = config.watchdog_timeout
+        stuck = f"The engine took over {seconds:g} s for a step (infer.watchdog_timeout)."
+        self._watchdog = Watchdog(seconds, lambda: self._give_up(stuck))
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=self._watch_exit, args=(loop,), daemon=True).start()
+
+    @property
+    def load(self) -> Load:
+        return self._load
+
+    @property
+    def slots(self) -> int:
+        return self._slots
+
+    async def wait_until_fits(self) -> None:
+        await self._handshake.get()
+        self.check_alive()
+        self._process.start_remaining()
+
+    async def wait_until_ready(self, vocabulary: Vocabulary) -> Ready:
+        self.check_alive()
+        self._link.send(vocabulary)
+        ready = await self._handshake.get()
+        self.check_alive()
+        assert isinstance(ready, Ready)
+        self._process.remove_folder()
+        return ready
+
+    def flush(self, owner: str) -> None:
+        self.check_alive()
+        self._ask(Flush(owner))
+
+    def _start(self, requests: list[Request]) -> None:
+        self._ask(Submit(requests))
+
+    def _stop(self, ids: list[int]) -> None:
+        self._ask(Abort(ids))
+
+    def _disconnect(self) -> None:
+        self._link.close()
+        self._watchdog.rest()
+        self._handshake.put_nowait(None)
+
+    def _ask(self, command: Submit | Abort | Flush) -> None:
+        # An Abort is owed a Report too, so clients that give up early can't hide a stuck engine.
+        self._watchdog.expect()
+        self._link.send(command)
+
+    def _on_notice(self, notice: Notice) -> None:
+        match notice:
+            case Report():
+                self._load = notice.load
+                for output in notice.outputs:
+                    self._deliver(output)
+                if self._receivers:
+                    self._watchdog.heard()
+                else:
+                    self._watchdog.rest()
+                self.on_report()
+            case _:
+                self._handshake.put_nowait(notice)
+
+    def _give_up(self, reason: str) -> None:
+        self.close(reason)
+        self._process.kill()
+
+    def _watch_exit(self, loop: asyncio.AbstractEventLoop) -> None:
+        reason = self._process.wait() or "The engine has ended."
+        with suppress(RuntimeError):  # the loop has closed: nobody is left to tell
+            loop.call_soon_threadsafe(self.close, reason)

@@ -1,0 +1,332 @@
+"""A model in a Python program, on the same engine and pipeline as the server."""
+
+import asyncio
+import os
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar
+
+import tokenizers
+import uvloop
+
+from chitu.checkpoint.hf import fetch_metadata
+from chitu.compat.translation import plain
+from chitu.config.compose import config_for
+from chitu.config.rules import without_workloads
+from chitu.config.schema import Config
+from chitu.errors import ChituError
+from chitu.frontend.backend import EngineClient
+from chitu.frontend.client import Client
+from chitu.frontend.errors import RequestError, UnavailableError, checked, naming_prompt
+from chitu.frontend.generation import Generation
+from chitu.frontend.messages import Chat
+from chitu.frontend.params import SamplingParams
+from chitu.frontend.process import EngineProcess
+from chitu.frontend.prompts import Prompt
+from chitu.frontend.results import (
+    RequestOutput,
+    check_other_arguments,
+    conversation_batch,
+    params_for,
+    prompt_batch,
+    read_prompt,
+    request_output,
+)
+from chitu.text.conversation import Event, Piece
+from chitu.text.loading import load_template
+from chitu.text.tokenizer import NO_TEXT, Tokenizer
+from chitu.utils.logs import setup_logging
+
+# MERGED chitu.frontend.background
+# An event loop on a thread of its own, for callers that block.
+
+T = TypeVar("T")
+
+
+class BackgroundLoop:
+    """Works whether or not the caller is inside a loop, as a notebook is.
+
+    A caller that stops waiting, by Ctrl-C or otherwise, cancels what it was waiting for.
+    """
+
+    def __init__(self) -> None:
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name="chitu", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise UnavailableError("This LLM has been closed.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        queue: SimpleQueue[tuple[T] | None] = SimpleQueue()
+
+        async def pump() -> None:
+            async for item in items:
+                queue.put((item,))
+
+        future = asyncio.run_coroutine_threadsafe(pump(), self._loop)
+        future.add_done_callback(lambda _: queue.put(None))
+        try:
+            while entry := queue.get():
+                yield entry[0]
+            future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        if tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks))
+        self._loop.close()
+
+
+# MERGED chitu.frontend.hf_tokenizer
+# A model's tokenizer as transformers has it, for scripts that render and encode prompts.
+
+
+def hf_tokenizer(config: Config, own: Tokenizer) -> Any:
+    """With the chat template that `chat` uses. `own` is the tokenizer that the front has loaded."""
+    if not own.has_text:
+        raise ChituError(NO_TEXT)
+    try:
+        import transformers
+    except ImportError:
+        raise ChituError("get_tokenizer() needs transformers: pip install transformers") from None
+    model = config.models
+    location = model.tokenizer_path or model.location
+    if config.debug.miniature:
+        backend = tokenizers.Tokenizer.from_str(own.to_json() or "")
+        wrap: Any = transformers.PreTrainedTokenizerFast
+        tokenizer = wrap(tokenizer_object=backend, **own.named_tokens)
+    else:
+        # The files at hand need no network, but a checkpoint's code is not among them.
+        source = (
+            Path(location).expanduser() if model.trust_remote_code else fetch_metadata(location)
+        )
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source.as_posix(), trust_remote_code=model.trust_remote_code
+            )
+        except Exception as error:  # it may run the checkpoint's code, which may raise anything
+            cause = str(error).strip().partition("\n")[0]
+            raise ChituError(
+                f"transformers can't load the tokenizer of {location}: {cause}"
+            ) from error
+    if template := model.chat_template or (config.debug.miniature and "chatml"):
+        tokenizer.chat_template = load_template(replace(model, chat_template=template))
+    return tokenizer
+
+
+# MERGED chitu.frontend.progress
+# The progress bar of the LLM class.
+
+UseTqdm = bool | Callable[..., Any] | None
+
+
+@contextmanager
+def progress(generation: Generation, use_tqdm: UseTqdm) -> Iterator[Callable[[Event], None]]:
+    """Gives what to call as each choice ends. None shows a bar on a terminal, while it lasts."""
+    if not (use_tqdm or (use_tqdm is None and sys.stderr and sys.stderr.isatty())):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    make = use_tqdm if callable(use_tqdm) else tqdm
+    passing = {"leave": False} if use_tqdm is None else {}
+    ended: Counter[int] = Counter()
+    with closing(make(total=len(generation.jobs), desc="Prompts", **passing)) as bar:
+
+        def count(event: Event) -> None:
+            job = generation.job_of(event)
+            ended[id(job)] += 1
+            if ended[id(job)] == job.params.n:
+                bar.update(1)
+
+        yield count
+
+
+# MERGED chitu.frontend.llm
+# A model in a Python program, on the same engine and pipeline as the server.
+
+AnyPrompt = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Reader = Callable[[Any, SamplingParams], tuple[Prompt, SamplingParams]]
+
+
+class LLM:
+    """`model` is a preset, a folder or a Hub id, with overrides of its config; or a whole Config.
+    An override may also be one of vLLM's arguments.
+
+    The engine is a child process. It ends with `close`, or with this object.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | Config, **overrides: Any) -> None:
+        if not isinstance(model, Config):
+            config = config_for(os.fspath(model), **overrides)
+        elif overrides:
+            raise TypeError("A Config is complete, and takes no overrides.")
+        else:
+            config = without_workloads(model)  # those are for the script that has made it
+        setup_logging("front", config.serve.log_level)
+        self._config = config
+        self._hf_tokenizer: Any = None
+        with ExitStack() as stack:
+            process = stack.enter_context(closing(EngineProcess(config)))
+            self._loop = stack.enter_context(closing(BackgroundLoop()))
+            self._client = self._loop.run(_connect(config, process))
+            stack.callback(self._client.close)
+            self._close = weakref.finalize(self, stack.pop_all().close)
+
+    def generate(
+        self,
+        prompts: AnyPrompt | Sequence[AnyPrompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = None,
+        **others: Any,
+    ) -> list[RequestOutput]:
+        """A result for each prompt: a text, a list of ids, a TextPrompt or a TokensPrompt."""
+        check_other_arguments(others)
+        generation = self._admit(prompt_batch(prompts), sampling_params, read_prompt)
+        return self._complete(generation, use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: UseTqdm = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        **others: Any,
+    ) -> list[RequestOutput]:
+        """A result for each conversation: a list of messages in OpenAI's form."""
+        check_other_arguments(others)
+        read = _chat_reader(
+            documents=documents,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        generation = self._admit(conversation_batch(messages), sampling_params, read)
+        return self._complete(generation, use_tqdm)
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        on_reasoning: Callable[[str], object] | None = None,
+    ) -> Generator[str, None, None]:
+        """One reply's text, as it is made. Closing the iterator stops the reply."""
+        if sampling_params and sampling_params.n != 1:
+            raise RequestError("A stream of text holds one choice.", "n")
+        read = _chat_reader(chat_template_kwargs=chat_template_kwargs)
+        generation = self._admit([plain(messages)], sampling_params, read)
+        for piece in self._loop.iterate(_pieces(generation)):
+            if piece.kind == "text":
+                yield piece.text
+            elif on_reasoning:
+                on_reasoning(piece.text)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer for the model. Changing it does not change the model's own."""
+        if self._hf_tokenizer is None:
+            self._hf_tokenizer = hf_tokenizer(self._config, self._client.tokenizer)
+        return self._hf_tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With what the checkpoint's generation_config.json asks for."""
+        defaults = self._client.defaults
+        length: dict[str, Any] = {"max_tokens": defaults.max_tokens} if defaults.max_tokens else {}
+        return SamplingParams(**defaults.sampling | length)
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _admit(self, batch: Sequence[Any], params: Params, read: Reader) -> Generation:
+        prompts = []
+        for index, given in enumerate(zip(batch, params_for(len(batch), params), strict=True)):
+            with naming_prompt(index, len(batch)):
+                prompts.append(read(*given))
+        return self._loop.run(self._client.admit(prompts))
+
+    def _complete(self, generation: Generation, use_tqdm: UseTqdm) -> list[RequestOutput]:
+        with progress(generation, use_tqdm) as on_finish:
+            return self._loop.run(_results(generation, on_finish))
+
+
+async def _results(
+    generation: Generation, on_finish: Callable[[Event], None]
+) -> list[RequestOutput]:
+    with generation:
+        choices = iter(await generation.whole(on_finish))
+    return [
+        request_output(job, list(islice(choices, job.params.n)), generation.tokenizer)
+        for job in generation.jobs
+    ]
+
+
+async def _pieces(generation: Generation) -> AsyncIterator[Piece]:
+    with generation:
+        async for events in generation.steps():
+            for event in events:
+                for piece in event.pieces:
+                    yield piece
+
+
+def _chat_reader(**fields: object) -> Reader:
+    shared = plain(fields)
+    return lambda messages, params: (
+        checked(shared | {"messages": messages}, Chat).conversation(),
+        params,
+    )
+
+
+async def _connect(config: Config, process: EngineProcess) -> Client:
+    return await Client.connect(config, EngineClient(process, config.infer))

@@ -1,0 +1,238 @@
+"""A chat in OpenAI's form, which both the server and the LLM class take."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from chitu.frontend.errors import RequestError
+from chitu.text.conversation import (
+    Conversation,
+    Document,
+    Function,
+    Message,
+    Tool,
+    ToolCall,
+    ToolConfig,
+)
+from chitu.text.formats import NAME
+
+# MERGED chitu.frontend.tools
+# Checks the tools that a request offers, in whichever dialect it came.
+
+Mode = Literal["none", "auto", "required"]
+
+
+def offer(
+    tools: Sequence[Tool], mode: Mode, names: Sequence[str] | None, *, parallel: bool
+) -> ToolConfig:
+    """With `names`, the model sees all and may call only those. With `none`, it sees no tools."""
+    for tool in tools:
+        if not re.fullmatch(NAME, tool.name):
+            problem = f"A name has only letters, digits and _.:/-, and {tool.name!r} does not."
+            raise RequestError(problem, "tools")
+    by_name = {tool.name: tool for tool in tools}
+    if len(by_name) < len(tools):
+        raise RequestError("Two tools have the same name.", "tools")
+    for name in names or ():
+        if name not in by_name:
+            raise RequestError(f"No tool is named {name!r}.", "tool_choice")
+    chosen = tuple(tools if names is None else map(by_name.__getitem__, dict.fromkeys(names)))
+    if mode == "required":
+        if not chosen:
+            raise RequestError("It requires a call, and there are no tools.", "tool_choice")
+        return ToolConfig(tools=tuple(tools), required=chosen, parallel=parallel)
+    if mode == "none" or not chosen:
+        return ToolConfig()
+    allowed = chosen if len(chosen) < len(tools) else ()
+    return ToolConfig(tools=tuple(tools), allowed=allowed, parallel=parallel)
+
+
+# MERGED chitu.frontend.messages
+# A chat in OpenAI's form, which both the server and the LLM class take.
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    tool_name: str | None = None  # of a `tool_reference`
+
+
+Content = str | list[Part] | None
+
+
+class _Function(Struct):
+    name: str
+    arguments: Any = None
+
+
+class _ToolCall(Struct):
+    function: _Function
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None  # vLLM's name for reasoning_content
+    refusal: str | None = None  # what OpenAI's models say in place of content
+    prefix: bool | None = None  # SGLang's way to ask for continue_final_message
+    function_call: Any = None
+    audio: Any = None
+    tools: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("function_call", "audio", "tools"):
+            if getattr(self, name):
+                raise ValueError(f"A message's `{name}` is not supported")
+        if self.reasoning and self.reasoning_content not in (None, "", self.reasoning):
+            raise ValueError("Its `reasoning` contradicts its `reasoning_content`")
+
+
+class _Tool(Struct):
+    function: Tool | None = None
+    type: str = "function"  # any other kind but `custom` runs on its provider's servers
+
+    def __post_init__(self) -> None:
+        if self.type == "custom":
+            raise ValueError("Only the Responses API takes custom tools here")
+        if (self.type == "function") != (self.function is not None):
+            raise ValueError("A tool has a `function` if that is its type, and only then")
+
+
+class _Name(Struct):
+    name: str
+
+
+class _NamedTool(Struct):
+    function: _Name
+    type: Literal["function"] = "function"
+
+
+class _AllowedTools(Struct):
+    tools: list[_NamedTool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _ToolChoice(Struct):
+    """Either kind: `type` may be left out, so they can't be a tagged union."""
+
+    type: Literal["function", "allowed_tools"] = "function"
+    function: _Name | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class Chat(Struct, kw_only=True):
+    """The fields of a chat request that make its prompt."""
+
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    tools: list[_Tool] | None = None
+    tool_choice: Mode | _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    documents: list[Document] | None = None
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    @property
+    def hosted_tools(self) -> list[str]:
+        """The types of those that are left out."""
+        return [tool.type for tool in self.tools or [] if not tool.function]
+
+    def conversation(self) -> Conversation:
+        last = self.messages[-1]
+        if last.prefix and last.role != "assistant":
+            raise RequestError("Only the assistant's message can be a prefix.", "messages")
+        if self.documents and (self.chat_template_kwargs or {}).get("documents"):
+            raise RequestError("They are also in `chat_template_kwargs`.", "documents")
+        return Conversation(
+            messages=[_message(message) for message in self.messages],
+            tool_config=self._tool_config(),
+            documents=[document for document in self.documents or [] if document],
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message or bool(last.prefix),
+            template_kwargs=effort_kwargs(self.reasoning_effort)
+            | (self.chat_template_kwargs or {}),
+        )
+
+    def _tool_config(self) -> ToolConfig:
+        tools, choice = [t.function for t in self.tools or [] if t.function], self.tool_choice
+        if isinstance(choice, str):
+            return offer(tools, choice, None, parallel=self.parallel_tool_calls)
+        if choice.type == "function" and choice.function:
+            return offer(tools, "required", [choice.function.name], parallel=False)
+        if choice.type == "allowed_tools" and (allowed := choice.allowed_tools):
+            names = [tool.function.name for tool in allowed.tools]
+            return offer(tools, allowed.mode, names, parallel=self.parallel_tool_calls)
+        raise RequestError(f"It has no `{choice.type}`.", "tool_choice")
+
+
+def thinking_kwargs(on: bool) -> dict[str, Any]:
+    """Templates have two names for the switch."""
+    return {"enable_thinking": on, "thinking": on}
+
+
+def effort_kwargs(effort: Effort | None) -> dict[str, Any]:
+    return thinking_kwargs(effort != "none") | {"reasoning_effort": effort} if effort else {}
+
+
+def text_of(content: Content, param: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    for part in content:
+        if not part.type.endswith("text") or part.text is None:
+            raise RequestError(f"Only text is supported, and a {part.type!r} part has none.", param)
+    return "\n".join(part.text or "" for part in content)
+
+
+def result_text(content: Content, param: str) -> str:
+    """A tool's result. An agent can't take one back, so a refusal would end its whole session."""
+    if isinstance(content, list):
+        content = [part if part.type.endswith("text") else _note(part) for part in content]
+    return text_of(content, param)
+
+
+def _note(part: Part) -> Part:
+    if part.type == "tool_reference" and part.tool_name:
+        return Part("text", f"[The tool {part.tool_name} is available.]")
+    kind = part.type.removeprefix("input_").removesuffix("_url").replace("_", " ")
+    return Part("text", f"[The {kind} here is left out: this model reads only text.]")
+
+
+def tool_call(id_: str, name: str, arguments: object, param: str) -> ToolCall:
+    """Templates need an object, so arguments that are cut off or of another kind go inside one."""
+    value = arguments
+    if isinstance(arguments, str):
+        try:
+            value = msgspec.json.decode(arguments.strip() or "null")
+        except ValueError:
+            pass
+        except RecursionError:
+            raise RequestError("A tool call's arguments are nested too deeply.", param) from None
+    if not isinstance(value, dict):
+        value = {} if value is None else {"invalid_arguments": arguments}
+    return ToolCall(id=id_, function=Function(name, value))
+
+
+def _message(message: _Message) -> Message:
+    read = result_text if message.role == "tool" else text_of
+    return Message(
+        role="system" if message.role == "developer" else message.role,
+        content=read(message.content or message.refusal, "messages"),
+        name=message.name,
+        reasoning_content=message.reasoning or message.reasoning_content,
+        tool_calls=[
+            tool_call(call.id or "", call.function.name, call.function.arguments, "messages")
+            for call in message.tool_calls or []
+        ],
+        tool_call_id=message.tool_call_id,
+    )

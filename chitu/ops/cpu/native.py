@@ -1,0 +1,148 @@
+"""Chooses among the builds of csrc/, one for each instruction set."""
+
+import os
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import import_module
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from chitu.errors import ChituError
+from chitu.ops.device import untouched_zeros
+
+# MERGED chitu.ops.cpu.builds
+# Chooses among the builds of csrc/, one for each instruction set.
+
+Native = Any  # a build's module; csrc/module.cpp has what is in it
+
+
+def supported_builds() -> list[str]:
+    """Those that this processor runs, best first. Raises ImportError if nothing was compiled."""
+    return list(load_build("generic").supported_builds())
+
+
+def choose_build(wanted: str | None) -> str:
+    """`wanted` may name a build, or a family of them: avx512 is the best of avx512*."""
+    builds = supported_builds()
+    for build in builds:
+        if not wanted or wanted in (build, build.partition("_")[0]):
+            return build
+    families = dict.fromkeys(build.partition("_")[0] for build in builds)
+    raise ChituError(f"CHITU_CPU_ISA={wanted}: this processor runs {', '.join(families)}")
+
+
+@cache
+def load_build(build: str) -> Native:
+    """The installed one, unless CHITU_CPU_KERNELS names a folder of others."""
+    name = f"chitu.ops.cpu._native_{build}"
+    if not (folder := os.environ.get("CHITU_CPU_KERNELS")):
+        return import_module(name)
+    if not (spec := PathFinder.find_spec(name, [folder])) or not spec.loader:
+        raise ChituError(f"CHITU_CPU_KERNELS={folder} has no module _native_{build}")
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
+
+
+def native_dtype(native: Native, dtype: object) -> Native:
+    """For a torch dtype, or the name of a code."""
+    return native.DType[str(dtype).removeprefix("torch.")]
+
+
+# MERGED chitu.ops.cpu.tape
+# Records native calls once, to replay them without Python. The CPU's form of a CUDA graph.
+
+
+class Arena:
+    """A recording's temporaries. A buffer is handed out again once its tensor and views die."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}  # by address; keeps every recorded one valid
+        self._idle: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        idle = self._idle[shape]
+        with _disable_current_modes():
+            if not idle:
+                idle.append(untouched_zeros(shape, torch.float32))
+                self._buffers[idle[0].data_ptr()] = idle[0]
+            buffer = idle.pop()
+            loan = buffer.numpy()  # lives exactly as long as the storage made from it
+            weakref.finalize(loan, idle.append, buffer)
+            return torch.from_numpy(loan)
+
+    def alias(self, x: Tensor) -> Tensor:
+        """The same memory, without keeping it from being handed out again."""
+        if (buffer := self._buffers.get(x.untyped_storage().data_ptr())) is None:
+            return x
+        with _disable_current_modes():
+            whole = torch.from_numpy(buffer.numpy()).view(x.dtype)
+            return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+class Recording:
+    """Tapes of native calls, with work in Python between them."""
+
+    def __init__(self, native: Native) -> None:
+        self._native = native
+        self.arena, self.tape = Arena(), native.Tape()
+        self._earlier: list[tuple[Native, Callable[..., None], list[Tensor]]] = []
+
+    def interrupt(self, work: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        self._earlier.append((self.tape, work, [self.arena.alias(x) for x in tensors]))
+        self.tape = self._native.Tape()
+
+    def replay(self, pool: Native, rows: int) -> None:
+        for tape, work, tensors in self._earlier:
+            pool.replay(tape, rows)
+            work(*[x[:rows] for x in tensors])
+        pool.replay(self.tape, rows)
+
+
+class OnlyViews(TorchDispatchMode):
+    """Rejects torch ops that compute: they would run during the recording and never again."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not func.is_view:
+            raise RuntimeError(f"{func} can't be replayed: a forward pass may only call its ops")
+        return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it imports it, which takes a second
+
+
+# MERGED chitu.ops.cpu.ceilings
+# What the kernels' threads could do at best: see csrc/kernels/ceilings.h.
+
+STREAMS = (1, 2, 4, 8)  # which is fastest depends on the processor
+STEPS = 500_000
+
+
+class Ceilings:
+    def __init__(self, native: Native, pool: Native, size: int) -> None:
+        """`size` is the bytes to read, which should be well over the largest cache."""
+        self._native, self._pool = native, pool
+        self._memory = untouched_zeros((size,), torch.uint8).fill_(1)
+
+    def read_rate(self) -> float:
+        """In bytes a second."""
+        times = []
+        for streams in STREAMS:
+            began = perf_counter()
+            self._pool.read_memory(1, self._memory.data_ptr(), len(self._memory), streams)
+            times.append(perf_counter() - began)
+        return len(self._memory) / min(times)
+
+    def arithmetic_rate(self, operand: torch.dtype) -> float:
+        """Multiplications and additions a second."""
+        began = perf_counter()
+        done: int = self._pool.multiply_in_registers(native_dtype(self._native, operand), STEPS)
+        return done / (perf_counter() - began)

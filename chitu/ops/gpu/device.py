@@ -1,0 +1,136 @@
+"""A GPU, and a stand-in for one on Triton's interpreter."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from chitu.errors import ChituError
+from chitu.ops.device import Device, DeviceEvent
+from chitu.utils.machine import MemoryBudget
+
+OPTIONS = {"enable_fp_fusion": True}  # Triton means to change its default
+
+
+class Gpu(Device):
+    queues = True
+    arch: str  # as in sm_90 or gfx942
+    processors: int
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90, and 0 for AMD's."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def has_fp8(self) -> bool:
+        """The kind that checkpoints have, in its matrix units. That of gfx942 is another."""
+        return self.capability >= 89
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.place)
+
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        """Still on the host, but where the card can fetch it without the host's help."""
+        return torch.from_numpy(array)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        if all(grid):
+            kernel[grid](*arguments, **constants, **OPTIONS)
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """What runs `forward` again, on whatever its tensors then hold."""
+        raise NotImplementedError
+
+    def memory(self) -> MemoryBudget:
+        """What is free."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Gives back the memory of tensors and graphs that are gone."""
+
+
+class Interpreter(Gpu):
+    """It takes an H100's tiles and pads as for a graph, but it only ever computes directly."""
+
+    arch, processors = "sm_90", 4
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return forward
+
+
+class CudaGpu(Gpu):
+    """torch calls ROCm's devices cuda too."""
+
+    def __init__(self, number: int) -> None:
+        if number >= (count := torch.cuda.device_count()):
+            raise ChituError(
+                f"a rank needs GPU {number}, and this node shows {count}: use fewer ranks, or see "
+                "infer.device_ids and CUDA_VISIBLE_DEVICES"
+            )
+        self.place = torch.device("cuda", number)
+        torch.cuda.set_device(self.place)
+        matmul = torch.backends.cuda.matmul  # or cuBLAS may add partial sums in 16 bits
+        matmul.allow_bf16_reduced_precision_reduction = False
+        matmul.allow_fp16_reduced_precision_reduction = False
+        about: Any = torch.cuda.get_device_properties(self.place)
+        self.name, self.processors = about.name, about.multi_processor_count
+        self.arch = f"sm_{about.major}{about.minor}"
+        if torch.version.hip:
+            self.arch = about.gcnArchName.partition(":")[0]
+        elif self.capability < 80:
+            raise ChituError(
+                f"{self.name} is {self.arch}, and chitu needs sm_80 or later: use infer.device=cpu"
+            )
+        self.bus_id = (
+            f"{about.pci_domain_id:04x}:{about.pci_bus_id:02x}:{about.pci_device_id:02x}.0"
+        )
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._capturing = torch.cuda.Stream()
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        # torch's pool of pinned buffers lends one out again only when its copy is over.
+        return torch.from_numpy(array).pin_memory()
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return self.stage(array).to(self.place, non_blocking=True)
+
+    def download(self, x: Tensor) -> Tensor:
+        pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
+        return pinned.copy_(x, non_blocking=True)
+
+    def mark(self) -> DeviceEvent:
+        event = torch.cuda.Event()
+        event.record()
+        return event
+
+    def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        # A graph can hold no compiling, joining or connecting, so one pass goes ahead of it.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._capturing):
+            forward()
+        torch.cuda.synchronize()
+        graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in self._graphs), None)
+        # NCCL's watchdog asks after its events from a thread of its own.
+        with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
+            output = forward()
+        self._graphs.add(graph)
+
+        def replay(_keep_alive: object = forward) -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    def memory(self) -> MemoryBudget:
+        return MemoryBudget(torch.cuda.mem_get_info()[0], f"the free memory of {self.name}")
+
+    def release(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()

@@ -1,0 +1,60 @@
+"""The cache's tensors and page tables. Which page holds what is the scheduler's business."""
+
+import numpy as np
+import torch
+
+from chitu.ops.device import Device
+from chitu.ops.interface import PagedCache
+from chitu.protocol.cache import CacheLayout, PagedState
+from chitu.protocol.step import Pages, Step
+
+
+class KVCache:
+    """A page is one run of memory for all its group's layers, so it moves in a single copy."""
+
+    def __init__(
+        self,
+        device: Device,
+        states: list[PagedState],
+        layout: CacheLayout,
+        slots: int,
+        dtype: torch.dtype,
+    ) -> None:
+        self.caches: dict[str, PagedCache] = {}
+        self._device, self._pages = device, []
+        size = layout.page_size
+        shape = (len(layout.groups), slots, layout.max_seq_len // size + 1)
+        self._tables, self._host = device.zeros(shape, torch.int32), np.zeros(shape, np.int32)
+        for group, table, host in zip(layout.groups, self._tables, self._host, strict=True):
+            members = [state for state in states if state.window == group.window]
+            lengths = [state.page_bytes(size, dtype.itemsize) for state in members]
+            aligned = [length + -length % 16 for length in lengths]
+            pages = device.zeros((group.pages, sum(aligned)), torch.uint8)
+            parts = pages.split_with_sizes(aligned, 1)
+            for state, part, length in zip(members, parts, lengths, strict=True):
+                *outer, width = state.shape
+                data = part[:, :length].view(torch.float32 if state.kept else dtype)
+                data = data.unflatten(1, (*outer, state.entries(size), width))
+                self.caches[state.name] = PagedCache(data, table, host, state.stride, size)
+            self._pages.append(pages)
+
+    def prepare(self, step: Step) -> None:
+        if step.pages:
+            self._enter(step.pages)
+        # Page by page, setting aside only those that are overwritten before they are read.
+        written = {(copy.group, copy.target) for copy in step.copies}
+        overlap = written & {(c.group, c.source) for c in step.copies if c.source != c.target}
+        aside = {(group, page): self._pages[group][page].clone() for group, page in overlap}
+        for copy in step.copies:
+            pages = self._pages[copy.group]
+            pages[copy.target] = aside.get((copy.group, copy.source), pages[copy.source])
+
+    def _enter(self, entries: list[Pages]) -> None:
+        _, slots, width = self._host.shape
+        host, changed = self._host.reshape(-1), []
+        for entry in entries:
+            first = (entry.group * slots + entry.slot) * width + entry.first
+            host[first : first + len(entry.pages)] = entry.pages
+            changed.append(np.arange(first, first + len(entry.pages)))
+        places, upload = np.concatenate(changed), self._device.upload
+        self._tables.view(-1)[upload(places)] = upload(host[places])

@@ -1,0 +1,115 @@
+"""How many cores and how much memory this process may use, and what sets that limit."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+# MERGED chitu.utils.machine
+# How many cores and how much memory this process may use, and what sets that limit.
+
+
+@dataclass(frozen=True, order=True)
+class MemoryBudget:
+    amount: int  # cores or bytes
+    reason: str  # the tightest limit, as a noun phrase for a log line
+
+
+def cpu_budget(root: Path = Path("/")) -> MemoryBudget:
+    """Usable cores. `root` is the folder that holds proc/ and sys/."""
+    if hasattr(os, "sched_getaffinity"):
+        budget = MemoryBudget(len(os.sched_getaffinity(0)), "CPU affinity")
+    else:
+        budget = MemoryBudget(os.cpu_count() or 1, "the machine's cores")
+    for group in _cgroups(root, "cpu"):
+        quota = _numbers(group / "cpu.max") or [
+            *_numbers(group / "cpu.cfs_quota_us"),
+            *_numbers(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2:
+            # Rounded down: a spinning thread on a fraction of a core gets them all throttled.
+            budget = min(budget, MemoryBudget(max(1, quota[0] // quota[1]), "the cgroup CPU quota"))
+    return budget
+
+
+def memory_budget(root: Path = Path("/")) -> MemoryBudget:
+    """Bytes that can still be allocated. File cache counts as free: the kernel gives it back."""
+    if available := _table(root / "proc/meminfo").get("MemAvailable:"):
+        budget = MemoryBudget(available * 1024, "available memory")
+    else:
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        budget = MemoryBudget(installed, "installed memory")
+    for group in _cgroups(root, "memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        if limit:
+            free = max(0, limit[0] - _memory_held(group))
+            budget = min(budget, MemoryBudget(free, "the cgroup memory limit"))
+    return budget
+
+
+def _memory_held(group: Path) -> int:
+    used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+    stat = _table(group / "memory.stat")
+    # In cgroup v1, only the total_ rows count the group's children.
+    cache = sum(
+        stat.get(f"total_{row}", stat.get(row, 0)) for row in ("active_file", "inactive_file")
+    )
+    return max(0, sum(used) - cache)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup folders, v1 and v2, and their ancestors, whose limits bind it too.
+
+    A container may see its own group mounted as the top one, so some of these may not exist.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _numbers(path: Path) -> list[int]:
+    """The numbers in a file, less the "max" and -1 that stand for no limit."""
+    return [int(word) for word in _read(path).split() if word.isdigit()]
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+# MERGED chitu.utils.heap
+# Getting glibc to give back the memory that is free. Other allocators are left alone.
+
+M_ARENA_MAX = -8
+
+
+def compact_heap_variables() -> dict[str, str]:
+    """For a process yet to start. Aligning a tensor leaves slivers beside it. If glibc caches
+    those, freed tensors never merge, and a busy engine gains a megabyte a minute.
+
+    The user's own tunables come last, and so win.
+    """
+    ours = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    return {"GLIBC_TUNABLES": ":".join(filter(None, [ours, os.environ.get("GLIBC_TUNABLES")]))}
+
+
+def keep_one_heap() -> None:
+    """For threads yet to start. A thread's own heap would keep tens of megabytes after a trim."""
+    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+        configure(M_ARENA_MAX, 1)
+
+
+def trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

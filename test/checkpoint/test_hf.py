@@ -1,0 +1,256 @@
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
+
+import pytest
+
+from chitu.checkpoint.hf import fetch_metadata, fetch_weights, read_json, weight_files
+from chitu.errors import ChituError
+
+COMMIT, LATER = "c" * 40, "d" * 40
+METADATA = ["config.json", "tokenizer.json", "chat_template.jinja"]
+SHARDS = ["model-1.safetensors", "model-2.safetensors", "model.safetensors.index.json"]
+CLUTTER = ["pytorch_model.bin", "consolidated.safetensors", "original/a.safetensors", "code.py"]
+REPOS = {
+    "org/sharded": [*METADATA, *SHARDS, *CLUTTER],
+    "org/old": [*METADATA, "pytorch_model.bin", "training_args.bin"],
+    "org/gguf": [*METADATA, "model.gguf"],
+    "org/gated": METADATA,
+    "org/mirrored": [*METADATA, *SHARDS],
+    "org/unlisted": METADATA,
+    "org/tokenizer": ["tokenizer.json"],
+    "org/twice": [*METADATA, *SHARDS, "model.safetensors"],
+    "org/stale": [*METADATA, *SHARDS, "model-3.safetensors", "tokenizers/large.json"],
+    "org/named": [*METADATA, "model.safetensors", "best/[1].safetensors"],
+    "org/loose": [*METADATA, *SHARDS[:2], "consolidated.safetensors"],
+    "org/adapted": [*METADATA, *SHARDS, "adapter_config.json", "adapter_model.safetensors"],
+    "org/adapter": ["adapter_config.json", "adapter_model.safetensors"],
+}
+JSON = {
+    "config.json": {},
+    "model.safetensors.index.json": {"weight_map": dict(enumerate(SHARDS[:2]))},
+}
+FETCH = """
+import sys
+from chitu.checkpoint import hf as checkpoint
+try:
+    print(getattr(checkpoint, sys.argv[1])(sys.argv[2]))
+except checkpoint.ChituError as error:
+    print(error)
+"""
+
+
+def text_of(repo, name):
+    if (repo, name) == ("org/named", "config.json"):
+        return json.dumps({"transformers_weights": REPOS[repo][-1]})
+    return json.dumps(JSON.get(name, name))
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    """The Hub's routes for a repo's commit, its listing and its files."""
+
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        route = unquote(self.path.partition("?")[0]).removeprefix("/api/models").split("/")
+        repo, action, name = "/".join(route[1:3]), route[3:4], "/".join(route[5:])
+        if repo not in REPOS:
+            self.reply(404, "", "RepoNotFound")
+        elif action == ["revision"]:
+            self.reply(200, json.dumps({"id": repo, "sha": LATER if "mirror" in repo else COMMIT}))
+        elif LATER in route or (repo, action) == ("org/unlisted", ["tree"]):
+            self.reply(404, "")
+        elif action == ["tree"]:
+            files = [
+                {"type": "file", "path": n, "size": len(text_of(repo, n)), "oid": COMMIT}
+                for n in REPOS[repo]
+            ]
+            self.reply(200, json.dumps(files))
+        elif repo == "org/gated":
+            self.reply(401, "", "GatedRepo")
+        elif name not in REPOS[repo]:
+            self.reply(404, "", "EntryNotFound")
+        else:
+            self.reply(200, text_of(repo, name))
+
+    do_HEAD = do_GET
+
+    def reply(self, status, text, error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", len(text))
+        self.send_header("ETag", hashlib.sha1(text.encode()).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(text.encode())
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
+        server.requests = []
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def start(function, repo):
+    """In a process of its own, because the Hub's client reads the environment on import."""
+    command = [sys.executable, "-c", FETCH, function, repo]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def result(process):
+    return process.communicate(timeout=120)[0].strip()
+
+
+def fetch(function, repo):
+    return result(start(function, repo))
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub):
+    folder = fetch("fetch_metadata", "org/sharded")
+    assert contents(folder) == {*METADATA}
+    assert fetch("fetch_weights", "org/sharded") == folder
+    assert contents(folder) == {*METADATA, *SHARDS}
+    hub.requests.clear()
+    assert fetch("fetch_weights", "org/sharded") == folder
+    assert hub.requests == []
+
+
+def test_two_processes_finish_an_interrupted_download(hub):
+    folder = fetch("fetch_weights", "org/sharded")
+    for name in ("model-2.safetensors", "tokenizer.json"):
+        Path(folder, name).resolve().unlink()
+        Path(folder, name).unlink()
+    both = [start("fetch_weights", "org/sharded"), start("fetch_metadata", "org/sharded")]
+    assert [result(process) for process in both] == [folder, folder]
+    assert contents(folder) == {*METADATA, *SHARDS}
+
+
+def test_a_mirror_that_names_a_commit_which_it_lacks(hub):
+    folder = fetch("fetch_weights", "org/mirrored")
+    assert contents(folder) == {*METADATA, *SHARDS}
+    hub.requests.clear()
+    assert (fetch("fetch_weights", "org/mirrored"), hub.requests) == (folder, [])
+
+
+def test_a_repo_with_only_a_tokenizer(hub):
+    assert contents(fetch("fetch_metadata", "org/tokenizer")) == {"tokenizer.json"}
+
+
+@pytest.mark.parametrize(
+    ("repo", "weights"),
+    [
+        ("org/old", ["pytorch_model.bin"]),
+        ("org/twice", ["model.safetensors"]),
+        ("org/stale", SHARDS),
+        ("org/named", ["best/[1].safetensors"]),
+        ("org/loose", SHARDS[:2]),
+    ],
+)
+def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, repo, weights):
+    folder = Path(fetch("fetch_weights", repo))
+    assert contents(folder) == {*METADATA, *weights}
+    assert weight_files(folder) == [folder / name for name in weights if name not in JSON]
+
+
+@pytest.mark.parametrize("repo", ["org/adapted", "org/adapter"])
+def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub, repo):
+    assert "holds an adapter (adapter_config.json)" in fetch("fetch_weights", repo)
+    assert not [path for path in hub.requests if "safetensors" in path]
+
+
+def test_the_order_among_a_folders_files(tmp_path):
+    order = ["model.safetensors", "model.safetensors.index.json"]
+    order += ["pytorch_model.bin", "pytorch_model.bin.index.json", "other.safetensors"]
+    for name in [*order, "consolidated.safetensors.index.json", "._other.safetensors"]:
+        (tmp_path / name).write_text(json.dumps({"weight_map": {"w": f"in {name}"}}))
+    for name in order:
+        assert weight_files(tmp_path) == [tmp_path / (f"in {name}" if "index" in name else name)]
+        (tmp_path / name).unlink()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("absent.safetensors", "lacks absent.safetensors"),
+        ("../model.safetensors", "in the checkpoint's folder"),
+        ("pytorch_model.bin", "must name a safetensors file or index"),
+    ],
+)
+def test_no_file_stands_in_for_the_one_that_the_config_names(tmp_path, name, message):
+    (tmp_path / "model.safetensors").touch()
+    (tmp_path / "config.json").write_text(json.dumps({"transformers_weights": name}))
+    with pytest.raises(ChituError, match=message):
+        weight_files(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("repo", "message"),
+    [
+        ("org/gguf", "has no weights that chitu reads"),
+        ("org/gated", "is gated: accept its terms"),
+        ("org/unlisted", "cannot download org/unlisted ("),
+        ("org/typo", "neither a folder nor a model on the Hub"),
+    ],
+)
+def test_a_repo_that_cannot_be_used(hub, repo, message):
+    assert message in fetch("fetch_weights", repo)
+
+
+def test_no_network(hub):
+    hub.shutdown()
+    hub.server_close()
+    assert fetch("fetch_metadata", "org/old").startswith("cannot download org/old (")
+
+
+def test_a_folder_is_used_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert fetch_metadata("~") == fetch_weights(str(tmp_path)) == tmp_path
+
+
+def test_a_path_that_is_no_folder(tmp_path):
+    with pytest.raises(ChituError, match="neither a folder nor a Hub id"):
+        fetch_metadata(str(tmp_path / "missing"))
+    with pytest.raises(ChituError, match="is a file"):
+        fetch_weights(__file__)
+
+
+def test_json_with_a_bom(tmp_path):
+    (tmp_path / "a.json").write_text('{"a": "龜"}\r\n', encoding="utf-8-sig")
+    assert read_json(tmp_path / "a.json") == {"a": "龜"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"{", "not valid JSON"),
+        (b"[]", "a JSON object"),
+        (b"\r\n", "is empty"),
+        ("{}".encode("utf-16"), "line 1: not UTF-8"),
+        ("{}".encode("utf-16-le"), "not UTF-8"),
+        ('{\n"a": "é"}'.encode("cp1252"), "line 2: not UTF-8"),
+    ],
+)
+def test_broken_json(tmp_path, content, message):
+    if content:
+        (tmp_path / "a.json").write_bytes(content)
+    with pytest.raises(ChituError, match=message):
+        read_json(tmp_path / "a.json")
