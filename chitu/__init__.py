@@ -23,9 +23,9 @@ _HOMES = {
     "CompletionOutput": "frontend.results",
     "RequestOutput": "frontend.results",
     "SamplingParams": "frontend.params",
-    "StructuredOutputsParams": "text.structured",
-    "TextPrompt": "frontend.inputs",
-    "TokensPrompt": "frontend.inputs",
+    "StructuredOutputsParams": "text.conversation",
+    "TextPrompt": "frontend.results",
+    "TokensPrompt": "frontend.results",
 }
 
 

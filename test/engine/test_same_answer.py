@@ -85,8 +85,8 @@ def test_identical_prompts_in_a_small_pool_whose_free_pages_are_nan(
     expected = bits(alone.run(each)[0] for each in requests)
 
     storages = []
-    make = assembly.Storage
-    monkeypatch.setattr(assembly, "Storage", lambda *a: storages.append(make(*a)) or storages[0])
+    make = assembly.KVCache
+    monkeypatch.setattr(assembly, "KVCache", lambda *a: storages.append(make(*a)) or storages[0])
     engine = LocalEngine(tmp_path, cache_type=cache_type, num_blocks=12, conservativeness=0)
     advance, [pool] = engine.engine.advance, engine.engine.scheduler._schedulers[0]._cache.pools
 
