@@ -158,6 +158,7 @@ class Ops(Protocol):
         matrices: Sequence[Any],
         held: range,
         limit: float = inf,
+        activation: Activation = "silu",
     ) -> Tensor: ...
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
@@ -190,6 +191,8 @@ class Ops(Protocol):
         values: range,
         scale: float,
         window: int | None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Tensor: ...
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
@@ -209,6 +212,8 @@ class Ops(Protocol):
         scale: float,
         window: int | None = None,
         chosen: Tensor | None = None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Attended: ...
 
     def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor: ...

@@ -1,7 +1,9 @@
 """Every op in plain torch: the specification, and the fallback where nothing was compiled."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +13,16 @@ from torch.nn import functional
 
 from chitu.ops.device import Device
 from chitu.ops.encoding import BITS, Encoded, Encoding
-from chitu.ops.interface import Activation, Attended, Batch, PagedCache, Recent, Replay, Routing
+from chitu.ops.interface import (
+    Activation,
+    Attended,
+    Batch,
+    Matrix,
+    PagedCache,
+    Recent,
+    Replay,
+    Routing,
+)
 
 # MERGED chitu.ops.reference_mixing
 # The reference ops of sparse, compressed and recurrent mixers, and of hyper-connections.
@@ -49,15 +60,21 @@ class ReferenceMixing:
         scale: float,
         window: int | None = None,
         chosen: Tensor | None = None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Attended:
         """As `attend`, on the complete entries or on those chosen. With none, it gives zeros."""
         y, masses = q.new_empty(*q.shape[:2], len(values)), q.new_empty(q.shape[:2])
         for row, (slot, position) in enumerate(_places(batch)):
-            end = (position + 1) // cache.stride
-            seen = torch.arange(end, device=q.device)[-(window or end) :]
+            last = position if causal else int(batch.positions[batch.slots == slot][-1])
+            own, end = (position + 1) // cache.stride, (last + 1) // cache.stride
+            seen = torch.arange(end, device=q.device)
+            if window:
+                seen = seen[max(0, own - window) : own - 1 + window]
             entries = _entries(cache, slot, seen if chosen is None else chosen[row, :end])
             entries = entries.repeat_interleave(q.shape[1] // entries.shape[1], 1)
-            scores = torch.einsum("hd,khd->hk", q[row], entries[..., : q.shape[2]]) * scale
+            scores = torch.einsum("hd,khd->hk", q[row], entries[..., : q.shape[2]])
+            scores = _soft_cap(scores * scale, soft_cap)
             weighed = entries[..., values.start : values.stop]
             y[row] = torch.einsum("hk,khd->hd", scores.softmax(1), weighed)
             masses[row] = scores.logsumexp(1)
@@ -166,6 +183,10 @@ class ReferenceMixing:
         return weights[..., : inputs.shape[1]] @ inputs
 
 
+def _soft_cap(scores: Tensor, cap: float) -> Tensor:
+    return cap * (scores / cap).tanh() if cap else scores
+
+
 def _places(batch: Batch) -> list[tuple[int, int]]:
     return list(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True))
 
@@ -187,6 +208,11 @@ def _latest(recent: Recent, batch: Batch, row: int, count: int) -> Tensor:
 # MERGED chitu.ops.reference
 # Every op in plain torch: the specification, and the fallback where nothing was compiled.
 
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
     "sigmoid": torch.sigmoid,
@@ -221,45 +247,42 @@ class PlainMatrix:
 
 
 class ReferenceOps(ReferenceMixing):
-    device, dtype = Device(), torch.float32
+    device = Device()
+    dtype = torch.float32
     isa, attention = "none", "ref"
     can_record = pads = False
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
-    ) -> PlainMatrix:
+    ) -> Matrix:
         return PlainMatrix(shape, encoding, bias)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(shape)
 
-    def embed(
-        self, tokens: Tensor, table: PlainMatrix, scale: float = 1.0, first: int = 0
-    ) -> Tensor:
+    def embed(self, tokens: Tensor, table: Any, scale: float = 1.0, first: int = 0) -> Tensor:
         """The table starts at the token `first`, and those that it lacks get zeros."""
         entries = (tokens - first).clamp(0, table.outputs - 1)
-        return table.rows(entries) * scale * (entries == tokens - first)[:, None]
+        rows: Tensor = table.rows(entries)
+        return rows * scale * (entries == tokens - first)[:, None]
 
     def linear(
         self,
         x: Tensor,
-        matrices: Sequence[PlainMatrix],
+        matrices: Sequence[Any],
         activation: Activation | None = None,
         limit: float = inf,
         wanted: Tensor | None = None,
     ) -> Tensor:
-        """The products side by side; or, if gated, silu(the first) × the second.
+        """The products side by side. With an activation: act(the first), times any second.
 
-        The first is then at most `limit`, and the second within as much of zero.
-        Other ops may give zeros for a row that is not wanted.
+        The first is then clamped to at most `limit`, and the second to ±`limit`.
+        A back end may give zeros for a row that is not wanted.
         """
         products = [matrix(x) for matrix in matrices]
-        if activation:
-            gate, value = products
-            return torch.nn.functional.silu(gate.clamp(max=limit)) * value.clamp(-limit, limit)
-        return torch.cat(products, dim=1)
+        return activate(products, activation, limit) if activation else torch.cat(products, dim=1)
 
-    def linear_by_head(self, x: Tensor, matrices: Sequence[PlainMatrix]) -> Tensor:
+    def linear_by_head(self, x: Tensor, matrices: Sequence[Any]) -> Tensor:
         return torch.stack([matrix(x[:, head]) for head, matrix in enumerate(matrices)], dim=1)
 
     def route(
@@ -305,9 +328,10 @@ class ReferenceOps(ReferenceMixing):
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
-        matrices: Sequence[PlainMatrix],
+        matrices: Sequence[Any],
         held: range,
         limit: float = inf,
+        activation: Activation = "silu",
     ) -> Tensor:
         """The weighted sum of each row's experts, as far as they are `held` here.
 
@@ -321,7 +345,7 @@ class ReferenceOps(ReferenceMixing):
         for expert in ids[ids >= 0].unique():
             gate, up, down = matrices[3 * expert : 3 * expert + 3]
             rows, places = torch.where(ids == expert)
-            inner = self.linear(x[rows], [gate, up], "silu", limit)
+            inner = self.linear(x[rows], [gate, up], activation, limit)
             y.index_add_(0, rows, weights[rows, places, None] * down(inner))
         return y
 
@@ -384,17 +408,22 @@ class ReferenceOps(ReferenceMixing):
         values: range,
         scale: float,
         window: int | None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Tensor:
         """Each row attends to its slot's entries up to its own position.
 
         A key is the start of an entry, as wide as a query. A value is the channels `values`.
+        With a soft cap, a score becomes cap × tanh(score / cap). If not `causal`, a row sees up to
+        its slot's last position in this batch, and a window reaches both ways.
         """
         _, heads, page_size, _ = cache.data.shape
         y = q.new_empty(*q.shape[:2], len(values))
         for slot in batch.slots.unique():
-            for rows in (batch.slots == slot).nonzero()[:, 0].split(64):
+            own = (batch.slots == slot).nonzero()[:, 0]
+            for rows in own.split(64):
                 at = batch.positions[rows]
-                end = int(at[-1]) + 1
+                end = int(batch.positions[(rows if causal else own)[-1]]) + 1
                 reach = window or end
                 seen = torch.arange(max(0, int(at[0]) + 1 - reach), end, device=q.device)
                 pages = cache.table[slot, seen // page_size]
@@ -402,7 +431,8 @@ class ReferenceOps(ReferenceMixing):
                 k, v = entries[..., : q.shape[2]], entries[..., values.start : values.stop]
                 scores = torch.einsum("qhgd,khd->hgqk", q[rows].unflatten(1, (heads, -1)), k)
                 age = at[:, None] - seen
-                scores = (scores * scale).masked_fill((age < 0) | (age >= reach), -torch.inf)
+                hidden = (age.abs() >= reach) | (age < 0) & causal
+                scores = _soft_cap(scores * scale, soft_cap).masked_fill(hidden, -torch.inf)
                 y[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
         return y
 
@@ -423,6 +453,11 @@ class ReferenceOps(ReferenceMixing):
 
     def record(self, forward: Callable[[], Tensor]) -> Replay:
         raise NotImplementedError("can_record is false")
+
+
+def activate(products: Sequence[Tensor], activation: Activation, limit: float) -> Tensor:
+    y = ACTIVATIONS[activation](products[0].clamp(max=limit))
+    return y * products[1].clamp(-limit, limit) if products[1:] else y
 
 
 def with_keys(draws: NDArray[np.void], keys: Tensor | None) -> NDArray[np.void]:
