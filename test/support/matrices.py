@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from chitu.ops.encoding import COMPRESSED
+from chitu.ops.encoding import COMPRESSED, E2M1, INTEGERS, WHOLE_ROW, Encoding
 from chitu.ops.interface import Routing
 from chitu.weights.quantize import quantized
 from chitu.weights.source import Source
@@ -16,6 +16,38 @@ ROUTINGS = [
     Routing(chosen=6, scoring="sqrtsoftplus", scale=1.5),
     Routing(chosen=3, balanced=True),
 ]
+
+IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_HALF = {"group_size": 32, "scale_dtype": torch.float16}
+_K = {"scale_dtype": torch.uint8, "super_size": 256}
+_INTEGERS, _IQ4 = {"levels": INTEGERS}, {"levels": tuple(map(float, IQ4_LEVELS))}
+
+# Block formats, as encodings. The last two are no file's: they combine what the others don't.
+ENCODINGS = {
+    "Q4_0": Encoding("nibble", **_HALF, **_INTEGERS, zero=8),
+    "Q4_1": Encoding("nibble", **_HALF, **_INTEGERS, has_offsets=True),
+    "Q5_0": Encoding("uint5", **_HALF, zero=16),
+    "Q5_1": Encoding("uint5", **_HALF, has_offsets=True),
+    "Q8_0": Encoding("int8", **_HALF),
+    "Q2_K": Encoding("uint2", 16, **_K, scale_bits=4, has_offsets=True),
+    "Q3_K": Encoding("uint3", 16, **_K, scale_bits=6, scale_zero=32, zero=4),
+    "Q4_K": Encoding("nibble", 32, **_K, **_INTEGERS, scale_bits=6, has_offsets=True),
+    "Q5_K": Encoding("uint5", 32, **_K, scale_bits=6, has_offsets=True),
+    "Q6_K": Encoding("uint6", 16, **_K, scale_zero=128, zero=32),
+    "IQ4_NL": Encoding("nibble", **_HALF, **_IQ4),
+    "IQ4_XS": Encoding("nibble", 32, **_K, **_IQ4, scale_bits=6, scale_zero=32),
+    "MXFP4": Encoding("nibble", 32, torch.float8_e8m0fnu, levels=E2M1),
+    "NVFP4": Encoding(
+        "nibble",
+        16,
+        torch.float8_e4m3fn,
+        levels=E2M1,
+        super_size=WHOLE_ROW,
+        super_dtype=torch.float32,
+    ),
+    "uint7": Encoding("uint7", 64, has_zeros=True, has_offsets=True),
+    "uneven": Encoding("uint3", 12, torch.uint8, scale_bits=5, has_offsets=True, super_size=36),
+}
 
 
 def activations(rows, width):
@@ -44,7 +76,9 @@ def compressed(weights):
 
 
 def weights_in(format_, outputs, inputs):
-    """Of a float dtype, a `quant`, 4-bit integers whose groups are scattered, or NF4's like."""
+    """Of a float dtype, a `quant`, one of ENCODINGS, scattered int4 groups, or a random table."""
+    if format_ in ENCODINGS:
+        return random_blocks(ENCODINGS[format_], outputs, inputs)
     weights = torch.randn(outputs, inputs) / inputs**0.5
     if isinstance(format_, torch.dtype):
         return as_source(weights.to(format_))
@@ -58,3 +92,19 @@ def weights_in(format_, outputs, inputs):
         groups = tuple((torch.randperm(inputs) // 32).tolist())
         return replace(source, encoding=replace(source.encoding, scattered=groups))
     return source
+
+
+def random_blocks(encoding, outputs, inputs):
+    """Random bits, under float scales that make products of about 1. It follows torch's seed."""
+    rows = encoding.empty(outputs, inputs)
+    for part in rows:
+        if part is not None and part.dtype == torch.uint8:
+            part.random_(256)
+        elif part is not None:
+            part.copy_(torch.rand(part.shape) + 0.5)
+    factor = inputs**-0.5 / max(encoding.decode(rows, inputs).abs().mean(), 1)
+    scales, offsets = rows[4:] if encoding.super_size else (rows.scales, rows.offsets)
+    scales.copy_(scales.float() * factor)
+    if offsets is not None:  # they about centre the weights
+        offsets.copy_(offsets.float() * factor * -(2 ** (encoding.bits - 1)))
+    return Source((outputs, inputs), encoding, rows.select)

@@ -61,7 +61,7 @@ class PackedMatrix:
             assert encoding.group_size == CHUNK and not encoding.has_zeros
 
         codes, scales, zeros, offsets, table, values = (
-            0 if part is None else part.data_ptr() for part in (*self._parts, *self._alive)
+            0 if part is None else part.data_ptr() for part in (*self._parts[:3], *self._alive)
         )
         scale_dtype = native_dtype(native, encoding.scale_dtype)
         self.handle = native.Matrix(
