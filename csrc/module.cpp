@@ -100,7 +100,12 @@ void bind(nb::module_& module) {
       .value("softmax", Scoring::softmax)
       .value("sigmoid", Scoring::sigmoid)
       .value("sqrtsoftplus", Scoring::sqrtsoftplus);
-  bind_struct<Sight, int, const int32_t*, int>(module, "Sight");
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::none)
+      .value("silu", Activation::silu)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh);
+  bind_struct<Sight, int, const int32_t*, int, bool>(module, "Sight");
   bind_struct<Recent, Heads, Cache>(module, "Recent");
   bind_struct<Routing, int, Scoring, bool, float, int, int, bool, bool>(module, "Routing");
 

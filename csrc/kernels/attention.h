@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, for prompts and single tokens alike.
+// Attention over the paged cache, for prompts and single tokens alike.
 //
 // A query meets each block of positions by itself, which gives a partial softmax, and its partials
 // are merged in order. So the result is the same however the work is cut into steps and tasks.
@@ -7,6 +7,7 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/activation.h"
 #include "kernels/cache.h"
 
 namespace chitu {
@@ -40,19 +41,22 @@ struct Sight {
   int window;             // 0 sees everything
   const int32_t* chosen;  // [rows][most], ascending; or null
   int most;
+  bool causal = true;  // if not, it sees as far as its seat's last row, and a window is both ways
 };
 
 template <class T>
 class Attention {
  public:
-  Attention(Heads q, const Cache& cache, int value_start, float scale, Sight sight, Heads y,
-            Rows masses)
+  Attention(Heads q, const Cache& cache, int value_start, float scale, float soft_cap, Sight sight,
+            Heads y, Rows masses)
       : q_(q),
         y_(y),
         masses_(masses),
         cache_(cache),
         channels_{q.width, value_start, y.width},
         scale_(scale * kLog2E),
+        cap_(soft_cap > 0 ? soft_cap / scale : 0),
+        causal_(sight.causal),
         window_(sight.window),
         chosen_(sight.chosen),
         most_(sight.chosen ? sight.most : std::numeric_limits<int>::max()) {}
@@ -81,7 +85,8 @@ class Attention {
   // Consecutive tokens of one seat, with all the query heads of one cache head.
   struct Unit {
     int row, tokens, seat, position, head;
-    int end;  // entries that its last token sees
+    int last;     // the position of its seat's last row
+    int end = 0;  // entries that its last token sees
 
     int end_block() const { return ceil_div(end, kBlock); }
   };
@@ -94,9 +99,19 @@ class Attention {
   };
 
   int queries(const Unit& unit) const { return unit.tokens * group_; }
-  int first_seen(int position) const { return window_ ? std::max(position + 1 - window_, 0) : 0; }
-  int end_seen(int position) const { return std::min(cache_.count(position), most_); }
-  bool has_own_list(int position) const { return cache_.count(position) > most_; }
+  int first_seen(int position) const {
+    return window_ ? std::max(cache_.count(position) - window_, 0) : 0;
+  }
+  int end_seen(const Unit& unit, int position) const {
+    const int end = std::min(candidates(unit, position), most_);
+    return causal_ || !window_ ? end : std::min(end, cache_.count(position) - 1 + window_);
+  }
+  int candidates(const Unit& unit, int position) const {
+    return cache_.count(causal_ ? position : unit.last);
+  }
+  bool has_own_list(const Unit& unit, int position) const {
+    return candidates(unit, position) > most_;
+  }
   int first_block(const Unit& unit) const { return first_seen(unit.position) / kBlock; }
   Partial partial(float* all, int64_t i) const { return {all + i * Partial::size(width_), width_}; }
 
@@ -108,12 +123,14 @@ class Attention {
     std::vector<Unit> units;
     const int most = std::max(kUnitQueries / group_, 1);
     for (int head = 0; head < cache_.heads; ++head) {
-      for (int row = 0, end = 0; row < rows; row = end) {
-        const int stop = std::min(rows, row + most);
+      for (int row = 0, end = 0, seat_end = 0; row < rows; row = end) {
+        while (seat_end < rows && seats[seat_end] == seats[row]) ++seat_end;
+        Unit unit{row, 0, seats[row], positions[row], head, positions[seat_end - 1]};
+        const int stop = std::min(seat_end, row + most);
         do ++end;
-        while (end < stop && seats[end] == seats[row] && !has_own_list(positions[end]));
-        units.push_back(
-            {row, end - row, seats[row], positions[row], head, end_seen(positions[end - 1])});
+        while (end < stop && !has_own_list(unit, positions[end]));
+        unit.tokens = end - row, unit.end = end_seen(unit, positions[end - 1]);
+        units.push_back(unit);
       }
     }
     return units;
@@ -147,7 +164,7 @@ class Attention {
       for (int query = 0; query < queries(unit); ++query) {
         const int position = unit.position + query / group_;
         merged.clear();
-        const int end = ceil_div(end_seen(position), kBlock);
+        const int end = ceil_div(end_seen(unit, position), kBlock);
         for (int block = first_seen(position) / kBlock; block < end; ++block) {
           merged.merge(slot(task.index, query, block));
         }
@@ -192,7 +209,7 @@ class Attention {
     const Strips strips{queries(unit), kStripRows<S>};
     Block<T> blocks[] = {{cache_, channels_, space.zeros}, {cache_, channels_, space.zeros}};
     const auto locate = [&](Block<T>& into, const Unit& of, int block) {
-      if (has_own_list(of.position)) {
+      if (has_own_list(of, of.position)) {
         into.locate(of.seat, of.head, block, chosen_ + int64_t(of.row) * most_, most_);
       } else {
         into.locate(of.seat, of.head, block, first_seen(of.position), of.end);
@@ -218,7 +235,7 @@ class Attention {
     for (int r = 0; r < height; ++r) {
       const int position = unit.position + (first + r) / group_;
       from[r] = std::clamp(first_seen(position) - block * kBlock, 0, kBlock);
-      to[r] = std::clamp(end_seen(position) - block * kBlock, 0, kBlock);
+      to[r] = std::clamp(end_seen(unit, position) - block * kBlock, 0, kBlock);
     }
     // Positions outside [begin, end) would only add zeros.
     const int begin = from[0] / kPanel * kPanel, end = round_up(to[height - 1], kPanel);
@@ -231,6 +248,7 @@ class Attention {
       next.prefetch(kBlock / 32);
       multiply<P, 0>(height, {strip, panel, depth_, space.scores + i, kBlock, false}, none);
     }
+    if (cap_) cap_scores(space.scores, height, begin, end);
     weigh(space, height, from, to, begin, end);
     for (int c = 0; c < width_; c += kPanel) {
       const S* strip = space.weights + begin * height;
@@ -241,6 +259,15 @@ class Attention {
     }
     for (int r = 0; r < height; ++r) {
       if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));
+    }
+  }
+
+  void cap_scores(float* scores, int height, int begin, int end) const {
+    const float cap = cap_, inverse = 1 / cap;
+    for (int r = 0; r < height; ++r, scores += kBlock) {
+      for (int i = begin; i < end; i += kLanes) {
+        store(scores + i, cap * tanh(load(scores + i) * inverse));
+      }
     }
   }
 
@@ -302,6 +329,8 @@ class Attention {
   const Cache cache_;
   const Channels channels_;
   const float scale_;  // gives scores in base 2
+  const float cap_;    // of unscaled scores, or 0
+  const bool causal_;
   const int window_;
   const int32_t* const chosen_;
   const int most_;
@@ -311,11 +340,14 @@ class Attention {
 
 // A key is the start of a cache entry, as wide as a query. A value is as wide as an output, from
 // `value_start` on: after the key, or overlapping it if the entry is a latent.
+// With a soft cap above 0, a scaled score becomes cap * tanh(score / cap).
 // `masses`, unless null, gets the logarithm of each head's sum of weights.
 inline void attend(Step step, Heads q, const int32_t* seats, const int32_t* positions, Cache cache,
-                   int value_start, float scale, Sight sight, Heads y, Rows masses) {
+                   int value_start, float scale, float soft_cap, Sight sight, Heads y,
+                   Rows masses) {
   with_entries(cache, [&]<class T>(T) {
-    Attention<T>(q, cache, value_start, scale, sight, y, masses).run(step, seats, positions);
+    Attention<T>(q, cache, value_start, scale, soft_cap, sight, y, masses)
+        .run(step, seats, positions);
   });
 }
 

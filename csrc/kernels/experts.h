@@ -96,7 +96,7 @@ inline void route(Step step, Rows logits, const float* bias, Routing routing, co
 // a shared one. `inner` and `outer` are working memory, with a row for every slot.
 inline void experts(Step step, Rows x, const int32_t* chosen, Rows weights,
                     const std::vector<Matrix>& matrices, int first_id, int held, float limit,
-                    Rows inner, Rows outer, Rows y) {
+                    Activation activation, Rows inner, Rows outer, Rows y) {
   const int count = matrices.size() / 3, slots = weights.width, total = step.rows * slots;
   std::vector<int> ids(total);  // among those that are here, or -1
   for (int i = 0; i < total; ++i) {
@@ -121,12 +121,12 @@ inline void experts(Step step, Rows x, const int32_t* chosen, Rows weights,
   // A few experts at a time, so that what they pass on stays in cache.
   for (int e = 0; e < count;) {
     const int begin = starts[e];
-    Products up(limit), down;
+    Products up(activation, limit), down;
     for (; e < count && starts[e] - begin < kRoundRows * step.pool.threads(); ++e) {
       const int at = starts[e] - begin, rows = starts[e + 1] - starts[e];
       if (!rows) continue;
-      up.add(x, &tokens[starts[e]], rows, {&matrices[3 * e], 2}, true, inner.from(at));
-      down.add(inner.from(at), nullptr, rows, {&matrices[3 * e + 2], 1}, false, outer.from(at));
+      up.add(x, &tokens[starts[e]], rows, {&matrices[3 * e], 2}, inner.from(at));
+      down.add(inner.from(at), nullptr, rows, {&matrices[3 * e + 2], 1}, outer.from(at));
     }
     up.run(step.pool);
     down.run(step.pool);

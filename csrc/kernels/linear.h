@@ -11,13 +11,14 @@ namespace chitu {
 
 class Products {
  public:
-  // A gate is at most `limit`, and its value within as much of zero.
-  explicit Products(float limit = kInfinity) : limit_(limit) {}
+  // What is activated is first clamped to at most `limit`, and what that multiplies to ±`limit`.
+  explicit Products(Activation activation = Activation::none, float limit = kInfinity)
+      : activation_(activation), limit_(limit) {}
 
-  // y = x Wᵀ + bias for each matrix, side by side; or, if gated, silu(the first) * the second.
-  // Row r of the input is x[gather[r]], or x[r] if there is nothing to gather.
-  void add(Rows x, const int* gather, int rows, std::span<const Matrix> matrices, bool gated,
-           Rows y) {
+  // y = x Wᵀ + bias for each matrix, side by side. With an activation it is act(the first), times
+  // the second if there is one. Row r of the input is x[gather[r]], or x[r] if gather is null.
+  void add(Rows x, const int* gather, int rows, std::span<const Matrix> matrices, Rows y) {
+    const bool gated = activation_ != Activation::none && matrices.size() == 2;
     // A band of inputs should stay in the L2 cache while the panels pass.
     const int64_t in_cache =
         (512 << 10) / Band::row_bytes(matrices[0].operand(), matrices[0].depth());
@@ -111,7 +112,8 @@ class Products {
     const Matrix &w = *output.value.w, *gate = output.gate.w;
     const Band& band = inputs_[output.value.input].band;
     const int panel = task.index - output.first_task, gap = ceil_div(w.panels(), output.streams);
-    if (output.streams == 1 && !gate && !w.bias && w.outputs >= (panel + 1) * kPanel) {
+    const bool sums_are_final = activation_ == Activation::none && !w.bias;
+    if (output.streams == 1 && sums_are_final && w.outputs >= (panel + 1) * kPanel) {
       return multiply_band(band, w, panel, task.followed, output.y.from(0, panel * kPanel));
     }
     // A stream runs on into the same thread's next task.
@@ -126,11 +128,14 @@ class Products {
     multiply(output.value, values);
     for (int stream = 0, rows = band.strips.rows; stream < streams.count; ++stream) {
       const int at = stream * rows * kPanel;
-      finish(output, streams.panel(stream) * kPanel, rows, values + at, gates + at);
+      with_activation(activation_, [&]<Activation kActivation>() {
+        finish<kActivation>(output, streams.panel(stream) * kPanel, rows, values + at, gates + at);
+      });
     }
   }
 
-  // Applies the biases and the gate to the sums of the outputs from `first` on.
+  // Applies the biases and the activation to the sums of the outputs from `first` on.
+  template <Activation kActivation>
   void finish(const Output& output, int first, int rows, const float* values,
               const float* gates) const {
     const Floats limit = splat(limit_);
@@ -145,15 +150,17 @@ class Products {
           return offsets ? load(sums + i) + load(offsets + first + i, outputs - i) : load(sums + i);
         };
         Floats value = biased(values, bias);
-        if (gate) {
-          const Floats g = capped(biased(gates, gate_bias));
-          value = -capped(-capped(value)) * (g * sigmoid(g));
+        if constexpr (kActivation != Activation::none) {
+          const Floats active =
+              activate<kActivation>(capped(gate ? biased(gates, gate_bias) : value));
+          value = gate ? -capped(-capped(value)) * active : active;
         }
         store(y[r] + i, value, outputs - i);
       }
     }
   }
 
+  Activation activation_;
   float limit_;
   std::vector<Input> inputs_;
   std::vector<Output> outputs_;
@@ -161,11 +168,11 @@ class Products {
 };
 
 // A row that is not wanted gets its product or zeros. `wanted` may be null, for all.
-inline void linear(Step step, Rows x, const std::vector<Matrix>& matrices, bool gated, float limit,
-                   const int32_t* wanted, Rows y) {
+inline void linear(Step step, Rows x, const std::vector<Matrix>& matrices, Activation activation,
+                   float limit, const int32_t* wanted, Rows y) {
   constexpr int kGap = 32;  // fewer rows cost less to compute than the weights do to read again
   const auto is_wanted = [&](int row) { return !wanted || wanted[row]; };
-  Products products(limit);
+  Products products(activation, limit);
   for (int first = 0, end; first < step.rows; first = end) {
     end = first + 1;
     if (!is_wanted(first)) {
@@ -175,7 +182,7 @@ inline void linear(Step step, Rows x, const std::vector<Matrix>& matrices, bool 
     for (int row = end; row < std::min(step.rows, end + kGap); ++row) {
       if (is_wanted(row)) end = row + 1;
     }
-    products.add(x.from(first), nullptr, end - first, matrices, gated, y.from(first));
+    products.add(x.from(first), nullptr, end - first, matrices, y.from(first));
   }
   products.run(step.pool);
 }
@@ -184,7 +191,7 @@ inline void linear(Step step, Rows x, const std::vector<Matrix>& matrices, bool 
 inline void linear_by_head(Step step, Heads x, const std::vector<Matrix>& matrices, Heads y) {
   Products products;
   for (int head = 0; head < x.count; ++head) {
-    products.add(x[head], nullptr, step.rows, {&matrices[head], 1}, false, y[head]);
+    products.add(x[head], nullptr, step.rows, {&matrices[head], 1}, y[head]);
   }
   products.run(step.pool);
 }

@@ -4,16 +4,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/types.h"
+#include "kernels/activation.h"
 
 namespace chitu {
-
-CHITU_INLINE Floats sigmoid(Floats x) {
-  const Floats decay = exp2(max(x, -x) * -kLog2E);  // e^-|x|
-  return (x < 0.0f ? decay : splat(1)) / (1.0f + decay);
-}
-
-inline float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(-std::abs(x))); }
 
 CHITU_INLINE float sum_of_squares(const float* x, int width) {
   Floats squares{};

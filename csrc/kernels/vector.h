@@ -357,6 +357,13 @@ CHITU_INLINE void transpose(Words (&rows)[kLanes]) {
   if constexpr (kSize > 1) transpose<kSize / 2>(rows);
 }
 
+// The coefficients start with the highest power's.
+template <class... Rest>
+CHITU_INLINE Floats polynomial(Floats x, float highest, Rest... rest) {
+  Floats p = splat(highest);
+  return ((p = multiply_add(p, x, splat(rest))), ...);
+}
+
 // 2^x for x <= 0, to a relative error of 2e-7; or if rough, 1e-4, which bfloat16 doesn't show. It
 // is exactly 1 at 0, and 0 below -100, so that no subnormal number slows the arithmetic that
 // follows.
@@ -364,13 +371,9 @@ template <bool kRough = false>
 CHITU_INLINE Floats exp2(Floats x) {
   const Floats shifted = x + 0x1.8p23f;  // leaves round(x) in the low bits
   const Floats f = x - (shifted - 0x1.8p23f);
-  const auto polynomial = [&](float highest, auto... rest) {
-    Floats p = splat(highest);
-    return ((p = multiply_add(p, f, splat(rest))), ...);
-  };
-  const Floats p = kRough ? polynomial(5.5008744e-2f, 2.4221113e-1f, 6.9328297e-1f, 1.0f)
-                          : polynomial(1.3264727e-3f, 9.6715129e-3f, 5.5507336e-2f, 2.4022242e-1f,
-                                       6.9314698e-1f, 1.0f);
+  const Floats p = kRough ? polynomial(f, 5.5008744e-2f, 2.4221113e-1f, 6.9328297e-1f, 1.0f)
+                          : polynomial(f, 1.3264727e-3f, 9.6715129e-3f, 5.5507336e-2f,
+                                       2.4022242e-1f, 6.9314698e-1f, 1.0f);
   return x < -100.0f ? Floats{} : p * Floats((Words(shifted) + 127) << 23);
 }
 

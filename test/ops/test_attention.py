@@ -45,6 +45,35 @@ def test_chunks_pages_and_threads_leave_the_bits_alone(native, one_thread, dtype
         assert sequences.step(native, {0: (start, end)}).equal(expected[start:end])
 
 
+@pytest.mark.parametrize("window", [None, 1, 45])
+@pytest.mark.parametrize(
+    ("soft_cap", "causal"), [(0.7, True), (50.0, True), (0.0, False), (2.0, False)]
+)
+def test_a_soft_cap_and_seeing_both_ways(native, one_thread, window, soft_cap, causal):
+    """The second step is short, so that threads share out its blocks."""
+
+    def run(ops):
+        shape = ([1, 131, 420], 6, 2, 22, range(22, 61), 7, torch.float32, window)
+        sequences = Sequences(*shape, soft_cap=soft_cap, causal=causal)
+        steps = [{0: (0, 1), 1: (0, 131), 2: (0, 416)}, {2: (416, 420)}]
+        return torch.cat([sequences.step(ops, spans) for spans in steps])
+
+    ours = run(native)
+    assert_close(ours, run(ReferenceOps()), atol=2e-5, rtol=0)
+    assert ours.equal(run(one_thread))
+
+
+@pytest.mark.parametrize("chunk", [1, 50])
+def test_chunks_leave_the_bits_of_capped_scores_alone(native, chunk):
+    shape = ([300], 6, 2, 40, range(40, 80), 16, torch.bfloat16, None)
+    expected, sequences = (
+        Sequences(*shape, soft_cap=2.0).whole(native),
+        Sequences(*shape, soft_cap=2.0),
+    )
+    steps = [sequences.step(native, {0: (at, at + chunk)}) for at in range(0, 300, chunk)]
+    assert torch.cat(steps).equal(expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 def test_the_cache_rounds_as_torch_does(native, dtype):
     torch.manual_seed(0)

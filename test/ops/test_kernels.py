@@ -19,6 +19,7 @@ from support.matrices import ROUTINGS, activations, as_source, packed, weights_i
 REFERENCE = ReferenceOps()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FORMATS = [*DTYPES, "compressed", "int8", "int4", "fp8", "mxfp4", "scattered"]
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
 TIGHT = {"atol": 2e-5, "rtol": 2e-5}
 
 
@@ -175,10 +176,39 @@ def test_a_row_s_experts_add_up_alike_in_any_number_of_rounds(native, one_thread
     assert run(one_thread, 700).equal(every) and run(native, 3).equal(every[:3])
 
 
-def test_the_gate_saturates(native):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("limit", [torch.inf, 1.5])
+def test_activations(native, one_thread, activation, count, limit):
+    x, bias = 4 * activations(30, 50), torch.randn(70)
+    sources = [weights_in(torch.float32, 70, 50) for _ in range(count)]
+
+    def run(ops, rows, bias):
+        return ops.linear(x[:rows], [packed(ops, s, bias) for s in sources], activation, limit)
+
+    for each in (bias, None):
+        ours = run(native, 30, each)
+        assert_close(ours, run(REFERENCE, 30, each), **TIGHT)
+        assert all(run(one_thread, rows, each).equal(ours[:rows]) for rows in (1, 3, 17))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_experts_take_an_activation(native, activation):
+    x = activations(9, 45)
+    ids, weights = native.route(torch.randn(9, 3), None, Routing(chosen=2), None)
+    sources = [weights_in(torch.float32, *shape) for shape in 3 * [(37, 45), (37, 45), (45, 37)]]
+    ours, theirs = (
+        ops.experts(x, ids, weights, [packed(ops, s) for s in sources], range(3), 2.0, activation)
+        for ops in (native, REFERENCE)
+    )
+    assert_close(ours, theirs, **TIGHT)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_gate_saturates(native, activation):
     gates = torch.tensor([[-1e4], [-90.0], [0.0], [90.0], [1e4]])
     both = [packed(native, gates), packed(native, torch.ones(5, 1))]
-    y = native.linear(torch.ones(1, 1), both, "silu")
+    y = native.linear(torch.ones(1, 1), both, activation)
     assert_close(y, torch.tensor([[0.0, 0.0, 0.0, 90.0, 1e4]]))
 
 

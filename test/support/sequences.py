@@ -9,12 +9,14 @@ from chitu.ops.interface import Batch, PagedCache
 class Sequences:
     """Random queries, keys and values, and a cache of scattered pages that start as NaN."""
 
-    def __init__(self, lengths, heads, kv_heads, width, values, page_size, dtype, window):
+    def __init__(
+        self, lengths, heads, kv_heads, width, values, page_size, dtype, window, **options
+    ):
         torch.manual_seed(0)
         entry = max(width, values.stop)
         self.queries = [torch.randn(n, heads, width).bfloat16().float() for n in lengths]
         self.entries = [torch.randn(n, kv_heads, entry).bfloat16().float() for n in lengths]
-        self.how = (values, width**-0.5, window)
+        self.how, self.options = (values, width**-0.5, window), options
         per_slot = max(lengths) // page_size + 1
         table = torch.randperm(len(lengths) * per_slot, dtype=torch.int32).view(-1, per_slot)
         shape = (table.numel(), kv_heads, page_size, entry)
@@ -40,7 +42,8 @@ class Sequences:
         )
         ops.write_kv(entries[..., 1:], batch, self.cache, channel=1)
         ops.write_kv(entries[..., :1], batch, self.cache, channel=0)
-        return ops.attend(q, batch, self.cache, *self.how)[: len(q) - padding].float().cpu()
+        y = ops.attend(q, batch, self.cache, *self.how, **self.options)
+        return y[: len(q) - padding].float().cpu()
 
     def whole(self, ops):
         return self.step(ops, {slot: (0, len(rows)) for slot, rows in enumerate(self.queries)})

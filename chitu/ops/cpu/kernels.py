@@ -23,10 +23,12 @@ from chitu.ops.interface import (
     Replay,
     Routing,
 )
-from chitu.ops.reference import with_keys
+from chitu.ops.reference import ReferenceOps, with_keys
+
+STALE = "the native kernels are older than this code: build them again"
 
 
-class CpuOps:
+class CpuOps(ReferenceOps):
     device, dtype = Device(), torch.float32
     attention = "native"
     can_record, pads = True, False
@@ -78,10 +80,9 @@ class CpuOps:
         wanted: Tensor | None = None,
     ) -> Tensor:
         widths = [matrix.outputs for matrix in matrices]
-        gated = activation is not None
-        assert not gated or widths == 2 * widths[:1]
-        y = self.empty((len(x), sum(widths[gated:])))
-        how = (gated, limit, 0 if wanted is None else _ints(wanted))
+        assert activation is None or widths in (widths[:1], 2 * widths[:1])
+        y = self.empty((len(x), widths[0] if activation else sum(widths)))
+        how = (self._activation(activation), limit, 0 if wanted is None else _ints(wanted))
         self._calls.linear(len(x), self._rows(x), _handles(matrices, x), *how, self._rows(y))
         return y
 
@@ -119,12 +120,17 @@ class CpuOps:
         matrices: Sequence[NativeMatrix],
         held: range,
         limit: float = inf,
+        activation: Activation = "silu",
     ) -> Tensor:
         assert all(down.outputs == x.shape[1] for down in matrices[2::3])
         inner = self.empty((ids.numel(), max(gate.outputs for gate in matrices[::3])))
         outer, y = self.empty((ids.numel(), x.shape[1])), self.empty(x.shape)
         here = ([matrix.handle for matrix in matrices], held.start, len(held), limit)
-        buffers = map(self._rows, (inner, outer, y))
+        buffers = list(map(self._rows, (inner, outer, y)))
+        if hasattr(self._native, "Activation"):
+            buffers.insert(0, self._activation(activation))
+        else:
+            assert activation == "silu", STALE
         self._calls.experts(len(x), self._rows(x), _ints(ids), self._rows(weights), *here, *buffers)
         return y
 
@@ -181,10 +187,11 @@ class CpuOps:
         values: range,
         scale: float,
         window: int | None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Tensor:
-        return self._attend(
-            q, batch, cache, values, scale, self._native.Sight(window or 0, 0, 0), None
-        )
+        sight = self._sight(soft_cap, causal, window or 0, 0, 0)
+        return self._attend(q, batch, cache, values, scale, sight, None)
 
     def attend_partly(
         self,
@@ -195,9 +202,11 @@ class CpuOps:
         scale: float,
         window: int | None = None,
         chosen: Tensor | None = None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Attended:
         listed = (0, 0) if chosen is None else (_ints(chosen), chosen.shape[1])
-        sight, masses = self._native.Sight(window or 0, *listed), self.empty(q.shape[:2])
+        sight, masses = self._sight(soft_cap, causal, window or 0, *listed), self.empty(q.shape[:2])
         return Attended(self._attend(q, batch, cache, values, scale, sight, masses), masses)
 
     def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
@@ -320,9 +329,21 @@ class CpuOps:
         _, heads, _, width = cache.data.shape
         assert q.shape[1] % heads == 0 and max(q.shape[2], values.stop) <= width
         y = self.empty((*q.shape[:2], len(values)))
-        how = (*self._places(batch, cache), values.start, scale, sight)
+        how = (*self._places(batch, cache), values.start, scale, *sight)
         self._calls.attend(len(q), self._heads(q), *how, self._heads(y), self._rows(masses))
         return y
+
+    def _activation(self, activation: Activation | None) -> Native:
+        if hasattr(self._native, "Activation"):
+            return self._native.Activation[activation or "none"]
+        assert activation in (None, "silu"), STALE
+        return activation is not None
+
+    def _sight(self, soft_cap: float, causal: bool, *seen: int) -> Native:
+        if hasattr(self._native, "Activation"):
+            return soft_cap, self._native.Sight(*seen, causal)
+        assert causal and not soft_cap, STALE
+        return (self._native.Sight(*seen),)
 
     def _rows(self, x: Tensor | None) -> Native:
         if x is None:
