@@ -33,7 +33,13 @@ WARM_UP_TOKENS = 4
 RATES = ("prefill\ntokens/s", "decode\ntokens/s", "output\ntokens/s")
 HEADINGS = ("requests", "output\ntokens", *RATES, "TTFT\nms", "TPOT\nms")
 # What the client reads of the server's settings.
-HEEDED = ("log_level", "log_requests", "served_model_name", "stream_interval", "tokenizer_workers")
+SERVE_KEYS_IN_USE = (
+    "log_level",
+    "log_requests",
+    "served_model_name",
+    "stream_interval",
+    "tokenizer_workers",
+)
 
 Arrivals = list[tuple[float, int]]  # a request's: seconds since the batch was sent, and tokens
 
@@ -159,7 +165,7 @@ def warn_of_server_settings(config: Config) -> None:
         for_servers = key.startswith(("serve.", "metrics.prometheus_"))
         if (
             for_servers
-            and key.removeprefix("serve.") not in HEEDED
+            and key.removeprefix("serve.") not in SERVE_KEYS_IN_USE
             and value != defaults[key].value
         ):
             log.warning("%s has no effect here: this benchmark starts no server", key)

@@ -31,7 +31,7 @@ def serving(*command: str) -> Iterator[http.client.HTTPConnection]:
         try:
             while not is_healthy(port):
                 if server.poll() is not None:
-                    raise ChituError(f"{command[0]} did not start")
+                    raise ChituError("the server did not start")
                 time.sleep(0.2)
             yield http.client.HTTPConnection("127.0.0.1", port)
         finally:
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> None:
     parse_command_line(argv, "benchmark_router.py", __doc__)
     with (
         serving("chitu.serve", *argv) as alone,
-        serving("chitu.cluster", "--replicas=1", *argv) as routed,
+        serving("chitu", "cluster", "--replicas=1", *argv) as routed,
     ):
         times = []
         for _ in range(PAIRS):  # in turn, so that both see the machine drift alike
@@ -82,7 +82,7 @@ def main(argv: list[str]) -> None:
     print(f"a router adds {1000 * added:.2f} ms")
     for algorithm in ("round_robin", "cache_aware"):
         choice = f"dp_config.router.load_balancer_algorithm={algorithm}"
-        with serving("chitu.cluster", "--replicas=2", choice, *argv) as router:
+        with serving("chitu", "cluster", "--replicas=2", choice, *argv) as router:
             print(f"{algorithm}: {hit_rate(router):.1%} of prompt tokens were cached")
 
 

@@ -18,21 +18,21 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
 ]
-_HOMES = {
-    "LLM": "frontend.llm",
-    "CompletionOutput": "frontend.results",
-    "RequestOutput": "frontend.results",
-    "SamplingParams": "frontend.params",
-    "StructuredOutputsParams": "text.conversation",
-    "TextPrompt": "frontend.results",
-    "TokensPrompt": "frontend.results",
+_MODULES = {
+    "LLM": "chitu.frontend.llm",
+    "CompletionOutput": "chitu.frontend.results",
+    "RequestOutput": "chitu.frontend.results",
+    "SamplingParams": "chitu.frontend.params",
+    "StructuredOutputsParams": "chitu.text.conversation",
+    "TextPrompt": "chitu.frontend.results",
+    "TokensPrompt": "chitu.frontend.results",
 }
 
 
 def __getattr__(name: str) -> object:
     """Exports load at first use: the engine and `--help` import this package too."""
-    if name in _HOMES:
-        return getattr(import_module(f"chitu.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     if name == "__version__":
         return import_module("chitu.config.command_line").version()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,4 +6,4 @@ class ChituError(Exception):
 
 
 class PeerLostError(ChituError):
-    """A collective failed. That is seldom this rank's fault, and whoever watches knows whose."""
+    """A collective failed, usually because another rank died. The heartbeat reports which."""

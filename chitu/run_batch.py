@@ -13,12 +13,12 @@ def run_batch(argv: list[str]) -> None:
     add = parser.add_argument
     add("-i", "--input-file", type=Path, required=True, help="a request on each line")
     add("-o", "--output-file", type=Path, required=True, help="gets a result for each")
-    given = parse_arguments(argv, "chitu run-batch", __doc__, parser)
-    config = compose_arguments(given, given.overrides)
-    require_model(given, "chitu run-batch")
+    args = parse_arguments(argv, "chitu run-batch", __doc__, parser)
+    config = compose_arguments(args, args.overrides)
+    require_model(args, "chitu run-batch")
     setup_logging("batch", config.serve.log_level)
     from chitu.server.batches.offline import run_file  # slow, and --help needs none of it
 
-    target = given.output_file.expanduser()
-    total, failed = run_file(config, given.input_file.expanduser(), target)
+    target = args.output_file.expanduser()
+    total, failed = run_file(config, args.input_file.expanduser(), target)
     print(f"{total - failed:,} answered and {failed:,} failed: see {target}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The one gate to the engine, which trusts whatever it is sent."""
+"""Validates each request and builds what the engine is sent. The engine checks nothing again."""
 
 import itertools
 import random
@@ -25,67 +25,15 @@ from chitu.text.loading import byte_tokenizer, load_encoder, load_template, load
 from chitu.text.reasoning_budget import ReasoningBudgets
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
 
-# MERGED chitu.frontend.bans
-# bad_words and allowed_token_ids, as the tokens that the engine rules out.
-
-MAX_BAD_TOKENS = 2**15  # in all spellings of all the words
-
-
-class Bans:
-    def __init__(self, tokenizer: Tokenizer, sampled: range) -> None:
-        self._tokenizer, self._sampled = tokenizer, sampled
-        self._spellings = lru_cache(1)(self._spell)  # the prompts of one call share their words
-
-    def add(
-        self,
-        sampling: Sampling,
-        params: SamplingParams,
-        stop_tokens: frozenset[int],
-        needed: frozenset[int],
-    ) -> Sampling:
-        """Refuses bans that leave no first token. `needed` are allowed without being listed."""
-        allowed = set(params.allowed_token_ids or ())
-        for token in (min(allowed, default=0), max(allowed, default=0)):
-            if token not in self._sampled:
-                last = self._sampled[-1]
-                message = f"Ids from 0 to {last} can be sampled, and {token} is not one."
-                raise RequestError(message, "allowed_token_ids")
-        words = self._spellings(tuple(params.bad_words or ()))
-        banned = {word[0] for word in words if len(word) == 1}
-        candidates = allowed or self._sampled
-        if all(token in banned for token in candidates):
-            raise RequestError("They rule out every token that is allowed.", "bad_words")
-        if params.min_tokens and all(t in banned or t in stop_tokens for t in candidates):
-            raise RequestError("Only stop tokens are allowed, so it can't be met.", "min_tokens")
-        listed = tuple(allowed | needed) if allowed else ()
-        return structs.replace(sampling, allowed_tokens=listed, bad_words=words)
-
-    def _spell(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
-        """Each word as it is written after a space, and elsewhere."""
-        if words and not self._tokenizer.has_text:
-            raise RequestError(NO_TEXT, "bad_words")
-        spellings, total = set(), 0
-        for word in words:
-            try:
-                word.encode()
-            except UnicodeEncodeError:
-                raise RequestError("A word holds a lone surrogate.", "bad_words") from None
-            bare = word.lstrip() or word
-            for text in (bare, f" {bare}"):
-                tokens = self._tokenizer.encode(text, add_special_tokens=False)
-                if (total := total + len(tokens)) > MAX_BAD_TOKENS:
-                    message = f"With and without a space, they have over {MAX_BAD_TOKENS:,} tokens."
-                    raise RequestError(message, "bad_words")
-                if tokens and max(tokens) in self._sampled:
-                    spellings.add(tuple(tokens))
-        return tuple(sorted(spellings))
-
-
-# MERGED chitu.frontend.metadata
-# All that the front reads from a checkpoint.
+_MAX_BAD_TOKENS = 2**15  # in all spellings of all the words
+# Below this, a temperature overflows the logits and a top_p keeps one token: both mean greedy.
+_NEGLIGIBLE = 1e-6
+_TRUNCATE = "truncate_prompt_tokens"
 
 
 class Metadata(Struct, frozen=True):
+    """All that the front end reads from a checkpoint."""
+
     tokenizer: Tokenizer
     chat: ChatFormat
     defaults: GenerationConfig
@@ -113,14 +61,6 @@ class Metadata(Struct, frozen=True):
         return Vocabulary(self.tokenizer.size, self.tokenizer.to_json(), self.eos)
 
 
-# MERGED chitu.frontend.admission
-# The one gate to the engine, which trusts whatever it is sent.
-
-# Below this, a temperature overflows the logits and a top_p keeps one token: both mean greedy.
-_NEGLIGIBLE = 1e-6
-_TRUNCATE = "truncate_prompt_tokens"
-
-
 class AdmittedPrompt(Struct, frozen=True, kw_only=True):
     """An admitted prompt, with a request for each of its choices."""
 
@@ -145,7 +85,7 @@ class Admission:
         # Ids between the tokenizer's size and the embedding's can be read, but never sampled.
         self._sampled = range(min(tokenizer.size, limits.vocab_size))
         self._eos = frozenset(token for token in metadata.eos if token in self._sampled)
-        self._bans = Bans(tokenizer, self._sampled)
+        self._token_filter = _TokenFilter(tokenizer, self._sampled)
         self._budgets = ReasoningBudgets(tokenizer)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
@@ -154,7 +94,7 @@ class Admission:
         self, prompt: Prompt, params: SamplingParams, priority: int = 1, owner: str = ANONYMOUS
     ) -> AdmittedPrompt:
         params = _checked(params)
-        text, tokens = self._read(prompt, params)
+        text, tokens = self._tokenize_prompt(prompt, params)
         if params.stop_strings:
             self.prompts.need_text("stop")
         max_tokens, capped = self._max_tokens(len(tokens), params)
@@ -166,10 +106,10 @@ class Admission:
         stop_tokens = self._stop_tokens(params) | needed
         sampling = self._sampling(params)
         if params.allowed_token_ids or params.bad_words:
-            sampling = self._bans.add(sampling, params, stop_tokens, needed)
+            sampling = self._token_filter.add(sampling, params, stop_tokens, needed)
         budget = None
         if params.thinking_token_budget is not None:
-            budget = self._budget(prompt, tokens, layout, params, max_tokens)
+            budget = self._reasoning_budget(prompt, tokens, layout, params, max_tokens)
         requests = [
             Request(
                 id=next(self._ids),
@@ -178,8 +118,8 @@ class Admission:
                 min_tokens=params.min_tokens,
                 stop_tokens=stop_tokens,
                 sampling=structs.replace(sampling, choice=choice),
-                logprobs=self._alternatives(params.logprobs),
-                prompt_logprobs=self._alternatives(params.prompt_logprobs),
+                logprobs=self._top_logprobs(params.logprobs),
+                prompt_logprobs=self._top_logprobs(params.prompt_logprobs),
                 priority=priority,
                 grammar=grammar,
                 reasoning_budget=budget,
@@ -194,13 +134,15 @@ class Admission:
     def close(self) -> None:
         self._grammars.close()
 
-    def _read(self, prompt: Prompt, params: SamplingParams) -> tuple[str | None, list[int]]:
-        cut = self._truncation(params)
+    def _tokenize_prompt(
+        self, prompt: Prompt, params: SamplingParams
+    ) -> tuple[str | None, list[int]]:
+        truncation = self._truncation(params)
         if not params.suffix:
-            return self.prompts.read(prompt, cut)
-        if cut:
+            return self.prompts.read(prompt, truncation)
+        if truncation:
             raise RequestError("It would cut off the tokens that mark a suffix.", _TRUNCATE)
-        return self.prompts.read_around(prompt, params.suffix)
+        return self.prompts.read_infill(prompt, params.suffix)
 
     def _truncation(self, params: SamplingParams) -> Truncation | None:
         keep = params.truncate_prompt_tokens
@@ -215,17 +157,17 @@ class Admission:
             keep = max(self._context - output, 1)
         return Truncation(keep, keeps_start=params.truncation_side == "right")
 
-    def _budget(
+    def _reasoning_budget(
         self,
         prompt: Prompt,
         tokens: list[int],
         layout: ReplyLayout,
         params: SamplingParams,
-        most: int,
+        max_tokens: int,
     ) -> ReasoningBudget | None:
-        """None if there is no reasoning to close, or the output has at `most` that many tokens."""
+        """None if the model does not reason, or if max_tokens would end the output first."""
         budget, form = params.thinking_token_budget, self._chat.reasoning
-        if not form or budget is None or not 0 <= budget < most:
+        if not form or budget is None or not 0 <= budget < max_tokens:
             return None
         # A raw prompt's reply is not parsed, but may reason all the same unless a grammar binds it.
         if not isinstance(prompt, Conversation) and not params.structured_outputs:
@@ -268,7 +210,7 @@ class Admission:
             raise RequestError(str(error), param) from None
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> tuple[int, bool]:
-        """As many as were asked for and fit, and whether that is fewer."""
+        """The output's limit, and whether the context length has lowered it."""
         room, asked = self._context - prompt_length, params.max_tokens
         if asked is None:
             asked = max(self._defaults.max_tokens or self._context, params.min_tokens)
@@ -316,8 +258,64 @@ class Admission:
             seed=seed % 2**64,
         )
 
-    def _alternatives(self, asked: int | None) -> int | None:
+    def _top_logprobs(self, asked: int | None) -> int | None:
         return asked if asked is None or asked in self._sampled else len(self._sampled)
+
+
+class _TokenFilter:
+    """Turns bad_words and allowed_token_ids into the tokens that the sampler masks."""
+
+    def __init__(self, tokenizer: Tokenizer, sampled: range) -> None:
+        self._tokenizer, self._sampled = tokenizer, sampled
+        self._tokenize_cached = lru_cache(1)(
+            self._tokenize
+        )  # the prompts of one call share their words
+
+    def add(
+        self,
+        sampling: Sampling,
+        params: SamplingParams,
+        stop_tokens: frozenset[int],
+        needed: frozenset[int],
+    ) -> Sampling:
+        """Refuses a filter that leaves no first token. `needed` are always allowed."""
+        allowed = set(params.allowed_token_ids or ())
+        for token in (min(allowed, default=0), max(allowed, default=0)):
+            if token not in self._sampled:
+                last = self._sampled[-1]
+                message = f"Ids from 0 to {last} can be sampled, and {token} is not one."
+                raise RequestError(message, "allowed_token_ids")
+        words = self._tokenize_cached(tuple(params.bad_words or ()))
+        banned = {word[0] for word in words if len(word) == 1}
+        candidates = allowed or self._sampled
+        if all(token in banned for token in candidates):
+            raise RequestError("They rule out every token that is allowed.", "bad_words")
+        if params.min_tokens and all(t in banned or t in stop_tokens for t in candidates):
+            raise RequestError("Only stop tokens are allowed, so it can't be met.", "min_tokens")
+        listed = tuple(allowed | needed) if allowed else ()
+        return structs.replace(sampling, allowed_tokens=listed, bad_words=words)
+
+    def _tokenize(self, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+        """Each word as it is written after a space, and elsewhere."""
+        if words and not self._tokenizer.has_text:
+            raise RequestError(NO_TEXT, "bad_words")
+        spellings, total = set(), 0
+        for word in words:
+            try:
+                word.encode()
+            except UnicodeEncodeError:
+                raise RequestError("A word holds a lone surrogate.", "bad_words") from None
+            bare = word.lstrip() or word
+            for text in (bare, f" {bare}"):
+                tokens = self._tokenizer.encode(text, add_special_tokens=False)
+                if (total := total + len(tokens)) > _MAX_BAD_TOKENS:
+                    message = (
+                        f"With and without a space, they have over {_MAX_BAD_TOKENS:,} tokens."
+                    )
+                    raise RequestError(message, "bad_words")
+                if tokens and max(tokens) in self._sampled:
+                    spellings.add(tuple(tokens))
+        return tuple(sorted(spellings))
 
 
 def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:

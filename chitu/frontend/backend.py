@@ -1,4 +1,4 @@
-"""What a front sends its requests to: an engine of its own, or a router's workers."""
+"""Where admitted requests go: to a local engine or, through a router, to a cluster's workers."""
 
 import asyncio
 import threading
@@ -22,13 +22,11 @@ from chitu.protocol.messages import (
     Submit,
     Vocabulary,
 )
-from chitu.utils.processes import Watchdog
-from chitu.utils.sockets import Link
-
-# MERGED chitu.frontend.backend
-# What a front sends its requests to: an engine of its own, or a router's workers.
+from chitu.utils.sockets import AsyncSocket
 
 Receiver = Callable[[Output], None]
+
+_WATCHDOG_TICKS = 10  # in one timeout
 
 
 class Backend(ABC):
@@ -76,7 +74,7 @@ class Backend(ABC):
             self._start(requests)
 
     def abort(self, ids: list[int]) -> None:
-        """Ids that have finished or were aborted before are passed over."""
+        """Ids that have finished or were aborted before are ignored."""
         if live := [id_ for id_ in ids if self._receivers.pop(id_, None)]:
             self._stop(live)
 
@@ -114,20 +112,18 @@ class Backend(ABC):
             receiver(output)
 
 
-# MERGED chitu.frontend.engine
-# One engine as the front sees it: the requests that it holds, its load, and whether it lives.
-
-
 class EngineClient(Backend):
+    """The backend for a local engine. It fails when that engine exits or stops answering."""
+
     def __init__(self, process: EngineProcess, config: InferConfig) -> None:
         super().__init__()
-        self.on_report: Callable[[], None] = lambda: None  # once its outputs are delivered
+        self.on_report: Callable[[], None] = lambda: None  # after a step's outputs are delivered
         self._process, self._slots, self._load = process, config.max_reqs, Load()
         self._handshake: asyncio.Queue[Fits | Ready | None] = asyncio.Queue()
-        self._link = Link(process.socket, Notice, self._on_notice)
+        self._socket = AsyncSocket(process.socket, Notice, self._on_notice)
         seconds = config.watchdog_timeout
         stuck = f"The engine took over {seconds:g} s for a step (infer.watchdog_timeout)."
-        self._watchdog = Watchdog(seconds, lambda: self._give_up(stuck))
+        self._watchdog = Watchdog(seconds, lambda: self._kill(stuck))
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._watch_exit, args=(loop,), daemon=True).start()
 
@@ -146,7 +142,7 @@ class EngineClient(Backend):
 
     async def wait_until_ready(self, vocabulary: Vocabulary) -> Ready:
         self.check_alive()
-        self._link.send(vocabulary)
+        self._socket.send(vocabulary)
         ready = await self._handshake.get()
         self.check_alive()
         assert isinstance(ready, Ready)
@@ -155,23 +151,23 @@ class EngineClient(Backend):
 
     def flush(self, owner: str) -> None:
         self.check_alive()
-        self._ask(Flush(owner))
+        self._send(Flush(owner))
 
     def _start(self, requests: list[Request]) -> None:
-        self._ask(Submit(requests))
+        self._send(Submit(requests))
 
     def _stop(self, ids: list[int]) -> None:
-        self._ask(Abort(ids))
+        self._send(Abort(ids))
 
     def _disconnect(self) -> None:
-        self._link.close()
-        self._watchdog.rest()
+        self._socket.close()
+        self._watchdog.disarm()
         self._handshake.put_nowait(None)
 
-    def _ask(self, command: Submit | Abort | Flush) -> None:
-        # An Abort is owed a Report too, so clients that give up early can't hide a stuck engine.
-        self._watchdog.expect()
-        self._link.send(command)
+    def _send(self, command: Submit | Abort | Flush) -> None:
+        # A Report follows an Abort too, so clients that leave early can't hide a stuck engine.
+        self._watchdog.arm()
+        self._socket.send(command)
 
     def _on_notice(self, notice: Notice) -> None:
         match notice:
@@ -180,14 +176,14 @@ class EngineClient(Backend):
                 for output in notice.outputs:
                     self._deliver(output)
                 if self._receivers:
-                    self._watchdog.heard()
+                    self._watchdog.feed()
                 else:
-                    self._watchdog.rest()
+                    self._watchdog.disarm()
                 self.on_report()
             case _:
                 self._handshake.put_nowait(notice)
 
-    def _give_up(self, reason: str) -> None:
+    def _kill(self, reason: str) -> None:
         self.close(reason)
         self._process.kill()
 
@@ -195,3 +191,42 @@ class EngineClient(Backend):
         reason = self._process.wait() or "The engine has ended."
         with suppress(RuntimeError):  # the loop has closed: nobody is left to tell
             loop.call_soon_threadsafe(self.close, reason)
+
+
+class Watchdog:
+    """Calls `on_timeout` when an answer has been due for `timeout` seconds.
+
+    It counts ticks and reads no clock, so time that this process spends suspended (Ctrl-Z, a
+    closed laptop) is not held against the peer. While nothing is due it does not tick.
+    """
+
+    def __init__(self, timeout: float, on_timeout: Callable[[], None]) -> None:
+        self._interval = timeout / _WATCHDOG_TICKS
+        self._on_timeout = on_timeout
+        self._timer: asyncio.TimerHandle | None = None
+        self._silent_ticks = 0
+
+    def arm(self) -> None:
+        """An answer is due. A deadline that is already running stays as it is."""
+        if self._timer is None:
+            self._silent_ticks = 0
+            self._schedule()
+
+    def feed(self) -> None:
+        """An answer came: the deadline starts again."""
+        self._silent_ticks = 0
+
+    def disarm(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+    def _schedule(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)
+
+    def _tick(self) -> None:
+        self._silent_ticks += 1
+        if self._silent_ticks > _WATCHDOG_TICKS:
+            self._on_timeout()
+        else:
+            self._schedule()

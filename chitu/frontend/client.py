@@ -1,4 +1,4 @@
-"""What the server and the offline LLM class stand on."""
+"""The interface to a running model, which the server and the LLM class share."""
 
 import asyncio
 import uuid
@@ -20,12 +20,9 @@ from chitu.text.conversation import Conversation
 from chitu.text.tokenizer import Detokenizer
 from chitu.utils.machine import trim_heap
 
-# MERGED chitu.frontend.lanes
-# Threads for the work on a request's text, so that it stalls no stream and no smaller request.
-
 T = TypeVar("T")
 
-SMALL, MEDIUM = 32 * 1024, 256 * 1024  # the most bytes that the first two lanes take
+SMALL, MEDIUM = 32 * 1024, 256 * 1024  # the upper bounds of two size classes, in bytes
 _GRAMMAR_THREADS = 32  # they mostly wait for a child process
 
 
@@ -35,7 +32,11 @@ def lane_of(size: int) -> int:
 
 
 class Lanes:
-    """A queue for each size of work. The large goes one at a time, which bounds its memory."""
+    """Threads for parsing and tokenizing, with a pool for each size class.
+
+    So a large request stalls neither the event loop nor a smaller request. Large work runs one at
+    a time, which bounds its memory.
+    """
 
     def __init__(self, threads: int) -> None:
         self._plain = [ThreadPoolExecutor(count, "chitu-text") for count in (threads, threads, 1)]
@@ -60,10 +61,6 @@ class Lanes:
             pool.shutdown(wait=False)
 
 
-# MERGED chitu.frontend.client
-# What the server and the offline LLM class stand on.
-
-
 class Client:
     """A model that is ready to serve. It belongs to the event loop that connected it."""
 
@@ -80,7 +77,7 @@ class Client:
 
     @classmethod
     async def connect(cls, config: Config, engine: Backend) -> Self:
-        return cls(config, engine, *await bring_up(config, engine))
+        return cls(config, engine, *await handshake(config, engine))
 
     async def admit(
         self,
@@ -92,23 +89,29 @@ class Client:
         size: int = 0,
         check: Callable[[AdmittedPrompt], None] = lambda _: None,
     ) -> Generation:
-        """All the prompts or none. `size` is the bytes that they came in, and `check` may raise."""
-        jobs: list[AdmittedPrompt] = []
+        """Admits all the prompts or none. `size` is their bytes, and `check` may refuse one."""
+        admitted: list[AdmittedPrompt] = []
 
         def admit_all() -> None:
             for index, (prompt, params) in enumerate(prompts):
                 with naming_prompt(index, len(prompts)):
-                    jobs.append(self._admission.admit(prompt, params, priority, owner))
-                check(jobs[-1])
+                    admitted.append(self._admission.admit(prompt, params, priority, owner))
+                check(admitted[-1])
 
         await self.lanes.run(size, admit_all, grammar=any(needs_grammar(*p) for p in prompts))
         request_id = request_id or uuid.uuid4().hex
         return Generation(
-            request_id, self.model, jobs, self.engine, self.tokenizer, self.observers, self._serve
+            request_id,
+            self.model,
+            admitted,
+            self.engine,
+            self.tokenizer,
+            self.observers,
+            self._serve,
         )
 
     def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> list[int]:
-        """It blocks, as does `detokenize`: call them in a lane."""
+        """It blocks, as does `detokenize`: call them in a thread pool."""
         return self._admission.prompts.tokenize(prompt, add_special_tokens)
 
     def detokenize(self, tokens: list[int]) -> str:
@@ -118,12 +121,13 @@ class Client:
         return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
 
     def close(self) -> None:
-        """Ends what reads prompts. The engine's process has an owner of its own."""
+        """Stops the threads and the grammar checker. It does not stop the engine."""
         self._admission.close()
         self.lanes.close()
 
 
-async def bring_up(config: Config, engine: Backend) -> tuple[Ready, Metadata]:
+async def handshake(config: Config, engine: Backend) -> tuple[Ready, Metadata]:
+    """Waits for the engine to load, and meanwhile reads the tokenizer and its like."""
     warn_of_workloads(config)
     try:
         await engine.wait_until_fits()  # nothing is downloaded for a model that is refused

@@ -17,12 +17,13 @@ from chitu.text.conversation import Event, join
 from chitu.text.pipeline import Parser, Pipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer, Tokenizer
 
-# MERGED chitu.frontend.observer
-# The times of each choice, for whoever keeps metrics.
+log = logging.getLogger(__name__)
+
+_JOIN_EVERY = 64  # events; kept apart, each token would take 600 bytes
 
 
 class Observer(Protocol):
-    """Called for each choice, on the event loop and on the path of every token."""
+    """Collects timings. It is called on the event loop for every token, so it must be quick."""
 
     def queued(self, seconds: float, /) -> None: ...
 
@@ -34,7 +35,16 @@ class Observer(Protocol):
         """`reason` is `stop`, `length`, `tool_calls`, `abort` or `error`."""
 
 
-class Stopwatch:
+class Usage(Struct, kw_only=True):
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0  # of the completion tokens
+
+
+class _ChoiceTimer:
     """Times one choice from its submission, and tells the observers."""
 
     def __init__(self, observers: Sequence[Observer]) -> None:
@@ -66,23 +76,6 @@ class Stopwatch:
             observer.finished(self.total, reason)
 
 
-# MERGED chitu.frontend.generation
-# The choices of one call, from their submission to their last event.
-
-logger = logging.getLogger(__name__)
-
-_RUN = 64  # events that are joined as they come: apart, each token would take 600 bytes
-
-
-class Usage(Struct, kw_only=True):
-    """A prompt counts once, however many choices it has."""
-
-    prompt_tokens: int
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    reasoning_tokens: int = 0  # of the completion tokens
-
-
 class Generation:
     """Runs inside its `with` block: entering submits, and leaving aborts whatever is unfinished.
 
@@ -93,7 +86,7 @@ class Generation:
         self,
         id_: str,
         model: str,
-        jobs: list[AdmittedPrompt],
+        prompts: list[AdmittedPrompt],
         engine: Backend,
         tokenizer: Tokenizer,
         observers: Sequence[Observer],
@@ -101,25 +94,25 @@ class Generation:
     ) -> None:
         self.id = id_
         self.model = model
-        self.jobs = jobs
+        self.jobs = prompts
         self.tokenizer = tokenizer
-        self.usage = Usage(prompt_tokens=sum(len(job.tokens) for job in jobs))
+        self.usage = Usage(prompt_tokens=sum(len(prompt.tokens) for prompt in prompts))
         self._engine = engine
         self._observers = observers
         self._serve = serve
-        self._choices = [(job, request) for job in jobs for request in job.requests]
-        self._stopwatches: list[Stopwatch] = []
-        self._unfinished: dict[int, tuple[Pipeline, Stopwatch]] = {}
-        self._gathering: dict[int, Output] = {}
+        self._choices = [(prompt, request) for prompt in prompts for request in prompt.requests]
+        self._timers: list[_ChoiceTimer] = []
+        self._unfinished: dict[int, tuple[Pipeline, _ChoiceTimer]] = {}
+        self._buffered: dict[int, Output] = {}
         self._outputs: list[tuple[Output, float]] = []
         self._changed = asyncio.Event()
 
     def __enter__(self) -> None:
-        receiver = self._receive if self._serve.stream_interval == 1 else self._gather
+        receiver = self._receive if self._serve.stream_interval == 1 else self._buffer
         self._engine.submit([request for _, request in self._choices], receiver)
-        for index, (job, request) in enumerate(self._choices):
-            self._stopwatches.append(stopwatch := Stopwatch(self._observers))
-            self._unfinished[request.id] = self._pipeline(index, job), stopwatch
+        for index, (prompt, request) in enumerate(self._choices):
+            self._timers.append(timer := _ChoiceTimer(self._observers))
+            self._unfinished[request.id] = self._pipeline(index, prompt), timer
 
     def __exit__(self, *_: object) -> None:
         self.abort()
@@ -152,48 +145,48 @@ class Generation:
                 (run := recent[event.index]).append(event)
                 if event.finish_reason:
                     on_finish(event)
-                elif len(run) == _RUN:
+                elif len(run) == _JOIN_EVERY:
                     joined[event.index].append(join(run))
                     run.clear()
         return [join(old + new) for old, new in zip(joined, recent, strict=True) if old or new]
 
-    def _pipeline(self, index: int, job: AdmittedPrompt) -> Pipeline:
-        params, markup = job.params, job.layout.markup
+    def _pipeline(self, index: int, prompt: AdmittedPrompt) -> Pipeline:
+        params, markup = prompt.params, prompt.layout.markup
         skipped = self.tokenizer.special_outside(markup) if params.skip_special_tokens else None
         return Pipeline(
             index,
-            Detokenizer(self.tokenizer, job.tokens, skipped or frozenset()),
+            Detokenizer(self.tokenizer, prompt.tokens, skipped or frozenset()),
             StopStrings(params.stop_strings, kept=params.include_stop_str_in_output),
             params.min_tokens,
-            Parser(job.layout) if markup else None,
+            Parser(prompt.layout) if markup else None,
         )
 
     def _receive(self, output: Output) -> None:
         self._outputs.append((output, time.monotonic()))
         self._changed.set()
 
-    def _gather(self, output: Output) -> None:
+    def _buffer(self, output: Output) -> None:
         """Passes a choice's first output on at once, and then serve.stream_interval at a time."""
-        if held := self._gathering.get(output.id):
+        if held := self._buffered.get(output.id):
             output.tokens = [*held.tokens, *output.tokens]
             output.logprobs = [*held.logprobs, *output.logprobs]
             if len(output.tokens) < self._serve.stream_interval and not output.finish:
-                self._gathering[output.id] = output
+                self._buffered[output.id] = output
                 return
-        self._gathering[output.id] = Output(id=output.id)
+        self._buffered[output.id] = Output(id=output.id)
         self._receive(output)
 
     def _event(self, output: Output, arrived: float) -> Event:
         if output.finish == "error":
             self._end(list(self._unfinished), "error")
             raise (RequestError if output.refused else EngineError)(output.error)
-        pipeline, stopwatch = self._unfinished[output.id]
+        pipeline, timer = self._unfinished[output.id]
         event = pipeline.feed(output)
         if event.first and output.queued is not None:
-            stopwatch.waited(output.queued)
+            timer.waited(output.queued)
         if count := len(event.token_ids):
             self.usage.completion_tokens += count
-            stopwatch.tokens(count, arrived)
+            timer.tokens(count, arrived)
         if event.first and self.job_of(event).requests[0].id == output.id:
             self.usage.cached_tokens += event.cached_tokens
         if event.finish_reason:
@@ -204,22 +197,22 @@ class Generation:
     def _end(self, ids: list[int], reason: str) -> None:
         self._engine.abort(ids)  # the engine knows nothing of stop strings
         for id_ in ids:
-            _, stopwatch = self._unfinished.pop(id_)
-            stopwatch.stop(reason)
+            _, timer = self._unfinished.pop(id_)
+            timer.stop(reason)
 
     def _log(self) -> None:
-        watches, usage = self._stopwatches, self.usage
-        firsts = [watch.first_token for watch in watches if watch.first_token is not None]
-        logger.info(
+        timers, usage = self._timers, self.usage
+        firsts = [timer.first_token for timer in timers if timer.first_token is not None]
+        log.info(
             "Request %r: choices=%d prompt_tokens=%d cached_tokens=%d completion_tokens=%d "
             "queued=%.3fs first_token=%s total=%.3fs finish=%s",
             self.id,
-            len(watches),
+            len(timers),
             usage.prompt_tokens,
             usage.cached_tokens,
             usage.completion_tokens,
-            max(watch.queued for watch in watches),
+            max(timer.queued for timer in timers),
             f"{min(firsts):.3f}s" if firsts else "none",
-            max(watch.total for watch in watches),
-            ",".join(sorted({watch.reason for watch in watches})),
+            max(timer.total for timer in timers),
+            ",".join(sorted({timer.reason for timer in timers})),
         )

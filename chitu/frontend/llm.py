@@ -53,130 +53,10 @@ from chitu.text.loading import load_template
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
 from chitu.utils.logs import setup_logging
 
-# MERGED chitu.frontend.background
-# An event loop on a thread of its own, for callers that block.
-
 T = TypeVar("T")
 
 
-class BackgroundLoop:
-    """Works whether or not the caller is inside a loop, as a notebook is.
-
-    A caller that stops waiting, by Ctrl-C or otherwise, cancels what it was waiting for.
-    """
-
-    def __init__(self) -> None:
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._serve, name="chitu", daemon=True)
-        self._thread.start()
-
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        if self._loop.is_closed():
-            work.close()
-            raise UnavailableError("This LLM has been closed.")
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()
-
-    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
-        queue: SimpleQueue[tuple[T] | None] = SimpleQueue()
-
-        async def pump() -> None:
-            async for item in items:
-                queue.put((item,))
-
-        future = asyncio.run_coroutine_threadsafe(pump(), self._loop)
-        future.add_done_callback(lambda _: queue.put(None))
-        try:
-            while entry := queue.get():
-                yield entry[0]
-            future.result()
-        finally:
-            future.cancel()
-
-    def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-
-    def _serve(self) -> None:
-        self._loop.run_forever()
-        if tasks := asyncio.all_tasks(self._loop):
-            for task in tasks:
-                task.cancel()
-            self._loop.run_until_complete(asyncio.wait(tasks))
-        self._loop.close()
-
-
-# MERGED chitu.frontend.hf_tokenizer
-# A model's tokenizer as transformers has it, for scripts that render and encode prompts.
-
-
-def hf_tokenizer(config: Config, own: Tokenizer) -> Any:
-    """With the chat template that `chat` uses. `own` is the tokenizer that the front has loaded."""
-    if not own.has_text:
-        raise ChituError(NO_TEXT)
-    try:
-        import transformers
-    except ImportError:
-        raise ChituError("get_tokenizer() needs transformers: pip install transformers") from None
-    model = config.models
-    location = model.tokenizer_path or model.location
-    if config.debug.miniature:
-        backend = tokenizers.Tokenizer.from_str(own.to_json() or "")
-        wrap: Any = transformers.PreTrainedTokenizerFast
-        tokenizer = wrap(tokenizer_object=backend, **own.named_tokens)
-    else:
-        # The files at hand need no network, but a checkpoint's code is not among them.
-        source = (
-            Path(location).expanduser() if model.trust_remote_code else fetch_metadata(location)
-        )
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                source.as_posix(), trust_remote_code=model.trust_remote_code
-            )
-        except Exception as error:  # it may run the checkpoint's code, which may raise anything
-            cause = str(error).strip().partition("\n")[0]
-            raise ChituError(
-                f"transformers can't load the tokenizer of {location}: {cause}"
-            ) from error
-    if template := model.chat_template or (config.debug.miniature and "chatml"):
-        tokenizer.chat_template = load_template(replace(model, chat_template=template))
-    return tokenizer
-
-
-# MERGED chitu.frontend.progress
-# The progress bar of the LLM class.
-
 UseTqdm = bool | Callable[..., Any] | None
-
-
-@contextmanager
-def progress(generation: Generation, use_tqdm: UseTqdm) -> Iterator[Callable[[Event], None]]:
-    """Gives what to call as each choice ends. None shows a bar on a terminal, while it lasts."""
-    if not (use_tqdm or (use_tqdm is None and sys.stderr and sys.stderr.isatty())):
-        yield lambda _: None
-        return
-    from tqdm import tqdm
-
-    make = use_tqdm if callable(use_tqdm) else tqdm
-    passing = {"leave": False} if use_tqdm is None else {}
-    ended: Counter[int] = Counter()
-    with closing(make(total=len(generation.jobs), desc="Prompts", **passing)) as bar:
-
-        def count(event: Event) -> None:
-            job = generation.job_of(event)
-            ended[id(job)] += 1
-            if ended[id(job)] == job.params.n:
-                bar.update(1)
-
-        yield count
-
-
-# MERGED chitu.frontend.llm
-# A model in a Python program, on the same engine and pipeline as the server.
-
 AnyPrompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -202,7 +82,7 @@ class LLM:
         self._hf_tokenizer: Any = None
         with ExitStack() as stack:
             process = stack.enter_context(closing(EngineProcess(config)))
-            self._loop = stack.enter_context(closing(BackgroundLoop()))
+            self._loop = stack.enter_context(closing(_BackgroundLoop()))
             self._client = self._loop.run(_connect(config, process))
             stack.callback(self._client.close)
             self._close = weakref.finalize(self, stack.pop_all().close)
@@ -271,7 +151,7 @@ class LLM:
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model. Changing it does not change the model's own."""
         if self._hf_tokenizer is None:
-            self._hf_tokenizer = hf_tokenizer(self._config, self._client.tokenizer)
+            self._hf_tokenizer = _load_hf_tokenizer(self._config, self._client.tokenizer)
         return self._hf_tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -297,7 +177,7 @@ class LLM:
         return self._loop.run(self._client.admit(prompts))
 
     def _complete(self, generation: Generation, use_tqdm: UseTqdm) -> list[RequestOutput]:
-        with progress(generation, use_tqdm) as on_finish:
+        with _progress_bar(generation, use_tqdm) as on_finish:
             return self._loop.run(_results(generation, on_finish))
 
 
@@ -307,8 +187,8 @@ async def _results(
     with generation:
         choices = iter(await generation.whole(on_finish))
     return [
-        request_output(job, list(islice(choices, job.params.n)), generation.tokenizer)
-        for job in generation.jobs
+        request_output(prompt, list(islice(choices, prompt.params.n)), generation.tokenizer)
+        for prompt in generation.jobs
     ]
 
 
@@ -330,3 +210,108 @@ def _chat_reader(**fields: object) -> Reader:
 
 async def _connect(config: Config, process: EngineProcess) -> Client:
     return await Client.connect(config, EngineClient(process, config.infer))
+
+
+@contextmanager
+def _progress_bar(generation: Generation, use_tqdm: UseTqdm) -> Iterator[Callable[[Event], None]]:
+    """Yields the callback for a finished choice. None shows a transient bar on a terminal."""
+    if not (use_tqdm or (use_tqdm is None and sys.stderr and sys.stderr.isatty())):
+        yield lambda _: None
+        return
+    from tqdm import tqdm
+
+    make = use_tqdm if callable(use_tqdm) else tqdm
+    options = {"leave": False} if use_tqdm is None else {}
+    ended: Counter[int] = Counter()
+    with closing(make(total=len(generation.jobs), desc="Prompts", **options)) as bar:
+
+        def count(event: Event) -> None:
+            prompt = generation.job_of(event)
+            ended[id(prompt)] += 1
+            if ended[id(prompt)] == prompt.params.n:
+                bar.update(1)
+
+        yield count
+
+
+def _load_hf_tokenizer(config: Config, own: Tokenizer) -> Any:
+    """With the chat template that `chat` uses. `own` is the tokenizer that the front has loaded."""
+    if not own.has_text:
+        raise ChituError(NO_TEXT)
+    try:
+        import transformers
+    except ImportError:
+        raise ChituError("get_tokenizer() needs transformers: pip install transformers") from None
+    model = config.models
+    location = model.tokenizer_path or model.location
+    if config.debug.miniature:
+        backend = tokenizers.Tokenizer.from_str(own.to_json() or "")
+        wrap: Any = transformers.PreTrainedTokenizerFast
+        tokenizer = wrap(tokenizer_object=backend, **own.named_tokens)
+    else:
+        # The files at hand need no network, but a checkpoint's code is not among them.
+        source = (
+            Path(location).expanduser() if model.trust_remote_code else fetch_metadata(location)
+        )
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source.as_posix(), trust_remote_code=model.trust_remote_code
+            )
+        except Exception as error:  # it may run the checkpoint's code, which may raise anything
+            cause = str(error).strip().partition("\n")[0]
+            raise ChituError(
+                f"transformers can't load the tokenizer of {location}: {cause}"
+            ) from error
+    if template := model.chat_template or (config.debug.miniature and "chatml"):
+        tokenizer.chat_template = load_template(replace(model, chat_template=template))
+    return tokenizer
+
+
+class _BackgroundLoop:
+    """An event loop on its own thread, so that a caller may block even inside another loop.
+
+    A caller that stops waiting, by Ctrl-C or otherwise, cancels what it was waiting for.
+    """
+
+    def __init__(self) -> None:
+        self._loop = uvloop.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, name="chitu", daemon=True)
+        self._thread.start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._loop.is_closed():
+            work.close()
+            raise UnavailableError("This LLM has been closed.")
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def iterate(self, items: AsyncIterator[T]) -> Iterator[T]:
+        queue: SimpleQueue[tuple[T] | None] = SimpleQueue()
+
+        async def pump() -> None:
+            async for item in items:
+                queue.put((item,))
+
+        future = asyncio.run_coroutine_threadsafe(pump(), self._loop)
+        future.add_done_callback(lambda _: queue.put(None))
+        try:
+            while entry := queue.get():
+                yield entry[0]
+            future.result()
+        finally:
+            future.cancel()
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        self._loop.run_forever()
+        if tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks))
+        self._loop.close()

@@ -19,40 +19,7 @@ from chitu.text.conversation import (
 )
 from chitu.text.formats import NAME
 
-# MERGED chitu.frontend.tools
-# Checks the tools that a request offers, in whichever dialect it came.
-
 Mode = Literal["none", "auto", "required"]
-
-
-def offer(
-    tools: Sequence[Tool], mode: Mode, names: Sequence[str] | None, *, parallel: bool
-) -> ToolConfig:
-    """With `names`, the model sees all and may call only those. With `none`, it sees no tools."""
-    for tool in tools:
-        if not re.fullmatch(NAME, tool.name):
-            problem = f"A name has only letters, digits and _.:/-, and {tool.name!r} does not."
-            raise RequestError(problem, "tools")
-    by_name = {tool.name: tool for tool in tools}
-    if len(by_name) < len(tools):
-        raise RequestError("Two tools have the same name.", "tools")
-    for name in names or ():
-        if name not in by_name:
-            raise RequestError(f"No tool is named {name!r}.", "tool_choice")
-    chosen = tuple(tools if names is None else map(by_name.__getitem__, dict.fromkeys(names)))
-    if mode == "required":
-        if not chosen:
-            raise RequestError("It requires a call, and there are no tools.", "tool_choice")
-        return ToolConfig(tools=tuple(tools), required=chosen, parallel=parallel)
-    if mode == "none" or not chosen:
-        return ToolConfig()
-    allowed = chosen if len(chosen) < len(tools) else ()
-    return ToolConfig(tools=tuple(tools), allowed=allowed, parallel=parallel)
-
-
-# MERGED chitu.frontend.messages
-# A chat in OpenAI's form, which both the server and the LLM class take.
-
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -145,7 +112,7 @@ class Chat(Struct, kw_only=True):
 
     @property
     def hosted_tools(self) -> list[str]:
-        """The types of those that are left out."""
+        """The types of the tools that only a provider's servers can run, which are dropped."""
         return [tool.type for tool in self.tools or [] if not tool.function]
 
     def conversation(self) -> Conversation:
@@ -176,6 +143,34 @@ class Chat(Struct, kw_only=True):
         raise RequestError(f"It has no `{choice.type}`.", "tool_choice")
 
 
+def offer(
+    tools: Sequence[Tool], mode: Mode, names: Sequence[str] | None, *, parallel: bool
+) -> ToolConfig:
+    """Validates a request's tools, for any API.
+
+    With `names`, the model sees all tools and may call only those. With mode `none`, it sees none.
+    """
+    for tool in tools:
+        if not re.fullmatch(NAME, tool.name):
+            problem = f"A name has only letters, digits and _.:/-, and {tool.name!r} does not."
+            raise RequestError(problem, "tools")
+    by_name = {tool.name: tool for tool in tools}
+    if len(by_name) < len(tools):
+        raise RequestError("Two tools have the same name.", "tools")
+    for name in names or ():
+        if name not in by_name:
+            raise RequestError(f"No tool is named {name!r}.", "tool_choice")
+    chosen = tuple(tools if names is None else map(by_name.__getitem__, dict.fromkeys(names)))
+    if mode == "required":
+        if not chosen:
+            raise RequestError("It requires a call, and there are no tools.", "tool_choice")
+        return ToolConfig(tools=tuple(tools), required=chosen, parallel=parallel)
+    if mode == "none" or not chosen:
+        return ToolConfig()
+    allowed = chosen if len(chosen) < len(tools) else ()
+    return ToolConfig(tools=tuple(tools), allowed=allowed, parallel=parallel)
+
+
 def thinking_kwargs(on: bool) -> dict[str, Any]:
     """Templates have two names for the switch."""
     return {"enable_thinking": on, "thinking": on}
@@ -195,13 +190,16 @@ def text_of(content: Content, param: str) -> str:
 
 
 def result_text(content: Content, param: str) -> str:
-    """A tool's result. An agent can't take one back, so a refusal would end its whole session."""
+    """A tool's result, with a placeholder for each part that is not text.
+
+    An agent can't remove a result from its history, so an error would end its whole session.
+    """
     if isinstance(content, list):
-        content = [part if part.type.endswith("text") else _note(part) for part in content]
+        content = [part if part.type.endswith("text") else _placeholder(part) for part in content]
     return text_of(content, param)
 
 
-def _note(part: Part) -> Part:
+def _placeholder(part: Part) -> Part:
     if part.type == "tool_reference" and part.tool_name:
         return Part("text", f"[The tool {part.tool_name} is available.]")
     kind = part.type.removeprefix("input_").removesuffix("_url").replace("_", " ")

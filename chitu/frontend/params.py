@@ -11,9 +11,6 @@ from chitu.errors import ChituError
 from chitu.frontend.errors import RequestError, checked
 from chitu.text.conversation import StructuredOutputsParams
 
-# MERGED chitu.frontend.params
-# What a caller may ask of a generation. The bounds here are the ones that admission enforces.
-
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Limit = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -21,6 +18,8 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Stop = Annotated[str, Meta(max_length=256)]
 Word = Annotated[str, Meta(min_length=1, max_length=256)]
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class SamplingParams(Struct, kw_only=True):
@@ -66,13 +65,9 @@ class SamplingParams(Struct, kw_only=True):
         return [stop for stop in stops if stop]
 
 
-# MERGED chitu.frontend.defaults
-# What a checkpoint asks for when a request does not say.
-
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
-
 class GenerationConfig(Struct, frozen=True, kw_only=True):
+    """A checkpoint's defaults, for what a request leaves out."""
+
     sampling: dict[str, Any]  # by the names in SamplingParams, and within its bounds
     max_tokens: int | None
     eos: frozenset[int]

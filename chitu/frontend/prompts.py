@@ -29,6 +29,8 @@ class Truncation(Struct, frozen=True):
 
 
 class Prompts:
+    """Renders and tokenizes prompts, and refuses those that the model can't read."""
+
     def __init__(self, tokenizer: Tokenizer, chat: ChatFormat, limits: Ready) -> None:
         self._tokenizer = tokenizer
         self._chat = chat
@@ -36,26 +38,28 @@ class Prompts:
         self._vocab_size = limits.vocab_size
         self.infill = InfillFormat.find(tokenizer)
 
-    def read(self, prompt: Prompt, cut: Truncation | None = None) -> tuple[str | None, list[int]]:
+    def read(
+        self, prompt: Prompt, truncation: Truncation | None = None
+    ) -> tuple[str | None, list[int]]:
         """Its text, unless it came as ids, and tokens that the model can read."""
         if isinstance(prompt, list):
-            if len(prompt) > self._context and not cut:
+            if len(prompt) > self._context and not truncation:
                 raise self.too_long(len(prompt), f"the prompt has {len(prompt)}")
             text, tokens = None, prompt
         else:
             escaped, text, size = self._text(prompt)
-            self._check_size(text, size, beyond_context=bool(cut))
+            self._check_size(text, size, beyond_context=bool(truncation))
             # A template writes its own special tokens.
             tokens = self._encode(prompt, escaped, not isinstance(prompt, Conversation | Verbatim))
-        if cut and len(tokens) > cut.keep:
-            text, tokens = self._truncate(text, tokens, cut)
+        if truncation and len(tokens) > truncation.keep:
+            text, tokens = self._truncate(text, tokens, truncation)
         if not tokens:
             raise RequestError("The prompt has no tokens.", _field(prompt))
         self.check_ids(tokens, _field(prompt))
         return text, tokens
 
-    def read_around(self, prompt: Prompt, suffix: str) -> tuple[str, list[int]]:
-        """The same for a prompt that asks for what lies between it and a suffix."""
+    def read_infill(self, prompt: Prompt, suffix: str) -> tuple[str, list[int]]:
+        """Like `read`, for a fill-in-the-middle prompt."""
         if not isinstance(prompt, str):
             raise RequestError("It goes only with a prompt that is plain text.", "suffix")
         self.need_text("suffix")
@@ -76,7 +80,7 @@ class Prompts:
         return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
 
     def tokenize(self, prompt: str | Conversation, add_special_tokens: bool) -> list[int]:
-        """For a caller that only counts."""
+        """For counting tokens: the text need not fit the context."""
         escaped, text, size = self._text(prompt)
         self._check_size(text, size, beyond_context=True)
         return self._encode(prompt, escaped, add_special_tokens)
@@ -97,14 +101,14 @@ class Prompts:
         return ContextLengthError(self._context, self._context_reason, needed, detail)
 
     def _truncate(
-        self, text: str | None, tokens: list[int], cut: Truncation
+        self, text: str | None, tokens: list[int], truncation: Truncation
     ) -> tuple[str | None, list[int]]:
-        kept = tokens[: cut.keep] if cut.keeps_start else tokens[-cut.keep :]
+        kept = tokens[: truncation.keep] if truncation.keeps_start else tokens[-truncation.keep :]
         if text is None:
             return None, kept
         # A BOS that the tokenizer has added is no part of the text.
         added = kept[0] == self._tokenizer.bos and not text.startswith(self.decode(kept[:1]))
-        return self.decode(kept[added and cut.keeps_start :]), kept
+        return self.decode(kept[added and truncation.keeps_start :]), kept
 
     def _check_size(self, text: str, size: int, *, beyond_context: bool) -> None:
         """`beyond_context` if the text need not fit."""
@@ -124,7 +128,7 @@ class Prompts:
             if at_least > self._context:
                 break
             tokens = self._tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False)
-            counted += len(tokens) - longest  # a cut may break a token into its characters
+            counted += len(tokens) - longest  # a slice may break a token into its characters
             at_least = counted + max(len(text) - start - _SLICE, 0) // longest
         if at_least > self._context:
             raise self.too_long(at_least, f"{subject} has at least {at_least}")

@@ -1,4 +1,4 @@
-"""What the LLM class returns, in the shapes that vLLM's users know."""
+"""What the LLM class takes and returns, in the shapes that vLLM's users know."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,33 @@ from chitu.protocol import messages
 from chitu.text.conversation import Event
 from chitu.text.tokenizer import Tokenizer
 
-# MERGED chitu.frontend.results
-# What the LLM class returns, in the shapes that vLLM's users know.
+# vLLM's other arguments of generate and chat: the values that are harmless, and the alternative.
+_UNSUPPORTED_ARGUMENTS: dict[str, tuple[tuple[str, ...], str]] = {
+    "lora_request": ((), "Merge the adapter into its base model, and load the result."),
+    "chat_template": ((), "Give the template's file to LLM, as chat_template."),
+    "chat_template_content_format": (("auto", "string"), "A template gets content as text."),
+    "mm_processor_kwargs": ((), "Prompts hold only text."),
+    "prompt_token_ids": ((), "Give the ids as prompts."),
+    "priority": ((), "Put the prompts in the order that they should start in."),
+    "tokenization_kwargs": ((), "Use truncate_prompt_tokens, or give token ids."),
+}
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: Sequence[int]
+    prompt: NotRequired[str]  # the text that the ids came from, which is not read
+    cache_salt: NotRequired[str]
+
+
+class _Prompt(Struct):
+    prompt: str | None = None
+    prompt_token_ids: list[int] | None = None
+    cache_salt: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,9 +98,9 @@ def by_token(
 
 
 def request_output(
-    job: AdmittedPrompt, choices: list[Event], tokenizer: Tokenizer
+    prompt: AdmittedPrompt, choices: list[Event], tokenizer: Tokenizer
 ) -> RequestOutput:
-    scored = job.params.logprobs is not None
+    scored = prompt.params.logprobs is not None
     outputs = [
         CompletionOutput(
             index=index,
@@ -91,54 +116,22 @@ def request_output(
         for index, choice in enumerate(choices)
     ]
     return RequestOutput(
-        request_id=str(job.requests[0].id),
-        prompt=job.text,
-        prompt_token_ids=job.tokens,
+        request_id=str(prompt.requests[0].id),
+        prompt=prompt.text,
+        prompt_token_ids=prompt.tokens,
         prompt_logprobs=None
-        if job.params.prompt_logprobs is None
-        else [None, *by_token(tokenizer, job.tokens[1:], choices[0].prompt_logprobs)],
+        if prompt.params.prompt_logprobs is None
+        else [None, *by_token(tokenizer, prompt.tokens[1:], choices[0].prompt_logprobs)],
         num_cached_tokens=choices[0].cached_tokens,
         outputs=outputs,
     )
 
 
-# MERGED chitu.frontend.inputs
-# The forms that a script's prompts and arguments may take.
-
-# More of vLLM's arguments of generate and chat: the values that ask for nothing, and what to do.
-OTHER_ARGUMENTS: dict[str, tuple[tuple[str, ...], str]] = {
-    "lora_request": ((), "Merge the adapter into its base model, and load the result."),
-    "chat_template": ((), "Give the template's file to LLM, as chat_template."),
-    "chat_template_content_format": (("auto", "string"), "A template gets content as text."),
-    "mm_processor_kwargs": ((), "Prompts hold only text."),
-    "prompt_token_ids": ((), "Give the ids as prompts."),
-    "priority": ((), "Put the prompts in the order that they should start in."),
-    "tokenization_kwargs": ((), "Use truncate_prompt_tokens, or give token ids."),
-}
-
-
-class TextPrompt(TypedDict):
-    prompt: str
-    cache_salt: NotRequired[str]
-
-
-class TokensPrompt(TypedDict):
-    prompt_token_ids: Sequence[int]
-    prompt: NotRequired[str]  # the text that the ids came from, which is not read
-    cache_salt: NotRequired[str]
-
-
-class _Prompt(Struct):
-    prompt: str | None = None
-    prompt_token_ids: list[int] | None = None
-    cache_salt: str | None = None
-
-
 def check_other_arguments(arguments: Mapping[str, Any]) -> None:
     for name, value in plain(arguments).items():
-        if name not in OTHER_ARGUMENTS:
+        if name not in _UNSUPPORTED_ARGUMENTS:
             raise TypeError(f"There is no argument {name!r}.")
-        neutral, instead = OTHER_ARGUMENTS[name]
+        neutral, instead = _UNSUPPORTED_ARGUMENTS[name]
         if value is not None and value not in neutral:
             raise RequestError(f"It is not supported. {instead}", name)
 

@@ -1,4 +1,4 @@
-"""How many cores and how much memory this process may use, and what sets that limit."""
+"""The cores and memory that this process may use, and returning free memory to the system."""
 
 import ctypes
 import os
@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-# MERGED chitu.utils.machine
-# How many cores and how much memory this process may use, and what sets that limit.
+_M_ARENA_MAX = -8  # glibc's option for mallopt
 
 
 @dataclass(frozen=True, order=True)
@@ -88,16 +87,11 @@ def _read(path: Path) -> str:
         return ""
 
 
-# MERGED chitu.utils.heap
-# Getting glibc to give back the memory that is free. Other allocators are left alone.
-
-M_ARENA_MAX = -8
-
-
 def compact_heap_variables() -> dict[str, str]:
-    """For a process yet to start. Aligning a tensor leaves slivers beside it. If glibc caches
-    those, freed tensors never merge, and a busy engine gains a megabyte a minute.
+    """Environment variables that keep a child's heap from fragmenting.
 
+    Aligning a tensor leaves small free chunks beside it. If glibc caches those, freed tensors
+    never merge, and a busy engine grows by a megabyte a minute.
     The user's own tunables come last, and so win.
     """
     ours = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
@@ -105,11 +99,12 @@ def compact_heap_variables() -> dict[str, str]:
 
 
 def keep_one_heap() -> None:
-    """For threads yet to start. A thread's own heap would keep tens of megabytes after a trim."""
+    """Makes later threads share one glibc arena. Their own would each keep tens of megabytes."""
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
-        configure(M_ARENA_MAX, 1)
+        configure(_M_ARENA_MAX, 1)
 
 
 def trim_heap() -> None:
+    """Returns free memory to the system, if the allocator is glibc's."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

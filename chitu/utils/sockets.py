@@ -1,4 +1,4 @@
-"""ZeroMQ sockets that may leave the machine: encrypted, and only for those who have the key."""
+"""ZeroMQ sockets: encrypted ones between machines, and typed messages on an event loop."""
 
 import asyncio
 import hashlib
@@ -19,16 +19,15 @@ from zmq.utils import z85
 
 from chitu.errors import ChituError
 
-# MERGED chitu.utils.sockets
-# ZeroMQ sockets that may leave the machine: encrypted, and only for those who have the key.
+log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "CHITU_CLUSTER_KEY"
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and what each means as a destination
 _READABLE = int(zmq.POLLIN)  # arithmetic on the enum itself runs in Python
 
 
-def readable(end: zmq.Socket[bytes]) -> bool:
-    return bool(cast(int, end.get(zmq.EVENTS)) & _READABLE)
+def readable(sock: zmq.Socket[bytes]) -> bool:
+    return bool(cast(int, sock.get(zmq.EVENTS)) & _READABLE)
 
 
 def address(host: str, port: int) -> str:
@@ -36,7 +35,7 @@ def address(host: str, port: int) -> str:
 
 
 def address_towards(host: str, port: int) -> str:
-    """This machine's, on the interface that leads there. Nothing is sent."""
+    """This machine's address on the interface that leads there. Nothing is sent."""
     family, kind, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)
@@ -44,49 +43,51 @@ def address_towards(host: str, port: int) -> str:
 
 
 class Sockets:
-    """CURVE, with the listener's key pair derived from the cluster's key. A caller can't finish
-    the handshake without the public half, and that is never sent."""
+    """Opens sockets that only holders of the cluster's key can connect to.
+
+    They use CURVE, with the listener's key pair derived from that key. A peer can't finish the
+    handshake without the public half, which is never sent.
+    """
 
     def __init__(self, key_file: str) -> None:
         self.context = zmq.Context()
         self._secret = _derive(os.environ.get(KEY_VARIABLE) or _read_key(Path(key_file)))
 
     def listen(self, kind: int, host: str, port: int, setting: str) -> zmq.Socket[bytes]:
-        """`setting` is what chose the address. Port 0 is any."""
-        end = self._open(kind, host)
-        end.curve_server, end.curve_secretkey = True, self._secret
+        """An error names `setting` as the source of the address. Port 0 picks a free one."""
+        sock = self._open(kind, host)
+        sock.curve_server, sock.curve_secretkey = True, self._secret
         try:
-            numeric = str(
-                socket.getaddrinfo(host, port, socket.AF_INET6 if ":" in host else socket.AF_INET)[
-                    0
-                ][4][0]
-            )
-            end.bind(f"tcp://{address(numeric, port)}")
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            numeric = str(socket.getaddrinfo(host, port, family)[0][4][0])
+            sock.bind(f"tcp://{address(numeric, port)}")
         except (zmq.ZMQError, OSError) as error:
-            end.close()
+            sock.close()
             cause = str(error.strerror).partition(" (")[0]
             raise ChituError(
                 f"can't listen on {address(host, port)} ({cause}): see {setting}"
             ) from None
-        return end
+        return sock
 
     def call(self, kind: int, host: str, port: int) -> zmq.Socket[bytes]:
         """Messages wait until somebody listens there."""
-        end = self._open(kind, host)
-        end.curve_publickey, end.curve_secretkey = zmq.curve_keypair()
-        end.curve_serverkey = zmq.curve_public(self._secret)
-        end.connect(f"tcp://{address(WILDCARDS.get(host, host), port)}")
-        return end
+        sock = self._open(kind, host)
+        sock.curve_publickey, sock.curve_secretkey = zmq.curve_keypair()
+        sock.curve_serverkey = zmq.curve_public(self._secret)
+        sock.connect(f"tcp://{address(WILDCARDS.get(host, host), port)}")
+        return sock
 
     def _open(self, kind: int, host: str) -> zmq.Socket[bytes]:
-        end = self.context.socket(kind)
-        end.sndhwm = end.rcvhwm = end.linger = 0  # deadlines deal with a peer that has gone quiet
-        end.ipv6 = ":" in host
-        return end
+        sock = self.context.socket(kind)
+        sock.sndhwm = sock.rcvhwm = sock.linger = (
+            0  # deadlines deal with a peer that has gone quiet
+        )
+        sock.ipv6 = ":" in host
+        return sock
 
 
-def port_of(end: zmq.Socket[bytes]) -> int:
-    return int(end.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+def port_of(sock: zmq.Socket[bytes]) -> int:
+    return int(sock.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
 
 def new_key() -> str:
@@ -102,7 +103,7 @@ def _derive(key: str) -> bytes:
 
 
 def _read_key(path: Path) -> str:
-    """The first to need it makes it, whole and for its user alone."""
+    """Creates the file if need be: atomically, and readable only by its user."""
     path = path.expanduser()
     try:
         if not path.exists():
@@ -123,13 +124,7 @@ def _read_key(path: Path) -> str:
     return key
 
 
-# MERGED chitu.frontend.link
-# Typed messages over a ZeroMQ socket, on the running event loop.
-
-log = logging.getLogger(__name__)
-
-
-class Link:
+class AsyncSocket:
     """Calls `on_message` from the loop, without the future that zmq.asyncio makes per message."""
 
     def __init__(
@@ -149,22 +144,22 @@ class Link:
         self._loop.call_soon(self._drain)
 
     def close(self) -> None:
-        """The socket stays its owner's."""
+        """Stops reading. It does not close the socket."""
         if self._open:
             self._loop.remove_reader(self.socket.fileno())
         self._open = False
 
     def _drain(self) -> None:
-        """The descriptor signals edges, and any use of the socket may swallow one."""
+        """ZeroMQ's descriptor is edge-triggered, and any use of the socket may consume an edge."""
         while self._open and readable(self.socket):
             try:
                 message = self._decode(self.socket.recv())
             except msgspec.DecodeError as error:
-                log.warning("passed over a message from another version of chitu: %s", error)
+                log.warning("dropped a message from another version of chitu: %s", error)
             else:
                 self._on_message(message)
 
 
 def send(socket: zmq.Socket[bytes], message: object) -> None:
-    with suppress(zmq.Again):  # the peer is gone, which whoever watches it will report
+    with suppress(zmq.Again):  # the peer is gone, which a watchdog will report
         socket.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)

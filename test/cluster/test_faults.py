@@ -22,11 +22,11 @@ BOTH = (
     "infer.bind_thread_to_cpu=none",
 )
 # Prefill and then decode workers: the host of each, and its port.
-PLACES = [(1, 7001), (2, 7002), (1, 7003), (2, 7004)]
+ADDRESSES = [(1, 7001), (2, 7002), (1, 7003), (2, 7004)]
 
 
-def listed(places):
-    return "[" + ",".join(f"{{host:10.77.0.{host},port:{port}}}" for host, port in places) + "]"
+def listed(addresses):
+    return "[" + ",".join(f"{{host:10.77.0.{host},port:{port}}}" for host, port in addresses) + "]"
 
 
 def test_every_request_ends_well_and_every_pool_drains(tiny):
@@ -49,7 +49,7 @@ def test_every_request_ends_well_and_every_pool_drains(tiny):
 
     with ExitStack() as stack:
         hosts, nodes = stack.enter_context(two_hosts()), []
-        for host, port in PLACES:
+        for host, port in ADDRESSES:
             where = (
                 f"dp_config.scheduler_base_host=10.77.0.{host}",
                 f"dp_config.scheduler_base_port={port}",
@@ -60,14 +60,14 @@ def test_every_request_ends_well_and_every_pool_drains(tiny):
                 )
         stack.enter_context(inside(hosts[0]))
         lists = (
-            f"prefill_schedulers={listed(PLACES[:2])}",
-            f"decode_schedulers={listed(PLACES[2:])}",
+            f"prefill_schedulers={listed(ADDRESSES[:2])}",
+            f"decode_schedulers={listed(ADDRESSES[2:])}",
         )
         own = [f"dp_config.router.{each}" for each in ("is_router=true", *lists)]
         router = stack.enter_context(Server(tiny, *BOTH, *own)).ready()
         pool = stack.enter_context(ThreadPoolExecutor(5))
         stack.callback(stop.set)
-        askers = [pool.submit(keep_asking, first) for first in range(5)]
+        clients = [pool.submit(keep_asking, first) for first in range(5)]
 
         some_more()
         os.killpg(nodes[0].process.pid, signal.SIGSTOP)  # a whole prefill worker
@@ -81,7 +81,7 @@ def test_every_request_ends_well_and_every_pool_drains(tiny):
 
         ip(f"-n {hosts[1]} link set cable down").check_returncode()
         wait_for_health(router, 1, 0, 1, 0)
-        wait_until(lambda: all("has been silent" in node.log for node in nodes[1::2]))  # leases end
+        wait_until(lambda: all("has been silent" in node.log for node in nodes[1::2]))
         some_more()
         ip(f"-n {hosts[1]} link set cable up").check_returncode()
         wait_for_health(router, 1, 1, 1, 1)
@@ -92,10 +92,10 @@ def test_every_request_ends_well_and_every_pool_drains(tiny):
         wait_for_health(router, 0, 1, 0, 1)
         some_more()
         stop.set()
-        for asker in askers:
-            asker.result()
+        for client in clients:
+            client.result()
         wait_until(drained)
-        assert "goes on from token" in router.log
+        assert "resumes from token" in router.log
         assert not any("Traceback" in each.log for each in (router, *nodes))
 
     errors = [result for _, result in results if isinstance(result, str)]

@@ -1,13 +1,12 @@
 """Every name in the three operator formats is accounted for, and takes effect."""
 
 import re
+import runpy
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
 
-from chitu.cluster.reference import KEYS as SPECIAL
-from chitu.cluster.reference import page
 from chitu.cluster.serverless import read_environment
 from chitu.compat.flags import FLAGS, Effect
 from chitu.compat.translation import Translation
@@ -17,6 +16,8 @@ from chitu.config.schema import Config, settings
 from chitu.errors import ChituError
 from support.checkpoints import edit_config, save_checkpoint
 
+ROOT = Path(__file__).parents[2]
+GENERATOR = runpy.run_path(str(ROOT / "script/formats_page.py"))
 KEYS = """
 serve.host serve.port serve.api_keys serve.validate_api_key infer.max_reqs infer.max_seq_len
 infer.cache_type infer.tp_size infer.pp_size infer.dp_size infer.ep_size infer.seed infer.attn_type
@@ -148,7 +149,8 @@ def check(config, notes, outcome):
 
 def verdict_on(key):
     """Of a key of serve_config.yaml. None if there is no such key."""
-    special = (effect for pattern, effect in SPECIAL.items() if fnmatchcase(key, pattern))
+    special_keys = GENERATOR["KEYS"]
+    special = (effect for pattern, effect in special_keys.items() if fnmatchcase(key, pattern))
     return next(special, Effect("honoured") if key in settings(Config()) else None)
 
 
@@ -214,4 +216,4 @@ def test_a_quantised_checkpoint_that_matches_is_left_alone(tmp_path):
 
 
 def test_the_reference_page_is_up_to_date():
-    assert (Path(__file__).parents[2] / "docs/formats.md").read_text() == page()
+    assert (ROOT / "docs/formats.md").read_text() == GENERATOR["page"]()

@@ -1,4 +1,4 @@
-"""`python -m chitu.recipe`."""
+"""`chitu recipe`."""
 
 import json
 import re
@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from chitu.cluster import recipes as nodes
+from chitu.cli.cluster import recipe
+from chitu.cluster import recipes
 from chitu.cluster.recipes import INPUTS
 from chitu.errors import ChituError
 from chitu.protocol.messages import Vocabulary
-from chitu.recipe import recipe
 from chitu.text.loading import byte_tokenizer
 from support.cluster import body, expected, stream, workers
 from support.server import Server, wait_until
@@ -29,19 +29,19 @@ def dry_run(capsys, monkeypatch):
     return run
 
 
-def sizes(side):
-    return [side["infer"][f"{axis}_size"] for axis in ("tp", "dp", "ep")]
+def sizes(role):
+    return [role["infer"][f"{axis}_size"] for axis in ("tp", "dp", "ep")]
 
 
 def test_the_defaults(dry_run):
     result = dry_run("DeepSeek-R1")
-    prefill, decode = (result[side]["infer"] for side in ("prefill", "decode"))
+    prefill, decode = (result[role]["infer"] for role in ("prefill", "decode"))
     assert sizes(result["prefill"]) == sizes(result["decode"]) == [1, 8, 8]
     assert (prefill["prefill_chunk_size"], decode["prefill_chunk_size"]) == (65536, 513 * 8 // 3)
     assert (prefill["cuda_graph_bs"], decode["cuda_graph_bs"]) == ([1, 2, 5], "1-48")
     assert (prefill["prefix_cache"], decode["prefix_cache"]) == (False, True)
     assert prefill["max_seq_len"] == decode["max_seq_len"] == 7000
-    balances = [result[side]["scheduler"]["dp_balance"] for side in ("prefill", "decode")]
+    balances = [result[role]["scheduler"]["dp_balance"] for role in ("prefill", "decode")]
     assert balances == ["round_robin", "shortest_queue"]
     assert result["decode"]["serve"]["port"] == 30000
     assert "--attention-backend aiter is translated: the best at hand" in result["translated"]
@@ -59,11 +59,11 @@ def test_the_defaults(dry_run):
 )
 def test_branches(dry_run, dp, ep, drafts, layout, slots, last_flags):
     own = {"TP_SIZE": 4, "ENABLE_DP": dp, "ENABLE_EP": bool(ep)}
-    inputs = {f"{side}_{name}": v for side in ("PREFILL", "DECODE") for name, v in own.items()}
+    inputs = {f"{role}_{name}": v for role in ("PREFILL", "DECODE") for name, v in own.items()}
     result = dry_run("DeepSeek-R1", **inputs, DECODE_MTP_SIZE=drafts)
-    for side, count in zip((result["prefill"], result["decode"]), slots, strict=True):
-        assert (sizes(side), side["infer"]["max_reqs"]) == (layout, count)
-        assert (side["infer"]["mtp_size"], side["serve"]["stream_interval"]) == (
+    for role, count in zip((result["prefill"], result["decode"]), slots, strict=True):
+        assert (sizes(role), role["infer"]["max_reqs"]) == (layout, count)
+        assert (role["infer"]["mtp_size"], role["serve"]["stream_interval"]) == (
             drafts + 1,
             last_flags,
         )
@@ -93,7 +93,7 @@ def test_overrides_win_and_a_miniature_shrinks(dry_run):
     result = dry_run(
         "DeepSeek-R1", "prefill.infer.max_reqs=7", "infer.max_reqs=99", "debug.miniature=true"
     )
-    assert [result[side]["infer"]["max_reqs"] for side in ("prefill", "decode")] == [7, 99]
+    assert [result[role]["infer"]["max_reqs"] for role in ("prefill", "decode")] == [7, 99]
     assert (
         sizes(result["decode"]) == [1, 2, 2] and result["prefill"]["infer"]["max_seq_len"] == 4096
     )
@@ -138,18 +138,18 @@ def test_what_it_cannot_take_is_named(dry_run, tmp_path, entry, message):
 
 
 @pytest.mark.parametrize(
-    ("node", "port", "nodes_and_rank", "meeting"),
+    ("node", "port", "nodes_and_rank", "rendezvous"),
     [(0, 29610, (2, 0), "head:29710"), (1, 29610, (2, 1), "head:29710"), (3, 29612, (1, 0), None)],
 )
-def test_each_node_runs_its_part(monkeypatch, node, port, nodes_and_rank, meeting):
+def test_each_node_runs_its_part(monkeypatch, node, port, nodes_and_rank, rendezvous):
     started = []
-    monkeypatch.setattr(nodes, "run_router", lambda *both: started.extend(both))
-    monkeypatch.setattr(nodes, "run_workers", lambda own: started.extend([None, own]))
+    monkeypatch.setattr(recipes, "run_router", lambda *both: started.extend(both))
+    monkeypatch.setattr(recipes, "run_workers", lambda own: started.extend([None, own]))
     options = "--prefill-tp-size 16 --yD 2 --ipaddrs a,b,c,d --node0-addr head --node-rank"
     recipe([str(FILE), "DeepSeek-R1", *options.split(), str(node)])
     router, [worker] = started
     infer = worker.infer
-    assert (worker.dp_config.scheduler_base_port, infer.rendezvous) == (port, meeting)
+    assert (worker.dp_config.scheduler_base_port, infer.rendezvous) == (port, rendezvous)
     assert (infer.num_nodes, infer.node_rank) == nodes_and_rank and bool(router) == (node == 0)
     if router:
         listed = router.dp_config.router

@@ -25,7 +25,7 @@ def metadata():
 
 
 @pytest.fixture
-def gate(metadata, tmp_path):
+def admission(metadata, tmp_path):
     def build(generation=None, *, seed=0, vocab_size=49152):
         (tmp_path / "config.json").write_text('{"eos_token_id": 5}')
         if generation is not None:
@@ -38,73 +38,73 @@ def gate(metadata, tmp_path):
     return build
 
 
-def request(gate, prompt="Hi", **params):
-    return gate.admit(prompt, SamplingParams(**params)).requests[0]
+def request(admission, prompt="Hi", **params):
+    return admission.admit(prompt, SamplingParams(**params)).requests[0]
 
 
 @pytest.mark.parametrize(
     ("generation", "eos"),
     [(None, {2, 5}), ({"eos_token_id": 7}, {2, 7}), ({"eos_token_id": [7, 8, 10**6]}, {2, 7, 8})],
 )
-def test_every_eos_of_the_checkpoint_stops(gate, generation, eos):
-    assert request(gate(generation), stop_token_ids=[9]).stop_tokens == {9, *eos}
-    assert request(gate(generation), stop_token_ids=[9], ignore_eos=True).stop_tokens == {9}
+def test_every_eos_of_the_checkpoint_stops(admission, generation, eos):
+    assert request(admission(generation), stop_token_ids=[9]).stop_tokens == {9, *eos}
+    assert request(admission(generation), stop_token_ids=[9], ignore_eos=True).stop_tokens == {9}
 
 
-def test_the_checkpoints_sampling_applies_until_a_request_says_otherwise(gate):
+def test_the_checkpoints_sampling_applies_until_a_request_says_otherwise(admission):
     asked = {"temperature": 0.6, "top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.1}
     neutral = {"temperature": 1, "top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-    assert request(gate(asked), seed=0).sampling == Sampling(**asked)
-    assert request(gate(asked), seed=0, **neutral).sampling == Sampling()
+    assert request(admission(asked), seed=0).sampling == Sampling(**asked)
+    assert request(admission(asked), seed=0, **neutral).sampling == Sampling()
 
 
-def test_a_checkpoint_that_does_not_sample_is_greedy_by_default(gate):
-    assert request(gate({"do_sample": False, "temperature": 0.7})).sampling.temperature == 0
+def test_a_checkpoint_that_does_not_sample_is_greedy_by_default(admission):
+    assert request(admission({"do_sample": False, "temperature": 0.7})).sampling.temperature == 0
 
 
-def test_an_unusable_default_is_refused_at_start(gate):
+def test_an_unusable_default_is_refused_at_start(admission):
     with pytest.raises(ChituError, match=r"generation_config\.json.*top_p"):
-        gate({"top_p": 7})
+        admission({"top_p": 7})
 
 
 @pytest.mark.parametrize(("default", "expected"), [(None, 90), (20, 20), (500, 90)])
-def test_no_max_tokens_means_what_is_left(gate, default, expected):
-    admitted = request(gate({"max_new_tokens": default}), [3] * 10, max_tokens=None)
+def test_no_max_tokens_means_what_is_left(admission, default, expected):
+    admitted = request(admission({"max_new_tokens": default}), [3] * 10, max_tokens=None)
     assert admitted.max_tokens == expected
 
 
-def test_the_context_may_be_filled_and_not_passed(gate):
-    assert request(gate(), [3] * 60, max_tokens=40).max_tokens == 40
-    assert request(gate(), [3] * 100, max_tokens=0).max_tokens == 0
-    assert request(gate(), [3] * 60, max_tokens=32000).max_tokens == 40
+def test_the_context_may_be_filled_and_not_passed(admission):
+    assert request(admission(), [3] * 60, max_tokens=40).max_tokens == 40
+    assert request(admission(), [3] * 100, max_tokens=0).max_tokens == 0
+    assert request(admission(), [3] * 60, max_tokens=32000).max_tokens == 40
     with pytest.raises(RequestError, match=r"is 100 tokens.* has 60, and .* at least 41"):
-        request(gate(), [3] * 60, max_tokens=41, min_tokens=41)
+        request(admission(), [3] * 60, max_tokens=41, min_tokens=41)
     with pytest.raises(RequestError, match=r"has 100, and .* at least 1"):
-        request(gate(), [3] * 100, max_tokens=None)
+        request(admission(), [3] * 100, max_tokens=None)
 
 
-def test_seeds_differ_between_requests_and_repeat_with_the_servers_seed(gate):
+def test_seeds_differ_between_requests_and_repeat_with_the_servers_seed(admission):
     def seeds(admission):
         return [request(admission).sampling.seed for _ in range(3)]
 
-    assert len(set(seeds(gate(seed=1)) + seeds(gate(seed=2)))) == 6
-    assert seeds(gate(seed=1)) == seeds(gate(seed=1))
-    assert seeds(gate(seed=Config().infer.seed)) != seeds(gate(seed=Config().infer.seed))
-    assert request(gate(), seed=-1).sampling.seed == 2**64 - 1
+    assert len(set(seeds(admission(seed=1)) + seeds(admission(seed=2)))) == 6
+    assert seeds(admission(seed=1)) == seeds(admission(seed=1))
+    assert seeds(admission(seed=Config().infer.seed)) != seeds(admission(seed=Config().infer.seed))
+    assert request(admission(), seed=-1).sampling.seed == 2**64 - 1
 
 
-def test_choices_share_a_seed_and_not_an_id(gate):
-    requests = gate().admit("Hi", SamplingParams(n=3)).requests
+def test_choices_share_a_seed_and_not_an_id(admission):
+    requests = admission().admit("Hi", SamplingParams(n=3)).requests
     assert [each.sampling.choice for each in requests] == [0, 1, 2]
     assert len({each.sampling.seed for each in requests}) == 1
     assert len({each.id for each in requests}) == 3
 
 
-def test_extremes_reach_the_engine_in_a_form_that_it_can_compute(gate):
-    assert request(gate(), temperature=1e-40).sampling.temperature == 0
-    assert request(gate(), top_p=0).sampling.temperature == 0
-    assert request(gate(), top_k=9999999).sampling.top_k == 0
-    assert request(gate(vocab_size=50000), logprobs=10**6).logprobs == 49152
+def test_extremes_reach_the_engine_in_a_form_that_it_can_compute(admission):
+    assert request(admission(), temperature=1e-40).sampling.temperature == 0
+    assert request(admission(), top_p=0).sampling.temperature == 0
+    assert request(admission(), top_k=9999999).sampling.top_k == 0
+    assert request(admission(vocab_size=50000), logprobs=10**6).logprobs == 49152
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, "1"])
@@ -119,47 +119,47 @@ def test_extremes_reach_the_engine_in_a_form_that_it_can_compute(gate):
         "frequency_penalty",
     ],
 )
-def test_params_built_in_python_are_checked_too(gate, field, value):
+def test_params_built_in_python_are_checked_too(admission, field, value):
     with pytest.raises(RequestError, match=field):
-        request(gate(), **{field: value})
+        request(admission(), **{field: value})
 
 
 @pytest.mark.parametrize(
     "prompt",
     ["", "\u0004", "\ud800", Conversation(messages=[Message(role="user", content="\ud800")])],
 )
-def test_a_prompt_with_no_tokens_or_no_encoding_is_refused(gate, prompt):
+def test_a_prompt_with_no_tokens_or_no_encoding_is_refused(admission, prompt):
     with pytest.raises(RequestError):
-        request(gate(), prompt)
+        request(admission(), prompt)
 
 
-def test_a_tokenizer_larger_than_the_embedding_can_not_reach_past_it(gate):
+def test_a_tokenizer_larger_than_the_embedding_can_not_reach_past_it(admission):
     with pytest.raises(RequestError, match="from 0 to 299"):
-        request(gate(vocab_size=300), "Hello world")
+        request(admission(vocab_size=300), "Hello world")
 
 
-def test_min_tokens_needs_a_token_that_does_not_stop(gate):
+def test_min_tokens_needs_a_token_that_does_not_stop(admission):
     with pytest.raises(RequestError, match="min_tokens"):
-        request(gate(vocab_size=8), [3], stop_token_ids=list(range(8)), min_tokens=1)
+        request(admission(vocab_size=8), [3], stop_token_ids=list(range(8)), min_tokens=1)
 
 
-def test_a_grammar_always_has_eos_to_end_with(gate):
+def test_a_grammar_always_has_eos_to_end_with(admission):
     structure = StructuredOutputsParams(regex="a+")
-    admitted = request(gate(), structured_outputs=structure, ignore_eos=True)
+    admitted = request(admission(), structured_outputs=structure, ignore_eos=True)
     assert admitted.grammar and admitted.stop_tokens == {2, 5}
     with pytest.raises(RequestError, match="min_tokens"):
-        request(gate(), structured_outputs=structure, min_tokens=1)
+        request(admission(), structured_outputs=structure, min_tokens=1)
 
 
-def test_a_structure_built_in_python_is_checked_too(gate):
+def test_a_structure_built_in_python_is_checked_too(admission):
     with pytest.raises(RequestError, match=r"structured_outputs\.choice"):
-        request(gate(), structured_outputs=StructuredOutputsParams(choice=[1]))
+        request(admission(), structured_outputs=StructuredOutputsParams(choice=[1]))
     with pytest.raises(ValueError, match="exactly one"):
         StructuredOutputsParams(regex="a", json_object=True)
 
 
-def test_every_choice_has_the_callers_priority(gate):
-    requests = gate().admit("Hi", SamplingParams(n=2), priority=7).requests
+def test_every_choice_has_the_callers_priority(admission):
+    requests = admission().admit("Hi", SamplingParams(n=2), priority=7).requests
     assert [each.priority for each in requests] == [7, 7]
 
 
@@ -167,30 +167,35 @@ def test_every_choice_has_the_callers_priority(gate):
     ("keep", "max_tokens", "kept"),
     [(7, 16, 7), (-1, 16, 84), (-1, 0, 100), (-1, None, 99), (-1, 32000, 99)],
 )
-def test_truncation_keeps_the_last_tokens(gate, keep, max_tokens, kept):
-    admitted = request(gate(), list(range(500)), truncate_prompt_tokens=keep, max_tokens=max_tokens)
+def test_truncation_keeps_the_last_tokens(admission, keep, max_tokens, kept):
+    admitted = request(
+        admission(), list(range(500)), truncate_prompt_tokens=keep, max_tokens=max_tokens
+    )
     assert admitted.prompt == list(range(500))[-kept:]
 
 
-def test_truncation_has_limits_and_leaves_a_short_prompt_alone(gate):
-    assert request(gate(), "Hi", truncate_prompt_tokens=1000).prompt == request(gate()).prompt
+def test_truncation_has_limits_and_leaves_a_short_prompt_alone(admission):
+    assert (
+        request(admission(), "Hi", truncate_prompt_tokens=1000).prompt
+        == request(admission()).prompt
+    )
     with pytest.raises(RequestError, match="the prompt has 200"):
-        request(gate(), [3] * 500, truncate_prompt_tokens=200)
+        request(admission(), [3] * 500, truncate_prompt_tokens=200)
     with pytest.raises(RequestError, match="only 1048576 bytes"):
-        request(gate(), "word " * 2**18, truncate_prompt_tokens=5)
+        request(admission(), "word " * 2**18, truncate_prompt_tokens=5)
 
 
-def test_a_bad_word_is_banned_with_and_without_a_space(gate, metadata):
-    banned = request(gate(), bad_words=["cat", " New York", "\n"]).sampling.bad_words
+def test_a_bad_word_is_banned_with_and_without_a_space(admission, metadata):
+    banned = request(admission(), bad_words=["cat", " New York", "\n"]).sampling.bad_words
     texts = {b"".join(map(metadata.tokenizer.token_bytes, word)) for word in banned}
     assert texts == {b"cat", b" cat", b"New York", b" New York", b"\n", b" \n"}
     with pytest.raises(RequestError, match="surrogate"):
-        request(gate(), bad_words=["\ud800"])
+        request(admission(), bad_words=["\ud800"])
 
 
-def test_an_id_that_only_pads_the_embedding_can_not_be_allowed(gate):
+def test_an_id_that_only_pads_the_embedding_can_not_be_allowed(admission):
     with pytest.raises(RequestError, match="allowed_token_ids"):
-        request(gate(vocab_size=50000), allowed_token_ids=[49152])
+        request(admission(vocab_size=50000), allowed_token_ids=[49152])
 
 
 @pytest.mark.parametrize(
@@ -206,27 +211,29 @@ def test_a_suffix_is_marked_and_stays_text(metadata, tmp_path, markers, end):
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     backend.add_tokens([*markers, end])  # not special, as in Qwen's and DeepSeek's files
     limits = Ready(max_seq_len=200, vocab_size=260, device="", isa="", attention="")
-    gate = Admission(structs.replace(metadata, tokenizer=FastTokenizer(backend, {})), limits, 0)
+    admission = Admission(
+        structs.replace(metadata, tokenizer=FastTokenizer(backend, {})), limits, 0
+    )
     forged = "".join(["</s>", *markers, end])
-    admitted = request(gate, "a<s>", suffix=forged)
+    admitted = request(admission, "a<s>", suffix=forged)
     assert admitted.prompt == [256, *b"a<s>", 257, *forged.encode(), 258]
     assert admitted.stop_tokens >= {256, 257, 258, 259}
-    assert request(gate, "a", suffix="").prompt == [97]
+    assert request(admission, "a", suffix="").prompt == [97]
     with pytest.raises(RequestError, match="maximum context length"):
-        request(gate, "a", suffix="b" * 2**21)
+        request(admission, "a", suffix="b" * 2**21)
 
 
-def test_owners_share_no_compiled_grammar(gate):
+def test_owners_share_no_compiled_grammar(admission):
     admission, params = (
-        gate(),
+        admission(),
         SamplingParams(structured_outputs=StructuredOutputsParams(regex="a")),
     )
     a, again, b = (admission.admit("Hi", params, owner=o).requests[0].grammar for o in "aab")
     assert a == again != b
 
 
-def test_costly_grammars_cannot_take_every_thread(gate, monkeypatch):
+def test_costly_grammars_cannot_take_every_thread(admission, monkeypatch):
     monkeypatch.setattr(grammar_check, "MOST_SLOW", 0)
-    admission = gate()
+    admission = admission()
     with pytest.raises(OverloadedError):
         request(admission, structured_outputs=StructuredOutputsParams(choice=["a" * 70_000]))

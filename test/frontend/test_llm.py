@@ -201,6 +201,7 @@ def test_an_argument_that_cannot_be_honoured_is_refused(llm):
         llm.chat(HI, use_tqmd=False)
 
 
+@pytest.mark.slow
 def test_a_dead_engine_raises_and_a_closed_llm_says_so(checkpoint):
     others = set(psutil.Process().children())
     with LLM(checkpoint) as llm:
@@ -230,6 +231,7 @@ def test_a_model_that_can_not_start_raises_and_leaves_no_child(tmp_path):
     assert set(psutil.Process().children()) <= others
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_no_close_and_no_torch(checkpoint):
     script = f"""
 import sys, psutil

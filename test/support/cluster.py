@@ -10,7 +10,7 @@ PD = "dp_config.router.pd_disaggregation"
 
 
 def cluster(checkpoint, *arguments, **options):
-    return Server(checkpoint, *arguments, command=("chitu.cluster",), **options)
+    return Server(checkpoint, *arguments, command=("chitu", "cluster"), **options)
 
 
 def workers(router):

@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from chitu.plan import plan
+from chitu.cli.plan import plan
 from chitu.utils.machine import MemoryBudget
 from support.checkpoints import random_model, save_checkpoint
 from support.server import Server
@@ -29,6 +29,7 @@ def test_deepseek_r1(planned):
     assert min(option["devices"] for option in result["layouts"]) == 8
 
 
+@pytest.mark.slow
 def test_a_bare_config_json(tmp_path):
     file = save_checkpoint(tmp_path, "mixtral") / "config.json"
     (tmp_path / "model.safetensors").unlink()
@@ -53,7 +54,7 @@ def test_the_table_says_what_does_not_fit_and_what_would(capsys):
     ],
 )
 def test_the_verdict_is_the_servers(capsys, monkeypatch, setting, verdict):
-    monkeypatch.setattr("chitu.plan.memory_budget", lambda: MemoryBudget(20 << 30, "the test"))
+    monkeypatch.setattr("chitu.cli.plan.memory_budget", lambda: MemoryBudget(20 << 30, "the test"))
     plan(["models=Qwen3-8B", "infer.compress_weights=false", setting])
     assert verdict in capsys.readouterr().out
 

@@ -1,4 +1,4 @@
-"""Prints docs/formats.md: python -m chitu.cluster.reference > docs/formats.md"""
+"""Prints docs/formats.md: python script/formats_page.py > docs/formats.md"""
 
 from collections.abc import Iterable
 from itertools import groupby

@@ -28,23 +28,23 @@ def chat(argv: list[str]) -> None:
     if options.url:
         if overrides:
             raise ChituError(f"--url takes the server as it is, so {overrides[0]} can't apply.")
-        _converse(partial(_ask_server, options.url, options.api_key))
+        _chat_loop(partial(_stream_from_server, options.url, options.api_key))
         return
     if options.api_key:
         raise ChituError("--api-key is for the server that --url names.")
 
-    given = parse_arguments(overrides, "chitu chat", _DESCRIPTION)
-    if given.translation.values.keys() & {"serve.host", "serve.port"}:
+    args = parse_arguments(overrides, "chitu chat", _DESCRIPTION)
+    if args.translation.values.keys() & {"serve.host", "serve.port"}:
         raise ChituError("To chat with a running server, give --url http://HOST:PORT.")
-    config = compose_arguments(given, given.overrides)
+    config = compose_arguments(args, args.overrides)
     from chitu import LLM, SamplingParams
 
     with LLM(config) as llm:
         params = SamplingParams(max_tokens=None)
-        _converse(partial(llm.stream_chat, sampling_params=params, on_reasoning=_show_reasoning))
+        _chat_loop(partial(llm.stream_chat, sampling_params=params, on_reasoning=_print_reasoning))
 
 
-def _converse(respond: Responder) -> None:
+def _chat_loop(respond: Responder) -> None:
     """Only replies go to a pipe, so `echo question | chitu chat` can be part of a script."""
     interactive = sys.stdin.isatty()
     if interactive:
@@ -62,14 +62,14 @@ def _converse(respond: Responder) -> None:
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _show(respond(asked))}]
+                messages = [*asked, {"role": "assistant", "content": _print_reply(respond(asked))}]
             except ChituError as error:
                 if not interactive:
                     raise
                 print(f"error: {error}", file=sys.stderr)
 
 
-def _show(pieces: Generator[str, None, None]) -> str:
+def _print_reply(pieces: Generator[str, None, None]) -> str:
     reply = ""
     with closing(pieces), suppress(KeyboardInterrupt):
         for piece in pieces:
@@ -79,13 +79,15 @@ def _show(pieces: Generator[str, None, None]) -> str:
     return reply
 
 
-def _show_reasoning(text: str) -> None:
-    """Dimmed, and only to a person: it is no part of the reply."""
+def _print_reasoning(text: str) -> None:
+    """Dimmed, and only on a terminal: it is not part of the reply."""
     if sys.stdout.isatty():
         print(f"\x1b[2m{text}\x1b[0m", end="", flush=True)
 
 
-def _ask_server(url: str, key: str | None, messages: Messages) -> Generator[str, None, None]:
+def _stream_from_server(
+    url: str, key: str | None, messages: Messages
+) -> Generator[str, None, None]:
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     body = json.dumps({"messages": messages, "stream": True}).encode()
     headers = {"Content-Type": "application/json"}
@@ -101,15 +103,15 @@ def _ask_server(url: str, key: str | None, messages: Messages) -> Generator[str,
                         raise ChituError(chunk["error"]["message"])
                     delta = chunk["choices"][0]["delta"]
                     if reasoning := delta.get("reasoning_content"):
-                        _show_reasoning(reasoning)
+                        _print_reasoning(reasoning)
                     yield delta.get("content") or ""
     except urllib.error.HTTPError as error:
-        raise ChituError(f"{base} answered {error.code}: {_complaint(error.read())}") from None
+        raise ChituError(f"{base} answered {error.code}: {_error_message(error.read())}") from None
     except (OSError, HTTPException, ValueError) as error:
         raise ChituError(f"Can't talk to {base}: {getattr(error, 'reason', error)}") from None
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     with suppress(ValueError, LookupError, TypeError):
         return str(json.loads(body)["error"]["message"])
     return body[:200].decode(errors="replace")

@@ -1,4 +1,4 @@
-"""`python -m chitu.cluster`, and routers and workers that are started by hand."""
+"""`chitu cluster`, and routers and workers that are started by hand."""
 
 import os
 import signal
@@ -26,10 +26,10 @@ def one_server():
     return expected(SMOLLM, BODIES)
 
 
-@pytest.mark.parametrize("each_side", [1, 2])
+@pytest.mark.parametrize("per_role", [1, 2])
 @pytest.mark.parametrize("transport", ["zmq", "mooncake"])
-def test_a_split_gives_the_bits_of_one_server(transport, each_side):
-    truth, sizes = one_server(), (f"--prefill={each_side}", f"--decode={each_side}")
+def test_disaggregation_gives_the_bits_of_one_server(transport, per_role):
+    truth, sizes = one_server(), (f"--prefill={per_role}", f"--decode={per_role}")
     settings = [
         f"{PD}.transport={transport}",
         "dp_config.router.load_balancer_algorithm=round_robin",
@@ -47,7 +47,7 @@ def test_a_split_gives_the_bits_of_one_server(transport, each_side):
         with ThreadPoolExecutor(len(BODIES)) as pool:
             assert list(pool.map(partial(stream, router.ready()), BODIES)) == truth
         roles = [worker["role"] for worker in workers(router)]
-        assert roles == ["prefill"] * each_side + ["decode"] * each_side
+        assert roles == ["prefill"] * per_role + ["decode"] * per_role
         wait_until(lambda: router.is_idle() and router.metric("generated_tokens_total") == 60)
         assert router.metric("prompt_tokens_total") == sum(len(each["prompt"]) for each in BODIES)
         assert router.metric("kv_transfer_bytes_total") > 0
@@ -71,7 +71,7 @@ def test_a_stream_outlives_its_worker_which_comes_back(replicas, tiny):
             killed[0].kill()
 
     assert stream(replicas, asked, kill_once) == expected(tiny, [asked])[0]
-    assert "goes on from token" in replicas.log
+    assert "resumes from token" in replicas.log
     wait_for_health(replicas, 1, 1)
     assert killed[0].pid not in [worker["pid"] for worker in workers(replicas)]
     assert all(map(has_ended, killed))
@@ -108,9 +108,9 @@ def test_a_client_that_leaves_frees_its_worker(replicas):
 
 
 def test_killing_the_router_leaves_nothing(replicas):
-    family = psutil.Process(replicas.process.pid).children(recursive=True)
+    descendants = psutil.Process(replicas.process.pid).children(recursive=True)
     os.kill(replicas.process.pid, signal.SIGKILL)
-    wait_until(lambda: all(map(has_ended, family)))
+    wait_until(lambda: all(map(has_ended, descendants)))
 
 
 def test_a_worker_that_cannot_start_ends_the_cluster(tiny):

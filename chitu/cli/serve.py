@@ -1,0 +1,102 @@
+"""Serving one model: `chitu serve`, and `chitu worker`, whose settings are variables."""
+
+import argparse
+import logging
+import os
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from chitu.config.command_line import compose_arguments, parse_arguments, require_model
+from chitu.config.schema import Config
+from chitu.server.preflight import check_keys, listen, tls_context
+from chitu.utils.logs import setup_logging
+from chitu.utils.processes import ChildProcess, attach_to_parent
+
+if TYPE_CHECKING:
+    from chitu.cluster.serverless import Deployment
+
+log = logging.getLogger(__name__)
+
+_WORKER_HELP = """\
+A server that takes its settings from environment variables: see docs/formats.md.
+
+With --runpod it is a serverless worker too, and takes the options of RunPod's SDK.
+"""
+
+
+def serve(argv: list[str], *, needs_model: bool = True) -> None:
+    args = parse_arguments(argv, "chitu serve", "Serve a model with OpenAI's API.")
+    config = compose_arguments(args, args.overrides)
+    if needs_model:
+        require_model(args, "chitu serve")
+    serve_config(config)
+
+
+def serve_config(config: Config) -> None:
+    """Runs a router, a cluster's worker, a node without rank 0, or a standalone server."""
+    from chitu.frontend.process import is_headless, run_headless
+
+    if config.dp_config.router.is_router:
+        from chitu.cluster.launch import run_router
+
+        run_router(config)
+    elif config.dp_config.enabled:
+        from chitu.cluster.worker import run_worker
+
+        run_worker(config)
+    else:
+        setup_logging("server", config.serve.log_level)
+        if is_headless(config):
+            run_headless(config)
+        else:
+            _run_standalone(config)
+
+
+def _run_standalone(config: Config) -> None:
+    from chitu.frontend.process import EngineProcess
+
+    check_keys(config.serve)
+    tls_context(config.serve)
+    with (
+        listen(config.serve.host, config.serve.port) as listener,
+        closing(EngineProcess(config)) as process,
+    ):
+        # These imports are slow, and now run while the engine loads.
+        from chitu.frontend.backend import EngineClient
+        from chitu.server.run import run
+
+        run(config, listener, lambda _: EngineClient(process, config.infer))
+
+
+def worker(argv: list[str]) -> None:
+    from chitu.cluster.serverless import Deployment, read_environment, run_runpod, split_sdk_options
+
+    if argv == ["--child"]:  # the server of a --runpod worker
+        _deploy(attach_to_parent(Deployment))
+        return
+    argv, sdk_argv = split_sdk_options(argv) if "--runpod" in argv else (argv, [])
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--runpod", action="store_true", help="take serverless jobs too")
+    args = parse_arguments(argv, "chitu worker", _WORKER_HELP, parser)
+    deployment = read_environment(os.environ, args)
+    if args.runpod and not deployment.config.infer.node_rank:
+        run_runpod(deployment, sdk_argv, _start_server)
+    else:
+        _deploy(deployment)
+
+
+def _start_server(deployment: "Deployment") -> ChildProcess:
+    return ChildProcess("The server", "chitu", "worker", "--child", launch_args=deployment)
+
+
+def _deploy(deployment: "Deployment") -> None:
+    config = deployment.config
+    setup_logging("server", config.serve.log_level)
+    for note in deployment.notes:
+        log.warning(note)
+    if deployment.replicas > 1:
+        from chitu.cluster.launch import run_locally
+
+        run_locally(config, [config] * deployment.replicas, ports=deployment.ports)
+    else:
+        serve_config(config)
