@@ -92,7 +92,7 @@ def main(argv: list[str]) -> None:
     bandwidth, rate = ceilings(torch.device("cuda"))
 
     print(f"{torch.cuda.get_device_name()} ({ready.isa}), {ready.attention} attention")
-    print(f"card:    {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s")
+    print(f"GPU:     {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s")
     share = size / token / bandwidth
     print(f"decode:  {1 / token:,.1f} tokens/s at batch 1, {share:.0%} of bandwidth (aim: 75%)")
     share = operations / prompt / rate

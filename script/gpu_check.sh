@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the GPU path on this machine's first card, and then measures it. It downloads nothing.
+# Checks the GPU path on this machine's first GPU, and then measures it. It downloads nothing.
 # It takes .venv if there is one, or else the active Python; PYTHON=/path/to/python names another.
 # Arguments go to the benchmark: script/gpu_check.sh quant=fp8
 set -euo pipefail
@@ -20,7 +20,7 @@ import torch
 import triton
 
 if not torch.cuda.is_available():
-    sys.exit(f"torch {torch.__version__} sees no GPU. script/test.sh --all test/gpu needs none.")
+    sys.exit(f"torch {torch.__version__} sees no GPU. Without one: script/test.sh --all test/ops/gpu")
 print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, triton {triton.__version__}")
 PYTHON
 
@@ -30,7 +30,7 @@ if "$python" -c 'import xdist' 2>/dev/null; then
   workers=(--numprocesses auto --maxprocesses 8)
 fi
 status=0
-TEST_ON_GPU=1 "$python" -m pytest -q -ra "${workers[@]}" test/gpu || status=$?
+TEST_ON_GPU=1 "$python" -m pytest -q -ra "${workers[@]}" test/ops/gpu || status=$?
 "$python" benchmarks/benchmark_gpu.py models=Qwen3-8B debug.skip_model_load=true \
   "infer.load_threads=$(nproc)" "$@" || status=$?
 exit $status

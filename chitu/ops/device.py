@@ -1,4 +1,4 @@
-"""Where tensors live, and how the host's numbers get there and back without a wait."""
+"""Where tensors live, and copies to and from there that don't make the host wait."""
 
 import mmap
 from collections.abc import Sequence
@@ -11,10 +11,51 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# MERGED chitu.ops.memory
-# Large host buffers.
-
 HUGE_PAGE = 2 << 20
+
+
+class DeviceEvent(Protocol):
+    """A point in a device's queue of work."""
+
+    def query(self) -> bool:
+        """Whether the work before it has completed."""
+
+    def synchronize(self) -> None:
+        """Waits until it has."""
+
+
+class _CompletedEvent:
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+
+class Device:
+    """The CPU, where nothing has to be copied. `Gpu` overrides it."""
+
+    place = torch.device("cpu")
+    queues = False  # a call returns before its work is done
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return untouched_zeros(shape, dtype)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, x: Tensor) -> Tensor:
+        """A copy on the host, which may be read once an event recorded after it has completed."""
+        return x
+
+    def mark(self) -> DeviceEvent:
+        return _CompletedEvent()
+
+    def select(self, x: Tensor, rows: Sequence[int]) -> Tensor:
+        """These rows, which ascend; without a copy if they are adjacent."""
+        if not rows or rows[-1] - rows[0] < len(rows):
+            return x[rows[0] : rows[-1] + 1] if rows else x[:0]
+        return x[self.upload(np.array(rows))]
 
 
 def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -31,51 +72,3 @@ def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             # Whole pages only: a huge page over the tail would be mostly waste.
             memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
     return everything[start : start + size].view(dtype).view(shape)
-
-
-# MERGED chitu.ops.device
-# Where tensors live, and how the host's numbers get there and back without a wait.
-
-
-class DeviceEvent(Protocol):
-    """A point in a device's queue of work."""
-
-    def query(self) -> bool:
-        """Whether the device has passed it."""
-
-    def synchronize(self) -> None:
-        """Waits until it has."""
-
-
-class _Passed:
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        pass
-
-
-class Device:
-    """The host itself, where nothing has to move. ops/gpu/device.py has the other kind."""
-
-    place = torch.device("cpu")
-    queues = False  # a call returns before its work is done
-
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return untouched_zeros(shape, dtype)
-
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array)
-
-    def download(self, x: Tensor) -> Tensor:
-        """On the host. It may be read once a later mark is passed."""
-        return x
-
-    def mark(self) -> DeviceEvent:
-        return _Passed()
-
-    def select(self, x: Tensor, rows: Sequence[int]) -> Tensor:
-        """These rows, which ascend; without a copy if they are adjacent."""
-        if not rows or rows[-1] - rows[0] < len(rows):
-            return x[rows[0] : rows[-1] + 1] if rows else x[:0]
-        return x[self.upload(np.array(rows))]

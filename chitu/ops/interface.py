@@ -52,24 +52,26 @@ class Attended(NamedTuple):
     """A softmax over some of a row's entries, which can be merged with others."""
 
     y: Tensor
-    masses: Tensor  # float32 [rows, heads]: the logarithm of the sum of weights
+    masses: Tensor  # float32 [rows, heads]: the log-sum-exp of the scores
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The shape of a layer's attention, on one rank."""
+    """A layer's attention on one rank: what decides which GPU libraries can compute it."""
 
-    queries: int
-    cached: int  # heads
+    queries: int  # heads
+    cached: int  # KV heads
     key: int  # channels of a query, and of the start of an entry
     values: range  # an entry's channels
+    soft_cap: float = 0.0
+    causal: bool = True
 
 
 @dataclass
 class DPMetadata:
     """What the data-parallel ranks know of each other's step. Like a tensor, it is refilled."""
 
-    rows: list[int] = field(default_factory=list)  # of each
+    rows: list[int] = field(default_factory=list)  # of each rank
     has_prefill: bool = False  # any of them has prompt tokens
 
 
@@ -101,7 +103,7 @@ class Routing:
     groups: int = 1  # of consecutive experts
     kept_groups: int = 1
     shared: bool = False  # every token also gets one last expert, with a weight of 1
-    balanced: bool = False  # deal the experts out in turn, whatever the logits say
+    balanced: bool = False  # assign the experts round-robin, whatever the logits say
 
 
 class Matrix(Protocol):
@@ -200,7 +202,7 @@ class Ops(Protocol):
     def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None: ...
 
     def indexer_topk(
-        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, top_k: int
     ) -> Tensor: ...
 
     def attend_partly(

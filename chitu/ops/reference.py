@@ -1,4 +1,9 @@
-"""Every op in plain torch: the specification, and the fallback where nothing was compiled."""
+"""The operations that models are made of, in plain torch: their interface and specification.
+
+Activations are [rows, width], with a row for each token of the step, or [rows, heads, width]. Any
+view will do whose last dimension is contiguous. They are float32 on a CPU, and of the model's dtype
+on a GPU. A matrix is whatever the same ops' `matrix` returned.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from chitu.ops.device import Device
-from chitu.ops.encoding import BITS, Encoded, Encoding
+from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.interface import (
     Activation,
     Attended,
@@ -24,190 +29,6 @@ from chitu.ops.interface import (
     Routing,
 )
 
-# MERGED chitu.ops.reference_mixing
-# The reference ops of sparse, compressed and recurrent mixers, and of hyper-connections.
-
-
-class ReferenceMixing:
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return functional.layer_norm(x, weight.shape, weight, bias, eps)
-
-    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
-        """In place, by the sigmoid or silu of the gates. A head's channels may share one."""
-        x *= functional.silu(gates) if silu else gates.sigmoid()
-
-    def indexer_topk(
-        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
-    ) -> Tensor:
-        """Each row's best entries by Σ weight × relu(q · key), ascending and then -1, in int32.
-
-        The earlier wins a tie.
-        """
-        chosen = torch.full((len(q), most), -1, dtype=torch.int32)
-        for row, (slot, position) in enumerate(_places(batch)):
-            keys = _entries(cache, slot, torch.arange((position + 1) // cache.stride))[:, 0]
-            scores = (keys @ q[row].T).relu() @ weights[row]
-            best = scores.argsort(descending=True, stable=True)[:most]
-            chosen[row, : len(best)] = best.sort().values
-        return chosen
-
-    def attend_partly(
-        self,
-        q: Tensor,
-        batch: Batch,
-        cache: PagedCache,
-        values: range,
-        scale: float,
-        window: int | None = None,
-        chosen: Tensor | None = None,
-        soft_cap: float = 0.0,
-        causal: bool = True,
-    ) -> Attended:
-        """As `attend`, on the complete entries or on those chosen. With none, it gives zeros."""
-        y, masses = q.new_empty(*q.shape[:2], len(values)), q.new_empty(q.shape[:2])
-        for row, (slot, position) in enumerate(_places(batch)):
-            last = position if causal else int(batch.positions[batch.slots == slot][-1])
-            own, end = (position + 1) // cache.stride, (last + 1) // cache.stride
-            seen = torch.arange(end, device=q.device)
-            if window:
-                seen = seen[max(0, own - window) : own - 1 + window]
-            entries = _entries(cache, slot, seen if chosen is None else chosen[row, :end])
-            entries = entries.repeat_interleave(q.shape[1] // entries.shape[1], 1)
-            scores = torch.einsum("hd,khd->hk", q[row], entries[..., : q.shape[2]])
-            scores = _soft_cap(scores * scale, soft_cap)
-            weighed = entries[..., values.start : values.stop]
-            y[row] = torch.einsum("hk,khd->hd", scores.softmax(1), weighed)
-            masses[row] = scores.logsumexp(1)
-        return Attended(y, masses)
-
-    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
-        """One softmax over both, and a sink for each head that has no value. It uses up `own`."""
-        parts = [own, other] if other else [own]
-        masses = torch.stack([*(part.masses for part in parts), sinks.expand_as(own.masses)])
-        return (torch.stack([part.y for part in parts]) * masses.softmax(0)[:-1, ..., None]).sum(0)
-
-    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
-        """silu of a causal convolution. weights: [taps from the oldest on, channels]."""
-        y = torch.empty(recent.x.shape)
-        for row in range(len(y)):
-            inputs = _latest(recent, batch, row, len(weights)).flatten(1)
-            y[row] = (inputs * weights[-len(inputs) :]).sum(0).view_as(y[row])
-        return functional.silu(y)
-
-    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
-        """A row that ends a group gets its values' mean by a softmax of gates; others get zeros.
-
-        An input is [values | gates], and `offsets` adds to the gates by place in the group. If both
-        are twice `width`, the group before counts by its first halves, and this one by its second.
-        """
-        y, ratio = torch.zeros(len(recent.x), width), len(offsets)
-        for row in ((batch.positions + 1) % ratio == 0).nonzero()[:, 0].tolist():
-            inputs = _latest(recent, batch, row, offsets.numel() // width).view(
-                -1, ratio, 2, offsets.shape[1]
-            )
-            inputs[:, :, 1] += offsets
-            places = torch.cat([inputs[:-1, ..., :width], inputs[-1:, ..., -width:]]).flatten(0, 1)
-            y[row] = (places[:, 0] * places[:, 1].softmax(0)).sum(0)
-        return y
-
-    def delta_rule(
-        self,
-        q: Tensor,
-        k: Recent,
-        v: Recent,
-        gates: Recent,
-        rates: tuple[Tensor, Tensor],
-        batch: Batch,
-        memories: PagedCache,
-        lag: int,
-    ) -> Tensor:
-        """The gated delta rule. Each head has the gates [a, b], and `rates` are A_log and dt_bias.
-
-        A page's entry has each head's memory [key width, value width], and then a row that says how
-        many tokens went into it. A memory can't forget a rejected draft. So it is saved short of
-        the step's last `lag` rows, though not of its first, and the next step takes those again.
-        """
-        y, span = torch.empty(v.x.shape), memories.page_tokens
-        group = y.shape[1] // q.shape[1]
-        saved = memories.data[:, :, 0].unflatten(2, (-1, y.shape[2]))
-
-        def unit(x: Tensor) -> Tensor:
-            return (x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
-                group, 0
-            )
-
-        for slot in batch.slots.unique():
-            rows = (batch.slots == slot).nonzero()[:, 0].tolist()
-            start, pages = int(batch.positions[rows[0]]), memories.table[slot]
-            end = start + len(rows)
-            sure = end - min(lag, len(rows) - 1)
-            entry = saved[pages[(start - 1) // span]] if start else torch.zeros(saved.shape[1:])
-            memory, first = entry[:, :-1], max(int(entry[0, -1, 0]), start - lag)
-            inputs = [_latest(each, batch, rows[-1], end - first) for each in (k, v, gates)]
-            for position, (key, value, gate) in enumerate(zip(*inputs, strict=True), first):
-                decay = (-rates[0].exp() * functional.softplus(gate[:, 0] + rates[1])).exp()
-                memory, key = memory * decay[:, None, None], unit(key)[..., None]
-                change = (value - (memory * key).sum(1)) * gate[:, 1:].sigmoid()
-                memory = memory + key * change[:, None]
-                if position < start:
-                    continue
-                row = rows[position - start]
-                y[row] = (memory * unit(q[row])[..., None]).sum(1) / q.shape[2] ** 0.5
-                if position < sure:
-                    own = pages[position // span : (end - 1) // span + 1]
-                    saved[own, :, :-1], saved[own, :, -1] = memory, position + 1
-        return y
-
-    def hyper_connection(
-        self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
-    ) -> Tensor:
-        """Weights for `mix`, in float32: [rows, 1 + streams, streams + 1].
-
-        The first line makes a block's input. The others make the next streams, from these and the
-        block's output; they are left out if there are only logits for the first.
-        """
-        n, parts = streams, logits.tensor_split([streams, 2 * streams], 1)
-        shifts = offsets.tensor_split([n, 2 * n])
-        into = functional.pad((scales[0] * parts[0] + shifts[0]).sigmoid() + eps, (0, 1))[:, None]
-        if logits.shape[1] == n:
-            return into
-        out = 2 * (scales[1] * parts[1] + shifts[1]).sigmoid()
-        shares = (scales[2] * parts[2] + shifts[2]).unflatten(1, (n, n)).softmax(2) + eps
-        for axis in [1] + [2, 1] * (rounds - 1):  # Sinkhorn's iteration
-            shares = shares / (shares.sum(axis, keepdim=True) + eps)
-        return torch.cat([into, torch.cat([shares.mT, out[..., None]], 2)], 1)
-
-    def mix(self, streams: Tensor, weights: Tensor, update: Tensor | None = None) -> Tensor:
-        """A weighted sum of a row's streams, and of its update, for each line of weights."""
-        inputs = streams if update is None else torch.cat([streams, update[:, None]], 1)
-        return weights[..., : inputs.shape[1]] @ inputs
-
-
-def _soft_cap(scores: Tensor, cap: float) -> Tensor:
-    return cap * (scores / cap).tanh() if cap else scores
-
-
-def _places(batch: Batch) -> list[tuple[int, int]]:
-    return list(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True))
-
-
-def _entries(cache: PagedCache, slot: int, numbers: Tensor) -> Tensor:
-    size = cache.data.shape[2]
-    return cache.data[cache.table[slot, numbers // size], :, numbers % size].float()
-
-
-def _latest(recent: Recent, batch: Batch, row: int, count: int) -> Tensor:
-    """The inputs of up to `count` tokens of a slot, which end with this row."""
-    past, slot, end = recent.past, batch.slots[row], int(batch.positions[row]) + 1
-    here = recent.x[: row + 1][batch.slots[: row + 1] == slot][-count:]
-    earlier = torch.arange(max(end - count, 0), end - len(here))
-    pages, places = past.table[slot, earlier // past.page_tokens], earlier % past.page_tokens
-    return torch.cat([past.data[pages, :, places % past.data.shape[2]], here])
-
-
-# MERGED chitu.ops.reference
-# Every op in plain torch: the specification, and the fallback where nothing was compiled.
-
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -216,45 +37,23 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
     "sigmoid": torch.sigmoid,
-    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
 }
 
 
-class PlainMatrix:
-    def __init__(self, shape: tuple[int, int], encoding: Encoding, bias: Tensor | None) -> None:
-        self.outputs, self.inputs = shape
-        self.encoding, self.bias = encoding, bias
-        width = -(-self.inputs // 2) if BITS[encoding.code] == 4 else self.inputs
-        by_group = (self.outputs, encoding.groups(self.inputs))
-        self.parts = Encoded(
-            torch.empty(self.outputs, width, dtype=encoding.code_dtype),
-            torch.empty(by_group, dtype=encoding.scale_dtype) if encoding.low_bit else None,
-            torch.empty(by_group, dtype=torch.uint8) if encoding.has_zeros else None,
-        )
+class ReferenceOps:
+    """A back end subclasses this, and overrides every method: none may fall back to torch."""
 
-    def write_rows(self, first: int, rows: Encoded) -> None:
-        for whole, part in zip(self.parts, rows, strict=True):
-            if whole is not None and part is not None:
-                whole[first : first + len(part)] = part
-
-    def rows(self, index: Tensor | slice) -> Tensor:
-        return self.encoding.decode(self.parts.select(index), self.inputs)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        # In slices, so that no whole matrix is ever held in float32.
-        y = torch.cat([x @ self.rows(slice(i, i + 512)).T for i in range(0, self.outputs, 512)], 1)
-        return y if self.bias is None else y + self.bias
-
-
-class ReferenceOps(ReferenceMixing):
     device = Device()
-    dtype = torch.float32
-    isa, attention = "none", "ref"
-    can_record = pads = False
+    dtype = torch.float32  # of activations
+    isa, attention = "none", "ref"  # names, for reports
+    can_record = False
+    pads = False  # a replay has all the rows that it was recorded with
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
     ) -> Matrix:
+        """An empty matrix. Products may round inputs and unpacked weights down to `coarsest`."""
         return PlainMatrix(shape, encoding, bias)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
@@ -283,6 +82,7 @@ class ReferenceOps(ReferenceMixing):
         return activate(products, activation, limit) if activation else torch.cat(products, dim=1)
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[Any]) -> Tensor:
+        """Multiplies each head by its own matrix."""
         return torch.stack([matrix(x[:, head]) for head, matrix in enumerate(matrices)], dim=1)
 
     def route(
@@ -293,7 +93,7 @@ class ReferenceOps(ReferenceMixing):
         wanted: Tensor | None,
         fixed: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Each row's experts and their weights. The bias sways the choice, not the weights.
+        """Each row's experts and their weights. The bias affects the choice, not the weights.
 
         A row that is not wanted gets the id -1, which is no expert, and any weights. `fixed` has
         the rows' tokens and a table [vocabulary, chosen], which chooses in place of the logits.
@@ -316,8 +116,7 @@ class ReferenceOps(ReferenceMixing):
         weights = scores.gather(1, ids)
         if routing.normalize:
             weights /= weights.sum(1, keepdim=True) + 1e-20
-        pad = torch.nn.functional.pad
-        last = (0, int(routing.shared))
+        pad, last = functional.pad, (0, int(routing.shared))
         ids, weights = pad(ids, last, value=count), pad(weights * routing.scale, last, value=1.0)
         if wanted is not None:
             ids[wanted == 0] = -1
@@ -350,6 +149,7 @@ class ReferenceOps(ReferenceMixing):
         return y
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """RMSNorm, of each row or of each head."""
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
     def add_norm(
@@ -358,6 +158,13 @@ class ReferenceOps(ReferenceMixing):
         """Adds scale × x to the residual in place, and gives its norm."""
         residual += scale * x
         return self.norm(residual, weight, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
+        """In place, by the sigmoid or silu of the gates. A head's channels may share one."""
+        x *= functional.silu(gates) if silu else gates.sigmoid()
 
     def add(self, x: Tensor, into: Tensor, scale: float = 1.0) -> None:
         into += scale * x
@@ -374,9 +181,9 @@ class ReferenceOps(ReferenceMixing):
         back: int = 0,
         undo: bool = False,
     ) -> None:
-        """Turns pairs of each head's channels in place. table: [positions, cos and sin].
+        """Rotates pairs of each head's channels in place. table: [positions, cos and sin].
 
-        A row takes the angles of `back` positions earlier, and to `undo` turns the other way.
+        A row takes the angles of `back` positions earlier, and `undo` rotates the other way.
         """
         cos, sin = table[(positions - back).clamp(min=0), None].float().chunk(2, dim=-1)
         sin = -sin if undo else sin
@@ -436,6 +243,152 @@ class ReferenceOps(ReferenceMixing):
                 y[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
         return y
 
+    def indexer_topk(
+        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, top_k: int
+    ) -> Tensor:
+        """Each row's best entries by Σ weight × relu(q · key), ascending and then -1, in int32.
+
+        The earlier wins a tie.
+        """
+        chosen = torch.full((len(q), top_k), -1, dtype=torch.int32)
+        for row, (slot, position) in enumerate(_slots_and_positions(batch)):
+            keys = _entries(cache, slot, torch.arange((position + 1) // cache.stride))[:, 0]
+            scores = (keys @ q[row].T).relu() @ weights[row]
+            best = scores.argsort(descending=True, stable=True)[:top_k]
+            chosen[row, : len(best)] = best.sort().values
+        return chosen
+
+    def attend_partly(
+        self,
+        q: Tensor,
+        batch: Batch,
+        cache: PagedCache,
+        values: range,
+        scale: float,
+        window: int | None = None,
+        chosen: Tensor | None = None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
+    ) -> Attended:
+        """As `attend`, on the complete entries or on those chosen. With none, it gives zeros."""
+        y, masses = q.new_empty(*q.shape[:2], len(values)), q.new_empty(q.shape[:2])
+        for row, (slot, position) in enumerate(_slots_and_positions(batch)):
+            last = position if causal else int(batch.positions[batch.slots == slot][-1])
+            own, end = (position + 1) // cache.stride, (last + 1) // cache.stride
+            seen = torch.arange(end, device=q.device)
+            if window:
+                seen = seen[max(0, own - window) : own - 1 + window]
+            entries = _entries(cache, slot, seen if chosen is None else chosen[row, :end])
+            entries = entries.repeat_interleave(q.shape[1] // entries.shape[1], 1)
+            scores = torch.einsum("hd,khd->hk", q[row], entries[..., : q.shape[2]])
+            scores = _soft_cap(scores * scale, soft_cap)
+            weighed = entries[..., values.start : values.stop]
+            y[row] = torch.einsum("hk,khd->hd", scores.softmax(1), weighed)
+            masses[row] = scores.logsumexp(1)
+        return Attended(y, masses)
+
+    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
+        """One softmax over both, and a valueless sink for each head. It may overwrite `own`."""
+        parts = [own, other] if other else [own]
+        masses = torch.stack([*(part.masses for part in parts), sinks.expand_as(own.masses)])
+        return (torch.stack([part.y for part in parts]) * masses.softmax(0)[:-1, ..., None]).sum(0)
+
+    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
+        """silu of a causal convolution. weights: [taps from the oldest on, channels]."""
+        y = torch.empty(recent.x.shape)
+        for row in range(len(y)):
+            inputs = _latest(recent, batch, row, len(weights)).flatten(1)
+            y[row] = (inputs * weights[-len(inputs) :]).sum(0).view_as(y[row])
+        return functional.silu(y)
+
+    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
+        """A row that ends a group gets its values' mean by a softmax of gates; others get zeros.
+
+        An input is [values | gates], and `offsets` adds to the gates by place in the group. If both
+        are twice `width`, the group before counts by its first halves, and this one by its second.
+        """
+        y, ratio = torch.zeros(len(recent.x), width), len(offsets)
+        for row in ((batch.positions + 1) % ratio == 0).nonzero()[:, 0].tolist():
+            inputs = _latest(recent, batch, row, offsets.numel() // width).view(
+                -1, ratio, 2, offsets.shape[1]
+            )
+            inputs[:, :, 1] += offsets
+            places = torch.cat([inputs[:-1, ..., :width], inputs[-1:, ..., -width:]]).flatten(0, 1)
+            y[row] = (places[:, 0] * places[:, 1].softmax(0)).sum(0)
+        return y
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Recent,
+        v: Recent,
+        gates: Recent,
+        rates: tuple[Tensor, Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        """The gated delta rule. Each head has the gates [a, b], and `rates` are A_log and dt_bias.
+
+        A page's entry has each head's state [key width, value width], and then a row that counts
+        the tokens in it. A state can't forget a rejected draft. So it is saved without the step's
+        last `lag` rows (but always with its first), and the next step applies those rows again.
+        """
+        y, span = torch.empty(v.x.shape), memories.page_tokens
+        group = y.shape[1] // q.shape[1]
+        saved = memories.data[:, :, 0].unflatten(2, (-1, y.shape[2]))
+
+        def unit(x: Tensor) -> Tensor:
+            return (x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
+                group, 0
+            )
+
+        for slot in batch.slots.unique():
+            rows = (batch.slots == slot).nonzero()[:, 0].tolist()
+            start, pages = int(batch.positions[rows[0]]), memories.table[slot]
+            end = start + len(rows)
+            committed = end - min(lag, len(rows) - 1)
+            entry = saved[pages[(start - 1) // span]] if start else torch.zeros(saved.shape[1:])
+            state, first = entry[:, :-1], max(int(entry[0, -1, 0]), start - lag)
+            inputs = [_latest(each, batch, rows[-1], end - first) for each in (k, v, gates)]
+            for position, (key, value, gate) in enumerate(zip(*inputs, strict=True), first):
+                decay = (-rates[0].exp() * functional.softplus(gate[:, 0] + rates[1])).exp()
+                state, key = state * decay[:, None, None], unit(key)[..., None]
+                change = (value - (state * key).sum(1)) * gate[:, 1:].sigmoid()
+                state = state + key * change[:, None]
+                if position < start:
+                    continue
+                row = rows[position - start]
+                y[row] = (state * unit(q[row])[..., None]).sum(1) / q.shape[2] ** 0.5
+                if position < committed:
+                    own = pages[position // span : (end - 1) // span + 1]
+                    saved[own, :, :-1], saved[own, :, -1] = state, position + 1
+        return y
+
+    def hyper_connection(
+        self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
+    ) -> Tensor:
+        """Weights for `mix`, in float32: [rows, 1 + streams, streams + 1].
+
+        The first line makes a block's input. The others make the next streams, from these and the
+        block's output; they are left out if there are only logits for the first.
+        """
+        n, parts = streams, logits.tensor_split([streams, 2 * streams], 1)
+        shifts = offsets.tensor_split([n, 2 * n])
+        into = functional.pad((scales[0] * parts[0] + shifts[0]).sigmoid() + eps, (0, 1))[:, None]
+        if logits.shape[1] == n:
+            return into
+        out = 2 * (scales[1] * parts[1] + shifts[1]).sigmoid()
+        shares = (scales[2] * parts[2] + shifts[2]).unflatten(1, (n, n)).softmax(2) + eps
+        for axis in [1] + [2, 1] * (rounds - 1):  # Sinkhorn's iteration
+            shares = shares / (shares.sum(axis, keepdim=True) + eps)
+        return torch.cat([into, torch.cat([shares.mT, out[..., None]], 2)], 1)
+
+    def mix(self, streams: Tensor, weights: Tensor, update: Tensor | None = None) -> Tensor:
+        """A weighted sum of a row's streams, and of its update, for each line of weights."""
+        inputs = streams if update is None else torch.cat([streams, update[:, None]], 1)
+        return weights[..., : inputs.shape[1]] @ inputs
+
     def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
         """A token for each row in int32, or -1 where the top logit is not finite.
 
@@ -452,7 +405,30 @@ class ReferenceOps(ReferenceMixing):
         work(*tensors)
 
     def record(self, forward: Callable[[], Tensor]) -> Replay:
+        """Records `forward` for replays: a CUDA graph on a GPU, and a tape of calls on a CPU."""
         raise NotImplementedError("can_record is false")
+
+
+class PlainMatrix:
+    """Weights that stay as they were encoded, and are decoded at each use."""
+
+    def __init__(self, shape: tuple[int, int], encoding: Encoding, bias: Tensor | None) -> None:
+        self.outputs, self.inputs = shape
+        self.encoding, self.bias = encoding, bias
+        self.parts = encoding.empty(*shape)
+
+    def write_rows(self, first: int, rows: Encoded) -> None:
+        for whole, part in zip(self.parts, rows, strict=True):
+            if whole is not None and part is not None:
+                whole[first : first + len(part)] = part
+
+    def rows(self, index: Tensor | slice) -> Tensor:
+        return self.encoding.decode(self.parts.select(index), self.inputs)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # In slices, so that no whole matrix is ever held in float32.
+        y = torch.cat([x @ self.rows(slice(i, i + 512)).T for i in range(0, self.outputs, 512)], 1)
+        return y if self.bias is None else y + self.bias
 
 
 def activate(products: Sequence[Tensor], activation: Activation, limit: float) -> Tensor:
@@ -488,7 +464,7 @@ def _draw(
         mass = weights[order].cumsum()
         weights[logits < logits[order[np.searchsorted(mass, top_p * mass[-1])]]] = 0
     weights[weights < min_p] = 0
-    # An exponential race: token i arrives at E_i / weight_i, and the first one wins.
+    # The Gumbel-max trick, with exponential noise E: argmax(weight / E) is a sample.
     return int((weights / -np.log1p(-_noise(key, len(logits)))).argmax())
 
 
@@ -498,3 +474,25 @@ def _noise(key: int, count: int) -> NDArray[np.float64]:
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return (np.asarray((z ^ z >> np.uint64(31)) >> np.uint64(12), np.float64) + 0.5) / 2.0**52
+
+
+def _soft_cap(scores: Tensor, cap: float) -> Tensor:
+    return cap * (scores / cap).tanh() if cap else scores
+
+
+def _slots_and_positions(batch: Batch) -> list[tuple[int, int]]:
+    return list(zip(batch.slots.tolist(), batch.positions.tolist(), strict=True))
+
+
+def _entries(cache: PagedCache, slot: int, numbers: Tensor) -> Tensor:
+    size = cache.data.shape[2]
+    return cache.data[cache.table[slot, numbers // size], :, numbers % size].float()
+
+
+def _latest(recent: Recent, batch: Batch, row: int, count: int) -> Tensor:
+    """The inputs of up to `count` tokens of a slot, which end with this row."""
+    past, slot, end = recent.past, batch.slots[row], int(batch.positions[row]) + 1
+    here = recent.x[: row + 1][batch.slots[: row + 1] == slot][-count:]
+    earlier = torch.arange(max(end - count, 0), end - len(here))
+    pages, places = past.table[slot, earlier // past.page_tokens], earlier % past.page_tokens
+    return torch.cat([past.data[pages, :, places % past.data.shape[2]], here])

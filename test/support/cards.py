@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 class Late(Device):
-    """A download holds rubbish until somebody has waited for a later mark."""
+    """A download holds garbage until somebody has waited for a later event."""
 
     queues = True
 
@@ -33,7 +33,7 @@ class Late(Device):
     def mark(self):
         coming, self._coming, device = self._coming, [], self
 
-        class Mark:
+        class Event:
             def query(self):
                 return True
 
@@ -42,7 +42,7 @@ class Late(Device):
                 for target, source in coming:
                     target.copy_(source)
 
-        return Mark()
+        return Event()
 
 
 class Taping(Late, Interpreter):
@@ -98,11 +98,11 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-class TapedLink:
-    """A process group whose collectives go on a card's tape."""
+class TapedProcessGroup:
+    """A process group whose collectives go on a GPU's tape."""
 
-    def __init__(self, group, card):
-        self._group, self._card = group, card
+    def __init__(self, group, gpu):
+        self._group, self._card = group, gpu
 
     def __getattr__(self, name):
         def start(*arguments):
@@ -137,17 +137,17 @@ class Dataless(Gpu):
         return torch.zeros(x.shape, dtype=x.dtype)
 
     def mark(self):
-        events, number = self.events, self.events.count("mark")
-        events.append("mark")
+        events, number = self.events, self.events.count("event")
+        events.append("event")
 
-        class Mark:
+        class Event:
             def query(self):
                 return False
 
             def synchronize(self):
                 events.append(f"wait {number}")
 
-        return Mark()
+        return Event()
 
     def launch(self, kernel, grid, *arguments, **constants):
         assert all(x.is_meta for x in arguments if isinstance(x, torch.Tensor)), kernel
@@ -214,12 +214,12 @@ class _NoWaiting(TorchDispatchMode):
 
 
 @contextmanager
-def engines_on(make_card, device):
-    """Engines that start meanwhile get such a card. Gives the list of those made."""
-    cards, real = [], (hardware._open_card, hardware._kind)
-    hardware._open_card = lambda *_: cards.append(card := make_card()) or card
+def engines_on(make_gpu, device):
+    """Engines that start meanwhile get such a GPU. Gives the list of those made."""
+    gpus, real = [], (hardware._open_card, hardware._kind)
+    hardware._open_card = lambda *_: gpus.append(gpu := make_gpu()) or gpu
     hardware._kind = lambda _: device
     try:
-        yield cards
+        yield gpus
     finally:
         hardware._open_card, hardware._kind = real

@@ -39,7 +39,7 @@ def real(package, path, name):
     return scope["bind"]
 
 
-def attention(q, k, v, pages, length, scale, causal, left):
+def attention(q, k, v, pages, length, scale, causal, left, cap=0.0):
     """k and v are [pages, page_size, heads, width]. The last query is at the last key."""
     assert q.dtype in (torch.float16, torch.bfloat16) and q.stride(-1) == k.stride(-1) == 1
     assert pages.dtype == torch.int32 and 0 < length <= len(pages) * k.shape[1]
@@ -48,6 +48,7 @@ def attention(q, k, v, pages, length, scale, causal, left):
     k, v = (x[pages].float().flatten(0, 1)[:length] for x in (k, v))
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1)[~hidden.all(0)] for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), k) * scale
+    scores = cap * (scores / cap).tanh() if cap else scores
     weights = scores.masked_fill(hidden[:, ~hidden.all(0)], -torch.inf).softmax(2)
     return torch.einsum("hqk,khd->qhd", weights, v).to(q.dtype)
 
@@ -63,7 +64,7 @@ class FlashAttn:
     def flash_attn_with_kvcache(self, *args, **kwargs):
         a = real(*self.where, "flash_attn_with_kvcache")(*args, **kwargs)
         assert a.k_cache.shape[1] % 256 == 0 and a.cache_seqlens.dtype == torch.int32
-        how = (a.softmax_scale, a.causal, a.window_size[0])
+        how = (a.softmax_scale, a.causal, a.window_size[0], a.softcap)
         each = zip(a.q, a.block_table, a.cache_seqlens.tolist(), strict=True)
         return torch.stack([attention(q, a.k_cache, a.v_cache, *rest, *how) for q, *rest in each])
 
@@ -71,7 +72,7 @@ class FlashAttn:
         a = real(*self.where, "flash_attn_varlen_func")(*args, **kwargs)
         queries, lengths = ranges(a.cu_seqlens_q), a.cu_seqlens_k.diff().tolist()
         assert (a.max_seqlen_q, a.max_seqlen_k) == (a.cu_seqlens_q.diff().max(), max(lengths))
-        how = (a.softmax_scale, a.causal, a.window_size[0])
+        how = (a.softmax_scale, a.causal, a.window_size[0], a.softcap)
         each = zip(queries, a.block_table, lengths, strict=True)
         return torch.cat([attention(a.q[rows], a.k, a.v, *rest, *how) for rows, *rest in each])
 
@@ -126,7 +127,8 @@ class Wrapper:
         width = getattr(p, "head_dim", None) or p.head_dim_qk
         assert k.shape[1:] == v.shape[1:] == (p.page_size, p.num_kv_heads, width)
         assert (a.q.dtype, k.dtype, a.q.shape[1]) == (p.q_data_type, p.kv_data_type, p.num_qo_heads)
-        return self.attend(a.q, k, v, p.sm_scale, getattr(p, "causal", False), p.window_left)
+        how = (p.sm_scale, getattr(p, "causal", False), p.window_left, p.logits_soft_cap)
+        return self.attend(a.q, k, v, *how)
 
     def attend(self, q, k, v, *how):
         each = self.sequences

@@ -18,7 +18,7 @@ OPTIONS = {"enable_fp_fusion": True}  # Triton means to change its default
 class Gpu(Device):
     queues = True
     arch: str  # as in sm_90 or gfx942
-    processors: int
+    processors: int  # SMs, or compute units
 
     @property
     def capability(self) -> int:
@@ -34,7 +34,7 @@ class Gpu(Device):
         return torch.empty(shape, dtype=dtype, device=self.place)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
-        """Still on the host, but where the card can fetch it without the host's help."""
+        """Still on the host, but where the GPU can fetch it without the host's help."""
         return torch.from_numpy(array)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -42,11 +42,11 @@ class Gpu(Device):
             kernel[grid](*arguments, **constants, **OPTIONS)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """What runs `forward` again, on whatever its tensors then hold."""
+        """Captures a graph, and gives the function that replays it."""
         raise NotImplementedError
 
     def memory(self) -> MemoryBudget:
-        """What is free."""
+        """The memory that is free now."""
         raise NotImplementedError
 
     def release(self) -> None:
@@ -95,7 +95,7 @@ class CudaGpu(Gpu):
         return torch.zeros(shape, dtype=dtype, device=self.place)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
-        # torch's pool of pinned buffers lends one out again only when its copy is over.
+        # torch's pool of pinned buffers reuses one only when its copy is over.
         return torch.from_numpy(array).pin_memory()
 
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -111,13 +111,13 @@ class CudaGpu(Gpu):
         return event
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        # A graph can hold no compiling, joining or connecting, so one pass goes ahead of it.
+        # A graph can hold no compiling, stacking or NCCL set-up, so a warm-up pass comes first.
         torch.cuda.synchronize()
         with torch.cuda.stream(self._capturing):
             forward()
         torch.cuda.synchronize()
         graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in self._graphs), None)
-        # NCCL's watchdog asks after its events from a thread of its own.
+        # NCCL's watchdog queries its events from a thread of its own.
         with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
             output = forward()
         self._graphs.add(graph)

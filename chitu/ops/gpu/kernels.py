@@ -1,9 +1,9 @@
-"""The ops on a GPU: Triton kernels, torch for plain products, and a choice of attention."""
+"""The ops on a GPU: Triton kernels, torch for unquantized GEMMs, and an attention back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from math import inf
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,45 +12,41 @@ from torch import Tensor
 
 from chitu.ops.batch import Part
 from chitu.ops.encoding import Encoding
-from chitu.ops.gpu import sampling
+from chitu.ops.gpu.attention import AttentionArgs, AttentionBackend, Phase
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.gpu.lookup import Attend, AttentionArgs
-from chitu.ops.gpu.mixture import FusedMoE
-from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, join
+from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
 from chitu.ops.interface import Activation, Attended, Batch, PagedCache, Recent, Replay, Routing
-from chitu.ops.triton import attention, hyper, pointwise, recurrent
-from chitu.ops.triton import gemm as product
-from chitu.ops.triton.choosing import choose
-from chitu.ops.triton.routing import route
+from chitu.ops.reference import ReferenceOps, activate
+from chitu.ops.triton import attention, gemm, moe, pointwise, recurrent, sampling
+
+RECOMPILE_LIMIT = 64  # torch.compile makes a kernel for each width, and for one row or several
+_REFERENCE = ReferenceOps()
 
 
-@dataclass(frozen=True)
-class Attention:
-    name: str
-    decoding: Attend
-    reading: Attend
-    can_record: bool = True
+class GpuOps(ReferenceOps):
+    """Matrices are stacked at their first use, which must come before any recording."""
 
-
-class GpuOps:
-    """Matrices are joined at their first use, which must come before any recording."""
-
+    device: Gpu
     pads = True
 
     def __init__(
         self,
-        card: Gpu,
+        gpu: Gpu,
         dtype: torch.dtype,
-        attention: Attention,
-        keep: sampling.Filter = sampling.keep_by_sorting,
+        attention: AttentionBackend,
+        top_k_top_p: sampling.TopKTopP = sampling.top_k_top_p_by_sorting,
         *,
         fp8_products: bool,
     ) -> None:
-        self.device, self.dtype, self.isa = card, dtype, card.arch
+        self.device, self.dtype, self.isa = gpu, dtype, gpu.arch
         self.attention, self.can_record = attention.name, attention.can_record
-        self._attention, self._keep, self._fp8_products = attention, keep, fp8_products
-        self._banks: dict[tuple[GpuMatrix, ...], list[StackedWeights]] = {}
-        self._mixtures: dict[tuple[GpuMatrix, ...], FusedMoE] = {}
+        self._attention, self._top_k_top_p, self._fp8_products = (
+            attention,
+            top_k_top_p,
+            fp8_products,
+        )
+        self._stacks: dict[tuple[GpuMatrix, ...], list[StackedWeights]] = {}
+        self._moes: dict[tuple[GpuMatrix, ...], moe.FusedMoE] = {}
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
@@ -59,7 +55,7 @@ class GpuOps:
         if coarsest != torch.float32 and not encoding.low_bit:
             operand = encoding.code_dtype
         elif coarsest != torch.float32 and encoding.code == "float8_e4m3fn":
-            usable = self._fp8_products and not encoding.is_ragged(shape[1])
+            usable = self._fp8_products and gemm.fits_fp8_products(encoding, shape[1])
             operand = torch.float8_e4m3fn if usable else operand
         return GpuMatrix(self.device.place, shape, encoding, operand, bias)
 
@@ -67,8 +63,8 @@ class GpuOps:
         return self.device.empty(shape, self.dtype)
 
     def embed(self, tokens: Tensor, table: GpuMatrix, scale: float = 1.0, first: int = 0) -> Tensor:
-        [bank], y = self._joined([[table]]), self.empty((len(tokens), table.inputs))
-        product.embed(self.device, tokens, bank, float(scale), first, y)
+        [stack], y = self._stacked([[table]]), self.empty((len(tokens), table.inputs))
+        gemm.embed(self.device, tokens, stack, float(scale), first, y)
         return y
 
     def linear(
@@ -80,23 +76,18 @@ class GpuOps:
         wanted: Tensor | None = None,
     ) -> Tensor:
         """A float32 matrix, as a router is, gives float32."""
-        products = [self._multiply(x, bank) for bank in self._joined([matrices])]
+        products = [self._matmul(x, stack) for stack in self._stacked([matrices])]
         y = torch.cat(products, 1) if products[1:] else products[0]
-        return self.gate(y, limit) if activation else y
+        return self._activate(y, activation, limit, len(matrices) == 2) if activation else y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[GpuMatrix]) -> Tensor:
-        [bank] = self._joined([[matrix] for matrix in matrices])
-        y = self.empty((*x.shape[:2], bank.outputs))
-        if bank.is_plain and bank.operand == x.dtype == y.dtype and bank.bias is None:
-            torch.bmm(x.transpose(0, 1), bank.parts.codes.mT, out=y.transpose(0, 1))
+        [stack] = self._stacked([[matrix] for matrix in matrices])
+        y = self.empty((*x.shape[:2], stack.outputs))
+        if stack.is_plain and stack.operand == x.dtype == y.dtype and stack.bias is None:
+            torch.bmm(x.transpose(0, 1), stack.parts.codes.mT, out=y.transpose(0, 1))
         else:
-            tile = product.product_tile(self.device, bank, len(x))
-            product.multiply(self.device, x, bank, y, tile)
-        return y
-
-    def gate(self, both: Tensor, limit: float = inf) -> Tensor:
-        y = self.empty((len(both), both.shape[1] // 2))
-        pointwise.gate(self.device, both, limit, y)
+            tile = gemm.gemm_tile(self.device, stack, len(x))
+            gemm.gemm(self.device, x, stack, y, tile)
         return y
 
     def route(
@@ -107,7 +98,7 @@ class GpuOps:
         wanted: Tensor | None,
         fixed: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return route(self.device, logits, bias, routing, wanted, fixed)
+        return moe.route(self.device, logits, bias, routing, wanted, fixed)
 
     def experts(
         self,
@@ -117,11 +108,13 @@ class GpuOps:
         matrices: Sequence[GpuMatrix],
         held: range,
         limit: float = inf,
+        activation: Activation = "silu",
     ) -> Tensor:
-        if (key := tuple(matrices)) not in self._mixtures:
-            self._mixtures[key] = FusedMoE(self.device, matrices)
+        if (key := tuple(matrices)) not in self._moes:
+            self._moes[key] = moe.FusedMoE(self.device, matrices)
             self.device.release()
-        return self._mixtures[key](x, ids, weights, held, partial(self.gate, limit=limit))
+        activate = partial(self._activate, activation=activation, limit=limit, gated=True)
+        return self._moes[key](x, ids, weights, held, activate)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = self.empty(x.shape)
@@ -150,10 +143,10 @@ class GpuOps:
         back: int = 0,
         undo: bool = False,
     ) -> None:
-        pointwise.rotate(self.device, x, positions, table, interleaved, back, undo)
+        pointwise.rope(self.device, x, positions, table, interleaved, back, undo)
 
     def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
-        pointwise.store(self.device, x, batch, cache, channel)
+        pointwise.write_kv(self.device, x, batch, cache, channel)
 
     def attend(
         self,
@@ -163,12 +156,14 @@ class GpuOps:
         values: range,
         scale: float,
         window: int | None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Tensor:
-        results = []
-        for job, part, rows in _parts(batch):
-            kernel = self._attention.decoding if job == "decoding" else self._attention.reading
+        results, options = [], (cache, values, scale, window, soft_cap, causal)
+        for phase, part, rows in _phases(batch):
+            kernel = self._attention.decode if phase == "decode" else self._attention.prefill
             inputs = (q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows])
-            results.append(kernel(AttentionArgs(*inputs, part, cache, values, scale, window)))
+            results.append(kernel(AttentionArgs(*inputs, part, *options)))
         if not results:
             return self.empty((*q.shape[:2], len(values)))
         return torch.cat(results) if results[1:] else results[0]
@@ -182,24 +177,27 @@ class GpuOps:
         scale: float,
         window: int | None = None,
         chosen: Tensor | None = None,
+        soft_cap: float = 0.0,
+        causal: bool = True,
     ) -> Attended:
         y = self.empty((*q.shape[:2], len(values)))
-        masses = self.device.empty(q.shape[:2], torch.float32)
-        for job, part, rows in _parts(batch):
+        lse = self.device.empty(q.shape[:2], torch.float32)
+        options = (cache, values, scale, window, soft_cap, causal)
+        for phase, part, rows in _phases(batch):
             inputs = (q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows])
             listed = None if chosen is None else chosen[rows]
-            lookup = AttentionArgs(*inputs, part, cache, values, scale, window, listed)
-            attention.attend(self.device, job, lookup, Attended(y[rows], masses[rows]))
-        return Attended(y, masses)
+            args = AttentionArgs(*inputs, part, *options, listed)
+            attention.attend(self.device, phase, args, Attended(y[rows], lse[rows]))
+        return Attended(y, lse)
 
     def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
         attention.merge_with_sinks(self.device, own, other, sinks)
         return own.y
 
     def indexer_topk(
-        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, top_k: int
     ) -> Tensor:
-        return choose(self.device, q.to(self.dtype), weights, batch, cache, most)
+        return attention.indexer_topk(self.device, q.to(self.dtype), weights, batch, cache, top_k)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         y = self.empty(x.shape)
@@ -231,7 +229,7 @@ class GpuOps:
         lag: int,
     ) -> Tensor:
         y = self.empty(v.x.shape)
-        for _, part, _ in _parts(batch):
+        for _, part, _ in _phases(batch):
             recurrent.delta_rule(
                 self.device, part, q, (k, v, gates), rates, batch, memories, lag, y
             )
@@ -240,15 +238,17 @@ class GpuOps:
     def hyper_connection(
         self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
     ) -> Tensor:
-        return hyper.connect(self.device, logits, scales, offsets, streams, float(eps), rounds)
+        return pointwise.hyper_connection(
+            self.device, logits, scales, offsets, streams, float(eps), rounds
+        )
 
     def mix(self, streams: Tensor, weights: Tensor, update: Tensor | None = None) -> Tensor:
         y = self.empty((*weights.shape[:2], streams.shape[2]))
-        hyper.mix(self.device, streams, weights, update, y)
+        pointwise.mix(self.device, streams, weights, update, y)
         return y
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
-        return sampling.sample(self.device, self._keep, logits, draws, keys)
+        return sampling.sample(self.device, self._top_k_top_p, logits, draws, keys)
 
     def on_host(self, work: Callable[..., None], *tensors: Tensor) -> None:
         """A graph captures what `work` does to tensors, collectives too, and not `work` itself."""
@@ -258,25 +258,84 @@ class GpuOps:
         replay = self.device.capture(forward)
         return lambda rows: replay()[:rows]
 
-    def _joined(self, entries: Sequence[Sequence[GpuMatrix]]) -> list[StackedWeights]:
-        if (key := tuple(matrix for entry in entries for matrix in entry)) not in self._banks:
-            self._banks[key] = join(entries)
-            self.device.release()  # or torch would keep the old copies' memory from NCCL and Triton
-        return self._banks[key]
+    def _activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
+        y = self.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]))
+        pointwise.activate(self.device, x, activation, limit, y)
+        return y
 
-    def _multiply(self, x: Tensor, bank: StackedWeights) -> Tensor:
-        if not bank.is_plain:
-            y = self.empty((len(x), bank.outputs))
-            tile = product.product_tile(self.device, bank, len(x))
-            product.multiply(self.device, x, bank, y, tile)
+    def _stacked(self, entries: Sequence[Sequence[GpuMatrix]]) -> list[StackedWeights]:
+        if (key := tuple(matrix for entry in entries for matrix in entry)) not in self._stacks:
+            self._stacks[key] = stack_weights(entries)
+            self.device.release()  # or torch keeps the old copies' memory from NCCL and Triton
+        return self._stacks[key]
+
+    def _matmul(self, x: Tensor, stack: StackedWeights) -> Tensor:
+        if not stack.is_plain:
+            y = self.empty((len(x), stack.outputs))
+            tile = gemm.gemm_tile(self.device, stack, len(x))
+            gemm.gemm(self.device, x, stack, y, tile)
             return y
-        bias = None if bank.bias is None else bank.bias[0]
-        y = torch.nn.functional.linear(x.to(bank.operand), bank.parts.codes[0], bias)
-        return y if bank.operand == torch.float32 else y.to(self.dtype)
+        bias = None if stack.bias is None else stack.bias[0]
+        y = torch.nn.functional.linear(x.to(stack.operand), stack.parts.codes[0], bias)
+        return y if stack.operand == torch.float32 else y.to(self.dtype)
 
 
-def _parts(batch: Batch) -> list[tuple[str, Part, slice]]:
-    """Those that have rows."""
+class CompiledOps(GpuOps):
+    """torch.compile makes the norms and activations, from the reference's formulas."""
+
+    def __init__(self, *parts: Any, **options: Any) -> None:
+        super().__init__(*parts, **options)
+        self._norm, self._add_norm = _compiled(_norm, 1), _compiled(_add_norm, 2)
+        self._activation = _compiled(_activation, 1)
+
+    def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, eps, self.dtype)
+
+    def add_norm(
+        self, x: Tensor, scale: float, residual: Tensor, weight: Tensor, eps: float
+    ) -> Tensor:
+        return self._add_norm(x, residual, scale, weight, eps)
+
+    def _activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
+        return self._activation(x, activation, limit, gated, self.dtype)
+
+
+def _phases(batch: Batch) -> list[tuple[Phase, Part, slice]]:
+    """The parts of the step that have rows."""
     assert batch.attn_metadata
-    parts = {"decoding": batch.attn_metadata.decoding, "reading": batch.attn_metadata.reading}
-    return [(job, p, slice(p.rows.start, p.rows.stop)) for job, p in parts.items() if p.rows]
+    parts: dict[Phase, Part] = {
+        "decode": batch.attn_metadata.decoding,
+        "prefill": batch.attn_metadata.reading,
+    }
+    return [(phase, p, slice(p.rows.start, p.rows.stop)) for phase, p in parts.items() if p.rows]
+
+
+def _compiled(formula: Callable[..., Tensor], by_row: int) -> Callable[..., Tensor]:
+    """Only the rows of its first `by_row` arguments vary: widths are built into the kernel."""
+    kernel = torch.compile(formula, fullgraph=True, dynamic=False)
+
+    def call(*arguments: Any) -> Tensor:
+        if not len(arguments[0]):
+            return formula(*arguments)
+        rows = [each.detach() for each in arguments[:by_row]]  # the same memory, but not views
+        for each in rows:
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        with torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT):
+            return kernel(*rows, *arguments[by_row:])
+
+    return call
+
+
+def _norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    return _REFERENCE.norm(x.float(), weight, eps).to(dtype)
+
+
+def _add_norm(x: Tensor, residual: Tensor, scale: float, weight: Tensor, eps: float) -> Tensor:
+    residual.copy_(residual.float() + scale * x.float())
+    return _norm(residual, weight, eps, residual.dtype)
+
+
+def _activation(
+    x: Tensor, activation: Activation, limit: float, gated: bool, dtype: torch.dtype
+) -> Tensor:
+    return activate(x.float().chunk(1 + gated, 1), activation, limit).to(dtype)

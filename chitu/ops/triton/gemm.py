@@ -1,4 +1,7 @@
-"""The one matrix product: any number format, for a projection, for heads or for experts."""
+"""One Triton GEMM for every number format: of a projection, of heads, or grouped by expert.
+
+Weights stay packed in memory, and are dequantized a tile at a time. So is an embedding table.
+"""
 
 from math import gcd
 from typing import Any, NamedTuple
@@ -8,64 +11,82 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.encoding import E2M1, INTEGERS
+from chitu.ops.encoding import E2M1, INTEGERS, Encoding
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.weights import StackedWeights
-from chitu.ops.triton.numbers import TYPES, as_type, dot, from_fp8, put
-from chitu.ops.triton.pointwise import to_fp8_runs
-from chitu.ops.triton.tiles import EXACT, Tile, tile_for
+from chitu.ops.triton.common import (
+    FLOAT32_TILE,
+    TYPES,
+    Tile,
+    as_type,
+    dot,
+    from_fp8,
+    store_as,
+    tile_for,
+)
+from chitu.ops.triton.pointwise import quantize_fp8
 
-BAND = tl.constexpr(8)  # tiles of rows that pass over the weights together, to share the L2 cache
+SWIZZLE = tl.constexpr(
+    8
+)  # tiles of rows that pass over the weights together, to share the L2 cache
 
 
-class Grouping(NamedTuple):
-    """Rows sorted by entry. y has a row for each slot, and x one for every `slots` of them."""
+class SortedPairs(NamedTuple):
+    """(row, expert) pairs, sorted by expert. y has a row for each pair."""
 
-    tiles: Tensor  # int32 [tiles, its expert and its first place in `order` and its rows]
-    order: Tensor  # int32: slots
-    entry_of: Tensor  # int32 [experts]; -1 for one of another bank
-    slots: int
+    tiles: Tensor  # int32 [tiles, 3]: its expert, its first index in `order`, its pairs
+    order: Tensor  # int32: the pairs' numbers
+    entry_of: Tensor  # int32 [experts]: each one's entry in the stack, or -1 if it is in another
+    per_row: int  # pairs that share a row of x
     height: int  # of a tile
 
 
-def product_tile(card: Gpu, bank: StackedWeights, rows: float) -> Tile:
-    """For this many rows of each entry."""
-    if bank.operand == torch.float32:
-        return EXACT
+def fits_fp8_products(encoding: Encoding, inputs: int) -> bool:
+    """Whether FP8 codes can be multiplied as they are, with one scale after each dot product."""
+    shifted = encoding.has_zeros or encoding.zero or encoding.has_offsets or encoding.scale_zero
+    return not (shifted or encoding.super_size or encoding.is_ragged(inputs))
+
+
+def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float) -> Tile:
+    """The tile for multiplying this many rows by each entry of the stack."""
+    if stack.operand == torch.float32:
+        return FLOAT32_TILE
     size = "few" if rows <= 16 else "some" if rows <= 128 else "many"
-    if bank.operand != torch.float8_e4m3fn:
-        return tile_for(card, size)
-    tile = tile_for(card, f"{size} fp8")
-    return tile._replace(depth=_run(bank, tile.depth))  # as a scale comes after each dot product
+    if stack.operand != torch.float8_e4m3fn:
+        return tile_for(gpu, size)
+    tile = tile_for(gpu, f"{size} fp8")
+    return tile._replace(
+        depth=_scale_run(stack, tile.depth)
+    )  # as a scale comes after each dot product
 
 
-def multiply(
-    card: Gpu,
+def gemm(
+    gpu: Gpu,
     x: Tensor,
-    bank: StackedWeights,
+    stack: StackedWeights,
     y: Tensor,
     tile: Tile,
-    grouping: Grouping | None = None,
+    sorted_pairs: SortedPairs | None = None,
 ) -> None:
-    """x and y are [rows, width], or have a head for each of the bank's entries."""
+    """x and y are [rows, width], or have a head for each of the stack's entries."""
     x_scales = None
-    if bank.operand == torch.float8_e4m3fn:
-        x, x_scales = to_fp8_runs(card, x.flatten(0, -2), tile.depth)
+    if stack.operand == torch.float8_e4m3fn:
+        x, x_scales = quantize_fp8(gpu, x.flatten(0, -2), tile.depth)
         x = x.view(*y.shape[:2], -1) if y.dim() == 3 else x
     x, y = (each if each.dim() == 3 else each[:, None] for each in (x, y))
-    tiles, order, entry_of, slots, height = grouping or (None, None, None, 1, tile.rows)
+    tiles, order, entry_of, per_row, height = sorted_pairs or (None, None, None, 1, tile.rows)
     row_tiles = triton.cdiv(len(x), height) if tiles is None else len(tiles)
-    grid = (row_tiles * triton.cdiv(bank.outputs, tile.columns), x.shape[1])
-    card.launch(
-        _multiply,
+    grid = (row_tiles * triton.cdiv(stack.outputs, tile.columns), x.shape[1])
+    gpu.launch(
+        _gemm,
         grid,
         *(x, *x.stride()[:2], x_scales, y, *y.stride()[:2]),
         *(tiles, order, entry_of, len(x), row_tiles),
-        *_weights_of(bank),
-        bank.bias,
-        **_format_of(bank, tile.depth),
-        OPERAND=TYPES.get(bank.operand),
-        SLOTS=slots,
+        *_weights_of(stack),
+        stack.bias,
+        **_format_of(stack, tile.depth),
+        OPERAND=TYPES.get(stack.operand),
+        PAIRS=per_row,
         ROWS=height,
         COLUMNS=tile.columns,
         **tile.options,
@@ -73,40 +94,88 @@ def multiply(
 
 
 def embed(
-    card: Gpu, tokens: Tensor, table: StackedWeights, scale: float, first: int, y: Tensor
+    gpu: Gpu, tokens: Tensor, table: StackedWeights, scale: float, first: int, y: Tensor
 ) -> None:
     rows, depth = 8, 256
     grid = (triton.cdiv(len(y), rows), triton.cdiv(table.inputs, depth))
     weights = _weights_of(table, as_bytes=True)
     arguments = (tokens, first, scale, y, len(y), *weights)
-    card.launch(_embed, grid, *arguments, **_format_of(table, depth), ROWS=rows)
+    gpu.launch(_embed, grid, *arguments, **_format_of(table, depth), ROWS=rows)
 
 
-def _run(bank: StackedWeights, depth: int) -> int:
+def _scale_run(stack: StackedWeights, depth: int) -> int:
     """Adjacent inputs, of a tile this deep, that share a scale."""
-    if bank.encoding.scattered:
+    if stack.encoding.scattered:
         return 1
-    return gcd(bank.encoding.group_size, depth) if bank.encoding.groups(bank.inputs) > 1 else depth
+    return (
+        gcd(stack.encoding.group_size, depth) if stack.encoding.groups(stack.inputs) > 1 else depth
+    )
 
 
-def _weights_of(bank: StackedWeights, *, as_bytes: bool = False) -> tuple[Any, ...]:
+def _weights_of(stack: StackedWeights, *, as_bytes: bool = False) -> tuple[Any, ...]:
     """Sizes are not constants, so that one compilation serves every matrix of a format."""
-    codes, scales, zeros = bank.parts
-    if bank.operand == torch.float8_e4m3fn and not as_bytes:
-        codes = codes.view(bank.operand)
-    sizes = (bank.outputs, bank.inputs, codes.shape[2], bank.encoding.groups(bank.inputs))
-    return codes, scales, zeros, bank.group_of, bank.levels, *sizes
+    codes, *others = stack.parts
+    if stack.operand == torch.float8_e4m3fn and not as_bytes:
+        codes = codes.view(stack.operand)
+    factors = (p.view(torch.uint8) if p is not None and p.itemsize == 1 else p for p in others)
+    encoding, inputs = stack.encoding, stack.inputs
+    sizes = (stack.outputs, inputs, codes.shape[2])
+    counts = (encoding.groups(inputs), encoding.super_blocks(inputs))
+    return codes, *factors, stack.group_of, stack.levels, *sizes, *counts
 
 
-def _format_of(bank: StackedWeights, depth: int) -> dict[str, Any]:
-    encoding = bank.encoding
+def _format_of(stack: StackedWeights, depth: int) -> dict[str, Any]:
+    encoding = stack.encoding
     code = {INTEGERS: "uint4", E2M1: "e2m1"}.get(encoding.levels, encoding.code)
     return {
         "CODE": code if encoding.low_bit else "float",
+        "BITS": encoding.bits,
+        "ZERO": encoding.zero,
         "GROUP": encoding.group_size or 1,
-        "RUN": _run(bank, depth),
+        "SCALE": str(encoding.scale_dtype),
+        "SCALE_BITS": encoding.scale_bits,
+        "SCALE_ZERO": encoding.scale_zero,
+        "SUPER_SIZE": encoding.super_size or 1,
+        "SUPER_SCALE": str(encoding.super_dtype),
+        "RUN": _scale_run(stack, depth),
         "DEPTH": depth,
     }
+
+
+@triton.jit
+def _unpack(rows: tl.tensor, index: tl.tensor, width: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Integers that lie end to end in rows of `width` bytes. Those past the end are 0."""
+    byte = index * BITS // 8
+    bits = tl.load(rows + byte, mask=byte < width, other=0).to(tl.int32)
+    if 8 % BITS:  # it may go on in the next byte
+        bits |= tl.load(rows + byte + 1, mask=byte + 1 < width, other=0).to(tl.int32) << 8
+    return (bits >> (index * BITS % 8)) & ((1 << BITS) - 1)
+
+
+@triton.jit
+def _factors(
+    factors: tl.tensor,
+    row: tl.tensor,
+    index: tl.tensor,
+    count: tl.tensor,
+    DTYPE: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """Scales or offsets of one level, in float32. A row has `count` of them."""
+    if BITS < 8:
+        width = tl.cdiv(count * BITS, 8)
+        stored = _unpack(factors + row * width, index, width, BITS)
+    else:
+        stored = tl.load(factors + row * count + index)
+    if DTYPE == "torch.float8_e4m3fn":
+        values = from_fp8(stored).to(tl.float32)
+    elif DTYPE == "torch.float8_e5m2":  # the top half of a float16
+        values = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    elif DTYPE == "torch.float8_e8m0fnu":  # a float32's exponent; 0 is the subnormal 2^-127
+        values = tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        values = stored.to(tl.float32)
+    return values
 
 
 @triton.jit
@@ -116,13 +185,16 @@ def _levels(
     first: tl.tensor,
     width: tl.tensor,
     CODE: tl.constexpr,
+    BITS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Of some rows of codes, for the inputs from `first` on. Those past the end are finite."""
-    if CODE == "uint4" or CODE == "e2m1" or CODE == "nibble":
+    """The unscaled values of DEPTH codes of each row, from `first` on. Past the end, finite."""
+    if BITS == 4:
         byte = first // DEPTH * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
-        pairs = tl.load(rows + byte, mask=byte < width, other=0)
-        stored = tl.interleave(pairs & 15, pairs >> 4)
+        packed = tl.load(rows + byte, mask=byte < width, other=0)
+        stored = tl.interleave(packed & 15, packed >> 4)
+    elif BITS < 8:
+        stored = _unpack(rows, first + tl.arange(0, DEPTH)[None, :], width, BITS)
     else:
         k = first + tl.arange(0, DEPTH)[None, :]
         stored = tl.load(rows + k, mask=k < width, other=0)
@@ -136,7 +208,7 @@ def _levels(
         values = halves.to(tl.float32) * 16384.0
     elif CODE == "nibble":
         values = tl.load(levels + stored.to(tl.int32))
-    elif CODE == "uint4":
+    elif BITS < 8:
         values = stored.to(tl.float32)
     else:
         values = stored
@@ -144,32 +216,56 @@ def _levels(
 
 
 @triton.jit
-def _scaled(
+def _dequantize(
     values: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    offsets: tl.tensor,
+    super_scales: tl.tensor,
+    super_offsets: tl.tensor,
     group_of: tl.tensor,
-    first_group: tl.tensor,
-    first: tl.tensor,
     inputs: tl.tensor,
+    groups: tl.tensor,
+    supers: tl.tensor,
+    ZERO: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
+    SCALE_ZERO: tl.constexpr,
+    SUPER_SIZE: tl.constexpr,
+    SUPER_SCALE: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """The weights, from their levels. `first_group` is where each row's scales and zeros start."""
+    """Levels [rows, depth] become weights, as in `Encoding.decode`. RUN inputs share a group."""
     if scales is not None:
         ROWS: tl.constexpr = values.shape[0]
         DEPTH: tl.constexpr = values.shape[1]
-        k = tl.minimum(first + tl.arange(0, DEPTH // RUN) * RUN, inputs - 1)
-        at = first_group + (k // GROUP if group_of is None else tl.load(group_of + k))[None, :]
+        k = tl.minimum(first + tl.arange(0, DEPTH // RUN) * RUN, inputs - 1)[None, :]
+        group = k // GROUP if group_of is None else tl.load(group_of + k)
         runs = tl.reshape(values, (ROWS, DEPTH // RUN, RUN))
         if zeros is not None:
-            runs -= tl.load(zeros + at).to(tl.float32)[:, :, None]
-        values = tl.reshape(runs * tl.load(scales + at).to(tl.float32)[:, :, None], (ROWS, DEPTH))
+            runs -= tl.load(zeros + row * groups + group).to(tl.float32)[:, :, None]
+        if ZERO:
+            runs -= ZERO
+        scale = _factors(scales, row, group, groups, SCALE, SCALE_BITS)
+        if SCALE_ZERO:
+            scale -= SCALE_ZERO
+        if super_scales is not None:
+            scale *= _factors(super_scales, row, k // SUPER_SIZE, supers, SUPER_SCALE, 8)
+        runs *= scale[:, :, None]
+        if offsets is not None:
+            offset = _factors(offsets, row, group, groups, SCALE, SCALE_BITS)
+            if super_offsets is not None:
+                offset *= _factors(super_offsets, row, k // SUPER_SIZE, supers, SUPER_SCALE, 8)
+            runs += offset[:, :, None]
+        values = tl.reshape(runs, (ROWS, DEPTH))
     return values
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles", "groups"])
-def _multiply(
+@triton.jit(do_not_specialize=["rows", "row_tiles", "groups", "supers"])
+def _gemm(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,
@@ -185,31 +281,42 @@ def _multiply(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    offsets: tl.tensor,
+    super_scales: tl.tensor,
+    super_offsets: tl.tensor,
     group_of: tl.tensor,
     levels: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
     width: tl.tensor,
     groups: tl.tensor,
+    supers: tl.tensor,
     bias: tl.tensor,
     CODE: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
+    SCALE_ZERO: tl.constexpr,
+    SUPER_SIZE: tl.constexpr,
+    SUPER_SCALE: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     OPERAND: tl.constexpr,
-    SLOTS: tl.constexpr,
+    PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    in_band = BAND * tl.cdiv(outputs, COLUMNS)
-    band, within = tl.program_id(0) // in_band * BAND, tl.program_id(0) % in_band
-    height = tl.minimum(row_tiles - band, BAND)
-    tile, column = band + within % height, within // height * COLUMNS + tl.arange(0, COLUMNS)
+    in_block = SWIZZLE * tl.cdiv(outputs, COLUMNS)
+    block, within = tl.program_id(0) // in_block * SWIZZLE, tl.program_id(0) % in_block
+    height = tl.minimum(row_tiles - block, SWIZZLE)
+    tile, column = block + within % height, within // height * COLUMNS + tl.arange(0, COLUMNS)
     head, line = tl.program_id(1).to(tl.int64), tl.arange(0, ROWS)
     # Spare rows and columns repeat real ones, so that reading them needs no mask.
     if tiles is None:
         entry, count = head, rows - tile * ROWS
-        slot = tile.to(tl.int64) * ROWS + tl.minimum(line, count - 1)
+        pair = tile.to(tl.int64) * ROWS + tl.minimum(line, count - 1)
     else:
         count = tl.load(tiles + 3 * tile + 2)
         if count <= 0:
@@ -218,8 +325,8 @@ def _multiply(
         if entry < 0:
             return
         places = tl.load(tiles + 3 * tile + 1) + tl.minimum(line, count - 1)
-        slot = tl.load(order + places).to(tl.int64)
-    source, output = slot // SLOTS, entry * outputs + tl.minimum(column, outputs - 1)
+        pair = tl.load(order + places).to(tl.int64)
+    source, output = pair // PAIRS, entry * outputs + tl.minimum(column, outputs - 1)
     x_rows, weight_rows = (
         x + source[:, None] * x_row + head * x_head,
         codes + output[:, None] * width,
@@ -235,17 +342,21 @@ def _multiply(
         if x_scales is not None:
             b = tl.load(weight_rows + k, mask=k < inputs, other=0.0)
             a_scale = tl.load(x_scales + (source * tl.num_programs(1) + head) * steps + step)
-            b_scale = tl.load(scales + output * groups + first // GROUP).to(tl.float32)
+            b_scale = _factors(scales, output, first // GROUP, groups, SCALE, SCALE_BITS)
             sums += tl.dot(a, tl.trans(b)) * a_scale[:, None] * b_scale[None, :]
         else:
-            b = _levels(weight_rows, levels, first, width, CODE, DEPTH)
-            first_group = output[:, None] * groups
-            b = _scaled(b, scales, zeros, group_of, first_group, first, inputs, GROUP, RUN)
+            b = _levels(weight_rows, levels, first, width, CODE, BITS, DEPTH)
+            b = _dequantize(
+                b, output[:, None], first,
+                scales, zeros, offsets, super_scales, super_offsets, group_of,
+                inputs, groups, supers,
+                ZERO, GROUP, SCALE, SCALE_BITS, SCALE_ZERO, SUPER_SIZE, SUPER_SCALE, RUN,
+            )  # fmt: skip
             sums = dot(as_type(a, OPERAND), tl.trans(as_type(b, OPERAND)), sums)
     if bias is not None:
         sums += tl.load(bias + output).to(tl.float32)[None, :]
-    at = y + slot[:, None] * y_row + head * y_head + column[None, :]
-    put(at, sums, (line < count)[:, None] & (column < outputs)[None, :])
+    at = y + pair[:, None] * y_row + head * y_head + column[None, :]
+    store_as(at, sums, (line < count)[:, None] & (column < outputs)[None, :])
 
 
 @triton.jit(do_not_specialize=["first_token", "rows"])
@@ -258,14 +369,25 @@ def _embed(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    offsets: tl.tensor,
+    super_scales: tl.tensor,
+    super_offsets: tl.tensor,
     group_of: tl.tensor,
     levels: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
     width: tl.tensor,
     groups: tl.tensor,
+    supers: tl.tensor,
     CODE: tl.constexpr,
+    BITS: tl.constexpr,
+    ZERO: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
+    SCALE_BITS: tl.constexpr,
+    SCALE_ZERO: tl.constexpr,
+    SUPER_SIZE: tl.constexpr,
+    SUPER_SCALE: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -274,8 +396,13 @@ def _embed(
     entry = tl.load(tokens + line, mask=line < rows, other=0).to(tl.int64) - first_token
     here, first = (entry >= 0) & (entry < outputs), tl.program_id(1) * DEPTH
     entry = tl.where(here, entry, 0)
-    values = _levels(codes + entry * width, levels, first, width, CODE, DEPTH)
-    values = _scaled(values, scales, zeros, group_of, entry * groups, first, inputs, GROUP, RUN)
+    values = _levels(codes + entry * width, levels, first, width, CODE, BITS, DEPTH)
+    values = _dequantize(
+        values, entry, first,
+        scales, zeros, offsets, super_scales, super_offsets, group_of,
+        inputs, groups, supers,
+        ZERO, GROUP, SCALE, SCALE_BITS, SCALE_ZERO, SUPER_SIZE, SUPER_SCALE, RUN,
+    )  # fmt: skip
     k = first + tl.arange(0, DEPTH)[None, :]
     found = tl.where(here, values.to(tl.float32) * scale, 0.0)
-    put(y + line * inputs + k, found, (line < rows) & (k < inputs))
+    store_as(y + line * inputs + k, found, (line < rows) & (k < inputs))

@@ -1,4 +1,7 @@
-"""Kernels that read and write each activation once. A program takes a few lines: rows, or heads."""
+"""Triton kernels that treat each row on its own, from norms to hyper-connections.
+
+They read and write each activation once. A line is one head of a row, or a row that has no heads.
+"""
 
 import math
 
@@ -8,14 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.interface import Batch, PagedCache
-from chitu.ops.triton.numbers import FP8_LARGEST, as_type, put, to_fp8
+from chitu.ops.interface import Activation, Batch, PagedCache
+from chitu.ops.triton.common import FP8_MAX, as_bytes_if_fp8, as_type, store_as, to_fp8
 
 BLOCK = 2048  # values for a program, unless one line has more
+SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
 
 
 def norm(
-    card: Gpu,
+    gpu: Gpu,
     x: Tensor,
     weight: Tensor,
     eps: float,
@@ -24,16 +28,16 @@ def norm(
     scale: float,
     bias: Tensor | None = None,
 ) -> None:
-    """x first gains scale × update, in place. `update` has no heads. With a bias, a layer norm."""
+    """RMSNorm, or LayerNorm with a bias. First, in place, x += scale × update (without heads)."""
     x = x if x.dim() == 3 else x[:, None]
-    grid, lines, sizes = _cut(x)
+    grid, lines, sizes = _line_grid(x)
     step = 0 if update is None else update.stride(0)
     arguments = (x, *x.stride()[:2], update, step, scale, weight, bias, eps, y, lines)
-    card.launch(_norm, grid, *arguments, **sizes)
+    gpu.launch(_norm, grid, *arguments, **sizes)
 
 
-def rotate(
-    card: Gpu,
+def rope(
+    gpu: Gpu,
     x: Tensor,
     positions: Tensor,
     table: Tensor,
@@ -41,49 +45,91 @@ def rotate(
     back: int,
     undo: bool,
 ) -> None:
-    grid, lines, sizes = _cut(x)
+    grid, lines, sizes = _line_grid(x)
     arguments = (x, *x.stride()[:2], positions, table, lines)
-    card.launch(_rotate, grid, *arguments, INTERLEAVED=interleaved, BACK=back, UNDO=undo, **sizes)
+    gpu.launch(_rope, grid, *arguments, INTERLEAVED=interleaved, BACK=back, UNDO=undo, **sizes)
 
 
-def store(card: Gpu, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+def write_kv(gpu: Gpu, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
     data = as_bytes_if_fp8(cache.data)[..., channel:]
-    grid, lines, sizes = _cut(x)
+    grid, lines, sizes = _line_grid(x)
     places = (batch.slots, batch.positions, cache.table, cache.table.stride(0))
     arguments = (x, *x.stride()[:2], *places, data, *data.stride()[:3], lines)
     page = {"PAGE": cache.page_tokens, "ENTRIES": data.shape[2], "STRIDE": cache.stride}
-    card.launch(_store, grid, *arguments, **page, **sizes)
+    gpu.launch(_write_kv, grid, *arguments, **page, **sizes)
 
 
-def gate(card: Gpu, both: Tensor, limit: float, y: Tensor) -> None:
-    """silu(the first half of a row) × the second."""
-    grid = (triton.cdiv(y.numel(), BLOCK),)
-    sizes = {"LIMIT": None if math.isinf(limit) else limit, "WIDTH": y.shape[1], "BLOCK": BLOCK}
-    card.launch(_gate, grid, both, y, len(y), **sizes)
+def activate(gpu: Gpu, x: Tensor, activation: Activation, limit: float, y: Tensor) -> None:
+    """act(x). If x is twice as wide as y, act(its first half) × its second."""
+    gpu.launch(
+        _activate,
+        (triton.cdiv(y.numel(), BLOCK),),
+        *(x, y, len(y)),
+        ACTIVATION=activation,
+        GATED=x.shape[1] > y.shape[1],
+        LIMIT=None if math.isinf(limit) else limit,
+        WIDTH=y.shape[1],
+        BLOCK=BLOCK,
+    )
 
 
-def gate_by(card: Gpu, x: Tensor, gates: Tensor, silu: bool) -> None:
+def gate_by(gpu: Gpu, x: Tensor, gates: Tensor, silu: bool) -> None:
     x, gates = (each if each.dim() == 3 else each[:, None] for each in (x, gates))
-    grid, lines, sizes = _cut(x)
+    grid, lines, sizes = _line_grid(x)
     arguments = (x, *x.stride()[:2], gates, *gates.stride()[:2], lines)
-    card.launch(_gate_by, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
+    gpu.launch(_gate_by, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
 
 
-def to_fp8_runs(card: Gpu, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
-    """FP8 values, and a scale for each run of a row's inputs."""
+def hyper_connection(
+    gpu: Gpu,
+    logits: Tensor,
+    scales: Tensor,
+    offsets: Tensor,
+    streams: int,
+    eps: float,
+    rounds: int,
+) -> Tensor:
+    rows, lines = len(logits), 1 + streams if logits.shape[1] > streams else 1
+    y = gpu.empty((rows, lines, streams + 1), torch.float32)
+    gpu.launch(
+        _hyper_connection,
+        (triton.cdiv(rows, 8),),
+        *(logits, logits.stride(0), scales, offsets, eps, y, rows),
+        N=streams,
+        PADDED=triton.next_power_of_2(streams),
+        LINES=lines,
+        ROUNDS=rounds,
+        ROWS=8,
+    )
+    return y
+
+
+def mix(gpu: Gpu, streams: Tensor, weights: Tensor, update: Tensor | None, y: Tensor) -> None:
+    rows, lines, width = y.shape
+    gpu.launch(
+        _mix,
+        (rows, triton.cdiv(width, 512)),
+        *(streams, *streams.stride()[:2], weights, *weights.stride()[:2]),
+        *(update, 0 if update is None else update.stride(0), y),
+        N=streams.shape[1],
+        LINES=lines,
+        PADDED=triton.next_power_of_2(lines),
+        WIDTH=width,
+        BLOCK=512,
+    )
+
+
+def quantize_fp8(gpu: Gpu, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    """FP8 activations, with a scale for each `run` adjacent channels of a row."""
     runs = triton.cdiv(x.shape[1], run)
-    codes, scales = card.empty(x.shape, torch.uint8), card.empty((len(x), runs), torch.float32)
+    codes, scales = gpu.empty(x.shape, torch.uint8), gpu.empty((len(x), runs), torch.float32)
     sizes = {"WIDTH": x.shape[1], "RUN": run, "LINES": BLOCK // run}
     grid = (triton.cdiv(scales.numel(), BLOCK // run),)
-    card.launch(_to_fp8_runs, grid, x, x.stride(0), codes, scales, scales.numel(), **sizes)
+    gpu.launch(_quantize_fp8, grid, x, x.stride(0), codes, scales, scales.numel(), **sizes)
     return codes.view(torch.float8_e4m3fn), scales
 
 
-def as_bytes_if_fp8(x: Tensor) -> Tensor:
-    return x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x
-
-
-def _cut(x: Tensor) -> tuple[tuple[int], int, dict[str, int]]:
+def _line_grid(x: Tensor) -> tuple[tuple[int], int, dict[str, int]]:
     rows, heads, width = x.shape
     padded = triton.next_power_of_2(width)
     lines = max(BLOCK // padded, 1)
@@ -130,11 +176,11 @@ def _norm(
     values *= tl.load(weight + channel, mask=channel < WIDTH)
     if bias is not None:
         values += tl.load(bias + channel, mask=channel < WIDTH)
-    put(y + line * WIDTH + channel, values, mask)
+    store_as(y + line * WIDTH + channel, values, mask)
 
 
 @triton.jit(do_not_specialize=["lines"])
-def _rotate(
+def _rope(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,
@@ -160,12 +206,12 @@ def _rotate(
     first = x + line // HEADS * x_row + line % HEADS * x_head + pair * (2 if INTERLEAVED else 1)
     second = first + (1 if INTERLEAVED else WIDTH // 2)
     a, b = tl.load(first, mask=mask).to(tl.float32), tl.load(second, mask=mask).to(tl.float32)
-    put(first, a * cos - b * sin, mask)
-    put(second, b * cos + a * sin, mask)
+    store_as(first, a * cos - b * sin, mask)
+    store_as(second, b * cos + a * sin, mask)
 
 
 @triton.jit(do_not_specialize=["lines", "table_row"])
-def _store(
+def _write_kv(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,
@@ -192,7 +238,7 @@ def _store(
     position = tl.load(positions + row, mask=slot >= 0, other=0)
     page = tl.load(table + slot * table_row + position // PAGE, mask=slot >= 0, other=0)
     mask = (slot >= 0) & ((position + 1) % STRIDE == 0) & (channel < WIDTH)
-    if ENTRIES * STRIDE < PAGE:  # of the rows that share an entry, the last has it
+    if ENTRIES * STRIDE < PAGE:  # a ring buffer: of the rows that share an entry, the last wins
         lapped = (position % PAGE + ENTRIES < PAGE) & (line + ENTRIES * HEADS < lines)
         mask &= tl.load(slots + row + ENTRIES, mask=lapped, other=-1) != slot
     values = tl.load(x + row * x_row + head * x_head + channel, mask=mask).to(tl.float32)
@@ -201,26 +247,39 @@ def _store(
     if cache.dtype.element_ty == tl.uint8:
         tl.store(at + channel, to_fp8(values), mask=mask)
     else:
-        put(at + channel, values, mask)
+        store_as(at + channel, values, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gate(
-    both: tl.tensor,
+def _activate(
+    x: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
     LIMIT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, mask = index // WIDTH, index < rows.to(tl.int64) * WIDTH
-    gates = tl.load(both + row * WIDTH + index, mask=mask, other=0.0).to(tl.float32)
-    values = tl.load(both + (row + 1) * WIDTH + index, mask=mask, other=0.0).to(tl.float32)
+    mask = index < rows.to(tl.int64) * WIDTH
+    at = x + index // WIDTH * WIDTH + index if GATED else x + index
+    z = tl.load(at, mask=mask, other=0.0).to(tl.float32)
     if LIMIT is not None:
-        gates = tl.where(gates > LIMIT, LIMIT, gates)
-        values = tl.where(values > LIMIT, LIMIT, tl.where(values < -LIMIT, -LIMIT, values))
-    put(y + index, gates * tl.sigmoid(gates) * values, mask)
+        z = tl.where(z > LIMIT, LIMIT, z)
+    if ACTIVATION == "silu":
+        z *= tl.sigmoid(z)
+    elif ACTIVATION == "gelu":
+        z *= 0.5 + 0.5 * tl.erf(z * 0.5**0.5)
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        z *= tl.sigmoid((z + 0.044715 * z * z * z) * SQRT_2_OVER_PI * 2)  # (1 + tanh) / 2
+    if GATED:
+        up = tl.load(at + WIDTH, mask=mask, other=0.0).to(tl.float32)
+        if LIMIT is not None:
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        z *= up
+    store_as(y + index, z, mask)
 
 
 @triton.jit(do_not_specialize=["lines"])
@@ -245,11 +304,11 @@ def _gate_by(
     gate = tl.load(own, mask=mask, other=0.0).to(tl.float32)
     factor = gate * tl.sigmoid(gate) if SILU else tl.sigmoid(gate)
     at = x + row * x_row + head * x_head + channel
-    put(at, tl.load(at, mask=mask, other=0.0).to(tl.float32) * factor, mask)
+    store_as(at, tl.load(at, mask=mask, other=0.0).to(tl.float32) * factor, mask)
 
 
 @triton.jit(do_not_specialize=["lines"])
-def _to_fp8_runs(
+def _quantize_fp8(
     x: tl.tensor,
     x_row: tl.tensor,
     codes: tl.tensor,
@@ -263,7 +322,84 @@ def _to_fp8_runs(
     row, channel = line // runs, line % runs * RUN + tl.arange(0, RUN)[None, :]
     mask = (line < lines) & (channel < WIDTH)
     values = tl.load(x + row * x_row + channel, mask=mask, other=0.0).to(tl.float32)
-    scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1), 1e-30)[:, None], FP8_LARGEST)
+    scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1), 1e-30)[:, None], FP8_MAX)
     tl.store(codes + row * WIDTH + channel, to_fp8(tl.div_rn(values, scale)), mask=mask)
-    # Adding a zero that a NaN spoils keeps the fault in sight, which the codes would not.
+    # The codes saturate, so a NaN or an infinity is passed on through the scale: it times 0 is NaN.
     tl.store(scales + line, scale + tl.sum(values * 0.0, 1)[:, None], mask=line < lines)
+
+
+@triton.jit
+def _affine_logits(
+    logits: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    PART: tl.constexpr,
+) -> tl.tensor:
+    own = tl.load(logits + index, mask=mask, other=0.0).to(tl.float32)
+    return own * tl.load(scales + PART) + tl.load(offsets + index, mask=mask, other=0.0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _hyper_connection(
+    logits: tl.tensor,
+    logits_row: tl.tensor,
+    scales: tl.tensor,
+    offsets: tl.tensor,
+    eps: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    PADDED: tl.constexpr,
+    LINES: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
+    source, target = tl.arange(0, PADDED)[None, :, None], tl.arange(0, PADDED)[None, None, :]
+    logits, y = logits + tl.minimum(row, rows - 1) * logits_row, y + row * LINES * (N + 1)
+    into = tl.sigmoid(_affine_logits(logits, scales, offsets, source, source < N, 0)) + eps
+    tl.store(y + source, into, mask=(row < rows) & (source < N))
+    tl.store(y + N, 0.0, mask=row < rows)
+    if LINES > 1:
+        out = 2 * tl.sigmoid(_affine_logits(logits, scales, offsets, N + target, target < N, 1))
+        tl.store(y + (1 + target) * (N + 1) + N, out, mask=(row < rows) & (target < N))
+        real = (source < N) & (target < N)
+        shares = _affine_logits(logits, scales, offsets, (2 + source) * N + target, real, 2)
+        shares = tl.where(target < N, shares, float("-inf"))
+        shares = tl.exp(shares - tl.max(shares, 2, keep_dims=True))
+        shares = tl.where(real, shares / tl.sum(shares, 2, keep_dims=True) + eps, 0.0)
+        shares /= tl.sum(shares, 1, keep_dims=True) + eps
+        for _ in range(ROUNDS - 1):
+            shares /= tl.sum(shares, 2, keep_dims=True) + eps
+            shares /= tl.sum(shares, 1, keep_dims=True) + eps
+        tl.store(y + (1 + target) * (N + 1) + source, shares, mask=(row < rows) & real)
+
+
+@triton.jit
+def _mix(
+    streams: tl.tensor,
+    streams_row: tl.tensor,
+    streams_head: tl.tensor,
+    weights: tl.tensor,
+    weights_row: tl.tensor,
+    weights_line: tl.tensor,
+    update: tl.tensor,
+    update_row: tl.tensor,
+    y: tl.tensor,
+    N: tl.constexpr,
+    LINES: tl.constexpr,
+    PADDED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, line = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[:, None]
+    channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
+    weights += row * weights_row + line * weights_line
+    sums = tl.zeros((PADDED, BLOCK), tl.float32)
+    for i in tl.static_range(N + (update is not None)):
+        at = streams + row * streams_row + i * streams_head if i < N else update + row * update_row
+        values = tl.load(at + channel, mask=channel < WIDTH, other=0.0).to(tl.float32)
+        sums += tl.load(weights + i, mask=line < LINES, other=0.0) * values
+    store_as(y + (row * LINES + line) * WIDTH + channel, sums, (line < LINES) & (channel < WIDTH))

@@ -1,4 +1,4 @@
-"""Kernels that go on from a slot's last few tokens: convolution, pooling and the delta rule."""
+"""Triton kernels that continue from a slot's earlier tokens: convolution, pooling, delta rule."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,22 +10,22 @@ from torch import Tensor
 from chitu.ops.batch import Part
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.interface import Batch, PagedCache, Recent
-from chitu.ops.triton.attention import Tiling
-from chitu.ops.triton.numbers import put, softplus
+from chitu.ops.triton.attention import QueryTiles
+from chitu.ops.triton.common import softplus, store_as
 
-WHOLE_RUNS = 1 << 30  # tokens of a tile
-LOOSE = {
+WHOLE_RUNS = 1 << 30  # tokens of a tile, so that each request has just one
+UNSPECIALIZED = {
     "do_not_specialize": ["table_row"],
     "do_not_specialize_on_alignment": ["slots", "positions", "table"],
 }
 
 
-def convolve(card: Gpu, recent: Recent, weights: Tensor, batch: Batch, y: Tensor) -> None:
+def convolve(gpu: Gpu, recent: Recent, weights: Tensor, batch: Batch, y: Tensor) -> None:
     (rows, heads, width), past = y.shape, recent.past
-    card.launch(
+    gpu.launch(
         _convolve,
         (rows, triton.cdiv(heads * width, 1024)),
-        *(*_recent(recent), *_places(batch, past), weights, weights.stride(0), y),
+        *(*_recent(recent), *_paging(batch, past), weights, weights.stride(0), y),
         **_page(past),
         TAPS=len(weights),
         HEADS=heads,
@@ -34,12 +34,12 @@ def convolve(card: Gpu, recent: Recent, weights: Tensor, batch: Batch, y: Tensor
     )
 
 
-def compress(card: Gpu, recent: Recent, offsets: Tensor, batch: Batch, y: Tensor) -> None:
+def compress(gpu: Gpu, recent: Recent, offsets: Tensor, batch: Batch, y: Tensor) -> None:
     (rows, width), (ratio, wide), past = y.shape, offsets.shape, recent.past
-    card.launch(
+    gpu.launch(
         _compress,
         (rows, triton.cdiv(width, 64)),
-        *(*_recent(recent), *_places(batch, past), offsets, y),
+        *(*_recent(recent), *_paging(batch, past), offsets, y),
         **_page(past),
         RATIO=ratio,
         WIDTH=width,
@@ -50,26 +50,26 @@ def compress(card: Gpu, recent: Recent, offsets: Tensor, batch: Batch, y: Tensor
 
 
 def delta_rule(
-    card: Gpu,
+    gpu: Gpu,
     part: Part,
     q: Tensor,
     inputs: Sequence[Recent],
     rates: tuple[Tensor, Tensor],
     batch: Batch,
-    memories: PagedCache,
+    states: PagedCache,
     lag: int,
     y: Tensor,
 ) -> None:
-    """`inputs` are the keys, values and gates. A program has some columns of one memory."""
-    runs = part.plan(("tiles", WHOLE_RUNS), lambda: Tiling(card, WHOLE_RUNS)).tiles
+    """`inputs` are the keys, values and gates. A program has some columns of one state."""
+    runs = part.plan(("tiles", WHOLE_RUNS), lambda: QueryTiles(gpu, WHOLE_RUNS)).tiles
     assert runs is not None
-    (_, heads, width), data = y.shape, memories.data
-    card.launch(
+    (_, heads, width), data = y.shape, states.data
+    gpu.launch(
         _delta_rule,
         (len(runs), heads, triton.cdiv(width, 32)),
         *(runs, part.rows.start, q, *q.stride()[:2]),
         *(each for recent in inputs for each in _recent(recent)),
-        *(*_places(batch, memories), *rates, data, *data.stride()[:2], y),
+        *(*_paging(batch, states), *rates, data, *data.stride()[:2], y),
         **_page(inputs[0].past),
         LAG=lag,
         HEADS=heads,
@@ -86,7 +86,7 @@ def _recent(recent: Recent) -> tuple[Any, ...]:
     return x, *x.stride()[:2], data, data.stride(0)
 
 
-def _places(batch: Batch, cache: PagedCache) -> tuple[Any, ...]:
+def _paging(batch: Batch, cache: PagedCache) -> tuple[Any, ...]:
     return batch.slots, batch.positions, cache.table, cache.table.stride(0)
 
 
@@ -95,7 +95,7 @@ def _page(past: PagedCache) -> dict[str, int]:
 
 
 @triton.jit
-def _input(
+def _load_input(
     fresh: tl.tensor,
     is_fresh: tl.tensor,
     past: tl.tensor,
@@ -119,7 +119,7 @@ def _input(
     return old + new.to(tl.float32)
 
 
-@triton.jit(**LOOSE)
+@triton.jit(**UNSPECIALIZED)
 def _convolve(
     x: tl.tensor,
     x_row: tl.tensor,
@@ -147,7 +147,7 @@ def _convolve(
     for back in tl.static_range(TAPS):
         is_fresh = tl.load(slots + row - back, mask=row >= back, other=-2) == slot
         fresh = x + (row - back) * x_row + head * x_head
-        value = _input(
+        value = _load_input(
             fresh,
             is_fresh,
             past,
@@ -162,10 +162,10 @@ def _convolve(
             WIDTH,
         )
         sums += value * tl.load(weights + (TAPS - 1 - back) * weights_row + index, mask=mask)
-    put(y + row * HEADS * WIDTH + index, sums * tl.sigmoid(sums), mask)
+    store_as(y + row * HEADS * WIDTH + index, sums * tl.sigmoid(sums), mask)
 
 
-@triton.jit(**LOOSE)
+@triton.jit(**UNSPECIALIZED)
 def _compress(
     x: tl.tensor,
     x_row: tl.tensor,
@@ -196,10 +196,10 @@ def _compress(
         mask, earlier = counts & (column < WIDTH)[None, :], tl.where(counts, position - back, -1)
         is_fresh = tl.load(slots + row - back, mask=row >= back, other=-2) == slot
         fresh, pages = x + (row - back) * x_row, table + slot * table_row
-        values = _input(
+        values = _load_input(
             fresh, is_fresh, past, past_page, pages, earlier, 0, channel, mask, PAGE, KEPT, 2 * WIDE
         )
-        gates = _input(
+        gates = _load_input(
             fresh,
             is_fresh,
             past,
@@ -219,7 +219,7 @@ def _compress(
         gates = tl.where(counts, gates, float("-inf"))
         weights = tl.exp(gates - tl.max(gates, 0)[None, :])
         mean = tl.sum(weights * values, 0) / tl.sum(weights, 0)
-    put(y + row * WIDTH + column, mean, column < WIDTH)
+    store_as(y + row * WIDTH + column, mean, column < WIDTH)
 
 
 @triton.jit(
@@ -253,9 +253,9 @@ def _delta_rule(
     table_row: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
-    memories: tl.tensor,
-    memory_page: tl.tensor,
-    memory_head: tl.tensor,
+    states: tl.tensor,
+    state_page: tl.tensor,
+    state_head: tl.tensor,
     y: tl.tensor,
     PAGE: tl.constexpr,
     KEPT: tl.constexpr,
@@ -267,22 +267,22 @@ def _delta_rule(
     VALUE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    rows = tl.load(runs + 2 * tl.program_id(0) + 1)
+    rows = tl.load(runs + 3 * tl.program_id(0) + 1)
     if rows == 0:
         return
-    first_row = (part_row + tl.load(runs + 2 * tl.program_id(0))).to(tl.int64)
+    first_row = (part_row + tl.load(runs + 3 * tl.program_id(0))).to(tl.int64)
     head, column = tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     key_head, channel, pair = head // GROUP, tl.arange(0, PADDED_KEY), tl.arange(0, 2)
     start = tl.load(positions + first_row)
     end = start + rows
-    sure = end - tl.minimum(LAG, rows - 1)
+    committed = end - tl.minimum(LAG, rows - 1)
     table += tl.load(slots + first_row) * table_row
-    memories += head.to(tl.int64) * memory_head
+    states += head.to(tl.int64) * state_head
     cells, counts = channel[:, None] * VALUE + column[None, :], KEY * VALUE + column
     real = (channel < KEY)[:, None] & (column < VALUE)[None, :]
 
-    entry = memories + tl.load(table + tl.maximum(start - 1, 0) // PAGE).to(tl.int64) * memory_page
-    memory = tl.load(entry + cells, mask=tl.where(real, start, 0) > 0, other=0.0)
+    entry = states + tl.load(table + tl.maximum(start - 1, 0) // PAGE).to(tl.int64) * state_page
+    state = tl.load(entry + cells, mask=tl.where(real, start, 0) > 0, other=0.0)
     taken = tl.max(
         tl.load(entry + counts, mask=tl.where(column < VALUE, start, 0) > 0, other=0.0), 0
     )
@@ -291,7 +291,7 @@ def _delta_rule(
     for step in range(end - first):
         position = first + step
         row, is_fresh = first_row + position - start, position >= start
-        key = _input(
+        key = _load_input(
             k + row * k_row + key_head * k_head,
             is_fresh,
             past_k,
@@ -305,7 +305,7 @@ def _delta_rule(
             KEPT,
             KEY,
         )
-        value = _input(
+        value = _load_input(
             v + row * v_row + head * v_head,
             is_fresh,
             past_v,
@@ -320,7 +320,7 @@ def _delta_rule(
             VALUE,
         )
         a, b = tl.split(
-            _input(
+            _load_input(
                 g + row * g_row + head * g_head,
                 is_fresh,
                 past_g,
@@ -336,19 +336,19 @@ def _delta_rule(
             )
         )
         key = (key * tl.rsqrt(tl.sum(key * key, 0) + 1e-6))[:, None]
-        memory *= tl.exp(-rate * softplus(a + bias))
-        memory += key * ((value - tl.sum(memory * key, 0)) / (1 + tl.exp(-b)))[None, :]
+        state *= tl.exp(-rate * softplus(a + bias))
+        state += key * ((value - tl.sum(state * key, 0)) / (1 + tl.exp(-b)))[None, :]
         if is_fresh:
             at = q + row * q_row + key_head * q_head + channel
             query = tl.load(at, mask=channel < KEY, other=0.0).to(tl.float32)
             query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * KEY)
-            out = tl.sum(memory * query[:, None], 0)
-            put(y + (row * HEADS + head) * VALUE + column, out, column < VALUE)
+            out = tl.sum(state * query[:, None], 0)
+            store_as(y + (row * HEADS + head) * VALUE + column, out, column < VALUE)
             done = position + 1
-            if (done == sure) | ((done < sure) & (done % PAGE == 0)):
+            if (done == committed) | ((done < committed) & (done % PAGE == 0)):
                 for page in range(
-                    position // PAGE, tl.where(done == sure, end - 1, position) // PAGE + 1
+                    position // PAGE, tl.where(done == committed, end - 1, position) // PAGE + 1
                 ):
-                    saved = memories + tl.load(table + page).to(tl.int64) * memory_page
-                    tl.store(saved + cells, memory, mask=real)
+                    saved = states + tl.load(table + page).to(tl.int64) * state_page
+                    tl.store(saved + cells, state, mask=real)
                     tl.store(saved + counts, done.to(tl.float32), mask=column < VALUE)

@@ -15,7 +15,7 @@ from chitu.config.schema import InferConfig
 from chitu.engine.hardware import place_gpu_rank
 from chitu.errors import ChituError
 from chitu.ops.gpu.device import CudaGpu
-from chitu.ops.triton.tiles import TILES, tile_for
+from chitu.ops.triton.common import TILES, tile_for
 
 CALLS = ["device_count", "set_device", "get_device_properties", "synchronize", "stream", "graph"]
 
@@ -29,7 +29,7 @@ def cuda():
     with patch.multiple(torch.cuda, autospec=True, **dict.fromkeys(CALLS, DEFAULT)) as mocks:
         mocks["device_count"].return_value = 2
         mocks["get_device_properties"].return_value = about = SimpleNamespace(
-            name="Card", major=9, minor=0, multi_processor_count=132, gcnArchName="gfx942:xnack-"
+            name="TestGPU", major=9, minor=0, multi_processor_count=132, gcnArchName="gfx942:xnack-"
         )
         about.pci_domain_id, about.pci_bus_id, about.pci_device_id = 0, 0x1B, 0
         with patch.multiple(torch.cuda, Stream=object, CUDAGraph=Graph):
@@ -46,37 +46,37 @@ def cuda():
         ((9, 4), "7.0", "gfx942", False),
     ],
 )
-def test_each_card_gets_tiles_that_fit_it(cuda, monkeypatch, version, hip, tiles, fp8):
+def test_each_gpu_gets_tiles_that_fit_it(cuda, monkeypatch, version, hip, tiles, fp8):
     cuda.about.major, cuda.about.minor = version
     monkeypatch.setattr(torch.version, "hip", hip)
-    card = CudaGpu(1)
-    assert tile_for(card, "many") is TILES[tiles]["many"]
-    assert (card.has_fp8, card.bus_id) == (fp8, "0000:1b:00.0")
+    gpu = CudaGpu(1)
+    assert tile_for(gpu, "many") is TILES[tiles]["many"]
+    assert (gpu.has_fp8, gpu.bus_id) == (fp8, "0000:1b:00.0")
 
 
-def test_a_card_that_is_absent_or_too_old(cuda):
+def test_a_gpu_that_is_absent_or_too_old(cuda):
     with pytest.raises(ChituError, match="needs GPU 2, and this node shows 2"):
         CudaGpu(2)
     cuda.about.major, cuda.about.minor = 7, 5
-    with pytest.raises(ChituError, match="Card is sm_75"):
+    with pytest.raises(ChituError, match="TestGPU is sm_75"):
         CudaGpu(0)
 
 
 def test_graphs_share_a_pool_for_as_long_as_one_lives(cuda):
     def capture():
-        replay = card.capture(lambda: passes.append(1))
+        replay = gpu.capture(lambda: passes.append(1))
         pools.append(cuda.graph.call_args.args[1] is not None)
         cuda.graph.reset_mock()
         return replay
 
-    card, passes, pools = CudaGpu(0), [], []
+    gpu, passes, pools = CudaGpu(0), [], []
     replays = [capture(), capture()]
     replays.clear()
     capture()
     assert pools == [False, True, False] and len(passes) == 6
 
 
-def test_a_rank_stays_near_its_card(tmp_path, monkeypatch):
+def test_a_rank_stays_near_its_gpu(tmp_path, monkeypatch):
     bound = []
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)))
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: bound.append(cpus))
@@ -91,7 +91,7 @@ def test_a_rank_stays_near_its_card(tmp_path, monkeypatch):
 
 
 def test_the_benchmark_counts_what_qwen3_8b_reads_and_multiplies():
-    benchmark = runpy.run_path(Path(__file__).parents[2] / "benchmarks/benchmark_gpu.py")
+    benchmark = runpy.run_path(Path(__file__).parents[3] / "benchmarks/benchmark_gpu.py")
     size, operations = benchmark["needs"](config_for("Qwen3-8B"))
     layers = 36 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 12288)
     assert size == 2 * (layers + 151936 * 4096)

@@ -15,9 +15,9 @@ from chitu.config.compose import config_for
 from chitu.errors import ChituError
 from chitu.ops.batch import AttentionMetadata, Part, Run
 from chitu.ops.gpu import select
+from chitu.ops.gpu.attention import AttentionProblem
 from chitu.ops.gpu.device import Interpreter
 from chitu.ops.gpu.kernels import GpuOps
-from chitu.ops.gpu.library import Job
 from chitu.ops.interface import Heads
 from chitu.ops.reference import ReferenceOps
 from support.cards import Dataless
@@ -27,6 +27,7 @@ from support.sequences import Sequences
 
 F16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 GQA, MLA = Heads(6, 2, 64, range(64, 128)), Heads(3, 1, 576, range(512))
+CAPPED, BIDIRECTIONAL = replace(GQA, soft_cap=1.5), replace(GQA, causal=False)
 
 
 def install(monkeypatch, *modules):
@@ -51,21 +52,25 @@ def need(on_gpu, monkeypatch):
         ("flash_infer", MLA, 16, F16, None),
         ("flash_attn", GQA, 256, F16, None),
         ("flash_attn", GQA, 256, F16, 50),
+        ("flash_infer", CAPPED, 16, F16, 50),
+        ("flash_attn", CAPPED, 256, F16, None),
         ("flash_mla", MLA, 64, BF16, None),
+        ("ref", replace(CAPPED, causal=False), 5, F16, 50),
         ("ref", GQA, 5, FP8, 50),
     ],
 )
-def test_attention(card, need, name, heads, page_size, cache, window):
+def test_attention(gpu, need, name, heads, page_size, cache, window):
     dtype, close = (BF16, 3e-2) if cache == BF16 else (F16, 4e-3)
-    job = Job(card, heads, dtype, cache, page_size, False)
+    problem = AttentionProblem(gpu, heads, dtype, cache, page_size, False)
     if library := select.LIBRARIES.get(name):
         need(library.module)
-        if name == "flash_mla" and card.arch != "sm_90":
+        if name == "flash_mla" and gpu.arch != "sm_90":
             pytest.skip("it is for sm_90")
-    ops = GpuOps(card, dtype, select.choose_attention(name, job), fp8_products=False)
+    ops = GpuOps(gpu, dtype, select.choose_attention(name, problem), fp8_products=False)
     shape = (heads.queries, heads.cached, heads.key, heads.values, page_size)
     ours, theirs = (Sequences([4, 47, 300], *shape, cache, window) for _ in range(2))
     for each in (ours, theirs):
+        each.how += (heads.soft_cap, heads.causal)
         each.cache.data.zero_()  # libraries may read a whole page, and mask it afterwards
         each.step(ReferenceOps(), {2: (0, 236)})
     eager, graph = AttentionMetadata(recorded=False), AttentionMetadata(recorded=True)
@@ -81,8 +86,8 @@ def test_attention(card, need, name, heads, page_size, cache, window):
 
 def test_flashinfer_decodes_from_a_list_of_pages_on_the_device():
     """It would wait to copy that list from the host, or the lengths from the device."""
-    library, job = Mock(), Job(Dataless(), GQA, F16, F16, 16, False)
-    decode, _ = select.FLASH_INFER.kernels(library, job)
+    library, problem = Mock(), AttentionProblem(Dataless(), GQA, F16, F16, 16, False)
+    decode, _ = select.LIBRARIES["flash_infer"].kernels(library, problem)
     part, cache = Part(True, range(1), [Run(0, 20, 1)]), Mock(host_table=np.zeros((1, 2)))
     decode(Mock(part=part, cache=cache, window=None))
     tables = library.BatchDecodeWithPagedKVCacheWrapper.return_value.plan.call_args.args[:3]
@@ -90,30 +95,32 @@ def test_flashinfer_decodes_from_a_list_of_pages_on_the_device():
 
 
 @pytest.mark.parametrize("filters", FILTERS)
-def test_flashinfers_filters_give_the_same_tokens(card, need, filters):
+def test_flashinfers_filters_give_the_same_tokens(gpu, need, filters):
     need("flashinfer")
     config = config_for("Qwen3-8B", attn_type="triton", flashinfer_sampling=True)
     ops, logits, how = (
-        select.select_gpu_ops(card, config, GQA, False),
+        select.select_gpu_ops(gpu, config, GQA, False),
         torch.randn(70, 50),
         draws(70, **filters),
     )
-    assert ops.sample(logits.to(card.place), how).cpu().equal(ReferenceOps().sample(logits, how))
+    assert ops.sample(logits.to(gpu.place), how).cpu().equal(ReferenceOps().sample(logits, how))
 
 
-H100 = Job(Interpreter(), GQA, BF16, BF16, 16, False)
+H100 = AttentionProblem(Interpreter(), GQA, BF16, BF16, 16, False)
 
 
 @pytest.mark.parametrize(
     ("installed", "changes", "chosen", "said"),
     [
-        ([], {}, "triton", "passed over flash_infer, which needs flashinfer installed"),
-        (STAND_INS, {}, "flash_infer", "passed over flash_mla"),
-        (STAND_INS, {"drafts_on_device": True}, "flash_infer", "Triton decodes and checks drafts"),
-        (STAND_INS, {"heads": MLA, "page_size": 64}, "flash_mla", "Triton reads prompts"),
+        ([], {}, "triton", "skipping flash_infer, which needs flashinfer installed"),
+        (STAND_INS, {}, "flash_infer", "skipping flash_mla"),
+        (STAND_INS, {"drafts_on_device": True}, "flash_infer", "Triton's decode attention"),
+        (STAND_INS, {"heads": MLA, "page_size": 64}, "flash_mla", "Triton's prefill attention"),
         (STAND_INS, {"heads": MLA}, "flash_infer", "needs infer.page_size=64"),
         (STAND_INS, {"heads": MLA, "cache_dtype": FP8}, "triton", "a 16-bit cache for MLA"),
-        (["flash_attn"], {"page_size": 512}, "flash_attn", "passed over flash_infer"),
+        (["flash_attn"], {"page_size": 512}, "flash_attn", "skipping flash_infer"),
+        (STAND_INS, {"heads": BIDIRECTIONAL, "page_size": 256}, "triton", "causal attention"),
+        (STAND_INS, {"heads": replace(MLA, soft_cap=1.5), "page_size": 64}, "triton", "soft cap"),
         (["flash_attn"], {}, "triton", "a multiple of 256"),
     ],
 )
@@ -124,6 +131,13 @@ def test_auto_takes_the_best_that_is_installed_and_fits(
     caplog.set_level(logging.INFO)
     assert select.choose_attention("auto", replace(H100, **changes)).name == chosen
     assert said in caplog.text
+
+
+def test_a_library_refuses_an_option_that_its_layer_did_not_declare(monkeypatch):
+    install(monkeypatch, "flash_attn")
+    backend = select.choose_attention("flash_attn", replace(H100, page_size=256))
+    with pytest.raises(AssertionError):
+        backend.decode(Mock(soft_cap=0.0, causal=False))
 
 
 def test_flashinfer_attention_can_be_switched_off(monkeypatch):

@@ -41,11 +41,22 @@ def test_prompts_chunks_drafts_and_single_tokens(gpu_ops, dtype, cache, window, 
 
 
 @pytest.mark.parametrize("processors", [1, 3, 500])
-def test_any_number_of_splits_reads_only_the_window(card, gpu_ops, monkeypatch, processors):
-    monkeypatch.setattr(card, "processors", processors)
+def test_any_number_of_splits_reads_only_the_window(gpu, gpu_ops, monkeypatch, processors):
+    monkeypatch.setattr(gpu, "processors", processors)
     ours, theirs = (Sequences([300], 4, 2, 16, range(16, 32), 5, F32, 200) for _ in range(2))
     for each in (ours, theirs):
         each.step(ReferenceOps(), {0: (0, 297)})
         each.cache.data[each.cache.table[0, : (298 - 200) // 5]] = torch.nan
     expected = theirs.step(ReferenceOps(), {0: (297, 300)})
     assert_close(ours.step(gpu_ops(F32), {0: (297, 300)}), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize(("soft_cap", "causal"), [(1.5, True), (0.0, False), (1.5, False)])
+def test_soft_caps_and_bidirectional_attention(gpu_ops, window, soft_cap, causal):
+    ours, theirs = (Sequences([5, 45], 2, 1, 16, range(16, 32), 7, F32, window) for _ in range(2))
+    for each in (ours, theirs):
+        each.how += (soft_cap, causal)
+    for spans in [{0: (0, 5), 1: (0, 35)}, {1: (35, 45)}]:  # the second one's context is split
+        expected = theirs.step(ReferenceOps(), spans)
+        assert_close(ours.step(gpu_ops(F32), spans), expected, atol=2e-5, rtol=0)

@@ -16,7 +16,7 @@ from support.cards import Dataless, engines_on, no_waiting
 from support.checkpoints import save_byte_tokenizer
 from support.engine import LocalEngine, request
 
-STEERED = Sampling(
+PENALIZED = Sampling(
     top_k=5,
     top_p=0.9,
     min_p=0.1,
@@ -47,7 +47,7 @@ class Nccl:
 
 
 @pytest.fixture
-def cards(monkeypatch):
+def gpus(monkeypatch):
     assemble = startup.assemble
 
     def guarded(*parts):
@@ -69,7 +69,7 @@ def cards(monkeypatch):
 
 def traffic():
     fields = {"logprobs": 2, "min_tokens": 2, "stop_tokens": frozenset([1])}
-    return [request(range(70), 9, STEERED, **fields, prompt_logprobs=1), request(range(5), 12)]
+    return [request(range(70), 9, PENALIZED, **fields, prompt_logprobs=1), request(range(5), 12)]
 
 
 @pytest.mark.parametrize(
@@ -82,28 +82,28 @@ def traffic():
         ("DeepSeek-V4-Pro", {"mtp_size": 2}),
     ],
 )
-def test_a_step_is_started_before_the_last_is_waited_for(cards, model, settings):
+def test_a_step_is_started_before_the_last_is_waited_for(gpus, model, settings):
     engine = LocalEngine(model, **SMALL, **settings, cuda_graph_bs="1-2")
-    events = cards[0].events
-    first = events.count("mark")
+    events = gpus[0].events
+    first = events.count("event")
     before = len(events)
     assert [len(output.tokens) for output in engine.run(*traffic())] == [9, 12]
 
-    # A step's mark is its last act. Step n is waited for only behind the forward pass of n + 1.
-    steps = " ".join(events[before:]).split("mark")[:-1]
+    # A step ends by recording an event. Step n is waited for only behind the forward pass of n + 1.
+    steps = " ".join(events[before:]).split("event")[:-1]
     for number, step in enumerate(steps[1:], first):
         assert re.findall(r"wait \d+", step) == [f"wait {number}"]
         assert re.search(r"(replay|launch).* wait", step)
     assert sum("replay" in step for step in steps) >= 3
 
 
-def test_a_grammar_waits_only_behind_the_forward_pass(cards, tmp_path):
+def test_a_grammar_waits_only_behind_the_forward_pass(gpus, tmp_path):
     save_byte_tokenizer(tmp_path)
     vocabulary = Vocabulary(256, (tmp_path / "tokenizer.json").read_text(), (1,))
     engine = LocalEngine("Qwen3-8B", vocabulary, **SMALL, jump_forward=False)
-    before = len(cards[0].events)
+    before = len(gpus[0].events)
     engine.run(request([5], 4, grammar=LLMatcher.grammar_from_regex(".*")))
-    assert "replay wait" in " ".join(cards[0].events[before:])
+    assert "replay wait" in " ".join(gpus[0].events[before:])
 
 
 @pytest.mark.parametrize(
@@ -115,18 +115,18 @@ def test_a_grammar_waits_only_behind_the_forward_pass(cards, tmp_path):
         | {"two_batch_overlap": True},
     ],
 )
-def test_nor_do_collectives_wait(cards, monkeypatch, layout):
-    mark = Dataless.mark
+def test_nor_do_collectives_wait(gpus, monkeypatch, layout):
+    record = Dataless.mark
 
-    def passed(card):  # or the other ranks would never report
-        each = mark(card)
+    def passed(gpu):  # or the other ranks would never report
+        each = record(gpu)
         each.query = lambda: True
         return each
 
-    monkeypatch.setattr(Dataless, "mark", passed)
+    monkeypatch.setattr(Dataless, "event", passed)
     with LocalEngine("DeepSeek-R1", **SMALL, **layout, mtp_size=2, cuda_graph_bs=[2]) as engine:
         assert [len(output.tokens) for output in engine.run(*traffic())] == [9, 12]
-    assert all("replay" in card.events for card in cards)
+    assert all("replay" in gpu.events for gpu in gpus)
 
 
 @pytest.mark.parametrize(
@@ -156,28 +156,28 @@ def test_the_guard_catches(fault, message):
         ({"use_cuda_graph": False}, 0),
     ],
 )
-def test_buckets(cards, settings, graphs):
+def test_buckets(gpus, settings, graphs):
     LocalEngine("Qwen3-8B", **SMALL | settings)
-    assert cards[0].events.count("capture") == 2 * graphs  # once to be measured
+    assert gpus[0].events.count("capture") == 2 * graphs  # once to be measured
 
 
 @pytest.mark.parametrize("peak", [1 << 30, 3 << 30])
-def test_the_cache_gets_what_the_measured_peak_leaves(cards, monkeypatch, caplog, peak):
+def test_the_cache_gets_what_the_measured_peak_leaves(gpus, monkeypatch, caplog, peak):
     """Whatever the estimate said."""
     launch = Dataless.launch
 
-    def hungry(card, *arguments, **constants):
-        card.free = (1 << 42) - peak
-        launch(card, *arguments, **constants)
+    def launch_using_memory(gpu, *arguments, **constants):
+        gpu.free = (1 << 42) - peak
+        launch(gpu, *arguments, **constants)
 
-    monkeypatch.setattr(Dataless, "launch", hungry)
+    monkeypatch.setattr(Dataless, "launch", launch_using_memory)
     monkeypatch.setattr("chitu.scheduler.sizing.MOST_SPARE_PAGES", 1 << 20)
     caplog.set_level(logging.INFO)
     LocalEngine("Qwen3-8B", **SMALL, memory_utilization=2**-10, use_cuda_graph=False)
     assert float(re.search(r"cache: ([\d.]+) GiB", caplog.text)[1]) == 4 - (peak >> 30)
 
 
-def test_without_the_compile_cache_kernels_go_in_the_launchers_folder(cards):
+def test_without_the_compile_cache_kernels_go_in_the_launchers_folder(gpus):
     with patch.dict(os.environ):
         engine = LocalEngine("Qwen3-8B", **SMALL, use_cuda_graph=False, compile_cache=False)
         assert triton.knobs.cache.dir.startswith(engine._folder.name)

@@ -15,14 +15,19 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from chitu.config.sources import presets
+from chitu.ops.encoding import FLOATS
+from chitu.ops.gpu.attention import AttentionBackend, AttentionProblem
 from chitu.ops.gpu.device import OPTIONS
-from chitu.ops.gpu.kernels import Attention, GpuOps
+from chitu.ops.gpu.kernels import GpuOps
+from chitu.ops.gpu.select import choose_attention
 from chitu.weights.quantize import INT4, INT8, MXFP4
 from support.cards import Dataless, engines_on
 from support.engine import LocalEngine, request
+from support.matrices import ENCODINGS
+from support.sequences import Sequences
 
 NF4 = replace(MXFP4, group_size=64, scale_dtype=torch.float32, levels=(0.5,) * 16)
 MATRIX_INSTRUCTIONS = r"wgmma\.mma_async\S+|mma\.sync\S+|v_mfma\S+"
@@ -67,14 +72,14 @@ class Compiling(Dataless):
             print(json.dumps(facts), flush=True)
 
 
-def run_model(card, name, layers=None, **settings):
+def run_model(gpu, name, layers=None, **settings):
     """Prompts and decoding. One layer has all the shapes, with an MTP layer for the experts'."""
     architecture = presets()[name].architecture | {"num_hidden_layers": 1}
     architecture |= {"first_k_dense_replace": 1} | (layers or {})
     small = {"max_reqs": 1, "max_total_tokens": 4096, "attn_type": "triton"}
     with (
         TemporaryDirectory() as folder,
-        engines_on(lambda: card, "cuda"),
+        engines_on(lambda: gpu, "cuda"),
         patch("chitu.weights.source.Source.pieces", lambda _: []),
     ):
         Path(folder, "config.json").write_text(json.dumps(architecture))
@@ -82,28 +87,43 @@ def run_model(card, name, layers=None, **settings):
         engine.run(request(range(100), 3))
 
 
-def run_formats(card):
+def run_formats(gpu):
     """Qwen3-8B's widest product, in each format and for each size of tile."""
-    for encoding in (INT8, INT4, MXFP4, NF4):
-        ops = GpuOps(card, torch.bfloat16, Attention("", None, None), fp8_products=False)
+    for encoding in (INT8, INT4, MXFP4, NF4, *map(ENCODINGS.get, ("Q4_K", "Q6_K", "NVFP4"))):
+        ops = GpuOps(gpu, torch.bfloat16, AttentionBackend("", None, None), fp8_products=False)
         matrix = ops.matrix((4096, 12288), encoding, torch.bfloat16, None)
         for rows in (1, 64, 1024):
             ops.linear(ops.empty((rows, 12288)), [matrix])
 
 
-def run_all(card):
-    run_model(card, "DeepSeek-R1", mtp_size=2)
-    if card.arch == "sm_89":  # it differs from sm_80 only in its FP8 products
+def run_options(gpu):
+    """GELUs, and soft-capped and bidirectional attention on heads of 256 in a window."""
+    backend = choose_attention("triton", AttentionProblem(gpu, None, None, None, 0, False))
+    ops = GpuOps(gpu, torch.bfloat16, backend, fp8_products=False)
+    matrix = ops.matrix((3072, 768), FLOATS[torch.bfloat16], torch.bfloat16, None)
+    for activation in ("gelu", "gelu_tanh"):
+        ops.linear(ops.empty((1, 768)), [matrix], activation)
+    for causal in (True, False):
+        sequences = Sequences([1, 100], 8, 4, 256, range(256, 512), 16, torch.bfloat16, 64)
+        sequences.how += (50.0, causal)
+        with patch.object(torch.Tensor, "cpu"):  # the result has no data to fetch
+            sequences.whole(ops)
+
+
+def run_all(gpu):
+    run_model(gpu, "DeepSeek-R1", mtp_size=2)
+    if gpu.arch == "sm_89":  # it differs from sm_80 only in its FP8 products
         return
-    run_model(card, "Qwen3-8B")
-    run_model(card, "Qwen3-8B", kv_cache_dtype="fp8_e4m3")
-    run_model(card, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")
-    run_model(card, "DeepSeek-R1", mla_absorb="none")
-    run_model(card, "Qwen3-30B-A3B")
-    run_formats(card)
-    run_model(card, "GLM-5-FP8")
-    run_model(card, "Qwen3.5-397B-A17B-FP8", {"layer_types": ["linear_attention"]}, mtp_size=2)
-    run_model(card, "DeepSeek-V4-Pro", {"num_hidden_layers": 2, "compress_ratios": [128, 4]})
+    run_model(gpu, "Qwen3-8B")
+    run_model(gpu, "Qwen3-8B", kv_cache_dtype="fp8_e4m3")
+    run_model(gpu, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")
+    run_model(gpu, "DeepSeek-R1", mla_absorb="none")
+    run_model(gpu, "Qwen3-30B-A3B")
+    run_formats(gpu)
+    run_options(gpu)
+    run_model(gpu, "GLM-5-FP8")
+    run_model(gpu, "Qwen3.5-397B-A17B-FP8", {"layer_types": ["linear_attention"]}, mtp_size=2)
+    run_model(gpu, "DeepSeek-V4-Pro", {"num_hidden_layers": 2, "compress_ratios": [128, 4]})
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Every kernel compiles for real cards at real shapes, fits them, and uses their matrix units."""
+"""Every kernel compiles for real GPUs at real shapes, fits them, and uses their matrix units."""
 
 import json
 import os
@@ -42,14 +42,14 @@ def test_the_kernels_of_qwen3_and_deepseek(compilers, arch):
     assert compilers[arch].returncode == 0
     kernels = [json.loads(line) for line in output.splitlines()]
     has_fp8 = arch in ("sm_89", "sm_90")
-    unused = set() if has_fp8 else {"_to_fp8_runs"}
+    unused = set() if has_fp8 else {"_quantize_fp8"}
     names = {kernel["name"] for kernel in kernels}
-    assert "_to_fp8_runs" in names if arch == "sm_89" else names == launched_kernels() - unused
+    assert "_quantize_fp8" in names if arch == "sm_89" else names == launched_kernels() - unused
 
     for kernel in kernels:
         constants, instructions = kernel["constants"], " ".join(kernel["instructions"])
         assert kernel["shared"] <= SHARED_MEMORY[arch], kernel
-        if kernel["name"] in ("_multiply", "_attend", "_score"):
+        if kernel["name"] in ("_gemm", "_attend", "_indexer_scores"):
             fp8 = has_fp8 and constants.get("CODE") == "float8_e4m3fn"
             assert ("e4m3" if fp8 else "bf16") in instructions, kernel
             assert (

@@ -10,9 +10,9 @@ pytest.importorskip("triton")
 
 from triton.runtime import interpreter
 
+from chitu.ops.gpu.attention import AttentionProblem
 from chitu.ops.gpu.device import CudaGpu, Interpreter
 from chitu.ops.gpu.kernels import GpuOps
-from chitu.ops.gpu.library import Job
 from chitu.ops.gpu.select import choose_attention
 from support.cards import Taping, engines_on
 
@@ -46,15 +46,15 @@ def quick_interpreter():
 
 
 @pytest.fixture(scope="session")
-def card(on_gpu):
+def gpu(on_gpu):
     return CudaGpu(0) if on_gpu else Interpreter()
 
 
 @pytest.fixture(scope="session")
-def gpu_ops(card):
+def gpu_ops(gpu):
     def make(dtype, *, fp8_products=False, kind=GpuOps):
-        attention = choose_attention("triton", Job(card, None, dtype, dtype, 0, False))
-        return kind(card, dtype, attention, fp8_products=fp8_products)
+        attention = choose_attention("triton", AttentionProblem(gpu, None, dtype, dtype, 0, False))
+        return kind(gpu, dtype, attention, fp8_products=fp8_products)
 
     return make
 

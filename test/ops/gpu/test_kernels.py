@@ -5,13 +5,13 @@ import torch
 from torch.testing import assert_close
 
 from chitu.ops.encoding import Encoded, Encoding
-from chitu.ops.gpu.compiled import CompiledOps
-from chitu.ops.gpu.sampling import keep_by_sorting
+from chitu.ops.gpu.kernels import CompiledOps
 from chitu.ops.interface import Batch, PagedCache, Routing
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import ACTIVATIONS, ReferenceOps
+from chitu.ops.triton.sampling import top_k_top_p_by_sorting
 from chitu.weights.source import Source
 from support.draws import FILTERS, draws
-from support.matrices import ROUTINGS, activations, packed, weights_in
+from support.matrices import ENCODINGS, ROUTINGS, activations, packed, weights_in
 
 REFERENCE = ReferenceOps()
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -47,13 +47,27 @@ def test_linear(gpu_ops, format_, dtype, rows, outputs, inputs):
     assert ops.linear(on(ops, x[:0]), ours).shape == (0, 2 * outputs + 5)
 
 
+@pytest.mark.parametrize("format_", ENCODINGS)
+@pytest.mark.parametrize(("dtype", "inputs"), [(F32, 77), (BF16, 600)])
+def test_block_formats_are_multiplied_packed(gpu_ops, format_, dtype, inputs):
+    ops, x = gpu_ops(dtype), activations(3, inputs)
+    sources = [weights_in(format_, outputs, inputs) for outputs in (9, 5)]
+    ours, theirs = ([packed(each, s, None, dtype) for s in sources] for each in (ops, REFERENCE))
+    check(ops, ops.linear(on(ops, x), ours), REFERENCE.linear(x, theirs))
+    held = sum(part.nbytes for part in ours[0].parts if part is not None)
+    assert held == ENCODINGS[format_].size(9, inputs)
+
+
 @pytest.mark.parametrize("dtype", [F32, F16])
-@pytest.mark.parametrize("formats", [(F16, F16), (F16, "int8")])
-def test_gated(gpu_ops, dtype, formats):
+@pytest.mark.parametrize("formats", [(F16, F16), (F16, "int8"), (F16,)])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("limit", [torch.inf, 0.5])
+def test_activations(gpu_ops, dtype, formats, activation, limit):
     ops, x = gpu_ops(dtype), activations(9, 50)
     sources = [weights_in(format_, 37, 50) for format_ in formats]
     ours, theirs = ([packed(each, s, None, dtype) for s in sources] for each in (ops, REFERENCE))
-    check(ops, ops.linear(on(ops, x), ours, "silu"), REFERENCE.linear(x, theirs, "silu"))
+    expected = REFERENCE.linear(x, theirs, activation, limit)
+    check(ops, ops.linear(on(ops, x), ours, activation, limit), expected)
 
 
 def test_a_router_stays_in_float32(gpu_ops):
@@ -68,9 +82,9 @@ def rounded_to_fp8(x, run):
 
 
 @pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 5, 7), (67, 70, 300), (130, 131, 256)])
-def test_fp8_products_round_the_inputs_in_runs(card, gpu_ops, rows, outputs, inputs):
-    if not card.has_fp8:
-        pytest.skip(f"{card.arch} has no FP8 products")
+def test_fp8_products_round_the_inputs_in_runs(gpu, gpu_ops, rows, outputs, inputs):
+    if not gpu.has_fp8:
+        pytest.skip(f"{gpu.arch} has no FP8 products")
     ops, x = gpu_ops(F16, fp8_products=True), torch.randn(rows, 2, inputs).half().float()
     sources = [weights_in("fp8", outputs, inputs) for _ in range(2)]
     ours, theirs = ([packed(each, s) for s in sources] for each in (ops, REFERENCE))
@@ -87,7 +101,7 @@ def test_linear_by_head(gpu_ops, format_):
     check(ops, ops.linear_by_head(on(ops, x), ours), REFERENCE.linear_by_head(x, theirs))
 
 
-@pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.parametrize("format_", [*FORMATS, *ENCODINGS])
 def test_embed(gpu_ops, format_):
     ops, source = gpu_ops(F32), weights_in(format_, 37, 301)
     tokens = torch.randint(70, (21,), dtype=torch.int32)
@@ -145,6 +159,7 @@ def test_a_row_of_nan_gets_experts_that_exist(gpu_ops, routing):
         (F16, [F16], 400, range(2, 5)),  # contiguous, and more slots than one pass takes
         (F32, ["int4", "scattered", BF16], 23, range(7)),  # several kinds, and mixed within one
         (BF16, ["mxfp4"], 23, range(3, 7)),
+        (F32, ["Q4_K", "Q6_K"], 5, range(3, 7)),
     ],
 )
 @pytest.mark.parametrize("shared", [False, True])
@@ -163,9 +178,18 @@ def test_experts(gpu_ops, dtype, formats, rows, held, shared):
     check(ops, got, REFERENCE.experts(x, ids, weights, theirs, held))
 
 
-def test_experts_with_fp8_products(card, gpu_ops):
-    if not card.has_fp8:
-        pytest.skip(f"{card.arch} has no FP8 products")
+def test_experts_take_an_activation(gpu_ops):
+    ops, x = gpu_ops(F32), activations(3, 20)
+    ids, weights = REFERENCE.route(torch.randn(3, 2), None, Routing(chosen=1), None)
+    sources = [weights_in(F32, 20, 20) for _ in range(6)]
+    ours, theirs = ([packed(each, s, None, F32) for s in sources] for each in (ops, REFERENCE))
+    got = ops.experts(on(ops, x), on(ops, ids), on(ops, weights), ours, range(2), activation="gelu")
+    check(ops, got, REFERENCE.experts(x, ids, weights, theirs, range(2), activation="gelu"))
+
+
+def test_experts_with_fp8_products(gpu, gpu_ops):
+    if not gpu.has_fp8:
+        pytest.skip(f"{gpu.arch} has no FP8 products")
     ops, x = gpu_ops(F16, fp8_products=True), activations(9, 200)
     ids, weights = REFERENCE.route(torch.randn(9, 4), None, Routing(chosen=2), None)
     sources = [weights_in("fp8", *s) for _ in range(4) for s in [(150, 200)] * 2 + [(200, 150)]]
@@ -188,7 +212,10 @@ def check_pointwise(ops, rows, heads, width):
     ops.add(on(ops, x), into=residual, scale=2)
     check(ops, residual, summed + 2 * x)
     both = ops.concat(on(ops, 30 * x), on(ops, x))
-    check(ops, ops.gate(both), torch.nn.functional.silu(both.cpu().float().chunk(2, 1)[0]) * x)
+    for name, activation in ACTIVATIONS.items():
+        expected = activation(both.cpu().float())
+        check(ops, ops._activate(both, name, torch.inf, False), expected)
+        check(ops, ops._activate(both, name, torch.inf, True), expected.chunk(2, 1)[0] * x)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
@@ -207,7 +234,7 @@ def test_torch_compile_makes_the_same_ops_once_for_any_rows(gpu_ops):
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize(("rows", "heads", "width"), [(1, 1, 2), (29, 3, 70)])
 @pytest.mark.parametrize("interleaved", [False, True])
-def test_rotate(gpu_ops, dtype, interleaved, rows, heads, width):
+def test_rope(gpu_ops, dtype, interleaved, rows, heads, width):
     ops, table = gpu_ops(dtype), torch.randn(50, width).to(dtype)
     positions = torch.randint(50, (rows,), dtype=torch.int32)
     expected = activations(rows, heads * (width + 1)).unflatten(1, (heads, -1))[..., 1:]
@@ -233,11 +260,11 @@ def test_sample(gpu_ops, vocabulary):
     assert got.cpu().equal(REFERENCE.sample(logits, how, keys))
 
 
-def test_a_mass_that_a_double_rounds_up_keeps_every_token(card):
-    weights = torch.ones(1, 1 + 2**13, device=card.place)
+def test_a_mass_that_a_double_rounds_up_keeps_every_token(gpu):
+    weights = torch.ones(1, 1 + 2**13, device=gpu.place)
     weights[0, -1] = 3 * 2.0**-40  # the mass is 2^53 + 3
-    top_k, top_p = (torch.tensor([x], device=card.place) for x in (weights.shape[1], 1.0))
-    assert keep_by_sorting(weights.log(), weights, top_k, top_p).all()
+    top_k, top_p = (torch.tensor([x], device=gpu.place) for x in (weights.shape[1], 1.0))
+    assert top_k_top_p_by_sorting(weights.log(), weights, top_k, top_p).all()
 
 
 @pytest.mark.parametrize("filters", [{"temperature": 0}, {}, {"top_k": 3, "top_p": 0.5}])

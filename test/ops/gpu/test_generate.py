@@ -8,7 +8,7 @@ import torch
 from chitu.distributed.transports import TorchTransport
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
-from support.cards import TapedLink
+from support.cards import TapedProcessGroup
 from support.checkpoints import FAMILIES, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
 
@@ -75,7 +75,7 @@ def test_collectives_are_inside_the_graphs(graphs, on_gpu, tmp_path, monkeypatch
     def taped(self, *where, device, **options):
         start(self, *where, device=device, **options)
         if device.queues:
-            self._group = TapedLink(self._group, device)
+            self._group = TapedProcessGroup(self._group, device)
 
     monkeypatch.setattr(TorchTransport, "__init__", taped)
     sizes = {"num_hidden_layers": 2, "n_routed_experts": 8}
