@@ -254,9 +254,8 @@ class _MLAWrapper(_Wrapper):
             kv_indptr=buffers and buffers.kv_indptr,
             kv_indices=buffers and buffers.pages,
             kv_len_arr=buffers and buffers.lengths,
-            backend="fa3"
-            if self._problem.gpu.capability == 90
-            else "fa2",  # these plan from the host
+            # These two plan from the host.
+            backend="fa3" if self._problem.gpu.capability == 90 else "fa2",
         )
 
     def _plan(self, pages: _PageLists) -> None:

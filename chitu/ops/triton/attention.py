@@ -262,7 +262,7 @@ def _attend(
             rest = as_type(_load_channels(entries, seen < high, FRONT, KEY, BACK), TYPE)
             scores = dot(q_back, tl.trans(rest), scores)
         scores *= scale
-        if CAP:
+        if CAP > 0:
             scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # which is tanh
         if CAUSAL:
             visible = seen[None, :] < tl.minimum((position + 1) // STRIDE, high)[:, None]

@@ -26,9 +26,8 @@ from chitu.ops.triton.common import (
 )
 from chitu.ops.triton.pointwise import quantize_fp8
 
-SWIZZLE = tl.constexpr(
-    8
-)  # tiles of rows that pass over the weights together, to share the L2 cache
+# Tiles of rows that pass over the weights together, to share the L2 cache.
+SWIZZLE = tl.constexpr(8)
 
 
 class SortedPairs(NamedTuple):
@@ -55,9 +54,8 @@ def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float) -> Tile:
     if stack.operand != torch.float8_e4m3fn:
         return tile_for(gpu, size)
     tile = tile_for(gpu, f"{size} fp8")
-    return tile._replace(
-        depth=_scale_run(stack, tile.depth)
-    )  # as a scale comes after each dot product
+    # A scale is applied after each dot product, so a tile may not cross groups.
+    return tile._replace(depth=_scale_run(stack, tile.depth))
 
 
 def gemm(

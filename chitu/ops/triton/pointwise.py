@@ -324,7 +324,7 @@ def _quantize_fp8(
     values = tl.load(x + row * x_row + channel, mask=mask, other=0.0).to(tl.float32)
     scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1), 1e-30)[:, None], FP8_MAX)
     tl.store(codes + row * WIDTH + channel, to_fp8(tl.div_rn(values, scale)), mask=mask)
-    # The codes saturate, so a NaN or an infinity is passed on through the scale: it times 0 is NaN.
+    # The codes would hide a NaN or an infinity. Either one times 0 is NaN, which the scale carries.
     tl.store(scales + line, scale + tl.sum(values * 0.0, 1)[:, None], mask=line < lines)
 
 
