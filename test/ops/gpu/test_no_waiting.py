@@ -123,7 +123,7 @@ def test_nor_do_collectives_wait(gpus, monkeypatch, layout):
         each.query = lambda: True
         return each
 
-    monkeypatch.setattr(Dataless, "event", passed)
+    monkeypatch.setattr(Dataless, "mark", passed)
     with LocalEngine("DeepSeek-R1", **SMALL, **layout, mtp_size=2, cuda_graph_bs=[2]) as engine:
         assert [len(output.tokens) for output in engine.run(*traffic())] == [9, 12]
     assert all("replay" in gpu.events for gpu in gpus)
