@@ -1,20 +1,29 @@
-"""Finds a checkpoint's files, in a folder or on the Hugging Face Hub.
+"""Hugging Face's checkpoints: a folder of JSON files and shards, on disk or on the Hub.
 
 The Hub's client locks each file that it downloads, so processes may fetch at the same time.
 """
 
 import glob
 import json
-import re
-from collections.abc import Iterable
-from contextlib import suppress
+import logging
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from chitu.config.sources import read_text
+from safetensors import SafetensorError, safe_open
+
+from chitu.checkpoint.base import Checkpoint, RawTensor, Unpickle, map_bytes
+from chitu.config.sources import is_hub_id, read_text
 from chitu.errors import ChituError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 METADATA = [
     "config.json",
@@ -48,6 +57,94 @@ WEIGHT_FORMATS = {
 WEIGHT_FORMATS["auto"] = WEIGHT_FORMATS["safetensors"] | WEIGHT_FORMATS["bin"]  # the first wins
 # Copies for other runtimes, adapters, and what macOS leaves beside a file.
 NOT_SHARDS = ["*/*", "consolidated*", "adapter_model*", ".*"]
+
+
+class HFCheckpoint(Checkpoint):
+    def __init__(self, location: str, load_format: str = "auto") -> None:
+        super().__init__(location)
+        self._load_format = load_format
+        self._folder = fetch_metadata(location)
+
+    def has_config(self) -> bool:
+        return (self._folder / "config.json").is_file()
+
+    def config(self) -> dict[str, Any]:
+        return read_architecture(self._folder)
+
+    def generation_config(self) -> dict[str, Any]:
+        return self._optional_json("generation_config.json")
+
+    def tokenizer(self) -> "Tokenizer":
+        from tokenizers import AddedToken, Tokenizer  # a rank seldom needs it
+
+        if not (file := self._folder / "tokenizer.json").is_file():
+            raise ChituError(
+                f"{self._folder} has no tokenizer.json. Set models.tokenizer_path to a folder or "
+                "Hub id that has one, or models.tokenizer_mode to slow or none."
+            )
+        try:
+            tokenizer: Tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
+        except Exception as error:  # the library has no narrower type
+            raise ChituError(f"{file} is not a tokenizer: {error}") from error
+        # Some checkpoints list their newest tokens only in tokenizer_config.json.
+        added = self.tokenizer_config().get("added_tokens_decoder", {})
+        for token in sorted(added, key=int):
+            if tokenizer.token_to_id(added[token]["content"]) is None:
+                tokenizer.add_tokens([AddedToken(**added[token])])
+        return tokenizer
+
+    def tokenizer_config(self) -> dict[str, Any]:
+        older = self._optional_json("special_tokens_map.json")
+        return older | self._optional_json("tokenizer_config.json")
+
+    def chat_template(self) -> str | None:
+        if (file := self._folder / "chat_template.jinja").is_file():
+            return read_text(file)
+        source: str | list[dict[str, str]] | None = self.tokenizer_config().get("chat_template")
+        if isinstance(source, list):
+            return next((entry["template"] for entry in source if entry["name"] == "default"), None)
+        return source
+
+    def tensors(self, unpickle: Unpickle) -> dict[str, RawTensor]:
+        shards = weight_files(fetch_weights(self.location, self._load_format), self._load_format)
+        _warn_of_two_saves(shards)
+        tensors: dict[str, RawTensor] = {}
+        for shard in shards:
+            with _checked_shard(shard):
+                found = unpickle(shard) if shard.suffix == ".bin" else _safetensors(shard)[0]
+            if twice := found.keys() & tensors.keys():
+                raise ChituError(f"the tensor {min(twice)} is in {shard} and in another file too")
+            tensors |= found
+        return tensors
+
+    def save_metadata(self, folder: Path) -> None:
+        for pattern in METADATA:
+            for path in filter(Path.is_file, self._folder.glob(pattern)):
+                shutil.copyfile(path, folder / path.name)
+        if name := ENCODERS.get(self.config().get("model_type", "")):
+            for encoder in self.extra_files(name):
+                (folder / name).parent.mkdir()
+                shutil.copyfile(encoder, folder / name)
+
+    def extra_files(self, pattern: str) -> list[Path]:
+        folder = _local_folder(self.location) or _snapshot(self.location, [pattern], ignored=None)
+        return sorted(filter(Path.is_file, folder.glob(pattern)))
+
+    def extra_quantization_configs(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"quant_method": method} | read_json(self._folder / name)
+            for name, method in QUANTISATION_FILES.items()
+            if (self._folder / name).is_file()
+        }
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        return read_json(self._folder / name) if (self._folder / name).is_file() else {}
+
+
+def open_safetensors(path: Path) -> tuple[dict[str, RawTensor], dict[str, str]]:
+    """One file's tensors, and its metadata."""
+    with _checked_shard(path):
+        return _safetensors(path)
 
 
 def fetch_metadata(location: str) -> Path:
@@ -104,18 +201,6 @@ def fetch_file(location: str, name: str) -> Path:
     return (_local_folder(location) or _snapshot(location, [name], ignored=None)) / name
 
 
-def is_hub_id(location: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) is not None
-
-
-def is_there(text: str) -> bool:
-    """Whether a file or folder has this name. Any text may be asked about."""
-    try:
-        return Path(text).expanduser().exists()
-    except (OSError, RuntimeError):  # too long for a name, or the home of no user
-        return False
-
-
 def read_json(path: Path) -> dict[str, Any]:
     if not (text := read_text(path)).strip():
         raise ChituError(f"{path} is empty; it must hold a JSON object")
@@ -138,6 +223,49 @@ def read_architecture(path: Path) -> dict[str, Any]:
         if isinstance(text, dict)
         else config
     )
+
+
+@contextmanager
+def _checked_shard(path: Path) -> Iterator[None]:
+    """Explains whatever goes wrong with opening it."""
+    try:
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise ChituError(f"{path} is a Git LFS pointer, not weights: run `git lfs pull`")
+        yield
+    except FileNotFoundError:
+        raise ChituError(f"the shard {path} is missing") from None
+    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
+        cause = str(error).partition("\n")[0] or "it ends early"
+        raise ChituError(f"{path} is truncated or damaged: {cause}") from None
+
+
+def _safetensors(path: Path) -> tuple[dict[str, RawTensor], dict[str, str]]:
+    """The library would parse the whole header for each read, so it only checks the file."""
+    with safe_open(path, "numpy"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
+    metadata = header.pop("__metadata__", None) or {}
+    tensors = {
+        name: RawTensor(
+            tuple(entry["shape"]),
+            entry["dtype"],
+            partial(map_bytes, path, *(data + offset for offset in entry["data_offsets"])),
+        )
+        for name, entry in header.items()
+    }
+    return tensors, metadata
+
+
+def _warn_of_two_saves(shards: list[Path]) -> None:
+    """Saving in shards leaves an earlier save's whole file, and saving whole leaves an index."""
+    for whole in (shard for shard in shards if shard.name in WEIGHT_FORMATS["auto"]):
+        if len(shards) == 1 and any(whole.parent.glob(f"{whole.stem}*-of-*{whole.suffix}")):
+            logger.warning(
+                "%s has shards beside it. It is loaded and they are not, as in transformers: "
+                "remove it if they are the later save",
+                whole,
+            )
 
 
 def _entries(folder: Path, load_format: str) -> list[str]:
@@ -189,7 +317,7 @@ def _local_folder(location: str) -> Path | None:
 
 
 def _served_commit(repo: str) -> str | None:
-    """The one that its files come from. A mirror may name a later one, which it doesn't have."""
+    """The commit that its files come from. A mirror may name a later one, which it doesn't have."""
     import huggingface_hub as hub
 
     with suppress(Exception):  # taking the snapshot meets the same fault, and reports it
@@ -198,6 +326,7 @@ def _served_commit(repo: str) -> str | None:
 
 
 def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SHARDS) -> Path:
+    """The cache comes first: a second start needs no network, and all ranks get one revision."""
     import huggingface_hub as hub  # slow to import, and a local folder never needs it
     from huggingface_hub import errors
 

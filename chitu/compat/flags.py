@@ -1,8 +1,8 @@
 """What each of SGLang's and vLLM's flags means here. Recipes' fields, a worker's variables and the
 LLM class's arguments are the same names, spelt their own way. docs/formats.md is made from this.
 
-In what a row sets, {} stands for the value. A key that starts with @ is no setting yet: it is
-settled together with others, in compat/translation.py or by the launcher."""
+In what a row sets, {} stands for the value. A key that starts with @ is not a setting: it is
+resolved together with others, in compat/translation.py or by the launcher."""
 
 import json
 import re
@@ -11,10 +11,69 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
-# MERGED chitu.compat.values
-# Reads flags' values as their engines write them. Each reader raises ValueError with a reason.
-
 ON, OFF = ("true", "1", "yes"), ("false", "0", "no")
+
+
+Verdict = Literal["honoured", "translated", "always so", "refused"]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a flag does: the values that it sets, and what the user is told."""
+
+    verdict: Verdict
+    sets: Mapping[str, Any] = field(default_factory=dict)
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A row of the table."""
+
+    effect: Effect | None = None  # of any value that is not among the choices
+    choices: Mapping[str, Effect] = field(default_factory=dict)
+    takes: Literal["a value", "values", "nothing"] = "a value"
+    variable: bool = False  # a worker reads it from its environment
+    # From one word to the value, or to a list where it takes values. May raise ValueError.
+    read: Callable[[str], Any] = str
+    secret: bool = False  # its value stays out of messages
+
+
+def sets(key: str, value: Any = "{}", note: str = "") -> Effect:
+    return Effect("honoured", {key: value}, note)
+
+
+def becomes(settings: Mapping[str, Any], note: str) -> Effect:
+    return Effect("translated", settings, note)
+
+
+def always(note: str) -> Effect:
+    return Effect("always so", note=note)
+
+
+def refused(note: str) -> Effect:
+    return Effect("refused", note=note)
+
+
+def switch(effect: Effect, off: Effect | None = None, *, variable: bool = False) -> Flag:
+    choices = {"true": effect, "false": off or Effect("honoured")}
+    return Flag(choices=choices, takes="nothing", variable=variable)
+
+
+def boolean(key: str, *, on: Any = True, off: Any = False) -> Flag:
+    return switch(sets(key, on), sets(key, off))
+
+
+def toggle(effect: Effect, off: Effect | None = None) -> Flag:
+    return switch(effect, off, variable=True)
+
+
+def variable(effect: Effect | None = None, **choices: Effect) -> Flag:
+    return Flag(effect, choices, variable=True)
+
+
+def each(effect: Effect, *values: str) -> dict[str, Effect]:
+    return dict.fromkeys(values, effect)
 
 
 def positive(text: str | int) -> int:
@@ -89,74 +148,6 @@ def _object(text: str, *known: str) -> dict[str, Any]:
         raise ValueError(f"chitu does not know {', '.join(sorted(unknown))}")
     return options
 
-
-# MERGED chitu.compat.effects
-# What a row of the table of flags can say.
-
-Verdict = Literal["honoured", "translated", "always so", "refused"]
-
-
-@dataclass(frozen=True)
-class Effect:
-    verdict: Verdict
-    sets: Mapping[str, Any] = field(default_factory=dict)
-    note: str = ""
-
-
-@dataclass(frozen=True)
-class Flag:
-    effect: Effect | None = None  # of any value that is not among the choices
-    choices: Mapping[str, Effect] = field(default_factory=dict)
-    takes: Literal["a value", "values", "nothing"] = "a value"
-    variable: bool = False  # a worker reads it from its environment
-    # From one word to the value, or to a list where it takes values. May raise ValueError.
-    read: Callable[[str], Any] = str
-    secret: bool = False  # its value stays out of messages
-
-
-def sets(key: str, value: Any = "{}", note: str = "") -> Effect:
-    return Effect("honoured", {key: value}, note)
-
-
-def becomes(settings: Mapping[str, Any], note: str) -> Effect:
-    return Effect("translated", settings, note)
-
-
-def always(note: str) -> Effect:
-    return Effect("always so", note=note)
-
-
-def refused(note: str) -> Effect:
-    return Effect("refused", note=note)
-
-
-def switch(effect: Effect, off: Effect | None = None, *, variable: bool = False) -> Flag:
-    choices = {"true": effect, "false": off or Effect("honoured")}
-    return Flag(choices=choices, takes="nothing", variable=variable)
-
-
-def boolean(key: str, *, on: Any = True, off: Any = False) -> Flag:
-    return switch(sets(key, on), sets(key, off))
-
-
-def toggle(effect: Effect, off: Effect | None = None) -> Flag:
-    return switch(effect, off, variable=True)
-
-
-def variable(effect: Effect | None = None, **choices: Effect) -> Flag:
-    return Flag(effect, choices, variable=True)
-
-
-def each(effect: Effect, *values: str) -> dict[str, Effect]:
-    return dict.fromkeys(values, effect)
-
-
-# MERGED chitu.compat.flags
-# What each of SGLang's and vLLM's flags means here. Recipes' fields, a worker's variables and the
-# LLM class's arguments are the same names, spelt their own way. docs/formats.md is made from this.
-#
-# In what a row sets, {} stands for the value. A key that starts with @ is no setting yet: it is
-# settled together with others, in compat/translation.py or by the launcher.
 
 DEPLOYED_PORT = 30000  # of a worker or a recipe that names none, as in SGLang
 TRANSPORT = "dp_config.router.pd_disaggregation.transport"

@@ -9,12 +9,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from chitu.compat.flags import BY_NAME, OFF, ON, Effect, find, name_of, positive
-from chitu.config.schema import Config, InferConfig, SchedulerConfig, closest, keys_ending_in
+from chitu.compat.flags import BY_NAME, OFF, ON, Effect, find, name_of, positive, settings_of
+from chitu.config.schema import (
+    Config,
+    InferConfig,
+    SchedulerConfig,
+    UnknownSettingError,
+    closest,
+    keys_ending_in,
+    settings,
+)
 from chitu.errors import ChituError
-
-# MERGED chitu.config.translation
-# Turns flags, fields and variables into settings, and says what it did not take as it stood.
 
 logger = logging.getLogger(__name__)
 
@@ -91,13 +96,13 @@ class Translation:
         self._spellings |= later._spellings
 
     def log_notes(self) -> None:
-        """Each just once, though a cluster composes a config for each side."""
+        """Each just once, though a cluster composes a config for each role."""
         for note in self.notes:
             logger.warning(note)
         self.notes.clear()
 
     def take(self, key: str, kind: Callable[[Any], T]) -> T | None:
-        """One of the values that are no setting."""
+        """Removes and returns a value, such as one whose key starts with @."""
         if key not in self.values:
             return None
         value = self.values.pop(key)
@@ -109,11 +114,14 @@ class Translation:
     def compose(self, build: Callable[[dict[str, Any]], Config]) -> Config:
         """An error also names what the setting came from."""
         self._settle()
-        settings = {key: value for key, value in self.values.items() if key not in AFTER_COMPOSING}
-        for key in (key for key in settings if key.startswith("@")):
+        values = {key: value for key, value in self.values.items() if key not in AFTER_COMPOSING}
+        for key in (key for key in values if key.startswith("@")):
             raise ChituError(f"{self._spellings[key]} can't be used here: see docs/formats.md")
         try:
-            config = build(settings)
+            config = build(values)
+        except UnknownSettingError as error:
+            guess = _flag_guess(error.key.rpartition(".")[2])
+            raise (UnknownSettingError(error.key, guess=guess) if guess else error) from None
         except ChituError as error:
             words = set(re.findall(r"\w+(?:\.\w+)*", str(error))) - {"models"}
             named = [f"{key} is {name}" for key, name in self._spellings.items() if key in words]
@@ -182,9 +190,7 @@ class Translation:
 
     def _quantised(self, config: Config) -> Config:
         """Other engines have one flag both to quantise floats and to say how weights are stored."""
-        from chitu.checkpoint.architecture import (
-            architecture_at_hand,  # --help need not wait for it
-        )
+        from chitu.checkpoint.architecture import architecture_at_hand  # slow for --help
 
         name = self.values["@quantization"]
         stored = (architecture_at_hand(config).get("quantization_config") or {}).get("quant_method")
@@ -199,8 +205,25 @@ class Translation:
         return config
 
 
+def config_for(model: str | Path, **overrides: Any) -> Config:
+    """The LLM class's arguments as a Config. `model` is a preset, a folder or a Hub id.
+
+    An override is a dotted key, a section given as a dict, or a last name that only one key has:
+    `**{"infer.max_reqs": 4}`, `infer={"max_reqs": 4}` and `max_reqs=4` are the same. So is
+    vLLM's `max_num_seqs=4`, through the table of flags.
+    """
+    from chitu.config.compose import compose_keywords  # --help need not wait for Hydra
+
+    translation, own = _read_keywords(overrides)
+    if "models" in translation.values:
+        raise ChituError("the model is named twice; give it as the first argument alone")
+    config = translation.compose(lambda flags: compose_keywords(str(model), [*flags.items(), *own]))
+    translation.log_notes()
+    return config
+
+
 def is_flag(word: str) -> bool:
-    """A negative number is none."""
+    """A negative number is not a flag."""
     return re.match(r"--?[A-Za-z]", word) is not None
 
 
@@ -238,11 +261,21 @@ def unknown_flag(spelling: str, others: Iterable[str] = ()) -> ChituError:
     return ChituError(f"{spelling} is not a flag that chitu knows; {hint}")
 
 
-# MERGED chitu.config.plain
-# Values from NumPy, pandas and torch, as the Python ones that can be checked and sent.
+def _flag_guess(name: str) -> str:
+    """What to write for an unknown setting whose last name is a flag's, or nearly so."""
+    own = [key.rpartition(".")[2] for key in settings(Config())]
+    exact = name_of(name) in BY_NAME
+    found = [name_of(name)] if exact else closest(name, [*own, *BY_NAME])
+    if name in own or not found or (not exact and found[0] in own):
+        return ""
+    flag = BY_NAME[name_of(found[0])]
+    if keys := settings_of(flag.effect, *flag.choices.values()):
+        return keys[0]
+    return f"the flag --{found[0].replace('_', '-')}" if exact else ""
 
 
 def plain(value: Any) -> Any:
+    """Turns NumPy's, pandas' and torch's values into Python's, which can be checked and sent."""
     if type(value) in (str, int, float):
         return value
     if hasattr(value, "tolist"):  # their scalars have it too
@@ -252,24 +285,20 @@ def plain(value: Any) -> Any:
     return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-# MERGED chitu.config.keywords
-# Reads the arguments of the LLM class.
-
-
-def read_keywords(keywords: Mapping[str, Any]) -> tuple[Translation, list[tuple[str, Any]]]:
+def _read_keywords(keywords: Mapping[str, Any]) -> tuple[Translation, list[tuple[str, Any]]]:
     """Those that are other engines' arguments, and the settings among them by their full keys."""
-    translation, settings = Translation(), []
+    translation, own = Translation(), []
     for name, value in plain(keywords).items():
         if name == "dtype" and value is not None:
             value = str(value).removeprefix("torch.")
-        if not _is_flag(name, value):
-            settings.append((_full_key(name), value))
+        if not _means_flag(name, value):
+            own.append((_full_key(name), value))
         elif value is not None:  # None is vLLM's way to leave an argument out
             translation.apply(name, *map(_word, value if isinstance(value, list) else [value]))
-    return translation, settings
+    return translation, own
 
 
-def _is_flag(name: str, value: Any) -> bool:
+def _means_flag(name: str, value: Any) -> bool:
     """A name that is also a setting's is a flag only for the values that the table spells out."""
     if not (flag := BY_NAME.get(name)):
         return False

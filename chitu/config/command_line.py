@@ -5,130 +5,20 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from chitu.checkpoint.hf import is_hub_id, is_there
 from chitu.compat.flags import find, settings_of
 from chitu.compat.translation import Translation, is_flag, pop_flag, unknown_flag
 from chitu.config.schema import MASKED_KEY, Config
-from chitu.config.sources import preset_names
+from chitu.config.sources import BUILT_IN, is_hub_id, is_there, preset_names
 from chitu.errors import ChituError
 
-# MERGED chitu.config.words
-# Tells a command line's words apart: the model, flags, settings, and the command's own options.
+# A cluster's settings may start with a role.
+_SECTIONS = (*(field.name for field in fields(Config)), "prefill", "decode")
 
-# A cluster's settings may start with a side.
-SECTIONS = (*(field.name for field in fields(Config)), "prefill", "decode")
-
-
-def take_flags(argv: Sequence[str], own: Mapping[str, bool]) -> tuple[Translation, list[str]]:
-    """The table's flags, and the other words. `own` has the options that win over the table, and
-    whether each takes a value.
-    """
-    translation, words = Translation(), list(argv)
-    rest: list[str] = []
-    doubtful = None
-    while words:
-        spelling, equals, _ = words[0].partition("=")
-        if words[0] == "--":
-            rest += words
-            break
-        if spelling in own:
-            count = 2 if own[spelling] and not equals else 1
-            rest, words = rest + words[:count], words[count:]
-        elif not is_flag(spelling):
-            rest.append(words.pop(0))
-        elif find(spelling)[0]:
-            _, *values = pop_flag(words, _has_a_settings_name)
-            replaced = settings_of(translation.apply(spelling, *values))  # the later one wins
-            rest = [word for word in rest if "=" not in word or key_of(word) not in replaced]
-            if len(values) > 1 and _may_be_model(values[-1]):
-                doubtful = spelling
-        elif spelling[:2] in own and spelling[:3] != "-cc":  # as in -cjob
-            rest.append(words.pop(0))
-        else:
-            raise unknown_flag(spelling, own)
-    if doubtful and "models" not in translation.values and all(map(_names_no_model, rest)):
-        raise ChituError(f"{doubtful} takes all the words after it, so put the model before it")
-    return translation, rest
-
-
-def take_model(words: Sequence[str], translation: Translation) -> list[str]:
-    """The settings among the words. Any other word is the model, which joins the flags."""
-    settings = [word for word in words if _is_setting(word)]
-    if not (models := [word for word in words if word not in settings]):
-        return settings
-    settings = [word for word in settings if word != "models=auto"]
-    models += [word.partition("=")[2] for word in settings if key_of(word) == "models"]
-    models += filter(None, [translation.values.get("models")])
-    if len(set(models)) > 1:
-        raise ChituError(
-            f"chitu runs one model at a time, and this names {' and '.join(models)}. "
-            "Start a server for each model, and write a setting as key=value"
-        )
-    translation.values["models"] = models[0]
-    return settings
-
-
-def key_of(setting: str) -> str:
-    return setting.partition("=")[0].lstrip("+")
-
-
-def _is_setting(word: str) -> bool:
-    """A folder's name may have an = in it, as in lr=0.1 or runs/lr=0.1."""
-    key, equals, _ = word.partition("=")
-    if not equals or "/" in key:
-        return False
-    return key_of(word).partition(".")[0] in SECTIONS or not is_there(word)
-
-
-def _has_a_settings_name(word: str) -> bool:
-    """An API key may have an = in it too, though only as padding at its end."""
-    return re.match(r"\+*[A-Za-z_][\w.]*=[^=]", word) is not None or (
-        "=" in word and key_of(word).partition(".")[0] in SECTIONS
-    )
-
-
-def _may_be_model(word: str) -> bool:
-    return word in preset_names() or is_hub_id(word) or is_there(word)
-
-
-def _names_no_model(word: str) -> bool:
-    if is_flag(word):
-        return not word.startswith(("--config-", "-cd", "-cn"))
-    return not _may_be_model(word) and not key_of(word).startswith("models")
-
-
-# MERGED chitu.version
-# `--version`.
-
-
-def add_version(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--version", action=_Print, nargs=0, help="print chitu's version, and exit")
-
-
-def version() -> str:
-    from importlib import metadata  # slow, and few starts need it
-
-    try:
-        return metadata.version("chitu")
-    except metadata.PackageNotFoundError:  # a clone that was never installed
-        return "unknown"
-
-
-class _Print(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        print(f"chitu {version()}")
-        parser.exit()
-
-
-# MERGED chitu.config.cli
-# The command line that every entry point shares.
-
-EPILOG = """\
+_EPILOG = """\
 examples:
   %(prog)s SmolLM2-360M-Instruct infer.max_reqs=64
   %(prog)s HuggingFaceTB/SmolLM2-135M-Instruct --max-model-len 4096
@@ -142,7 +32,7 @@ presets:
 
 Every setting is explained in {reference}"""
 
-NO_MODEL = """\
+_NO_MODEL = """\
 name a model: a preset, a folder or a Hub id. For example:
   {prog} SmolLM2-360M-Instruct
   {prog} Qwen/Qwen3-0.6B --port 8000
@@ -167,9 +57,9 @@ def parse_arguments(
         parser.parse_args(asked)  # whatever is wrong with the rest
     # argparse has no public way to list a parser's options.
     options = {name: action.nargs != 0 for name, action in parser._option_string_actions.items()}
-    translation, rest = take_flags(words, options)
+    translation, rest = _take_flags(words, options)
     arguments = parser.parse_intermixed_args(rest)
-    arguments.overrides = take_model(arguments.overrides, translation)
+    arguments.overrides = _take_model(arguments.overrides, translation)
     arguments.translation = translation
     return arguments
 
@@ -202,14 +92,14 @@ def require_model(arguments: argparse.Namespace, prog: str) -> None:
     """
     from chitu.config.compose import file_names_model
 
-    keys = {*arguments.translation.values, *map(key_of, arguments.overrides)}
+    keys = {*arguments.translation.values, *map(_key_of, arguments.overrides)}
     named = keys & {"models", "models.ckpt_dir", "models.source"}
     if not named and not file_names_model(arguments.config_dir, arguments.config_name):
-        raise ChituError(NO_MODEL.format(prog=prog))
+        raise ChituError(_NO_MODEL.format(prog=prog))
 
 
 def masked(config: Config) -> Config:
-    """For showing it."""
+    """With its API keys hidden, so that it can be shown."""
     keys = tuple(replace(each, key=MASKED_KEY) for each in config.serve.api_keys)
     return replace(config, serve=replace(config.serve, api_keys=keys))
 
@@ -217,13 +107,12 @@ def masked(config: Config) -> Config:
 def _parser(
     prog: str, description: str, own: Sequence[argparse.ArgumentParser]
 ) -> argparse.ArgumentParser:
-    reference = Path(__file__).with_name("serve_config.yaml")
     parser = argparse.ArgumentParser(
         prog=prog,
         parents=own,
         description=description,
-        epilog=EPILOG.format(
-            presets="\n  ".join(preset_names()), reference=str(reference).replace("%", "%%")
+        epilog=_EPILOG.format(
+            presets="\n  ".join(preset_names()), reference=str(BUILT_IN).replace("%", "%%")
         ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -237,6 +126,105 @@ def _parser(
     )
     add("--cfg", "-c", choices=["job"], help="print every setting as YAML, and exit")
     add("--config-dir", "-cd", metavar="DIR", help="a folder with your own config file or presets")
-    add("--config-name", "-cn", metavar="NAME", default=reference.stem, help="the file to load")
+    add("--config-name", "-cn", metavar="NAME", default=BUILT_IN.stem, help="the file to load")
     add_version(parser)
     return parser
+
+
+def add_version(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--version", action=_PrintVersion, nargs=0, help="print chitu's version, and exit"
+    )
+
+
+def version() -> str:
+    from importlib import metadata  # slow, and few starts need it
+
+    try:
+        return metadata.version("chitu")
+    except metadata.PackageNotFoundError:  # a clone that was never installed
+        return "unknown"
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(f"chitu {version()}")
+        parser.exit()
+
+
+def _take_flags(argv: Sequence[str], own: Mapping[str, bool]) -> tuple[Translation, list[str]]:
+    """The table's flags, and the other words. `own` has the options that win over the table, and
+    whether each takes a value.
+    """
+    translation, words = Translation(), list(argv)
+    rest: list[str] = []
+    doubtful = None
+    while words:
+        spelling, equals, _ = words[0].partition("=")
+        if words[0] == "--":
+            rest += words
+            break
+        if spelling in own:
+            count = 2 if own[spelling] and not equals else 1
+            rest, words = rest + words[:count], words[count:]
+        elif not is_flag(spelling):
+            rest.append(words.pop(0))
+        elif find(spelling)[0]:
+            _, *values = pop_flag(words, _has_a_settings_name)
+            replaced = settings_of(translation.apply(spelling, *values))  # the later one wins
+            rest = [word for word in rest if "=" not in word or _key_of(word) not in replaced]
+            if len(values) > 1 and _may_be_model(values[-1]):
+                doubtful = spelling
+        elif spelling[:2] in own and spelling[:3] != "-cc":  # as in -cjob
+            rest.append(words.pop(0))
+        else:
+            raise unknown_flag(spelling, own)
+    if doubtful and "models" not in translation.values and all(map(_names_no_model, rest)):
+        raise ChituError(f"{doubtful} takes all the words after it, so put the model before it")
+    return translation, rest
+
+
+def _take_model(words: Sequence[str], translation: Translation) -> list[str]:
+    """The settings among the words. Any other word is the model, which joins the flags."""
+    settings = [word for word in words if _is_setting(word)]
+    if not (models := [word for word in words if word not in settings]):
+        return settings
+    settings = [word for word in settings if word != "models=auto"]
+    models += [word.partition("=")[2] for word in settings if _key_of(word) == "models"]
+    models += filter(None, [translation.values.get("models")])
+    if len(set(models)) > 1:
+        raise ChituError(
+            f"chitu runs one model at a time, and this names {' and '.join(models)}. "
+            "Start a server for each model, and write a setting as key=value"
+        )
+    translation.values["models"] = models[0]
+    return settings
+
+
+def _key_of(setting: str) -> str:
+    return setting.partition("=")[0].lstrip("+")
+
+
+def _is_setting(word: str) -> bool:
+    """A folder's name may have an = in it, as in lr=0.1 or runs/lr=0.1."""
+    key, equals, _ = word.partition("=")
+    if not equals or "/" in key:
+        return False
+    return _key_of(word).partition(".")[0] in _SECTIONS or not is_there(word)
+
+
+def _has_a_settings_name(word: str) -> bool:
+    """An API key may have an = in it too, though only as padding at its end."""
+    return re.match(r"\+*[A-Za-z_][\w.]*=[^=]", word) is not None or (
+        "=" in word and _key_of(word).partition(".")[0] in _SECTIONS
+    )
+
+
+def _may_be_model(word: str) -> bool:
+    return word in preset_names() or is_hub_id(word) or is_there(word)
+
+
+def _names_no_model(word: str) -> bool:
+    if is_flag(word):
+        return not word.startswith(("--config-", "-cd", "-cn"))
+    return not _may_be_model(word) and not _key_of(word).startswith("models")

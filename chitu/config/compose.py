@@ -1,27 +1,43 @@
-"""Makes a checked Config from command-line overrides, or from Python keywords."""
+"""Makes a checked Config. Hydra merges a config file with its groups, and resolves `${…}`."""
 
-from collections.abc import Mapping, Sequence
+import builtins
+import re
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from chitu.checkpoint.hf import is_hub_id, is_there
-from chitu.compat.translation import read_keywords
+import hydra
+import msgspec
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.version import VersionBase
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from chitu.config.convert import convert
 from chitu.config.rules import apply_rules, routing_on_serve_port
-from chitu.config.schema import Config, settings
+from chitu.config.schema import Config, closest, settings
 from chitu.config.sources import (
     BUILT_IN,
-    GROUPS,
-    load_tree,
+    is_hub_id,
+    is_there,
     parse_value,
     preset_names,
+    read_text,
     read_yaml,
     unquote,
 )
 from chitu.errors import ChituError
 
-# MERGED chitu.config.compose
-# Makes a checked Config from command-line overrides, or from Python keywords.
+_GROUPS = ("models", "benchmark", "request")
+_HYDRA_LOCK = threading.Lock()  # Hydra keeps its state in singletons
 
 
 def compose_config(
@@ -36,14 +52,14 @@ def compose_config(
     """
     folder = _folder(config_dir)
     text_keys = {key for key, (kind, _) in settings(Config()).items() if kind in (str, str | None)}
-    choices = {key: value for key, value in (first or {}).items() if key in GROUPS}
-    values = [(key, value) for key, value in (first or {}).items() if key not in GROUPS]
+    choices = {key: value for key, value in (first or {}).items() if key in _GROUPS}
+    values = [(key, value) for key, value in (first or {}).items() if key not in _GROUPS]
     for override in overrides:
         key, equals, text = override.partition("=")
         if not key or not equals:
             raise ChituError(f"{override!r} is not of the form key=value, as in infer.max_reqs=64")
         name = key.lstrip("+")  # Hydra's mark for a key that the file lacks
-        if name in GROUPS:
+        if name in _GROUPS:
             choices[key] = unquote(text)
             continue
         try:
@@ -53,20 +69,9 @@ def compose_config(
     return _build(_find_file(folder, config_name), folder, choices, values)
 
 
-def config_for(model: str | Path, **overrides: Any) -> Config:
-    """`model` is a preset, a folder or a Hub id.
-
-    An override is a dotted key, a section given as a dict, or a last name that only one key has:
-    `**{"infer.max_reqs": 4}`, `infer={"max_reqs": 4}` and `max_reqs=4` are the same. So is
-    vLLM's `max_num_seqs=4`, through the table of flags.
-    """
-    translation, own = read_keywords(overrides)
-    if "models" in translation.values:
-        raise ChituError("the model is named twice; give it as the first argument alone")
-    choices = {"models": str(model)}
-    config = translation.compose(lambda v: _build(BUILT_IN, None, choices, [*v.items(), *own]))
-    translation.log_notes()
-    return config
+def compose_keywords(model: str, values: Sequence[tuple[str, Any]]) -> Config:
+    """`model` is a preset, a folder or a Hub id, and `values` are Python's, by dotted key."""
+    return _build(BUILT_IN, None, {"models": model}, values)
 
 
 def file_names_model(config_dir: str | Path | None, config_name: str) -> bool:
@@ -89,7 +94,7 @@ def _build(
     for group, model in choices.items():
         if group.lstrip("+") == "models" and _is_checkpoint(model, folder):
             choices, values = {**choices, group: "auto"}, [("models.ckpt_dir", model), *values]
-    config = convert(load_tree(file, folder, choices, values), Config)
+    config = convert(_load_tree(file, folder, choices, values), Config)
     # Only an override counts as asking: operators' files spell out every default.
     return apply_rules(routing_on_serve_port(config) if "serve.port" in dict(values) else config)
 
@@ -120,7 +125,134 @@ def _find_file(folder: Path | None, name: str) -> Path:
     for file in (base / f"{name}.yaml", base / f"{name}.yml", base / name):
         if file.is_file():
             return file
-    if name == BUILT_IN.stem and any((base / group).is_dir() for group in GROUPS):
+    if name == BUILT_IN.stem and any((base / group).is_dir() for group in _GROUPS):
         return BUILT_IN  # the folder only adds presets
     found = ", ".join(sorted(file.stem for file in base.glob("*.y*ml"))) or "none"
     raise ChituError(f"{base} has no config {name}; choose with --config-name (found: {found})")
+
+
+def _load_tree(
+    file: Path, folder: Path | None, choices: Mapping[str, str], values: Sequence[tuple[str, Any]]
+) -> Any:
+    """The file as plain dicts and lists, with these choices of groups and then these values."""
+    try:
+        tree = _compose(file, folder, choices)
+        OmegaConf.set_struct(tree, False)
+        for key, value in values:
+            OmegaConf.update(tree, key, _escape(value), force_add=True)
+        return OmegaConf.to_container(tree, resolve=True)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        reason = " ".join(str(error.__cause__ or error).partition("\n\n")[0].split())
+        raise ChituError(f"cannot compose {file.name}: {reason}") from None
+    except RecursionError:
+        raise ChituError(f"{file} includes itself; give it another name") from None
+
+
+def _compose(file: Path, folder: Path | None, choices: Mapping[str, str]) -> DictConfig:
+    """Groups are looked up in `folder` first, then among the built-in ones."""
+    folders = [_quoted(f"chitu://{each}") for each in (folder, BUILT_IN.parent) if each]
+    overrides = [f"{group}={_quoted(choice)}" for group, choice in choices.items()]
+    try:
+        with _own_hydra():
+            return hydra.compose(
+                _store(file), [f"hydra.searchpath=[{','.join(folders)}]", *overrides]
+            )
+    except MissingConfigException as error:
+        group, _, choice = str(error.missing_cfg_file).partition("/")
+        if group not in _GROUPS:
+            raise
+        known = error.options or []
+        if group != "models":
+            raise ChituError(f"{group} must be {' or '.join(known)}, not {choice!r}") from None
+        guess = "".join(f" Did you mean {match}?" for match in closest(Path(choice).name, known))
+        raise ChituError(
+            f"there is no preset {choice}.{guess} The presets are {', '.join(known)}. "
+            "For any other checkpoint, give its folder or Hub id"
+        ) from None
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """A program that embeds the LLM class may use Hydra too, so its state is put back after."""
+    with _HYDRA_LOCK:
+        theirs, their_version = GlobalHydra.instance().hydra, VersionBase.instance().version_base
+        Plugins.instance().register(_YamlFolder)
+        GlobalHydra.instance().clear()
+        try:
+            hydra.initialize(config_path=None, job_name="chitu", version_base="1.3")
+            yield
+        finally:
+            GlobalHydra.instance().hydra = theirs
+            VersionBase.instance().version_base = their_version
+
+
+class _YamlFolder(ConfigSource):
+    """As Hydra's file://, but through `read_yaml`: Hydra's reader makes 1.1 of the name 1.10."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "chitu"
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return is_there(str(self._file(config_path)))
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
+        return sorted(file.stem for file in Path(self.path, config_path).glob("*.yaml"))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        package = re.match(r"(?:\s*#\s*@.*\n)*?\s*#\s*@package +(\S+)", read_text(file))
+        header = {"package": package[1] if package else None}
+        return ConfigResult(
+            self.provider, self.full_path(), OmegaConf.create(read_yaml(file)), header
+        )
+
+    def _file(self, name: str) -> Path:
+        return Path(self.path, name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
+
+
+def _store(file: Path) -> str:
+    """Gives Hydra the file with its defaults list completed, and returns its name there."""
+    content = read_yaml(file)
+    listed = content.get("defaults") or read_yaml(BUILT_IN)["defaults"]
+    if not isinstance(listed, list):
+        raise ChituError(f"{file}: defaults must be a list, as in `- models: Qwen3-8B`")
+    # Operators' files name the rules as a Hydra callback. Here they run on every config.
+    defaults = [item for item in listed if item != {"hydra/callbacks": ["serve_config_rules"]}]
+    content["defaults"] = defaults if "_self_" in defaults else [*defaults, "_self_"]
+    store = ConfigStore.instance()
+    if "serve_config_schema" in defaults:
+        schema = msgspec.json.decode(msgspec.json.encode(Config()))
+        for group in _GROUPS:
+            del schema[group]  # or its defaults would overwrite the chosen preset
+        store.store(name="serve_config_schema", node=schema)
+    name = "the config file"  # as Hydra's messages will call it
+    store.store(name=name, node=content)
+    return name
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _escape(value: Any) -> Any:
+    """Keeps OmegaConf from reading a `${` in a value as a reference."""
+    if isinstance(value, Mapping):
+        return {name: _escape(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escape(item) for item in value]
+    if isinstance(value, str | Path):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
+    return value
+
+
+def config_for(model: str | Path, **overrides: Any) -> Config:
+    from chitu.compat import translation
+
+    return translation.config_for(model, **overrides)

@@ -1,4 +1,8 @@
-"""Turns a tree of dicts, lists and text into the schema's dataclasses, checking every value."""
+"""Turns a tree of dicts, lists and text into the schema's dataclasses, checking every value.
+
+msgspec checks each leaf. The walk is ours because msgspec ignores a dataclass's unknown keys, and
+its lax mode takes neither "64" for `Auto | Count` nor "yes" for a bool.
+"""
 
 import math
 from contextlib import suppress
@@ -8,11 +12,11 @@ from typing import Any, TypeVar, get_args, get_origin
 import msgspec
 from msgspec import inspect
 
-from chitu.config.schema import unknown_key
+from chitu.config.schema import UnknownSettingError
 from chitu.errors import ChituError
 
 Section = TypeVar("Section")
-WORDS = {
+_WORDS = {
     **dict.fromkeys(["true", "yes", "on"], True),
     **dict.fromkeys(["false", "no", "off"], False),
     **dict.fromkeys(["null", "none"], None),
@@ -31,7 +35,7 @@ def convert(tree: Any, section: type[Section], key: str = "") -> Section:
     for name, value in tree.items():
         if name not in known:
             siblings = [prefix + sibling for sibling in known]
-            raise unknown_key(_first_leaf(f"{prefix}{name}", value), siblings)
+            raise UnknownSettingError(_first_leaf(f"{prefix}{name}", value), siblings)
     for name, field in known.items():
         if name not in tree and field.default is field.default_factory is MISSING:
             raise ChituError(f"{prefix}{name} is missing")
@@ -72,7 +76,7 @@ def _guess(value: Any) -> Any:
     for number in (int, float):
         with suppress(ValueError):
             return number(value)
-    return WORDS.get(value.lower(), value)
+    return _WORDS.get(value.lower(), value)
 
 
 def _first_leaf(key: str, value: Any) -> str:

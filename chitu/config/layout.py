@@ -1,4 +1,4 @@
-"""How a job's ranks are numbered and grouped, and which sizes a model allows."""
+"""A job's ranks: how they are numbered and grouped, and which of them a command starts."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -6,9 +6,6 @@ from typing import Literal, NamedTuple
 
 from chitu.config.schema import Config, InferConfig
 from chitu.errors import ChituError
-
-# MERGED chitu.config.layout
-# How a job's ranks are numbered and grouped, and which sizes a model allows.
 
 # A stage is tp × dp ranks. Its experts see the same ranks as etp × ep. `one` is a rank alone.
 Axis = Literal["one", "tp", "dp", "etp", "ep", "stage", "pp"]
@@ -25,6 +22,8 @@ class Division(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The sizes of tensor, data, pipeline and expert parallelism."""
+
     tp: int = 1
     dp: int = 1
     pp: int = 1
@@ -108,10 +107,6 @@ def split_layers(infer: InferConfig, layers: int, head: float) -> list[range]:
     return list(map(range, edges, [*edges[1:], layers]))
 
 
-# MERGED chitu.config.place
-# Which ranks a command starts, and where they find the others.
-
-
 @dataclass(frozen=True)
 class RendezvousAddress:
     host: str
@@ -122,6 +117,8 @@ class RendezvousAddress:
 
 @dataclass(frozen=True)
 class RankInfo:
+    """Which rank a process is, and how it finds the others."""
+
     rank: int = 0
     local_size: int = 1  # ranks on this node
     rendezvous: RendezvousAddress | None = None  # None: the ranks meet in `folder`

@@ -1,4 +1,4 @@
-"""What types and ranges cannot say: legacy keys, conflicts, and settings that do not work here."""
+"""What types and ranges cannot say: legacy keys, cluster roles, conflicts and missing support."""
 
 import logging
 from dataclasses import replace
@@ -18,16 +18,81 @@ from chitu.config.schema import (
 )
 from chitu.errors import ChituError
 
-# MERGED chitu.config.roles
-# What dp_config makes of a process: a router, a worker or neither.
-
 logger = logging.getLogger(__name__)
 
 Role = Literal["replica", "prefill", "decode"]
+Section = TypeVar("Section", bound=Any)
+
+# Settings for other vendors' hardware: the hardware, and the value to use instead.
+FOREIGN = {
+    ("infer.attn_type", "npu"): ("an Ascend NPU", "auto"),
+    ("infer.npu_fusion_fp4", True): ("an Ascend NPU", "false"),
+    ("infer.op_impl", "muxi_custom_kernel"): ("a MetaX GPU", "torch"),
+}
+
+# The size of page that a library's kernels read.
+LIBRARY_PAGES = {"flash_attn": 256, "flash_mla": 64}
+
+# Groups that describe a script's workload, and the script that reads each.
+WORKLOADS = {"benchmark": "benchmarks/benchmark_offline.sh", "request": "test/single_req_test.py"}
+
+# Settings that mean something only with several ranks along one axis.
+NEEDS_RANKS = {
+    "scheduler.pp_config.pp_*": "infer.pp_size",
+    "scheduler.dp_balance": "infer.dp_size",
+    "scheduler.prefill_delay": "infer.dp_size",
+    "infer.dp_local_head": "infer.dp_size",
+}
+
+
+def apply_rules(config: Config) -> Config:
+    """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
+    config = apply_role(_match_library_page_size(map_legacy_keys(config)))
+    _check_conflicts(config)
+    _check_ranks(config.infer)
+    _check_benchmark(config.benchmark)
+    _check_support(config)
+    return _set(config, "models.name", config.models.name or config.models.location)
+
+
+def without_workloads(config: Config) -> Config:
+    return replace(config, **{group: getattr(Config(), group) for group in WORKLOADS})
+
+
+def warn_of_workloads(config: Config) -> None:
+    """For whatever serves with this config, and so leaves those groups unread."""
+    unset = settings(without_workloads(config))
+    for key, (_, value) in settings(config).items():
+        if value != unset[key].value:
+            reader = WORKLOADS[key.partition(".")[0]]
+            logger.warning("%s=%s has no effect here: it is for %s", key, spell(value), reader)
+
+
+def map_legacy_keys(config: Config) -> Config:
+    if not config.infer.do_load:
+        config = _map_to_successor(config, "infer.do_load", "debug.skip_model_load", True)
+    if config.infer.soft_fp8:
+        config = _map_to_successor(
+            config, "infer.soft_fp8", "infer.raise_lower_bit_float_to", "bfloat16"
+        )
+    section = "scheduler.pp_config"
+    for phase, switch in [
+        ("prefill", "prefill_num_tasks_divided_by_pp"),
+        ("decode", "enforce_decode_num_tasks_max"),
+    ]:
+        old, new = f"{section}.{phase}_num_tasks", f"{section}.pp_micro_batch_size_{phase}"
+        size = getattr(config.scheduler.pp_config, f"{phase}_num_tasks")
+        if not getattr(config.scheduler.pp_config, switch):
+            if size is None:
+                raise ChituError(f"{section}.{switch}=false needs {old}; better, set {new} alone")
+            config = _map_to_successor(config, old, new, size)
+        elif size is not None:
+            logger.warning("%s has no effect while %s is true; use %s", old, switch, new)
+    return config
 
 
 def listed_workers(cluster: ReplicaConfig) -> dict[Role, tuple[Address, ...]]:
-    """A router's, in the order that a request visits them."""
+    """A router's workers, in the order that a request visits them."""
     router = cluster.router
     if router.pd_disaggregation.enabled:
         return {"prefill": router.prefill_schedulers, "decode": router.decode_schedulers}
@@ -49,6 +114,7 @@ def routing_on_serve_port(config: Config) -> Config:
 
 
 def apply_role(config: Config) -> Config:
+    """Checks and applies what dp_config makes of a process: a router, a worker or neither."""
     cluster = config.dp_config
     if cluster.router.is_router:
         return _as_router(config)
@@ -103,83 +169,12 @@ def _as_worker(config: Config) -> Config:
     return replace(config, infer=infer)
 
 
-# MERGED chitu.config.rules
-# What types and ranges cannot say: legacy keys, conflicts, and settings that do not work here.
-
-Section = TypeVar("Section", bound=Any)
-
-# Settings for other vendors' hardware: the hardware, and the value to use instead.
-FOREIGN = {
-    ("infer.attn_type", "npu"): ("an Ascend NPU", "auto"),
-    ("infer.npu_fusion_fp4", True): ("an Ascend NPU", "false"),
-    ("infer.op_impl", "muxi_custom_kernel"): ("a MetaX GPU", "torch"),
-}
-
-# The size of page that a library's kernels read.
-LIBRARY_PAGES = {"flash_attn": 256, "flash_mla": 64}
-
-# Groups that describe a script's workload, and the script that reads each.
-WORKLOADS = {"benchmark": "benchmarks/benchmark_offline.sh", "request": "test/single_req_test.py"}
-
-# Settings that mean something only with several ranks along one axis.
-NEEDS_RANKS = {
-    "scheduler.pp_config.pp_*": "infer.pp_size",
-    "scheduler.dp_balance": "infer.dp_size",
-    "scheduler.prefill_delay": "infer.dp_size",
-    "infer.dp_local_head": "infer.dp_size",
-}
-
-
-def apply_rules(config: Config) -> Config:
-    """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
-    config = apply_role(_suit_pages(map_legacy_keys(config)))
-    _check_conflicts(config)
-    _check_ranks(config.infer)
-    _check_benchmark(config.benchmark)
-    _check_support(config)
-    return _set(config, "models.name", config.models.name or config.models.location)
-
-
-def without_workloads(config: Config) -> Config:
-    return replace(config, **{group: getattr(Config(), group) for group in WORKLOADS})
-
-
-def warn_of_workloads(config: Config) -> None:
-    """For whatever serves with this config, and so leaves those groups unread."""
-    unset = settings(without_workloads(config))
-    for key, (_, value) in settings(config).items():
-        if value != unset[key].value:
-            reader = WORKLOADS[key.partition(".")[0]]
-            logger.warning("%s=%s has no effect here: it is for %s", key, spell(value), reader)
-
-
-def map_legacy_keys(config: Config) -> Config:
-    if not config.infer.do_load:
-        config = _succeed(config, "infer.do_load", "debug.skip_model_load", True)
-    if config.infer.soft_fp8:
-        config = _succeed(config, "infer.soft_fp8", "infer.raise_lower_bit_float_to", "bfloat16")
-    section = "scheduler.pp_config"
-    for phase, switch in [
-        ("prefill", "prefill_num_tasks_divided_by_pp"),
-        ("decode", "enforce_decode_num_tasks_max"),
-    ]:
-        old, new = f"{section}.{phase}_num_tasks", f"{section}.pp_micro_batch_size_{phase}"
-        size = getattr(config.scheduler.pp_config, f"{phase}_num_tasks")
-        if not getattr(config.scheduler.pp_config, switch):
-            if size is None:
-                raise ChituError(f"{section}.{switch}=false needs {old}; better, set {new} alone")
-            config = _succeed(config, old, new, size)
-        elif size is not None:
-            logger.warning("%s has no effect while %s is true; use %s", old, switch, new)
-    return config
-
-
-def _succeed(config: Config, old: str, new: str, value: Any) -> Config:
+def _map_to_successor(config: Config, old: str, new: str, value: Any) -> Config:
     logger.warning("%s is a legacy key; taking it as %s=%s", old, new, spell(value))
     return _set(config, new, value)
 
 
-def _suit_pages(config: Config) -> Config:
+def _match_library_page_size(config: Config) -> Config:
     infer = config.infer
     size = LIBRARY_PAGES.get(infer.attn_type)
     if not size or infer.page_size != InferConfig().page_size:
@@ -224,7 +219,7 @@ def _check_benchmark(benchmark: BenchmarkConfig) -> None:
 
 
 def _check_ranks(infer: InferConfig) -> None:
-    """What can be said without the model."""
+    """The checks of parallelism that need no model."""
     layout, moe = Layout.of(infer), infer.moe
     for key, size, total, what in [
         ("ep_size", layout.ep, layout.stage, "infer.tp_size × infer.dp_size"),

@@ -7,11 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta
 
-from chitu.compat.flags import BY_NAME, name_of, settings_of
 from chitu.errors import ChituError
-
-# MERGED chitu.config.schema
-# The type, range and default of every setting. serve_config.yaml says what each one means.
 
 Auto = Literal["auto"]
 Precision = Literal["bfloat16", "float16", "float32"]
@@ -173,11 +169,11 @@ class InferConfig:
         return "absorb-without-precomp" if self.mla_absorb == "auto" else self.mla_absorb
 
     def longest(self, context: int) -> int:
-        """Tokens of one request, for a model of this context, before memory has its say."""
+        """The longest request for a model of this context length, if memory allows."""
         return context if self.max_seq_len == "auto" else min(self.max_seq_len, context)
 
     def page_tokens(self, snapshots: bool) -> int:
-        """Pages are long where each has a snapshot of some running state."""
+        """Pages are larger for a model that keeps a snapshot of recurrent state with each."""
         return (256 if snapshots else 16) if self.page_size == "auto" else self.page_size
 
     @property
@@ -196,7 +192,7 @@ class InferConfig:
 
     @property
     def chunk(self) -> int | None:
-        """Prompt tokens that it computes in a step, at most."""
+        """Prompt tokens that a data-parallel rank computes in a step, at most."""
         if self.prefill_chunk_size == "auto":  # more gains no throughput
             return max(8192 // self.dp_size, 2048) if self.device == "cuda" else 512
         return self.prefill_chunk_size and max(self.prefill_chunk_size // self.dp_size, 1)
@@ -295,7 +291,7 @@ class ReplicaConfig:
 
     @property
     def disaggregates(self) -> bool:
-        """Whether this is a worker that hands prompts over, or takes them."""
+        """Whether this is a prefill or decode worker."""
         return self.enabled and self.router.pd_disaggregation.enabled
 
 
@@ -367,10 +363,6 @@ class Config:
         return self.dtype or self.float_16bit_variant
 
 
-# MERGED chitu.config.keys
-# The settings by dotted key, and help for a name that is not one.
-
-
 class Setting(NamedTuple):
     type: Any
     value: Any
@@ -394,29 +386,15 @@ def keys_ending_in(name: str) -> list[str]:
     return [key for key in settings(Config()) if f".{key}".endswith(f".{name}")]
 
 
-def unknown_key(key: str, siblings: Iterable[str]) -> ChituError:
-    """The key may be in the wrong section, have another engine's name, or be misspelt."""
-    name = key.rpartition(".")[2]
-    if name_of(name) in BY_NAME and not keys_ending_in(name) and not _settings_for(name):
-        dashed = name_of(name).replace("_", "-")
-        return ChituError(f"there is no setting {key}; did you mean the flag --{dashed}?")
-    guesses = keys_ending_in(name) or _settings_for(name) or _alike(key, siblings)
-    hint = f"did you mean {' or '.join(guesses)}?" if guesses else "`--cfg job` lists the settings"
-    return ChituError(f"there is no setting {key}; {hint}")
+class UnknownSettingError(ChituError):
+    """The key may be in the wrong section, or be misspelt."""
 
-
-def _settings_for(name: str) -> list[str]:
-    flag = BY_NAME.get(name_of(name))
-    return settings_of(flag.effect, *flag.choices.values())[:1] if flag else []
-
-
-def _alike(key: str, siblings: Iterable[str]) -> list[str]:
-    """A misspelt flag counts too, as the setting that the flag stands for."""
-    name, keys = key.rpartition(".")[2], settings(Config())
-    last_names = [each.rpartition(".")[2] for each in keys]
-    found = closest(name, [*last_names, *BY_NAME])
-    flagged = _settings_for(found[0]) if found and found[0] not in last_names else []
-    return flagged or closest(key, [*siblings, *keys])
+    def __init__(self, key: str, siblings: Iterable[str] = (), guess: str = "") -> None:
+        self.key = key
+        moved = keys_ending_in(key.rpartition(".")[2])
+        guess = guess or " or ".join(moved or closest(key, [*siblings, *settings(Config())]))
+        hint = f"did you mean {guess}?" if guess else "`--cfg job` lists the settings"
+        super().__init__(f"there is no setting {key}; {hint}")
 
 
 def closest(name: str, known: Iterable[str]) -> list[str]:

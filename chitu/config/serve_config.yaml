@@ -279,7 +279,7 @@ dp_config:
     pd_disaggregation:
       # true reads prompts on one set of workers and generates on another. Set it on them too.
       enabled: false
-      # Log every hand-over between them.
+      # Log every KV transfer between them.
       log_verbose: false
       # What carries the cache: zmq, which needs no set-up, or mooncake, which is not authenticated.
       transport: zmq

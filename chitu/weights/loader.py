@@ -14,9 +14,9 @@ from chitu.utils.machine import keep_one_heap, trim_heap
 from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 from chitu.weights.precision import Precision
 from chitu.weights.quantize import LARGEST_GROUP
-from chitu.weights.source import Checkpoint, Source
+from chitu.weights.source import Source, WeightReader
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,15 @@ class Weights:
         return Weights(self.vectors, {m: precision.compressed(s) for m, s in self.matrices.items()})
 
 
-def resolve(parameters: Parameters, checkpoint: Checkpoint, precision: Precision) -> Weights:
+def resolve(parameters: Parameters, reader: WeightReader, precision: Precision) -> Weights:
+    """Finds every parameter, in the format that it will be held in."""
+
     def find(matrix: MatrixParameter) -> Source:
         if matrix.derive:
-            cuts = [checkpoint.matrix(c.name, c.shape).part(c.rows, c.columns) for c in matrix.cuts]
+            cuts = [reader.matrix(c.name, c.shape).part(c.rows, c.columns) for c in matrix.cuts]
             return precision.apply(matrix, _derived(matrix.shape, matrix.derive, cuts))
         [cut] = matrix.cuts
-        whole, columns = checkpoint.matrix(cut.name, cut.shape), cut.columns
+        whole, columns = reader.matrix(cut.name, cut.shape), cut.columns
         if not precision.quant:
             return precision.apply(matrix, whole.part(cut.rows, columns))
         # Whole groups are rounded and then cut, so that every layout has the same weights.
@@ -53,7 +55,7 @@ def resolve(parameters: Parameters, checkpoint: Checkpoint, precision: Precision
         return rounded.part(range(len(cut.rows)), range(before, before + len(columns)))
 
     matrices = {matrix: find(matrix) for matrix in parameters.matrices}
-    vectors = {v: v.held(checkpoint.vector(v)) for v in parameters.vectors}
+    vectors = {v: v.held(reader.vector(v)) for v in parameters.vectors}
     return Weights(vectors, matrices)
 
 
@@ -65,10 +67,11 @@ def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], cuts: list[S
 
 
 def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
+    """Reads the weights into the back end's own layout, and sets each parameter's `value`."""
     for vector, value in weights.vectors.items():
         vector.value = value.to(ops.device.place)
     if slow := [m.name for m, s in weights.matrices.items() if s.encoding.is_ragged(m.shape[1])]:
-        log.warning(
+        logger.warning(
             "%d matrices, such as %s, change scale within runs of 32 inputs, which is several "
             "times slower: GPTQ's desc_act does that, and so can a rank's slice",
             len(slow),

@@ -8,14 +8,16 @@ from chitu.config.schema import Config, Quant
 from chitu.errors import ChituError
 from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
 from chitu.ops.select import can_compress
+from chitu.weights.formats import QuantConfig
 from chitu.weights.parameters import MatrixParameter
 from chitu.weights.quantize import INT8, quantized
-from chitu.weights.scheme import QuantConfig
 from chitu.weights.source import Source
 
 
 @dataclass(frozen=True)
 class Precision:
+    """Decides each matrix's format in memory, and how far its inputs may be rounded."""
+
     dtype: torch.dtype
     keep: bool = False  # a float matrix stays as the checkpoint has it
     quant: Quant | None = None
@@ -23,17 +25,17 @@ class Precision:
     compress: bool = False
 
     @classmethod
-    def of(cls, config: Config, scheme: QuantConfig) -> "Precision":
-        if config.quant and scheme.quant not in (None, config.quant):
+    def of(cls, config: Config, quant_config: QuantConfig) -> "Precision":
+        if config.quant and quant_config.quant not in (None, config.quant):
             raise ChituError(
                 f"quant={config.quant} needs float weights, and this checkpoint is already "
-                f"quantised ({scheme.quant_method}); leave quant unset"
+                f"quantised ({quant_config.quant_method}); leave quant unset"
             )
         infer = config.infer
         return cls(
             getattr(torch, config.precision),
             config.keep_dtype_in_checkpoint,
-            None if scheme.quant else config.quant,
+            None if quant_config.quant else config.quant,
             infer.raise_lower_bit_float_to,
             infer.compress_weights and infer.device == "cpu" and can_compress(infer.attn_type),
         )

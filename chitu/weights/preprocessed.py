@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from chitu.checkpoint.hf import open_safetensors
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.ops.encoding import Code, Encoded, Encoding
 from chitu.ops.reference import PlainMatrix
-from chitu.weights.files import open_shard
+from chitu.weights.files import as_torch
 from chitu.weights.loader import Weights
 from chitu.weights.parameters import MatrixParameter, Parameters
 from chitu.weights.source import Source
@@ -25,21 +25,43 @@ VERSION = 1
 FILE = "rank-{}.chitu"  # safetensors, under a name that no other reader takes for a checkpoint
 
 
-class SavedEncoding(msgspec.Struct, omit_defaults=True):
+class _SavedEncoding(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """Encoding's fields, as they are on disk. A new one needs a default that old files imply."""
+
     code: Code
     group_size: int = 0
     scale_dtype: str = "float32"
     has_zeros: bool = False
     levels: tuple[float, ...] = ()
     scattered: tuple[int, ...] = ()
+    zero: int = 0
+    has_offsets: bool = False
+    scale_bits: int = 8
+    scale_zero: int = 0
+    super_size: int = 0
+    super_dtype: str = "float16"
+
+    @classmethod
+    def of(cls, encoding: Encoding) -> "_SavedEncoding":
+        fields = {
+            name: str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+            for name, value in vars(encoding).items()
+            if name != "compressed"  # the engine that loads the file decides that
+        }
+        return msgspec.convert(fields, cls)
+
+    def restore(self) -> Encoding:
+        fields = msgspec.structs.asdict(self)
+        dtypes = {name: getattr(torch, fields[name]) for name in ("scale_dtype", "super_dtype")}
+        return Encoding(**fields | dtypes)
 
 
-class Header(msgspec.Struct):
+class _Header(msgspec.Struct):
     layout: dict[str, Any]
-    encodings: dict[str, SavedEncoding]
+    encodings: dict[str, _SavedEncoding]
 
 
-def layout(config: Config) -> dict[str, Any]:
+def _layout(config: Config) -> dict[str, Any]:
     """The settings that decide what a rank holds."""
     infer = config.infer
     sharing = ("pp_layer_partition", "replicate_dense_mlp", "dp_local_head", "fuse_shared_experts")
@@ -56,15 +78,12 @@ def layout(config: Config) -> dict[str, Any]:
 def save(parameters: Parameters, config: Config, path: Path) -> None:
     """The parameters were loaded into the reference ops."""
     tensors: dict[str, Tensor] = {vector.name: vector.value for vector in parameters.vectors}
-    header = Header(layout(config), {})
+    header = _Header(_layout(config), {})
     for matrix in parameters.matrices:
         assert isinstance(matrix.value, PlainMatrix)
         parts = matrix.value.parts._asdict().items()
         tensors |= {f"{matrix.name}.{name}": part for name, part in parts if part is not None}
-        encoding = matrix.value.encoding
-        scale_dtype = str(encoding.scale_dtype).removeprefix("torch.")
-        fields = vars(encoding) | {"scale_dtype": scale_dtype}
-        header.encodings[matrix.name] = msgspec.convert(fields, SavedEncoding)
+        header.encodings[matrix.name] = _SavedEncoding.of(matrix.value.encoding)
     metadata = {"version": str(VERSION), "header": msgspec.json.encode(header).decode()}
     save_file(tensors, path, metadata)
     shutil.copymode(path.with_name("config.json"), path)  # safetensors makes it private
@@ -78,8 +97,9 @@ def open_preprocessed(parameters: Parameters, config: Config, path: Path) -> Wei
             f"skip_preprocess=true, but {folder} has no {path.name}: "
             "see script/preprocess_and_save.py"
         )
-    tensors, header = Tensors(open_shard(known)), _header(known)
-    wanted = msgspec.json.decode(msgspec.json.encode(layout(config)))
+    raw, metadata = open_safetensors(known)
+    tensors, header = Tensors(as_torch(raw)), _header(known, metadata)
+    wanted = msgspec.json.decode(msgspec.json.encode(_layout(config)))
     if not any(".kv_a_proj_with_mqa." in name for name in header.encodings):
         header.layout.pop("infer.mla_absorb", None)  # it means nothing without latent attention
     if differing := [key for key, value in header.layout.items() if wanted.get(key) != value]:
@@ -97,11 +117,8 @@ def open_preprocessed(parameters: Parameters, config: Config, path: Path) -> Wei
             raise ChituError(
                 f"{path} lacks {matrix.name}: it is for another model, or has no MTP layer"
             )
-        encoding = Encoding(
-            **msgspec.structs.asdict(entry) | {"scale_dtype": getattr(torch, entry.scale_dtype)}
-        )
-        with torch.device("meta"):
-            blanks = PlainMatrix(matrix.shape, encoding, None).parts._asdict().items()
+        encoding = entry.restore()
+        blanks = encoding.empty(*matrix.shape, device="meta")._asdict().items()
         parts = [
             None
             if blank is None
@@ -121,12 +138,10 @@ def open_preprocessed(parameters: Parameters, config: Config, path: Path) -> Wei
     return Weights(vectors, matrices)
 
 
-def _header(path: Path) -> Header:
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
+def _header(path: Path, metadata: dict[str, str]) -> _Header:
     if (version := metadata.get("version")) != str(VERSION):
         raise ChituError(f"{path} has format version {version}, and this chitu reads {VERSION}")
     try:
-        return msgspec.json.decode(metadata.get("header", ""), type=Header)
+        return msgspec.json.decode(metadata.get("header", ""), type=_Header)
     except msgspec.DecodeError as error:
         raise ChituError(f"{path} is damaged: {error}") from None

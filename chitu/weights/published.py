@@ -9,22 +9,25 @@ from torch import Tensor
 
 from chitu.errors import ChituError
 from chitu.weights.files import Index, Stored, StoredTensor
-from chitu.weights.formats import open_matrix
+from chitu.weights.formats import QuantConfig, open_matrix
 from chitu.weights.parameters import Parameters, Shape, VectorParameter
-from chitu.weights.scheme import QuantConfig
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors
 
 
 class PublishedCheckpoint:
-    def __init__(self, stored: Stored, scheme: QuantConfig, parameters: Parameters) -> None:
+    """Reads a checkpoint's own tensors, and checks that the model has a place for each."""
+
+    def __init__(self, stored: Stored, quant_config: QuantConfig, parameters: Parameters) -> None:
         for name, declared in parameters.ties.items():
             if twin := stored.pop(name, None):
                 original = stored.setdefault(declared, twin)
                 if original is not twin and not _equal(original, twin):
                     raise ChituError(f"config.json ties {name} to {declared}, but they differ")
         self._tensors, self._unused = Tensors(stored), parameters.unused
-        self._open = cache(lambda name, shape: open_matrix(self._tensors, name, shape, scheme))
+        self._open = cache(
+            lambda name, shape: open_matrix(self._tensors, name, shape, quant_config)
+        )
 
     def vector(self, vector: VectorParameter) -> Tensor:
         if not vector.choices:

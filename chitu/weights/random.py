@@ -5,19 +5,20 @@ import zlib
 import torch
 from torch import Tensor
 
+from chitu.weights.formats import QuantConfig
 from chitu.weights.parameters import Parameters, Shape, VectorParameter
-from chitu.weights.quantize import quantized
-from chitu.weights.scheme import QuantConfig
 from chitu.weights.source import Source
 
-BLOCK = 32  # rows with a seed of their own, so that a weight is the same however it is cut
+_SEEDED_ROWS = 32  # rows with a seed of their own, so that a weight is the same however it is cut
 
 
 class RandomCheckpoint:
+    """Seeded noise, in the formats that a config declares."""
+
     def __init__(
-        self, scheme: QuantConfig, parameters: Parameters, dtype: torch.dtype, seed: int
+        self, quant_config: QuantConfig, parameters: Parameters, dtype: torch.dtype, seed: int
     ) -> None:
-        self._scheme, self._dtype, self._seed = scheme, dtype, seed
+        self._quant_config, self._dtype, self._seed = quant_config, dtype, seed
         self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}
 
     def vector(self, vector: VectorParameter) -> Tensor:
@@ -33,15 +34,16 @@ class RandomCheckpoint:
         bound = (3 / inputs) ** 0.5  # keeps activations near a variance of 1
 
         def read(rows: slice) -> Tensor:
-            blocks = range(rows.start // BLOCK, -(-rows.stop // BLOCK))
-            noise = torch.empty(len(blocks), BLOCK, inputs)
+            blocks = range(rows.start // _SEEDED_ROWS, -(-rows.stop // _SEEDED_ROWS))
+            noise = torch.empty(len(blocks), _SEEDED_ROWS, inputs)
             for block, part in zip(blocks, noise, strict=True):
                 part.uniform_(-bound, bound, generator=self._generator(name, block))
-            return noise.flatten(0, 1)[rows.start % BLOCK :][: rows.stop - rows.start]
+            return noise.flatten(0, 1)[rows.start % _SEEDED_ROWS :][: rows.stop - rows.start]
 
         source = Source.of_floats((shape[0], inputs), self._dtype, read)
-        quant = None if name in self._never_quantised else self._scheme.expected(name)
-        return quantized(source, quant, self._scheme.group(inputs)) if quant else source
+        if name in self._never_quantised or self._quant_config.excludes(name):
+            return source
+        return self._quant_config.imitate(name, source)
 
     def _generator(self, name: str, block: int) -> torch.Generator:
         return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name} {block}".encode()))

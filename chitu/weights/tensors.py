@@ -11,7 +11,7 @@ from chitu.weights.files import StoredTensor
 from chitu.weights.parameters import Shape
 
 # Old checkpoints saved rotary frequencies. The others are static scales for activations.
-NOT_NEEDED = (
+_NOT_NEEDED = (
     "rotary_emb.inv_freq",
     ".input_scale",
     ".q_scale",
@@ -32,7 +32,7 @@ class Tensors:
         return name in self.stored
 
     def take(
-        self, name: str, shape: Shape | None, dtypes: Collection[torch.dtype] = tuple(FLOATS)
+        self, name: str, shape: Shape | None, dtypes: Collection[torch.dtype | str] = tuple(FLOATS)
     ) -> StoredTensor:
         if not (tensor := self.stored.get(name)):
             raise ChituError(f"the checkpoint lacks {name}")
@@ -54,7 +54,7 @@ class Tensors:
         left = sorted(
             name
             for name in self._left
-            if not name.endswith(NOT_NEEDED)
+            if not name.endswith(_NOT_NEEDED)
             and excused.isdisjoint(accumulate(f"{word}." for word in name.split(".")))
         )
         if left:

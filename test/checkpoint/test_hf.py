@@ -7,8 +7,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models
 
+from chitu.checkpoint import open_checkpoint
 from chitu.checkpoint.hf import fetch_metadata, fetch_weights, read_json, weight_files
 from chitu.errors import ChituError
 
@@ -123,6 +127,36 @@ def contents(folder):
     return {str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def test_a_checkpoint_gives_each_of_its_parts(tmp_path):
+    Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(tmp_path / "tokenizer.json"))
+    save_file({"w": np.arange(6, dtype=np.uint8).reshape(2, 3)}, tmp_path / "model.safetensors")
+    files = {
+        "config.json": {"text_config": {"hidden_size": 8}, "model_type": "deepseek_v4"},
+        "generation_config.json": {"top_k": 5},
+        "special_tokens_map.json": {"eos_token": "<end>"},
+        "tokenizer_config.json": {
+            "added_tokens_decoder": {"1": {"content": "<end>"}},
+            "chat_template": [{"name": "default", "template": "{{ messages }}"}],
+        },
+        "encoding/encoding_dsv4.py": {},
+    }
+    for folder in ("encoding", "copy"):
+        (tmp_path / folder).mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+
+    original = open_checkpoint(str(tmp_path))
+    [(name, raw)] = original.tensors(unpickle=pytest.fail).items()
+    assert (name, raw.shape, raw.dtype, list(raw.data())) == ("w", (2, 3), "U8", [*range(6)])
+    original.save_metadata(tmp_path / "copy")
+    for checkpoint in (original, open_checkpoint(str(tmp_path / "copy"))):
+        assert checkpoint.config() == {"hidden_size": 8, "model_type": "deepseek_v4"}
+        assert checkpoint.generation_config() == {"top_k": 5}
+        assert checkpoint.tokenizer().token_to_id(checkpoint.tokenizer_config()["eos_token"]) == 1
+        assert checkpoint.chat_template() == "{{ messages }}"
+        assert len(checkpoint.extra_files("encoding/*.py")) == 1
+
+
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     folder = fetch("fetch_metadata", "org/sharded")
     assert contents(folder) == {*METADATA}
@@ -133,6 +167,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     assert hub.requests == []
 
 
+@pytest.mark.slow
 def test_two_processes_finish_an_interrupted_download(hub):
     folder = fetch("fetch_weights", "org/sharded")
     for name in ("model-2.safetensors", "tokenizer.json"):
@@ -143,6 +178,7 @@ def test_two_processes_finish_an_interrupted_download(hub):
     assert contents(folder) == {*METADATA, *SHARDS}
 
 
+@pytest.mark.slow
 def test_a_mirror_that_names_a_commit_which_it_lacks(hub):
     folder = fetch("fetch_weights", "org/mirrored")
     assert contents(folder) == {*METADATA, *SHARDS}
@@ -154,6 +190,7 @@ def test_a_repo_with_only_a_tokenizer(hub):
     assert contents(fetch("fetch_metadata", "org/tokenizer")) == {"tokenizer.json"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("repo", "weights"),
     [
@@ -170,6 +207,7 @@ def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, repo, weights)
     assert weight_files(folder) == [folder / name for name in weights if name not in JSON]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repo", ["org/adapted", "org/adapter"])
 def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub, repo):
     assert "holds an adapter (adapter_config.json)" in fetch("fetch_weights", repo)
@@ -201,6 +239,7 @@ def test_no_file_stands_in_for_the_one_that_the_config_names(tmp_path, name, mes
         weight_files(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("repo", "message"),
     [
@@ -214,6 +253,7 @@ def test_a_repo_that_cannot_be_used(hub, repo, message):
     assert message in fetch("fetch_weights", repo)
 
 
+@pytest.mark.slow
 def test_no_network(hub):
     hub.shutdown()
     hub.server_close()

@@ -1,7 +1,8 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hydra import initialize
+from hydra import compose, initialize, version
 
 from chitu.config.compose import compose_config, config_for
 from chitu.config.schema import ApiKey, settings
@@ -137,5 +138,13 @@ def test_mistaken_keywords(model, overrides, message):
 
 
 def test_a_host_program_may_use_hydra_too():
-    with initialize(version_base=None):
+    with initialize(version_base="1.2"):
         assert config_for("Qwen3-8B").models.name == "Qwen3-8B"
+        assert compose(overrides=["+own=1"]) == {"own": 1}
+        assert str(version.getbase()) == "1.2"
+
+
+def test_threads_may_compose_at_once():
+    names = ["Qwen3-8B", "Qwen3-0.6B", "Llama-3.1-8B"]
+    with ThreadPoolExecutor(3) as pool:
+        assert [config.models.name for config in pool.map(config_for, names)] == names

@@ -80,6 +80,34 @@ def test_a_file_may_hold_only_what_it_changes(load, heading):
     assert config == compose_config(["models=Qwen3-8B", "infer.seed=7"])
 
 
+@pytest.mark.parametrize("text", ["1e5", "007", "1.10", "0x1F", "1_000", "yes", "no", "12:30"])
+def test_text_that_yaml_would_retype_stays_text(load, text):
+    config = load(f"serve:\n  api_keys: [{{key: {text} }}]\nmodels:\n  name: {text}\n")
+    assert config.serve.api_keys[0].key == config.models.name == text
+
+
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("prefix_cache: no", False),
+        ("use_cuda_graph: On", True),
+        ("watchdog_timeout: 1e5", 1e5),
+        ("max_reqs: '010'", 10),
+        ("prefill_chunk_size: ~", None),
+        ("device_ids: ['3']", (3,)),
+    ],
+)
+def test_a_files_values_get_the_type_of_their_setting(load, line, value):
+    found = getattr(load(f"infer:\n  {line}\n").infer, line.partition(":")[0])
+    assert (found, type(found)) == (value, type(value))
+
+
+def test_a_folder_may_have_any_name(tmp_path):
+    (folder := tmp_path / "it's [a, b] 配置 ${x}" / "models").mkdir(parents=True)
+    (folder / "Mine.yaml").write_text("ckpt_dir: /data/m")
+    assert compose_config(["models=Mine"], folder.parent).models.location == "/data/m"
+
+
 def test_a_section_with_every_line_commented_out(load):
     assert load("serve:\n  # port: 1\ninfer:\n", "infer.seed=7") == compose_config(["infer.seed=7"])
 
@@ -97,6 +125,7 @@ def test_a_folder_may_add_presets_and_replace_ours(tmp_path):
         ("infer: [1\n", "not valid YAML"),
         ("infer:\n  seed: 1\ninfer:\n  max_reqs: 2\n", "line 3: infer is set twice"),
         ("infer:\n  sead: 1\n", "did you mean infer.seed?"),
+        ("infer:\n  1: 2\n", "there is no setting infer.1"),
         ("- infer\n", "must hold lines of `key: value`"),
         ("defaults:\n  - models: Qwen3-8\n", "Did you mean Qwen3-8B?"),
         ("defaults:\n  - nothing\n", "Could not load 'nothing'"),

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from chitu.checkpoint import hf
 from chitu.engine import model as models
 from chitu.errors import ChituError
-from chitu.weights import files
 from support.checkpoints import edit_config, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
 
@@ -196,7 +196,7 @@ def test_random_weights_need_no_file_and_follow_the_seed(tmp_path):
 
 def test_a_header_is_parsed_once(tmp_path, monkeypatch):
     """For each read instead, loading would take the square of the number of experts."""
-    opened, safe_open = [], files.safe_open
-    monkeypatch.setattr(files, "safe_open", lambda *how: opened.append(how) or safe_open(*how))
+    opened, safe_open = [], hf.safe_open
+    monkeypatch.setattr(hf, "safe_open", lambda *how: opened.append(how) or safe_open(*how))
     LocalEngine(save_checkpoint(tmp_path, "mixtral"))
     assert len(opened) == 1

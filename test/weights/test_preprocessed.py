@@ -6,13 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from chitu.config.compose import config_for
 from chitu.engine import preprocess
 from chitu.errors import ChituError
+from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.reference import PlainMatrix
 from chitu.text.loading import read_tokenizer
+from chitu.weights.parameters import Parameters
+from chitu.weights.preprocessed import open_preprocessed, save
 from support import single_req
 from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import LocalEngine, request
@@ -119,3 +124,29 @@ def test_a_failed_save_leaves_nothing_and_nothing_is_overwritten(original, tmp_p
     with pytest.raises(ChituError, match="the disk is full"):
         preprocess.preprocess(config_for(str(original)), tmp_path / "model")
     assert not any(tmp_path.iterdir())
+
+
+def test_every_field_of_an_encoding_is_saved(tmp_path):
+    encoding = Encoding(
+        "uint5",
+        16,
+        torch.uint8,
+        zero=16,
+        has_offsets=True,
+        scale_bits=6,
+        scale_zero=32,
+        super_size=64,
+        super_dtype=torch.float32,
+    )
+    parameters, config = Parameters(), config_for("Qwen3-8B")
+    matrix = parameters.matrix("up", 3, 128)
+    rows = Encoded._make(p if p is None else p.random_(256) for p in encoding.empty(3, 128))
+    matrix.value = PlainMatrix(matrix.shape, encoding, None)
+    matrix.value.write_rows(0, rows)
+    (tmp_path / "config.json").touch()
+    save(parameters, config, path := tmp_path / "rank-0.chitu")
+    source = open_preprocessed(parameters, config, path).matrices[matrix]
+    assert source.encoding == encoding
+    whole = encoding.decode(rows, 128)
+    assert source.floats(slice(0, 3)).equal(whole)
+    assert source.part(range(3), range(20, 100)).floats(slice(0, 3)).equal(whole[:, 20:100])

@@ -4,9 +4,14 @@ import json
 
 import pytest
 
+from chitu.checkpoint import open_checkpoint
+from chitu.checkpoint.base import RawTensor
 from chitu.engine import model as models
 from chitu.errors import ChituError
-from chitu.weights.scheme import QuantConfig, check_readable
+from chitu.weights import formats
+from chitu.weights.files import as_torch
+from chitu.weights.formats import QuantConfig, check_format
+from chitu.weights.tensors import Tensors
 from support.checkpoints import edit_config, save_checkpoint
 from support.engine import LocalEngine
 
@@ -61,7 +66,7 @@ def method(name, **more):
         ({"bits": 4, "group_size": 64}, "MLX"),
     ],
 )
-def test_a_scheme_that_is_not_read_is_named(given, named):
+def test_a_config_that_is_not_read_is_named(given, named):
     with pytest.raises(ChituError, match=f"{named}.* does not read. It reads FP8"):
         QuantConfig.of({"quantization_config": given})
 
@@ -81,7 +86,7 @@ def test_a_scheme_that_is_not_read_is_named(given, named):
         (method("fp8", fmt="e4m3", activation_scheme="dynamic"), "fp8"),
     ],
 )
-def test_a_scheme_that_is_read(given, quant):
+def test_a_config_that_is_read(given, quant):
     assert QuantConfig.of({"quantization_config": given}).quant == quant
 
 
@@ -125,4 +130,38 @@ def test_no_weights_are_fetched_for_it(tmp_path, monkeypatch, name, content, nam
 def test_a_file_beside_the_config_may_say_what_the_tensors_tell(tmp_path, name, content):
     (tmp_path / "config.json").write_text("{}")
     (tmp_path / name).write_text(json.dumps(content))
-    assert check_readable(tmp_path) is None
+    assert check_format(open_checkpoint(str(tmp_path))) is None
+
+
+NEW_FORMAT = """
+import torch
+from chitu.weights.formats import QuantConfig
+from chitu.weights.source import Source
+
+class Halves(QuantConfig, frozen=True):
+    title = "halves"
+
+    @classmethod
+    def parse(cls, fields):
+        return cls("compressed-tensors") if fields.get("format") == "halves" else None
+
+    def matches(self, module):
+        return module.weight_dtype == "HALVES"
+
+    def read(self, module):
+        shape = (module.outputs, module.inputs)
+        stored = module.tensors.take(module.prefix + "weight", shape, ["HALVES"])
+        return Source.of_floats(shape, torch.float32, lambda rows: stored.read(rows) / 2)
+"""
+
+
+def test_a_new_format_is_one_file(tmp_path, monkeypatch):
+    """Though FP8's file refuses this config, and torch has no such dtype."""
+    (tmp_path / "halves.py").write_text(NEW_FORMAT)
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
+    monkeypatch.setattr(formats, "_formats", formats._formats.__wrapped__)
+    declared = QuantConfig.of({"quantization_config": compressed("halves")})
+    raw = RawTensor((2, 2), "HALVES", lambda: memoryview(bytearray([1, 2, 3, 4])))
+    tensors = Tensors(as_torch({"up.weight": raw}))
+    source = formats.open_matrix(tensors, "up.weight", (2, 2), declared)
+    assert source.floats(slice(1, 2)).tolist() == [[1.5, 2.0]]

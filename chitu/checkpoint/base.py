@@ -1,0 +1,88 @@
+"""What every kind of checkpoint gives, in Hugging Face's names and conventions."""
+
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class RawTensor:
+    """A tensor that has not been read yet."""
+
+    shape: tuple[int, ...]  # in elements, outermost dimension first
+    dtype: str  # safetensors' name, such as BF16, or else the checkpoint's own, such as Q4_K
+    data: Callable[[], memoryview]  # its bytes, row after row. Called for every read
+
+
+# Opens a file that torch.save wrote. Only torch can, so whoever has torch passes this in.
+Unpickle = Callable[[Path], Mapping[str, RawTensor]]
+
+
+class Checkpoint(ABC):
+    """A stored model. Each method reads only what it needs, and raises ChituError if it can't.
+
+    A kind of checkpoint with other names or layouts translates them, so that no model, tokenizer
+    or loader has to know which kind it was given.
+    """
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def __str__(self) -> str:
+        return self.location
+
+    @abstractmethod
+    def has_config(self) -> bool:
+        """A checkpoint may hold just a tokenizer, or just a draft layer."""
+
+    @abstractmethod
+    def config(self) -> dict[str, Any]:
+        """The language model's architecture, in config.json's keys."""
+
+    @abstractmethod
+    def generation_config(self) -> dict[str, Any]:
+        """Sampling defaults and stop tokens, in generation_config.json's keys. It may be empty."""
+
+    @abstractmethod
+    def tokenizer(self) -> "Tokenizer":
+        """With all of its added tokens."""
+
+    @abstractmethod
+    def tokenizer_config(self) -> dict[str, Any]:
+        """In tokenizer_config.json's keys, such as `bos_token`. It may be empty."""
+
+    @abstractmethod
+    def chat_template(self) -> str | None:
+        """Jinja source."""
+
+    @abstractmethod
+    def tensors(self, unpickle: Unpickle) -> dict[str, RawTensor]:
+        """By name. This downloads the weights if need be."""
+
+    @abstractmethod
+    def save_metadata(self, folder: Path) -> None:
+        """Writes all but the tensors into an empty folder, as a Hugging Face checkpoint's files."""
+
+    def extra_files(self, pattern: str) -> list[Path]:
+        """Files that come with the model, such as a prompt encoder, by a glob pattern."""
+        return []
+
+    def extra_quantization_configs(self) -> dict[str, dict[str, Any]]:
+        """What some tools write in place of `quantization_config`, by the name of its file."""
+        return {}
+
+
+def map_bytes(path: Path, start: int, stop: int) -> memoryview:
+    """A private mapping, which leaves resident memory as soon as the result is dropped."""
+    if start == stop:
+        return memoryview(b"")
+    first = start - start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), stop - first, offset=first, access=mmap.ACCESS_COPY)
+    return memoryview(mapped)[start - first :]

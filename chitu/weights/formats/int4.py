@@ -1,0 +1,178 @@
+"""4-bit integers with a scale and a zero for each group, as GPTQ and AWQ pack them in int32."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from msgspec import convert
+from torch import Tensor
+
+from chitu.config.schema import Quant
+from chitu.errors import ChituError
+from chitu.ops.encoding import (
+    INTEGERS,
+    Encoded,
+    Encoding,
+    join_nibbles,
+    nibble_columns,
+    split_nibbles,
+)
+from chitu.weights.files import StoredTensor
+from chitu.weights.formats import Fields, QuantConfig, StoredModule, require
+from chitu.weights.quantize import quantized
+from chitu.weights.source import Source
+
+_ALL = slice(None)
+
+
+class GPTQConfig(QuantConfig, frozen=True):
+    """`qweight` is [inputs / 8, outputs]."""
+
+    title = "4-bit GPTQ"
+
+    group_size: int = 128  # -1 is a whole row
+    checkpoint_format: str = "gptq"
+
+    @classmethod
+    def parse(cls, fields: Fields) -> QuantConfig | None:
+        if fields.get("quant_method") != "gptq":
+            return None
+        fields = {"checkpoint_format": fields.get("format", "gptq")} | fields  # `format` is newer
+        require(fields, bits=[4], checkpoint_format=["gptq", "gptq_v2"], is_marlin_format=[False])
+        require(fields, pack_dtype=["int32"])
+        for pattern, own in convert(fields.get("dynamic", {}), dict[str, Fields | None]).items():
+            if own and not pattern.startswith("-:"):  # those are left unquantised
+                method = {"quant_method": f"gptq, dynamic settings for {pattern}"}
+                require(own | method, bits=[4], group_size=[fields.get("group_size", 128)])
+        return convert(fields, cls)
+
+    @classmethod
+    def is_implied(cls, fields: Fields) -> bool:
+        """With no config, packed integers are read as GPTQ with its default settings."""
+        return fields["quant_method"] == "gptq" and cls.of({"quantization_config": fields}) == cls(
+            "gptq"
+        )
+
+    @property
+    def quant(self) -> Quant:
+        return "int4"
+
+    def matches(self, module: StoredModule) -> bool:
+        return module.has("qweight")
+
+    def read(self, module: StoredModule) -> Source:
+        tensors, prefix = module.tensors, module.prefix
+        weight = tensors.take(
+            prefix + "qweight", (module.inputs // 8, module.outputs), [torch.int32]
+        )
+        offset = self.checkpoint_format != "gptq_v2"  # the first format stores zero - 1
+
+        def codes(rows: slice, columns: range) -> Tensor:
+            first, before = divmod(columns.start, 8)
+            words = weight.read((slice(first, -(-columns.stop // 8)), rows)).T
+            packed = (
+                words.clone(memory_format=torch.contiguous_format)
+                .flatten()
+                .view(torch.uint8)
+                .view(len(words), -1)
+            )
+            return nibble_columns(packed, range(before, before + len(columns)))
+
+        source = _grouped_integers(
+            module,
+            self.group_size,
+            codes,
+            lambda words, rows: _output_nibbles(words, rows, order=list(range(8))) + offset,
+        )
+        if prefix + "g_idx" not in tensors:
+            return source
+        groups = tensors.take(prefix + "g_idx", (module.inputs,), [torch.int32, torch.int64]).read(
+            ...
+        )
+        if groups.min() < 0 or groups.max() >= source.encoding.groups(module.inputs):
+            raise ChituError(f"{prefix}g_idx names a group that {prefix}scales lacks")
+        # All zeros is how some early tools wrote "in order".
+        if not groups.any() or (groups == source.encoding.group_of(module.inputs)).all():
+            return source
+        return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
+
+    def imitate(self, name: str, floats: Source) -> Source:
+        return quantized(
+            floats, "int4", self.group_size if self.group_size > 0 else floats.shape[1]
+        )
+
+
+class AWQConfig(QuantConfig, frozen=True):
+    """`qweight` is [inputs, outputs / 8], with each word's outputs interleaved."""
+
+    title = "4-bit AWQ"
+
+    group_size: int = 128
+
+    @classmethod
+    def parse(cls, fields: Fields) -> QuantConfig | None:
+        if fields.get("quant_method") != "awq":
+            return None
+        gemm = ["gemm", "GEMM"]
+        require(fields, bits=[4], version=gemm, format=gemm, checkpoint_format=gemm)
+        return convert(fields, cls)
+
+    @property
+    def quant(self) -> Quant:
+        return "int4"
+
+    def matches(self, module: StoredModule) -> bool:
+        return self.quant_method == "awq" and module.has("qweight")
+
+    def read(self, module: StoredModule) -> Source:
+        weight = module.tensors.take(
+            module.prefix + "qweight", (module.inputs, module.outputs // 8), [torch.int32]
+        )
+
+        order = [0, 4, 1, 5, 2, 6, 3, 7]
+
+        def codes(rows: slice, columns: range) -> Tensor:
+            return join_nibbles(
+                _output_nibbles(weight, rows, order, slice(columns.start, columns.stop))
+            )
+
+        return _grouped_integers(
+            module, self.group_size, codes, lambda words, rows: _output_nibbles(words, rows, order)
+        )
+
+    def imitate(self, name: str, floats: Source) -> Source:
+        return quantized(
+            floats, "int4", self.group_size if self.group_size > 0 else floats.shape[1]
+        )
+
+
+def _grouped_integers(
+    module: StoredModule,
+    group_size: int,
+    codes: Callable[[slice, range], Tensor],
+    zeros: Callable[[StoredTensor, slice], Tensor],
+) -> Source:
+    """What AWQ and GPTQ share: scales and packed zeros, by group and then by output."""
+    size = group_size if group_size > 0 else module.inputs
+    groups = -(-module.inputs // size)
+    scales = module.tensors.take(module.prefix + "scales", (groups, module.outputs))
+    words = module.tensors.take(
+        module.prefix + "qzeros", (groups, module.outputs // 8), [torch.int32]
+    )
+    assert isinstance(scales.dtype, torch.dtype)
+    return module.repacked(
+        Encoding("nibble", size, scales.dtype, has_zeros=True, levels=INTEGERS),
+        lambda rows, columns: Encoded(
+            codes(rows, columns), scales.read((_ALL, rows)).T, zeros(words, rows)
+        ),
+    )
+
+
+def _output_nibbles(words: StoredTensor, rows: slice, order: list[int], n: slice = _ALL) -> Tensor:
+    """[rows, n] from [n, outputs / 8] words, whose nibble order[i] is that of output i."""
+    first = rows.start // 8
+    stored = words.read((n, slice(first, -(-rows.stop // 8)))).contiguous()
+    nibbles: Tensor = (
+        split_nibbles(stored.view(torch.uint8)).unflatten(1, (-1, 8))[..., order].flatten(1)
+    )
+    return nibbles[:, rows.start - 8 * first : rows.stop - 8 * first].T
