@@ -76,7 +76,7 @@ def _unpickle(path: Path) -> dict[str, RawTensor]:
 
     def raw(tensor: Tensor) -> RawTensor:
         flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
-        data = partial(memoryview, flat.view(torch.uint8).numpy().data)
-        return RawTensor(tuple(tensor.shape), names.get(tensor.dtype, str(tensor.dtype)), data)
+        data, dtype = flat.view(torch.uint8).numpy().data, tensor.dtype
+        return RawTensor(tuple(tensor.shape), names.get(dtype, str(dtype)), lambda: data)
 
     return {name: raw(tensor) for name, tensor in content.items()}
