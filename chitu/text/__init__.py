@@ -1,1 +1,9 @@
-"""Text in and out: conversations become tokens, and tokens become events."""
+"""Text in and out: a conversation becomes prompt tokens, and output tokens become events.
+
+`conversation` has the types at both ends, and `formats` each model family's markup. The rest is:
+
+    tokenizer           tokenizer, loading
+    prompts             chat, template, control_tokens, deepseek
+    output pipeline     pipeline, tool_parser, reader, reasoning_budget
+    structured outputs  grammar, grammar_worker, lark, schemas, schema_rewriting
+"""

@@ -1,4 +1,4 @@
-"""How one model chats: a conversation becomes its prompt, and the layout of its reply."""
+"""Turns a request into a model's prompt, and tells from the prompt how to parse the reply."""
 
 import re
 import secrets
@@ -7,78 +7,68 @@ from msgspec import structs
 
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
-from chitu.text.control import Escaper, control_tokens
-from chitu.text.conversation import Conversation, Message, ToolConfig
-from chitu.text.deepseek import Wording
-from chitu.text.fitting import FittedTurns, ToolPrompt, place_documents
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout, choose
+from chitu.text.control_tokens import ControlTokenEscaper, control_tokens
+from chitu.text.conversation import Conversation, Document, Message, ToolConfig
+from chitu.text.deepseek import EncoderStrings
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout, select_format
 from chitu.text.loading import Encoder
-from chitu.text.template import ChatTemplate
+from chitu.text.template import QUESTION, ChatTemplate, Renderer, RoleAdapter, ToolAdapter, probe
 from chitu.text.tokenizer import Tokenizer
 
-# MERGED chitu.text.billing_header
-# Claude Code begins its system prompt with a line for Anthropic's accounts, which keeps changing.
-#
-# Proxies pass it on in any dialect, and may join it to the text that follows.
-
-_HEADER = re.compile(r"\s*+x-anthropic-billing-header:(?: *+[\w.-]++=[^;\s]*+;?)*+\s*")
-
-
-def without_billing_header(conversation: Conversation) -> Conversation:
-    """Left in, it would keep every request from the prefix cache."""
-    messages: list[Message] = []
-    for message in conversation.messages:
-        if not (message.role == "system" and (header := _HEADER.match(message.content))):
-            messages.append(message)
-        elif rest := message.content[header.end() :]:
-            messages.append(structs.replace(message, content=rest))
-    return structs.replace(conversation, messages=messages or [Message(role="system", content="")])
-
-
-# MERGED chitu.text.chat
-# How one model chats: a conversation becomes its prompt, and the layout of its reply.
+# Claude Code begins its system prompt with a billing line that changes with each request.
+# Proxies pass it on through any API, and may join it to the text that follows.
+_BILLING_HEADER = re.compile(r"\s*+x-anthropic-billing-header:(?: *+[\w.-]++=[^;\s]*+;?)*+\s*")
 
 
 class ChatFormat:
+    """One model's chat template, tool format and reasoning format.
+
+    A prompt is rendered escaped, so that `encode` can tell the template's control tokens from
+    the same characters in a message. See `control_tokens`.
+    """
+
     def __init__(
         self, model: ModelConfig, tokenizer: Tokenizer, template: str | Encoder | None
     ) -> None:
-        source = template.dialect.markup if isinstance(template, Encoder) else template
+        source = template.spec.markup if isinstance(template, Encoder) else template or ""
         # A model that shows no sign of any format is asked for the one that is most widely known.
-        evidence = [source or "", " ".join(tokenizer.added), TOOL_FORMATS["hermes"].trigger]
-        self.calls = choose(
-            TOOL_FORMATS, "models.tool_call_parser", model.tool_call_parser, evidence
+        sources = [source, " ".join(tokenizer.added), TOOL_FORMATS["hermes"].trigger]
+        self.calls = select_format(
+            TOOL_FORMATS, "models.tool_call_parser", model.tool_call_parser, sources
         )
-        self.reasoning = choose(
-            REASONING_FORMATS, "models.reasoning_parser", model.reasoning_parser, evidence
+        self.reasoning = select_format(
+            REASONING_FORMATS, "models.reasoning_parser", model.reasoning_parser, sources
         )
-        self._prompt, written = None, [source or ""]
+        self._adapter, written = None, [source]
         if isinstance(template, Encoder):
-            self._prompt = ToolPrompt(FittedTurns(template), self.calls, takes_tools=True)
-            written += template.wording.strings if isinstance(template.wording, Wording) else []
+            self._adapter = ToolAdapter(RoleAdapter(template), self.calls, takes_tools=True)
+            written += (
+                template.strings.constants if isinstance(template.strings, EncoderStrings) else []
+            )
         elif template:
-            turns = FittedTurns(ChatTemplate(template, tokenizer.named_tokens))
-            self._prompt = ToolPrompt(turns, self.calls)
+            roles = RoleAdapter(ChatTemplate(template, tokenizer.named_tokens))
+            self._adapter = ToolAdapter(roles, self.calls, source=source)
         self._tokenizer = tokenizer
         self._escaper = None
-        if self._prompt and not model.control_tokens_in_messages:
-            control = control_tokens(tokenizer, " ".join([*written, self._prompt.sample()]))
-            self._escaper = Escaper(tokenizer, control, source or "")
+        if self._adapter and not model.control_tokens_in_messages:
+            sample = self._adapter.sample()
+            control = control_tokens(tokenizer, " ".join([*written, sample]))
+            self._escaper = ControlTokenEscaper(tokenizer, control, source, sample)
 
     def render(self, conversation: Conversation) -> str:
-        """The prompt for people to read. Only `encode` can tell its control tokens from text."""
+        """The prompt for people to read. To tokenize it, use `render_escaped` and `encode`."""
         return self.unescape(self.render_escaped(conversation))
 
     def render_escaped(self, conversation: Conversation) -> str:
         listed = ToolConfig(tools=conversation.tool_config.listed)
-        conversation = without_billing_header(structs.replace(conversation, tool_config=listed))
-        if self._prompt:
-            conversation = place_documents(conversation, self._prompt.template)
+        conversation = _without_billing_header(structs.replace(conversation, tool_config=listed))
+        if self._adapter:
+            conversation = _place_documents(conversation, self._adapter.template)
         try:
             return self._render(
                 self._escaper.escape(conversation) if self._escaper else conversation
             )
-        except ChituError as error:  # a template's complaint may quote a message
+        except ChituError as error:  # a template's error may quote a message
             raise ChituError(self.unescape(str(error))) from error
 
     def unescape(self, escaped: str) -> str:
@@ -89,7 +79,7 @@ class ChatFormat:
         return encoder.encode(escaped, add_special_tokens=add_special_tokens)
 
     def layout(self, conversation: Conversation, prompt: str, *, structured: bool) -> ReplyLayout:
-        """Whether the reply reasons is read from its prompt, whatever switch the template has."""
+        """How to parse the reply. The prompt's end tells if it reasons, whatever set that."""
         reasoning, is_open = self.reasoning, False
         if reasoning and conversation.continue_final_message:
             last = conversation.messages[-1]
@@ -106,8 +96,8 @@ class ChatFormat:
             is_open = reasoning.always or ending.endswith(reasoning.open)
             reasoning = None if ending.endswith(reasoning.close) else reasoning
         tool_config = conversation.tool_config
-        if tool_config.required and not (self._prompt and self._prompt.knows_tools):
-            # A model that never learned to call never learned to stop calling.
+        if tool_config.required and not (self._adapter and self._adapter.knows_tools):
+            # A model that was not trained on tools would go on calling until its token limit.
             tool_config = structs.replace(tool_config, parallel=False)
         return ReplyLayout(
             reasoning=reasoning,
@@ -118,18 +108,64 @@ class ChatFormat:
         )
 
     def _render(self, conversation: Conversation) -> str:
-        if self._prompt is None:
+        if self._adapter is None:
             raise ChituError(
                 "This model has no chat template. Send a plain prompt, or set models.chat_template."
             )
         if not conversation.continue_final_message:
-            return self._prompt.render(conversation)
-        # The message's own text can't show where it ends: `<` is also in `<|im_end|>`.
+            return self._adapter.render(conversation)
+        # A random marker finds the message's end. Its own text can't: `<` is also in `<|im_end|>`.
         cut = secrets.token_hex(16)
         *earlier, last = conversation.messages
         messages = [*earlier, structs.replace(last, content=last.content + cut)]
         marked = structs.replace(conversation, messages=messages, add_generation_prompt=False)
-        prompt, found, _ = self._prompt.render(marked).rpartition(cut)
+        prompt, found, _ = self._adapter.render(marked).rpartition(cut)
         if not found or last.tool_calls:
             raise ChituError("The final message does not end in text, so it can't be continued.")
         return prompt
+
+
+def _without_billing_header(conversation: Conversation) -> Conversation:
+    """Left in, the header would make every request miss the prefix cache."""
+    messages: list[Message] = []
+    for message in conversation.messages:
+        if not (message.role == "system" and (header := _BILLING_HEADER.match(message.content))):
+            messages.append(message)
+        elif rest := message.content[header.end() :]:
+            messages.append(structs.replace(message, content=rest))
+    return structs.replace(conversation, messages=messages or [Message(role="system", content="")])
+
+
+def _place_documents(conversation: Conversation, template: Renderer) -> Conversation:
+    """Passes them to the template if it shows them all, or else puts them in a user message."""
+    documents, messages = conversation.documents, conversation.messages
+    if not documents:
+        return conversation
+    if _shows_documents(template, conversation):
+        kwargs = conversation.template_kwargs | {"documents": documents}
+        return structs.replace(conversation, documents=[], template_kwargs=kwargs)
+    listed = (_document_text(number, document) for number, document in enumerate(documents, 1))
+    text = "\n\n".join(["Use these documents where they help.", *listed, "[End of documents]"])
+    at = next(
+        (at for at, message in enumerate(messages) if message.role != "system"), len(messages)
+    )
+    lead, rest = messages[:at], messages[at:]
+    if rest and rest[0].role == "user":
+        rest[0] = structs.replace(rest[0], content=f"{text}\n\n{rest[0].content}")
+    else:
+        rest.insert(0, Message(role="user", content=text))
+    return structs.replace(conversation, documents=[], messages=lead + rest)
+
+
+def _shows_documents(template: Renderer, conversation: Conversation) -> bool:
+    """A template reads the keys that it knows, and these documents may have others."""
+    shapes = dict.fromkeys(map(tuple, conversation.documents))
+    samples = [dict.fromkeys(keys, f"probe_document_{n}") for n, keys in enumerate(shapes)]
+    kwargs = conversation.template_kwargs | {"documents": samples}
+    prompt = probe(template, Conversation(messages=[QUESTION], template_kwargs=kwargs))
+    return len(set(re.findall(r"probe_document_\d+", prompt))) >= len(samples)
+
+
+def _document_text(number: int, document: Document) -> str:
+    lines = (f"{key}: {value}" for key, value in document.items())
+    return "\n".join([f"[Document {number}]", *lines])

@@ -1,4 +1,4 @@
-"""The one form of a chat. Every API dialect converts to it, and the chat template reads it."""
+"""The types that every API converts to and from: a conversation goes in, and events come out."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
@@ -6,9 +6,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field, structs
 
 from chitu.protocol.messages import Logprob
-
-# MERGED chitu.text.conversation
-# The one form of a chat. Every API dialect converts to it, and the chat template reads it.
 
 Document = dict[str, str | int | float]  # templates mostly read `text`, and some a `title`
 
@@ -24,7 +21,7 @@ class ToolCall(Struct, frozen=True, kw_only=True, tag="function"):
 
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Its fields have the names that chat templates use, and only those set are shown to them."""
+    """The fields are named as chat templates expect. A template sees only those that are set."""
 
     role: Literal["system", "user", "assistant", "tool"]
     content: str
@@ -35,7 +32,7 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def is_untrusted(self) -> bool:
-        """Whether its words come from neither the application nor the model."""
+        """Whether its text comes from neither the application nor the model."""
         return self.role in ("user", "tool")
 
 
@@ -53,7 +50,7 @@ class ToolConfig(Struct, frozen=True, kw_only=True):
     required: tuple[Tool, ...] = ()  # if there are any, the reply must call one of them
     allowed: tuple[Tool, ...] = ()  # if there are any, it may call no other
     parallel: bool = True  # whether it may make several calls
-    described: frozenset[str] = frozenset()  # in a message, so that the prompt need not list them
+    described: frozenset[str] = frozenset()  # tools that a message describes, so none is listed
 
     @property
     def listed(self) -> tuple[Tool, ...]:
@@ -66,6 +63,8 @@ class ToolConfig(Struct, frozen=True, kw_only=True):
 
 
 class Conversation(Struct, frozen=True, kw_only=True):
+    """A chat request, whichever API it came through."""
+
     messages: list[Message]
     tool_config: ToolConfig = ToolConfig()
     documents: list[Document] = field(default_factory=list)
@@ -74,8 +73,21 @@ class Conversation(Struct, frozen=True, kw_only=True):
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-# MERGED chitu.text.events
-# The one form of output. Every API dialect converts from it.
+class StructuredOutputsParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What the reply's text must match. Exactly one constraint is set. The names are vLLM's."""
+
+    json: dict[str, Any] | str | None = None  # a JSON schema
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[Sequence[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    strict: bool = False  # an object in `json` gets no keys beyond those that its schema lists
+
+    def __post_init__(self) -> None:
+        given = (self.json, self.regex, self.choice, self.grammar)
+        if sum(each is not None for each in given) + bool(self.json_object) != 1:
+            raise ValueError("Set exactly one of json, json_object, regex, choice and grammar")
+
 
 Kind = Literal["reasoning", "text", "call"]
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -97,7 +109,7 @@ class Event(Struct, kw_only=True):
     """What one choice gained in a step. A whole choice is an event too: see `join`."""
 
     index: int  # of the choice, counting through all the prompts of a call
-    pieces: list[Piece]  # in the order in which they were written
+    pieces: list[Piece]  # in the order in which the model wrote them
     token_ids: list[int]
     offsets: list[int]  # where each token begins in what the choice wrote
     logprobs: list[Logprob]  # one per token, if asked for
@@ -121,7 +133,7 @@ class Event(Struct, kw_only=True):
 
 
 def merge(pieces: Iterable[Piece]) -> list[Piece]:
-    """Each piece joined to those that continue it."""
+    """Joins neighbouring pieces of the same kind and call."""
     runs: list[list[Piece]] = []
     for piece in pieces:
         if runs and piece.continues(runs[-1][0]):
@@ -146,23 +158,3 @@ def join(events: Sequence[Event]) -> Event:
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
     )
-
-
-# MERGED chitu.text.structured
-# The shapes that a caller may demand of a reply's text.
-
-
-class StructuredOutputsParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Exactly one shape is set. Their names are vLLM's."""
-
-    json: dict[str, Any] | str | None = None  # a JSON schema
-    json_object: bool = False
-    regex: str | None = None
-    choice: Annotated[Sequence[str], Meta(min_length=1)] | None = None
-    grammar: str | None = None  # Lark or GBNF
-    strict: bool = False  # an object in `json` gets no keys beyond those that its schema lists
-
-    def __post_init__(self) -> None:
-        given = (self.json, self.regex, self.choice, self.grammar)
-        if sum(each is not None for each in given) + bool(self.json_object) != 1:
-            raise ValueError("Set exactly one of json, json_object, regex, choice and grammar")

@@ -1,8 +1,11 @@
-"""How models write tool calls and reasoning. The parser, the grammar and prompts all read this.
+"""How each model family writes tool calls and reasoning, as data.
 
-Markup is spelled exactly as the model's template spells it. The parser forgives other spacing."""
+The parsers, the grammars and the prompts all read these tables, so a new format is one entry.
+Spell its markup exactly as the model's chat template does. The parsers accept other spacing.
+"""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -11,15 +14,13 @@ from msgspec import Struct, structs
 from chitu.errors import ChituError
 from chitu.text.conversation import Function, ToolConfig
 
-# MERGED chitu.text.formats
-# How models write tool calls and reasoning. The parser, the grammar and prompts all read this.
-#
-# Markup is spelled exactly as the model's template spells it. The parser forgives other spacing.
-
-NAME = r"[\w.:/-]+"  # of a function: none of these characters can begin markup
+NAME = r"[\w.:/-]+"  # a function's name: none of these characters can begin markup
+# The keys of a call that is one JSON object.
+ARGUMENT_KEYS = ("arguments", "parameters")
+LABEL_KEYS = ("name", "id", "type")
 
 
-class Tags(Struct, frozen=True, kw_only=True):
+class ArgumentTags(Struct, frozen=True, kw_only=True):
     """An argument is `open`, its key, `string` and raw text or `json` and JSON, and `close`."""
 
     open: str
@@ -32,21 +33,34 @@ class Tags(Struct, frozen=True, kw_only=True):
 class ToolFormat(Struct, frozen=True, kw_only=True):
     """Calls stand between `open` and `close`, and each between `call_open` and `call_close`."""
 
-    clues: tuple[str, ...]  # a template or vocabulary that has them all writes this format
+    detect_by: tuple[str, ...]  # `auto` looks for all of these in the template or vocabulary
     open: str = ""
     separator: str = "\n"
     close: str = ""
     call_open: str = ""
     after_name: str | None = None  # None: name and arguments are the members of a JSON object
-    tags: Tags | None = None  # None: the arguments are a JSON object
+    tags: ArgumentTags | None = None  # None: the arguments are a JSON object
     call_close: str = ""
     bare_close: str | None = None  # may follow the name of a call with no arguments, and ends it
+    trigger: str = ""  # what turns text into calls; by default the first <tag> or [TAG]
     other_trigger: str | None = None  # what the model may write in place of `trigger`
 
+    def __post_init__(self) -> None:
+        opening = self.open + self.call_open
+        if not self.trigger and (tag := re.match(r"<.*?>|\[.*?]", opening)):
+            structs.force_setattr(self, "trigger", tag[0])
+        if not (self.trigger and (self.open or self.call_open).startswith(self.trigger)):
+            raise ValueError(f"{opening!r} must begin with the format's trigger.")
+
     @property
-    def trigger(self) -> str:
-        """The tag that turns text into calls."""
-        return (self.open + self.call_open).partition(">")[0] + ">"
+    def open_rest(self) -> str:
+        """`open` without the trigger."""
+        return self.open.removeprefix(self.trigger)
+
+    @property
+    def call_open_rest(self) -> str:
+        """`call_open` without the trigger."""
+        return self.call_open.removeprefix(self.trigger)
 
     @property
     def triggers(self) -> list[str]:
@@ -73,18 +87,20 @@ class ToolFormat(Struct, frozen=True, kw_only=True):
 
 
 class ReasoningFormat(Struct, frozen=True, kw_only=True):
-    clues: tuple[str, ...]
+    """Reasoning stands between `open` and `close`, at the start of a reply."""
+
+    detect_by: tuple[str, ...]
     open: str = "<think>"
     close: str = "</think>"
     always: bool = False  # a reply begins as reasoning even if nothing opens it
-    ends_at_call: bool = False
+    ends_at_call: bool = False  # a tool call ends the reasoning even without `close`
 
 
 class ReplyLayout(Struct, frozen=True, kw_only=True):
     """What one reply may hold: reasoning, then text and calls. By default, only text."""
 
     reasoning: ReasoningFormat | None = None
-    reasoning_open: bool = False  # or else it is the model's to open
+    reasoning_open: bool = False  # the reply starts inside the reasoning
     calls: ToolFormat | None = None
     tool_config: ToolConfig = ToolConfig()
     structured: bool = False  # the text follows a grammar, so calls can only replace it
@@ -108,14 +124,14 @@ def to_json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _dsml(block: str, *clues: str) -> ToolFormat:
+def _dsml(block: str, *detect_by: str) -> ToolFormat:
     return ToolFormat(
-        clues=("｜DSML｜", *clues),
+        detect_by=("｜DSML｜", *detect_by),
         open=f"<｜DSML｜{block}>\n",
         close=f"\n</｜DSML｜{block}>",
         call_open='<｜DSML｜invoke name="',
         after_name='">\n',
-        tags=Tags(
+        tags=ArgumentTags(
             open='<｜DSML｜parameter name="',
             string='" string="true">',
             json='" string="false">',
@@ -129,45 +145,45 @@ def _dsml(block: str, *clues: str) -> ToolFormat:
 def _glm(gap: str) -> ToolFormat:
     between = f"</arg_key>{gap}<arg_value>"
     return ToolFormat(
-        clues=(between if gap else "<arg_key>",),
+        detect_by=(between if gap else "<arg_key>",),
         separator=gap,
         call_open="<tool_call>",
         after_name=gap,
-        tags=Tags(open="<arg_key>", string=between, json=between, close=f"</arg_value>{gap}"),
+        tags=ArgumentTags(
+            open="<arg_key>", string=between, json=between, close=f"</arg_value>{gap}"
+        ),
         call_close="</tool_call>",
     )
 
 
-_DEEPSEEK = ToolFormat(
-    clues=("<｜tool▁calls▁begin｜>",),
-    open="<｜tool▁calls▁begin｜>",
-    separator="",
-    close="<｜tool▁calls▁end｜>",
-    call_open="<｜tool▁call▁begin｜>",
-    after_name="<｜tool▁sep｜>",
-    call_close="<｜tool▁call▁end｜>",
-)
-
-# In both tables, the first whose clues are all found is the one that `auto` picks.
+# In both tables, `auto` picks the first that matches. The names are SGLang's and vLLM's.
 TOOL_FORMATS = {
     "deepseekv32": _dsml("function_calls", "function_calls"),
     "deepseekv4": _dsml("tool_calls"),
-    "deepseekv3": structs.replace(
-        _DEEPSEEK,
-        clues=(*_DEEPSEEK.clues, "```json"),
-        separator="\n",
+    "deepseekv3": ToolFormat(
+        detect_by=("<｜tool▁calls▁begin｜>", "```json"),
+        open="<｜tool▁calls▁begin｜>",
+        close="<｜tool▁calls▁end｜>",
         call_open="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
         after_name="\n```json\n",
         call_close="\n```<｜tool▁call▁end｜>",
     ),
-    "deepseekv31": _DEEPSEEK,
+    "deepseekv31": ToolFormat(
+        detect_by=("<｜tool▁calls▁begin｜>",),
+        open="<｜tool▁calls▁begin｜>",
+        separator="",
+        close="<｜tool▁calls▁end｜>",
+        call_open="<｜tool▁call▁begin｜>",
+        after_name="<｜tool▁sep｜>",
+        call_close="<｜tool▁call▁end｜>",
+    ),
     "glm45": _glm("\n"),
     "glm47": _glm(""),
     "qwen3_coder": ToolFormat(
-        clues=("<tool_call>", "<parameter="),
+        detect_by=("<tool_call>", "<parameter="),
         call_open="<tool_call>\n<function=",
         after_name=">\n",
-        tags=Tags(
+        tags=ArgumentTags(
             open="<parameter=",
             string=">\n",
             json=">\n",
@@ -177,45 +193,45 @@ TOOL_FORMATS = {
         call_close="</function>\n</tool_call>",
     ),
     "granite": ToolFormat(
-        clues=("<|tool_call|>", "<|start_of_role|>"),
+        detect_by=("<|tool_call|>", "<|start_of_role|>"),
         open="<|tool_call|>[",
         separator=", ",
         close="]",
         other_trigger="<tool_call>",
     ),
     "hermes": ToolFormat(
-        clues=("<tool_call>",), call_open="<tool_call>\n", call_close="\n</tool_call>"
+        detect_by=("<tool_call>",), call_open="<tool_call>\n", call_close="\n</tool_call>"
     ),
 }
 
 REASONING_FORMATS = {
-    "deepseek-v4": ReasoningFormat(clues=("</think>", "｜DSML｜")),
-    "deepseek-v3": ReasoningFormat(clues=("</think>", "<｜Assistant｜>", "thinking")),
+    "deepseek-v4": ReasoningFormat(detect_by=("</think>", "｜DSML｜")),
+    "deepseek-v3": ReasoningFormat(detect_by=("</think>", "<｜Assistant｜>", "thinking")),
     # Only R1's templates cut at the closing tag with no switch. Its vocabulary is also V3's.
-    "deepseek-r1": ReasoningFormat(clues=("split('</think>')", "<｜Assistant｜>"), always=True),
-    "glm45": ReasoningFormat(clues=("</think>", "<arg_key>"), ends_at_call=True),
-    "qwen3": ReasoningFormat(clues=("</think>",), ends_at_call=True),
+    "deepseek-r1": ReasoningFormat(detect_by=("split('</think>')", "<｜Assistant｜>"), always=True),
+    "glm45": ReasoningFormat(detect_by=("</think>", "<arg_key>"), ends_at_call=True),
+    "qwen3": ReasoningFormat(detect_by=("</think>",), ends_at_call=True),
 }
 
 _ALIASES = {"qwen": "hermes", "qwen25": "hermes", "glm": "glm45"}  # as SGLang has them
 
-Format = TypeVar("Format", ToolFormat, ReasoningFormat)
+_Format = TypeVar("_Format", ToolFormat, ReasoningFormat)
 
 
-def choose(
-    formats: Mapping[str, Format], setting: str, name: str, evidence: Sequence[str]
-) -> Format | None:
-    """The format that a setting names. `auto` looks for clues in each piece of evidence in turn."""
+def select_format(
+    formats: Mapping[str, _Format], setting: str, name: str, sources: Sequence[str]
+) -> _Format | None:
+    """The format that a setting names. `auto` searches each of the sources in turn."""
     if name == "none":
         return None
     if name == "auto":
-        fitting = (f for text in evidence for f in formats.values() if _fits(f.clues, text))
-        return next(fitting, None)
+        matching = (f for text in sources for f in formats.values() if _detects(f, text))
+        return next(matching, None)
     if chosen := formats.get(_ALIASES.get(name, name)):
         return chosen
     known = ", ".join(["auto", "none", *sorted(formats)])
     raise ChituError(f"{setting} is {name!r}, and must be one of: {known}.")
 
 
-def _fits(clues: Sequence[str], text: str) -> bool:
-    return all(clue in text for clue in clues)
+def _detects(fmt: ToolFormat | ReasoningFormat, text: str) -> bool:
+    return all(marker in text for marker in fmt.detect_by)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from chitu.text.control import control_tokens
+from chitu.text.control_tokens import control_tokens
 from chitu.text.tokenizer import Tokenizer
 
 # What stands before the prefix, between it and the suffix, and after that.
@@ -33,8 +33,8 @@ class InfillFormat:
 
     @classmethod
     def find(cls, tokenizer: Tokenizer) -> "InfillFormat | None":
-        fitting = (markers for markers in FORMATS if tokenizer.added.keys() >= set(markers))
-        return next((cls(tokenizer, markers) for markers in fitting), None)
+        matching = (markers for markers in FORMATS if tokenizer.added.keys() >= set(markers))
+        return next((cls(tokenizer, markers) for markers in matching), None)
 
     def render(self, infill: Infill) -> str:
         return "".join(self._parts(infill))

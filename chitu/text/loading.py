@@ -9,7 +9,7 @@ import tokenizers
 from chitu.checkpoint.hf import fetch_file, fetch_metadata, read_architecture, read_json
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
-from chitu.text.deepseek import DIALECTS, BuiltInEncoder, CheckpointEncoder, Wording
+from chitu.text.deepseek import ENCODER_SPECS, BuiltInEncoder, CheckpointEncoder, EncoderStrings
 from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
 
 Encoder = BuiltInEncoder | CheckpointEncoder
@@ -81,22 +81,22 @@ def load_encoder(model: ModelConfig) -> Encoder | None:
         return None
     config = fetch_metadata(model.location) / "config.json"
     model_type = read_json(config).get("model_type") if config.is_file() else None
-    if not (dialect := DIALECTS.get(model.type or "") or DIALECTS.get(str(model_type))):
+    if not (spec := ENCODER_SPECS.get(model.type or "") or ENCODER_SPECS.get(str(model_type))):
         return None
     locations = filter(None, [model.tokenizer_path, model.location])
-    files = (fetch_file(location, dialect.encoder) for location in locations)
+    files = (fetch_file(location, spec.encoder) for location in locations)
     file = None
-    wording: Wording | str = "there is no such file"
+    strings: EncoderStrings | str = "there is no such file"
     try:
         if file := next(filter(Path.is_file, files), None):
-            wording = Wording.read(file, dialect.instructions)
+            strings = EncoderStrings.read(file, spec.instructions)
     except ChituError as error:
         if model.trust_remote_code and not file:
             raise
-        wording = str(error)  # most chats need none of it
+        strings = str(error)  # most chats need none of it
     if model.trust_remote_code:
-        return CheckpointEncoder(dialect, file, wording)
-    return BuiltInEncoder(dialect, wording)
+        return CheckpointEncoder(spec, file, strings)
+    return BuiltInEncoder(spec, strings)
 
 
 def _chosen_template(choice: str) -> str:
@@ -141,7 +141,7 @@ def _settings(folder: Path) -> dict[str, Any]:
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """`bos_token` and its kin, each written as a string or as an object with `content`."""
+    """Tokens such as `bos_token`, each written as a string or as an object with `content`."""
     return {
         key: value["content"] if isinstance(value, dict) else value
         for key, value in settings.items()

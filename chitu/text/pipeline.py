@@ -1,31 +1,33 @@
-"""One choice's way out: tokens -> text -> reasoning -> stops -> tool calls -> events."""
+"""The output pipeline of one choice, from the engine's tokens to events.
+
+detokenizer -> reasoning parser -> stop strings -> tool parser
+"""
 
 from collections.abc import Sequence
 from string import ascii_letters, digits, whitespace
 
 from chitu.protocol.messages import Output
-from chitu.text.calls import CallReader
 from chitu.text.conversation import Event, FinishReason, Piece, merge
 from chitu.text.formats import ReplyLayout, ToolFormat
-from chitu.text.reader import Reader, Reading
+from chitu.text.reader import Reading, StreamReader
 from chitu.text.tokenizer import Detokenizer
+from chitu.text.tool_parser import ToolParser
 
-# MERGED chitu.text.reasoning
-# Parts a reply's reasoning from its answer, as it arrives.
+_WORD = frozenset(ascii_letters + digits + "_-")
 
 
-class ReasoningSplitter:
-    """The tags, and the newlines around them, belong to neither part."""
+class ReasoningParser:
+    """Splits a reply into reasoning and answer. The tags and their newlines are in neither."""
 
     def __init__(self, layout: ReplyLayout) -> None:
         self._layout = layout
-        self._reader = Reader()
+        self._reader = StreamReader()
         self._reasoning: list[str] = []
         self._reading = self._read()
         self._answering = False
 
     def feed(self, text: str, *, last: bool = False) -> tuple[str, str]:
-        """What is now known to be reasoning, and answer. None of the answer is held once begun."""
+        """The new reasoning and the new answer. Once the answer has begun, nothing is held."""
         if self._answering:
             return "", text
         reader = self._reader
@@ -38,24 +40,24 @@ class ReasoningSplitter:
 
     def _read(self) -> Reading[None]:
         reader, layout, keep = self._reader, self._layout, self._reasoning.append
-        form = layout.reasoning
-        if form and ((yield from reader.take(form.open, whole=True)) or layout.reasoning_open):
+        fmt = layout.reasoning
+        if fmt and ((yield from reader.take(fmt.open, whole=True)) or layout.reasoning_open):
             yield from reader.span("\n".__eq__)
             while end := (yield from reader.until(layout.reasoning_ends, keep, trim="\n")):
-                if end == form.close or (yield from self._call_follows(end)):
+                if end == fmt.close or (yield from self._call_follows(end)):
                     break
                 keep(reader.pop(reader.unread.index(end) + len(end)))
-            yield from reader.take(form.close)
+            yield from reader.take(fmt.close)
             yield from reader.span("\n".__eq__)
         self._answering = True
 
     def _call_follows(self, trigger: str) -> Reading[bool]:
-        """Tries a copy of the text, as far as a call's name."""
-        form, tool_config = self._layout.calls, self._layout.tool_config
-        assert form
+        """Runs a tool parser on a copy of the text, as far as a call's name."""
+        fmt, tool_config = self._layout.calls, self._layout.tool_config
+        assert fmt
         pieces: list[Piece] = []
-        reader, copy, copied = self._reader, Reader(), 0
-        calls = CallReader(copy, form, tool_config, pieces.append)
+        reader, copy, copied = self._reader, StreamReader(), 0
+        calls = ToolParser(copy, fmt, tool_config, pieces.append)
         reading = calls.read(trigger)
         while True:
             copy.unread += reader.unread[copied:]
@@ -63,19 +65,57 @@ class ReasoningSplitter:
             if next(reading, "done") or pieces:
                 break
             yield
-        if pieces and not form.frame("")[0].strip():  # with no markup, any word passes for a name
+        if pieces and not fmt.frame("")[0].strip():  # with no markup, any word passes for a name
             return any(tool.name == pieces[0].name for tool in tool_config.tools)
         return bool(pieces)
 
 
-# MERGED chitu.text.parser
-# Splits a reply into reasoning, text and tool calls, as it arrives.
+class StopStrings:
+    """Lets text through until a stop string ends, holding back whatever might begin one.
 
-_WORD = frozenset(ascii_letters + digits + "_-")
+    The stop that ends first wins, so the result is the same however the text was split.
+    If it is `kept`, the text ends with it, and nothing has to be held back.
+    """
+
+    def __init__(self, stops: Sequence[str], *, kept: bool = False) -> None:
+        self.kept = kept
+        self._stops = stops
+        self._held = ""
+        self.found: str | None = None
+
+    def feed(self, piece: str, *, armed: bool = True) -> str:
+        """The text that is now safe to show. A stop that ends in an unarmed piece is ignored."""
+        if not self._stops:
+            return piece
+        text = self._held + piece
+        if armed and (match := self._first_match(text)):
+            start, self.found = match
+            shown, self._held = len(self._held), ""
+            return text[shown : start + len(self.found)] if self.kept else text[:start]
+        safe = next(at for at in range(len(text) + 1) if self._begins_a_stop(text[at:]))
+        self._held = text[safe:]
+        return piece if self.kept else text[:safe]
+
+    def flush(self) -> str:
+        """The held text, which turned out to begin no stop string."""
+        held, self._held = self._held, ""
+        return "" if self.kept else held
+
+    def _first_match(self, text: str) -> tuple[int, str] | None:
+        """Where a stop starts, among those that end after the held text."""
+        matches = [
+            (start, stop)
+            for stop in self._stops
+            if (start := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
+        ]
+        return min(matches, key=lambda match: (match[0] + len(match[1]), match[0]), default=None)
+
+    def _begins_a_stop(self, tail: str) -> bool:
+        return any(stop.startswith(tail) for stop in self._stops)
 
 
 class Parser:
-    """The last stage of the pipeline. Markup, and the space around it, reach no piece.
+    """Runs the reasoning parser and the tool parser. Markup and the space around it are dropped.
 
     `feed` is `split` and then `read`, for a caller that has no stop strings to put between them.
     """
@@ -84,19 +124,19 @@ class Parser:
         self.called = False
         self.complete = False  # the reply has made the one call that it may
         self._layout = layout
-        self._splitter = ReasoningSplitter(layout)
-        self._reader = Reader()
+        self._reasoning_parser = ReasoningParser(layout)
+        self._reader = StreamReader()
         self._pieces: list[Piece] = []
-        self._calls: CallReader | None = None
-        self._said = 0  # characters of text
+        self._tool_parser: ToolParser | None = None
+        self._text_length = 0  # characters of text
         self._in_word = False  # the text so far ends inside one
         self._reading = self._answer()
 
     def breaks_a_call(self, stop: str) -> bool:
-        """Whether ending here would. A stop string such as `</tool_call>` is a call's own end."""
-        if not (self._calls and self._calls.inside and (form := self._layout.calls)):
+        """Whether stopping here cuts a call short. A stop such as `</tool_call>` does not."""
+        if not (self._tool_parser and self._tool_parser.inside and (fmt := self._layout.calls)):
             return False
-        return not (stop.strip() and stop.strip() in form.call_close + form.close)
+        return not (stop.strip() and stop.strip() in fmt.call_close + fmt.close)
 
     def feed(self, text: str, *, last: bool = False) -> list[Piece]:
         reasoning, answer = self.split(text, last=last)
@@ -104,7 +144,7 @@ class Parser:
 
     def split(self, text: str, *, last: bool = False) -> tuple[list[Piece], str]:
         """The reasoning, and the text to `read`."""
-        reasoning, answer = self._splitter.feed(text, last=last)
+        reasoning, answer = self._reasoning_parser.feed(text, last=last)
         return [Piece("reasoning", reasoning)] if reasoning else [], answer
 
     def read(self, answer: str) -> list[Piece]:
@@ -124,92 +164,40 @@ class Parser:
         if self._layout.calls:
             yield from self._text_and_calls(self._layout.calls)
         if not self.called:
-            yield from self._reader.until([], self._say)
+            yield from self._reader.until([], self._emit_text)
 
-    def _text_and_calls(self, form: ToolFormat) -> Reading[None]:
+    def _text_and_calls(self, fmt: ToolFormat) -> Reading[None]:
         reader, tool_config = self._reader, self._layout.tool_config
-        self._calls = calls = CallReader(reader, form, tool_config, self._add_call)
+        self._tool_parser = calls = ToolParser(reader, fmt, tool_config, self._add_call)
         if self._layout.structured:  # a tag inside such text is just part of it
-            for each in form.triggers:
+            for each in fmt.triggers:
                 if (yield from calls.read(each)):
                     break
             return
-        starts = form.triggers + calls.bare_starts()
-        while start := (yield from reader.until(starts, self._say, trim=whitespace)):
-            said = self._said
-            if start in form.triggers:
+        starts = fmt.triggers + calls.bare_starts()
+        while start := (yield from reader.until(starts, self._emit_text, trim=whitespace)):
+            length_before = self._text_length
+            if start in fmt.triggers:
                 called = yield from calls.read(start)
             elif self._in_word and reader.unread[0] in _WORD:  # `ls` at the end of `tools`
                 called = False
             else:
-                called = yield from calls.read_bare(self._say)
-            if not called and self._said == said:
-                self._say(reader.pop(reader.unread.index(start) + 1))
+                called = yield from calls.read_bare(self._emit_text)
+            if not called and self._text_length == length_before:
+                self._emit_text(reader.pop(reader.unread.index(start) + 1))
             elif called and not tool_config.parallel:
                 self.complete = True
                 return
 
-    def _say(self, text: str) -> None:
+    def _emit_text(self, text: str) -> None:
         if text:
-            self._said += len(text)
+            self._text_length += len(text)
             self._in_word = text[-1] in _WORD
             self._pieces.append(Piece("text", text))
 
     def _add_call(self, piece: Piece) -> None:
         self.called, self._in_word = True, False
         self._pieces.append(piece)
-
-
-# MERGED chitu.text.stops
-# Stop strings in text that arrives in pieces.
-
-
-class StopStrings:
-    """Lets text through until a stop string ends, holding back whatever might begin one.
-
-    The stop that ends first wins, so the result is the same however the text was split.
-    If it is `kept`, the text ends with it, and nothing has to be held back.
-    """
-
-    def __init__(self, stops: Sequence[str], *, kept: bool = False) -> None:
-        self.kept = kept
-        self._stops = stops
-        self._held = ""
-        self.found: str | None = None
-
-    def feed(self, piece: str, *, armed: bool = True) -> str:
-        """The text that is now safe to show. A stop that ends in an unarmed piece is let by."""
-        if not self._stops:
-            return piece
-        text = self._held + piece
-        if armed and (match := self._first_match(text)):
-            start, self.found = match
-            shown, self._held = len(self._held), ""
-            return text[shown : start + len(self.found)] if self.kept else text[:start]
-        safe = next(at for at in range(len(text) + 1) if self._begins_a_stop(text[at:]))
-        self._held = text[safe:]
-        return piece if self.kept else text[:safe]
-
-    def flush(self) -> str:
-        """The false start that was held when the text ended."""
-        held, self._held = self._held, ""
-        return "" if self.kept else held
-
-    def _first_match(self, text: str) -> tuple[int, str] | None:
-        """Where a stop starts, among those that end after the held text."""
-        matches = [
-            (start, stop)
-            for stop in self._stops
-            if (start := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
-        ]
-        return min(matches, key=lambda match: (match[0] + len(match[1]), match[0]), default=None)
-
-    def _begins_a_stop(self, tail: str) -> bool:
-        return any(stop.startswith(tail) for stop in self._stops)
-
-
-# MERGED chitu.text.pipeline
-# One choice's way out: tokens -> text -> reasoning -> stops -> tool calls -> events.
 
 
 class Pipeline:

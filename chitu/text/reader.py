@@ -1,10 +1,11 @@
-"""Text that arrives in pieces, for a parser that is written as if it had the whole.
+"""Lets a streaming parser be written as if it had the whole text.
 
-Each method that needs text is a generator, which yields while the text so far can't settle its
-answer. So no answer depends on where the pieces were cut."""
+Each method that needs text is a generator, which yields until enough has arrived to settle its
+result. So no result depends on how the text was split into tokens.
+"""
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from difflib import SequenceMatcher, get_close_matches
 from typing import TypeVar
 
@@ -12,22 +13,22 @@ from msgspec import Struct
 
 from chitu.text.formats import ToolFormat
 
-# MERGED chitu.text.reader
-# Text that arrives in pieces, for a parser that is written as if it had the whole.
-#
-# Each method that needs text is a generator, which yields while the text so far can't settle its
-# answer. So no answer depends on where the pieces were cut.
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+_T = TypeVar("_T")
+Reading = Generator[None, None, _T]  # yields while it waits for text, then returns a _T
 Sink = Callable[[str], object]
 
+_TAG = re.compile(r"<[^<>=\s]+[>=]?")
+_MAX_TAG_LENGTH = 32  # no tag comes near it, so other text is not held back for longer
+_MIN_SIMILARITY = 0.75  # `</param>` passes for `</parameter>`, and `</span>` does not
 
-class Reader:
+
+class StreamReader:
+    """The caller appends to `unread` as text arrives, and sets `ended` after the last of it."""
+
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False
-        self.cut = False  # it was a limit that ended the text, and not its writer
+        self.cut = False  # a limit ended the text, and not the model
         self.ran_out = False  # since the mark, something has looked past the end
         self._since_mark: list[str] = []
 
@@ -80,6 +81,14 @@ class Reader:
         """Whether markup comes next, however spaced. Unless `whole`, the end may break it off."""
         return (yield from self._length(markup, whole, at)) is not None
 
+    def sees_any(
+        self, markups: Iterable[str], *, at: int = 0, whole: bool = False
+    ) -> Reading[bool]:
+        for markup in markups:
+            if (yield from self.sees(markup, at=at, whole=whole)):
+                return True
+        return False
+
     def take(self, markup: str, *, whole: bool = False) -> Reading[bool]:
         """Reads the markup if it `sees` it."""
         length = yield from self._length(markup, whole)
@@ -131,96 +140,35 @@ class Reader:
         return len(text), None
 
 
-# MERGED chitu.text.json_value
-# Finds the end of a JSON value as it arrives, even of one that its writer failed to close.
-
-
-def json_value(reader: Reader, sink: Sink, borders: Sequence[str]) -> Reading[None]:
-    """Passes one value on, unchecked. A string that never closes ends at one of the `borders`."""
-    yield from reader.span(str.isspace)
-    brackets: list[str] = []
-    last = ""
-    while character := (yield from reader.peek()):
-        if character in "<`" or (character in ",]}" and not brackets):
-            return  # markup after an unclosed value, or the end of a number
-        if character == "{" and last == "," and brackets[-1] == "{":
-            return  # no key begins so: it is the next call of a list
-        sink(reader.pop(1))
-        if character == '"' and not (yield from _string(reader, sink, borders)):
-            return
-        if character in "[{":
-            brackets.append(character)
-        elif character in "]}":
-            brackets.pop()
-        if character in '"]}' and not brackets:
-            return
-        last = character.strip() or last
-
-
-def _string(reader: Reader, sink: Sink, borders: Sequence[str]) -> Reading[bool]:
-    """Passes the rest of a string on, and tells whether it closed."""
-    while found := (yield from reader.until(['"', "\\", *borders], sink)):
-        if found == '"':
-            sink(reader.pop(1))
-            return True
-        if found == "\\":
-            yield from reader.peek(1)
-            sink(reader.pop(2))
-        elif (yield from _closes(reader)):
-            borders = ()
-        else:
-            break
-    return False
-
-
-def _closes(reader: Reader) -> Reading[bool]:
-    """Whether the next quote ends this string. If a word follows it, it begins another."""
-    at = 0
-    while (character := (yield from reader.peek(at))) != '"':
-        if not character:
-            return reader.cut
-        at += 2 if character == "\\" else 1
-    following = yield from reader.peek((yield from reader.past_space(at + 1)))
-    return following in ",:]}<`"
-
-
-# MERGED chitu.text.markup
-# The tags of a tool format, recognised even when a model misspells them.
-
-_TAG = re.compile(r"<[^<>=\s]+[>=]?")
-_LONGEST = 32  # no tag comes near it, so other text is not held back for longer
-_ALIKE = 0.75  # `</param>` passes for `</parameter>`, and `</span>` does not
-
-
-class Tag(Struct, frozen=True):
+class TagMatch(Struct, frozen=True):
     meant: str  # as the format spells it
     exact: bool
     end: int  # in the unread text
 
 
-class Markup:
-    """Looks ahead in a reader's text for the tags of one format."""
+class TagMatcher:
+    """Looks ahead in a reader's text for the tags of one format, even misspelt ones."""
 
-    def __init__(self, reader: Reader, form: ToolFormat, names: Sequence[str]) -> None:
+    def __init__(self, reader: StreamReader, fmt: ToolFormat, names: Sequence[str]) -> None:
         self._reader = reader
-        self.openers = tags_in(form.open + form.call_open) + form.triggers[1:]
-        self.closers = tags_in(form.call_close + form.close)
-        self.borders = self.openers + self.closers
-        inner = form.tags.open + form.tags.string + form.tags.close if form.tags else ""
-        self._known = self.borders + tags_in(inner + " " + (form.after_name or ""))
+        self.openers = tags_in(fmt.open + fmt.call_open) + fmt.triggers[1:]
+        self.closers = tags_in(fmt.call_close + fmt.close)
+        self.boundaries = self.openers + self.closers
+        inner = fmt.tags.open + fmt.tags.string + fmt.tags.close if fmt.tags else ""
+        self._known = self.boundaries + tags_in(inner + " " + (fmt.after_name or ""))
         # How a call in tags to one of `names` begins without its opener, and up to its first key.
-        start = form.call_open.removeprefix(form.trigger).lstrip()
-        self.heads = [start + form.frame(name)[0] for name in names if form.tags]
-        self.openings = tuple(head + form.tags.open for head in self.heads if form.tags)
+        start = fmt.call_open_rest.lstrip()
+        self.heads = [start + fmt.frame(name)[0] for name in names if fmt.tags]
+        self.openings = tuple(head + fmt.tags.open for head in self.heads if fmt.tags)
 
-    def tag(self, at: int = 0) -> Reading[Tag | None]:
+    def tag(self, at: int = 0) -> Reading[TagMatch | None]:
         """The tag that comes after any white space at `at`, which stays unread."""
         reader = self._reader
         start = yield from reader.past_space(at)
         if (yield from reader.peek(start)) != "<":
             return None
         end = start + 1
-        while end - start < _LONGEST and (character := (yield from reader.peek(end))):
+        while end - start < _MAX_TAG_LENGTH and (character := (yield from reader.peek(end))):
             if character == "<" or character.isspace():
                 break
             end += 1
@@ -228,9 +176,9 @@ class Markup:
                 break
         written = reader.unread[start:end]
         if written in self._known:
-            return Tag(written, True, end)
-        alike = get_close_matches(written, self._known, 1, _ALIKE)
-        return Tag(alike[0], False, end) if alike else None
+            return TagMatch(written, True, end)
+        alike = get_close_matches(written, self._known, 1, _MIN_SIMILARITY)
+        return TagMatch(alike[0], False, end) if alike else None
 
     def skip_closers(self) -> Reading[None]:
         while (tag := (yield from self.tag())) and tag.meant in self.closers:
@@ -238,7 +186,7 @@ class Markup:
 
 
 def tags_in(markup: str) -> list[str]:
-    """Of a tag that holds a name, only the start."""
+    """The tags in some markup. For one like `<function=name>`, only the part before the name."""
     return _TAG.findall(markup)
 
 
@@ -251,4 +199,53 @@ def left_open(text: str, closing: str) -> int:
 
 def resembles(text: str, markup: str) -> bool:
     matcher = SequenceMatcher(None, text, markup)
-    return matcher.real_quick_ratio() >= _ALIKE and matcher.ratio() >= _ALIKE
+    return matcher.real_quick_ratio() >= _MIN_SIMILARITY and matcher.ratio() >= _MIN_SIMILARITY
+
+
+def read_json_value(reader: StreamReader, sink: Sink, boundaries: Sequence[str]) -> Reading[None]:
+    """Passes one value on, unchecked. A string that never closes ends at one of the `borders`."""
+    yield from reader.span(str.isspace)
+    brackets: list[str] = []
+    last = ""
+    while character := (yield from reader.peek()):
+        if character in "<`" or (character in ",]}" and not brackets):
+            return  # markup after an unclosed value, or the end of a number
+        if character == "{" and last == "," and brackets[-1] == "{":
+            return  # no key begins so: it is the next call of a list
+        sink(reader.pop(1))
+        if character == '"' and not (yield from _string(reader, sink, boundaries)):
+            return
+        if character in "[{":
+            brackets.append(character)
+        elif character in "]}":
+            brackets.pop()
+        if character in '"]}' and not brackets:
+            return
+        last = character.strip() or last
+
+
+def _string(reader: StreamReader, sink: Sink, boundaries: Sequence[str]) -> Reading[bool]:
+    """Passes the rest of a string on, and tells whether it closed."""
+    while found := (yield from reader.until(['"', "\\", *boundaries], sink)):
+        if found == '"':
+            sink(reader.pop(1))
+            return True
+        if found == "\\":
+            yield from reader.peek(1)
+            sink(reader.pop(2))
+        elif (yield from _closes(reader)):
+            boundaries = ()
+        else:
+            break
+    return False
+
+
+def _closes(reader: StreamReader) -> Reading[bool]:
+    """Whether the next quote ends this string. If a word follows it, it begins another."""
+    at = 0
+    while (character := (yield from reader.peek(at))) != '"':
+        if not character:
+            return reader.cut
+        at += 2 if character == "\\" else 1
+    following = yield from reader.peek((yield from reader.past_space(at + 1)))
+    return following in ",:]}<`"

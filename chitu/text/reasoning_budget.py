@@ -1,42 +1,42 @@
-"""Tells the engine, which reads no text, how to see a reply's reasoning begin and end."""
+"""Tells the engine, which sees only tokens, how to find the start and end of the reasoning."""
 
 import re
 import threading
 
 from chitu.protocol.messages import ReasoningBudget
-from chitu.text.formats import ReplyLayout, ToolFormat
+from chitu.text.formats import ARGUMENT_KEYS, LABEL_KEYS, ReplyLayout, ToolFormat
 from chitu.text.tokenizer import Tokenizer
 
-_TELLING = 16  # bytes of a name that tell it from prose, and fit in the engine's grace
+_NAME_BYTES = 16  # enough of a tool's name to tell it from prose, within the engine's grace tokens
 
 
 class ReasoningBudgets:
-    """Threads may share it."""
+    """Builds the `ReasoningBudget` of a request with a thinking_token_budget. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._texts: dict[tuple[bytes, ...], dict[int, bytes]] = {}  # a model has two sets of tags
-        self._spellings: dict[bytes, list[int]] = {}  # tokens by their text, for tools' names
-        self._reading = threading.Lock()
+        self._by_text: dict[bytes, list[int]] = {}  # tokens by their text, for tools' names
+        self._lock = threading.Lock()
 
     def compose(self, tokens: int, layout: ReplyLayout, unseen: frozenset[int]) -> ReasoningBudget:
         """`unseen` are the tokens that the reply's text leaves out."""
-        form, tokenizer = layout.reasoning, self._tokenizer
-        assert form
-        opening, ends = _bare(form.open), [_bare(form.close)]
+        fmt, tokenizer = layout.reasoning, self._tokenizer
+        assert fmt
+        opening, ends = _bare(fmt.open), [_bare(fmt.close)]
         tags, names = [opening, *ends], set()
-        if (calls := layout.calls) and form.ends_at_call:
+        if (calls := layout.calls) and fmt.ends_at_call:
             if starts := _starts_of_calls(calls):
                 tags, ends = tags + starts, ends + starts
             else:  # names change with each request, so they stay out of the tags that are cached
-                names = {_bare(tool.name + "<")[:_TELLING] for tool in layout.tool_config.tools}
+                names = {_bare(tool.name + "<")[:_NAME_BYTES] for tool in layout.tool_config.tools}
                 tags += [_bare(calls.trigger), b"<"]
                 ends += [_bare(calls.trigger) + name for name in sorted(names)]
         texts = self._texts_for(tuple(tags)) | self._parts_of(names)
         closing = (
-            [tokenizer.added[form.close]]
-            if form.close in tokenizer.added
-            else tokenizer.encode(form.close, add_special_tokens=False)
+            [tokenizer.added[fmt.close]]
+            if fmt.close in tokenizer.added
+            else tokenizer.encode(fmt.close, add_special_tokens=False)
         )
         return ReasoningBudget(
             tokens=tokens,
@@ -48,7 +48,7 @@ class ReasoningBudgets:
 
     def _texts_for(self, tags: tuple[bytes, ...]) -> dict[int, bytes]:
         """A model may spell a tag with any tokens, so the whole vocabulary is read, once."""
-        with self._reading:
+        with self._lock:
             if tags not in self._texts:
                 overlaps = _overlapping(tags).search
                 self._texts[tags] = {
@@ -60,25 +60,26 @@ class ReasoningBudgets:
 
     def _parts_of(self, names: set[bytes]) -> dict[int, bytes]:
         """The tokens that lie inside a name."""
-        with self._reading:
-            if names and not self._spellings:
+        with self._lock:
+            if names and not self._by_text:
                 for token, data in enumerate(self._tokenizer.all_bytes()):
-                    self._spellings.setdefault(b"".join(data.split()), []).append(token)
+                    self._by_text.setdefault(b"".join(data.split()), []).append(token)
         parts = {n[a:b] for n in names for b in range(len(n) + 1) for a in range(b)}
-        return {token: part for part in parts for token in self._spellings.get(part, [])}
+        return {token: part for part in parts for token in self._by_text.get(part, [])}
 
 
 def _bare(tag: str) -> bytes:
     return b"".join(tag.encode().split())
 
 
-def _starts_of_calls(form: ToolFormat) -> list[bytes]:
+def _starts_of_calls(fmt: ToolFormat) -> list[bytes]:
     """What tells a call from a mention of its trigger. Nothing, where only a tool's name can."""
-    opening = _bare(form.open + form.call_open)
-    if form.after_name is None:
-        firsts = (b'name":"', b'arguments":', b'parameters":', b'id":', b'type":')
-        return [opening + b'{"' + first for first in firsts]
-    return [] if opening == _bare(form.trigger) else [opening]
+    opening = _bare(fmt.open + fmt.call_open)
+    if fmt.after_name is None:
+        # A name's opening quote counts too, as prose may show `{"name": ...}`.
+        keys = (key for key in (*ARGUMENT_KEYS, *LABEL_KEYS) if key != "name")
+        return [opening + b'{"name":"', *(opening + f'{{"{key}":'.encode() for key in keys)]
+    return [] if opening == _bare(fmt.trigger) else [opening]
 
 
 def _overlapping(tags: tuple[bytes, ...]) -> re.Pattern[bytes]:

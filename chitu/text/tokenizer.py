@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for."""
+"""The tokenizer, from text to ids, and the incremental detokenizer, from ids back to text."""
 
 import codecs
 import re
@@ -13,9 +13,6 @@ import tokenizers
 
 from chitu.errors import ChituError
 
-# MERGED chitu.text.tokenizer
-# A checkpoint's tokenizer: text to ids, and each id to the bytes that it stands for.
-
 # Vocabularies have two ways to write a raw byte. SentencePiece names it, as in <0x0A>.
 _NAMED_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100.
@@ -29,6 +26,8 @@ NO_TEXT = "This server has no tokenizer (models.tokenizer_mode=none), and takes 
 
 
 class Tokenizer(ABC):
+    """Knows each token's bytes, so that part of a character can be streamed or shown."""
+
     has_text = True
 
     def __init__(
@@ -41,7 +40,7 @@ class Tokenizer(ABC):
         self.longest_token = max(map(len, vocabulary), default=1)
         self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
         self.special = frozenset(token for token, entry in added.items() if entry.special)
-        self.named_tokens = named_tokens  # `bos_token` and its kin
+        self.named_tokens = named_tokens  # such as `bos_token`
         self.bos = vocabulary.get(named_tokens.get("bos_token", ""))
         self.eos = vocabulary.get(named_tokens.get("eos_token", ""))
         self._unknown = vocabulary.get(named_tokens.get("unk_token", ""))
@@ -60,7 +59,7 @@ class Tokenizer(ABC):
     def encode_parts(
         self, parts: Sequence[str], control: frozenset[str], *, add_special_tokens: bool
     ) -> list[int]:
-        """Texts alternate with control tokens, and nothing in a text becomes one of `control`."""
+        """`parts` alternates text and control tokens. No text is encoded as one of `control`."""
         forbidden = self._control_ids(control)
         ids = self._encode("".join(parts), False)
         if list(filter(forbidden.__contains__, ids)) != [self.added[name] for name in parts[1::2]]:
@@ -68,7 +67,7 @@ class Tokenizer(ABC):
             ids = self._encode_parts(parts, control)
         if not add_special_tokens:
             return ids
-        before, after = self._frame
+        before, after = self._prefix_and_suffix
         has_bos = before[:1] == ids[:1] == [self.bos]
         return before[has_bos:] + ids + after
 
@@ -81,11 +80,11 @@ class Tokenizer(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def all_bytes(self) -> Iterator[bytes]:
-        """Of every token, in order. Unlike `token_bytes`, it keeps none."""
+        """The bytes of every token, in order. Unlike `token_bytes`, it caches nothing."""
         return map(self._token_bytes, range(self.size))
 
     def to_json(self) -> str | None:
-        """As tokenizer.json has it, if it can be put that way. Grammars need this."""
+        """The contents of a tokenizer.json, which grammars need. None if there is no such form."""
         return None
 
     @abstractmethod
@@ -105,7 +104,7 @@ class Tokenizer(ABC):
         return frozenset(self.added[name] for name in names)
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
+    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
         """The special tokens that are added before a text, and after it."""
         framed, bare = self._encode("a", True), self._encode("a", False)
         start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
@@ -117,7 +116,7 @@ class Tokenizer(ABC):
         if name is None:
             return b""
         text = self._join([name]) if first else self._join(["a", name])[1:]
-        # The libraries speak only in whole characters, so a part of one is read from its name.
+        # The libraries decode only whole characters, so a part of one is read from its name.
         if "\ufffd" in text:
             if named := _NAMED_BYTE.fullmatch(name):
                 return bytes.fromhex(named[1])
@@ -131,7 +130,7 @@ class Tokenizer(ABC):
 
 
 class FastTokenizer(Tokenizer):
-    """On the tokenizers library."""
+    """Wraps a tokenizer of the `tokenizers` library."""
 
     def __init__(self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
         # Some files keep these from training, and would cut or pad prompts silently.
@@ -221,12 +220,12 @@ class _Renamed:
 
 
 def _secret_name(name: str) -> str:
-    """The ends that its neighbors see, around Yi syllables, which no normalizer changes."""
+    """Random Yi syllables, which no normalizer changes, between the name's own end characters."""
     return name[0] + "".join(chr(0xA000 + secrets.randbelow(1024)) for _ in range(8)) + name[-1]
 
 
 class SlowTokenizer(Tokenizer):
-    """On a tokenizer of transformers that is written in Python, as a checkpoint's own code is."""
+    """Wraps a transformers tokenizer that is written in Python, such as a checkpoint's own."""
 
     def __init__(self, backend: Any, named_tokens: Mapping[str, str]) -> None:
         self._backend = backend
@@ -296,10 +295,6 @@ class NoTokenizer(Tokenizer):
 
     def _join(self, names: list[str]) -> str:
         return ""
-
-
-# MERGED chitu.text.detokenizer
-# Tokens to text, one at a time.
 
 
 class Detokenizer:

@@ -1,5 +1,7 @@
 """What the front refuses, in which words, and who waits for whom."""
 
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,10 +38,16 @@ def test_too_complex_is_said_in_plain_words(grammars, monkeypatch, structure):
     assert grammars.compose(ReplyLayout(), Structure(grammar='root ::= "a"'))
 
 
+def test_the_worker_imports_little():
+    code = "import sys, chitu.text.grammar_worker; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"asyncio", "jinja2", "tokenizers", "torch"}.intersection(imported)
+
+
 def test_quick_and_known_grammars_pass_a_slow_one(smollm, monkeypatch):
     checker, slow_tries = GrammarChecker(smollm, [2]), []
     known, slow = (f"start: /{letter}/" + " " * 100_000 for letter in "ab")
-    began, may_finish, ask = threading.Event(), threading.Event(), checker._ask
+    began, may_finish, ask = threading.Event(), threading.Event(), checker._query
 
     def ask_slowly(job, grammar, seconds):
         if seconds > QUICK_SECONDS:
@@ -48,12 +56,12 @@ def test_quick_and_known_grammars_pass_a_slow_one(smollm, monkeypatch):
             assert may_finish.wait(60)
         return ask(job, grammar, seconds)
 
-    assert checker.fault(known) == ""
-    monkeypatch.setattr(checker, "_ask", ask_slowly)
+    assert checker.error(known) == ""
+    monkeypatch.setattr(checker, "_query", ask_slowly)
     with ThreadPoolExecutor() as pool:
-        verdicts = [pool.submit(checker.fault, slow) for _ in range(3)]
+        results = [pool.submit(checker.error, slow) for _ in range(3)]
         assert began.wait(60)
-        assert checker.fault("start: /c/") == checker.fault(known) == ""
+        assert checker.error("start: /c/") == checker.error(known) == ""
         may_finish.set()
     checker.close()
-    assert [each.result() for each in verdicts] == [""] * 3 and slow_tries == [slow]
+    assert [each.result() for each in results] == [""] * 3 and slow_tries == [slow]

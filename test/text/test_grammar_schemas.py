@@ -257,7 +257,7 @@ def test_a_loose_tool_keeps_the_rest_of_its_schema(bench, place, case):
 
 
 @in_tools
-def test_only_the_faulty_tool_is_relaxed(bench, place):
+def test_only_the_faulty_tool_loses_keywords(bench, place):
     schemas = {"f": matching("^a$"), "g": matching("^a$"), "h": matching("(")}
     tools = [Tool(name=n, parameters=record(v=s), strict=n == "f") for n, s in schemas.items()]
     layout = ReplyLayout(calls=TOOL_FORMATS[place], tool_config=ToolConfig(tools=tuple(tools)))

@@ -1,8 +1,8 @@
-"""Keeps what a message says from becoming a control token.
+"""Keeps a message's text from being tokenized as a control token, such as `<|im_end|>`.
 
-Before a template sees a conversation, a mark is put into whatever spells a control token there.
-Those that stand whole in the rendered prompt are therefore the template's own. The marks come out
-again before tokenizing, so a needless one changes nothing.
+Before the template sees a conversation, a random mark is inserted into anything there that spells
+a control token. Those left whole in the rendered prompt are therefore the template's own. The marks
+are removed before tokenizing, so a needless one changes nothing.
 """
 
 import re
@@ -18,13 +18,13 @@ from chitu.text.conversation import Conversation, Message, ToolConfig
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
 from chitu.text.tokenizer import Tokenizer
 
-_THINKING = {tag for form in REASONING_FORMATS.values() for tag in (form.open, form.close)}
+_THINKING = {tag for fmt in REASONING_FORMATS.values() for tag in (fmt.open, fmt.close)}
 # What models write themselves, whether or not a parser is set to read it.
 _REPLY_MARKUP = " ".join(
     [*_THINKING, *(ReplyLayout(calls=f).markup for f in TOOL_FORMATS.values())]
 )
 # Templates look for these in a message, even where they are no tokens.
-_STEERING = {*_THINKING, "<tool_response>", "</tool_response>"}
+_TEMPLATE_TAGS = {*_THINKING, "<tool_response>", "</tool_response>"}
 
 # What a template cuts out of a message.
 _REMOVED = re.compile(r"""(?:replace|split)\(\s*(['"])(.+?)\1""", re.DOTALL)
@@ -34,7 +34,7 @@ _WINDOW = 2**16  # a search holds the GIL
 
 def control_tokens(tokenizer: Tokenizer, written: str) -> frozenset[str]:
     """The special tokens, and the added ones that are markup in what a template has `written`."""
-    markup = " ".join([written, _REPLY_MARKUP, *_STEERING, *tokenizer.named_tokens.values()])
+    markup = " ".join([written, _REPLY_MARKUP, *_TEMPLATE_TAGS, *tokenizer.named_tokens.values()])
     return frozenset(
         name
         for name, token in tokenizer.added.items()
@@ -47,24 +47,41 @@ def _is_tag(name: str) -> bool:
     return bool(re.search(r"[^\W_]", name) and re.search(r"[^\w\s▁]", name))
 
 
-class Escaper:
-    def __init__(self, tokenizer: Tokenizer, control: frozenset[str], source: str) -> None:
+def _inline_tags(tokenizer: Tokenizer, control: Set[str], sample: str) -> set[str]:
+    """Pairs such as `<code>` and `</code>` that are not special, and never delimit a turn."""
+    unused = {n for n in control if tokenizer.added[n] not in tokenizer.special and n not in sample}
+    pairs = ({name, "<" + name[2:]} for name in unused if name.startswith("</"))
+    return {name for pair in pairs if pair <= unused for name in pair}
+
+
+class ControlTokenEscaper:
+    """Escapes every control token in users' and tools' text.
+
+    System and assistant messages keep the tags that a model writes in its replies.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, control: frozenset[str], source: str, sample: str
+    ) -> None:
+        """`source` is the template, and `sample` what it renders for every kind of turn."""
         self._tokenizer = tokenizer
         self._control = control
         # Digits pass through a template's filters, such as `tojson` and `upper`.
         self._mark = str(10**17 + secrets.randbelow(9 * 10**17))
         self._unmarked = re.compile(f"({_any_of(control)})(?!{self._mark})")
-        names = control | _STEERING
-        self._in_data = _Spellings(names, source)
-        self._in_replies = _Spellings(names, source, {n for n in names if n in _REPLY_MARKUP})
+        names = control | _TEMPLATE_TAGS
+        self._untrusted = _NameFinder(names, source)
+        in_replies = {name for name in names if name in _REPLY_MARKUP}
+        in_replies |= _inline_tags(tokenizer, control - _TEMPLATE_TAGS, sample)
+        self._trusted = _NameFinder(names, source, in_replies)
 
     def escape(self, conversation: Conversation) -> Conversation:
         marks = 0
 
-        def text(value: str, spellings: _Spellings) -> str:
+        def text(value: str, finder: _NameFinder) -> str:
             nonlocal marks
             pieces, start = [], 0
-            for end in spellings.find(value):
+            for end in finder.find(value):
                 if (marks := marks + 1) > _MAX_MARKS:
                     raise ChituError(f"The messages spell out over {_MAX_MARKS} control tokens.")
                 pieces.append(value[start:end])
@@ -73,7 +90,7 @@ class Escaper:
 
         def data(value: Any) -> Any:
             if isinstance(value, str):
-                return text(value, self._in_data)
+                return text(value, self._untrusted)
             if isinstance(value, Mapping):
                 return {data(key): data(item) for key, item in value.items()}
             if isinstance(value, list):
@@ -84,16 +101,16 @@ class Escaper:
                 return type(value)(**{k: data(v) for k, v in structs.asdict(value).items()})
             return value
 
-        def message(said: Message) -> Message:
-            spellings = self._in_data if said.is_untrusted else self._in_replies
+        def message(original: Message) -> Message:
+            finder = self._untrusted if original.is_untrusted else self._trusted
             return Message(
-                role=said.role,
-                content=text(said.content, spellings),
-                reasoning_content=said.reasoning_content
-                and text(said.reasoning_content, spellings),
-                name=said.name and data(said.name),
-                tool_calls=said.tool_calls and data(said.tool_calls),
-                tool_call_id=said.tool_call_id and data(said.tool_call_id),
+                role=original.role,
+                content=text(original.content, finder),
+                reasoning_content=original.reasoning_content
+                and text(original.reasoning_content, finder),
+                name=original.name and data(original.name),
+                tool_calls=original.tool_calls and data(original.tool_calls),
+                tool_call_id=original.tool_call_id and data(original.tool_call_id),
             )
 
         try:
@@ -116,7 +133,7 @@ class Escaper:
         )
 
 
-class _Spellings:
+class _NameFinder:
     """Finds where a text spells one of some names, or may do so once a template has placed it."""
 
     def __init__(self, names: Set[str], source: str, allowed: Set[str] = frozenset()) -> None:
@@ -132,7 +149,7 @@ class _Spellings:
         self._continues = re.compile(rf"\s*+(?:{_start_of(endings, edge)})")
 
     def find(self, text: str) -> Iterator[int]:
-        """The place after the first character of each."""
+        """Where to insert marks: after the first character of each match."""
         begin = 0
         if found := self._continues.match(text):
             begin = found.end()

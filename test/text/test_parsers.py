@@ -9,7 +9,13 @@ from hypothesis import strategies as st
 
 from chitu.protocol.messages import Output
 from chitu.text.conversation import Function, Tool, ToolConfig, join, merge
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
+from chitu.text.formats import (
+    REASONING_FORMATS,
+    TOOL_FORMATS,
+    ReasoningFormat,
+    ReplyLayout,
+    ToolFormat,
+)
 from chitu.text.pipeline import Parser, Pipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer
 
@@ -239,3 +245,24 @@ def test_reasoning_may_mention_the_tag(name):
     shape = layout(name, "qwen3", reasoning_open=True)
     assert parse(shape, f"{thought}\n</think>\n\nHello.") == (thought, "Hello.", [])
     assert parse(shape, f"{thought}\n{SAMPLES[name]}") == (thought, "", CALLS)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"open": "[CALLS][", "separator": ", ", "close": "]"},
+        {"open": "calls:[", "separator": ", ", "close": "]", "trigger": "calls:["},
+        {"call_open": "[CALL]", "after_name": "[ARGS]", "separator": ""},
+    ],
+)
+def test_a_new_format_is_only_data(fields):
+    calls = ToolFormat(detect_by=(), **fields)
+    reasoning = ReasoningFormat(detect_by=(), open="[THINK]", close="[/THINK]")
+    new = ReplyLayout(calls=calls, reasoning=reasoning, tool_config=layout().tool_config)
+    text = "[THINK]Hm.[/THINK]Let me see." + calls.write([Function(*call) for call in CALLS])
+    assert parse(new, text) == ("Hm.", "Let me see.", CALLS)
+
+
+def test_a_format_needs_a_trigger():
+    with pytest.raises(ValueError, match="trigger"):
+        ToolFormat(detect_by=(), open="calls:")

@@ -185,7 +185,7 @@ def test_documents_go_to_a_template_that_shows_them():
 
 
 @pytest.mark.parametrize("template", [PLAIN, READS_TEXT])
-def test_documents_that_a_template_would_drop_are_worded(template):
+def test_documents_that_a_template_would_drop_become_text(template):
     system = {"role": "system", "content": "Be brief."}
     assert render(template, system, HI, documents=[{"text": "a"}, {"id": 7, "body": "b"}]) == (
         "<system>Be brief.$<user>Use these documents where they help.\n\n[Document 1]\ntext: a\n\n"

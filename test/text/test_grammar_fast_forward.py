@@ -1,4 +1,4 @@
-"""A grammar that could force much text at once is enforced without forcing. Others keep it."""
+"""Fast-forwarding is off for a grammar that could dictate much text at once, and only then."""
 
 import json
 
@@ -10,7 +10,8 @@ from chitu.text.conversation import StructuredOutputsParams as Structure
 from chitu.text.conversation import Tool, ToolConfig
 from chitu.text.formats import TOOL_FORMATS, ReplyLayout
 from chitu.text.grammar import Grammars
-from chitu.text.lark import MOST_FORCED, Gauge
+from chitu.text.lark import MAX_FAST_FORWARD
+from chitu.text.schemas import FastForwardEstimator
 
 LONG = {"const": "a" * 1000}
 UUID = "[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -43,7 +44,7 @@ ORDINARY = {
     "a date": Structure(regex=r"The day is (?P<year>\d{4})-\d{2}-\d{2}(?i:[^]({]\p{L}){0,50000}"),
     "choices": Structure(choice=[f"the city number {n}" for n in range(3000)]),
 }
-FORCEFUL = {
+LONG_FORCED = {
     "nested counts": Structure(regex="(a{300}){300}"),
     "stacked counts": Structure(regex="a{300}{300,}"),
     "a bracket in a class": Structure(regex="(a{300}[](]?){300}"),
@@ -85,7 +86,7 @@ def calling(form, schemas):
     return ReplyLayout(calls=form, tool_config=ToolConfig(tools=tools, required=tools))
 
 
-def forces(matcher):
+def fast_forwards(matcher):
     """Whether it does in its first few tokens, each of which has a mask."""
     for _ in range(4):
         if matcher.compute_ff_tokens():
@@ -96,24 +97,26 @@ def forces(matcher):
 
 
 @pytest.mark.parametrize("structure", ORDINARY.values(), ids=ORDINARY)
-def test_ordinary_structures_keep_forcing(start, structure):
-    assert forces(start(ReplyLayout(), structure))
+def test_ordinary_structures_are_fast_forwarded(start, structure):
+    assert fast_forwards(start(ReplyLayout(), structure))
 
 
-@pytest.mark.parametrize("structure", FORCEFUL.values(), ids=FORCEFUL)
-def test_long_forced_text_is_served_without_forcing(start, structure):
-    assert not forces(start(ReplyLayout(), structure))
+@pytest.mark.parametrize("structure", LONG_FORCED.values(), ids=LONG_FORCED)
+def test_long_forced_text_is_served_without_fast_forwarding(start, structure):
+    assert not fast_forwards(start(ReplyLayout(), structure))
 
 
 @every_format
-def test_only_the_most_forceful_tool_counts(start, form):
+def test_only_the_tool_with_the_most_forced_text_counts(start, form):
     argument = {"type": "string", "description": "Some words. " * 300}
-    assert forces(start(calling(form, [record(a=argument, b={"const": "word " * 100})] * 100)))
+    assert fast_forwards(
+        start(calling(form, [record(a=argument, b={"const": "word " * 100})] * 100))
+    )
     for value in (
         {"const": "word " * 7000},
         {"items": LONG, "minItems": 99},
     ):
-        assert not forces(start(calling(form, [record(a=argument), record(a=value)])))
+        assert not fast_forwards(start(calling(form, [record(a=argument), record(a=value)])))
 
 
 @pytest.mark.parametrize(
@@ -130,8 +133,11 @@ def test_only_the_most_forceful_tool_counts(start, form):
     ],
 )
 def test_what_is_long_or_unclear_is_over_the_limit(schema):
-    assert Gauge().schema(schema) > MOST_FORCED
+    assert FastForwardEstimator().schema(schema) > MAX_FAST_FORWARD
 
 
 def test_optional_properties_do_not_add_up():
-    assert Gauge().schema({"properties": {f"key_{n}": LONG for n in range(3000)}}) < MOST_FORCED
+    assert (
+        FastForwardEstimator().schema({"properties": {f"key_{n}": LONG for n in range(3000)}})
+        < MAX_FAST_FORWARD
+    )

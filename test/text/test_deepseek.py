@@ -10,7 +10,7 @@ from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.frontend.admission import Metadata
 from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall, ToolConfig
-from chitu.text.deepseek import DIALECTS
+from chitu.text.deepseek import ENCODER_SPECS
 from chitu.text.formats import TOOL_FORMATS
 from chitu.text.grammar import Grammars
 from chitu.text.loading import byte_tokenizer, load_encoder
@@ -46,7 +46,7 @@ def encode_messages(messages, thinking_mode, **options):
     return prompt
 """
 # Has the constants of DeepSeek's encoders, with other words in them, and must never run.
-WORDING = """
+STRINGS = """
 raise SystemExit
 dsml_token: str = "｜DSML｜"
 thinking_end_token = "</think>"
@@ -65,12 +65,12 @@ DEFAULT_REASONING_EFFORT = "low"
 
 @pytest.fixture
 def load(tmp_path):
-    def load(model_type=V4, code=WORDING, **settings):
+    def load(model_type=V4, code=STRINGS, **settings):
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
         (tmp_path / "tokenizer.json").write_text(byte_tokenizer().to_json(), "utf-8")
         if code is not None:
             (tmp_path / "encoding").mkdir(exist_ok=True)
-            (tmp_path / DIALECTS[model_type].encoder).write_text(code, "utf-8")
+            (tmp_path / ENCODER_SPECS[model_type].encoder).write_text(code, "utf-8")
         return Metadata.load(ModelConfig(ckpt_dir=str(tmp_path), **settings)).chat
 
     return load
@@ -80,7 +80,7 @@ def given(prompt):
     return json.JSONDecoder().raw_decode(prompt)[0]
 
 
-@pytest.mark.parametrize("model_type", DIALECTS)
+@pytest.mark.parametrize("model_type", ENCODER_SPECS)
 @pytest.mark.parametrize(("kwargs", "tag"), [({}, "</think>"), (THINKING, "<think>")])
 def test_turns_are_written_and_old_reasoning_is_dropped(load, model_type, kwargs, tag):
     messages = [Message(role="system", content="Be brief."), HI, ANSWER, HI, HI]
@@ -145,7 +145,7 @@ def test_tools_are_offered_in_the_checkpoints_words(load, model_type, words):
     ],
 )
 def test_an_effort_is_asked_for_in_the_checkpoints_words(load, code, effort, words):
-    chat = load(code=WORDING + code)
+    chat = load(code=STRINGS + code)
     for thinking in (True, False):
         kwargs = {"thinking": thinking, "reasoning_effort": effort}
         prompt = chat.render(Conversation(messages=[HI], template_kwargs=kwargs))
@@ -158,13 +158,13 @@ def test_an_effort_is_asked_for_in_the_checkpoints_words(load, code, effort, wor
         (None, "there is no such file"),
         ("version https://git-lfs", "it is not Python"),
         ("", "no string named TOOLS_TEMPLATE"),
-        (WORDING + "TOOLS_TEMPLATE = TOOLS_TEMPLATE.upper()", "no string named TOOLS_TEMPLATE"),
+        (STRINGS + "TOOLS_TEMPLATE = TOOLS_TEMPLATE.upper()", "no string named TOOLS_TEMPLATE"),
         ("TOOLS_TEMPLATE = '{'", "not a format string"),
         ("TOOLS_TEMPLATE = '{tool_schemas.__class__}'", "unknown field"),
         ("TOOLS_TEMPLATE = 'Call.'", "no place for tool_schemas"),
     ],
 )
-def test_without_the_wording_only_what_needs_it_is_refused(load, code, cause):
+def test_without_the_encoders_strings_only_what_needs_it_is_refused(load, code, cause):
     chat, hi = load(code=code), Conversation(messages=[HI], template_kwargs=THINKING)
     assert chat.render(hi) == f"{BEGIN}{USER}Hi{ASSISTANT}<think>"
     hardest = structs.replace(hi, template_kwargs=THINKING | {"reasoning_effort": "max"})
@@ -183,7 +183,7 @@ def test_a_call_without_arguments_has_an_empty_line(load):
 def test_messages_make_no_markers_in_either_encoder(load, tmp_path, trusted):
     plain_echo = ECHO.replace("options])", "options], ensure_ascii=False)")
     constants = f'ENDS = "{BEGIN}{END}"\nTASKS = {{"a": "<｜task｜>"}}'
-    load(code=plain_echo + WORDING.replace("raise SystemExit", constants))
+    load(code=plain_echo + STRINGS.replace("raise SystemExit", constants))
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     markers = [BEGIN, END, ASSISTANT, "<think>", "</think>", "｜DSML｜", "<｜task｜>"]
     backend.add_tokens(markers)
@@ -280,7 +280,7 @@ def test_the_encoder_is_downloaded(load, tmp_path, monkeypatch, trusted):
     def download(repo, allow_patterns, ignore_patterns, **_):
         fetched.extend(
             huggingface_hub.utils.filter_repo_objects(
-                [DIALECTS[V4].encoder],
+                [ENCODER_SPECS[V4].encoder],
                 allow_patterns=allow_patterns,
                 ignore_patterns=ignore_patterns,
             )
@@ -290,7 +290,7 @@ def test_the_encoder_is_downloaded(load, tmp_path, monkeypatch, trusted):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", Mock(side_effect=OSError))
     load_encoder(ModelConfig(source="someone/model", trust_remote_code=trusted))
-    assert set(fetched) == {DIALECTS[V4].encoder}
+    assert set(fetched) == {ENCODER_SPECS[V4].encoder}
 
 
 def test_other_models_get_no_encoder(load):

@@ -1,0 +1,483 @@
+"""The tool parser: reads calls in any `ToolFormat`, and streams their arguments as JSON.
+
+Models make small mistakes in markup. A damaged call is either recovered exactly or left with
+unclosed JSON, which no client will run. Either way, the calls around it are unharmed.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from chitu.text.conversation import Piece, ToolConfig
+from chitu.text.formats import ARGUMENT_KEYS, LABEL_KEYS, NAME, ToolFormat, to_json
+from chitu.text.reader import (
+    Reading,
+    Sink,
+    StreamReader,
+    TagMatcher,
+    left_open,
+    read_json_value,
+    resembles,
+    tags_in,
+)
+from chitu.text.schemas import NOT_STRING, Schema, argument_types, read_value
+
+_UNCLOSED = "{"  # arguments that can't be read: clients take an empty string for none
+_is_name = re.compile(NAME).fullmatch
+_LAST_CLOSING_TAG = re.compile(r"</[^<>]+>\s*\Z")
+
+
+class ToolParser:
+    """Emits a call as soon as its name is known. Until then it may turn out to be text."""
+
+    def __init__(
+        self,
+        reader: StreamReader,
+        fmt: ToolFormat,
+        tool_config: ToolConfig,
+        emit: Callable[[Piece], None],
+    ) -> None:
+        self._reader = reader
+        self._format = fmt
+        self._tool_config = tool_config
+        self._emit = emit
+        self._matcher = TagMatcher(reader, fmt, [tool.name for tool in tool_config.tools])
+        self._boundaries = self._matcher.boundaries + (
+            ['{"name"'] if fmt.after_name is None else []
+        )
+        # A grammar starts at the opener, so a call without one is not safe for a strict tool.
+        self._unenforced = {
+            t.name for t in tool_config.allowed or tool_config.tools if not t.strict
+        }
+        self.count = 0
+        self.inside = False  # a call has been started, and has not ended
+
+    def bare_starts(self) -> list[str]:
+        """How a call may begin that lacks its opener."""
+        fmt = self._format
+        if not self._unenforced:
+            return []
+        if fmt.after_name is None:
+            return [fmt.open_rest or "{"]
+        tags = tags_in(fmt.call_open_rest)
+        return tags[:1] or [f"{name}{fmt.after_name}<" for name in self._unenforced]
+
+    def read(self, trigger: str) -> Reading[bool]:
+        """Reads a run of calls, or nothing if no call comes next."""
+        self._reader.mark()
+        if not (yield from self._reader.take(trigger, whole=True)):
+            return False
+        yield from self._reader.take(trigger, whole=True)  # doubled
+        return (yield from self._run(bare=False))
+
+    def read_bare(self, emit_text: Sink) -> Reading[bool]:
+        """As `read`, for a call to an offered tool that lacks its opener.
+
+        JSON that proves to be no call goes to `emit_text`, so that its parts are not tried too.
+        """
+        reader = self._reader
+        reader.mark()
+        if self._format.after_name is None:
+            may_be = yield from self._begins_like_a_call()
+            reader.rewind()
+            if not may_be:
+                return False
+            if not (yield from self._is_a_call((yield from self._json()))):
+                emit_text(reader.since_mark())
+                return False
+        elif not (yield from self._ends_like_a_call()):
+            reader.rewind()
+            return False
+        reader.rewind()
+        return (yield from self._run(bare=True))
+
+    def _run(self, *, bare: bool) -> Reading[bool]:
+        reader, fmt, before = self._reader, self._format, self.count
+        yield from reader.skip(fmt.open_rest)
+        opening = fmt.call_open_rest
+        while (yield from reader.take(opening)) and (yield from self._call(bare=bare)):
+            self.inside = False
+            if not self._tool_config.parallel:
+                return True
+            yield from self._matcher.skip_closers()
+            reader.mark()
+            yield from reader.skip(fmt.separator)
+            opening, bare = fmt.call_open, bare and bool(fmt.open)
+        broke_off = reader.ran_out
+        reader.rewind()
+        if self.count == before:
+            return False
+        yield from reader.skip(fmt.close)
+        if broke_off or (yield from reader.sees(fmt.close or fmt.call_close)):
+            reader.pop(len(reader.unread))  # the end broke off a tag or one more call
+        return True
+
+    def _call(self, *, bare: bool) -> Reading[bool]:
+        reader, fmt = self._reader, self._format
+        if fmt.after_name is None:
+            called = yield from self._object()
+        else:
+            yield from reader.span(str.isspace)
+            name = yield from reader.span(_is_name)
+            if not name or (bare and name not in self._unenforced):
+                return False
+            if fmt.bare_close and (yield from reader.take(fmt.bare_close, whole=True)):
+                self._start_call(name)
+                self._arguments("{}")
+                return True
+            called = yield from self._after_name(name, fmt.after_name)
+        if called and not (fmt.call_close and (yield from reader.take(fmt.call_close))):
+            yield from reader.skip("}")
+            yield from reader.skip(fmt.call_close.partition("<")[0])  # a code fence
+        return called
+
+    def _object(self) -> Reading[bool]:
+        """`{"name": ..., "arguments": ...}`, in either order."""
+        reader = self._reader
+        name, has_arguments, only_labels = None, False, True
+        early: list[str] = []  # arguments that came before the name
+        more = yield from reader.take("{")
+        while more and (yield from reader.sees('"', whole=True)):
+            key = yield from self._json()
+            only_labels &= key in LABEL_KEYS
+            if not (yield from reader.take(":")):
+                break
+            if key in ARGUMENT_KEYS and not has_arguments:
+                has_arguments = True
+                yield from self._json_arguments(self._arguments if name else early.append)
+            elif _is_name_string(value := (yield from self._json())) and key == "name" and not name:
+                name = str(value)
+                self._start_call(name)
+                self._arguments("".join(early))
+            more = yield from reader.take(",")
+        closed = yield from reader.take("}")
+        if name and not has_arguments:
+            valid = only_labels and (closed or (yield from reader.sees("<")))
+            self._arguments("{}" if valid else _UNCLOSED)
+        return name is not None
+
+    def _after_name(self, name: str, after_name: str) -> Reading[bool]:
+        """Arguments as JSON or in tags."""
+        reader, fmt = self._reader, self._format
+        if not (yield from reader.take(after_name, whole=True)):
+            return False
+        if not fmt.tags:
+            self._start_call(name)
+            yield from reader.skip(after_name)
+            yield from self._json_arguments(self._arguments)
+            return True
+        # A format may have nothing after the name, and then any word would pass for one.
+        if not (yield from reader.sees_any([fmt.tags.open, *self._matcher.closers], whole=True)):
+            return False
+        self._start_call(name)
+        schemas = (tool.parameters for tool in self._tool_config.tools if tool.name == name)
+        parameters = next(schemas, None) or {}
+        arguments = _TaggedArgumentParser(reader, self._matcher, fmt, parameters, self._arguments)
+        if not (yield from arguments.read()):
+            yield from self._skip_the_rest()
+        return True
+
+    def _begins_like_a_call(self) -> Reading[bool]:
+        """A few characters tell nearly every answer in JSON from a call, so it keeps streaming."""
+        reader, fmt = self._reader, self._format
+        yield from reader.take(fmt.open_rest)
+        if (yield from reader.take('{"name": "', whole=True)):
+            return (yield from reader.span(_is_name)) in self._unenforced
+        return (yield from reader.sees('{"arguments"', whole=True))
+
+    def _ends_like_a_call(self) -> Reading[bool]:
+        """Prose may quote a call, so the closer must follow, or the reply end with its last tag."""
+        reader, fmt, closers = self._reader, self._format, self._matcher.closers
+        trial = ToolParser(reader, fmt, self._tool_config, lambda _: None)
+        opening = fmt.call_open_rest
+        while (yield from reader.take(opening)) and (yield from trial._call(bare=True)):
+            yield from self._matcher.skip_closers()
+            written = reader.since_mark().rstrip()
+            if written.endswith(closers[-1]):
+                return True
+            if not (yield from reader.peek((yield from reader.past_space()))):
+                inner = [fmt.tags.close.strip(), fmt.bare_close] if fmt.tags else ["}", "```"]
+                return not reader.cut and written.endswith((*closers, *filter(None, inner)))
+            if not fmt.open:  # or else one closer serves all the calls
+                break
+        return False
+
+    def _is_a_call(self, value: object) -> Reading[bool]:
+        """The closing tag shows it. Where the format has none, the reply must end here."""
+        reader, fmt = self._reader, self._format
+        calls: list[Any] = value if isinstance(value, list) else [value]
+        names = [call.get("name") if isinstance(call, dict) else None for call in calls]
+        if not all(_is_name_string(name) and name in self._unenforced for name in names):
+            return False
+        if fmt.call_close:
+            return (yield from reader.sees(fmt.call_close, whole=True))
+        following = yield from reader.peek((yield from reader.past_space()))
+        return not following and all("arguments" in call for call in calls)
+
+    def _json(self) -> Reading[object]:
+        """A whole value, or None if it is not JSON."""
+        parts: list[str] = []
+        yield from read_json_value(self._reader, parts.append, self._boundaries)
+        with suppress(ValueError, RecursionError):
+            return msgspec.json.decode("".join(parts))
+        return None
+
+    def _json_arguments(self, sink: Sink) -> Reading[None]:
+        reader = self._reader
+        if (yield from reader.sees("{", whole=True)):
+            yield from read_json_value(reader, sink, self._boundaries)
+            return
+        for nothing in ("null", "[]", '""'):
+            if (yield from reader.take(nothing, whole=True)):
+                sink("{}")
+                return
+        if (yield from reader.sees(self._format.frame("")[1])):
+            sink("{}")
+        elif isinstance(quoted := (yield from self._json()), str):
+            sink(quoted)  # some models quote the object, as OpenAI's API does
+        else:
+            sink(_UNCLOSED)
+            yield from self._skip_the_rest()
+
+    def _skip_the_rest(self) -> Reading[None]:
+        reader, openings = self._reader, self._matcher.openings
+        while end := (yield from reader.until([*self._boundaries, *openings], lambda _: None)):
+            if end in self._boundaries or not _is_name(reader.since_mark()[-1:]):
+                break
+            reader.pop(1)  # `sh` at the end of `bash`
+
+    def _start_call(self, name: str) -> None:
+        self._emit(Piece("call", "", self.count, name))
+        self.count += 1
+        self.inside = True
+
+    def _arguments(self, text: str) -> None:
+        if text:
+            self._emit(Piece("call", text, self.count - 1))
+
+
+class _TaggedArgumentParser:
+    """Reads the arguments of one call in a format with `ArgumentTags`.
+
+    Nothing in a value is escaped, so only what follows a tag tells whether it is part of the
+    value. Where that can't be told, the JSON stays unclosed, and no client runs it.
+    """
+
+    def __init__(
+        self,
+        reader: StreamReader,
+        matcher: TagMatcher,
+        fmt: ToolFormat,
+        parameters: Schema,
+        sink: Sink,
+    ) -> None:
+        assert fmt.tags
+        self._reader = reader
+        self._matcher = matcher
+        self._format = fmt
+        self._tags = tags = fmt.tags
+        self._parameters = parameters
+        self._sink = sink
+        self._close = tags.close.strip()
+        self._after_argument = (tags.open, fmt.call_close)  # another one, or the call's end
+        self._key_end = tags.string.split()[0]
+        self._given: set[str] = set()
+        self._holds_close = False  # some value has its closing tag in it
+        self._close_ahead = False  # looking ahead has found one, so other tags before it are text
+
+    def read(self) -> Reading[bool]:
+        """Whether the arguments were valid. If not, the rest of them is still unread."""
+        reader = self._reader
+        self._sink("{")
+        while (yield from reader.take(self._tags.open, whole=True)):
+            if not (yield from self._argument()):
+                return False
+        # After a lost opening tag, an argument looks like more of the value before it.
+        if self._holds_close and self._missing("required"):
+            return False
+        if not (yield from self._at_end()):
+            return False
+        self._sink("}")
+        return True
+
+    def _at_end(self) -> Reading[bool]:
+        reader = self._reader
+        if (yield from reader.take(self._tags.open)):  # all that the end left of the tag
+            return True
+        if (yield from reader.sees(self._format.call_close)):
+            return True
+        next_calls = (head + each for head in self._matcher.heads for each in self._after_argument)
+        if (yield from reader.sees_any(next_calls, whole=True)):
+            return True
+        tag = yield from self._matcher.tag()
+        return tag is not None and tag.meant in self._matcher.boundaries
+
+    def _argument(self) -> Reading[bool]:
+        reader, tags = self._reader, self._tags
+        parts: list[str] = []
+        others = ["\n", *tags_in(tags.open + tags.string + tags.close), *self._matcher.boundaries]
+        yield from reader.until([self._key_end, *others], parts.append)
+        key = "".join(parts)
+        if (yield from reader.take(tags.string, whole=True)):
+            between, types = tags.string, frozenset(["string"])
+            if tags.string == tags.json:
+                types = argument_types(self._parameters, key)
+        elif (yield from reader.take(tags.json, whole=True)):
+            between, types = tags.json, NOT_STRING
+        else:
+            return False
+        yield from reader.skip(
+            tags_in(between)[-1] if "<" in between else tags.open + key + between
+        )
+        self._sink(f"{', ' if self._given else ''}{to_json(key)}: ")
+        self._given.add(key)
+        return (yield from self._value(types))
+
+    def _value(self, types: frozenset[str]) -> Reading[bool]:
+        reader, streams = self._reader, types == {"string"}
+        parts: list[str] = []
+
+        def keep(text: str) -> None:
+            parts.append(text)
+            if streams:
+                self._sink(to_json(text)[1:-1])
+
+        self._close_ahead = False
+        if streams:
+            self._sink('"')
+        if self._tags.string.endswith("\n") and (yield from reader.peek()) == "\n":
+            reader.pop(1)
+        while start := (yield from reader.until(["\n<", "<"], keep)):
+            # Unless the format puts a newline before the closing tag, it is the value's own.
+            own = start != "<" and self._tags.close[0] != "\n" and (yield from self._sees_close())
+            if not own and (yield from self._ends_here(parts)):
+                break
+            keep(reader.pop(1))
+
+        value, closed = "".join(parts), (yield from self._take_close())
+        self._holds_close |= self._close in value
+        if not closed and (self._close in value or self._ends_like_close(value)):
+            return False
+        self._sink('"' if streams else to_json(read_value(value, types)))
+        return closed or not (yield from self._sees_opener())
+
+    def _ends_here(self, value: list[str]) -> Reading[bool]:
+        """Whether the `<` that comes next is markup."""
+        reader, tags = self._reader, self._tags
+        if (yield from self._sees_close()):
+            return (yield from self._closes_here(value))
+        if not (tag := (yield from self._matcher.tag())):
+            return False
+        misspelt = tag.meant == self._close
+        at = tag.end if misspelt else 0
+        following = [
+            tags.open + key + between
+            for key in self._missing("properties")
+            for between in (tags.string, tags.json)
+        ]
+        if tags.close_optional and (misspelt or reader.unread[0] == "\n"):
+            following = [*self._after_argument, *following]
+        if (yield from reader.sees_any(following, at=at, whole=True)):
+            return True
+        boundary = yield from self._matcher.tag(at)
+        if self._close_ahead or not (boundary and boundary.exact):
+            return False
+        return (
+            boundary.meant in self._matcher.boundaries
+            and (yield from self._up_to_close(at)) is None
+        )
+
+    def _closes_here(self, value: list[str]) -> Reading[bool]:
+        """Whether the closing tag that comes next is this value's."""
+        reader, tags = self._reader, self._tags
+        at = reader.unread.index(self._close) + len(self._close)
+        self._close_ahead = False
+        if (yield from reader.sees_any(self._after_argument, at=at)):
+            return True
+        text = "".join(value)
+        if (again := (yield from self._matcher.tag(at))) and again.meant == self._close:
+            as_written = again.exact and reader.unread.startswith(tags.close.rstrip())
+            if as_written and (yield from reader.sees_any(self._after_argument, at=again.end)):
+                # It is doubled, unless it is the whole value, or closes an element of the value.
+                opened = text.count(self._close.replace("/", "")[:-1])
+                return bool(text) and opened <= text.count(self._close)
+        rest = yield from self._up_to_close(at)
+        return rest is None or self._is_damaged_argument(rest, text)
+
+    def _up_to_close(self, at: int) -> Reading[str | None]:
+        """The text from `at` to a closing tag, unless another call or the end comes first."""
+        reader, fmt, start, searched = self._reader, self._format, at, at
+        before, after = ("".join(part.split()) for part in (fmt.call_open, fmt.after_name or ""))
+        opening = re.compile(f"{re.escape(before)}{NAME}{re.escape(after)}$")
+        while (at := (yield from reader.find([self._close, self._tags.open], at))) >= 0:
+            if reader.unread.startswith(self._close, at):
+                if (yield from self._may_close(start, at)):
+                    self._close_ahead = True
+                    return reader.unread[start:at]
+            elif reader.unread.endswith(
+                self._matcher.openings, start, at + len(self._tags.open)
+            ) or opening.search("".join(reader.unread[searched:at].split())):
+                return None
+            searched = at = at + 1
+        self._close_ahead = reader.cut  # it may have been yet to come
+        return reader.unread[start:] if reader.cut else None
+
+    def _may_close(self, start: int, at: int) -> Reading[bool]:
+        """Past the call's closer, prose may mention the tag at `at`, so markup must follow it."""
+        if self._reader.unread.find(self._matcher.closers[-1], start, at) < 0:
+            return True
+        tag = yield from self._matcher.tag(at + len(self._close))
+        return tag is not None and tag.meant not in self._matcher.openers
+
+    def _is_damaged_argument(self, text: str, value: str) -> bool:
+        """Whether it begins with a key that is yet to come, after a wrong opening tag or none."""
+        for key in self._missing("properties"):
+            before, found, _ = text.partition(key + self._key_end)
+            if found and (not before.strip() or resembles(before.strip(), self._tags.open)):
+                return True
+            word = re.escape(key)
+            in_a_tag = re.match(
+                rf"\s*<(?!/)[^<>]{{0,32}}(\b{word}[\"' ]*>|>{word}<|\"{word}\")", text
+            )
+            if in_a_tag and left_open(value, self._close) <= 0:  # or else the value is XML
+                return True
+        return False
+
+    def _take_close(self) -> Reading[bool]:
+        """Reads the closing tag however it is spelled, and tells whether there was one."""
+        tag = yield from self._matcher.tag()
+        if not tag or tag.meant != self._close:
+            return False
+        self._reader.pop(tag.end)
+        yield from self._reader.skip(self._close)
+        return True
+
+    def _sees_close(self) -> Reading[bool]:
+        at = int(self._reader.unread[0] == "\n")
+        for offset, expected in enumerate(self._close, at):
+            if (yield from self._reader.peek(offset)) != expected:
+                return False
+        return True
+
+    def _sees_opener(self) -> Reading[bool]:
+        tag = yield from self._matcher.tag()
+        return tag is not None and tag.meant in self._matcher.openers
+
+    def _ends_like_close(self, value: str) -> bool:
+        """Whether it ends in a misspelt closing tag, or in one that closes nothing in the value."""
+        if (last := _LAST_CLOSING_TAG.search(value)) and left_open(value, last[0]) < 0:
+            return True
+        return resembles(value.rstrip()[-len(self._close) :], self._close)
+
+    def _missing(self, keyword: str) -> list[str]:
+        """The keys under a keyword of the schema that the call has not given yet."""
+        keys = self._parameters.get(keyword)
+        listed = keys if isinstance(keys, dict | list) else []
+        return [key for key in listed if isinstance(key, str) and key not in self._given]
+
+
+def _is_name_string(value: object) -> bool:
+    return isinstance(value, str) and _is_name(value) is not None
