@@ -42,9 +42,8 @@ class ChatFormat:
         self._adapter, written = None, [source]
         if isinstance(template, Encoder):
             self._adapter = ToolAdapter(RoleAdapter(template), self.calls, takes_tools=True)
-            written += (
-                template.strings.constants if isinstance(template.strings, EncoderStrings) else []
-            )
+            if isinstance(template.strings, EncoderStrings):
+                written += template.strings.constants
         elif template:
             roles = RoleAdapter(ChatTemplate(template, tokenizer.named_tokens))
             self._adapter = ToolAdapter(roles, self.calls, source=source)
@@ -79,7 +78,7 @@ class ChatFormat:
         return encoder.encode(escaped, add_special_tokens=add_special_tokens)
 
     def layout(self, conversation: Conversation, prompt: str, *, structured: bool) -> ReplyLayout:
-        """How to parse the reply. The prompt's end tells if it reasons, whatever set that."""
+        """How to parse the reply. Templates' switches vary, so the prompt tells if it reasons."""
         reasoning, is_open = self.reasoning, False
         if reasoning and conversation.continue_final_message:
             last = conversation.messages[-1]

@@ -39,6 +39,7 @@ _ARGUMENT_WORK = 20_000  # small, because a streaming reply waits for it
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's templates print these
 _TAG_DEPTH = 4  # of the objects in which a tag is looked for
 
+# For FastForwardEstimator.
 _ESTIMATE_WORK = 500_000  # for all of one grammar, in about a microsecond each
 _PUNCTUATION = 8  # around a value or a key; also enough for `false`
 _FORMAT = 64  # a UUID or a time
