@@ -40,28 +40,28 @@ def resolve(parameters: Parameters, reader: WeightReader, precision: Precision) 
 
     def find(matrix: MatrixParameter) -> Source:
         if matrix.derive:
-            cuts = [reader.matrix(c.name, c.shape).part(c.rows, c.columns) for c in matrix.cuts]
-            return precision.apply(matrix, _derived(matrix.shape, matrix.derive, cuts))
-        [cut] = matrix.cuts
-        whole, columns = reader.matrix(cut.name, cut.shape), cut.columns
+            shards = [reader.matrix(s.name, s.shape).part(s.rows, s.columns) for s in matrix.cuts]
+            return precision.apply(matrix, _derived(matrix.shape, matrix.derive, shards))
+        [shard] = matrix.cuts
+        whole, columns = reader.matrix(shard.name, shard.shape), shard.columns
         if not precision.quant:
-            return precision.apply(matrix, whole.part(cut.rows, columns))
+            return precision.apply(matrix, whole.part(shard.rows, columns))
         # Whole groups are rounded and then cut, so that every layout has the same weights.
         before = columns.start % LARGEST_GROUP
         wide = range(whole.shape[1])[
             columns.start - before : columns.stop + -columns.stop % LARGEST_GROUP
         ]
-        rounded = precision.apply(matrix, whole.part(cut.rows, wide))
-        return rounded.part(range(len(cut.rows)), range(before, before + len(columns)))
+        rounded = precision.apply(matrix, whole.part(shard.rows, wide))
+        return rounded.part(range(len(shard.rows)), range(before, before + len(columns)))
 
     matrices = {matrix: find(matrix) for matrix in parameters.matrices}
     vectors = {v: v.held(reader.vector(v)) for v in parameters.vectors}
     return Weights(vectors, matrices)
 
 
-def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], cuts: list[Source]) -> Source:
+def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], shards: list[Source]) -> Source:
     def read(rows: slice) -> Tensor:
-        return derive(*(cut.floats(slice(0, cut.shape[0])) for cut in cuts))[rows]
+        return derive(*(shard.floats(slice(0, shard.shape[0])) for shard in shards))[rows]
 
     return Source.of_floats(shape, torch.float32, read, whole=True)
 

@@ -12,7 +12,7 @@ from chitu.ops.interface import Matrix
 Shape = tuple[int, ...]
 
 # A table is an embedding or a head. Routers stay in float32: a near-tie picks other experts.
-# A plain matrix is too small or too touchy to be quantised.
+# A plain matrix is too small or too sensitive to be quantised.
 Role = Literal["projection", "table", "router", "plain"]
 
 
@@ -47,15 +47,15 @@ class MatrixParameter:
     name: str
     shape: tuple[int, int]
     cuts: Sequence[Shard]
-    derive: Callable[..., Tensor] | None = None  # makes it from the cuts; or else it is its one cut
+    derive: Callable[..., Tensor] | None = None  # from the shards, unless it is just one
     role: Role = "projection"
     bias: VectorParameter | None = None
     value: Matrix = field(init=False, repr=False)
 
     def keep_outputs(self, part: range) -> Self:
         if len(part) < self.shape[0]:
-            [cut], within = self.cuts, slice(part.start, part.stop)
-            self.cuts = [Shard(cut.name, cut.shape, cut.rows[within], cut.columns)]
+            [shard], within = self.cuts, slice(part.start, part.stop)
+            self.cuts = [Shard(shard.name, shard.shape, shard.rows[within], shard.columns)]
             self.shape = (len(part), self.shape[1])
             if self.bias:
                 self.bias.part = within
@@ -64,8 +64,8 @@ class MatrixParameter:
     def keep_inputs(self, part: range) -> Self:
         """The ranks' products will be added up, so only the first adds the bias."""
         if len(part) < self.shape[1]:
-            [cut], within = self.cuts, slice(part.start, part.stop)
-            self.cuts = [Shard(cut.name, cut.shape, cut.rows, cut.columns[within])]
+            [shard], within = self.cuts, slice(part.start, part.stop)
+            self.cuts = [Shard(shard.name, shard.shape, shard.rows, shard.columns[within])]
             self.shape = (self.shape[0], len(part))
             if self.bias and part.start:
                 self.bias.part, self.bias = slice(0), None
@@ -115,8 +115,8 @@ class Parameters:
 
     def bare_matrix(self, name: str, outputs: int, inputs: int, role: Role) -> MatrixParameter:
         """One whose name doesn't end in .weight."""
-        cut = Shard(self.prefix + name, (outputs, inputs), range(outputs), range(inputs))
-        self.matrices.append(MatrixParameter(cut.name, (outputs, inputs), [cut], role=role))
+        shard = Shard(self.prefix + name, (outputs, inputs), range(outputs), range(inputs))
+        self.matrices.append(MatrixParameter(shard.name, (outputs, inputs), [shard], role=role))
         return self.matrices[-1]
 
     def cut(
@@ -129,15 +129,17 @@ class Parameters:
         self,
         module: str,
         shape: tuple[int, int],
-        cuts: Sequence[Shard],
+        shards: Sequence[Shard],
         derive: Callable[..., Tensor] | None = None,
     ) -> MatrixParameter:
-        self.matrices.append(MatrixParameter(f"{self.prefix}{module}.weight", shape, cuts, derive))
+        self.matrices.append(
+            MatrixParameter(f"{self.prefix}{module}.weight", shape, shards, derive)
+        )
         return self.matrices[-1]
 
-    def part(self, module: str, cut: Shard) -> MatrixParameter:
-        """A cut as it is, under a name of its own."""
-        return self.made_from(module, (len(cut.rows), len(cut.columns)), [cut])
+    def part(self, module: str, shard: Shard) -> MatrixParameter:
+        """A shard as it is, under a name of its own."""
+        return self.made_from(module, (len(shard.rows), len(shard.columns)), [shard])
 
     def tie(self, name: str, to: str) -> None:
         self.ties[self.prefix + name] = self.prefix + to

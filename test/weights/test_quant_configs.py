@@ -150,7 +150,7 @@ class Halves(QuantConfig, frozen=True):
 
     def read(self, module):
         shape = (module.outputs, module.inputs)
-        stored = module.tensors.take(module.prefix + "weight", shape, ["HALVES"])
+        stored = module.take("weight", shape, ["HALVES"])
         return Source.of_floats(shape, torch.float32, lambda rows: stored.read(rows) / 2)
 """
 

@@ -1,5 +1,5 @@
-"""The published number formats. Each is a subclass of QuantConfig in a file of this package, and
-is registered by being there.
+"""The published number formats. Each is a public subclass of QuantConfig in a file of this package,
+and is registered by being there.
 
 A checkpoint's config decides whether we accept it. Each matrix's format is then told from its own
 tensors, because checkpoints mix formats and their lists of unquantised modules are not reliable.
@@ -7,7 +7,7 @@ tensors, because checkpoints mix formats and their lists of unquantised modules 
 
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -19,7 +19,8 @@ import torch
 from chitu.checkpoint.base import Checkpoint
 from chitu.config.schema import Quant
 from chitu.errors import ChituError
-from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.encoding import FLOATS, Encoded, Encoding
+from chitu.weights.files import StoredTensor
 from chitu.weights.parameters import Shape
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors
@@ -39,6 +40,11 @@ class StoredModule:
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.tensors
+
+    def take(
+        self, name: str, shape: Shape | None, dtypes: Collection[torch.dtype | str] = tuple(FLOATS)
+    ) -> StoredTensor:
+        return self.tensors.take(self.prefix + name, shape, dtypes)
 
     @property
     def weight_dtype(self) -> torch.dtype | str | None:
@@ -182,8 +188,9 @@ def _formats() -> list[type[QuantConfig]]:
     return [
         value
         for module in modules
-        for value in vars(module).values()
+        for name, value in vars(module).items()
         if isinstance(value, type)
         and issubclass(value, QuantConfig)
         and value.__module__ == module.__name__
+        and not name.startswith("_")
     ]

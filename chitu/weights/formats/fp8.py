@@ -8,11 +8,7 @@ from torch import Tensor
 
 from chitu.config.schema import Quant
 from chitu.errors import ChituError
-from chitu.ops.encoding import (
-    FLOATS,
-    Encoded,
-    Encoding,
-)
+from chitu.ops.encoding import FLOATS, Encoded, Encoding
 from chitu.weights.formats import Fields, QuantConfig, StoredModule, require, unreadable
 from chitu.weights.quantize import quantized
 from chitu.weights.source import Source
@@ -55,9 +51,7 @@ class FP8Config(QuantConfig, frozen=True):
     def read(self, module: StoredModule) -> Source:
         """Every scale multiplies, even one that is named `weight_scale_inv`."""
         outputs, inputs = module.outputs, module.inputs
-        weight = module.tensors.take(
-            module.prefix + "weight", (outputs, inputs), [torch.float8_e4m3fn]
-        )
+        weight = module.take("weight", (outputs, inputs), [torch.float8_e4m3fn])
         scale = module.tensors.take(scale_name(module), None, [*FLOATS, *EXPONENTS])
         high, wide = self.weight_block_size or (128, 128)
         blocks = (-(-outputs // high), -(-inputs // wide))  # the last ones may be partial

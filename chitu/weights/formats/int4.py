@@ -25,12 +25,45 @@ from chitu.weights.source import Source
 _ALL = slice(None)
 
 
-class GPTQConfig(QuantConfig, frozen=True):
+class _GroupedInt4(QuantConfig, frozen=True):
+    """What both share: scales and packed zeros, by group and then by output."""
+
+    group_size: int = 128  # -1 is a whole row
+
+    @property
+    def quant(self) -> Quant:
+        return "int4"
+
+    def imitate(self, name: str, floats: Source) -> Source:
+        return quantized(floats, "int4", self._group_size(floats.shape[1]))
+
+    def _group_size(self, inputs: int) -> int:
+        return self.group_size if self.group_size > 0 else inputs
+
+    def _source(
+        self,
+        module: StoredModule,
+        codes: Callable[[slice, range], Tensor],
+        zeros: Callable[[StoredTensor, slice], Tensor],
+    ) -> Source:
+        size = self._group_size(module.inputs)
+        groups = -(-module.inputs // size)
+        scales = module.take("scales", (groups, module.outputs))
+        words = module.take("qzeros", (groups, module.outputs // 8), [torch.int32])
+        assert isinstance(scales.dtype, torch.dtype)
+        return module.repacked(
+            Encoding("nibble", size, scales.dtype, has_zeros=True, levels=INTEGERS),
+            lambda rows, columns: Encoded(
+                codes(rows, columns), scales.read((_ALL, rows)).T, zeros(words, rows)
+            ),
+        )
+
+
+class GPTQConfig(_GroupedInt4, frozen=True):
     """`qweight` is [inputs / 8, outputs]."""
 
     title = "4-bit GPTQ"
 
-    group_size: int = 128  # -1 is a whole row
     checkpoint_format: str = "gptq"
 
     @classmethod
@@ -49,22 +82,14 @@ class GPTQConfig(QuantConfig, frozen=True):
     @classmethod
     def is_implied(cls, fields: Fields) -> bool:
         """With no config, packed integers are read as GPTQ with its default settings."""
-        return fields["quant_method"] == "gptq" and cls.of({"quantization_config": fields}) == cls(
-            "gptq"
-        )
-
-    @property
-    def quant(self) -> Quant:
-        return "int4"
+        is_gptq = fields["quant_method"] == "gptq"
+        return is_gptq and cls.of({"quantization_config": fields}) == cls("gptq")
 
     def matches(self, module: StoredModule) -> bool:
         return module.has("qweight")
 
     def read(self, module: StoredModule) -> Source:
-        tensors, prefix = module.tensors, module.prefix
-        weight = tensors.take(
-            prefix + "qweight", (module.inputs // 8, module.outputs), [torch.int32]
-        )
+        weight = module.take("qweight", (module.inputs // 8, module.outputs), [torch.int32])
         offset = self.checkpoint_format != "gptq_v2"  # the first format stores zero - 1
 
         def codes(rows: slice, columns: range) -> Tensor:
@@ -78,36 +103,26 @@ class GPTQConfig(QuantConfig, frozen=True):
             )
             return nibble_columns(packed, range(before, before + len(columns)))
 
-        source = _grouped_integers(
+        source = self._source(
             module,
-            self.group_size,
             codes,
             lambda words, rows: _output_nibbles(words, rows, order=list(range(8))) + offset,
         )
-        if prefix + "g_idx" not in tensors:
+        if not module.has("g_idx"):
             return source
-        groups = tensors.take(prefix + "g_idx", (module.inputs,), [torch.int32, torch.int64]).read(
-            ...
-        )
+        groups = module.take("g_idx", (module.inputs,), [torch.int32, torch.int64]).read(...)
         if groups.min() < 0 or groups.max() >= source.encoding.groups(module.inputs):
-            raise ChituError(f"{prefix}g_idx names a group that {prefix}scales lacks")
+            raise ChituError(f"{module.prefix}g_idx names a group that {module.prefix}scales lacks")
         # All zeros is how some early tools wrote "in order".
         if not groups.any() or (groups == source.encoding.group_of(module.inputs)).all():
             return source
         return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
 
-    def imitate(self, name: str, floats: Source) -> Source:
-        return quantized(
-            floats, "int4", self.group_size if self.group_size > 0 else floats.shape[1]
-        )
 
-
-class AWQConfig(QuantConfig, frozen=True):
+class AWQConfig(_GroupedInt4, frozen=True):
     """`qweight` is [inputs, outputs / 8], with each word's outputs interleaved."""
 
     title = "4-bit AWQ"
-
-    group_size: int = 128
 
     @classmethod
     def parse(cls, fields: Fields) -> QuantConfig | None:
@@ -117,17 +132,11 @@ class AWQConfig(QuantConfig, frozen=True):
         require(fields, bits=[4], version=gemm, format=gemm, checkpoint_format=gemm)
         return convert(fields, cls)
 
-    @property
-    def quant(self) -> Quant:
-        return "int4"
-
     def matches(self, module: StoredModule) -> bool:
         return self.quant_method == "awq" and module.has("qweight")
 
     def read(self, module: StoredModule) -> Source:
-        weight = module.tensors.take(
-            module.prefix + "qweight", (module.inputs, module.outputs // 8), [torch.int32]
-        )
+        weight = module.take("qweight", (module.inputs, module.outputs // 8), [torch.int32])
 
         order = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -136,36 +145,7 @@ class AWQConfig(QuantConfig, frozen=True):
                 _output_nibbles(weight, rows, order, slice(columns.start, columns.stop))
             )
 
-        return _grouped_integers(
-            module, self.group_size, codes, lambda words, rows: _output_nibbles(words, rows, order)
-        )
-
-    def imitate(self, name: str, floats: Source) -> Source:
-        return quantized(
-            floats, "int4", self.group_size if self.group_size > 0 else floats.shape[1]
-        )
-
-
-def _grouped_integers(
-    module: StoredModule,
-    group_size: int,
-    codes: Callable[[slice, range], Tensor],
-    zeros: Callable[[StoredTensor, slice], Tensor],
-) -> Source:
-    """What AWQ and GPTQ share: scales and packed zeros, by group and then by output."""
-    size = group_size if group_size > 0 else module.inputs
-    groups = -(-module.inputs // size)
-    scales = module.tensors.take(module.prefix + "scales", (groups, module.outputs))
-    words = module.tensors.take(
-        module.prefix + "qzeros", (groups, module.outputs // 8), [torch.int32]
-    )
-    assert isinstance(scales.dtype, torch.dtype)
-    return module.repacked(
-        Encoding("nibble", size, scales.dtype, has_zeros=True, levels=INTEGERS),
-        lambda rows, columns: Encoded(
-            codes(rows, columns), scales.read((_ALL, rows)).T, zeros(words, rows)
-        ),
-    )
+        return self._source(module, codes, lambda words, rows: _output_nibbles(words, rows, order))
 
 
 def _output_nibbles(words: StoredTensor, rows: slice, order: list[int], n: slice = _ALL) -> Tensor:

@@ -7,9 +7,7 @@ import torch
 from msgspec import Struct, convert
 
 from chitu.config.schema import Quant
-from chitu.ops.encoding import (
-    Encoded,
-)
+from chitu.ops.encoding import Encoded
 from chitu.weights.formats import Fields, QuantConfig, StoredModule, require, unreadable
 from chitu.weights.formats.fp8 import EXPONENTS, FMT_NAMES, FP8Config, scale_name, scale_values
 from chitu.weights.quantize import MXFP4, quantized
@@ -45,7 +43,7 @@ class MXFP4Config(FP8Config, frozen=True):
         if super().matches(module):
             return super().read(module)
         outputs, inputs = module.outputs, module.inputs
-        weight = module.tensors.take(module.prefix + "weight", (outputs, -(-inputs // 2)), _BYTES)
+        weight = module.take("weight", (outputs, -(-inputs // 2)), _BYTES)
         scale = module.tensors.take(scale_name(module), (outputs, MXFP4.groups(inputs)), EXPONENTS)
 
         def read(rows: slice) -> Encoded:

@@ -8,16 +8,8 @@ from msgspec import convert
 
 from chitu.config.schema import Quant
 from chitu.errors import ChituError
-from chitu.ops.encoding import (
-    Encoded,
-    Encoding,
-    join_nibbles,
-    nibble_columns,
-    split_nibbles,
-)
-from chitu.weights.files import StoredTensor
+from chitu.ops.encoding import Encoded, Encoding, join_nibbles, nibble_columns, split_nibbles
 from chitu.weights.formats import Fields, QuantConfig, StoredModule, require
-from chitu.weights.parameters import Shape
 from chitu.weights.quantize import quantized
 from chitu.weights.source import Source
 
@@ -46,11 +38,8 @@ class NF4Config(QuantConfig, frozen=True):
         """bitsandbytes flattens the matrix, so a block may run on into the next row."""
         outputs, inputs = module.outputs, module.inputs
 
-        def take(name: str, shape: Shape | None, dtype: torch.dtype) -> StoredTensor:
-            return module.tensors.take(module.prefix + name, shape, [dtype])
-
         try:
-            state = json.loads(take(_STATE, None, torch.uint8).read(...).numpy().tobytes())
+            state = json.loads(module.take(_STATE, None, [torch.uint8]).read(...).numpy().tobytes())
             shape, block = state["shape"], int(state["blocksize"])
             nested = "nested_blocksize" in state and (
                 state["nested_blocksize"],
@@ -63,12 +52,12 @@ class NF4Config(QuantConfig, frozen=True):
                 f"{module.prefix}weight has shape {shape}; config.json implies {[outputs, inputs]}"
             )
         blocks = -(-outputs * inputs // block)
-        weight = take("weight", (-(-outputs * inputs // 2), 1), torch.uint8)
-        levels = take("weight.quant_map", (16,), torch.float32).read(...)
-        absmax = take("weight.absmax", (blocks,), torch.uint8 if nested else torch.float32)
+        weight = module.take("weight", (-(-outputs * inputs // 2), 1), [torch.uint8])
+        levels = module.take("weight.quant_map", (16,), [torch.float32]).read(...)
+        absmax = module.take("weight.absmax", (blocks,), [torch.uint8 if nested else torch.float32])
         if nested:
-            outer = take("weight.nested_absmax", (-(-blocks // nested[0]),), torch.float32)
-            outer_levels = take("weight.nested_quant_map", (256,), torch.float32)
+            outer = module.take("weight.nested_absmax", (-(-blocks // nested[0]),), [torch.float32])
+            outer_levels = module.take("weight.nested_quant_map", (256,), [torch.float32])
         size = gcd(block, inputs)  # a run of this many inputs never leaves its block
 
         def read(rows: slice, columns: range) -> Encoded:
