@@ -1,4 +1,4 @@
-"""Rounds of concurrent streams on a tiny random model, of which a third hang up. With --minutes,
+"""Rounds of concurrent streams on a tiny random model, of which a third disconnect. With --minutes,
 a soak: rounds of requests of every kind. With models=NAME, on that model.
 
 Exits with 1 on an error, on cache pages that stay held, or on memory that keeps growing.
@@ -87,7 +87,7 @@ async def stream(port: int, prompt: list[int], hang_up_after: int | None) -> str
 
 
 async def swarm(port: int, count: int, rng: random.Random) -> Counter[str]:
-    """Half of those that hang up do so at once, while queued, and half in mid-stream."""
+    """Half of those that disconnect do so at once, while queued, and half in mid-stream."""
     shared = rng.choices(range(256), k=32)
     streams = [
         stream(

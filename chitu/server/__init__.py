@@ -1,1 +1,1 @@
-"""The HTTP server: one module or package for each API dialect, on one client."""
+"""The HTTP server. `run` starts it, and each API has a module or package that uses `serving`."""

@@ -1,10 +1,26 @@
-"""What operators can tell a running server to do."""
+"""Routes for operators and load balancers: health probes, metrics, and flushing the cache."""
 
-from fastapi import APIRouter, Request
+import math
 
-from chitu.server.incoming import ready_client
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from chitu.frontend.errors import UnavailableError
+from chitu.server.serving import ready_client
 
 router = APIRouter()
+
+
+@router.get("/health")
+async def health(request: Request) -> dict[str, str]:
+    ready_client(request)
+    return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    ready_client(request)
+    return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.post("/flush_cache")
@@ -12,3 +28,43 @@ async def flush_cache(request: Request) -> dict[str, str]:
     """Empties this key's prefix cache, for every request that is sent after this one."""
     ready_client(request).engine.flush(request.state.owner)
     return {"status": "ok"}
+
+
+@router.head("/", include_in_schema=False)
+@router.head("/api/hello", include_in_schema=False)
+@router.get("/api/hello", include_in_schema=False)
+async def hello() -> Response:
+    """Claude Code opens its connection ahead of time, with a request for `/api/hello`."""
+    return Response()
+
+
+# The three below answer as existing gateways expect: to either method, and only in strings.
+
+
+@router.get("/ping")
+@router.post("/ping")
+async def ping() -> dict[str, str]:
+    return {"message": "Connection succeeded"}
+
+
+@router.get("/status")
+@router.post("/status")
+async def status(request: Request) -> dict[str, str]:
+    try:
+        ready_client(request)
+    except UnavailableError:
+        return {"message": "False"}
+    return {"message": "True"}
+
+
+@router.get("/load_status")
+@router.post("/load_status")
+async def load_status(request: Request) -> dict[str, str]:
+    """`load_score` is the unfinished requests as a percentage of those that can run at once."""
+    engine = ready_client(request).engine
+    unfinished, slots = engine.outstanding, engine.slots
+    return {
+        "load_score": str(math.ceil(100 * unfinished / slots)),
+        "handle_reqs": str(unfinished),
+        "max_reqs": str(slots),
+    }

@@ -1,28 +1,29 @@
-"""The routes put together, and what stands before them."""
+"""The FastAPI app: the routes of every API, their shared state, and the chat page."""
 
 import asyncio
+import base64
+import hashlib
+import re
 import time
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
 
-from chitu.config.schema import Config, ServeConfig
+from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.server import admin, dialects, errors, page, probes, request_ids
-from chitu.server.auth import Auth
-from chitu.server.batches import batch_routes, file_routes
-from chitu.server.batches.storage import Storage
-from chitu.server.bodies import Bodies
-from chitu.server.fields import UnknownFields
-from chitu.server.openai import models, responses, responses_stored
-from chitu.server.openai.responses_store import ResponseStore
-from chitu.server.origins import Origins, cors_origins
-from chitu.server.refusals import NoteRefusals, Refusals
+from chitu.server import admin, anthropic, openai, sglang, tokenization
+from chitu.server.batches import routes as batches
+from chitu.server.batches.storage import BatchStorage
+from chitu.server.body import BodyPool
+from chitu.server.errors import ErrorLog, handle_exception
+from chitu.server.responses import routes as responses
+from chitu.server.responses.store import ResponseStore
+from chitu.server.serving import WarnOnce
 
 
 def create_app(config: Config) -> FastAPI:
@@ -35,35 +36,37 @@ def create_app(config: Config) -> FastAPI:
     )
     app.state.config = config
     app.state.client = None
-    app.state.bodies = Bodies(config.serve.max_body_bytes)
-    app.state.unknown_fields = UnknownFields()
+    app.state.bodies = BodyPool(config.serve.max_body_bytes)
+    app.state.unknown_fields = WarnOnce("The request field %r is unknown, and is ignored.")
+    app.state.hosted_tools = WarnOnce(
+        "Hosted tools of the type %r can't run here, and are left out."
+    )
     app.state.created = int(time.time())
-    app.state.storage = Storage(Path(config.serve.storage_dir).expanduser())
+    app.state.storage = BatchStorage(Path(config.serve.storage_dir).expanduser())
     app.state.responses = ResponseStore(config.serve.response_store_bytes)
     app.state.large_histories = asyncio.Semaphore(responses.LARGE_HISTORIES)
-    ours = (models, responses_stored, file_routes, batch_routes, admin, probes, page)
-    routers = [*dialects.ROUTERS, *(module.router for module in ours)]
+    apis = (openai, responses, anthropic, sglang, tokenization, batches, admin)
+    routers = [module.router for module in apis]
     for router in routers:
         app.include_router(router)
+    app.add_api_route("/", _chat_page, include_in_schema=False)
     routes = (route for router in routers for route in router.routes)
-    app.state.refusals = Refusals([route.path for route in routes if isinstance(route, APIRoute)])
+    app.state.error_log = ErrorLog([route.path for route in routes if isinstance(route, APIRoute)])
     for kind in (ChituError, HTTPException, RequestValidationError, Exception):
-        app.add_exception_handler(kind, errors.respond)
+        app.add_exception_handler(kind, handle_exception)
     return app
 
 
-def guard(app: ASGIApp, config: ServeConfig, refusals: Refusals) -> ASGIApp:
-    """What a request from the network passes first, innermost first. A batch's lines skip it.
+async def _chat_page() -> HTMLResponse:
+    """One file, with its style and script inside. It is served while the model loads, too."""
+    html = files("chitu.server").joinpath("page.html").read_text("utf-8")
+    return HTMLResponse(html, headers={"Content-Security-Policy": _content_security_policy(html)})
 
-    Add only pure ASGI middleware: Starlette's BaseHTTPMiddleware hides disconnects.
-    """
-    app = Auth(app, config)
-    if config.cors_origins:  # outside Auth, since a browser's preflight request carries no key
-        app = CORSMiddleware(
-            app,
-            allow_origins=cors_origins(config),
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=[request_ids.HEADER, "retry-after"],
-        )
-    return request_ids.RequestIds(NoteRefusals(Origins(app, config), refusals))
+
+def _content_security_policy(html: str) -> str:
+    """Only the page's own script and style run, and they reach only this server."""
+    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
+    for tag, source in re.findall(r"<(script|style)\b[^>]*>(.*?)</\1>", html, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+        rules.append(f"{tag}-src 'sha256-{digest}'")
+    return "; ".join(rules)

@@ -1,4 +1,7 @@
-"""Checks of keys and certificates, made before anything loads."""
+"""Checks the API keys and the certificate, and binds the port, before the model loads.
+
+The engine is started after these, so this module imports as little as it can.
+"""
 
 import errno
 import os
@@ -9,11 +12,10 @@ from typing import TYPE_CHECKING
 from chitu.config.schema import MASKED_KEY, ServeConfig
 from chitu.errors import ChituError
 
-# MERGED chitu.server.preflight
-# Checks of keys and certificates, made before anything loads.
-
 if TYPE_CHECKING:
     import ssl
+
+_BACKLOG = 2048
 
 
 def check_keys(config: ServeConfig) -> None:
@@ -40,7 +42,7 @@ def tls_context(config: ServeConfig) -> "ssl.SSLContext | None":
         if key:
             raise ChituError("serve.ssl_keyfile needs serve.ssl_certfile.")
         return None
-    import ssl  # slow, and the engine has not been started yet
+    import ssl  # slow to import
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
@@ -55,16 +57,10 @@ def tls_context(config: ServeConfig) -> "ssl.SSLContext | None":
     return context
 
 
-# MERGED chitu.server.address
-# The server's port. It is taken before anything loads, so that a clash is reported at once.
-
-BACKLOG = 2048
-
-
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ChituError(

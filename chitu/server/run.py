@@ -1,4 +1,4 @@
-"""The server's life: it listens while the model loads, and ends on a signal or with its engine."""
+"""Runs the server. It listens while the model loads, and stops on a signal or an engine failure."""
 
 import asyncio
 import gc
@@ -18,14 +18,13 @@ from starlette.types import ASGIApp
 from chitu.config.schema import Config, ServeConfig
 from chitu.frontend.backend import Backend
 from chitu.frontend.client import Client
-from chitu.server.app import create_app, guard
-from chitu.server.batches.caller import Caller
-from chitu.server.batches.worker import Worker, checkpoint_name
-from chitu.server.connections import Connections
-from chitu.server.drain import Drain
-from chitu.server.monitoring import monitor
+from chitu.server.app import create_app
+from chitu.server.batches.worker import BatchSubmitter, BatchWorker, checkpoint_name
+from chitu.server.connections import ConnectionManager
+from chitu.server.errors import ErrorLog
+from chitu.server.metrics import ServerMetrics, run_prometheus
+from chitu.server.middleware import DrainMiddleware, add_middleware
 from chitu.server.preflight import local_url, tls_context
-from chitu.server.refusals import Refusals
 
 logger = logging.getLogger(__name__)
 
@@ -44,56 +43,60 @@ def run(config: Config, listener: socket.socket, open_backend: OpenBackend) -> N
 async def _serve(config: Config, listener: socket.socket, open_backend: OpenBackend) -> None:
     loop = asyncio.get_running_loop()
     app = create_app(config)
-    drain = Drain(app)
-    refusals = app.state.refusals
-    http = _HttpServer(guard(drain, config.serve, refusals), config.serve, listener, refusals)
+    drain = DrainMiddleware(app)
+    error_log = app.state.error_log
+    http = _HttpServer(
+        add_middleware(drain, config.serve, error_log), config.serve, listener, error_log
+    )
     url = local_url(listener, tls=http.has_tls)
     stopping = threading.Event()
-    model = asyncio.create_task(_provide_model(app, config, open_backend(app), url, stopping))
-    model.add_done_callback(lambda _: http.stop(wait=False))
+    engine_task = asyncio.create_task(_run_engine(app, config, open_backend(app), url, stopping))
+    engine_task.add_done_callback(lambda _: http.stop(wait=False))
 
     def on_drained() -> None:
         http.stop(wait=True)  # for replies that are still in a connection's buffer
-        if http.has_tls:  # closing waits 30 s for a goodbye that idle clients never send
-            loop.call_later(_LINGER_SECONDS, model.cancel)
+        if http.has_tls:  # closing waits 30 s for a TLS close_notify that idle clients never send
+            loop.call_later(_LINGER_SECONDS, engine_task.cancel)
 
     def on_signal() -> None:
         """The first lets running requests finish, and the second ends them."""
         if stopping.is_set():
-            model.cancel()
+            engine_task.cancel()
             return
         stopping.set()
         seconds = config.serve.drain_timeout
         logger.info("Stopping: running requests get %g s. A second Ctrl-C ends them.", seconds)
-        loop.call_later(seconds, model.cancel)
+        loop.call_later(seconds, engine_task.cancel)
         drain.begin(on_drained)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, on_signal)
     await http.serve(sockets=[])
-    if model.done() and not model.cancelled():
-        model.result()
+    if engine_task.done() and not engine_task.cancelled():
+        engine_task.result()
 
 
-async def _provide_model(
+async def _run_engine(
     app: FastAPI, config: Config, backend: Backend, url: str, stopping: threading.Event
 ) -> None:
-    """Gives the app its client, and lasts until it is cancelled or the engine fails."""
+    """Connects the app to the engine, and runs until it is cancelled or the engine fails."""
     app.state.client = client = await Client.connect(config, backend)
     backend.max_queue = config.serve.max_queue
-    worker = Worker(app.state.storage, Caller(app, client.engine, config), stopping)
+    worker = BatchWorker(app.state.storage, BatchSubmitter(app, client.engine, config), stopping)
     worker.start(client.model, checkpoint_name(config))
     gc.freeze()  # or each full collection walks all that was loaded, and stalls every stream
     logger.info("Serving %s at %s", client.model, url)
-    print(f"\nTry it:\n\n{_example(url, config.serve)}\n", flush=True)
-    with monitor(app, config, client, url), closing(client.engine):
+    print(f"\nTry it:\n\n{_curl_example(url, config.serve)}\n", flush=True)
+    app.state.metrics = metrics = ServerMetrics(client, app.state.error_log)
+    client.observers.append(metrics)
+    with run_prometheus(config, url), closing(client.engine):
         await client.engine.failed.wait()
         stopping.set()
         await asyncio.sleep(_LINGER_SECONDS)
     client.engine.check_alive()
 
 
-def _example(url: str, config: ServeConfig) -> str:
+def _curl_example(url: str, config: ServeConfig) -> str:
     body = {"messages": [{"role": "user", "content": "Who are you?"}], "max_tokens": 64}
     headers = "-H 'Content-Type: application/json'"
     if config.requires_key:
@@ -105,10 +108,10 @@ class _HttpServer(uvicorn.Server):
     """Sleeps until told to stop. uvicorn's own main loop wakes ten times a second to ask."""
 
     def __init__(
-        self, app: ASGIApp, config: ServeConfig, listener: socket.socket, refusals: Refusals
+        self, app: ASGIApp, config: ServeConfig, listener: socket.socket, error_log: ErrorLog
     ) -> None:
         self._listener = listener
-        self._connections = Connections(config.client_timeout, tls_context(config), refusals)
+        self._connections = ConnectionManager(config.client_timeout, tls_context(config), error_log)
         self.has_tls = self._connections.tls is not None
         logging.getLogger("uvicorn").handlers = logging.getLogger("chitu").handlers  # one format
         super().__init__(
@@ -121,7 +124,7 @@ class _HttpServer(uvicorn.Server):
                 log_level=config.log_level_http,
                 access_log=config.log_level_http in ("debug", "info"),
                 proxy_headers=False,
-                timeout_keep_alive=75,  # beyond clients' own, so that they are the ones to close
+                timeout_keep_alive=75,  # longer than clients' timeouts, so that they close first
             )
         )
         self.stopping = asyncio.Event()

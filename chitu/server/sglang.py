@@ -1,4 +1,4 @@
-"""POST /generate, as SGLang has it."""
+"""SGLang's API: POST /generate."""
 
 from functools import partial
 from typing import Annotated, ClassVar, TypeVar
@@ -12,11 +12,17 @@ from chitu.frontend.generation import Generation
 from chitu.frontend.params import SamplingParams
 from chitu.frontend.prompts import Prompt
 from chitu.protocol.messages import Logprob
-from chitu.server.errors import describe
-from chitu.server.fields import Dialect, Route, Salt, joint_salt
-from chitu.server.generating import Json, ParsedRequest, as_batch, generate
-from chitu.server.quota import MAX_CHOICES
-from chitu.server.response import DONE, data_frame
+from chitu.server.body import Json
+from chitu.server.errors import describe_error
+from chitu.server.fields import FieldMap, Route, Salt, joint_salt
+from chitu.server.serving import (
+    MAX_CHOICES,
+    SSE_DONE,
+    ParsedRequest,
+    generate,
+    split_prompts,
+    sse_data,
+)
 from chitu.text.conversation import Event, join
 
 router = APIRouter()
@@ -25,7 +31,7 @@ T = TypeVar("T")
 _ForEachPrompt = Annotated[list[T], Meta(max_length=MAX_CHOICES)]
 
 
-class _Generate(Struct, kw_only=True):
+class _GenerateRequest(Struct, kw_only=True):
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     sampling_params: Json | _ForEachPrompt[Json] = field(default_factory=dict)
@@ -45,7 +51,9 @@ class _Generate(Struct, kw_only=True):
     def prompts(self, request: Request) -> list[tuple[Prompt, SamplingParams]]:
         if (self.text is None) == (self.input_ids is None):
             raise RequestError("Send either text or input_ids.")
-        prompts = as_batch(self.input_ids or [] if self.text is None else self.text, "input_ids")
+        prompts = split_prompts(
+            self.input_ids or [] if self.text is None else self.text, "input_ids"
+        )
         if len(prompts) > MAX_CHOICES:
             raise RequestError(f"There must be at most {MAX_CHOICES} prompts.", "prompt")
 
@@ -54,11 +62,11 @@ class _Generate(Struct, kw_only=True):
                 raise RequestError("A list needs an entry for each prompt.", param)
             return value if isinstance(value, list) else [value] * len(prompts)
 
-        stated = self.sampling_params
+        raw = self.sampling_params
         params = (
-            [self._params(request, entry) for entry in stated]
-            if isinstance(stated, list)
-            else self._params(request, stated)
+            [self._params(request, entry) for entry in raw]
+            if isinstance(raw, list)
+            else self._params(request, raw)
         )
         salts = zip(
             each(self.cache_salt, "cache_salt"), each(self.extra_key, "extra_key"), strict=True
@@ -70,42 +78,42 @@ class _Generate(Struct, kw_only=True):
             )
         ]
 
-    def _params(self, request: Request, stated: Json) -> SamplingParams:
-        fields = _SAMPLING.vet(request, stated)
+    def _params(self, request: Request, raw: Json) -> SamplingParams:
+        fields = _SAMPLING_FIELDS.normalize(request, raw)
         alternatives = self.top_logprobs_num if self.return_logprob else None
         fields["logprobs"] = alternatives
         fields["prompt_logprobs"] = alternatives if self.logprob_start_len >= 0 else None
         return checked({"max_tokens": 128} | fields, SamplingParams)
 
 
-_DIALECT = Dialect(Route.GENERATE, _Generate)
-_SAMPLING = Dialect(Route.SAMPLING_PARAMS, SamplingParams)
+_FIELDS = FieldMap(Route.GENERATE, _GenerateRequest)
+_SAMPLING_FIELDS = FieldMap(Route.SAMPLING_PARAMS, SamplingParams)
 
 
-@router.post("/generate", openapi_extra=_DIALECT.openapi)
+@router.post("/generate", openapi_extra=_FIELDS.openapi)
 async def native_generate(request: Request) -> Response:
-    return await generate(request, _read)
+    return await generate(request, _parse)
 
 
-def _read(request: Request, stated: Json) -> ParsedRequest:
-    asked = checked(_DIALECT.vet(request, stated), _Generate)
+def _parse(request: Request, raw: Json) -> ParsedRequest:
+    args = checked(_FIELDS.normalize(request, raw), _GenerateRequest)
     return ParsedRequest(
-        prompts=asked.prompts(request),
-        reply=partial(_Reply, asked=asked),
-        stream=asked.stream,
-        name=asked.rid,
+        prompts=args.prompts(request),
+        reply=partial(_GenerateReply, args=args),
+        stream=args.stream,
+        request_id=args.rid,
     )
 
 
-class _Reply:
+class _GenerateReply:
     """Each chunk of a stream holds all of its choice so far."""
 
-    repeats: ClassVar[bool] = True
+    is_cumulative: ClassVar[bool] = True
 
-    def __init__(self, generation: Generation, asked: _Generate) -> None:
+    def __init__(self, generation: Generation, args: _GenerateRequest) -> None:
         self._generation = generation
-        self._asked = asked
-        self._is_list = asked.is_batch or generation.jobs[0].params.n > 1
+        self._args = args
+        self._is_list = args.is_batch or generation.jobs[0].params.n > 1
         self._so_far: dict[int, Event] = {}
 
     def whole(self, choices: list[Event]) -> bytes:
@@ -113,14 +121,14 @@ class _Reply:
         return msgspec.json.encode(results[0] if results and not self._is_list else results)
 
     def step(self, events: list[Event]) -> bytes:
-        return b"".join([data_frame(self._result(self._extend(event))) for event in events])
+        return b"".join([sse_data(self._result(self._extend(event))) for event in events])
 
     def end(self) -> bytes:
-        return DONE
+        return SSE_DONE
 
     def error(self, error: Exception) -> bytes:
-        _, body = describe(error)
-        return data_frame(body) + DONE
+        _, body = describe_error(error)
+        return sse_data(body) + SSE_DONE
 
     def _extend(self, event: Event) -> Event:
         self._so_far[event.index] = (
@@ -129,7 +137,7 @@ class _Reply:
         return self._so_far[event.index]
 
     def _result(self, choice: Event) -> Json:
-        prompt, asked = self._generation.job_of(choice).tokens, self._asked
+        prompt, args = self._generation.job_of(choice).tokens, self._args
         meta: Json = {
             "id": self._generation.id,
             "finish_reason": _finish_reason(choice),
@@ -137,23 +145,23 @@ class _Reply:
             "completion_tokens": len(choice.token_ids),
             "cached_tokens": choice.cached_tokens,
         }
-        if asked.return_logprob:
-            start = asked.logprob_start_len if asked.logprob_start_len >= 0 else len(prompt)
+        if args.return_logprob:
+            start = args.logprob_start_len if args.logprob_start_len >= 0 else len(prompt)
             # Nothing predicts the first token, so it has no logprob.
             meta |= self._logprobs("input", prompt[start:], [None, *choice.prompt_logprobs][start:])
             meta |= self._logprobs("output", choice.token_ids, [*choice.logprobs])
         result = {"text": choice.text, "output_ids": choice.token_ids, "meta_info": meta}
         return result | {"index": choice.index} if self._is_list else result
 
-    def _logprobs(self, side: str, tokens: list[int], logprobs: list[Logprob | None]) -> Json:
+    def _logprobs(self, prefix: str, tokens: list[int], logprobs: list[Logprob | None]) -> Json:
         def entry(token: int, value: float | None) -> tuple[float | None, int, str | None]:
-            with_text = self._asked.return_text_in_logprobs
+            with_text = self._args.return_text_in_logprobs
             return value, token, self._generation.tokenizer.label(token) if with_text else None
 
         values = [logprob.value if logprob else None for logprob in logprobs]
-        columns: Json = {f"{side}_token_logprobs": list(map(entry, tokens, values))}
-        if self._asked.top_logprobs_num:
-            columns[f"{side}_top_logprobs"] = [
+        columns: Json = {f"{prefix}_token_logprobs": list(map(entry, tokens, values))}
+        if self._args.top_logprobs_num:
+            columns[f"{prefix}_top_logprobs"] = [
                 [entry(*pair) for pair in logprob.top] if logprob else None for logprob in logprobs
             ]
         return columns

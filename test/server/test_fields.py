@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from chitu.server.fields import TABLE, Passed, Refused, Renamed, UnknownFields
+from chitu.server.fields import FIELD_RULES, Alias, Ignored, Unsupported
+from chitu.server.serving import WarnOnce
 from support.server import wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -246,24 +247,25 @@ def test_an_unknown_field_is_logged_once_without_its_value(tiny):
 
 
 def test_only_so_many_names_are_logged(caplog):
-    unknown = UnknownFields()
+    unknown = WarnOnce("%r is unknown.")
     for start in (0, 200, 400):
         unknown.log(f"field{n}" for n in range(start, start + 200))
     assert len(caplog.messages) == 256 and "No more" in caplog.messages[-1]
 
 
-def test_the_manual_lists_every_row():
+def test_the_manual_lists_every_rule():
     listed, accepted = defaultdict(set), defaultdict(list)
     for section in PAGE.read_text().split("\n## "):
         for first, second in re.findall(r"^\| (`.*?) \| (.*?) \|", section, re.MULTILINE):
             for name in re.findall(r"`(.*?)`", first):
                 listed[section.partition("\n")[0]].add(name)
                 accepted[name].append(second)
-    for heading, kind in {"Honoured": Renamed, "Refused": Refused, "Passed over": Passed}.items():
-        rows = [row for row in TABLE if isinstance(row, kind)]
+    sections = {"Honoured": Alias, "Refused": Unsupported, "Passed over": Ignored}
+    for heading, kind in sections.items():
+        rows = [row for row in FIELD_RULES if isinstance(row, kind)]
         assert listed[heading] == {name for row in rows for name in row.names.split()}
-    for row in TABLE:
-        if isinstance(row, Refused) and not row.unless:
+    for row in FIELD_RULES:
+        if isinstance(row, Unsupported) and not row.unless:
             values = ", ".join(f"`{json.dumps(value)}`" for value in row.neutral) or "none"
-            said = "empty" if row.neutral == Refused("").neutral else values
+            said = "empty" if row.neutral == Unsupported("").neutral else values
             assert all(said in accepted[name] for name in row.names.split())

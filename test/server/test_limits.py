@@ -11,14 +11,8 @@ from hypothesis import strategies as st
 from chitu import LLM, SamplingParams
 from chitu.frontend.client import MEDIUM, SMALL, Lanes
 from chitu.frontend.errors import RequestError
-from chitu.server.batches.file_routes import MAX_UPLOAD_BYTES
-from chitu.server.incoming import (
-    MAX_CONTAINERS,
-    MAX_NESTING,
-    MAX_STRINGS,
-    MAX_VALUES,
-    decode_fields,
-)
+from chitu.server.batches.routes import MAX_UPLOAD_BYTES
+from chitu.server.body import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES, decode_fields
 from support.server import PATIENCE, Server, wait_until
 
 LIMIT = 100_000
@@ -119,7 +113,7 @@ def test_a_request_that_would_hold_up_others(tiny, fields, message):
 
 
 def test_small_work_does_not_queue_behind_large_work_or_grammars():
-    async def race():
+    async def run_small():
         lanes, gate = Lanes(threads=1), threading.Event()
         slow = [(SMALL + 1, False), (MEDIUM + 1, False), (0, True)] * 5
         held = asyncio.gather(*(lanes.run(n, gate.wait, grammar=kind) for n, kind in slow))
@@ -130,7 +124,7 @@ def test_small_work_does_not_queue_behind_large_work_or_grammars():
             gate.set()
             await held
 
-    assert asyncio.run(race()) == "done"
+    assert asyncio.run(run_small()) == "done"
 
 
 @pytest.mark.parametrize("stream", [False, True])

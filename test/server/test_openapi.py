@@ -8,7 +8,7 @@ from schemathesis import GenerationMode
 
 from chitu.config.schema import Config
 from chitu.server.app import create_app
-from chitu.server.openapi import documented
+from chitu.server.body import openapi_body
 from support.server import Server
 
 DOCUMENT = create_app(Config()).openapi()
@@ -39,7 +39,7 @@ def schema(server):
 
 
 def test_a_body_is_the_merge_of_its_structs():
-    schema = documented(Tree, Sizeless)["requestBody"]["content"]["application/json"]["schema"]
+    schema = openapi_body(Tree, Sizeless)["requestBody"]["content"]["application/json"]["schema"]
     assert schema["required"] == ["name"]
     assert schema["properties"] == {
         "name": {"type": "string"},

@@ -1,4 +1,4 @@
-"""A budget closes the reasoning, in every dialect, and the answer follows."""
+"""A budget closes the reasoning, in every API, and the answer follows."""
 
 import anthropic
 import pytest
@@ -58,7 +58,7 @@ def test_a_grammar_goes_on_from_the_closing_tag(ask):
     ],
     ids=str,
 )
-def test_other_dialects_and_spellings(server, fields, kept):
+def test_other_apis_and_spellings(server, fields, kept):
     fields, thought = fields | {"temperature": 0}, "".join(THOUGHTS[:kept])
     message = server.chat(HI, **fields).choices[0].message
     assert (getattr(message, "reasoning_content", ""), message.content) == (thought, "Hello.")

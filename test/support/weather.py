@@ -1,4 +1,4 @@
-"""A tool and a schema that tests of every dialect share. All is bounded, so any model finishes."""
+"""A tool and a schema that tests of every API share. All is bounded, so any model finishes."""
 
 import json
 

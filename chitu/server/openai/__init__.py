@@ -1,1 +1,0 @@
-"""OpenAI's API, with the fields that vLLM's clients add to it."""
