@@ -12,6 +12,8 @@ import pytest
 
 from support.server import PATIENCE, Server, wait_until
 
+pytestmark = pytest.mark.slow
+
 KEY = "s3cret"
 FILES = 256
 LIMITED = (

@@ -100,6 +100,7 @@ def test_a_401_is_in_the_format_of_its_api(locked, keyless):
     assert keyless.get("/v1/models").headers["www-authenticate"] == "Bearer"
 
 
+@pytest.mark.slow
 def test_a_keys_priority_applies_without_validation(checkpoint):
     settings = ["serve.validate_api_key=false", "infer.max_reqs=1", "serve.log_level=warning"]
     with Server(checkpoint, KEYS, *settings) as server:
@@ -180,6 +181,7 @@ def test_cors(keyless, tiny):
     assert keyless.get("/v1/models", headers={"Origin": ORIGIN}).headers[allowed] == ORIGIN
 
 
+@pytest.mark.slow
 def test_tls(checkpoint, certificate):
     cert, key = certificate
     settings = [f"serve.ssl_certfile={cert}", f"serve.ssl_keyfile={key}", "serve.client_timeout=2"]

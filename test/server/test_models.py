@@ -4,9 +4,12 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from support.server import Server
 
 
+@pytest.mark.slow
 def test_a_miniature_serves_with_drafts_and_grammars_and_no_download(tmp_path):
     settings = ["models=DeepSeek-R1", "models.ckpt_dir=null", "debug.miniature=true"]
     nowhere = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
@@ -22,6 +25,7 @@ def test_a_miniature_serves_with_drafts_and_grammars_and_no_download(tmp_path):
         assert json.loads(reply.choices[0].message.content) in ({"ok": True}, {"ok": False})
 
 
+@pytest.mark.slow
 def test_the_engine_imports_nothing_from_the_working_folder(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('imported from the working folder')")
     program = "from chitu import LLM; print(len(LLM('Qwen3-8B', miniature=True).generate('Hi')))"

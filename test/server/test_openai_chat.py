@@ -100,6 +100,7 @@ def test_a_conversation_id_names_the_reply(tiny):
     assert tiny.chat("Hi", max_tokens=1, conversation_id="talk-7").id == "talk-7"
 
 
+@pytest.mark.slow
 def test_a_checkpoints_own_tokenizer_and_defaults(tmp_path):
     """A tokenizer that adds a BOS, a template that does too, and a padded embedding."""
     folder = save_checkpoint(tmp_path / "model", "llama")
@@ -151,6 +152,7 @@ def test_the_terminal_talks_to_a_server_and_keeps_the_history(smollm):
     assert smollm.metric("prompt_tokens_total") - before > 3 * 31
 
 
+@pytest.mark.slow
 def test_the_terminal_runs_a_model_itself(checkpoint):
     settings = ["models=auto", f"models.ckpt_dir={checkpoint}", "infer.max_seq_len=128"]
     done = terminal(*settings, typed="Hi\n" + "long " * 100)

@@ -95,6 +95,7 @@ def test_tokenize_and_detokenize(smollm):
     assert post(smollm, "/tokenize", prompt=" word" * 2000)["count"] == 2000
 
 
+@pytest.mark.slow
 def test_a_server_with_no_tokenizer_deals_in_ids(tiny, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint, tmp_path / "m", ignore=shutil.ignore_patterns("token*"))
     expected = post(tiny, "/generate", input_ids=[5, 6], sampling_params=GREEDY)["output_ids"]

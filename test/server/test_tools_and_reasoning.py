@@ -408,6 +408,7 @@ def test_a_request_is_named_and_logged_without_its_text(thinker):
     assert "secret" not in thinker.log
 
 
+@pytest.mark.slow
 def test_allowed_tools_narrow_the_calls_and_not_the_prompt(tmp_path):
     folder = scripted.save_scripted(tmp_path, scripted.call("rm"), "Done.")
     tools = [{"type": "function", "function": {"name": name}} for name in ("rm", "ls")]

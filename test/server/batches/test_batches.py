@@ -202,6 +202,7 @@ def test_a_batch_outlives_its_servers(checkpoint, tmp_path):
         assert 0 < server.metric("generated_tokens_total") < (count - done) * SLOW["max_tokens"]
 
 
+@pytest.mark.slow
 def test_servers_that_share_a_folder(tiny, checkpoint):
     shared = f"serve.storage_dir={tiny.storage}"
     with (

@@ -141,6 +141,7 @@ def test_only_an_owned_record_changes_the_format(tmp_path):
     assert (folder / "FORMAT").read_text() == "2\n" and not (folder / "files" / file.id).exists()
 
 
+@pytest.mark.slow
 def test_a_read_only_folder_of_format_1(checkpoint):
     python = python_with_mount("--bind", "-o", "ro", FIXTURE, FIXTURE)
     with Server(checkpoint, f"serve.storage_dir={FIXTURE}", python=python) as server:

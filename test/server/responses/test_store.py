@@ -167,7 +167,7 @@ def test_the_agents_sdk_continues_a_conversation(server):
 def test_a_failed_stream_says_whose_fault_it_is(error, code):
     saved = []
     reply = ResponsesReply(SimpleNamespace(model="m"), {}, ToolCatalog([]), saved.append)
-    [event] = reply.failed(error)
+    [event] = reply.on_error(error)
     assert event["response"]["error"]["code"] == code and not saved
 
 
