@@ -14,9 +14,9 @@ from chitu.server.serving import serve_with_tokenizer
 
 router = APIRouter()
 
-
 # `Chat` validates them. Here they only become optional.
-_Messages = Annotated[Any, Meta(extra_json_schema={"type": "array", "items": {"type": "object"}})]
+_MESSAGES_SCHEMA = {"type": ["array", "null"], "items": {"type": "object"}}
+_Messages = Annotated[Any, Meta(extra_json_schema=_MESSAGES_SCHEMA)]
 
 
 class _TokenizeRequest(Struct):
