@@ -1,4 +1,4 @@
-"""Structured outputs: compiles a request's constraints to a grammar that is safe to run.
+"""Structured outputs: turns a request's constraints into a grammar that is safe to run.
 
 One llguidance grammar covers the whole reply: any reasoning, then structured text or tool calls.
 """
@@ -36,7 +36,7 @@ _Keyword = tuple[int, str]  # with the id of the schema that has it
 
 
 class Grammars:
-    """Compiles grammars that are safe for the engine, or raises ChituError. Thread-safe."""
+    """Builds grammars that are safe for the engine, or raises ChituError. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, eos: Sequence[int]) -> None:
         self._checker = GrammarChecker(tokenizer, eos)
