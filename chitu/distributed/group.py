@@ -1,4 +1,4 @@
-"""Ranks that work together, and their collectives."""
+"""Process groups for tensor, data, expert and pipeline parallelism, and their collectives."""
 
 import logging
 from collections.abc import Sequence
@@ -11,29 +11,36 @@ from torch import Tensor
 
 from chitu.config.layout import Axis, Layout
 from chitu.distributed.rendezvous import Rendezvous
-from chitu.distributed.transports import Pending, Shape, SharedMemory, TorchTransport, Transport
+from chitu.distributed.transports import (
+    Pending,
+    Shape,
+    SharedMemoryTransport,
+    TorchTransport,
+    Transport,
+)
 from chitu.errors import ChituError
 from chitu.ops.cpu.native import load_build
 from chitu.ops.device import Device
 
-# MERGED chitu.distributed.group
-# Ranks that work together, and their collectives.
+log = logging.getLogger(__name__)
 
-LARGE = 1 << 13  # values; from here on, each rank sums a part, to move less in two exchanges
+# From this many values on, an all-reduce is a reduce-scatter and an all-gather, which move less.
+_TWO_SHOT_SIZE = 1 << 13
+_COMMUNICATING_AXES: tuple[Axis, ...] = ("tp", "dp", "stage", "pp")  # the others only shard weights
 
 
 @dataclass(frozen=True)
 class Group:
-    """Without transports it can still say who holds what, which is all that planning needs."""
+    """A process group. Without transports it can still shard, which is all that planning needs."""
 
     index: int = 0
     size: int = 1
-    wire: TorchTransport | None = None
-    quickest: Transport | None = None
-    between_hosts: Transport | None = None  # where the others link GPUs
+    torch_transport: TorchTransport | None = None
+    transport: Transport | None = None  # for all-to-alls: shared memory where possible
+    cpu_transport: Transport | None = None  # for CPU tensors, where the others link GPUs
 
     def shard(self, total: int, unit: int = 1, *, of: int | None = None) -> range:
-        """A rank's part of `total` runs of `unit`. With too few to go round, ranks repeat them."""
+        """A rank's part of `total` items, each `unit` wide. Too few items are replicated."""
         index = self.index if of is None else of
         first = total * index // self.size
         return range(first * unit, max(total * (index + 1) // self.size, first + 1) * unit)
@@ -41,8 +48,8 @@ class Group:
     def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Shape]) -> Pending[list[Tensor]]:
         if self.size == 1:
             return lambda: list(parts)
-        assert self.quickest
-        return self.quickest.exchange(parts, shapes)
+        assert self.transport
+        return self.transport.exchange(parts, shapes)
 
     def all_gather(self, x: Tensor, rows: Sequence[int]) -> Pending[Tensor]:
         """Every rank's rows, in rank order."""
@@ -53,53 +60,56 @@ class Group:
         """Every rank's number. It does not wait for a GPU."""
         if self.size == 1:
             return [number]
-        link = self.between_hosts or self
-        told = link.exchange([torch.tensor([number])] * self.size, [(1,)] * self.size)
-        return [int(each) for each in told()]
+        link = self.cpu_transport or self
+        numbers = link.exchange([torch.tensor([number])] * self.size, [(1,)] * self.size)
+        return [int(each) for each in numbers()]
 
     def all_reduce(self, x: Tensor) -> None:
-        """In place. On CPU, both ways give the same bits."""
-        if self.wire and self.wire.on_gpus:
-            self.wire.all_reduce(x)
-        elif self.size == 2 or x.numel() < LARGE:
-            add_up(self.exchange([x] * self.size, [x.shape] * self.size)(), into=x)
+        """In place. On CPU, both algorithms give the same bits."""
+        if self.torch_transport and self.torch_transport.on_gpus:
+            self.torch_transport.all_reduce(x)
+        elif self.size == 2 or x.numel() < _TWO_SHOT_SIZE:
+            sum_in_rank_order(self.exchange([x] * self.size, [x.shape] * self.size)(), into=x)
         else:
             parts = x.view(-1).tensor_split(self.size)
             own = parts[self.index]
-            add_up(self.exchange(parts, [own.shape] * self.size)(), into=own)
+            sum_in_rank_order(self.exchange(parts, [own.shape] * self.size)(), into=own)
             totals = self.exchange([own] * self.size, [part.shape for part in parts])()
             for part, total in zip(parts, totals, strict=True):
                 part.copy_(total)
 
     def send_to_next(self, x: Tensor) -> None:
-        assert self.wire
+        assert self.torch_transport
         if len(x):
-            self.wire.send(x, self.index + 1)
+            self.torch_transport.send(x, self.index + 1)
 
     def receive_from_previous(self, into: Tensor) -> None:
-        assert self.wire
+        assert self.torch_transport
         if len(into):
-            self.wire.receive(into, self.index - 1)
+            self.torch_transport.receive(into, self.index - 1)
 
 
 @dataclass(frozen=True)
-class Team:
-    """A group that splits some weights, and serves the rows of one or more data-parallel ranks."""
+class ShardGroup:
+    """The ranks that shard a layer's weights, for the tokens of one or more data-parallel ranks."""
 
     group: Group
-    peers: Group  # this rank's counterpart in each of those
+    dp: Group  # the data-parallel ranks whose tokens it serves
 
-    def hand_back(
+    def scatter(
         self, y: Tensor, rows: Sequence[int], widths: Sequence[int]
     ) -> Pending[list[Tensor]]:
-        """y has every peer's rows. Gives what each of the group made of this rank's own."""
-        parts, each = y.split_with_sizes(list(rows)), self.group.size // self.peers.size
-        shapes = [(rows[self.peers.index], width) for width in widths]
+        """Undoes `dp.all_gather`: gives each shard's output for this rank's own tokens.
+
+        y is this shard's output for all tokens. `rows` is by DP rank, and `widths` by shard.
+        """
+        parts, each = y.split_with_sizes(list(rows)), self.group.size // self.dp.size
+        shapes = [(rows[self.dp.index], width) for width in widths]
         return self.group.exchange([part for part in parts for _ in range(each)], shapes)
 
 
-def add_up(parts: Sequence[Tensor], *, into: Tensor) -> None:
-    """In rank order. An all-reduce picks its order by size, so batching would change bits."""
+def sum_in_rank_order(parts: Sequence[Tensor], *, into: Tensor) -> None:
+    """A library's all-reduce picks its order by size, so batching would change the bits."""
     if len(parts) == 1:
         into.copy_(parts[0])
         return
@@ -108,54 +118,55 @@ def add_up(parts: Sequence[Tensor], *, into: Tensor) -> None:
         into += part
 
 
-# MERGED chitu.distributed.ranks
-# One rank's view of the job: the groups that it is in.
-
-log = logging.getLogger(__name__)
-
-LINKED: tuple[Axis, ...] = ("tp", "dp", "stage", "pp")  # the other axes only cut weights
-
-
 @dataclass(frozen=True)
 class Ranks:
+    """One rank's view of the parallel layout: the groups that it is in."""
+
     layout: Layout = field(default_factory=Layout)
     rank: int = 0
-    linked: dict[range, Group] = field(default_factory=dict)  # by members; empty when planning
+    groups: dict[range, Group] = field(default_factory=dict)  # by members; empty when planning
 
     def group(self, axis: Axis) -> Group:
         members = self.layout.members(axis, self.rank)
-        return self.linked.get(members) or Group(members.index(self.rank), len(members))
+        return self.groups.get(members) or Group(members.index(self.rank), len(members))
 
-    def team(self, axis: Axis) -> Team:
-        return Team(self.group(axis), self.group("dp" if axis == "stage" else "one"))
+    def shard_group(self, axis: Axis) -> ShardGroup:
+        return ShardGroup(self.group(axis), self.group("dp" if axis == "stage" else "one"))
 
 
 def link_ranks(
-    meeting: Rendezvous, layout: Layout, device: Device, seconds: float, *, has_kernels: bool
+    rendezvous: Rendezvous, layout: Layout, device: Device, seconds: float, *, has_kernels: bool
 ) -> Ranks:
-    """A collective fails after `seconds`. Shared memory needs the native CPU kernels."""
-    rank, local_size = meeting.place.rank, meeting.place.local_size
+    """Connects this rank's groups. Collectives time out after `seconds`.
 
-    def wire(name: str, members: range, between: Device) -> TorchTransport:
-        store = dist.PrefixStore(f"{name} {members}", meeting.store)
+    Shared memory needs the native CPU kernels.
+    """
+    rank, local_size = rendezvous.place.rank, rendezvous.place.local_size
+
+    def connect(name: str, members: range, on: Device) -> TorchTransport:
+        store = dist.PrefixStore(f"{name} {members}", rendezvous.store)
         where = (members.index(rank), len(members))
-        return TorchTransport(store, *where, host=meeting.host, device=between, seconds=seconds)
+        return TorchTransport(store, *where, host=rendezvous.host, device=on, seconds=seconds)
 
-    linked = {}
-    for axis in LINKED:
+    groups = {}
+    for axis in _COMMUNICATING_AXES:
         members = layout.members(axis, rank)
-        if len(members) == 1 or members in linked:
+        if len(members) == 1 or members in groups:
             continue
-        index, size, plain = members.index(rank), len(members), wire("wire", members, device)
-        quickest: Transport = plain
+        index, size, torch_transport = (
+            members.index(rank),
+            len(members),
+            connect("torch", members, device),
+        )
+        fastest: Transport = torch_transport
         one_node = members[0] // local_size == members[-1] // local_size
         if one_node and has_kernels and axis != "pp":
-            store = dist.PrefixStore(f"shared {members}", meeting.store)
+            store = dist.PrefixStore(f"shared {members}", rendezvous.store)
             native = load_build("generic")
-            quickest = SharedMemory(store, index, size, native=native, seconds=seconds)
-        hosts = wire("hosts", members, Device()) if device.queues and axis == "dp" else None
-        linked[members] = Group(index, size, plain, quickest, hosts)
-    return Ranks(layout, rank, linked)
+            fastest = SharedMemoryTransport(store, index, size, native=native, seconds=seconds)
+        on_cpu = connect("cpu", members, Device()) if device.queues and axis == "dp" else None
+        groups[members] = Group(index, size, torch_transport, fastest, on_cpu)
+    return Ranks(layout, rank, groups)
 
 
 def check_links(ranks: Ranks, device: Device) -> None:
@@ -165,9 +176,11 @@ def check_links(ranks: Ranks, device: Device) -> None:
         generator = torch.Generator().manual_seed(source * ranks.layout.world + target)
         return torch.rand(1 << 18, generator=generator).to(device.place)
 
-    for members, group in ranks.linked.items():
+    for members, group in ranks.groups.items():
         sent = [pattern(ranks.rank, other) for other in members]
-        for transport in dict.fromkeys(cast(list[Transport], [group.wire, group.quickest])):
+        for transport in dict.fromkeys(
+            cast(list[Transport], [group.torch_transport, group.transport])
+        ):
             received = transport.exchange(sent, [part.shape for part in sent])()
             for other, part in zip(members, received, strict=True):
                 if not part.equal(pattern(other, ranks.rank)):

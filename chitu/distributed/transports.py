@@ -1,4 +1,4 @@
-"""The one collective that all others are made of."""
+"""All-to-all exchanges, of which the other collectives are made: by torch or by shared memory."""
 
 import mmap
 import os
@@ -19,28 +19,26 @@ from chitu.errors import ChituError, PeerLostError
 from chitu.ops.cpu.native import Native
 from chitu.ops.device import Device
 
-# MERGED chitu.distributed.transport
-# The one collective that all others are made of.
-
 T = TypeVar("T")
 Pending = Callable[[], T]  # waits, and gives the result
 Shape = tuple[int, ...]
+
+# A shared buffer is a ring of slots, one for each exchange. A rank that starts exchange n has
+# finished n - 2, so every rank has started n - 2, and none still reads n - 4.
+SLOTS = 4
+_SLOT_BYTES = 1 << 33  # of address space; only what is written takes memory
 
 
 class Transport(Protocol):
     def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Shape]) -> Pending[list[Tensor]]:
         """Sends parts[i] to rank i, and receives a tensor of the same dtype and shapes[i] from it.
 
-        At most two may be pending. Wait for them in order, and use up each result at once.
+        At most two may be pending. Wait for them in order, and consume each result at once.
         """
 
 
-# MERGED chitu.distributed.wire
-# A transport on torch.distributed: NCCL between GPUs, and gloo between CPUs.
-
-
 class TorchTransport:
-    """A process group of its own: the library's default one would be a global.
+    """NCCL between GPUs, or gloo between CPUs. It avoids torch's default group, which is global.
 
     On GPUs a wait holds up the device's queue and not the host, so a graph can capture it.
     """
@@ -59,7 +57,7 @@ class TorchTransport:
         self._sending: deque[tuple[Any, Tensor]] = deque()
         timeout = timedelta(seconds=seconds)
         backends: Any = dist
-        with _peer_faults():
+        with _as_peer_lost():
             if device.place.type != "cpu":
                 options = backends.ProcessGroupNCCL.Options()
                 options._timeout = timeout
@@ -76,11 +74,11 @@ class TorchTransport:
         sent = torch.cat([part.flatten() for part in parts])
         sizes = [prod(shape) for shape in shapes]
         received = sent.new_empty(sum(sizes))
-        with _peer_faults():
+        with _as_peer_lost():
             work = self._group.alltoall_base(received, sent, sizes, [p.numel() for p in parts])
 
         def wait() -> list[Tensor]:
-            with _peer_faults():
+            with _as_peer_lost():
                 work.wait()
             pieces = received.split_with_sizes(sizes)
             return [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
@@ -90,12 +88,12 @@ class TorchTransport:
     def all_reduce(self, x: Tensor) -> None:
         """In place, and in whatever order is quickest."""
         if x.numel():
-            with _peer_faults():
+            with _as_peer_lost():
                 self._group.allreduce([x]).wait()
 
     def send(self, x: Tensor, to: int) -> None:
         """Returns at once, so that a stage can start its next step while its successor is busy."""
-        with _peer_faults():
+        with _as_peer_lost():
             if self.on_gpus:
                 self._group.send([x], to, 0).wait()
                 return
@@ -105,34 +103,26 @@ class TorchTransport:
             self._sending.append((self._group.send([copy], to, 0), copy))
 
     def receive(self, into: Tensor, source: int) -> None:
-        with _peer_faults():
+        with _as_peer_lost():
             self._group.recv([into], source, 0).wait()
 
 
 @contextmanager
-def _peer_faults() -> Iterator[None]:
+def _as_peer_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
         raise PeerLostError(f"the link to another rank failed: {error}") from None
 
 
-# MERGED chitu.distributed.shared
-# A transport through shared memory, for CPU ranks on one node.
-
-# Who posts exchange n has finished n - 2, so all have posted that, and have used up n - 4.
-SLOTS = 4
-SLOT = 1 << 33  # bytes; only what is written takes memory
-
-
-class Mailbox:
-    """One rank's outgoing parts: a count of its posts, where each part starts, and the slots."""
+class _SendBuffer:
+    """One rank's outgoing data: its count of exchanges, each part's offset, and the slots."""
 
     def __init__(self, file: int, ranks: int) -> None:
         header = 8 * (16 + SLOTS * ranks)
         header += -header % mmap.PAGESIZE
         try:
-            os.ftruncate(file, size := header + SLOTS * SLOT)
+            os.ftruncate(file, size := header + SLOTS * _SLOT_BYTES)
             memory = mmap.mmap(file, 0)
         except OSError as error:
             raise ChituError(
@@ -148,8 +138,8 @@ class Mailbox:
         return self.slots[slot].view(dtype)[start : start + prod(shape)].view(shape)
 
 
-class SharedMemory:
-    """The memory has no name, so that it goes with the last process, however that ends."""
+class SharedMemoryTransport:
+    """For CPU ranks on one node. The memory is anonymous, so it is freed however the ranks end."""
 
     def __init__(
         self, store: dist.Store, index: int, size: int, *, native: Native, seconds: float
@@ -158,20 +148,20 @@ class SharedMemory:
         own = os.memfd_create("chitu")
         weakref.finalize(self, os.close, own)
         store.set(str(index), f"/proc/{os.getpid()}/fd/{own}")
-        self._boxes = []
+        self._buffers = []
         for rank in range(size):
             try:
                 file = os.open(store.get(str(rank)), os.O_RDWR)
             except FileNotFoundError:
                 raise PeerLostError(f"member {rank} of a group has ended") from None
-            self._boxes.append(Mailbox(file, size))
+            self._buffers.append(_SendBuffer(file, size))
             os.close(file)
-        self._counters = [box.counter for box in self._boxes]
-        self._posts = 0
+        self._counters = [buffer.counter for buffer in self._buffers]
+        self._exchanges = 0
 
     def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Shape]) -> Pending[list[Tensor]]:
-        self._posts += 1
-        number, slot, own = self._posts, self._posts % SLOTS, self._boxes[self._index]
+        self._exchanges += 1
+        number, slot, own = self._exchanges, self._exchanges % SLOTS, self._buffers[self._index]
         starts, end = {}, 0  # a part for several ranks is written once
         for part in parts:
             if id(part) not in starts:
@@ -184,8 +174,8 @@ class SharedMemory:
             if (late := self._native.await_all(self._counters, number, self._seconds)) >= 0:
                 raise PeerLostError(f"member {late} of a group missed a collective")
             return [
-                box.view(slot, box.starts.item(slot, self._index), shape, parts[0].dtype)
-                for box, shape in zip(self._boxes, shapes, strict=True)
+                buffer.view(slot, buffer.starts.item(slot, self._index), shape, parts[0].dtype)
+                for buffer, shape in zip(self._buffers, shapes, strict=True)
             ]
 
         return wait

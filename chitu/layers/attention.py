@@ -1,16 +1,28 @@
-"""Grouped-query attention over the paged cache."""
+"""Grouped-query attention over the paged KV cache."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
 
 from torch import Tensor
 
 from chitu.distributed.group import Group
-from chitu.layers.linear import Linear, summed
-from chitu.layers.norm import RMSNorm
+from chitu.layers.linear import Linear, all_reduce, unfuse
+from chitu.layers.norm import Norm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Batch, Heads, Ops
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionNames:
+    """Attention's modules in the checkpoint."""
+
+    qkv: tuple[str, str, str] | str = ("q_proj", "k_proj", "v_proj")  # or one fused module
+    out: str = "o_proj"
+    qk_norms: tuple[str, str] = ("q_norm", "k_norm")
+    sinks: str = "sinks"
 
 
 class Attention:
@@ -18,60 +30,83 @@ class Attention:
         self,
         ops: Ops,
         parameters: Parameters,
-        rotary: Rotary,
         group: Group,
         *,
-        hidden: int,
-        heads: int,
-        kv_heads: int,
-        width: int,
-        scale: float,
-        window: int | None,
-        qkv_bias: bool,
-        out_bias: bool,
-        head_norm: Callable[[Parameters, int], RMSNorm] | None,
-        gated: bool,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        names: AttentionNames,
+        rotary: Rotary | None,
+        scale: float | None = None,
+        qk_norm: Callable[[Parameters, int], Norm] | None = None,
+        window: int | None = None,
+        sinks: bool = False,
+        soft_cap: float | None = None,
+        causal: bool = True,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        output_gate: bool = False,
     ) -> None:
-        """If `gated`, each head of the queries is followed by a gate for its output."""
-        self.ops, self.rotary, self.width, self.scale = ops, rotary, width, scale
-        self.group, self.gated = group, gated
-        wide = 2 * width if gated else width
-        projections = [
-            parameters.matrix(name, count * size, hidden, bias=qkv_bias).keep_outputs(
-                group.shard(count, size)
-            )
-            for name, count, size in [
-                ("q_proj", heads, wide),
-                ("k_proj", kv_heads, width),
-                ("v_proj", kv_heads, width),
-            ]
-        ]
-        self.qkv = Linear(ops, *projections)
-        self.counts = [matrix.shape[0] // width for matrix in projections]  # of this rank's heads
-        self.heads = Heads(len(group.shard(heads)), self.counts[1], width, range(width, 2 * width))
-        shape, first = (self.heads.cached, 2 * width), group.shard(kv_heads).start
-        self.state = PagedState(parameters.prefix, shape, window, first)
+        """
+        `scale` multiplies the scores, and is 1 / √head_dim by default. `soft_cap` bounds them.
+        `qk_norm` makes the norm of each query head, and that of each key head.
+        `window` is how many tokens a token sees, itself included.
+        `sinks` adds a learned logit for each head to the softmax.
+        With `output_gate`, each query head is followed by a sigmoid gate for that head's output.
+        """
+        self.ops, self.group, self.head_dim, self.rotary = ops, group, head_dim, rotary
+        self.scale, self.soft_cap = scale or head_dim**-0.5, soft_cap or 0.0
+        self.causal, self.output_gate = causal, output_gate
+
+        query = (num_heads, 2 * head_dim if output_gate else head_dim)
+        shapes = [query, (num_kv_heads, head_dim), (num_kv_heads, head_dim)]
+        sizes = [count * width for count, width in shapes]
+        if isinstance(names.qkv, str):
+            ends = accumulate(sizes)
+            parts = [range(end - size, end) for end, size in zip(ends, sizes, strict=True)]
+            qkv = unfuse(parameters, names.qkv, (sum(sizes), hidden_size), parts, qkv_bias)
+        else:
+            named = zip(names.qkv, sizes, strict=True)
+            qkv = [parameters.matrix(name, n, hidden_size, bias=qkv_bias) for name, n in named]
+        for matrix, shape in zip(qkv, shapes, strict=True):
+            matrix.keep_outputs(group.shard(*shape))
+        self.qkv_proj = Linear(ops, *qkv)
+        self.split_sizes = [matrix.shape[0] // head_dim for matrix in qkv]  # in heads
+        out = parameters.matrix(names.out, hidden_size, num_heads * head_dim, bias=out_bias)
+        self.o_proj = Linear(ops, out.keep_inputs(group.shard(num_heads, head_dim)))
+
+        own, own_kv = group.shard(num_heads), group.shard(num_kv_heads)
+        self.qk_norms = qk_norm and [qk_norm(parameters.under(n), head_dim) for n in names.qk_norms]
+        self.sinks = parameters.vector(names.sinks, num_heads, part=own) if sinks else None
+        self.values = range(head_dim, 2 * head_dim)  # a cache entry is [key | value]
+        self.heads = None if sinks else Heads(len(own), len(own_kv), head_dim, self.values)
+        self.state = PagedState(
+            parameters.prefix, (len(own_kv), 2 * head_dim), window, own_kv.start
+        )
         self.states = [self.state]
-        out = parameters.matrix("o_proj", hidden, heads * width, bias=out_bias)
-        self.out = Linear(ops, out.keep_inputs(group.shard(heads, width)))
-        self.head_norms = head_norm and [
-            head_norm(parameters.under(name), width) for name in ("q_norm", "k_norm")
-        ]
-        self.working_width = 3 * sum(self.counts[:2]) * width
+        self.working_width = 3 * sum(self.split_sizes[:2]) * head_dim
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(1, (-1, self.width)).split_with_sizes(self.counts, dim=1)
-        if self.gated:
+        ops, cache = self.ops, batch.caches[self.state.name]
+        qkv = self.qkv_proj(x).unflatten(1, (-1, self.head_dim))
+        q, k, v = qkv.split_with_sizes(self.split_sizes, dim=1)
+        if self.output_gate:
             q, gates = q[:, 0::2], q[:, 1::2]
-        if self.head_norms:
-            q_norm, k_norm = self.head_norms
+        if self.qk_norms:
+            q_norm, k_norm = self.qk_norms
             q, k = q_norm(q), k_norm(k)
-        self.rotary(q[..., : self.rotary.width], batch.positions)
-        self.rotary(k[..., : self.rotary.width], batch.positions)
-        cache, values = batch.caches[self.state.name], self.heads.values
-        self.ops.write_kv(k, batch, cache, channel=0)
-        self.ops.write_kv(v, batch, cache, channel=values.start)
-        y = self.ops.attend(q, batch, cache, values, self.scale, self.state.window)
-        if self.gated:
-            self.ops.gate_by(y, gates)
-        return summed(self.ops, self.group, self.out(y.flatten(1)))
+        if self.rotary:
+            self.rotary(q[..., : self.rotary.width], batch.positions)
+            self.rotary(k[..., : self.rotary.width], batch.positions)
+        ops.write_kv(k, batch, cache, channel=0)
+        ops.write_kv(v, batch, cache, channel=self.values.start)
+        args = (q, batch, cache, self.values, self.scale, self.state.window)
+        if self.sinks:
+            attended = ops.attend_partly(*args, soft_cap=self.soft_cap, causal=self.causal)
+            y = ops.merge(attended, None, self.sinks.value)
+        else:
+            y = ops.attend(*args, soft_cap=self.soft_cap, causal=self.causal)
+        if self.output_gate:
+            ops.gate_by(y, gates)
+        return all_reduce(ops, self.group, self.o_proj(y.flatten(1)))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from chitu.distributed.group import Group
-from chitu.layers.indexer import Indexer, IndexSizes
-from chitu.layers.linear import Linear, summed
+from chitu.layers.linear import Linear, all_reduce
+from chitu.layers.mla import Indexer, IndexerConfig
 from chitu.layers.norm import RMSNorm, WeightlessNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.interface import Attended, Batch, Ops, PagedCache, Recent
@@ -18,36 +18,47 @@ from chitu.weights.parameters import Parameters
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressedSizes:
-    hidden: int
-    heads: int
-    width: int
-    query_rank: int
-    out_groups: int
-    out_rank: int
+class CompressedAttentionConfig:
+    hidden_size: int
+    num_heads: int
+    head_dim: int
+    q_lora_rank: int
+    o_groups: int
+    o_lora_rank: int
     window: int
     eps: float
-    rewind: int  # rows of a step that may be taken back
+    rewind: int  # rows of a step that may be rejected as drafts
     ratio: int  # tokens of a group; 0: there is only the window
-    index: IndexSizes | None  # with an indexer, each entry also pools the group before its own
+    indexer: IndexerConfig | None  # with one, an entry also pools the previous group
 
 
 class Compressor:
+    """Pools each group of `ratio` tokens into one cache entry."""
+
     def __init__(
-        self, ops: Ops, parameters: Parameters, rotary: Rotary, sizes: CompressedSizes, width: int
+        self,
+        ops: Ops,
+        parameters: Parameters,
+        rotary: Rotary,
+        config: CompressedAttentionConfig,
+        width: int,
     ) -> None:
-        self.ops, self.rotary, self.width, self.ratio = ops, rotary, width, sizes.ratio
-        groups = 2 if sizes.index else 1
-        wide, reach = groups * width, groups * sizes.ratio
+        self.ops, self.rotary, self.width, self.ratio = ops, rotary, width, config.ratio
+        groups = 2 if config.indexer else 1
+        wide, reach = groups * width, groups * config.ratio
         self.inputs = Linear(
-            ops, *(parameters.matrix(n, wide, sizes.hidden, role="plain") for n in ("wkv", "wgate"))
+            ops,
+            *(
+                parameters.matrix(n, wide, config.hidden_size, role="plain")
+                for n in ("wkv", "wgate")
+            ),
         )
-        self.offsets = parameters.vector("ape", sizes.ratio, wide)
-        self.norm = RMSNorm(ops, parameters.under("norm"), width, sizes.eps)
-        # A group lies within a page. So a lone one needs only the last token's page in sight.
-        window, kept = max(sizes.window, reach if sizes.index else 2), reach - 1 + sizes.rewind
+        self.offsets = parameters.vector("ape", config.ratio, wide)
+        self.norm = RMSNorm(ops, parameters.under("norm"), width, config.eps)
+        # A group lies within a page. So without overlap, only the last token's page is needed.
+        window, kept = max(config.window, reach if config.indexer else 2), reach - 1 + config.rewind
         self.pending = PagedState(f"{parameters.prefix}pending", (1, 2 * wide), window, kept=kept)
-        self.entries = PagedState(parameters.prefix, (1, width), stride=sizes.ratio)
+        self.entries = PagedState(parameters.prefix, (1, width), stride=config.ratio)
 
     def __call__(self, x: Tensor, batch: Batch) -> PagedCache:
         """The entries, with those that these rows complete."""
@@ -63,64 +74,81 @@ class CompressedAttention:
     heads = None
 
     def __init__(
-        self, ops: Ops, parameters: Parameters, rotary: Rotary, group: Group, sizes: CompressedSizes
+        self,
+        ops: Ops,
+        parameters: Parameters,
+        rotary: Rotary,
+        group: Group,
+        config: CompressedAttentionConfig,
     ) -> None:
-        self.ops, self.rotary, self.group, self.sizes = ops, rotary, group, sizes
-        s, matrix = sizes, parameters.matrix
+        self.ops, self.rotary, self.group, self.config = ops, rotary, group, config
+        c, matrix = config, parameters.matrix
         self.down = Linear(
-            ops, matrix("wq_a", s.query_rank, s.hidden), matrix("wkv", s.width, s.hidden)
+            ops,
+            matrix("wq_a", c.q_lora_rank, c.hidden_size),
+            matrix("wkv", c.head_dim, c.hidden_size),
         )
-        self.query_norm = RMSNorm(ops, parameters.under("q_norm"), s.query_rank, s.eps)
-        self.entry_norm = RMSNorm(ops, parameters.under("kv_norm"), s.width, s.eps)
-        query = matrix("wq_b", s.heads * s.width, s.query_rank)
-        self.query = Linear(ops, query.keep_outputs(group.shard(s.heads, s.width)))
-        self.head_norm = WeightlessNorm(ops, s.width, s.eps)
-        self.sinks = parameters.vector("attn_sink", s.heads, part=group.shard(s.heads))
-        ranks, inputs = s.out_groups * s.out_rank, s.heads * s.width // s.out_groups
+        self.query_norm = RMSNorm(ops, parameters.under("q_norm"), c.q_lora_rank, c.eps)
+        self.entry_norm = RMSNorm(ops, parameters.under("kv_norm"), c.head_dim, c.eps)
+        query = matrix("wq_b", c.num_heads * c.head_dim, c.q_lora_rank)
+        self.query = Linear(ops, query.keep_outputs(group.shard(c.num_heads, c.head_dim)))
+        self.head_norm = WeightlessNorm(ops, c.head_dim, c.eps)
+        self.sinks = parameters.vector("attn_sink", c.num_heads, part=group.shard(c.num_heads))
+        o_rank, inputs = c.o_groups * c.o_lora_rank, c.num_heads * c.head_dim // c.o_groups
         self.by_group = []
-        for g in group.shard(s.out_groups):
-            rows = range(g * s.out_rank, (g + 1) * s.out_rank)
-            cut = parameters.cut("wo_a", (ranks, inputs), rows)
+        for g in group.shard(c.o_groups):
+            rows = range(g * c.o_lora_rank, (g + 1) * c.o_lora_rank)
+            cut = parameters.cut("wo_a", (o_rank, inputs), rows)
             self.by_group.append(parameters.part(f"wo_a.{g}", cut))
-        out = matrix("wo_b", s.hidden, ranks).keep_inputs(group.shard(s.out_groups, s.out_rank))
+        out = matrix("wo_b", c.hidden_size, o_rank).keep_inputs(
+            group.shard(c.o_groups, c.o_lora_rank)
+        )
         self.out = Linear(ops, out)
-        self.working_width = 4 * query.shape[0] + 8 * s.width
+        self.working_width = 4 * query.shape[0] + 8 * c.head_dim
 
         self.compressors, self.indexer = [], None  # of the entries, and of their keys
-        if s.ratio:
+        if c.ratio:
             self.compressors.append(
-                Compressor(ops, parameters.under("compressor"), rotary, s, s.width)
+                Compressor(ops, parameters.under("compressor"), rotary, c, c.head_dim)
             )
-        if s.index:
-            self.indexer = Indexer(ops, parameters.under("indexer"), s.index)
+        if c.indexer:
+            self.indexer = Indexer(ops, parameters.under("indexer"), c.indexer)
             keys = parameters.under("indexer.compressor")
-            self.compressors.append(Compressor(ops, keys, rotary, s, s.index.width))
+            self.compressors.append(Compressor(ops, keys, rotary, c, c.indexer.head_dim))
             self.working_width += self.indexer.working_width
-        self.window = PagedState(parameters.prefix, (1, s.width), s.window)
+        self.window = PagedState(parameters.prefix, (1, c.head_dim), c.window)
         self.states = [self.window]
         self.states += [
             state for each in self.compressors for state in (each.pending, each.entries)
         ]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        ops, s = self.ops, self.sizes
-        low, entry = self.down(x).split_with_sizes([s.query_rank, s.width], 1)
-        low, near = self.query_norm(low), batch.caches[self.window.name]
-        q = self._rotated(self.head_norm(self.query(low).unflatten(1, (-1, s.width))), batch)
-        ops.write_kv(self._rotated(self.entry_norm(entry)[:, None], batch), batch, near, channel=0)
-        own = ops.attend_partly(q, batch, near, range(s.width), s.width**-0.5, s.window)
-        far = self._attend_far(q, x, low, batch) if s.ratio else None
-        y = self._rotated(ops.merge(own, far, self.sinks.value), batch, undo=True)
+        ops, c = self.ops, self.config
+        q_lora, entry = self.down(x).split_with_sizes([c.q_lora_rank, c.head_dim], 1)
+        q_lora, window_cache = self.query_norm(q_lora), batch.caches[self.window.name]
+        q = self._rotated(self.head_norm(self.query(q_lora).unflatten(1, (-1, c.head_dim))), batch)
+        ops.write_kv(
+            self._rotated(self.entry_norm(entry)[:, None], batch), batch, window_cache, channel=0
+        )
+        local = ops.attend_partly(
+            q, batch, window_cache, range(c.head_dim), c.head_dim**-0.5, c.window
+        )
+        compressed = self._attend_compressed(q, x, q_lora, batch) if c.ratio else None
+        y = self._rotated(ops.merge(local, compressed, self.sinks.value), batch, undo=True)
         y = y.flatten(1).unflatten(1, (len(self.by_group), -1))
         y = ops.linear_by_head(y, [matrix.value for matrix in self.by_group])
-        return summed(ops, self.group, self.out(y.flatten(1)))
+        return all_reduce(ops, self.group, self.out(y.flatten(1)))
 
-    def _attend_far(self, q: Tensor, x: Tensor, low: Tensor, batch: Batch) -> Attended:
-        width, chosen = self.sizes.width, None
+    def _attend_compressed(self, q: Tensor, x: Tensor, q_lora: Tensor, batch: Batch) -> Attended:
+        width, topk_indices = self.config.head_dim, None
         entries, *keys = (compressor(x, batch) for compressor in self.compressors)
         if indexer := self.indexer:
-            chosen = indexer.choose(self._rotated(indexer.queries(low), batch), x, batch, keys[0])
-        return self.ops.attend_partly(q, batch, entries, range(width), width**-0.5, None, chosen)
+            topk_indices = indexer.topk(
+                self._rotated(indexer.queries(q_lora), batch), x, batch, keys[0]
+            )
+        return self.ops.attend_partly(
+            q, batch, entries, range(width), width**-0.5, None, topk_indices
+        )
 
     def _rotated(self, x: Tensor, batch: Batch, *, undo: bool = False) -> Tensor:
         self.rotary(x[..., -self.rotary.width :], batch.positions, undo=undo)

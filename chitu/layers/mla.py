@@ -1,4 +1,4 @@
-"""Multi-head latent attention, in three forms of the same mathematics.
+"""Multi-head latent attention (MLA) in three equivalent forms, and sparse attention's indexer.
 
 A token has one latent c and one rotary key. Head h's key is [K_h c | the rotary key], and its value
 is V_h c. Since q · K_h c = K_hᵀ q · c, the up-projections can move from the cache to the queries.
@@ -11,27 +11,28 @@ import torch
 from torch import Tensor
 
 from chitu.distributed.group import Group
-from chitu.layers.indexer import TokenIndexer
-from chitu.layers.linear import Linear, summed
-from chitu.layers.norm import RMSNorm
+from chitu.layers.linear import Linear, all_reduce
+from chitu.layers.norm import LayerNorm, RMSNorm
 from chitu.layers.rotary import Rotary
-from chitu.ops.interface import Batch, Heads, Ops
+from chitu.ops.interface import Batch, Heads, Ops, PagedCache
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import MatrixParameter, Parameters, Shard
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLAConfig:
-    hidden: int
-    heads: int
-    query_rank: int | None
-    rank: int  # of the latent
-    plain: int  # of a query or key head, before its rotary part
-    rotary: int
-    value: int
+    hidden_size: int
+    num_heads: int
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    qk_rope_head_dim: int
+    v_head_dim: int
 
 
 class LatentAttention(ABC):
+    """What the three forms share. `self.config` counts only this rank's heads."""
+
     query: Linear
     out: Linear
 
@@ -41,54 +42,64 @@ class LatentAttention(ABC):
         parameters: Parameters,
         rotary: Rotary,
         group: Group,
-        widths: MLAConfig,
+        config: MLAConfig,
         scale: float,
         eps: float,
-        indexer: TokenIndexer | None,
+        indexer: "TokenIndexer | None",
     ) -> None:
         self.ops, self.rotary, self.group, self.scale = ops, rotary, group, scale
         self.indexer = indexer
-        self.widths = w = replace(widths, heads=len(group.shard(widths.heads)))
-        down = [parameters.matrix("kv_a_proj_with_mqa", w.rank + w.rotary, w.hidden)]
-        self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), w.rank, eps)
+        self.config = c = replace(config, num_heads=len(group.shard(config.num_heads)))
+        down = [
+            parameters.matrix(
+                "kv_a_proj_with_mqa", c.kv_lora_rank + c.qk_rope_head_dim, c.hidden_size
+            )
+        ]
+        self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), c.kv_lora_rank, eps)
         self.query_norm = None
-        if w.query_rank:
-            down.append(parameters.matrix("q_a_proj", w.query_rank, w.hidden))
-            self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), w.query_rank, eps)
+        if c.q_lora_rank:
+            down.append(parameters.matrix("q_a_proj", c.q_lora_rank, c.hidden_size))
+            self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), c.q_lora_rank, eps)
         self.down = Linear(ops, *down)
         self.cached = heads = self.cached_heads()
         self.heads = None if indexer else heads
         holds_latents = heads.values.start == 0  # then every rank has the same one head
-        first = 0 if holds_latents else group.shard(widths.heads).start
+        first = 0 if holds_latents else group.shard(config.num_heads).start
         shape = (heads.cached, max(heads.key, heads.values.stop))
         self.state = PagedState(parameters.prefix, shape, first_head=first)
         self.states = [self.state, indexer.state] if indexer else [self.state]
-        self.working_width = w.heads * (3 * w.rank + 4 * (w.plain + w.rotary) + 2 * w.value)
+        self.working_width = c.num_heads * (
+            3 * c.kv_lora_rank + 4 * (c.qk_nope_head_dim + c.qk_rope_head_dim) + 2 * c.v_head_dim
+        )
         self.working_width += indexer.working_width if indexer else 0
 
         def by_head(module: str, width: int, inputs: int) -> Shard:
-            rows = group.shard(widths.heads, width)
-            return parameters.cut(module, (widths.heads * width, inputs), rows)
+            rows = group.shard(config.num_heads, width)
+            return parameters.cut(module, (config.num_heads * width, inputs), rows)
 
-        query = "q_b_proj" if w.query_rank else "q_proj"
-        values = group.shard(widths.heads, w.value)
+        query = "q_b_proj" if c.q_lora_rank else "q_proj"
+        values = group.shard(config.num_heads, c.v_head_dim)
         self.declare(
             parameters,
-            by_head(query, w.plain + w.rotary, w.query_rank or w.hidden),
-            by_head("kv_b_proj", w.plain + w.value, w.rank),
-            parameters.cut("o_proj", (w.hidden, widths.heads * w.value), columns=values),
+            by_head(query, c.qk_nope_head_dim + c.qk_rope_head_dim, c.q_lora_rank or c.hidden_size),
+            by_head("kv_b_proj", c.qk_nope_head_dim + c.v_head_dim, c.kv_lora_rank),
+            parameters.cut(
+                "o_proj", (c.hidden_size, config.num_heads * c.v_head_dim), columns=values
+            ),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        w = self.widths
-        latent, key, low = self.down(x).split_with_sizes([w.rank, w.rotary, w.query_rank or 0], 1)
-        low = self.query_norm(low) if self.query_norm else x
-        q = self.query(low).unflatten(1, (w.heads, -1))
-        self.rotary(q[..., -w.rotary :], batch.positions)
+        c = self.config
+        latent, key, q_lora = self.down(x).split_with_sizes(
+            [c.kv_lora_rank, c.qk_rope_head_dim, c.q_lora_rank or 0], 1
+        )
+        q_lora = self.query_norm(q_lora) if self.query_norm else x
+        q = self.query(q_lora).unflatten(1, (c.num_heads, -1))
+        self.rotary(q[..., -c.qk_rope_head_dim :], batch.positions)
         self.rotary(key[:, None], batch.positions)
-        self.store(self.latent_norm(latent), key[:, None], batch)
-        y = self.attend(q, batch, self.indexer(x, low, batch) if self.indexer else None)
-        return summed(self.ops, self.group, self.out(y.flatten(1)))
+        self.write_kv(self.latent_norm(latent), key[:, None], batch)
+        y = self.attend(q, batch, self.indexer(x, q_lora, batch) if self.indexer else None)
+        return all_reduce(self.ops, self.group, self.out(y.flatten(1)))
 
     @abstractmethod
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
@@ -96,20 +107,20 @@ class LatentAttention(ABC):
 
     def cached_heads(self) -> Heads:
         """Latents are the one head's values, and most of its keys."""
-        w = self.widths
-        return Heads(w.heads, 1, w.rank + w.rotary, range(w.rank))
+        c = self.config
+        return Heads(c.num_heads, 1, c.kv_lora_rank + c.qk_rope_head_dim, range(c.kv_lora_rank))
 
-    def store(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
-        cache, rank = batch.caches[self.state.name], self.widths.rank
+    def write_kv(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
+        cache, rank = batch.caches[self.state.name], self.config.kv_lora_rank
         self.ops.write_kv(latent[:, None], batch, cache, channel=0)
         self.ops.write_kv(key, batch, cache, channel=rank)
 
-    def attend(self, q: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
-        how = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
+    def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
+        args = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
         return (
-            self.ops.attend(q, *how)
-            if chosen is None
-            else self.ops.attend_partly(q, *how, chosen).y
+            self.ops.attend(q, *args)
+            if topk_indices is None
+            else self.ops.attend_partly(q, *args, topk_indices).y
         )
 
 
@@ -117,71 +128,146 @@ class Expanded(LatentAttention):
     """Caches every head's key and value: the least arithmetic, and by far the most memory."""
 
     def cached_heads(self) -> Heads:
-        w, key = self.widths, self.widths.plain + self.widths.rotary
-        return Heads(w.heads, w.heads, key, range(key, key + w.value))
+        c, key = self.config, self.config.qk_nope_head_dim + self.config.qk_rope_head_dim
+        return Heads(c.num_heads, c.num_heads, key, range(key, key + c.v_head_dim))
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         self.query, self.up, self.out = (
-            Linear(self.ops, _as_it_is(parameters, cut)) for cut in (query, up, out)
+            Linear(self.ops, _declare(parameters, cut)) for cut in (query, up, out)
         )
 
-    def store(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
-        w, cache, values = self.widths, batch.caches[self.state.name], self.cached.values
-        k, v = self.up(latent).unflatten(1, (w.heads, -1)).split_with_sizes([w.plain, w.value], 2)
+    def write_kv(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
+        c, cache, values = self.config, batch.caches[self.state.name], self.cached.values
+        k, v = (
+            self.up(latent)
+            .unflatten(1, (c.num_heads, -1))
+            .split_with_sizes([c.qk_nope_head_dim, c.v_head_dim], 2)
+        )
         self.ops.write_kv(k, batch, cache, channel=0)
-        self.ops.write_kv(key.expand(-1, w.heads, -1), batch, cache, channel=w.plain)
+        self.ops.write_kv(key.expand(-1, c.num_heads, -1), batch, cache, channel=c.qk_nope_head_dim)
         self.ops.write_kv(v, batch, cache, channel=values.start)
 
 
-class Absorbing(LatentAttention):
+class AbsorbedMLA(LatentAttention):
     """Caches latents, and applies K_hᵀ to each query and V_h to each output."""
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
-        w = self.widths
-        self.query, self.out = (Linear(self.ops, _as_it_is(parameters, c)) for c in (query, out))
+        c = self.config
+        self.query, self.out = (Linear(self.ops, _declare(parameters, cut)) for cut in (query, out))
         self.keys, self.values = [], []
-        for head in range(w.heads):
-            rows = up.rows[head * (w.plain + w.value) :][: w.plain + w.value]
-            k, v = replace(up, rows=rows[: w.plain]), replace(up, rows=rows[w.plain :])
-            self.keys.append(parameters.made_from(f"keys.{head}", (w.rank, w.plain), [k], torch.t))
+        for head in range(c.num_heads):
+            rows = up.rows[head * (c.qk_nope_head_dim + c.v_head_dim) :][
+                : c.qk_nope_head_dim + c.v_head_dim
+            ]
+            k, v = (
+                replace(up, rows=rows[: c.qk_nope_head_dim]),
+                replace(up, rows=rows[c.qk_nope_head_dim :]),
+            )
+            self.keys.append(
+                parameters.made_from(
+                    f"keys.{head}", (c.kv_lora_rank, c.qk_nope_head_dim), [k], torch.t
+                )
+            )
             self.values.append(parameters.part(f"values.{head}", v))
 
-    def attend(self, q: Tensor, batch: Batch, chosen: Tensor | None) -> Tensor:
-        plain, turned = q.split_with_sizes([self.widths.plain, self.widths.rotary], 2)
-        absorbed = self.ops.linear_by_head(plain, [matrix.value for matrix in self.keys])
-        y = super().attend(self.ops.concat(absorbed, turned), batch, chosen)
+    def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
+        q_nope, q_rope = q.split_with_sizes(
+            [self.config.qk_nope_head_dim, self.config.qk_rope_head_dim], 2
+        )
+        absorbed = self.ops.linear_by_head(q_nope, [matrix.value for matrix in self.keys])
+        y = super().attend(self.ops.concat(absorbed, q_rope), batch, topk_indices)
         return self.ops.linear_by_head(y, [matrix.value for matrix in self.values])
 
 
-class Absorbed(LatentAttention):
+class PrecomputedMLA(LatentAttention):
     """Multiplies K_hᵀ and V_h into their neighbours at load: fewer products, of larger matrices."""
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
-        w = self.widths
+        c = self.config
 
         def fold_query(q: Tensor, up: Tensor) -> Tensor:
-            q, up = q.unflatten(0, (w.heads, -1)), up.unflatten(0, (w.heads, -1))
-            return torch.cat([up[:, : w.plain].mT @ q[:, : w.plain], q[:, w.plain :]], 1).flatten(
-                0, 1
-            )
+            q, up = q.unflatten(0, (c.num_heads, -1)), up.unflatten(0, (c.num_heads, -1))
+            return torch.cat(
+                [
+                    up[:, : c.qk_nope_head_dim].mT @ q[:, : c.qk_nope_head_dim],
+                    q[:, c.qk_nope_head_dim :],
+                ],
+                1,
+            ).flatten(0, 1)
 
         def fold_out(o: Tensor, up: Tensor) -> Tensor:
-            values = up.unflatten(0, (w.heads, -1))[:, w.plain :]
-            return torch.einsum("ohv,hvr->ohr", o.unflatten(1, (w.heads, -1)), values).flatten(1)
+            values = up.unflatten(0, (c.num_heads, -1))[:, c.qk_nope_head_dim :]
+            return torch.einsum("ohv,hvr->ohr", o.unflatten(1, (c.num_heads, -1)), values).flatten(
+                1
+            )
 
-        shape = (w.heads * (w.rank + w.rotary), len(query.columns))
+        shape = (c.num_heads * (c.kv_lora_rank + c.qk_rope_head_dim), len(query.columns))
         self.query = Linear(self.ops, parameters.made_from("query", shape, [query, up], fold_query))
-        shape = (w.hidden, w.heads * w.rank)
+        shape = (c.hidden_size, c.num_heads * c.kv_lora_rank)
         self.out = Linear(self.ops, parameters.made_from("out", shape, [out, up], fold_out))
 
 
-def _as_it_is(parameters: Parameters, cut: Shard) -> MatrixParameter:
+def _declare(parameters: Parameters, cut: Shard) -> MatrixParameter:
     module = cut.name.removeprefix(parameters.prefix).removesuffix(".weight")
     return parameters.part(module, cut)
 
 
-FORMS: dict[str, type[Expanded | Absorbing | Absorbed]] = {
+MLA_MODES: dict[str, type[Expanded | AbsorbedMLA | PrecomputedMLA]] = {  # by infer.mla_absorb
     "none": Expanded,
-    "absorb-without-precomp": Absorbing,
-    "absorb": Absorbed,
+    "absorb-without-precomp": AbsorbedMLA,
+    "absorb": PrecomputedMLA,
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexerConfig:
+    hidden_size: int
+    q_lora_rank: int
+    num_heads: int
+    head_dim: int
+    topk: int  # cache entries that a token attends to
+
+
+class Indexer:
+    """Picks the entries that sparse attention reads. It is replicated, so all ranks pick alike."""
+
+    def __init__(self, ops: Ops, parameters: Parameters, config: IndexerConfig) -> None:
+        self.ops, self.config = ops, config
+        width = config.num_heads * config.head_dim
+        self.query = Linear(ops, parameters.matrix("wq_b", width, config.q_lora_rank))
+        weights = parameters.matrix(
+            "weights_proj", config.num_heads, config.hidden_size, role="router"
+        )
+        self.weights, self.working_width = Linear(ops, weights), width + config.topk
+
+    def queries(self, q_lora: Tensor) -> Tensor:
+        return torch.unflatten(self.query(q_lora), 1, (self.config.num_heads, -1))
+
+    def topk(self, q: Tensor, x: Tensor, batch: Batch, keys: PagedCache) -> Tensor:
+        return self.ops.indexer_topk(q, self.weights(x), batch, keys, self.config.topk)
+
+
+class TokenIndexer(Indexer):
+    """An indexer that caches a key for each token."""
+
+    def __init__(
+        self,
+        ops: Ops,
+        parameters: Parameters,
+        config: IndexerConfig,
+        rotary: Rotary,
+        interleaved: bool,
+    ) -> None:
+        super().__init__(ops, parameters, config)
+        self.rotary, self.interleaved = rotary, interleaved
+        self.key = Linear(ops, parameters.matrix("wk", config.head_dim, config.hidden_size))
+        self.key_norm = LayerNorm(ops, parameters.under("k_norm"), config.head_dim, 1e-6)
+        self.state = PagedState(parameters.prefix, (1, config.head_dim))
+
+    def __call__(self, x: Tensor, q_lora: Tensor, batch: Batch) -> Tensor:
+        q, key = self.queries(q_lora), self.key_norm(self.key(x))[:, None]
+        for each in (q, key):
+            rotated = each[..., : self.rotary.width]
+            self.ops.rope(rotated, batch.positions, self.rotary.table, self.interleaved)
+        self.ops.write_kv(key, batch, cache := batch.caches[self.state.name], channel=0)
+        return self.topk(q, x, batch, cache)

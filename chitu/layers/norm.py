@@ -1,10 +1,19 @@
-"""Normalisation."""
+"""Normalisation layers."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from chitu.ops.interface import Ops
-from chitu.weights.parameters import Parameters
+from chitu.weights.parameters import Parameters, VectorParameter
+
+
+class Norm(Protocol):
+    weight: VectorParameter
+
+    def __call__(self, x: Tensor, add: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        """The norm of x, after scale × add has been added to it in place."""
 
 
 class RMSNorm:
@@ -17,13 +26,14 @@ class RMSNorm:
         self.eps = eps
 
     def __call__(self, x: Tensor, add: Tensor | None = None, scale: float = 1.0) -> Tensor:
-        """The norm of x, after scale × add has been added to it in place."""
         if add is None:
             return self.ops.norm(x, self.weight.value, self.eps)
         return self.ops.add_norm(add, scale, x, self.weight.value, self.eps)
 
 
 class WeightlessNorm:
+    """An RMS norm with no weights."""
+
     def __init__(self, ops: Ops, width: int, eps: float) -> None:
         self.ops, self.eps, self.ones = ops, eps, torch.ones(width, device=ops.device.place)
 
@@ -36,5 +46,7 @@ class LayerNorm:
         self.ops, self.eps = ops, eps
         self.weight, self.bias = (parameters.vector(name, width) for name in ("weight", "bias"))
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, add: Tensor | None = None, scale: float = 1.0) -> Tensor:
+        if add is not None:
+            self.ops.add(add, x, scale)
         return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)

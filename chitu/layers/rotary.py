@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways of stretching them over longer contexts."""
+"""Rotary position embeddings, and their scaling to longer contexts."""
 
 import math
 from typing import Annotated
@@ -13,7 +13,7 @@ Positive = Annotated[float, Meta(gt=0)]
 
 
 class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
-    """config.json's rope_parameters. Each kind says how much it slows each frequency."""
+    """config.json's rope_parameters. Each kind scales the frequencies in its own way."""
 
     rope_theta: Annotated[float, Meta(gt=1)]
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
@@ -21,15 +21,15 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
     def frequencies(self, width: int) -> Tensor:
         # In float32, as the models were trained: far positions magnify the last bit.
         plain: Tensor = 1.0 / self.rope_theta ** (torch.arange(0, width, 2).float() / width)
-        return self.stretch(plain)
+        return self.scaled(plain)
 
-    def stretch(self, frequencies: Tensor) -> Tensor:
+    def scaled(self, frequencies: Tensor) -> Tensor:
         return frequencies
 
-    def magnitude(self) -> float:
+    def attention_scaling(self) -> float:
         return 1.0
 
-    def sharpening(self) -> float:
+    def softmax_mscale(self) -> float:
         """What latent attention multiplies its softmax scale by."""
         return 1.0
 
@@ -38,14 +38,14 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
         return stated
 
 
-class PlainRope(Rope, frozen=True, tag="default"):
+class DefaultRope(Rope, frozen=True, tag="default"):
     pass
 
 
 class LinearRope(Rope, frozen=True, kw_only=True, tag="linear"):
     factor: Positive
 
-    def stretch(self, frequencies: Tensor) -> Tensor:
+    def scaled(self, frequencies: Tensor) -> Tensor:
         return frequencies / self.factor
 
 
@@ -55,9 +55,9 @@ class Llama3Rope(Rope, frozen=True, kw_only=True, tag="llama3"):
     high_freq_factor: Positive
     original_max_position_embeddings: Positive
 
-    def stretch(self, frequencies: Tensor) -> Tensor:
-        turns = self.original_max_position_embeddings / (2 * math.pi / frequencies)
-        kept = _ramp(turns, self.low_freq_factor, self.high_freq_factor)
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        rotations = self.original_max_position_embeddings / (2 * math.pi / frequencies)
+        kept = _ramp(rotations, self.low_freq_factor, self.high_freq_factor)
         return (1 - kept) * frequencies / self.factor + kept * frequencies
 
 
@@ -71,20 +71,20 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
-    def stretch(self, frequencies: Tensor) -> Tensor:
+    def scaled(self, frequencies: Tensor) -> Tensor:
         pairs = len(frequencies)
 
-        def pair_that_makes(turns: float) -> float:
-            period = self.original_max_position_embeddings / turns
+        def correction_dim(rotations: float) -> float:
+            period = self.original_max_position_embeddings / rotations
             return pairs * math.log(period / (2 * math.pi)) / math.log(self.rope_theta)
 
-        low, high = pair_that_makes(self.beta_fast), pair_that_makes(self.beta_slow)
+        low, high = correction_dim(self.beta_fast), correction_dim(self.beta_slow)
         if self.truncate:
             low, high = math.floor(low), math.ceil(high)
-        slowed = _ramp(torch.arange(pairs), max(low, 0), min(high, 2 * pairs - 1))
-        return slowed * frequencies / self.factor + (1 - slowed) * frequencies
+        interpolated = _ramp(torch.arange(pairs), max(low, 0), min(high, 2 * pairs - 1))
+        return interpolated * frequencies / self.factor + (1 - interpolated) * frequencies
 
-    def magnitude(self) -> float:
+    def attention_scaling(self) -> float:
         growth = 0.1 * math.log(max(self.factor, 1))
         if self.attention_factor is not None:
             return self.attention_factor
@@ -92,7 +92,7 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
             return (1 + self.mscale * growth) / (1 + self.mscale_all_dim * growth)
         return 1 + growth
 
-    def sharpening(self) -> float:
+    def softmax_mscale(self) -> float:
         return (1 + 0.1 * self.mscale_all_dim * math.log(max(self.factor, 1))) ** 2
 
     def context(self, stated: int) -> int:
@@ -100,7 +100,7 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
         return max(stated, int(self.original_max_position_embeddings * self.factor))
 
 
-AnyRope = PlainRope | LinearRope | Llama3Rope | YarnRope
+AnyRope = DefaultRope | LinearRope | Llama3Rope | YarnRope
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:
@@ -108,7 +108,7 @@ def _ramp(x: Tensor, low: float, high: float) -> Tensor:
 
 
 class Rotary:
-    """One table of angles, shared by a model's layers."""
+    """A cos and sin cache, which layers share. It rotates heads of `width` channels in place."""
 
     table: Tensor  # [positions, cos of each pair and then sin of each pair]
 
@@ -121,7 +121,9 @@ class Rotary:
         # In parts, or a long context would take six times its table for a moment.
         for rows, part in zip(torch.arange(positions).split(8192), table.split(8192), strict=True):
             angles = rows.float().outer(frequencies)
-            part.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope.magnitude())
+            part.copy_(
+                torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope.attention_scaling()
+            )
         self.table = table.to(self.ops.device.place)
 
     def __call__(self, x: Tensor, positions: Tensor, *, back: int = 0, undo: bool = False) -> None:

@@ -1,25 +1,55 @@
-"""Reads config.json into typed values. A default here is the one that the format defines."""
+"""config.json as typed values: the keys that all families share, and their miniature."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
-from chitu.errors import ChituError
+from chitu.checkpoint.architecture import MINIATURE_LAYERS
+from chitu.layers.attention import AttentionNames
+from chitu.layers.mlp import MLPNames
 from chitu.layers.rotary import AnyRope
+from chitu.ops.interface import Activation
 
+Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=1)]
 Eps = Annotated[float, Meta(ge=0)]
-LayerType = Literal["full_attention", "sliding_attention"]
+HiddenAct = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+
+_ACTIVATIONS: dict[HiddenAct, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleNames:
+    """What a family's checkpoints call the modules that every model has. These are Llama's."""
+
+    embedding: str = "model.embed_tokens"
+    position_embedding: str | None = None  # where positions are learned
+    layers: str = "model.layers"
+    mixer_norm: str = "input_layernorm"
+    attention: AttentionNames = field(default_factory=AttentionNames)
+    mlp_norm: str = "post_attention_layernorm"
+    mlp: MLPNames = field(default_factory=MLPNames)
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
 
 
 class Architecture(Struct, frozen=True, kw_only=True):
-    """The keys that all families share. Each family adds its own."""
+    """A family's subclass adds its keys, with the defaults that transformers gives them."""
 
-    default_theta: ClassVar[float] = 1e4
+    names: ClassVar[ModuleNames] = ModuleNames()
+    defaults: ClassVar[Json] = {}  # the family's own, for keys that it inherits
+    miniature_limits: ClassVar[Json] = {}  # the most that its own keys are in a miniature
     has_experts: ClassVar[bool] = False
-    rotates_part: ClassVar[bool] = False  # by partial_rotary_factor
-    norm_offset: ClassVar[float] = 0.0  # is added to the norms' weights
+    partial_rotary: ClassVar[bool] = False  # it honours partial_rotary_factor
+    norm_type: ClassVar[Literal["rms", "zero_centered_rms", "layer"]] = "rms"
 
     vocab_size: Count
     hidden_size: Count
@@ -30,67 +60,85 @@ class Architecture(Struct, frozen=True, kw_only=True):
     head_dim: Count | None = None
     max_position_embeddings: Count
     rope_parameters: AnyRope
-    rms_norm_eps: Eps = 1e-6
-    hidden_act: Literal["silu", "swish"] = "silu"
+    norm_eps: Eps = msgspec.field(default=1e-6, name="rms_norm_eps")
+    hidden_act: HiddenAct = "silu"
     tie_word_embeddings: bool = False
-    layer_types: list[LayerType] | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def __post_init__(self) -> None:
-        if self.num_attention_heads % self.kv_heads:
+        if self.num_attention_heads % self.num_kv_heads:
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
-        if self.rotary_width % 2 or not self.rotary_width:
-            raise ValueError(f"a head_dim of {self.rotary_width} can't be rotated in pairs")
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
 
+    @classmethod
+    def parse(cls, raw: Json) -> Self:
+        """Raises msgspec.ValidationError, which names the key."""
+        raw = cls.normalize(cls.defaults | raw)
+        rope = _rope_parameters(raw)
+        if rope["partial_rotary_factor"] != 1 and not cls.partial_rotary:
+            raise msgspec.ValidationError("partial_rotary_factor must be 1")
+        return msgspec.convert(raw | {"rope_parameters": rope}, cls)
+
+    @classmethod
+    def normalize(cls, raw: Json) -> Json:
+        """Rewrites the other spellings of a family's keys into those that it declares."""
+        return raw
+
     @property
-    def kv_heads(self) -> int:
+    def num_kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
     @property
-    def head_width(self) -> int:
+    def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
-    def rotary_width(self) -> int:
-        return self.head_width
+    def activation(self) -> Activation:
+        return _ACTIVATIONS[self.hidden_act]
 
-    @property
-    def rotary_interleaved(self) -> bool:
-        return False
+    def is_sliding(self, layer: int, default: bool) -> bool:
+        """`layer_types` decides, where config.json has it."""
+        return self.layer_types[layer] == "sliding_attention" if self.layer_types else default
 
-    def windows(self, window: int | None, first_sliding: int = 0) -> list[int | None]:
-        """Each layer's window. `layer_types`, if given, says which layers have one."""
-        if self.layer_types:
-            return [window if kind == "sliding_attention" else None for kind in self.layer_types]
-        return [window if i >= first_sliding else None for i in range(self.num_hidden_layers)]
+    def miniature(self) -> Self:
+        """At toy size, with the same kinds of layer. Sizes divide by 8, so that it shards."""
+        limits = {"intermediate_size": 256} | self.miniature_limits
+        small: Json = {
+            "vocab_size": 320,  # bytes, and a few special tokens
+            "hidden_size": 256,
+            "num_hidden_layers": MINIATURE_LAYERS,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 8 if self.num_kv_heads == self.num_attention_heads else 2,
+            "head_dim": self.head_dim and 32,
+        }
+        for key, limit in limits.items():
+            small[key] = (value := getattr(self, key)) and min(value, limit)
+        last = self.num_hidden_layers - 1
+        samples = [i * last // (MINIATURE_LAYERS - 1) for i in range(MINIATURE_LAYERS)]
+        for key, value in msgspec.structs.asdict(self).items():
+            if isinstance(value, list) and len(value) == self.num_hidden_layers:
+                small[key] = [value[i] for i in samples]
+        return msgspec.structs.replace(self, **small)
 
 
-A = TypeVar("A", bound=Architecture)
+def section(raw: Json, key: str) -> Json:
+    """The object under a key of config.json, which is empty if the key is missing or null."""
+    if not isinstance(value := raw.get(key) or {}, dict):
+        raise msgspec.ValidationError(f"{key} must be an object")
+    return value
 
 
-def parse(config: dict[str, Any], family: type[A]) -> A:
-    try:
-        return msgspec.convert(config | {"rope_parameters": _rope(config, family)}, family)
-    except msgspec.ValidationError as error:
-        raise ChituError(f"config.json is not supported: {error}") from None
-
-
-def _rope(config: dict[str, Any], family: type[Architecture]) -> dict[str, Any]:
+def _rope_parameters(raw: Json) -> Json:
     """Gathers the older spellings into rope_parameters."""
-    scaling, newer = (
-        msgspec.convert(config.get(key) or {}, dict) for key in ("rope_scaling", "rope_parameters")
-    )
+    scaling, newer = section(raw, "rope_scaling"), section(raw, "rope_parameters")
     given = scaling or newer  # users add rope_scaling by hand, to configs of either age
     rope = {key: value for key, value in given.items() if value is not None}
-    part = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
-    if part != 1 and not family.rotates_part:
-        raise msgspec.ValidationError("partial_rotary_factor must be 1")
     older = {
         # Parameters without a kind are left without one, which is an error.
         "rope_type": rope.get("type", "default" if "factor" not in rope else None),
-        "rope_theta": newer.get("rope_theta", config.get("rope_theta", family.default_theta)),
-        "partial_rotary_factor": part,
-        "original_max_position_embeddings": config.get("max_position_embeddings"),
+        "rope_theta": newer.get("rope_theta", raw.get("rope_theta", 1e4)),
+        "partial_rotary_factor": raw.get("partial_rotary_factor") or 1,
+        "original_max_position_embeddings": raw.get("max_position_embeddings"),
     }
     return older | rope

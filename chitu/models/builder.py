@@ -1,7 +1,9 @@
-"""The parts and tensor names that families share, which are Llama's, and which rank gets what."""
+"""Makes one rank's shard of the common layers, at a config's sizes and under a family's names."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
+from typing import Any
 
 from torch import Tensor
 
@@ -10,220 +12,192 @@ from chitu.config.schema import Config
 from chitu.distributed.group import Group, Ranks
 from chitu.errors import ChituError
 from chitu.layers.attention import Attention
-from chitu.layers.compressed import CompressedAttention, CompressedSizes
-from chitu.layers.delta_net import DeltaNet, DeltaSizes
-from chitu.layers.indexer import TokenIndexer
-from chitu.layers.linear import DenseFeedForward, Embedding, GatedMLP, Head, Linear, gated_mlp
-from chitu.layers.mla import FORMS, LatentAttention, MLAConfig
-from chitu.layers.moe import MixtureOfExperts
-from chitu.layers.norm import RMSNorm
-from chitu.layers.rotary import Rotary
+from chitu.layers.blocks import Block, FeedForward, Mixer, PreNormBlock
+from chitu.layers.linear import Embedding, Linear, LMHead
+from chitu.layers.mlp import MLP, ParallelMLP
+from chitu.layers.moe import FusedMoE
+from chitu.layers.norm import LayerNorm, Norm, RMSNorm
+from chitu.layers.rotary import Rope, Rotary
 from chitu.models.architecture import Architecture
-from chitu.models.base import Decoder, FeedForward, Layer, Mixer, Stack
+from chitu.models.base import Decoder, LayerStack
 from chitu.ops.interface import Ops, Routing
-from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
-
-Blocks = Callable[[Parameters, int], tuple[Mixer, FeedForward]]  # of the layer with this number
+from chitu.weights.parameters import MatrixParameter, Parameters
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a model is built for."""
+    """What a model is built for: a back end, the settings, and a rank."""
 
     ops: Ops
     settings: Config
     ranks: Ranks
 
 
-@dataclass(frozen=True, kw_only=True)
-class Names:
-    """Of the modules that every model has."""
-
-    embedding: str = "model.embed_tokens"
-    layers: str = "model.layers"
-    mixer_norm: str = "input_layernorm"
-    feed_forward_norm: str = "post_attention_layernorm"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-
-
 class Builder:
-    def __init__(self, config: Architecture, target: Target, names: Names | None = None) -> None:
-        self.names = names or Names()
-        self.config, self.ops, self.ranks = config, target.ops, target.ranks
-        self.settings, self.infer = target.settings, target.settings.infer
+    def __init__(self, config: Architecture, target: Target) -> None:
+        self.config, self.names, self.ops = config, config.names, target.ops
+        self.settings, self.infer, self.ranks = target.settings, target.settings.infer, target.ranks
         if self.infer.ep_size > 1 and not config.has_experts:
             raise ChituError("this model has no experts, so infer.ep_size must be 1")
         self.root = Parameters()
-        self.rotary = Rotary(
-            self.ops, config.rope_parameters, config.rotary_width, config.rotary_interleaved
-        )
         self.is_last_stage = self.ranks.group("pp").index == self.infer.pp_size - 1
+        self._rotaries: list[Rotary] = []
         self._divisions: dict[Division, None] = {}
 
-    def norm(self, parameters: Parameters, name: str) -> RMSNorm:
-        return self._norm(parameters.under(name), self.config.hidden_size)
-
-    def attention(
-        self,
-        layer: Parameters,
-        *,
-        window: int | None = None,
-        scale: float | None = None,
-        qkv_bias: bool = False,
-        out_bias: bool = False,
-        head_norm: bool = False,
-        gated: bool = False,
-    ) -> Attention:
-        config = self.config
-        self._divide("tp", config.num_attention_heads, "attention heads")
-        return Attention(
-            self.ops,
-            layer.under("self_attn"),
-            self.rotary,
-            self._divide("tp", config.kv_heads, "key-value heads", repeats=True),
-            hidden=config.hidden_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.kv_heads,
-            width=config.head_width,
-            scale=scale or config.head_width**-0.5,
-            window=window,
-            qkv_bias=qkv_bias,
-            out_bias=out_bias,
-            head_norm=self._norm if head_norm else None,
-            gated=gated,
-        )
-
-    def latent_attention(
-        self, layer: Parameters, widths: MLAConfig, scale: float, indexer: TokenIndexer | None
-    ) -> LatentAttention:
-        form, group = (
-            FORMS[self.infer.mla_mode],
-            self._divide("tp", widths.heads, "attention heads"),
-        )
-        parameters, eps = layer.under("self_attn"), self.config.rms_norm_eps
-        return form(self.ops, parameters, self.rotary, group, widths, scale, eps, indexer)
-
-    def delta_net(self, parameters: Parameters, sizes: DeltaSizes) -> DeltaNet:
-        group, eps = self._divide("tp", sizes.key_heads, "key heads"), self.config.rms_norm_eps
-        return DeltaNet(self.ops, parameters, group, sizes, eps, self.infer.rewind)
-
-    def compressed_attention(
-        self, parameters: Parameters, rotary: Rotary, sizes: CompressedSizes
-    ) -> CompressedAttention:
-        group = self._divide("tp", sizes.out_groups, "groups of attention heads")
-        return CompressedAttention(self.ops, parameters, rotary, group, sizes)
-
-    def mlp(self, parameters: Parameters, *, bias: bool = False) -> FeedForward:
-        config = self.config
-        axis: Axis = "stage" if config.has_experts else "tp"
-        axis = "one" if self.infer.replicate_dense_mlp else axis
-        self._divide(axis, config.intermediate_size, "channels of an MLP")
-        sizes = (config.hidden_size, config.intermediate_size)
-        mlp = gated_mlp(self.ops, parameters, *sizes, bias=bias)
-        return DenseFeedForward(self.ops, mlp, self.ranks.team(axis))
-
-    def expert(self, parameters: Parameters, width: int) -> GatedMLP:
-        return gated_mlp(self.ops, parameters, self.config.hidden_size, width)
-
-    def mixture(
-        self,
-        parameters: Parameters,
-        router: MatrixParameter,
-        routing: Routing,
-        expert: Callable[[int], GatedMLP],
-        *,
-        bias: VectorParameter | None = None,
-        fixed: VectorParameter | None = None,
-        shared: GatedMLP | None = None,
-        shared_gate: MatrixParameter | None = None,
-    ) -> FeedForward:
-        """`expert` declares the one with this number, under experts.NUMBER."""
-        count = router.shape[0]
-        held = self._divide("ep", count, "experts").shard(count)
-        for number in (*range(held.start), *range(held.stop, count)):
-            parameters.leave(f"experts.{number}")
-        experts = [expert(number) for number in held]
-        self._divide("etp", experts[0].width, "channels of an expert")
-        if shared and not self.infer.fuse_shared_experts:
-            self._divide("tp", shared.width, "channels of the shared expert")
-        return MixtureOfExperts(
-            self.ops,
-            self.settings,
-            self.ranks,
-            router,
-            routing,
-            experts,
-            bias=bias,
-            fixed=fixed,
-            shared=shared,
-            shared_gate=shared_gate,
-        )
-
-    def under_layer(self, number: int) -> Parameters:
-        return self.root.under(f"{self.names.layers}.{number}")
-
-    def layer(self, blocks: Blocks, number: int, layer: Parameters | None = None) -> Layer:
-        layer = layer or self.under_layer(number)
-        mixer, feed_forward = blocks(layer, number)
-        return Layer(
-            self.norm(layer, self.names.mixer_norm),
-            mixer,
-            self.norm(layer, self.names.feed_forward_norm),
-            feed_forward,
-        )
-
-    def side_by_side(
-        self, parameters: Parameters, embedding_norm: str, hidden_norm: str, projection: str
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """The usual way into an MTP layer."""
-        first, second = self.norm(parameters, embedding_norm), self.norm(parameters, hidden_norm)
-        size = self.config.hidden_size
-        project = Linear(self.ops, parameters.matrix(projection, size, 2 * size))
-        return lambda embedding, hidden: project(self.ops.concat(first(embedding), second(hidden)))
-
     def decoder(
-        self, blocks: Blocks, *, residual_scale: float = 1.0, predicts: bool = False
+        self, block: Callable[[Parameters, int], Block], *, mtp: bool = False, **fields: Any
     ) -> Decoder:
-        """`predicts` says that the last stage will get an MTP layer, which needs the embedding."""
-        config, root, last = self.config, self.root, self.is_last_stage
-        own = self.own_layers()
-        layers = [self.layer(blocks, number) for number in own]
+        """This pipeline stage's part of the model. `fields` are Decoder's optional ones.
+
+        `block` is given a layer's parameters and its number. `mtp` says that the last stage will
+        get an MTP layer, which needs the embedding.
+        """
+        config, names, root, own = self.config, self.names, self.root, self._own_layers()
+        layers = [block(root.under(f"{names.layers}.{number}"), number) for number in own]
         self.ranks.layout.check(self._divisions)
         for number in (*range(own.start), *range(own.stop, config.num_hidden_layers)):
-            root.leave(f"{self.names.layers}.{number}")
+            root.leave(f"{names.layers}.{number}")
+        first, last = own.start == 0, self.is_last_stage
         if not last:
-            root.leave(self.names.final_norm)
-        final_norm = self.norm(root, self.names.final_norm) if last else None
-        embedding, head = self._tables(embeds=own.start == 0 or (last and predicts))
+            root.leave(names.final_norm)
+        final_norm = self.norm(root.under(names.final_norm)) if last else None
+        embedding, head = self._embedding_and_head(embeds=first or (last and mtp))
         return Decoder(
             ops=self.ops,
             ranks=self.ranks,
             parameters=root,
             embedding=embedding,
-            rotaries=[self.rotary],
-            stack=Stack(self.ops, layers, final_norm, residual_scale),
+            position_embedding=self._position_embedding(needed=first),
+            rotaries=self._rotaries,
+            stack=LayerStack(self.ops, layers, final_norm, config.hidden_size),
             head=head,
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             has_experts=config.has_experts,
             context=config.rope_parameters.context(config.max_position_embeddings),
-            lookahead=int(predicts),
+            lookahead=int(mtp),
+            **fields,
         )
 
-    def own_layers(self) -> range:
+    def pre_norm_block(
+        self, layer: Parameters, mixer: Mixer, mlp: FeedForward, *, scale: float = 1.0
+    ) -> PreNormBlock:
+        mixer_norm = self.norm(layer.under(self.names.mixer_norm))
+        mlp_norm = self.norm(layer.under(self.names.mlp_norm))
+        return PreNormBlock(mixer_norm, mixer, mlp_norm, mlp, scale)
+
+    def norm(self, parameters: Parameters, width: int | None = None) -> Norm:
+        """Of the family's kind, and by default of the hidden size."""
+        config = self.config
+        args = (self.ops, parameters, width or config.hidden_size, config.norm_eps)
+        if config.norm_type == "layer":
+            return LayerNorm(*args)
+        return RMSNorm(*args, offset=float(config.norm_type == "zero_centered_rms"))
+
+    def rotary(
+        self, rope: Rope | None = None, *, width: int | None = None, interleaved: bool = False
+    ) -> Rotary:
+        """By default of rope_parameters. Each has a table, so make it once for all its layers."""
+        rope = rope or self.config.rope_parameters
+        width = width or int(self.config.head_size * rope.partial_rotary_factor)
+        if width % 2 or not width:
+            raise ChituError(
+                f"config.json is not supported: a head_dim of {width} can't be rotated in pairs"
+            )
+        self._rotaries.append(Rotary(self.ops, rope, width, interleaved))
+        return self._rotaries[-1]
+
+    def attention(self, parameters: Parameters, rotary: Rotary | None, **options: Any) -> Attention:
+        """`options` are Attention's."""
+        config = self.config
+        self.shard("tp", config.num_attention_heads, "attention heads")
+        return Attention(
+            self.ops,
+            parameters,
+            self.shard("tp", config.num_kv_heads, "key-value heads", repeats=True),
+            hidden_size=config.hidden_size,
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_dim=config.head_size,
+            names=self.names.attention,
+            rotary=rotary,
+            **options,
+        )
+
+    def mlp(self, parameters: Parameters, *, bias: bool = False) -> ParallelMLP:
+        size = self.config.intermediate_size
+        axis: Axis = "stage" if self.config.has_experts else "tp"
+        axis = "one" if self.infer.replicate_dense_mlp else axis
+        self.shard(axis, size, "channels of an MLP")
+        mlp = self.expert(parameters, size, bias=bias)
+        return ParallelMLP(self.ops, mlp, self.ranks.shard_group(axis))
+
+    def expert(
+        self, parameters: Parameters, size: int, *, bias: bool = False, limit: float = inf
+    ) -> MLP:
+        """An MLP that is not sharded yet."""
+        return MLP(
+            self.ops,
+            parameters,
+            self.config.hidden_size,
+            size,
+            activation=self.config.activation,
+            names=self.names.mlp,
+            bias=bias,
+            limit=limit,
+        )
+
+    def moe(
+        self,
+        parameters: Parameters,
+        num_experts: int,
+        size: int,
+        routing: Routing,
+        *,
+        router: str = "gate",
+        limit: float = inf,
+        shared: MLP | None = None,
+        **options: Any,
+    ) -> FusedMoE:
+        """Experts of this intermediate size, under experts.NUMBER. `options` are FusedMoE's."""
+        gate = parameters.matrix(router, num_experts, self.config.hidden_size, role="router")
+        own = self.shard("ep", num_experts, "experts").shard(num_experts)
+        for number in (*range(own.start), *range(own.stop, num_experts)):
+            parameters.leave(f"experts.{number}")
+        experts = [self.expert(parameters.under(f"experts.{e}"), size, limit=limit) for e in own]
+        self.shard("etp", size, "channels of an expert")
+        if shared and not self.infer.fuse_shared_experts:
+            self.shard("tp", shared.intermediate_size, "channels of the shared expert")
+        return FusedMoE(
+            self.ops, self.settings, self.ranks, gate, routing, experts, shared=shared, **options
+        )
+
+    def mtp_projection(
+        self, parameters: Parameters, embedding_norm: str, hidden_norm: str, projection: str
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """The usual input of an MTP layer: projection([norm(embedding) | norm(hidden state)])."""
+        enorm, hnorm = (self.norm(parameters.under(name)) for name in (embedding_norm, hidden_norm))
+        size = self.config.hidden_size
+        project = Linear(self.ops, parameters.matrix(projection, size, 2 * size))
+        return lambda embedding, hidden: project(self.ops.concat(enorm(embedding), hnorm(hidden)))
+
+    def shard(self, axis: Axis, total: int, what: str, *, repeats: bool = False) -> Group:
+        """The group that shards `total` of `what`, which `repeats` if there are too few.
+
+        `decoder` checks all such sizes together, so that an error can suggest a layout that fits.
+        """
+        self._divisions[Division(axis, total, what, repeats)] = None
+        return self.ranks.group(axis)
+
+    def _own_layers(self) -> range:
         config = self.config
         layer = 4 * config.hidden_size + 3 * config.intermediate_size  # roughly, over hidden_size
         head = config.vocab_size / layer / 2  # half, as prompts don't pass through it
         stages = split_layers(self.infer, config.num_hidden_layers, head)
         return stages[self.ranks.group("pp").index]
 
-    def _norm(self, parameters: Parameters, width: int) -> RMSNorm:
-        config = self.config
-        return RMSNorm(self.ops, parameters, width, config.rms_norm_eps, config.norm_offset)
-
-    def _tables(self, *, embeds: bool) -> tuple[Embedding | None, Head | None]:
-        config, root, size = self.config, self.root, self.config.vocab_size
+    def _embedding_and_head(self, *, embeds: bool) -> tuple[Embedding | None, LMHead | None]:
+        config, names, root, size = self.config, self.names, self.root, self.config.vocab_size
         tied, last = config.tie_word_embeddings, self.is_last_stage
 
         def table(module: str, axis: Axis, needed: bool) -> MatrixParameter | None:
@@ -234,16 +208,22 @@ class Builder:
             return whole.keep_outputs(self.ranks.group(axis).shard(size))
 
         axis: Axis = "tp" if tied or self.infer.dp_local_head else "stage"
-        inputs = table(self.names.embedding, "tp", embeds or (tied and last))
-        outputs = inputs if tied else table(self.names.head, axis, last)
+        inputs = table(names.embedding, "tp", embeds or (tied and last))
+        outputs = inputs if tied else table(names.head, axis, last)
         if tied:
-            root.tie(f"{self.names.head}.weight", to=f"{self.names.embedding}.weight")
+            root.tie(f"{names.head}.weight", to=f"{names.embedding}.weight")
+        shards = self.ranks.shard_group(axis)
         return (
             Embedding(self.ops, inputs, size, self.ranks.group("tp")) if inputs else None,
-            Head(self.ops, outputs, size, self.ranks.team(axis)) if outputs and last else None,
+            LMHead(self.ops, outputs, size, shards) if outputs and last else None,
         )
 
-    def _divide(self, axis: Axis, total: int, what: str, *, repeats: bool = False) -> Group:
-        """The group that splits it. Whether it can is checked for all at once, to advise well."""
-        self._divisions[Division(axis, total, what, repeats)] = None
-        return self.ranks.group(axis)
+    def _position_embedding(self, *, needed: bool) -> Embedding | None:
+        module, size = self.names.position_embedding, self.config.max_position_embeddings
+        if not module:
+            return None
+        if not needed:
+            self.root.leave(module)
+            return None
+        table = self.root.matrix(module, size, self.config.hidden_size, role="plain")
+        return Embedding(self.ops, table, size, Group())

@@ -1,25 +1,42 @@
 """DeepSeek-V3 and R1: latent attention, grouped routing with a shared expert, and an MTP layer.
 
-DeepSeek-V3.2 and GLM-5 add an indexer to the attention.
+DeepSeek-V3.2 and GLM-5 make the attention sparse, with an indexer.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from chitu.layers.indexer import IndexSizes, TokenIndexer
-from chitu.layers.mla import MLAConfig
-from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.base import MTP, Decoder, FeedForward, Mixer, Stack
-from chitu.models.builder import Blocks, Builder, Target
-from chitu.ops.interface import Routing
+from chitu.layers.blocks import Block, FeedForward, Mixer
+from chitu.layers.mla import MLA_MODES, IndexerConfig, MLAConfig, TokenIndexer
+from chitu.layers.rotary import Rotary
+from chitu.models.architecture import (
+    Architecture,
+    Count,
+    Json,
+)
+from chitu.models.base import MTP, Decoder, LayerStack
+from chitu.models.builder import Builder
+from chitu.models.registry import family
+from chitu.ops.interface import Ops, Routing
 from chitu.weights.parameters import Parameters
 
-if TYPE_CHECKING:
-    from chitu.models.deepseek_v4 import DeepSeekV4
 
-
-class DeepSeekV3(Architecture, frozen=True, kw_only=True):
-    has_experts: ClassVar[bool] = True
+class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
+    miniature_limits: ClassVar[Json] = {
+        "q_lora_rank": 128,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 256,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 3,
+        "n_group": 4,
+        "topk_group": 2,
+    }
+    has_experts = True
 
     q_lora_rank: Count | None
     kv_lora_rank: Count
@@ -48,71 +65,62 @@ class DeepSeekV3(Architecture, frozen=True, kw_only=True):
         if self.attention_bias:
             raise ValueError("attention_bias must be false")
 
-    @property
-    def rotary_width(self) -> int:
-        return self.qk_rope_head_dim
-
-    @property
-    def rotary_interleaved(self) -> bool:
-        return self.rope_interleave
-
-    def indexer(self, build: Builder, layer: Parameters) -> TokenIndexer | None:
+    def indexer(self, ops: Ops, attention: Parameters, rotary: Rotary) -> TokenIndexer | None:
         return None
 
 
-class Sparse(DeepSeekV3, frozen=True, kw_only=True):
+class DeepSeekV32Config(DeepSeekV3Config, frozen=True, kw_only=True):
+    miniature_limits = DeepSeekV3Config.miniature_limits | {
+        "index_n_heads": 32,
+        "index_head_dim": 32,
+        "index_topk": 32,
+    }
+
     q_lora_rank: Count
     index_n_heads: Count
     index_head_dim: Count
     index_topk: Count
-    indexer_rope_interleave: bool
-    indexer_types: list[Literal["full"]] | None = None  # no layer takes another's choice
+    indexer_rope_interleave: bool = False
+    indexer_types: list[Literal["full"]] | None = None  # no layer reuses another's top-k
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.index_head_dim < self.rotary_width:
+        if self.index_head_dim < self.qk_rope_head_dim:
             raise ValueError("index_head_dim is less than qk_rope_head_dim")
 
-    def indexer(self, build: Builder, layer: Parameters) -> TokenIndexer:
-        own, sizes = layer.under("self_attn.indexer"), index_sizes(self)
-        return TokenIndexer(build.ops, own, sizes, build.rotary, self.indexer_rope_interleave)
+    @classmethod
+    def normalize(cls, raw: Json) -> Json:
+        return raw | {"layer_types": None}  # all are sparse
+
+    def indexer(self, ops: Ops, attention: Parameters, rotary: Rotary) -> TokenIndexer:
+        sizes = IndexerConfig(
+            hidden_size=self.hidden_size,
+            q_lora_rank=self.q_lora_rank,
+            num_heads=self.index_n_heads,
+            head_dim=self.index_head_dim,
+            topk=self.index_topk,
+        )
+        own = attention.under("indexer")
+        return TokenIndexer(ops, own, sizes, rotary, self.indexer_rope_interleave)
 
 
-def index_sizes(config: "Sparse | DeepSeekV4") -> IndexSizes:
-    return IndexSizes(
-        hidden=config.hidden_size,
-        query_rank=config.q_lora_rank,
-        heads=config.index_n_heads,
-        width=config.index_head_dim,
-        most=config.index_topk,
+class Glm5Config(DeepSeekV32Config, frozen=True, kw_only=True):
+    defaults: ClassVar[Json] = {"indexer_rope_interleave": True, "rms_norm_eps": 1e-5}
+
+
+@family(DeepSeekV3Config, "deepseek_v3")
+def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
+    rotary = build.rotary(width=config.qk_rope_head_dim, interleaved=config.rope_interleave)
+    mla = MLAConfig(
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        q_lora_rank=config.q_lora_rank,
+        kv_lora_rank=config.kv_lora_rank,
+        qk_nope_head_dim=config.qk_nope_head_dim,
+        qk_rope_head_dim=config.qk_rope_head_dim,
+        v_head_dim=config.v_head_dim,
     )
-
-
-def deepseek_v3(raw: dict[str, Any], target: Target) -> Decoder:
-    return _decoder(parse(raw, DeepSeekV3), target)
-
-
-def deepseek_v32(raw: dict[str, Any], target: Target) -> Decoder:
-    raw = {"indexer_rope_interleave": False} | raw | {"layer_types": None}  # all are sparse
-    return _decoder(parse(raw, Sparse), target)
-
-
-def glm_moe_dsa(raw: dict[str, Any], target: Target) -> Decoder:
-    return deepseek_v32({"indexer_rope_interleave": True, "rms_norm_eps": 1e-5} | raw, target)
-
-
-def _decoder(config: DeepSeekV3, target: Target) -> Decoder:
-    build, count = Builder(config, target), config.n_routed_experts
-    widths = MLAConfig(
-        hidden=config.hidden_size,
-        heads=config.num_attention_heads,
-        query_rank=config.q_lora_rank,
-        rank=config.kv_lora_rank,
-        plain=config.qk_nope_head_dim,
-        rotary=config.qk_rope_head_dim,
-        value=config.v_head_dim,
-    )
-    scale = (widths.plain + widths.rotary) ** -0.5 * config.rope_parameters.sharpening()
+    scale = (mla.qk_nope_head_dim + mla.qk_rope_head_dim) ** -0.5 * rotary.rope.softmax_mscale()
     routing = Routing(
         chosen=config.num_experts_per_tok,
         scoring="sigmoid",
@@ -122,35 +130,46 @@ def _decoder(config: DeepSeekV3, target: Target) -> Decoder:
         kept_groups=config.topk_group,
     )
 
-    def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
-        attention = build.latent_attention(layer, widths, scale, config.indexer(build, layer))
-        mlp, width = layer.under("mlp"), config.moe_intermediate_size
+    def attention(own: Parameters) -> Mixer:
+        tp = build.shard("tp", mla.num_heads, "attention heads")
+        mode, indexer = MLA_MODES[build.infer.mla_mode], config.indexer(build.ops, own, rotary)
+        return mode(build.ops, own, rotary, tp, mla, scale, config.norm_eps, indexer)
+
+    def feed_forward(mlp: Parameters, i: int) -> FeedForward:
         if i < config.first_k_dense_replace:
-            return attention, build.mlp(mlp)
-        shared = config.n_shared_experts * width
-        return attention, build.mixture(
+            return build.mlp(mlp)
+        shared_size = config.n_shared_experts * config.moe_intermediate_size
+        return build.moe(
             mlp,
-            mlp.matrix("gate", count, config.hidden_size, role="router"),
+            config.n_routed_experts,
+            config.moe_intermediate_size,
             routing,
-            lambda e: build.expert(mlp.under(f"experts.{e}"), width),
-            bias=mlp.vector("gate.e_score_correction_bias", count),
-            shared=build.expert(mlp.under("shared_experts"), shared) if shared else None,
+            bias=mlp.vector("gate.e_score_correction_bias", config.n_routed_experts),
+            shared=build.expert(mlp.under("shared_experts"), shared_size) if shared_size else None,
         )
 
-    has_layer = bool(config.num_nextn_predict_layers or build.infer.mtp_path)
-    decoder = build.decoder(blocks, predicts=build.infer.uses_mtp and has_layer)
-    drafts = bool(decoder.lookahead and decoder.head)
-    for extra in range(drafts, config.num_nextn_predict_layers):
+    def block(layer: Parameters, i: int) -> Block:
+        mixer = attention(layer.under("self_attn"))
+        return build.pre_norm_block(layer, mixer, feed_forward(layer.under("mlp"), i))
+
+    has_mtp = bool(config.num_nextn_predict_layers or build.infer.mtp_path)
+    decoder = build.decoder(block, mtp=build.infer.uses_mtp and has_mtp)
+    holds_mtp = bool(decoder.lookahead and build.is_last_stage)
+    for extra in range(holds_mtp, config.num_nextn_predict_layers):
         build.root.leave(f"model.layers.{config.num_hidden_layers + extra}")
-    return replace(decoder, predictor=_predictor(build, blocks)) if drafts else decoder
+    return replace(decoder, predictor=_mtp(build, block)) if holds_mtp else decoder
 
 
-def _predictor(build: Builder, blocks: Blocks) -> MTP:
-    layer = build.under_layer(number := build.config.num_hidden_layers)
+deepseek_v32 = family(DeepSeekV32Config, "deepseek_v32")(deepseek_v3.build)
+glm_moe_dsa = family(Glm5Config, "glm_moe_dsa")(deepseek_v3.build)
+
+
+def _mtp(build: Builder, block: Callable[[Parameters, int], Block]) -> MTP:
+    """It is stored as the layer after the last."""
+    number, size = build.config.num_hidden_layers, build.config.hidden_size
+    layer = build.root.under(f"model.layers.{number}")
     layer.leave("embed_tokens")  # these two are copies of the main model's
     layer.leave("shared_head.head")
-    return MTP(
-        layer.prefix,
-        build.side_by_side(layer, "enorm", "hnorm", "eh_proj"),
-        Stack(build.ops, [build.layer(blocks, number)], build.norm(layer, "shared_head.norm")),
-    )
+    project = build.mtp_projection(layer, "enorm", "hnorm", "eh_proj")
+    layers, norm = [block(layer, number)], build.norm(layer.under("shared_head.norm"))
+    return MTP(layer.prefix, project, LayerStack(build.ops, layers, norm, size))

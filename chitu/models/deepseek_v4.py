@@ -1,50 +1,76 @@
-"""DeepSeek-V4: hyper-connections, compressed attention, and experts that a token's id may fix."""
+"""DeepSeek-V4: hyper-connections, compressed attention, and hash routing in the first layers.
 
-from dataclasses import replace
+The residual is `hc_mult` streams. A hyper-connection mixes them into a sublayer's input, and mixes
+the sublayer's output back into them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 from torch import Tensor
 
-from chitu.errors import ChituError
-from chitu.layers.compressed import CompressedSizes
-from chitu.layers.linear import GatedMLP, Linear, gated_mlp
-from chitu.layers.norm import WeightlessNorm
-from chitu.layers.rotary import Positive, Rotary
-from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.base import MTP, Decoder, FeedForward, Mixer, Stack
-from chitu.models.builder import Blocks, Builder, Names, Target
-from chitu.models.deepseek import index_sizes
-from chitu.models.hyper import Connection, HyperStack, Streams
-from chitu.ops.interface import Routing
+from chitu.layers.blocks import Block, FeedForward, Mixer, Residual
+from chitu.layers.compressed import CompressedAttention, CompressedAttentionConfig
+from chitu.layers.linear import Linear
+from chitu.layers.mla import IndexerConfig
+from chitu.layers.mlp import MLPNames
+from chitu.layers.norm import Norm, WeightlessNorm
+from chitu.layers.rotary import AnyRope, Positive
+from chitu.models.architecture import (
+    Architecture,
+    Count,
+    Json,
+    ModuleNames,
+    section,
+)
+from chitu.models.base import MTP, Decoder, LayerStack
+from chitu.models.builder import Builder
+from chitu.models.registry import family
+from chitu.ops.interface import Batch, Ops, Routing
 from chitu.weights.parameters import Parameters
 from chitu.weights.published import renamed
 
-NAMES = Names(
-    embedding="embed",
-    layers="layers",
-    mixer_norm="attn_norm",
-    feed_forward_norm="ffn_norm",
-    final_norm="norm",
-    head="head",
-)
-FROM_TRANSFORMERS = {
+_FROM_TRANSFORMERS = {
     r"^model\.": "",
     r"^embed_tokens\.": "embed.",
     r"^lm_head\.": "head.",
     r"^hc_head\.hc_": "hc_head_",
     r"\.attn\.norm\.": ".attn.kv_norm.",
 }
-SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
-KINDS = {"sliding_attention": 0, SPARSE: 4, HEAVY: 128}  # by the ratios that stand for them
+_SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+_RATIOS = {"sliding_attention": 0, _SPARSE: 4, _HEAVY: 128}  # what stands for each layer type
 
 
-class DeepSeekV4(Architecture, frozen=True, kw_only=True):
-    has_experts: ClassVar[bool] = True
-    rotates_part: ClassVar[bool] = True
+class DeepSeekV4Config(Architecture, frozen=True, kw_only=True):
+    names = ModuleNames(
+        embedding="embed",
+        layers="layers",
+        mlp=MLPNames("w1", "w3", "w2"),
+        final_norm="norm",
+        head="head",
+    )
+    miniature_limits: ClassVar[Json] = {
+        "q_lora_rank": 128,
+        "qk_rope_head_dim": 16,
+        "o_groups": 8,
+        "o_lora_rank": 32,
+        "sliding_window": 64,
+        "index_n_heads": 32,
+        "index_head_dim": 32,
+        "index_topk": 32,
+        "moe_intermediate_size": 256,
+        "n_routed_experts": 16,
+        "num_experts_per_tok": 3,
+        "num_hash_layers": 1,
+    }
+    has_experts = True
+    partial_rotary = True
 
     intermediate_size: Count = 1  # no layer is dense
+    sliding_rope: AnyRope  # rope_parameters is that of the compressed layers
     q_lora_rank: Count
     qk_rope_head_dim: Count | None = None
     o_groups: Count
@@ -80,140 +106,196 @@ class DeepSeekV4(Architecture, frozen=True, kw_only=True):
         if self.num_attention_heads % self.o_groups:
             raise ValueError("num_attention_heads is not a multiple of o_groups")
 
-    @property
-    def rotary_width(self) -> int:
-        part = self.rope_parameters.partial_rotary_factor
-        return self.qk_rope_head_dim or int(self.head_width * part)
+    @classmethod
+    def normalize(cls, raw: Json) -> Json:
+        """transformers saves other keys than DeepSeek published."""
+        ropes = section(raw, "rope_parameters")
+        compressed = section(ropes, "compress") or section(raw, "rope_scaling") or ropes
+        unscaled = {"rope_theta": raw.get("compress_rope_theta"), "attention_factor": 1.0}
+        sliding = {"rope_type": "default", "rope_theta": raw.get("rope_theta", 1e4)}
+        raw = raw | {
+            "rope_scaling": None,
+            "rope_parameters": unscaled | compressed,
+            "sliding_rope": sliding | section(ropes, "main"),
+        }
+        if kinds := raw.pop("layer_types", None):
+            raw["compress_ratios"] = [_RATIOS.get(kind, kind) for kind in kinds]
+        if rates := section(raw, "compress_rates"):
+            raw |= {"compress_rate_csa": rates.get(_SPARSE), "compress_rate_hca": rates.get(_HEAVY)}
+        return raw
 
-    @property
-    def rotary_interleaved(self) -> bool:
-        return True
-
-    def hashes(self, layer: int) -> bool:
+    def is_hashed(self, layer: int) -> bool:
         kinds = self.mlp_layer_types or ["hash_moe"] * self.num_hash_layers
         return layer < min(len(kinds), self.num_hidden_layers) and kinds[layer] == "hash_moe"
 
-    def attention(self, layer: int, rewind: int) -> CompressedSizes:
+    def attention(self, layer: int, rewind: int) -> CompressedAttentionConfig:
         kind = self.compress_ratios[layer] if layer < self.num_hidden_layers else 0
-        return CompressedSizes(
-            hidden=self.hidden_size,
-            heads=self.num_attention_heads,
-            width=self.head_width,
-            query_rank=self.q_lora_rank,
-            out_groups=self.o_groups,
-            out_rank=self.o_lora_rank,
+        indexer = IndexerConfig(
+            hidden_size=self.hidden_size,
+            q_lora_rank=self.q_lora_rank,
+            num_heads=self.index_n_heads,
+            head_dim=self.index_head_dim,
+            topk=self.index_topk,
+        )
+        return CompressedAttentionConfig(
+            hidden_size=self.hidden_size,
+            num_heads=self.num_attention_heads,
+            head_dim=self.head_size,
+            q_lora_rank=self.q_lora_rank,
+            o_groups=self.o_groups,
+            o_lora_rank=self.o_lora_rank,
             window=self.sliding_window,
-            eps=self.rms_norm_eps,
+            eps=self.norm_eps,
             rewind=rewind,
             ratio={0: 0, 4: self.compress_rate_csa, 128: self.compress_rate_hca}[kind],
-            index=index_sizes(self) if kind == 4 else None,
+            indexer=indexer if kind == 4 else None,
         )
 
 
-def deepseek_v4(raw: dict[str, Any], target: Target) -> Decoder:
-    config, near = (parse(each, DeepSeekV4) for each in _by_rope(raw))
-    build, count, hidden = (
-        Builder(config, target, NAMES),
-        config.n_routed_experts,
-        config.hidden_size,
-    )
-    plain = Rotary(build.ops, near.rope_parameters, config.rotary_width, interleaved=True)
-    chosen, width = config.num_experts_per_tok, config.moe_intermediate_size
+class _HyperConnection:
+    def __init__(
+        self, config: DeepSeekV4Config, norm: WeightlessNorm, parameters: Parameters, name: str
+    ) -> None:
+        """`norm` is over all streams together. hc_head has no sublayer, and only merges them."""
+        self.ops, self.config, self.norm = norm.ops, config, norm
+        n, is_head = config.hc_mult, name == "hc_head"
+        count = n if is_head else n * (2 + n)
+        matrix = parameters.bare_matrix(f"{name}_fn", count, n * config.hidden_size, "router")
+        self.logits = Linear(self.ops, matrix)
+        self.scale = parameters.vector(f"{name}_scale", 1 if is_head else 3)
+        self.base = parameters.vector(f"{name}_base", count)
+
+    def __call__(self, streams: Tensor) -> tuple[Tensor, Tensor]:
+        """A sublayer's input, and the weights that mix its output back in.
+
+        streams: [tokens, hc_mult, hidden_size].
+        """
+        c, logits = self.config, self.logits(self.norm(streams.flatten(1)))
+        weights = self.ops.hyper_connection(
+            logits, self.scale.value, self.base.value, c.hc_mult, c.hc_eps, c.hc_sinkhorn_iters
+        )
+        return self.ops.mix(streams, weights[:, :1])[:, 0], weights[:, 1:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _HyperBlock:
+    ops: Ops
+    hc_mult: int
+    mixer_connection: _HyperConnection
+    mixer_norm: Norm
+    mixer: Mixer
+    mlp_connection: _HyperConnection
+    mlp_norm: Norm
+    mlp: FeedForward
+
+    def __call__(self, h: Residual, batch: Batch) -> None:
+        streams = h.value().unflatten(1, (self.hc_mult, -1))
+        x, weights = self.mixer_connection(streams)
+        streams = self.ops.mix(streams, weights, self.mixer(self.mixer_norm(x), batch))
+        x, weights = self.mlp_connection(streams)
+        h.replace(self.ops.mix(streams, weights, self.mlp(self.mlp_norm(x), batch)).flatten(1))
+
+
+@dataclass(frozen=True)
+class _HyperStack(LayerStack):
+    """The last stage outputs the hidden state and then the streams, which the MTP layer takes."""
+
+    hc_mult: int
+    head: _HyperConnection | None
+
+    def input(self, embedding: Tensor) -> Tensor:
+        return reduce(self.ops.concat, [embedding] * self.hc_mult)
+
+    def output(self, h: Residual) -> Tensor:
+        if not (self.final_norm and self.head):
+            return h.value()
+        merged, _ = self.head(h.value().unflatten(1, (self.hc_mult, -1)))
+        return self.ops.concat(self.final_norm(merged), h.value())
+
+    @property
+    def output_width(self) -> int:
+        return self.width + self.width // self.hc_mult if self.final_norm else self.width
+
+
+@family(DeepSeekV4Config, "deepseek_v4")
+def deepseek_v4(config: DeepSeekV4Config, build: Builder) -> Decoder:
+    ops, root, width = build.ops, build.root, config.hc_mult * config.hidden_size
+    connection = partial(_HyperConnection, config, WeightlessNorm(ops, width, config.norm_eps))
+    compressed_rotary = build.rotary(width=config.qk_rope_head_dim, interleaved=True)
+    rotary = build.rotary(config.sliding_rope, width=compressed_rotary.width, interleaved=True)
+
+    def attention(own: Parameters, i: int) -> Mixer:
+        sizes = config.attention(i, build.infer.rewind)
+        tp = build.shard("tp", config.o_groups, "groups of attention heads")
+        return CompressedAttention(
+            ops, own, compressed_rotary if sizes.ratio else rotary, tp, sizes
+        )
+
+    def block(layer: Parameters, i: int) -> Block:
+        return _HyperBlock(
+            ops=ops,
+            hc_mult=config.hc_mult,
+            mixer_connection=connection(layer, "hc_attn"),
+            mixer_norm=build.norm(layer.under("attn_norm")),
+            mixer=attention(layer.under("attn"), i),
+            mlp_connection=connection(layer, "hc_ffn"),
+            mlp_norm=build.norm(layer.under("ffn_norm")),
+            mlp=_moe(config, build, layer.under("ffn"), config.is_hashed(i)),
+        )
+
+    def stack(top: Parameters, layers: Sequence[Block], norm: Norm | None) -> LayerStack:
+        head = connection(top, "hc_head") if norm else None
+        return _HyperStack(ops, layers, norm, width, config.hc_mult, head)
+
+    uses_mtp = build.infer.uses_mtp and bool(config.num_nextn_predict_layers)
+    adapt = partial(renamed, names=_FROM_TRANSFORMERS)
+    decoder = build.decoder(block, mtp=uses_mtp, snapshots=True, adapt=adapt)
+    decoder = replace(decoder, stack=stack(root, decoder.stack.layers, decoder.stack.final_norm))
+    if not build.is_last_stage:
+        for part in ("fn", "base", "scale"):
+            root.leave(f"hc_head_{part}")
+    if not (uses_mtp and build.is_last_stage):
+        root.leave("mtp")
+        return decoder
+    mtp = root.under("mtp.0")
+    mtp_stack = stack(mtp, [block(mtp, config.num_hidden_layers)], build.norm(mtp.under("norm")))
+    return replace(decoder, predictor=MTP(mtp.prefix, _mtp_projection(build, mtp), mtp_stack))
+
+
+def _moe(config: DeepSeekV4Config, build: Builder, ffn: Parameters, hashed: bool) -> FeedForward:
+    count, size, limit = config.n_routed_experts, config.moe_intermediate_size, config.swiglu_limit
     routing = Routing(
-        chosen=chosen,
+        chosen=config.num_experts_per_tok,
         scoring="sqrtsoftplus",
         normalize=config.norm_topk_prob,
         scale=config.routed_scaling_factor,
     )
-
-    def expert(parameters: Parameters, size: int) -> GatedMLP:
-        names = ("w1", "w3", "w2")
-        return gated_mlp(
-            build.ops, parameters, hidden, size, names=names, limit=config.swiglu_limit
-        )
-
-    def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
-        sizes, ffn, hashes = (
-            config.attention(i, build.infer.rewind),
-            layer.under("ffn"),
-            config.hashes(i),
-        )
-        rotary, table = build.rotary if sizes.ratio else plain, (config.vocab_size, chosen)
-        return build.compressed_attention(layer.under("attn"), rotary, sizes), build.mixture(
-            ffn,
-            ffn.matrix("gate", count, hidden, role="router"),
-            routing,
-            lambda e: expert(ffn.under(f"experts.{e}"), width),
-            bias=None if hashes else ffn.vector("gate.bias", count),
-            fixed=ffn.vector("gate.tid2eid", *table, choices=count) if hashes else None,
-            shared=expert(ffn.under("shared_experts"), config.n_shared_experts * width),
-        )
-
-    norm = WeightlessNorm(build.ops, config.hc_mult * hidden, config.rms_norm_eps)
-    streams = Streams(build.ops, config.hc_mult, norm, config.hc_eps, config.hc_sinkhorn_iters)
-    predicts = build.infer.uses_mtp and bool(config.num_nextn_predict_layers)
-    decoder = build.decoder(blocks, predicts=predicts)
-    layers, drafts = list(map(build.under_layer, build.own_layers())), predicts and decoder.head
-    if not drafts:
-        build.root.leave("mtp")
-    return replace(
-        decoder,
-        stack=_connected(streams, decoder.stack, layers, build.root),
-        predictor=_predictor(build, blocks, streams) if drafts else None,
-        rotaries=[build.rotary, plain],
-        snapshots=True,
-        adapt=partial(renamed, names=FROM_TRANSFORMERS),
+    table_shape = (config.vocab_size, config.num_experts_per_tok)
+    return build.moe(
+        ffn,
+        count,
+        size,
+        routing,
+        limit=limit,
+        bias=None if hashed else ffn.vector("gate.bias", count),
+        hash_table=ffn.vector("gate.tid2eid", *table_shape, choices=count) if hashed else None,
+        shared=build.expert(
+            ffn.under("shared_experts"), config.n_shared_experts * size, limit=limit
+        ),
     )
 
 
-def _by_rope(raw: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """In the published keys: with the compressed layers' rotary settings, and with the others'."""
-    for key in ("rope_parameters", "rope_scaling", "compress_rates"):
-        if not isinstance(raw.get(key) or {}, dict):
-            raise ChituError(f"config.json is not supported: {key} must be an object")
-    ropes = raw.get("rope_parameters") or {}
-    far = ropes.get("compress") or raw.get("rope_scaling") or ropes
-    far = {"rope_theta": raw.get("compress_rope_theta"), "attention_factor": 1.0} | far
-    near = ropes.get("main") or {"rope_type": "default", "rope_theta": raw.get("rope_theta")}
-    raw = raw | {"rope_scaling": None}
-    if kinds := raw.pop("layer_types", None):
-        raw["compress_ratios"] = [KINDS.get(kind, kind) for kind in kinds]
-    if rates := raw.get("compress_rates"):
-        raw |= {"compress_rate_csa": rates.get(SPARSE), "compress_rate_hca": rates.get(HEAVY)}
-    return raw | {"rope_parameters": far}, raw | {"rope_parameters": near}
+def _mtp_projection(build: Builder, mtp: Parameters) -> Callable[[Tensor, Tensor], Tensor]:
+    """Each stream becomes h_proj(hnorm(stream)) + e_proj(enorm(embedding))."""
+    ops, size = build.ops, build.config.hidden_size
+    enorm, hnorm = build.norm(mtp.under("enorm")), build.norm(mtp.under("hnorm"))
+    e_proj, h_proj = (Linear(ops, mtp.matrix(name, size, size)) for name in ("e_proj", "h_proj"))
 
-
-def _connected(streams: Streams, stack: Stack, layers: list[Parameters], top: Parameters) -> Stack:
-    if not stack.final_norm:
-        for part in ("fn", "base", "scale"):
-            top.leave(f"hc_head_{part}")
-    return HyperStack(
-        stack.ops,
-        stack.layers,
-        stack.final_norm,
-        streams=streams.count,
-        connections=[
-            (Connection(streams, layer, "hc_attn"), Connection(streams, layer, "hc_ffn"))
-            for layer in layers
-        ],
-        final_connection=Connection(streams, top, "hc_head", last=True)
-        if stack.final_norm
-        else None,
-    )
-
-
-def _predictor(build: Builder, blocks: Blocks, streams: Streams) -> MTP:
-    ops, mtp, size = build.ops, build.root.under("mtp.0"), build.config.hidden_size
-    embedding_norm, stream_norm = build.norm(mtp, "enorm"), build.norm(mtp, "hnorm")
-    of_embedding, of_stream = (Linear(ops, mtp.matrix(n, size, size)) for n in ("e_proj", "h_proj"))
-
-    def join(embedding: Tensor, output: Tensor) -> Tensor:
-        added = of_embedding(embedding_norm(embedding))
-        each = [of_stream(stream_norm(stream)) for stream in output[:, size:].split(size, 1)]
-        for stream in each:
+    def project(embedding: Tensor, output: Tensor) -> Tensor:
+        added = e_proj(enorm(embedding))
+        streams = [h_proj(hnorm(stream)) for stream in output[:, size:].split(size, 1)]
+        for stream in streams:
             ops.add(added, into=stream)
-        return reduce(ops.concat, each)
+        return reduce(ops.concat, streams)
 
-    layer = build.layer(blocks, build.config.num_hidden_layers, mtp)
-    stack = Stack(ops, [layer], build.norm(mtp, "norm"))
-    return MTP(mtp.prefix, join, _connected(streams, stack, [mtp], mtp))
+    return project

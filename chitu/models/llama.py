@@ -1,67 +1,80 @@
 """Llama; Mistral, which adds a sliding window; and Mixtral, which adds experts to that."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from chitu.layers.linear import GatedMLP, gated_mlp
-from chitu.models.architecture import Architecture, Count, Eps, parse
-from chitu.models.base import Decoder, FeedForward, Mixer
-from chitu.models.builder import Builder, Target
+from chitu.layers.blocks import Block
+from chitu.layers.mlp import MLPNames
+from chitu.models.architecture import (
+    Architecture,
+    Count,
+    Json,
+    ModuleNames,
+)
+from chitu.models.base import Decoder
+from chitu.models.builder import Builder
+from chitu.models.registry import family
 from chitu.ops.interface import Routing
 from chitu.weights.parameters import Parameters
 
 
-class Llama(Architecture, frozen=True, kw_only=True):
+class LlamaConfig(Architecture, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
 
-class Mistral(Architecture, frozen=True, kw_only=True):
+class MistralConfig(Architecture, frozen=True, kw_only=True):
+    miniature_limits: ClassVar[Json] = {"sliding_window": 64}
+
     num_key_value_heads: Count | None = 8
     sliding_window: Count | None = 4096
 
 
-class Mixtral(Mistral, frozen=True, kw_only=True):
-    default_theta: ClassVar[float] = 1e6
-    has_experts: ClassVar[bool] = True
-    sliding_window: Count | None = None
-    rms_norm_eps: Eps = 1e-5
+class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
+    names = ModuleNames(mlp=MLPNames("w1", "w3", "w2"))
+    defaults: ClassVar[Json] = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "sliding_window": None}
+    miniature_limits: ClassVar[Json] = {
+        "sliding_window": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+    }
+    has_experts = True
+
     num_local_experts: Count
     num_experts_per_tok: Count
 
 
-def llama(raw: dict[str, Any], target: Target) -> Decoder:
-    config = parse(raw, Llama)
-    build, bias = Builder(config, target), config.attention_bias
-    return build.decoder(
-        lambda layer, _: (
-            build.attention(layer, qkv_bias=bias, out_bias=bias),
-            build.mlp(layer.under("mlp"), bias=config.mlp_bias),
-        )
-    )
+@family(LlamaConfig, "llama")
+def llama(config: LlamaConfig, build: Builder) -> Decoder:
+    rotary, bias = build.rotary(), config.attention_bias
+
+    def block(layer: Parameters, _: int) -> Block:
+        attention = build.attention(layer.under("self_attn"), rotary, qkv_bias=bias, out_bias=bias)
+        mlp = build.mlp(layer.under("mlp"), bias=config.mlp_bias)
+        return build.pre_norm_block(layer, attention, mlp)
+
+    return build.decoder(block)
 
 
-def mistral(raw: dict[str, Any], target: Target) -> Decoder:
-    config = parse(raw, Mistral)
-    build, windows = Builder(config, target), config.windows(config.sliding_window)
-    return build.decoder(
-        lambda layer, i: (build.attention(layer, window=windows[i]), build.mlp(layer.under("mlp")))
-    )
+@family(MistralConfig, "mistral")
+def mistral(config: MistralConfig, build: Builder) -> Decoder:
+    rotary = build.rotary()
+
+    def block(layer: Parameters, i: int) -> Block:
+        window = config.sliding_window if config.is_sliding(i, default=True) else None
+        attention = build.attention(layer.under("self_attn"), rotary, window=window)
+        return build.pre_norm_block(layer, attention, build.mlp(layer.under("mlp")))
+
+    return build.decoder(block)
 
 
-def mixtral(raw: dict[str, Any], target: Target) -> Decoder:
-    config = parse(raw, Mixtral)
-    build, hidden, count = Builder(config, target), config.hidden_size, config.num_local_experts
-    routing = Routing(chosen=config.num_experts_per_tok)
+@family(MixtralConfig, "mixtral")
+def mixtral(config: MixtralConfig, build: Builder) -> Decoder:
+    rotary, routing = build.rotary(), Routing(chosen=config.num_experts_per_tok)
+    count, size = config.num_local_experts, config.intermediate_size
 
-    def blocks(layer: Parameters, _: int) -> tuple[Mixer, FeedForward]:
-        moe, width = layer.under("block_sparse_moe"), config.intermediate_size
-        router = moe.matrix("gate", count, hidden, role="router")
+    def block(layer: Parameters, _: int) -> Block:
+        attention = build.attention(layer.under("self_attn"), rotary, window=config.sliding_window)
+        moe = build.moe(layer.under("block_sparse_moe"), count, size, routing)
+        return build.pre_norm_block(layer, attention, moe)
 
-        def expert(e: int) -> GatedMLP:
-            names = ("w1", "w3", "w2")
-            return gated_mlp(build.ops, moe.under(f"experts.{e}"), hidden, width, names=names)
-
-        attention = build.attention(layer, window=config.sliding_window)
-        return attention, build.mixture(moe, router, routing, expert)
-
-    return build.decoder(blocks)
+    return build.decoder(block)

@@ -1,25 +1,40 @@
-"""Qwen3.5's language model, dense or MoE: gated delta nets, with gated attention now and then."""
+"""Qwen3.5's language model, dense or MoE: gated delta nets, with gated attention in some layers."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from chitu.layers.delta_net import DeltaSizes
-from chitu.models.architecture import Architecture, Count, parse
-from chitu.models.base import MTP, Decoder, FeedForward, Mixer, Stack
-from chitu.models.builder import Builder, Names, Target
+from chitu.layers.blocks import Block, FeedForward, Mixer
+from chitu.layers.delta_net import DeltaNetConfig, GatedDeltaNet
+from chitu.models.architecture import (
+    Architecture,
+    Count,
+    Json,
+    ModuleNames,
+)
+from chitu.models.base import MTP, Decoder, LayerStack
+from chitu.models.builder import Builder
+from chitu.models.registry import family
 from chitu.ops.interface import Routing
 from chitu.weights.files import Stored
 from chitu.weights.parameters import Parameters
 from chitu.weights.published import renamed, unstacked
 
-TEXT = "model.language_model"
-NAMES = Names(embedding=f"{TEXT}.embed_tokens", layers=f"{TEXT}.layers", final_norm=f"{TEXT}.norm")
+_TEXT = "model.language_model"
 
 
-class Qwen35(Architecture, frozen=True, kw_only=True):
-    rotates_part: ClassVar[bool] = True
-    norm_offset: ClassVar[float] = 1.0
+class Qwen35Config(Architecture, frozen=True, kw_only=True):
+    names = ModuleNames(
+        embedding=f"{_TEXT}.embed_tokens", layers=f"{_TEXT}.layers", final_norm=f"{_TEXT}.norm"
+    )
+    miniature_limits: ClassVar[Json] = {
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    }
+    partial_rotary = True
+    norm_type = "zero_centered_rms"
 
     layer_types: list[Literal["linear_attention", "full_attention"]]  # type: ignore[assignment]
     linear_num_key_heads: Count
@@ -38,13 +53,15 @@ class Qwen35(Architecture, frozen=True, kw_only=True):
         if not self.attn_output_gate:
             raise ValueError("attn_output_gate must be true")
 
-    @property
-    def rotary_width(self) -> int:
-        return int(self.head_width * self.rope_parameters.partial_rotary_factor)
 
-
-class Qwen35Moe(Qwen35, frozen=True, kw_only=True):
-    has_experts: ClassVar[bool] = True
+class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
+    miniature_limits = Qwen35Config.miniature_limits | {
+        "num_experts": 16,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 256,
+        "shared_expert_intermediate_size": 256,
+    }
+    has_experts = True
 
     intermediate_size: Count = 1  # no layer is dense
     num_experts: Count
@@ -53,57 +70,69 @@ class Qwen35Moe(Qwen35, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Count
 
 
-def qwen3_5(raw: dict[str, Any], target: Target) -> Decoder:
-    build = Builder(config := parse(raw, Qwen35), target, NAMES)
+@family(Qwen35Config, "qwen3_5", "qwen3_5_text")
+def qwen3_5(config: Qwen35Config, build: Builder) -> Decoder:
     return _decoder(config, build, build.mlp)
 
 
-def qwen3_5_moe(raw: dict[str, Any], target: Target) -> Decoder:
-    build = Builder(config := parse(raw, Qwen35Moe), target, NAMES)
-
-    def mixture(mlp: Parameters) -> FeedForward:
-        return build.mixture(
+@family(Qwen35MoeConfig, "qwen3_5_moe", "qwen3_5_moe_text")
+def qwen3_5_moe(config: Qwen35MoeConfig, build: Builder) -> Decoder:
+    def moe(mlp: Parameters) -> FeedForward:
+        return build.moe(
             mlp,
-            mlp.matrix("gate", config.num_experts, config.hidden_size, role="router"),
+            config.num_experts,
+            config.moe_intermediate_size,
             Routing(chosen=config.num_experts_per_tok),
-            lambda e: build.expert(mlp.under(f"experts.{e}"), config.moe_intermediate_size),
             shared=build.expert(mlp.under("shared_expert"), config.shared_expert_intermediate_size),
             shared_gate=mlp.matrix("shared_expert_gate", 1, config.hidden_size, role="router"),
         )
 
-    return _decoder(config, build, mixture)
+    return _decoder(config, build, moe)
 
 
-def _decoder(config: Qwen35, build: Builder, mlp: Callable[[Parameters], FeedForward]) -> Decoder:
-    sizes = DeltaSizes(
-        hidden=config.hidden_size,
-        key_heads=config.linear_num_key_heads,
-        value_heads=config.linear_num_value_heads,
-        key=config.linear_key_head_dim,
-        value=config.linear_value_head_dim,
-        taps=config.linear_conv_kernel_dim,
+def _decoder(
+    config: Qwen35Config, build: Builder, feed_forward: Callable[[Parameters], FeedForward]
+) -> Decoder:
+    rotary, root = build.rotary(), build.root
+    layer_types = [*config.layer_types, "full_attention"]  # the last is the MTP layer's
+    sizes = DeltaNetConfig(
+        hidden_size=config.hidden_size,
+        num_k_heads=config.linear_num_key_heads,
+        num_v_heads=config.linear_num_value_heads,
+        head_k_dim=config.linear_key_head_dim,
+        head_v_dim=config.linear_value_head_dim,
+        conv_kernel_size=config.linear_conv_kernel_dim,
     )
-    kinds, bias = [*config.layer_types, "full_attention"], config.attention_bias
 
-    def blocks(layer: Parameters, i: int) -> tuple[Mixer, FeedForward]:
-        if kinds[i] == "linear_attention":
-            return build.delta_net(layer.under("linear_attn"), sizes), mlp(layer.under("mlp"))
-        mixer = build.attention(layer, qkv_bias=bias, out_bias=bias, head_norm=True, gated=True)
-        return mixer, mlp(layer.under("mlp"))
+    def mixer(layer: Parameters, i: int) -> Mixer:
+        if layer_types[i] == "linear_attention":
+            own, tp = layer.under("linear_attn"), build.shard("tp", sizes.num_k_heads, "key heads")
+            return GatedDeltaNet(build.ops, own, tp, sizes, config.norm_eps, build.infer.rewind)
+        return build.attention(
+            layer.under("self_attn"),
+            rotary,
+            qk_norm=build.norm,
+            qkv_bias=config.attention_bias,
+            out_bias=config.attention_bias,
+            output_gate=True,
+        )
 
-    predicts = build.infer.uses_mtp and bool(config.mtp_num_hidden_layers)
-    decoder = replace(build.decoder(blocks, predicts=predicts), snapshots=True, adapt=_as_published)
-    build.root.leave("model.visual")
-    if not (predicts and decoder.head):
-        build.root.leave("mtp")
+    def block(layer: Parameters, i: int) -> Block:
+        return build.pre_norm_block(layer, mixer(layer, i), feed_forward(layer.under("mlp")))
+
+    uses_mtp = build.infer.uses_mtp and bool(config.mtp_num_hidden_layers)
+    decoder = build.decoder(block, mtp=uses_mtp, snapshots=True, adapt=_as_published)
+    root.leave("model.visual")
+    if not (uses_mtp and build.is_last_stage):
+        root.leave("mtp")
         return decoder
-    mtp = build.root.under("mtp")
-    join = build.side_by_side(mtp, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc")
-    layer = build.layer(blocks, config.num_hidden_layers, mtp.under("layers.0"))
-    stack = Stack(build.ops, [layer], build.norm(mtp, "norm"))
-    return replace(decoder, predictor=MTP(mtp.prefix, join, stack))
+    mtp = root.under("mtp")
+    project = build.mtp_projection(mtp, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc")
+    layers = [block(mtp.under("layers.0"), config.num_hidden_layers)]
+    stack = LayerStack(build.ops, layers, build.norm(mtp.under("norm")), config.hidden_size)
+    return replace(decoder, predictor=MTP(mtp.prefix, project, stack))
 
 
 def _as_published(stored: Stored) -> Stored:
     """A language model that was saved alone has a shorter prefix."""
-    return unstacked(renamed(stored, {r"^model\.(?=layers|embed_tokens|norm)": f"{TEXT}."}))
+    return unstacked(renamed(stored, {r"^model\.(?=layers|embed_tokens|norm)": f"{_TEXT}."}))
