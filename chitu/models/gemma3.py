@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import product
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from msgspec import field
 
@@ -46,7 +46,12 @@ class Gemma3Config(Architecture, frozen=True, kw_only=True):
     local_rope: AnyRope  # rope_parameters is that of the global layers
     attn_logit_softcapping: None = None
     final_logit_softcapping: Positive | None = None
-    use_bidirectional_attention: Literal[False] | None = None
+    use_bidirectional_attention: bool | None = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_bidirectional_attention:
+            raise ValueError("use_bidirectional_attention must be false")
 
     @classmethod
     def normalize(cls, raw: Json) -> Json:

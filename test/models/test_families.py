@@ -47,6 +47,26 @@ CASES = {
     "qwen3_5": ("qwen3_5_text", {"tie_word_embeddings": True, "linear_value_head_dim": 72}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}),
     "deepseek_v4": ("deepseek_v4", {}),
+    "llama-gelu": ("llama", {"hidden_act": "gelu"}),
+    "mixtral-gelu": ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}),
+    "smollm3": ("smollm3", {}),
+    "smollm3-window": (
+        "smollm3",
+        {
+            "use_sliding_window": True,
+            "sliding_window": 21,
+            "attention_bias": True,
+            "mlp_bias": True,
+        },
+    ),
+    "gemma3": ("gemma3_text", {}),
+    "gemma3-capped": ("gemma3_text", {"final_logit_softcapping": 2.0, "attention_bias": True}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-scaled": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "n_inner": 176, "tie_word_embeddings": False},
+    ),
+    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
 }
 
 
@@ -78,7 +98,8 @@ def test_deepseek_matches_transformers(tmp_path, attn_type, mla_absorb, fused, o
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_norm_takes_the_configs_epsilon(tmp_path, family):
-    model = random_model(family, rms_norm_eps=0.01)
+    key = "layer_norm_epsilon" if family == "gpt2" else "rms_norm_eps"
+    model = random_model(family, **{key: 0.01})
     model.save_pretrained(tmp_path)
     assert worst_error(tmp_path, model) < 1e-4
 
@@ -130,10 +151,11 @@ def test_older_rope_keys_mean_the_same(tmp_path, key):
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_act": "relu"}, "relu"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
-        ({"model_type": "gpt2"}, "gpt2 is not one of llama"),
+        ({"model_type": "t5"}, "t5 is not one of .*llama"),
+        ({"head_dim": 33}, "rotated in pairs"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits"),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),

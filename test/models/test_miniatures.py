@@ -2,6 +2,7 @@
 
 import pytest
 
+from chitu.checkpoint.architecture import architecture_at_hand
 from chitu.config.compose import config_for
 from chitu.config.sources import presets
 from chitu.engine import model as models
@@ -14,13 +15,18 @@ PRESETS = [name for name, preset in presets().items() if preset.architecture]
 FEW = {"n_routed_experts": 16, "num_experts": 16}  # for speed
 
 
+def kind(block):
+    windowed = any(state.window for state in block.mixer.states)
+    return type(block.mixer), type(block.mlp), windowed, not getattr(block.mixer, "rotary", None)
+
+
 def kinds(name, **overrides):
     """Its kinds of layer, and the number format of each kind of matrix."""
     config = config_for(name, mtp_size=2, **overrides)
-    architecture = models.architecture_at_hand(config) | FEW
+    architecture = architecture_at_hand(config) | FEW
     [imagined] = imagine_stages(config, architecture)
     stacks = imagined.model.stacks
-    layers = [{(type(x.mixer), type(x.feed_forward)) for x in stack.layers} for stack in stacks]
+    layers = [{kind(x) for x in stack.layers} for stack in stacks]
     formats = {
         ("".join(c for c in matrix.name if not c.isdigit()), source.encoding)
         for matrix, source in imagined.weights.matrices.items()

@@ -1,4 +1,4 @@
-"""Qwen3.5, GLM-5 and DeepSeek-V4 as their authors publish them: names, formats and sizes."""
+"""Models as their authors publish them: names, config keys, formats and sizes."""
 
 import re
 
@@ -44,6 +44,80 @@ def test_qwen_inside_its_vision_language_model(tmp_path, family):
     assert forecast(config_for(str(tmp_path / "config.json")), 1 << 32).kv_bytes_per_token == 512
     edit_tensors(tmp_path, lambda _: stacked)
     assert worst_error(tmp_path, text, tp_size=2) < 1e-4
+
+
+def without(config, *keys):
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def test_gemma_3_inside_its_vision_language_model(tmp_path):
+    """Published configs have the older keys, and leave out those that have their default."""
+    ropes = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    }
+    text = random_model(
+        "gemma3_text",
+        num_hidden_layers=7,
+        layer_types=None,
+        rope_parameters=ropes,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=256,
+        query_pre_attn_scalar=256,
+        tie_word_embeddings=True,
+    )
+    vision = without(VISION, "depth") | {"num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=text.config.to_dict(), vision_config=vision)
+    whole = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(tmp_path)
+    assert worst_error(tmp_path, text) < 1e-4
+
+    def published(config):
+        keys = [
+            "vocab_size",
+            "hidden_size",
+            "intermediate_size",
+            "num_hidden_layers",
+            "sliding_window",
+        ]
+        sparse = {key: config["text_config"][key] for key in keys}
+        sparse["rope_scaling"] = {"factor": 8.0, "rope_type": "linear"}
+        return {"model_type": "gemma3", "text_config": sparse}
+
+    edit_config(tmp_path, published)
+    in_memory = without(whole.state_dict(), "lm_head.weight")
+    for prefix, nested in [("language_model.model.", ""), ("model.language_model.", "model.")]:
+        tensors = {
+            name.replace("model.language_model.", prefix)
+            if "language_model" in name
+            else nested + name.removeprefix("model."): tensor
+            for name, tensor in in_memory.items()
+        }
+        edit_tensors(tmp_path, lambda _, tensors=tensors: tensors)
+        assert worst_error(tmp_path, text, max_seq_len=256) < 1e-4
+
+
+def test_smollm3_with_an_interval_in_place_of_a_list(tmp_path):
+    model = random_model("smollm3", no_rope_layers=None, tie_word_embeddings=True)
+    model.save_pretrained(tmp_path)
+    dropped = ("no_rope_layers", "layer_types", "rope_parameters", "tie_word_embeddings")
+    edit_config(tmp_path, lambda config: without(config, *dropped))
+    assert worst_error(tmp_path, model) < 1e-4
+
+
+def test_gpt2_with_no_prefix_and_with_its_masks(tmp_path):
+    def published(tensors):
+        masks = {f"h.{i}.attn.bias": torch.ones(1, 1, 256, 256).tril() for i in range(2)}
+        return masks | {name.removeprefix("transformer."): t for name, t in tensors.items()}
+
+    edit_tensors(save_checkpoint(tmp_path, "gpt2"), published)
+    edit_config(tmp_path, lambda config: without(config, "n_inner", "tie_word_embeddings"))
+    assert worst_error(tmp_path, random_model("gpt2")) < 1e-4
+    assert forecast(config_for(str(tmp_path / "config.json")), 1 << 32).max_seq_len == 256
+    engine = LocalEngine(tmp_path, miniature=True)
+    assert len(engine.run(request(range(20), 4))[0].tokens) == 4
 
 
 def test_v4_with_its_own_names_keys_and_formats(tmp_path):
@@ -101,6 +175,11 @@ def test_v4_with_its_own_names_keys_and_formats(tmp_path):
     [
         ("deepseek_v4", "rope_parameters", [1]),
         ("deepseek_v4", "compress_rates", [4]),
+        ("gemma3_text", "rope_parameters", [1]),
+        ("gemma3_text", "attn_logit_softcapping", 50.0),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("smollm3", "no_rope_layers", [1]),
+        ("gpt2", "n_embd", "wide"),
         ("qwen3_5_text", "attn_output_gate", False),
         ("glm_moe_dsa", "indexer_types", ["full", "shared", "full"]),
     ],
@@ -111,7 +190,7 @@ def test_a_config_that_we_cannot_honour_is_refused(tmp_path, family, key, value)
         LocalEngine(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_moe_text", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_moe_text", "deepseek_v4", "gpt2"])
 def test_preprocessed_weights_give_the_same_answer(tmp_path, family):
     folder, asked = save_checkpoint(tmp_path / "model", family), request(range(40), 4, logprobs=1)
     preprocess(config_for(str(folder), quant="int8"), tmp_path / "saved")

@@ -95,6 +95,20 @@ FAMILIES |= {
         "topk_group": 1,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
+    "smollm3": {"num_hidden_layers": 4, "intermediate_size": 128, "no_rope_layers": [1, 0, 1, 0]},
+    "gemma3_text": {
+        "num_hidden_layers": 4,
+        "intermediate_size": 128,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 20,
+        "layer_types": [*["sliding_attention"] * 2, "full_attention", "sliding_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1000.0},
+            "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 100000.0},
+        },
+    },
+    "gpt2": {"num_key_value_heads": None, "tie_word_embeddings": True},
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": DELTA
     | {
@@ -140,7 +154,7 @@ TEMPLATE = (
 
 def random_model(family, **overrides):
     """Every tensor is drawn anew: the usual ones and zeros would hide a norm or bias left out."""
-    config = AutoConfig.for_model(family, **deepcopy(SIZES | FAMILIES[family] | overrides))
+    config = AutoConfig.for_model(family, **deepcopy(SIZES | FAMILIES.get(family, {}) | overrides))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     generator = torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
@@ -150,12 +164,12 @@ def random_model(family, **overrides):
         elif name.endswith("A_log"):  # slow to forget, so that a lost memory shows
             tensor.data.uniform_(0.02, 0.3, generator=generator).log_()
         elif tensor.dim() == 1:
-            adds_one = family.startswith("qwen3_5") and "linear_attn" not in name
+            adds_one = family.startswith(("qwen3_5", "gemma")) and "linear_attn" not in name
             tensor.data.normal_(
                 0.0 if "bias" in name or adds_one else 1.0, 0.2, generator=generator
             )
         else:
-            unit = "embed" in name and not config.tie_word_embeddings
+            unit = "embed" in name and not (config.tie_word_embeddings or "gemma" in family)
             tensor.data.normal_(0.0, 1.0 if unit else tensor.shape[-1] ** -0.5, generator=generator)
     return with_configured_eps(model)
 

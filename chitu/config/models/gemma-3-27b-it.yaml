@@ -1,0 +1,23 @@
+name: gemma-3-27b-it
+source: google/gemma-3-27b-it
+architecture:
+  model_type: gemma3
+  vocab_size: 262208
+  hidden_size: 5376
+  intermediate_size: 21504
+  num_hidden_layers: 62
+  num_attention_heads: 32
+  num_key_value_heads: 16
+  head_dim: 128
+  query_pre_attn_scalar: 168
+  sliding_window: 1024
+  sliding_window_pattern: 6
+  hidden_activation: gelu_pytorch_tanh
+  rms_norm_eps: 1.0e-6
+  max_position_embeddings: 131072
+  rope_theta: 1000000
+  rope_local_base_freq: 10000
+  rope_scaling: {rope_type: linear, factor: 8.0}
+  tie_word_embeddings: true
+  torch_dtype: bfloat16
+  eos_token_id: [1, 106]
