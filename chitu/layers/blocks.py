@@ -14,11 +14,11 @@ class Residual:
     """The residual stream. An addition is deferred, so that it can fuse with the next norm."""
 
     def __init__(self, ops: Ops, stream: Tensor) -> None:
-        self._ops = ops
-        self.replace(stream)
+        self._ops, self._stream, self._scale = ops, stream, 1.0
+        self._update: Tensor | None = None
 
     def add(self, update: Tensor, scale: float = 1.0) -> None:
-        self.value()
+        self.value()  # applies any earlier one
         self._update, self._scale = update, scale
 
     def normed(self, norm: Norm) -> Tensor:
@@ -33,8 +33,7 @@ class Residual:
         return self._stream
 
     def replace(self, stream: Tensor) -> None:
-        self._stream, self._scale = stream, 1.0
-        self._update: Tensor | None = None
+        self._stream, self._update = stream, None
 
 
 class Mixer(Protocol):

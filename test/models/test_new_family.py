@@ -1,4 +1,4 @@
-"""A file in chitu/models is all that a family needs. These use options that no built-in one does."""
+"""A file in chitu/models is all a family needs. These try options that no built-in one has."""
 
 import re
 import sys
