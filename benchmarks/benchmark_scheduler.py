@@ -17,9 +17,9 @@ from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import Request
 from chitu.protocol.step import StepResult
 from chitu.scheduler.block_manager import BlockManager
-from chitu.scheduler.policies import Queue, load_policies
+from chitu.scheduler.budget import TokenBudget
+from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import Scheduler
-from chitu.scheduler.sequence import TokenBudget
 
 LOADS = [(256, 0), (256, 2500), (1024, 10_000), (4096, 40_000)]
 
@@ -28,8 +28,8 @@ def measure(running: int, waiting: int, policy: str, steps: int) -> tuple[list[f
     """Each step's milliseconds, and the mean number of requests in a step."""
     layout = CacheLayout(16, (PageGroup(None, 32 * running, 32),), 512)
     scheduler = Scheduler(
-        BlockManager(layout, reuse=True),
-        Queue(load_policies(policy, 0), max_wait=30),
+        BlockManager(layout, prefix_cache=True),
+        WaitingQueue(load_policies(policy, 0), max_wait=30),
         TokenBudget(InferConfig(prefill_chunk_size=8 * running), 512),
         slots=running,
         conservativeness=0.3,

@@ -1,4 +1,4 @@
-"""Ranks find each other through a store of torch.distributed, and check that they agree."""
+"""How ranks find each other, through a torch.distributed store, and exchange control messages."""
 
 import logging
 import socket
@@ -17,10 +17,9 @@ from chitu.config.layout import RankInfo, RendezvousAddress
 from chitu.errors import ChituError
 from chitu.utils.sockets import address_towards
 
-# MERGED chitu.distributed.rendezvous
-# Ranks find each other through a store of torch.distributed, and check that they agree.
-
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,23 +29,25 @@ class Rendezvous:
     host: str  # this rank's address, as the others reach it
 
 
-def meet(place: RankInfo, world: int, facts: dict[str, Any], seconds: float) -> Rendezvous:
-    """Waits for every rank. All must have the same `facts`."""
-    deadline, at = time.monotonic() + seconds, place.rendezvous
+def rendezvous_with(
+    rank_info: RankInfo, world: int, facts: dict[str, Any], timeout: float
+) -> Rendezvous:
+    """Waits for every rank, and checks that all have the same `facts`."""
+    deadline, at = time.monotonic() + timeout, rank_info.rendezvous
     try:
         if at:
-            store = _tcp_store(at, place.rank, deadline)
+            store = _tcp_store(at, rank_info.rank, deadline)
         else:
-            store = dist.FileStore(f"{place.folder}/store", -1)
-        store.set_timeout(timedelta(seconds=seconds))
-        _compare(store, place.rank, world, facts, deadline)
+            store = dist.FileStore(f"{rank_info.folder}/store", -1)
+        store.set_timeout(timedelta(seconds=timeout))
+        _check_facts(store, rank_info.rank, world, facts, deadline)
     except dist.DistError as error:
         cause = str(error).partition("\n")[0]
         raise ChituError(
-            f"rank {place.rank} lost the rendezvous; see rank 0's log ({cause})"
+            f"rank {rank_info.rank} lost the rendezvous; see rank 0's log ({cause})"
         ) from None
-    host = address_towards(at.host, at.port) if at and place.local_size < world else "127.0.0.1"
-    return Rendezvous(place, store, host)
+    host = address_towards(at.host, at.port) if at and rank_info.local_size < world else "127.0.0.1"
+    return Rendezvous(rank_info, store, host)
 
 
 def _tcp_store(at: RendezvousAddress, rank: int, deadline: float) -> dist.Store:
@@ -87,7 +88,7 @@ def _wait_for_listener(at: RendezvousAddress, deadline: float) -> None:
             time.sleep(0.2)
 
 
-def _compare(
+def _check_facts(
     store: dist.Store, rank: int, world: int, facts: dict[str, Any], deadline: float
 ) -> None:
     def refuse(reason: str) -> NoReturn:
@@ -115,45 +116,42 @@ def _compare(
         time.sleep(0.02)
 
 
-# MERGED chitu.distributed.star
-# Messages between rank 0 and each of the others, over ZeroMQ.
-
-T = TypeVar("T")
-
-
 class ControlChannel:
-    """Rank 0 can reach a rank only once it has heard from it. Sending never waits."""
+    """Messages between rank 0 and each other rank, over ZeroMQ. Sending never blocks.
 
-    def __init__(self, meeting: "Rendezvous", name: str) -> None:
-        place, host = meeting.place, meeting.host
-        self._centre = place.rank == 0
-        self._early: defaultdict[int, deque[bytes]] = defaultdict(deque)
-        self._socket = zmq.Context().socket(zmq.ROUTER if self._centre else zmq.DEALER)
+    Rank 0 can send to a rank only after it has received from it.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, name: str) -> None:
+        rank_info, host = rendezvous.place, rendezvous.host
+        self._is_root = rank_info.rank == 0
+        self._inbox: defaultdict[int, deque[bytes]] = defaultdict(deque)
+        self._socket = zmq.Context().socket(zmq.ROUTER if self._is_root else zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._socket.ipv6 = ":" in host
-        if self._centre:
+        if self._is_root:
             tcp = f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*"
-            self._socket.bind(tcp if place.rendezvous else f"ipc://{place.folder}/{name}")
-            meeting.store.set(name, self._socket.get_string(zmq.LAST_ENDPOINT))
+            self._socket.bind(tcp if rank_info.rendezvous else f"ipc://{rank_info.folder}/{name}")
+            rendezvous.store.set(name, self._socket.get_string(zmq.LAST_ENDPOINT))
         else:
-            self._socket.routing_id = str(place.rank).encode()
-            self._socket.connect(meeting.store.get(name).decode())
+            self._socket.routing_id = str(rank_info.rank).encode()
+            self._socket.connect(rendezvous.store.get(name).decode())
 
     def send(self, message: object, to: int = 0) -> None:
-        address = [str(to).encode()] if self._centre else []
+        address = [str(to).encode()] if self._is_root else []
         self._socket.send_multipart([*address, msgspec.msgpack.encode(message)])
 
     def receive(self, kind: type[T], source: int = 0) -> T:
-        while not self._early[source]:
+        while not self._inbox[source]:
             sender, data = self._next()
-            self._early[sender].append(data)
-        return msgspec.msgpack.decode(self._early[source].popleft(), type=kind)
+            self._inbox[sender].append(data)
+        return msgspec.msgpack.decode(self._inbox[source].popleft(), type=kind)
 
     def has_message(self, source: int = 0) -> bool:
-        return bool(self._early[source] or self._socket.poll(0))
+        return bool(self._inbox[source] or self._socket.poll(0))
 
-    def arrivals(self, kind: Any) -> Iterator[tuple[int, Any]]:
-        """What has come from anyone, with its sender. It does not wait."""
+    def drain(self, kind: Any) -> Iterator[tuple[int, Any]]:
+        """Yields every message that has arrived, with its sender. It does not wait."""
         while self._socket.poll(0):
             sender, data = self._next()
             yield sender, msgspec.msgpack.decode(data, type=kind)

@@ -1,99 +1,169 @@
-"""A rank's process. A launcher starts it: see chitu/protocol/messages.py."""
+"""The process of one rank: how it starts, and every way in which it ends.
+
+This module must not import torch at the top. That import takes seconds, and a rank has to notice
+at once if its launcher exits. chitu/protocol/messages.py describes the launch.
+"""
 
 import gc
 import logging
+import os
+import shutil
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
-from chitu.config.layout import Layout
+import msgspec
+
+from chitu.config.layout import LaunchArgs, Layout
 from chitu.config.rules import worker_port
-from chitu.engine.core import Link, ProgressLog
-from chitu.engine.executor import SILENCE, ParentPipe
-from chitu.engine.garbage import collect_if_due, defer_full_collections, resume_collections
+from chitu.engine.garbage import defer_full_collections, resume_collections
 from chitu.errors import ChituError, PeerLostError
-from chitu.protocol.messages import Abort, Fits, Flush, Report, Submit, Vocabulary
+from chitu.protocol.messages import Fits
 from chitu.utils.logs import setup_logging
 from chitu.utils.machine import keep_one_heap
 
 if TYPE_CHECKING:
-    from chitu.engine.core import Engine
+    from chitu.distributed.rendezvous import ControlChannel
 
 log = logging.getLogger("chitu.engine")
 
-
-def run_rank(lifeline: ParentPipe) -> NoReturn:
-    gc.disable()  # what start-up makes lives for good, and scanning it costs a third of a second
-    from chitu.engine.core import follow  # slow: the lifeline must be watching by now
-    from chitu.engine.startup import start_engine, start_follower
-    from chitu.runner.profiler import Trace
-
-    config, place = lifeline.orders.config, lifeline.orders.place
-    trace = Trace(config.debug, place.rank) if config.debug.trace_dir else None
-    if place.rank:
-        crew, run = start_follower(config, place, lifeline.watch)
-        resume_collections()  # it keeps no queue and no prefix tree, so they are quick
-        follow(crew, trace.of(run) if trace else run)
-    link = Link(sys.argv[1])
-
-    def vocabulary() -> Vocabulary:
-        command = link.receive()
-        assert isinstance(command, Vocabulary)
-        return command
-
-    engine, ready = start_engine(
-        config, lambda: link.send(Fits()), vocabulary, place, lifeline.watch
-    )
-    if trace:
-        engine.report_to(trace)
-    defer_full_collections()
-    link.send(ready)
-    serve(engine, link, ProgressLog(config.metrics))
-
-
-def serve(engine: "Engine", link: Link, progress: ProgressLog) -> NoReturn:
-    scheduler = engine.scheduler
-    while True:
-        for command in link.commands(wait=engine.pause):
-            match command:
-                case Submit(requests):
-                    for request in requests:
-                        scheduler.add(request, time.monotonic())
-                case Abort(ids):
-                    for request_id in ids:
-                        scheduler.remove(request_id)
-                case Flush(owner):
-                    scheduler.flush_cache(owner)
-        outputs = engine.advance()
-        load = scheduler.load()
-        link.send(Report(outputs, load))
-        if engine.has_stepped:
-            progress.note(load, engine.phases.seconds)
-        if scheduler.idle:
-            collect_if_due()
+_HEARTBEAT_TIMEOUT = 10.0  # seconds, at most
+_BEATS_PER_TIMEOUT = 20
 
 
 def main() -> NoReturn:
-    for number in (signal.SIGINT, signal.SIGTERM):  # these reach the launcher too, and it decides
+    for number in (signal.SIGINT, signal.SIGTERM):  # the launcher gets them too, and it decides
         signal.signal(number, signal.SIG_IGN)
     keep_one_heap()
-    lifeline = ParentPipe()
-    config, place = lifeline.orders.config, lifeline.orders.place
-    name = f"rank {place.rank}" if Layout.of(config.infer).world > 1 else "engine"
-    repeats = place.local_rank and config.serve.log_level != "debug"  # what the first one says
+    parent = ParentPipe()
+    config, rank_info = parent.args.config, parent.args.place
+    name = f"rank {rank_info.rank}" if Layout.of(config.infer).world > 1 else "engine"
     worker = f"worker {worker_port(config.dp_config)}, " if config.dp_config.enabled else ""
-    setup_logging(worker + name, "error" if repeats else config.serve.log_level)
+    # A node's other ranks would only repeat what its first one logs.
+    quiet = rank_info.local_rank and config.serve.log_level != "debug"
+    setup_logging(worker + name, "error" if quiet else config.serve.log_level)
     try:
-        run_rank(lifeline)
+        _run_rank(parent)
     except PeerLostError as error:
-        time.sleep(SILENCE + 2)  # for the watch to end this process with the real cause
-        lifeline.end(f"{name}: {error}")
+        time.sleep(_HEARTBEAT_TIMEOUT + 2)  # lets the heartbeat exit first, with the real cause
+        parent.exit(f"{name}: {error}")
     except ChituError as error:
-        lifeline.end(f"{name}: {error}" if place.rank else str(error))
+        parent.exit(f"{name}: {error}" if rank_info.rank else str(error))
     except Exception as error:
         log.exception("failed")
-        lifeline.end(f"{name} failed: {error!r}")
+        parent.exit(f"{name} failed: {error!r}")
+
+
+def _run_rank(parent: "ParentPipe") -> NoReturn:
+    gc.disable()  # start-up makes only long-lived objects, and scanning them takes 0.3 s
+    from chitu.engine.core import FrontendSocket, StatsLogger, run_engine, run_follower
+    from chitu.engine.startup import start_engine, start_follower
+
+    config, rank_info = parent.args.config, parent.args.place
+    if rank_info.rank:
+        executor = start_follower(config, rank_info, parent.heartbeat.start)
+        resume_collections()  # with no queue and no prefix tree, even full ones are quick
+        run_follower(executor)
+    frontend = FrontendSocket(sys.argv[1])
+    engine, ready = start_engine(
+        config,
+        lambda: frontend.send(Fits()),
+        frontend.receive_vocabulary,
+        rank_info,
+        parent.heartbeat.start,
+    )
+    defer_full_collections()
+    frontend.send(ready)
+    run_engine(engine, frontend, StatsLogger(config.metrics))
+
+
+class ParentPipe:
+    """Standard input, a socket to the launcher. When either end exits, so does the other."""
+
+    def __init__(self) -> None:
+        self._reader = open(0, "rb")  # noqa: SIM115 (open for the life of the process)
+        self.args = msgspec.json.decode(self._reader.readline(), type=LaunchArgs)
+        self.heartbeat = Heartbeat(self.args, self.exit)
+        self._exiting = threading.Lock()
+        threading.Thread(target=self._watch_launcher, daemon=True).start()
+
+    def exit(self, error: str, *, tell_peers: bool = True) -> NoReturn:
+        """Ends the process from any thread. The first caller's error is reported; "" is none."""
+        self._exiting.acquire()
+        with suppress(OSError):
+            os.write(0, error.encode(errors="replace"))
+        self.heartbeat.stop(error if tell_peers else None)
+        os._exit(1 if error else 0)
+
+    def _watch_launcher(self) -> NoReturn:
+        rank_info, message = self.args.place, b""
+        with suppress(OSError):
+            message = self._reader.read()
+        error = message.decode().strip()
+        if not message:
+            error = f"The launcher of rank {rank_info.rank} died."
+            shutil.rmtree(rank_info.folder, ignore_errors=True)
+        elif rank_info.rank and not error:
+            error = f"Rank {rank_info.rank} was shut down."
+        self.exit(error, tell_peers=not rank_info.local_rank)  # one report for each node
+
+
+class Heartbeat:
+    """Rank 0 and each other rank watch one another, so when one exits or hangs, all exit.
+
+    A beat is None, and a rank's last message is its error. Missed beats are counted and no clock is
+    read, so a job that is suspended as a whole does not time out.
+    """
+
+    def __init__(self, args: LaunchArgs, on_exit: Callable[[str], NoReturn]) -> None:
+        infer = args.config.infer
+        peers = [0] if args.place.rank else range(1, Layout.of(infer).world)
+        self._missed_beats = dict.fromkeys(peers, 0)
+        # Shorter than the front end's watchdog, which could not say which rank is at fault.
+        self._timeout = min(_HEARTBEAT_TIMEOUT, infer.watchdog_timeout / 2)
+        self._on_exit = on_exit
+        self._channel: ControlChannel | None = None
+        self._lock = threading.Lock()  # guards the channel
+
+    def start(self, channel: "ControlChannel") -> None:
+        self._channel = channel
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def stop(self, last_message: str | None) -> None:
+        with self._lock:
+            if channel := self._channel:
+                for rank in self._missed_beats:
+                    channel.send(last_message, rank)
+                channel.close()
+            self._channel = None
+
+    def _run(self) -> None:
+        while (error := self._beat()) is None:
+            time.sleep(self._timeout / _BEATS_PER_TIMEOUT)
+        self._on_exit(error)
+
+    def _beat(self) -> str | None:
+        """Returns the reason to exit, or None to go on."""
+        with self._lock:
+            if not (channel := self._channel):
+                return None
+            for rank, error in channel.drain(str | None):
+                if error is not None:
+                    return str(error)
+                self._missed_beats[rank] = 0
+            for rank in self._missed_beats:
+                channel.send(None, rank)
+                self._missed_beats[rank] += 1
+                if self._missed_beats[rank] > _BEATS_PER_TIMEOUT:
+                    return (
+                        f"Rank {rank} is dead, frozen or cut off: "
+                        f"no heartbeat for {self._timeout:g} s."
+                    )
+        return None
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
-"""The step loop: one queue of steps in flight. Overlap and pipeline stages only make it deeper."""
+"""The step loop: schedule, execute, update.
+
+Rank 0 schedules for every rank, and the others follow. Steps that have been started wait in one
+queue. Overlap scheduling and pipeline parallelism only make that queue deeper.
+"""
 
 import logging
+import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import NoReturn
 
 import msgspec
@@ -11,100 +15,108 @@ import zmq
 
 from chitu.config.schema import MetricsConfig
 from chitu.engine.executor import Executor
-from chitu.engine.phases import Phases, TracedPhases
-from chitu.protocol.messages import Command, Load, Notice, Output
-from chitu.protocol.step import Outcome, Step
-from chitu.runner.profiler import Trace
-from chitu.scheduler.parallel import DPScheduler
+from chitu.engine.garbage import collect_if_due
+from chitu.protocol.messages import (
+    Abort,
+    Command,
+    Flush,
+    Load,
+    Notice,
+    Output,
+    Report,
+    Submit,
+    Vocabulary,
+)
+from chitu.protocol.step import Step, StepFuture
+from chitu.runner.profiler import Profiler
+from chitu.scheduler.scheduler import DPScheduler
 from chitu.utils.sockets import readable
 
-# MERGED chitu.engine.loop
-# The step loop: one queue of steps in flight. Overlap and pipeline stages only make it deeper.
-
-Run = Callable[[Step], Outcome]
+log = logging.getLogger(__name__)
 
 
 class Engine:
-    """Rank 0: it plans every rank's steps, and runs its own."""
-
-    def __init__(self, scheduler: DPScheduler, crew: Executor, run: Run, *, overlap: bool) -> None:
-        self.scheduler = scheduler
-        self._crew, self._run = crew, run
-        self._depth = max(crew.ranks.layout.pp, 2 if overlap else 1)
-        self._in_flight: deque[tuple[list[Step], Outcome]] = deque()
-        self._latest: list[Step] = []
-        self.phases = Phases()
-
-    @property
-    def has_stepped(self) -> bool:
-        """Whether the last advance computed anything."""
-        return any(step.slots for step in self._latest)
-
-    @property
-    def pause(self) -> float | None:
-        """Seconds that it may wait for commands before it advances. None is for ever."""
-        if self.scheduler.idle:
-            return None
-        if not self._latest:  # it only keeps parcels, but the front should hear that it lives
-            return 0.2
-        coming = any(step.slots for steps, _ in self._in_flight for step in steps)
-        return 0 if self.has_stepped or coming else 0.001  # it is polling fetches
+    def __init__(
+        self, scheduler: DPScheduler, executor: Executor, profiler: Profiler, queue_depth: int
+    ) -> None:
+        self.scheduler, self.executor, self.timer = scheduler, executor, PhaseTimer(profiler)
+        self._queue_depth = queue_depth
+        # Each entry has one step for each data-parallel rank.
+        self._pending: deque[tuple[list[Step], StepFuture]] = deque()
+        self._finished: list[Step] = []  # by the latest call
 
     def advance(self) -> list[Output]:
-        """Fills the queue with steps, and waits for the earliest one."""
-        (phases := self.phases).begin()
-        while len(self._in_flight) < self._depth and (steps := self.scheduler.schedule(phases.lap)):
-            self._crew.hand_out(steps)
-            phases.end("plan", steps)
-            self._in_flight.append((steps, self._run(steps[0])))
-            phases.end("start", steps)
-        if not self._in_flight:
-            self._latest = []
+        """Starts steps until the queue is full, and then finishes the oldest."""
+        scheduler, executor, timer = self.scheduler, self.executor, self.timer
+        timer.start()
+        while len(self._pending) < self._queue_depth and (steps := scheduler.schedule(timer.now)):
+            timer.lap("plan", steps)
+            self._pending.append((steps, executor.execute(steps)))
+            timer.lap("start", steps)
+        if not self._pending:
+            self._finished = []
             return []
-        self._latest, outcome = self._in_flight.popleft()
-        results = self._crew.results(self._latest, own=outcome.result())
-        phases.end("wait", self._latest)
-        outputs = self.scheduler.update(results)
-        phases.end("update", self._latest)
+        self._finished, future = self._pending.popleft()
+        results = executor.collect(self._finished, future)
+        timer.lap("wait", self._finished)
+        outputs = scheduler.update(results)
+        timer.lap("update", self._finished)
         return outputs
 
-    def report_to(self, trace: Trace) -> None:
-        self.phases, self._run = TracedPhases(trace.file), trace.of(self._run)
+    @property
+    def ran_model(self) -> bool:
+        """Whether the latest step computed tokens. Some only poll for KV transfers or grammars."""
+        return any(step.slots for step in self._finished)
+
+    @property
+    def poll_timeout(self) -> float | None:
+        """Seconds to wait for a command before the next step. None is no limit."""
+        if self.scheduler.idle:
+            return None
+        if not self._finished:  # it only holds KV for other workers, but must report that it lives
+            return 0.2
+        busy = self.ran_model or any(step.slots for steps, _ in self._pending for step in steps)
+        return 0 if busy else 0.001
 
 
-class _OnAThread:
-    def __init__(self, run: Run) -> None:
-        self._run, self._worker = run, ThreadPoolExecutor(1, "runner")
-
-    def __call__(self, step: Step) -> Outcome:
-        return self._worker.submit(lambda: self._run(step).result())
-
-    def traced(self, trace: Trace) -> Run:
-        self._run = trace.of(self._run)
-        return self
-
-
-def on_a_thread(run: Run) -> Run:
-    """Gives a CPU what a GPU has: a queue that works while the next step is planned."""
-    return _OnAThread(run)
-
-
-def follow(crew: Executor, run: Run) -> NoReturn:
-    """Every other rank. It starts a step as soon as that comes, even if the last is not done."""
-    in_flight: deque[tuple[Step, Outcome]] = deque()
+def run_engine(engine: Engine, frontend: "FrontendSocket", stats: "StatsLogger") -> NoReturn:
+    """The main loop of rank 0."""
+    scheduler = engine.scheduler
     while True:
-        if in_flight and in_flight[0][1].done():
-            step, outcome = in_flight.popleft()
-            crew.report(step, outcome.result())
-        elif not in_flight or crew.step_has_come():
-            in_flight.append((step := crew.next_step(), run(step)))
+        for command in frontend.commands(engine.poll_timeout):
+            match command:
+                case Submit(requests):
+                    for request in requests:
+                        scheduler.add(request, time.monotonic())
+                case Abort(ids):
+                    for request_id in ids:
+                        scheduler.remove(request_id)
+                case Flush(owner):
+                    scheduler.flush_cache(owner)
+        outputs = engine.advance()
+        load = scheduler.load()
+        frontend.send(Report(outputs, load))
+        if engine.ran_model:
+            stats.record(load, engine.timer.totals)
+        if scheduler.idle:
+            collect_if_due()
 
 
-# MERGED chitu.engine.link
-# The engine's end of the connection to its front.
+def run_follower(executor: Executor) -> NoReturn:
+    """The main loop of every other rank. It starts a step even if the one before is not done."""
+    pending: deque[tuple[Step, StepFuture]] = deque()
+    while True:
+        if pending and pending[0][1].done():
+            step, future = pending.popleft()
+            executor.send_result(step, future.result())
+        elif not pending or executor.has_step():
+            step = executor.receive_step()
+            pending.append((step, executor.runner(step)))
 
 
-class Link:
+class FrontendSocket:
+    """Rank 0's connection to the front end."""
+
     def __init__(self, address: str) -> None:
         self._socket = zmq.Context().socket(zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = 0  # never block, never drop
@@ -115,49 +127,66 @@ class Link:
     def send(self, notice: Notice) -> None:
         self._socket.send(self._encoder.encode(notice))
 
-    def receive(self) -> Command:
-        return self._decoder.decode(self._socket.recv())
+    def receive_vocabulary(self) -> Vocabulary:
+        return msgspec.msgpack.decode(self._socket.recv(), type=Vocabulary)
 
-    def commands(self, *, wait: float | None) -> Iterator[Command]:
-        """All that have arrived. It waits that many seconds for a first one; None is for ever."""
-        if wait != 0:
-            self._socket.poll(None if wait is None else round(wait * 1000))
+    def commands(self, timeout: float | None) -> Iterator[Command]:
+        """Yields all that have arrived, after waiting up to `timeout` seconds for the first."""
+        if timeout != 0:
+            self._socket.poll(None if timeout is None else round(timeout * 1000))
         while readable(self._socket):
-            yield self.receive()
+            yield self._decoder.decode(self._socket.recv())
 
 
-# MERGED chitu.engine.progress
-# The periodic log line.
+class PhaseTimer:
+    """Times the phases of the loop, for the log and the trace. One begins as the last one ends."""
 
-log = logging.getLogger(__name__)
+    def __init__(self, profiler: Profiler) -> None:
+        self.totals = dict.fromkeys(("plan", "start", "wait", "update"), 0.0)  # seconds
+        self.now = time.monotonic()  # when the current phase began
+        self._profiler = profiler
+
+    def start(self) -> None:
+        self.now = time.monotonic()
+
+    def lap(self, phase: str, steps: list[Step]) -> None:
+        began, self.now = self.now, time.monotonic()
+        self.totals[phase] += self.now - began
+        if self._profiler.enabled:
+            self._profiler.add_phase(phase, began, self.now, steps)
+            if phase == "update":
+                self._profiler.flush()
 
 
-class ProgressLog:
-    """Sums up each stretch of work. An idle engine logs nothing."""
+class StatsLogger:
+    """Logs throughput and load at intervals of busy time, so an idle engine logs nothing."""
 
     def __init__(self, config: MetricsConfig) -> None:
         self._config = config
-        self._steps, self._last = 0, Load()
-        self._last_phases: dict[str, float] = {}
+        self._steps = 0  # since the last line
+        self._last_load = Load()
+        self._last_totals: dict[str, float] = {}
 
-    def note(self, load: Load, phases: dict[str, float]) -> None:
-        """After each step. `phases` has the seconds that each has taken so far."""
+    def record(self, load: Load, totals: dict[str, float]) -> None:
+        """Is called after each step. `totals` has the seconds of each phase since the start."""
         self._steps += 1
-        config, busy = self._config, sum(phases.values()) - sum(self._last_phases.values())
-        if self._steps < config.log_steps if config.log_steps else busy < config.log_interval:
+        config, last = self._config, self._last_load
+        busy = sum(totals.values()) - sum(self._last_totals.values())
+        due = self._steps >= config.log_steps if config.log_steps else busy >= config.log_interval
+        if not due:
             return
-        prompt = load.prompt_tokens - self._last.prompt_tokens
-        cached = load.cached_tokens - self._last.cached_tokens
-        read = load.prefilled_tokens - self._last.prefilled_tokens
-        generated = load.generated_tokens - self._last.generated_tokens
+        prompt = load.prompt_tokens - last.prompt_tokens
+        cached = load.cached_tokens - last.cached_tokens
+        prefilled = load.prefilled_tokens - last.prefilled_tokens
+        generated = load.generated_tokens - last.generated_tokens
         line = (
-            f"{read / busy:.1f} prompt and {generated / busy:.1f} output tokens/s; "
+            f"{prefilled / busy:.1f} prompt and {generated / busy:.1f} output tokens/s; "
             f"{load.running} running, {load.waiting} waiting; cache {load.cache_usage:.1%} held; "
             f"prefix hit rate {cached / max(prompt, 1):.1%}"
         )
         if config.log_phases:
-            spent = {name: total - self._last_phases.get(name, 0) for name, total in phases.items()}
+            spent = {name: total - self._last_totals.get(name, 0) for name, total in totals.items()}
             each = [f"{name} {1000 * seconds / self._steps:.2f}" for name, seconds in spent.items()]
             line += f"; ms a step: {', '.join(each)}"
         log.info(line)
-        self._steps, self._last, self._last_phases = 0, load, phases.copy()
+        self._steps, self._last_load, self._last_totals = 0, load, totals.copy()

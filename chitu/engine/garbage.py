@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def no_collections() -> Iterator[None]:
-    """For declaring a large model, where they would take most of the time."""
+    """For building a large model, where collections would take most of the time."""
     gc.disable()
     try:
         yield
@@ -16,19 +16,19 @@ def no_collections() -> Iterator[None]:
 
 
 def resume_collections() -> None:
-    """Of what is made from now on."""
+    """Collects only the objects that are made from now on."""
     gc.freeze()
     gc.enable()
 
 
 def defer_full_collections() -> None:
-    """A full one visits every queued request and cached page: a second, under a long queue."""
+    """A full one visits every queued request and cached page, which can take a second."""
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, 2**31 - 1)
     resume_collections()
 
 
 def collect_if_due() -> None:
-    """For an engine that has nothing else to do."""
+    """Runs a deferred full collection. The engine calls this when it is idle."""
     if gc.get_count()[2] > 100:
         gc.collect()

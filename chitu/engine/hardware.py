@@ -1,4 +1,4 @@
-"""Finds what a rank runs on, checks that the model fits there, and picks its ops."""
+"""Opens a rank's device: checks that the model fits, binds threads to CPUs, and picks the ops."""
 
 import logging
 import os
@@ -20,52 +20,134 @@ from chitu.ops.interface import Ops
 from chitu.ops.select import select_cpu_ops
 from chitu.utils.machine import MemoryBudget, cpu_budget
 
-# MERGED chitu.engine.placement
-# Decides how many threads compute, and on which CPUs.
-
 log = logging.getLogger(__name__)
 
-SYSTEM, PCI = Path("/sys/devices/system"), Path("/sys/bus/pci/devices")
+_SYSTEM, _PCI = Path("/sys/devices/system"), Path("/sys/bus/pci/devices")
+
+_GPU_SETTINGS = (
+    "cuda_graph_bs",
+    "flashinfer_attention",
+    "flashinfer_sampling",
+    "torch_compile",
+    "compile_cache",
+)
+_CPU_SETTINGS = ("num_threads", "bind_thread_to_cpu", "compress_weights")
+_KERNEL_CACHE_VARIABLES = (
+    "TRITON_CACHE_DIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "FLASHINFER_WORKSPACE_BASE",
+)
 
 
-def device_number(config: InferConfig, place: RankInfo) -> int:
-    in_turn = place.ranks_before + place.local_rank
-    return config.device_ids[place.rank] if config.device_ids else in_turn
+@dataclass(frozen=True)
+class Hardware:
+    config: Config  # with infer.device resolved
+    architecture: dict[str, Any]  # the one that was checked to fit
+    ops: Ops
+    memory: MemoryBudget  # before anything is loaded
 
 
-def place_cpu_rank(config: InferConfig, place: RankInfo) -> list[list[int]]:
+def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
+    config = replace(config, infer=replace(config.infer, device=_kind(config.infer)))
+    gpu, architecture = _open_card(config.infer, rank_info), architecture_at_hand(config)
+    on_gpu = gpu and config.infer.device == "cuda"
+    memory = gpu.memory() if gpu and on_gpu else rank_budget(rank_info.sharers)
+    if not rank_info.local_rank:  # the node's others start only if it fits
+        check_fit(config, architecture, memory, rank_info.neighbours)
+    if not gpu:
+        _warn_of_unused(config.infer, _GPU_SETTINGS, "on CPU")
+        ops = select_cpu_ops(config.infer.attn_type, place_cpu_rank(config.infer, rank_info))
+        return Hardware(config, architecture, ops, memory)
+
+    _warn_of_unused(config.infer, _CPU_SETTINGS, "on a GPU")
+    if not config.infer.compile_cache:  # the launcher removes its folder when it ends
+        folder = tempfile.mkdtemp(prefix="kernels-", dir=rank_info.folder or None)
+        os.environ.update(dict.fromkeys(_KERNEL_CACHE_VARIABLES, folder))
+    if not find_spec("triton"):
+        raise ChituError(
+            'the GPU kernels need Triton: in the clone, run pip install -e ".[triton]"'
+        )
+    from chitu.ops.gpu.select import select_gpu_ops  # it imports Triton
+
+    [stage] = imagine_stages(config, architecture, range(rank_info.rank, rank_info.rank + 1))
+    model = stage.model
+    [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
+    ops = select_gpu_ops(gpu, config, heads, bool(model.lookahead), model.snapshots)
+    return Hardware(config, architecture, ops, memory)
+
+
+def _kind(infer: InferConfig) -> Literal["cpu", "cuda"]:
+    if infer.device != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if infer.device == "cuda":
+        built = torch.version.cuda or torch.version.hip
+        cause = "it sees no GPU: check the driver" if built else "it was built for CPUs alone"
+        raise ChituError(f"infer.device=cuda, but this is torch {torch.__version__}, and {cause}")
+    return "cpu"
+
+
+def _open_card(infer: InferConfig, rank_info: RankInfo) -> Gpu | None:
+    if infer.device == "cuda":
+        gpu = CudaGpu(_device_index(infer, rank_info))
+        place_gpu_rank(infer, rank_info, gpu.bus_id)
+        return gpu
+    if infer.attn_type in ("auto", "ref"):
+        return None
+    if infer.attn_type != "triton":
+        raise ChituError(f"infer.attn_type={infer.attn_type} needs a GPU; on CPU, use auto")
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        raise ChituError(
+            "on CPU, infer.attn_type=triton runs only in Triton's interpreter, which is for tests: "
+            "set TRITON_INTERPRET=1, or use auto"
+        )
+    log.warning("running the GPU kernels in Triton's interpreter, which is very slow")
+    return Interpreter()
+
+
+def _warn_of_unused(infer: InferConfig, keys: tuple[str, ...], where: str) -> None:
+    for key in keys:
+        if getattr(infer, key) != getattr(InferConfig(), key):
+            log.warning("infer.%s has no effect %s", key, where)
+
+
+def _device_index(config: InferConfig, rank_info: RankInfo) -> int:
+    default = rank_info.ranks_before + rank_info.local_rank
+    return config.device_ids[rank_info.rank] if config.device_ids else default
+
+
+def place_cpu_rank(config: InferConfig, rank_info: RankInfo) -> list[list[int]]:
     """Binds this process as the config says, and gives the CPUs of each compute thread."""
-    if (device := device_number(config, place)) >= place.sharers:
+    if (device := _device_index(config, rank_info)) >= rank_info.sharers:
         raise ChituError(
             f"infer.device_ids has {device}, but on CPU a node has a device for each of its ranks: "
-            f"0 to {place.sharers - 1}"
+            f"0 to {rank_info.sharers - 1}"
         )
     quota = cpu_budget()
-    domains = numa_domains(config.bind_process_to_cpu, _allowed(), place.sharers, SYSTEM)
-    turn, home = divmod(device, len(domains))
+    domains = numa_domains(config.bind_process_to_cpu, _allowed(), rank_info.sharers, _SYSTEM)
+    turn, domain = divmod(device, len(domains))
     if len(domains) > 1:
-        log.info("bound to the NUMA node of CPUs %s", sorted(domains[home]))
-        os.sched_setaffinity(0, domains[home])  # memory follows: a page goes where it is touched
-    sharers = len(range(home, place.sharers, len(domains)))
+        log.info("bound to the NUMA node of CPUs %s", sorted(domains[domain]))
+        os.sched_setaffinity(0, domains[domain])  # memory follows: a page goes where it is touched
+    sharers = len(range(domain, rank_info.sharers, len(domains)))
     cores = device_cores(
-        list_cores(config.bind_thread_to_cpu, domains[home], SYSTEM), turn, sharers
+        list_cores(config.bind_thread_to_cpu, domains[domain], _SYSTEM), turn, sharers
     )
 
     budget = min(
-        MemoryBudget(max(quota.amount // place.sharers, 1), quota.reason),
+        MemoryBudget(max(quota.amount // rank_info.sharers, 1), quota.reason),
         MemoryBudget(len(cores), "the physical cores"),
     )
     if config.num_threads != "auto":
         budget = MemoryBudget(config.num_threads, "infer.num_threads")
-    among = f" among {place.sharers} ranks" if place.sharers > 1 else ""
+    among = f" among {rank_info.sharers} ranks" if rank_info.sharers > 1 else ""
     log.info("compute threads: %d, set by %s%s", budget.amount, budget.reason, among)
     if config.bind_thread_to_cpu == "none":
         return [[] for _ in range(budget.amount)]
     return share_cores(cores, budget.amount)
 
 
-def place_gpu_rank(config: InferConfig, place: RankInfo, bus_id: str, pci: Path = PCI) -> None:
-    """Binds this process as the config says. It has one busy thread, which feeds the card."""
+def place_gpu_rank(config: InferConfig, rank_info: RankInfo, bus_id: str, pci: Path = _PCI) -> None:
+    """Binds this process as the config says. It has one busy thread, which feeds the GPU."""
     binding, allowed = config.bind_process_to_cpu, _allowed()
     if binding in ("auto", "numa_near_device"):
         cpus = _cpu_list(pci / bus_id / "local_cpulist") & allowed
@@ -75,15 +157,15 @@ def place_gpu_rank(config: InferConfig, place: RankInfo, bus_id: str, pci: Path 
                 f"at {bus_id}; use none"
             )
     else:
-        domains = numa_domains(binding, allowed, place.sharers, SYSTEM)
-        cpus = domains[(place.ranks_before + place.local_rank) % len(domains)]
+        domains = numa_domains(binding, allowed, rank_info.sharers, _SYSTEM)
+        cpus = domains[(rank_info.ranks_before + rank_info.local_rank) % len(domains)]
     if cpus and cpus != allowed:
         log.info("bound to the NUMA node of CPUs %s", sorted(cpus))
         os.sched_setaffinity(0, cpus)
 
 
 def numa_domains(binding: str, allowed: set[int], ranks: int, system: Path) -> list[set[int]]:
-    """The sets of CPUs that a node's ranks take in turn."""
+    """The sets of CPUs that a node's ranks are bound to, round robin."""
     if binding == "numa_near_device":
         raise ChituError(
             "infer.bind_process_to_cpu=numa_near_device needs a GPU; use one_numa_per_rank"
@@ -132,88 +214,3 @@ def _cpu_list(path: Path) -> set[int]:
     """Reads a list such as 0-3,8."""
     spans = [span.split("-") for span in path.read_text().split(",")] if path.exists() else []
     return {cpu for s in spans if s[0].strip() for cpu in range(int(s[0]), int(s[-1]) + 1)}
-
-
-# MERGED chitu.engine.hardware
-# Finds what a rank runs on, checks that the model fits there, and picks its ops.
-
-FOR_GPUS = (
-    "cuda_graph_bs",
-    "flashinfer_attention",
-    "flashinfer_sampling",
-    "torch_compile",
-    "compile_cache",
-)
-FOR_CPUS = ("num_threads", "bind_thread_to_cpu", "compress_weights")
-CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE")
-
-
-@dataclass(frozen=True)
-class Hardware:
-    config: Config  # whose infer.device is not auto
-    architecture: dict[str, Any]  # that was found to fit
-    ops: Ops
-    memory: MemoryBudget  # before anything is loaded
-
-
-def open_hardware(config: Config, place: RankInfo) -> Hardware:
-    config = replace(config, infer=replace(config.infer, device=_kind(config.infer)))
-    card, architecture = _open_card(config.infer, place), architecture_at_hand(config)
-    on_gpu = card and config.infer.device == "cuda"
-    memory = card.memory() if card and on_gpu else rank_budget(place.sharers)
-    if not place.local_rank:  # the node's others start only if it fits
-        check_fit(config, architecture, memory, place.neighbours)
-    if not card:
-        _warn_of_idle(config.infer, FOR_GPUS, "on CPU")
-        ops = select_cpu_ops(config.infer.attn_type, place_cpu_rank(config.infer, place))
-        return Hardware(config, architecture, ops, memory)
-
-    _warn_of_idle(config.infer, FOR_CPUS, "on a GPU")
-    if not config.infer.compile_cache:  # the launcher removes its folder when it ends
-        folder = tempfile.mkdtemp(prefix="kernels-", dir=place.folder or None)
-        os.environ.update(dict.fromkeys(CACHES, folder))
-    if not find_spec("triton"):
-        raise ChituError(
-            'the GPU kernels need Triton: in the clone, run pip install -e ".[triton]"'
-        )
-    from chitu.ops.gpu.select import select_gpu_ops  # it imports Triton
-
-    [stage] = imagine_stages(config, architecture, range(place.rank, place.rank + 1))
-    model = stage.model
-    [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
-    ops = select_gpu_ops(card, config, heads, bool(model.lookahead), model.snapshots)
-    return Hardware(config, architecture, ops, memory)
-
-
-def _kind(infer: InferConfig) -> Literal["cpu", "cuda"]:
-    if infer.device != "cpu" and torch.cuda.is_available():
-        return "cuda"
-    if infer.device == "cuda":
-        built = torch.version.cuda or torch.version.hip
-        cause = "it sees no GPU: check the driver" if built else "it was built for CPUs alone"
-        raise ChituError(f"infer.device=cuda, but this is torch {torch.__version__}, and {cause}")
-    return "cpu"
-
-
-def _open_card(infer: InferConfig, place: RankInfo) -> Gpu | None:
-    if infer.device == "cuda":
-        card = CudaGpu(device_number(infer, place))
-        place_gpu_rank(infer, place, card.bus_id)
-        return card
-    if infer.attn_type in ("auto", "ref"):
-        return None
-    if infer.attn_type != "triton":
-        raise ChituError(f"infer.attn_type={infer.attn_type} needs a GPU; on CPU, use auto")
-    if os.environ.get("TRITON_INTERPRET") != "1":
-        raise ChituError(
-            "on CPU, infer.attn_type=triton runs only in Triton's interpreter, which is for tests: "
-            "set TRITON_INTERPRET=1, or use auto"
-        )
-    log.warning("running the GPU kernels in Triton's interpreter, which is very slow")
-    return Interpreter()
-
-
-def _warn_of_idle(infer: InferConfig, keys: tuple[str, ...], where: str) -> None:
-    for key in keys:
-        if getattr(infer, key) != getattr(InferConfig(), key):
-            log.warning("infer.%s has no effect %s", key, where)

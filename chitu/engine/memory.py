@@ -1,4 +1,8 @@
-"""Shares out a rank's memory before anything is loaded, and refuses a model that does not fit."""
+"""Divides a rank's memory among weights, KV cache and working space, before anything is loaded.
+
+Start-up uses this to size the cache and to refuse a model that does not fit. `chitu plan` uses the
+same arithmetic to compare layouts.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -24,16 +28,16 @@ from chitu.errors import ChituError
 from chitu.models.builder import Target
 from chitu.ops.reference import ReferenceOps
 from chitu.protocol.cache import CacheLayout
-from chitu.runner.sampler import SLICE
-from chitu.scheduler.sequence import TokenBudget
+from chitu.runner.sampler import PROMPT_LOGITS_ROWS
+from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.sizing import cache_bytes, plan_cache
 from chitu.utils.machine import MemoryBudget, memory_budget
 
-# MERGED chitu.engine.memory
-# Shares out a rank's memory before anything is loaded, and refuses a model that does not fit.
+_RUNTIME_BYTES = 256 << 20  # by which the front end and the interpreter will still grow
+_MIN_CONTEXT = 256  # a cache that holds less is of no use
 
-RUNTIME = 256 << 20  # what the front and the interpreter will yet grow by
-SHORTEST_CONTEXT = 256  # a cache that holds less is of no use
+_DEVICES_PER_NODE = 8  # devices; a tensor-parallel group seldom spans more
+_USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
 
 
 @dataclass(frozen=True)
@@ -48,38 +52,11 @@ class MemoryPlan:
     working: int
     usable: int
     per_token: int  # of the cache
-    least_cache: int
+    min_cache: int
 
     @property
     def fits(self) -> bool:
-        return self.weights + self.working + max(self.cache, self.least_cache) <= self.usable
-
-
-def rank_budget(local_ranks: int) -> MemoryBudget:
-    """CPU ranks share their node's memory equally."""
-    whole = memory_budget()
-    if local_ranks == 1:
-        return whole
-    reason = f"1/{local_ranks} of {gib(whole.amount)}, {whole.reason}"
-    return MemoryBudget(whole.amount // local_ranks, reason)
-
-
-def imagine_stages(
-    config: Config, architecture: dict[str, Any], ranks: range | None = None
-) -> Iterator[UnloadedModel]:
-    """The last rank of each stage that has some of these. Its others hardly differ."""
-    layout = Layout.of(config.infer)
-    for last in range(layout.stage - 1, layout.world, layout.stage):
-        if ranks is None or (ranks.start <= last and last - layout.stage < ranks[-1]):
-            yield imagine_model(architecture, Target(ReferenceOps(), config, Ranks(layout, last)))
-
-
-def check_fit(
-    config: Config, architecture: dict[str, Any], memory: MemoryBudget, ranks: range
-) -> None:
-    """The stages of these ranks. Another node may have more memory, and more layers."""
-    for stage in imagine_stages(config, architecture, ranks):
-        plan_memory(config, stage, memory)
+        return self.weights + self.working + max(self.cache, self.min_cache) <= self.usable
 
 
 def plan_memory(
@@ -97,11 +74,11 @@ def plan_memory(
     where = "" if world == 1 else f", on rank {ranks.rank} of {world}"
     problem = (
         f"{config.models.name} needs {gib(plan.weights)} for its weights, "
-        f"{gib(max(plan.cache, plan.least_cache))} for the cache and {gib(plan.working)} to work "
+        f"{gib(max(plan.cache, plan.min_cache))} for the cache and {gib(plan.working)} to work "
         f"in{where}, but only {gib(plan.usable)} is usable "
         f"({memory.reason} × infer.memory_utilization)"
     )
-    if plan.weights + plan.working + plan.least_cache <= plan.usable:
+    if plan.weights + plan.working + plan.min_cache <= plan.usable:
         raise ChituError(f"{problem}. Lower infer.num_blocks or infer.max_total_tokens")
     preset = _largest_preset(config, memory) if world == 1 else None
     advice = f"The largest preset that fits is models={preset}. " if preset else ""
@@ -109,6 +86,36 @@ def plan_memory(
         f"{problem}. {advice}`python -m chitu.plan --memory SIZE` lists the layouts that would fit "
         "devices of that size, and debug.miniature=true runs this model at toy size"
     )
+
+
+def rank_budget(local_ranks: int) -> MemoryBudget:
+    """CPU ranks share their node's memory equally."""
+    whole = memory_budget()
+    if local_ranks == 1:
+        return whole
+    reason = f"1/{local_ranks} of {gib(whole.amount)}, {whole.reason}"
+    return MemoryBudget(whole.amount // local_ranks, reason)
+
+
+def imagine_stages(
+    config: Config, architecture: dict[str, Any], ranks: range | None = None
+) -> Iterator[UnloadedModel]:
+    """A model without weights for each pipeline stage that has one of these ranks.
+
+    It is that of the stage's last rank, from which the others hardly differ.
+    """
+    layout = Layout.of(config.infer)
+    for last in range(layout.stage - 1, layout.world, layout.stage):
+        if ranks is None or (ranks.start <= last and last - layout.stage < ranks[-1]):
+            yield imagine_model(architecture, Target(ReferenceOps(), config, Ranks(layout, last)))
+
+
+def check_fit(
+    config: Config, architecture: dict[str, Any], memory: MemoryBudget, ranks: range
+) -> None:
+    """Checks only the stages of these ranks: another node may have more memory and layers."""
+    for stage in imagine_stages(config, architecture, ranks):
+        plan_memory(config, stage, memory)
 
 
 def estimate(
@@ -121,7 +128,7 @@ def estimate(
     infer, longest = config.infer, config.infer.longest(unloaded.model.context)
     plan = _estimate(config, unloaded, memory, windows, working, longest)
     # With unsplit prompts, working memory grows with the context too, and can leave no cache.
-    while infer.max_seq_len == "auto" and not infer.chunk and longest > SHORTEST_CONTEXT:
+    while infer.max_seq_len == "auto" and not infer.chunk and longest > _MIN_CONTEXT:
         if plan.fits and 2 * plan.layout.max_seq_len > longest:
             break
         plan = _estimate(config, unloaded, memory, windows, working, longest := longest // 2)
@@ -140,16 +147,20 @@ def _estimate(
     dtype = unloaded.precision.dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
     budget = TokenBudget(infer, longest)
-    chunk, sampled = min(budget.most, infer.slots * longest), 1 + budget.most_drafts
+    chunk, sampled = min(budget.max_tokens, infer.slots * longest), 1 + budget.max_drafts
     rows = chunk + infer.slots * sampled
-    logits = max(infer.slots * (sampled + 1), 2 * SLICE) * model.vocab_size if model.head else 0
+    logits = (
+        max(infer.slots * (sampled + 1), 2 * PROMPT_LOGITS_ROWS) * model.vocab_size
+        if model.head
+        else 0
+    )
     width = sum(stack.working_width for stack in model.stacks)
-    if model.ranks.layout.stage > 1:  # what is on its way to other ranks
+    if model.ranks.layout.stage > 1:  # buffers for collectives
         width, logits = width + SLOTS * infer.dp_size * model.output_width, 2 * logits
     if working is None:
         value = unloaded.precision.dtype.itemsize if infer.device == "cuda" else 4
         working = (
-            RUNTIME
+            _RUNTIME_BYTES
             + value * rows * width
             + 4 * (logits + longest * sum(each.width for each in model.rotaries))
         )
@@ -160,7 +171,7 @@ def _estimate(
         infer,
         windows=windows,
         context=longest,
-        max_chunk=max(chunk, sampled) + budget.most_drafts,
+        max_chunk=max(chunk, sampled) + budget.max_drafts,
         lookahead=model.lookahead,
         snapshots=model.snapshots,
         itemsize=dtype.itemsize,
@@ -170,7 +181,7 @@ def _estimate(
     growing = [state for state in model.states if not (state.window and model.snapshots)]
     per_token = int(sum(state.elements / state.stride for state in growing) * dtype.itemsize)
     fixed = cache_bytes([s for s in model.states if s not in growing], layout, dtype.itemsize)
-    least = per_token * min(longest, SHORTEST_CONTEXT) + fixed
+    least = per_token * min(longest, _MIN_CONTEXT) + fixed
     return MemoryPlan(layout, dtype, rows, weights, cache, working, usable, per_token, least)
 
 
@@ -199,14 +210,7 @@ def _largest_preset(config: Config, memory: MemoryBudget) -> str | None:
     return max(sizes, key=sizes.__getitem__, default=None)
 
 
-# MERGED chitu.engine.forecast
-# What each rank would hold, and which layouts would fit, from the model's own declarations.
-
-NODE = 8  # devices; a tensor-parallel group seldom spans more
-USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
-
-
-class RankForecast(Struct):
+class RankEstimate(Struct):
     rank: int
     layers: int
     weight_bytes: int
@@ -218,7 +222,7 @@ class RankForecast(Struct):
     max_seq_len: int  # that the server would allow
 
 
-class Option(Struct):
+class LayoutOption(Struct):
     devices: int
     layout: Layout
     largest_batch: int  # over all data-parallel ranks
@@ -233,15 +237,15 @@ class MemoryEstimate(Struct):
     device_bytes: int
     layout: Layout
     largest_batch: int
-    ranks: list[RankForecast]
-    layouts: list[Option]
+    ranks: list[RankEstimate]
+    layouts: list[LayoutOption]
 
 
 def forecast(config: Config, memory: int) -> MemoryEstimate:
     file = Path(config.models.location).expanduser()
     architecture = read_architecture(file) if file.is_file() else architecture_at_hand(config)
     layout = Layout.of(config.infer)
-    ranks = _ranks(config, architecture, memory)
+    ranks = _estimate_ranks(config, architecture, memory)
     alone = _with_layout(config, Layout())
     [whole] = imagine_stages(alone, architecture)
     declared = whole.model.parameters
@@ -255,7 +259,7 @@ def forecast(config: Config, memory: int) -> MemoryEstimate:
         layout=layout,
         largest_batch=_largest_batch(layout, ranks),
         ranks=ranks,
-        layouts=_options(config, architecture, memory, whole.weights.size),
+        layouts=_layout_options(config, architecture, memory, whole.weights.size),
     )
 
 
@@ -295,12 +299,14 @@ def _table(*columns: str) -> Table:
     return Table(*columns, box=box.SIMPLE)
 
 
-def _ranks(config: Config, architecture: dict[str, Any], memory: int) -> list[RankForecast]:
+def _estimate_ranks(
+    config: Config, architecture: dict[str, Any], memory: int
+) -> list[RankEstimate]:
     stages = imagine_stages(config, architecture)
-    return [rank for stage in stages for rank in _stage(config, stage, memory)]
+    return [rank for stage in stages for rank in _estimate_stage(config, stage, memory)]
 
 
-def _stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankForecast]:
+def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankEstimate]:
     infer, plan = config.infer, estimate(config, stage, memory)
     free = max(plan.usable - plan.weights - plan.working, 0)
     cache = plan.cache if infer.num_blocks > 0 or infer.max_total_tokens else free
@@ -310,38 +316,44 @@ def _stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankForeca
     sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
     members = ranks.layout.members("stage", ranks.rank)
     longest = plan.layout.max_seq_len if plan.fits else 0
-    return [RankForecast(rank, layers, *sizes, plan.fits, batch, longest) for rank in members]
+    return [RankEstimate(rank, layers, *sizes, plan.fits, batch, longest) for rank in members]
 
 
-def _largest_batch(layout: Layout, ranks: list[RankForecast]) -> int:
+def _largest_batch(layout: Layout, ranks: list[RankEstimate]) -> int:
     return layout.dp * min(rank.largest_batch for rank in ranks)
 
 
-def _longest(ranks: list[RankForecast]) -> int:
+def _longest(ranks: list[RankEstimate]) -> int:
     return min(rank.max_seq_len for rank in ranks)
 
 
-def _options(config: Config, architecture: dict[str, Any], memory: int, size: int) -> list[Option]:
+def _layout_options(
+    config: Config, architecture: dict[str, Any], memory: int, size: int
+) -> list[LayoutOption]:
     """The usual shapes that fit, on the two least powers of two that have any."""
-    options: list[Option] = []
+    options: list[LayoutOption] = []
     for devices in (1 << power for power in range(11)):
         if len({option.devices for option in options}) == 2:
             break
-        for layout in _shapes(devices) if devices * memory > size else ():
+        for layout in _usual_layouts(devices) if devices * memory > size else ():
             with suppress(ChituError):  # it doesn't divide
-                ranks = _ranks(_with_layout(config, layout), architecture, memory)
+                ranks = _estimate_ranks(_with_layout(config, layout), architecture, memory)
                 batch, longest = _largest_batch(layout, ranks), _longest(ranks)
-                if batch or (config.infer.max_seq_len == "auto" and longest >= USEFUL_CONTEXT):
-                    options.append(Option(devices, layout, batch, longest))
+                if batch or (config.infer.max_seq_len == "auto" and longest >= _USEFUL_CONTEXT):
+                    options.append(LayoutOption(devices, layout, batch, longest))
     return options
 
 
-def _shapes(devices: int) -> Iterator[Layout]:
-    tp = min(devices, NODE)
+def _usual_layouts(devices: int) -> Iterator[Layout]:
+    tp = min(devices, _DEVICES_PER_NODE)
     yield Layout(tp=tp, pp=devices // tp)
     if devices > 1:
         yield Layout(dp=devices, ep=devices)
-        yield Layout(pp=devices) if devices <= NODE else Layout(tp, devices // tp, ep=devices)
+        yield (
+            Layout(pp=devices)
+            if devices <= _DEVICES_PER_NODE
+            else Layout(tp, devices // tp, ep=devices)
+        )
 
 
 def _with_layout(config: Config, layout: Layout) -> Config:

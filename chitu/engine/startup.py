@@ -1,4 +1,4 @@
-"""Puts a rank together from its config."""
+"""Builds a rank from its config: the model, its KV cache, the runner, and rank 0's scheduler."""
 
 import gc
 import logging
@@ -7,6 +7,7 @@ import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from msgspec import structs
@@ -14,39 +15,151 @@ from msgspec import structs
 from chitu.checkpoint.architecture import architecture_at_hand, describe
 from chitu.config.layout import RankInfo
 from chitu.config.schema import Config, InferConfig, MoeConfig
-from chitu.engine.core import Engine, Run, on_a_thread
-from chitu.engine.executor import Executor, Heartbeat
+from chitu.distributed.rendezvous import ControlChannel
+from chitu.engine.core import Engine
+from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
 from chitu.engine.memory import MemoryPlan, gib, plan_memory
 from chitu.engine.model import UnloadedModel, open_model
 from chitu.errors import ChituError
-from chitu.kv_transfer.connector import KVConnector, Transferring
-from chitu.kv_transfer.scheduler import HandoverScheduler, PipelineHandoverScheduler
-from chitu.kv_transfer.transports import InBand, KVTransport, Mooncake
+from chitu.kv_transfer.connector import PDConnector
+from chitu.kv_transfer.scheduler import PDSchedulerConnector
+from chitu.kv_transfer.transports import KVExchange, KVTransport, MooncakeTransport, ZmqTransport
 from chitu.layers.mla import Expanded
 from chitu.models.base import Decoder
 from chitu.models.builder import Target
 from chitu.ops.gpu.device import Gpu
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
-from chitu.protocol.step import NewRequest, Step
-from chitu.runner.drafters import HostDrafter
+from chitu.protocol.step import NewRequest, Step, StepRunner
+from chitu.runner.drafters import DrafterChain, JumpForwardDrafter, NgramDrafter
+from chitu.runner.graph import GraphRunner
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.mtp import MtpDrafter
-from chitu.runner.runner import PipelineStageRunner, Runner
-from chitu.runner.sampler import SLICE
+from chitu.runner.profiler import Profiler
+from chitu.runner.runner import PipelineStageRunner, Runner, with_connector
+from chitu.runner.sampler import PROMPT_LOGITS_ROWS
+from chitu.runner.state import Drafter
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
-from chitu.scheduler.parallel import DPScheduler, PipelineScheduler
-from chitu.scheduler.policies import Queue, load_policies
-from chitu.scheduler.scheduler import Scheduler
-from chitu.scheduler.sequence import TokenBudget
+from chitu.scheduler.budget import TokenBudget
+from chitu.scheduler.policies import WaitingQueue, load_policies
+from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler
 from chitu.utils.sockets import WILDCARDS, Sockets
 from chitu.weights.loader import load
 
-# MERGED chitu.engine.assembly
-# Builds what runs a rank's steps, and tries it on the largest.
-
 log = logging.getLogger(__name__)
+
+_ONLY_RANK = RankInfo()
+
+
+def start_engine(
+    config: Config,
+    on_fit: Callable[[], None],
+    get_vocabulary: Callable[[], Vocabulary],
+    rank_info: RankInfo = _ONLY_RANK,
+    start_heartbeat: Callable[[ControlChannel], None] | None = None,
+) -> tuple[Engine, Ready]:
+    """Starts rank 0. Calls `on_fit` before any large download, and `get_vocabulary` after."""
+    profiler = Profiler(config.debug, rank_info.rank)
+    load_policies(config.scheduler.type, seed=0)  # refuses a mistyped name before the long wait
+    hardware = open_hardware(config, rank_info)
+    on_fit()
+    rank = _start_rank(hardware, rank_info, profiler, get_vocabulary, start_heartbeat)
+    infer, layout, ops = rank.config.infer, rank.layout, hardware.ops
+
+    schedulers = [_build_scheduler(rank.config, layout, i) for i in range(infer.dp_size)]
+    # On CPU, auto means no overlap: the scheduler would only take time from a compute thread.
+    overlap = ops.device.queues if infer.schedule_overlap == "auto" else infer.schedule_overlap
+    runner = in_background(rank.runner) if overlap and not ops.device.queues else rank.runner
+    engine = Engine(
+        DPScheduler(schedulers, config.scheduler),
+        Executor(rank.control, runner),
+        profiler,
+        queue_depth=max(infer.pp_size, 2 if overlap else 1),
+    )
+    return engine, Ready(
+        max_seq_len=layout.max_seq_len,
+        context_reason=_context_reason(infer, rank.model, layout),
+        vocab_size=rank.model.vocab_size,
+        device=infer.device,
+        isa=ops.isa,
+        attention=ops.attention,
+        cache_tokens=infer.dp_size * layout.groups[0].pages * layout.page_size,
+        page_size=layout.page_size,
+        lookahead=layout.lookahead,
+        facts=rank.facts,
+    )
+
+
+def start_follower(
+    config: Config,
+    rank_info: RankInfo,
+    start_heartbeat: Callable[[ControlChannel], None] | None = None,
+) -> Executor:
+    """Starts any other rank."""
+    profiler = Profiler(config.debug, rank_info.rank)
+    hardware = open_hardware(config, rank_info)
+    rank = _start_rank(hardware, rank_info, profiler, lambda: None, start_heartbeat)
+    return Executor(rank.control, rank.runner)
+
+
+@dataclass(frozen=True)
+class _Rank:
+    config: Config  # as adapted to the hardware and the model
+    control: ControlPlane
+    model: Decoder
+    layout: CacheLayout
+    runner: StepRunner
+    facts: dict[str, str]
+
+
+def _start_rank(
+    hardware: Hardware,
+    rank_info: RankInfo,
+    profiler: Profiler,
+    get_vocabulary: Callable[[], Vocabulary | None],
+    start_heartbeat: Callable[[ControlChannel], None] | None,
+) -> _Rank:
+    config, ops = hardware.config, hardware.ops
+    control = ControlPlane.connect(config, rank_info, hardware.architecture, ops, start_heartbeat)
+    unloaded = open_model(Target(ops, config, control.ranks))
+    model, config = unloaded.model, _adapt_config(config, unloaded.model)
+    infer, on_gpu = config.infer, config.infer.device == "cuda"
+
+    plan = _agree_on_memory(hardware, unloaded, control)
+    positions = infer.longest(model.context) if on_gpu else plan.layout.max_seq_len
+    _load_weights(config, unloaded, positions)
+    vocabulary = control.all_gather(get_vocabulary(), Vocabulary | None)[0]
+    assert vocabulary
+    if on_gpu:  # the measured working memory replaces the estimate
+        free = _measure_free_memory(infer, model, plan, vocabulary, profiler)
+        working = hardware.memory.amount - free - plan.weights
+        plan = _agree_on_memory(hardware, unloaded, control, working)
+    _log_memory(hardware, model, plan)
+
+    facts = _worker_facts(config, model, control) if config.dp_config.enabled else {}
+    exchange = _open_kv_exchange(config, control, facts) if config.dp_config.disaggregates else None
+    runner = assemble(infer, model, plan, vocabulary, profiler, exchange)
+    if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
+        _warm_up(runner, plan, infer.slots)
+    control.barrier()
+    profiler.start(ops)
+    return _Rank(config, control, model, plan.layout, runner, facts)
+
+
+def _build_scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Scheduler:
+    infer, settings = config.infer, config.scheduler
+    manager = SkewBlockManager if infer.cache_type == "skew" else BlockManager
+    pipelined = partial(PipelineScheduler, stages=infer.pp_size, config=settings.pp_config)
+    build: Callable[..., Scheduler] = pipelined if infer.pp_size > 1 else Scheduler
+    return build(
+        manager(layout, prefix_cache=infer.prefix_cache),
+        WaitingQueue(load_policies(settings.type, infer.fixed_seed), settings.max_wait),
+        TokenBudget(infer, layout.max_seq_len),
+        slots=len(range(dp_rank, infer.max_reqs, infer.dp_size)),
+        conservativeness=settings.conservativeness,
+        connector=PDSchedulerConnector() if config.dp_config.disaggregates else None,
+    )
 
 
 def assemble(
@@ -54,209 +167,112 @@ def assemble(
     model: Decoder,
     plan: MemoryPlan,
     vocabulary: Vocabulary,
-    courier: KVConnector | None = None,
-) -> Run:
-    storage = KVCache(model.ops.device, model.states, plan.layout, infer.slots, plan.cache_dtype)
-    run = _runner(infer, model, plan, vocabulary, storage)
-    return Transferring(run, model, storage, courier) if courier else run
+    profiler: Profiler,
+    exchange: KVExchange | None = None,
+) -> StepRunner:
+    """Allocates the KV cache, records the graphs, and returns this rank's runner."""
+    kv_cache = KVCache(model.ops.device, model.states, plan.layout, infer.slots, plan.cache_dtype)
+    # With MTP a request always has a row for each draft. With n-grams it has them now and then.
+    usual_rows = infer.mtp_size if infer.uses_mtp else 1
+    buckets = _graph_buckets(infer, model, plan.max_rows, {usual_rows, infer.mtp_size})
+    build_graph = partial(GraphRunner, model, model.forward, kv_cache.caches, plan.max_rows)
+    runner: StepRunner
+    if model.head:
+        drafter = _build_drafter(infer, model, kv_cache, plan.max_rows, profiler)
+        runner = Runner(model, build_graph(buckets), kv_cache, vocabulary, drafter, profiler)
+    else:
+        runner = PipelineStageRunner(build_graph(buckets), kv_cache, profiler)
+    if exchange:
+        return with_connector(runner, PDConnector(model, kv_cache, exchange, profiler))
+    return runner
 
 
-def _runner(
-    infer: InferConfig, model: Decoder, plan: MemoryPlan, vocabulary: Vocabulary, storage: KVCache
-) -> Run:
-    rows, drafts = plan.max_rows, infer.mtp_size - 1
-    # A request has a row for each of MTP's drafts; it has n-gram drafts only now and then.
-    always = infer.mtp_size if infer.uses_mtp else 1
-    buckets = _buckets(infer, model, rows, {always, infer.mtp_size})
-    if not model.head:
-        return PipelineStageRunner(model, storage, max_rows=rows, buckets=buckets)
-    mtp = None
+def _build_drafter(
+    infer: InferConfig, model: Decoder, kv_cache: KVCache, max_rows: int, profiler: Profiler
+) -> Drafter:
+    max_drafts = infer.mtp_size - 1
+    drafters: list[Drafter] = [JumpForwardDrafter()] if infer.jump_forward else []
     if model.predictor:
-        own = _buckets(infer, model, rows, {1, infer.mtp_size})
-        mtp = MtpDrafter(model, storage.caches, rows, own, drafts)
-    drafter = HostDrafter(infer.jump_forward, ngrams=0 if mtp else drafts)
-    return Runner(
-        model,
-        storage,
-        max_rows=rows,
-        buckets=buckets,
-        vocabulary=vocabulary,
-        drafter=drafter,
-        mtp=mtp,
-    )
+        buckets = _graph_buckets(infer, model, max_rows, {1, infer.mtp_size})
+        drafters.append(MtpDrafter(model, kv_cache.caches, max_rows, buckets, max_drafts, profiler))
+    elif max_drafts:
+        drafters.append(NgramDrafter(max_drafts, profiler))
+    return DrafterChain(drafters)
 
 
-def _buckets(infer: InferConfig, model: Decoder, max_rows: int, each: set[int]) -> list[int]:
-    """The numbers of rows to record, where a request may have any of `each`."""
+def _graph_buckets(
+    infer: InferConfig, model: Decoder, max_rows: int, rows_per_request: set[int]
+) -> list[int]:
+    """The row counts to record a graph for."""
     ops = model.ops
     if infer.use_cuda_graph is True and not ops.can_record:
         raise ChituError("infer.use_cuda_graph=true needs the native kernels; set it to auto")
     if not (infer.use_cuda_graph and ops.can_record):
         return []
-    if not ops.pads:
+    if not ops.pads:  # one recording serves any row count
         return [max_rows]
-    batches = {min(batch, infer.slots) for batch in infer.graph_batches}
-    return sorted({batch * rows for batch in batches for rows in each})
+    batch_sizes = {min(size, infer.slots) for size in infer.graph_batches}
+    return sorted({size * rows for size in batch_sizes for rows in rows_per_request})
 
 
-def warm_up(run: Run, plan: MemoryPlan, slots: int) -> None:
-    """Runs the largest step, so that no request waits for memory to be touched or for a compiler.
+def _warm_up(runner: StepRunner, plan: MemoryPlan, slots: int) -> None:
+    """Runs the largest step, so that no request waits for page faults or for a compiler.
 
-    The page tables are still blank, so it writes only to page 0, which nobody has yet.
+    The page tables are still zero, so it writes only to page 0, which no request has yet.
     """
     began = time.perf_counter()
     length = min(plan.max_rows // slots, plan.layout.max_seq_len)
     costliest = Sampling(top_k=2, top_p=0.5)
     request = Request(id=0, prompt=[0] * length, max_tokens=1, sampling=costliest, logprobs=1)
-    step = Step(list(range(slots)), [length] * slots, reading=True)
+    step = Step(list(range(slots)), [length] * slots, has_prefill=True)
     step.new_requests = [NewRequest(slot, request, [], 0, False) for slot in step.slots]
     step.starts, step.tokens = [0] * slots, [request.prompt] * slots
-    run(step).result()
+    runner(step).result()
     log.info("warmed up on %d tokens in %.1f s", slots * length, time.perf_counter() - began)
 
 
-def spare_memory(
-    card: Gpu, infer: InferConfig, model: Decoder, plan: MemoryPlan, vocabulary: Vocabulary
+def _measure_free_memory(
+    infer: InferConfig, model: Decoder, plan: MemoryPlan, vocabulary: Vocabulary, profiler: Profiler
 ) -> int:
-    """The bytes that a GPU has left with its graphs captured and the largest step at its peak."""
+    """The bytes that a GPU has free with its graphs captured and the largest step at its peak."""
+    gpu = model.ops.device
+    assert isinstance(gpu, Gpu)
     groups = tuple(PageGroup(group.window, 1, 1) for group in plan.layout.groups)
     no_cache = replace(plan, layout=structs.replace(plan.layout, groups=groups))
-    run = assemble(infer, model, no_cache, vocabulary)
-    for _ in range(2):  # the first also joins matrices, which is done only once
-        card.release()
-        warm_up(run, plan, infer.slots)
-    spare = card.memory().amount  # torch keeps what it has had, so this is the peak
-    del run
+    runner = assemble(infer, model, no_cache, vocabulary, profiler)
+    for _ in range(2):  # the first run also fuses matrices, which happens only once
+        gpu.release()
+        _warm_up(runner, plan, infer.slots)
+    free = gpu.memory().amount  # torch's allocator keeps what it has had, so this is at the peak
+    del runner
     gc.collect()
-    card.release()
-    # That step had no drafts to check and no prompt to score. Their logits exist thrice.
-    unseen = infer.slots * TokenBudget(infer, 1).most_drafts + SLICE if model.head else 0
-    return spare - unseen * model.vocab_size * (4 + 4 + model.ops.dtype.itemsize)
+    gpu.release()
+    # That step verified no drafts and scored no prompt. Their logits exist in three copies.
+    rows = infer.slots * TokenBudget(infer, 1).max_drafts + PROMPT_LOGITS_ROWS if model.head else 0
+    return free - rows * model.vocab_size * (4 + 4 + model.ops.dtype.itemsize)
 
 
-# MERGED chitu.engine.worker
-# What a rank needs as part of a router's worker.
+def _agree_on_memory(
+    hardware: Hardware, unloaded: UnloadedModel, control: ControlPlane, working: int | None = None
+) -> MemoryPlan:
+    """One scheduler allocates pages for all ranks, so all take the smallest rank's layout."""
+    own = [state.window for state in unloaded.model.states]
+    windows = [window for each in control.all_gather(own, list[int | None]) for window in each]
+    plan = plan_memory(hardware.config, unloaded, hardware.memory, windows, working)
+    layouts = control.all_gather(plan.layout, CacheLayout)
+    return replace(plan, layout=min(layouts, key=lambda each: sum(g.pages for g in each.groups)))
 
 
-def worker_facts(config: Config, model: Decoder, crew: Executor) -> dict[str, str]:
-    """What must be alike, for one worker to go on where another left off. All ranks call it."""
-    infer, norm = config.infer, model.stack.final_norm
-    # Fine-tunes share a config.json, but hardly a norm.
-    own = zlib.crc32(norm.weight.value.cpu().numpy().tobytes()) if norm else None
-    windows = any(crew.share(any(state.window for state in model.states), bool))
-    facts = describe(architecture_at_hand(config)) | {
-        "a checksum of the weights": crew.share(own, int | None)[-1],
-        "dtype": config.precision,
-        "quant": config.quant,
-        "keep_dtype_in_checkpoint": config.keep_dtype_in_checkpoint,
-        "use_float32_rotary": config.use_float32_rotary,
-        "infer.kv_cache_dtype": infer.kv_cache_dtype,
-    }
-    if config.dp_config.disaggregates:
-        facts |= {
-            "the transport": config.dp_config.router.pd_disaggregation.transport,
-            "whether MTP drafts": infer.uses_mtp,
-            "whether latents are expanded": isinstance(model.mixers[0], Expanded),
-            "the most drafts, for running state": model.snapshots and infer.rewind,
-            "infer.page_size, for a sliding window": windows and infer.page_tokens(model.snapshots),
-        }
-    return {key: str(value) for key, value in facts.items()}
+def _load_weights(config: Config, unloaded: UnloadedModel, positions: int) -> None:
+    began, model, precision = time.perf_counter(), unloaded.model, unloaded.precision
+    load(unloaded.weights, model.ops, precision, config.infer.load_threads)
+    for rotary in model.rotaries:
+        rotary.tabulate(positions, torch.float32 if config.use_float32_rotary else precision.dtype)
+    log.info("loaded the weights in %.1f s", time.perf_counter() - began)
 
 
-def open_courier(config: Config, crew: Executor, facts: dict[str, str]) -> KVConnector:
-    cluster, how = config.dp_config, config.dp_config.router.pd_disaggregation
-    host = crew.host if config.infer.num_nodes > 1 else cluster.scheduler_base_host
-    carrier: KVTransport = InBand()
-    if how.transport == "mooncake":
-        carrier = Mooncake(socket.gethostname() if host in WILDCARDS else host, how)
-    return KVConnector(Sockets(cluster.key_file), host, carrier, facts, cluster.timeout)
-
-
-# MERGED chitu.engine.startup
-# Puts a rank together from its config.
-
-ALONE = RankInfo()
-
-
-@dataclass(frozen=True)
-class _Rank:
-    config: Config
-    crew: Executor
-    model: Decoder
-    layout: CacheLayout
-    run: Run
-    facts: dict[str, str]
-
-
-def start_engine(
-    config: Config,
-    on_fit: Callable[[], None],
-    vocabulary: Callable[[], Vocabulary],
-    place: RankInfo = ALONE,
-    watch: Heartbeat | None = None,
-) -> tuple[Engine, Ready]:
-    """Rank 0. Calls `on_fit` before any large download, and `vocabulary` once weights are in."""
-    load_policies(config.scheduler.type, seed=0)  # a mistyped name should not wait
-    hardware = open_hardware(config, place)
-    on_fit()
-    rank = _start_rank(hardware, place, vocabulary, watch)
-    infer, ops = rank.config.infer, hardware.ops
-    ready = Ready(
-        max_seq_len=rank.layout.max_seq_len,
-        context_reason=_context_reason(infer, rank.model, rank.layout),
-        vocab_size=rank.model.vocab_size,
-        device=infer.device,
-        isa=ops.isa,
-        attention=ops.attention,
-        cache_tokens=infer.dp_size * rank.layout.groups[0].pages * rank.layout.page_size,
-        page_size=rank.layout.page_size,
-        lookahead=rank.layout.lookahead,
-        facts=rank.facts,
-    )
-    schedulers = [_scheduler(rank.config, rank.layout, i) for i in range(infer.dp_size)]
-    # On CPU, auto is no overlap: the scheduler would only take its time from a compute thread.
-    overlap = ops.device.queues if infer.schedule_overlap == "auto" else infer.schedule_overlap
-    run = on_a_thread(rank.run) if overlap and not ops.device.queues else rank.run
-    return Engine(DPScheduler(schedulers, config.scheduler), rank.crew, run, overlap=overlap), ready
-
-
-def start_follower(
-    config: Config, place: RankInfo, watch: Heartbeat | None
-) -> tuple[Executor, Run]:
-    rank = _start_rank(open_hardware(config, place), place, lambda: None, watch)
-    return rank.crew, rank.run
-
-
-def _start_rank(
-    hardware: Hardware,
-    place: RankInfo,
-    vocabulary: Callable[[], Vocabulary | None],
-    watch: Heartbeat | None,
-) -> _Rank:
-    config, ops, memory = hardware.config, hardware.ops, hardware.memory
-    crew = Executor.join(config, place, hardware.architecture, ops, watch)
-    opened = open_model(Target(ops, config, crew.ranks))
-    model, config = opened.model, _suited_to(opened.model, config)
-    infer, on_gpu = config.infer, config.infer.device == "cuda"
-    plan = _agree_on_memory(hardware, opened, crew)
-    _load(config, opened, infer.longest(model.context) if on_gpu else plan.layout.max_seq_len)
-    known = crew.share(vocabulary(), Vocabulary | None)[0]
-    assert known
-    if on_gpu:
-        assert isinstance(ops.device, Gpu)
-        used = memory.amount - spare_memory(ops.device, infer, model, plan, known)
-        plan = _agree_on_memory(hardware, opened, crew, working=used - plan.weights)
-    _log_memory(hardware, model, plan)
-    facts = worker_facts(config, model, crew) if config.dp_config.enabled else {}
-    courier = open_courier(config, crew, facts) if config.dp_config.disaggregates else None
-    run = assemble(infer, model, plan, known, courier)
-    if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
-        warm_up(run, plan, infer.slots)
-    crew.share(None, None)  # all are ready
-    return _Rank(config, crew, model, plan.layout, run, facts)
-
-
-def _suited_to(model: Decoder, config: Config) -> Config:
+def _adapt_config(config: Config, model: Decoder) -> Config:
+    """Warns of settings that do nothing for this model, and turns MTP off if it has none."""
     if config.infer.uses_mtp and not model.lookahead:
         log.warning("this model has no MTP layer, so nothing drafts: try infer.drafter=ngram")
         config = replace(config, infer=replace(config.infer, mtp_size=1))
@@ -267,17 +283,6 @@ def _suited_to(model: Decoder, config: Config) -> Config:
     if config.debug.force_moe_balance:
         log.warning("debug.force_moe_balance: routers are overruled, so the text means nothing")
     return config
-
-
-def _agree_on_memory(
-    hardware: Hardware, opened: UnloadedModel, crew: Executor, working: int | None = None
-) -> MemoryPlan:
-    """One scheduler hands out pages for all: each has every group, as large as the poorest can."""
-    own = [state.window for state in opened.model.states]
-    windows = [window for each in crew.share(own, list[int | None]) for window in each]
-    plan = plan_memory(hardware.config, opened, hardware.memory, windows, working)
-    layouts = crew.share(plan.layout, CacheLayout)
-    return replace(plan, layout=min(layouts, key=lambda each: sum(g.pages for g in each.groups)))
 
 
 def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
@@ -292,9 +297,9 @@ def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
         f"weights: {gib(plan.weights)}; {infer.cache_type} cache: {cache}; "
         f"{gib(plan.usable)} usable, set by {hardware.memory.reason}"
     )
-    cut = infer.max_seq_len != "auto" and layout.max_seq_len < infer.longest(model.context)
+    shortened = infer.max_seq_len != "auto" and layout.max_seq_len < infer.longest(model.context)
     log.log(
-        logging.WARNING if cut else logging.INFO,
+        logging.WARNING if shortened else logging.INFO,
         "a request may have %d tokens: %s",
         layout.max_seq_len,
         _context_reason(infer, model, layout),
@@ -312,26 +317,37 @@ def _context_reason(infer: InferConfig, model: Decoder, layout: CacheLayout) -> 
     )
 
 
-def _load(config: Config, opened: UnloadedModel, positions: int) -> None:
-    began, model, precision = time.perf_counter(), opened.model, opened.precision
-    load(opened.weights, model.ops, precision, config.infer.load_threads)
-    for rotary in model.rotaries:
-        rotary.tabulate(positions, torch.float32 if config.use_float32_rotary else precision.dtype)
-    log.info("loaded the weights in %.1f s", time.perf_counter() - began)
+def _worker_facts(config: Config, model: Decoder, control: ControlPlane) -> dict[str, str]:
+    """What a router's workers must agree on, to continue each other's requests. A collective."""
+    infer, norm = config.infer, model.stack.final_norm
+    # Fine-tunes of one model share a config.json, but their final norms differ.
+    checksum = zlib.crc32(norm.weight.value.cpu().numpy().tobytes()) if norm else None
+    windows = any(control.all_gather(any(state.window for state in model.states), bool))
+    facts = describe(architecture_at_hand(config)) | {
+        "a checksum of the weights": control.all_gather(checksum, int | None)[-1],
+        "dtype": config.precision,
+        "quant": config.quant,
+        "keep_dtype_in_checkpoint": config.keep_dtype_in_checkpoint,
+        "use_float32_rotary": config.use_float32_rotary,
+        "infer.kv_cache_dtype": infer.kv_cache_dtype,
+    }
+    if config.dp_config.disaggregates:
+        facts |= {
+            "the transport": config.dp_config.router.pd_disaggregation.transport,
+            "whether MTP drafts": infer.uses_mtp,
+            "whether latents are expanded": isinstance(model.mixers[0], Expanded),
+            "the most drafts, for running state": model.snapshots and infer.rewind,
+            "infer.page_size, for a sliding window": windows and infer.page_tokens(model.snapshots),
+        }
+    return {key: str(value) for key, value in facts.items()}
 
 
-def _scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Scheduler:
-    infer, policy = config.infer, config.scheduler
-    kind = SkewBlockManager if infer.cache_type == "skew" else BlockManager
-    parts = (
-        kind(layout, reuse=infer.prefix_cache),
-        Queue(load_policies(policy.type, infer.fixed_seed), policy.max_wait),
-        TokenBudget(infer, layout.max_seq_len),
-        len(range(dp_rank, infer.max_reqs, infer.dp_size)),
-        policy.conservativeness,
-    )
-    hands_over = config.dp_config.disaggregates
-    if infer.pp_size == 1:
-        return (HandoverScheduler if hands_over else Scheduler)(*parts)
-    pipeline = PipelineHandoverScheduler if hands_over else PipelineScheduler
-    return pipeline(*parts, stages=infer.pp_size, config=policy.pp_config)
+def _open_kv_exchange(config: Config, control: ControlPlane, facts: dict[str, str]) -> KVExchange:
+    cluster, pd_config = config.dp_config, config.dp_config.router.pd_disaggregation
+    host = control.host if config.infer.num_nodes > 1 else cluster.scheduler_base_host
+    transport: KVTransport = ZmqTransport()
+    if pd_config.transport == "mooncake":
+        transport = MooncakeTransport(
+            socket.gethostname() if host in WILDCARDS else host, pd_config
+        )
+    return KVExchange(Sockets(cluster.key_file), host, transport, facts, cluster.timeout)

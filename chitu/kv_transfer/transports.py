@@ -1,73 +1,220 @@
-"""What moves a parcel's bytes from the rank that holds it: ZeroMQ, or Mooncake."""
+"""Moves KV bytes between the ranks of different workers.
 
+A rank exports a request's KV as one buffer, with a slice for each paged state. A rank that wants
+it asks each source for its manifest, and reads each head from one source that has it. It then asks
+again: an export that is still there was there throughout, so the bytes are valid.
+"""
+
+import threading
+import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, Protocol
 
+import msgspec
 import numpy as np
+import zmq
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from chitu.config.schema import DisaggregationConfig
 from chitu.errors import ChituError
-from chitu.utils.sockets import address
+from chitu.protocol.messages import WIRE_VERSION, KVHandle
+from chitu.utils.sockets import Sockets, address, port_of
 
 Bytes = NDArray[np.uint8]
-PORTION = 8 << 20  # bytes in one reply, so that a deadline can be short however large the parcel
+MAX_REPLY_BYTES = 8 << 20  # so that one short timeout suits KV of any size
 
 
 class TransferError(ChituError):
     pass
 
 
-class Wanted(NamedTuple):
-    offset: int  # in the parcel
+class ByteRange(NamedTuple):
+    offset: int  # in the buffer
     into: Bytes
 
 
-class Holder(NamedTuple):
+class KVSource(NamedTuple):
     host: str
-    handle: tuple[int, int]  # as its carrier's `offer` gave it
-    ask: Callable[[list[tuple[int, int]]], bytes]  # for some offsets and lengths, joined
+    handle: tuple[int, int]  # from its transport's `register`
+    ask: Callable[[list[tuple[int, int]]], bytes]  # returns the bytes at these offsets and lengths
 
 
 class KVTransport(Protocol):
-    def offer(self, parcel: Bytes) -> tuple[int, int]:
-        """Lets others read it, and gives what they need for that."""
+    def register(self, buffer: Bytes) -> tuple[int, int]:
+        """Makes a buffer readable by other ranks, and returns the handle that they need."""
 
-    def withdraw(self, parcel: Bytes) -> None: ...
+    def unregister(self, buffer: Bytes) -> None: ...
 
-    def read(self, holder: Holder, wanted: Sequence[Wanted]) -> None:
-        """Raises TransferError."""
+    def read(self, source: KVSource, ranges: Sequence[ByteRange]) -> None:
+        """Fills each range from the source's buffer, or raises TransferError."""
 
 
-class InBand:
-    """The bytes come over the link that the ranks talk on."""
+class KVSlice(Struct, frozen=True, array_like=True):
+    """One paged state in an export: [heads, count, bytes of an entry]."""
 
-    def offer(self, parcel: Bytes) -> tuple[int, int]:
+    state: str
+    first_head: int
+    heads: int
+    start: int  # the number of its first entry
+    count: int  # of each head's entries
+    entry_bytes: int
+    offset: int  # in the buffer
+
+
+class _Manifest(Struct, frozen=True):
+    wire_version: int
+    facts: dict[str, str]
+    slices: list[KVSlice]
+    handle: tuple[int, int]
+
+
+class _Query(Struct, frozen=True):
+    request_id: int
+    extents: list[tuple[int, int]] | None = None  # offsets and lengths; None asks for the manifest
+
+
+class HeadRead(NamedTuple):
+    """One head's entries, from entry `start` to the end of the export."""
+
+    state: str
+    head: int
+    start: int
+    into: Bytes
+
+
+class KVExchange:
+    """Serves this rank's exports on a socket, and fetches those of other ranks."""
+
+    def __init__(
+        self,
+        sockets: Sockets,
+        host: str,
+        transport: KVTransport,
+        facts: dict[str, str],
+        seconds: float,
+    ) -> None:
+        """A fetch fails if a source is silent for `seconds`. Both must have the same `facts`."""
+        self._sockets, self._transport = sockets, transport
+        self._facts, self._seconds = facts, seconds
+        self._exports: dict[int, tuple[Bytes, bytes]] = {}  # with their manifests
+        listener = sockets.listen(zmq.ROUTER, host, 0, "dp_config.scheduler_base_host")
+        self.address = (host, port_of(listener))
+        threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
+
+    def export(self, request_id: int, buffer: Bytes, slices: list[KVSlice]) -> None:
+        self.discard(request_id)  # if it was preempted, and packed again
+        manifest = _Manifest(WIRE_VERSION, self._facts, slices, self._transport.register(buffer))
+        self._exports[request_id] = buffer, msgspec.msgpack.encode(manifest)
+
+    def discard(self, request_id: int) -> None:
+        if kept := self._exports.pop(request_id, None):
+            self._transport.unregister(kept[0])
+
+    def fetch(
+        self, kv_handle: KVHandle, reads: Sequence[HeadRead], rank: int, cancelled: threading.Event
+    ) -> None:
+        """Blocks, and is thread-safe. If several sources have a head, `rank` spreads the load."""
+        with ExitStack() as stack:
+            sources, offers = [], defaultdict(list)
+            for number, (host, port) in enumerate(kv_handle.holders):
+                try:
+                    socket = stack.enter_context(self._sockets.call(zmq.DEALER, host, port))
+                except zmq.ZMQError as error:
+                    raise TransferError(f"{address(host, port)} can't be called: {error}") from None
+                ask = partial(self._ask, socket, address(host, port), kv_handle.ticket, cancelled)
+                manifest = self._read_manifest(ask(None))
+                sources.append(KVSource(host, manifest.handle, ask))
+                for kv_slice in manifest.slices:
+                    for head in range(kv_slice.first_head, kv_slice.first_head + kv_slice.heads):
+                        offers[kv_slice.state, head].append((number, kv_slice))
+            ranges = defaultdict(list)
+            for read in reads:
+                if not (choices := offers[read.state, read.head]):
+                    raise TransferError(f"the exported KV lacks {read.state}")
+                number, kv_slice = choices[rank % len(choices)]
+                row = (read.head - kv_slice.first_head) * kv_slice.count
+                entry = row + read.start - kv_slice.start
+                offset = kv_slice.offset + entry * kv_slice.entry_bytes
+                ranges[number].append(ByteRange(offset, read.into))
+            for number, parts in ranges.items():
+                self._transport.read(sources[number], parts)
+                sources[number].ask([])  # it fails unless the export is still there
+
+    def _read_manifest(self, answer: bytes) -> _Manifest:
+        try:
+            manifest = msgspec.msgpack.decode(answer, type=_Manifest)
+        except msgspec.DecodeError:
+            raise TransferError("the two workers run different versions of chitu") from None
+        if manifest.wire_version != WIRE_VERSION or manifest.facts != self._facts:
+            raise TransferError("the two workers differ in model, format or wire version")
+        return manifest
+
+    def _ask(
+        self,
+        socket: zmq.Socket[bytes],
+        source: str,
+        request_id: int,
+        cancelled: threading.Event,
+        extents: list[tuple[int, int]] | None,
+    ) -> bytes:
+        socket.send(msgspec.msgpack.encode(_Query(request_id, extents)))
+        deadline = time.monotonic() + self._seconds
+        while not socket.poll(50):
+            if cancelled.is_set() or time.monotonic() > deadline:
+                raise TransferError(f"{source} did not answer within dp_config.timeout")
+        found, data = socket.recv_multipart()
+        if not found:
+            raise TransferError(f"{source} no longer has this KV")
+        return data
+
+    def _serve(self, listener: zmq.Socket[bytes]) -> NoReturn:
+        while True:
+            caller, *message = listener.recv_multipart()
+            try:
+                query = msgspec.msgpack.decode(b"".join(message), type=_Query)
+            except msgspec.DecodeError:  # it is from some other program
+                continue
+            reply = [b"", b""]
+            if kept := self._exports.get(query.request_id):
+                (buffer, manifest), extents = kept, query.extents
+                parts = (buffer[at : at + size].data for at, size in extents or ())
+                reply = [b"found", manifest if extents is None else b"".join(parts)]
+            listener.send_multipart([caller, *reply], copy=False)
+
+
+class ZmqTransport:
+    """Sends the bytes over the same socket as the queries."""
+
+    def register(self, buffer: Bytes) -> tuple[int, int]:
         return 0, 0
 
-    def withdraw(self, parcel: Bytes) -> None:
+    def unregister(self, buffer: Bytes) -> None:
         pass
 
-    def read(self, holder: Holder, wanted: Sequence[Wanted]) -> None:
-        portions: list[list[Wanted]] = [[]]
-        room = PORTION
-        for offset, into in wanted:
-            for first in range(0, len(into), PORTION):
-                part = into[first : first + PORTION]
+    def read(self, source: KVSource, ranges: Sequence[ByteRange]) -> None:
+        replies: list[list[ByteRange]] = [[]]
+        room = MAX_REPLY_BYTES
+        for offset, into in ranges:
+            for first in range(0, len(into), MAX_REPLY_BYTES):
+                part = into[first : first + MAX_REPLY_BYTES]
                 if len(part) > room:
-                    portions.append([])
-                    room = PORTION
-                portions[-1].append(Wanted(offset + first, part))
+                    replies.append([])
+                    room = MAX_REPLY_BYTES
+                replies[-1].append(ByteRange(offset + first, part))
                 room -= len(part)
-        for portion in portions:
-            data = np.frombuffer(holder.ask([(at, len(into)) for at, into in portion]), np.uint8)
-            for _, into in portion:
+        for reply in replies:
+            data = np.frombuffer(source.ask([(at, len(into)) for at, into in reply]), np.uint8)
+            for _, into in reply:
                 into[:], data = data[: len(into)], data[len(into) :]
 
 
-class Mooncake:
-    """The Transfer Engine reads a parcel without its holder's help. It listens on every
-    interface, and asks nobody for a key."""
+class MooncakeTransport:
+    """The Transfer Engine reads a buffer without its source's help. It listens on every
+    interface, with no authentication."""
 
     def __init__(self, host: str, config: DisaggregationConfig) -> None:
         try:
@@ -85,26 +232,26 @@ class Mooncake:
                 "dp_config.router.pd_disaggregation.mooncake_protocol"
             )
 
-    def offer(self, parcel: Bytes) -> tuple[int, int]:
-        if self._engine.register_memory(parcel.ctypes.data, parcel.nbytes):
-            raise TransferError(f"Mooncake can't register {parcel.nbytes} bytes")
-        return self._engine.get_rpc_port(), parcel.ctypes.data
+    def register(self, buffer: Bytes) -> tuple[int, int]:
+        if self._engine.register_memory(buffer.ctypes.data, buffer.nbytes):
+            raise TransferError(f"Mooncake can't register {buffer.nbytes} bytes")
+        return self._engine.get_rpc_port(), buffer.ctypes.data
 
-    def withdraw(self, parcel: Bytes) -> None:
-        self._engine.unregister_memory(parcel.ctypes.data)
+    def unregister(self, buffer: Bytes) -> None:
+        self._engine.unregister_memory(buffer.ctypes.data)
 
-    def read(self, holder: Holder, wanted: Sequence[Wanted]) -> None:
-        (port, base), sizes = holder.handle, [len(into) for _, into in wanted]
-        landing = np.empty(sum(sizes), np.uint8)  # one region, as each must be registered
+    def read(self, source: KVSource, ranges: Sequence[ByteRange]) -> None:
+        (port, base), sizes = source.handle, [len(into) for _, into in ranges]
+        staging = np.empty(sum(sizes), np.uint8)  # one region, as each must be registered
         ends = np.cumsum(sizes).tolist()
-        _, start = self.offer(landing)
+        _, start = self.register(staging)
         targets = [start + end - size for end, size in zip(ends, sizes, strict=True)]
-        sources = [base + offset for offset, _ in wanted]
+        sources = [base + offset for offset, _ in ranges]
         try:
-            peer = address(holder.host, port)
+            peer = address(source.host, port)
             if self._engine.batch_transfer_sync_read(peer, targets, sources, sizes) < 0:
                 raise TransferError(f"Mooncake could not read from {peer}")
         finally:
-            self.withdraw(landing)
-        for (_, into), end in zip(wanted, ends, strict=True):
-            into[:] = landing[end - len(into) : end]
+            self.unregister(staging)
+        for (_, into), end in zip(ranges, ends, strict=True):
+            into[:] = staging[end - len(into) : end]

@@ -1,64 +1,66 @@
-"""What the host knows of a step's rows. A GPU's attention plans from it, outside any graph."""
+"""What the host knows about a step's rows. GPU attention plans from it, outside any graph."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-SHORT = 16  # rows, at most, of a run that counts as decoding
+_MAX_DECODE_ROWS = 16  # a longer span goes to the prefill kernel
 
 
 class Run(NamedTuple):
-    """A slot's rows."""
+    """One request's rows in a step, which are consecutive positions. Spans are packed in order."""
 
     slot: int
-    start: int  # the first one's position, unless `unsure`
+    start: int  # the position of the first row
     rows: int
-    unsure: bool = False  # the device will add a number of accepted drafts
-
-
-class Plan(Protocol):
-    def refill(self, part: "Part") -> None: ...
-
-
-P = TypeVar("P", bound=Plan)
-
-
-@dataclass
-class Part:
-    """The rows of a step that one kernel takes. Any beyond its runs only pad."""
-
-    recorded: bool  # so its rows never change, and nor may the address of anything planned
-    rows: range = range(0)
-    runs: Sequence[Run] = ()
-    _plans: dict[Hashable, Any] = field(default_factory=dict)
-
-    def plan(self, key: Hashable, make: Callable[[], P]) -> P:
-        """It is made at the first need, and from then on kept in step with the rows."""
-        if key not in self._plans:
-            self._plans[key] = make()
-            self._plans[key].refill(self)
-        plan: P = self._plans[key]
-        return plan
-
-    def refill(self, rows: range, runs: Sequence[Run]) -> None:
-        self.rows, self.runs = rows, runs
-        for plan in self._plans.values() if rows else ():
-            plan.refill(self)
+    shifted: bool = False  # the device will add to `start` the drafts that the last step accepted
 
 
 class AttentionMetadata:
-    """Decoding comes first, and then the reading of prompts. A recording has only decoding."""
+    """Splits a step into decode rows, and the prefill rows after them. A graph has only decode."""
 
     def __init__(self, *, recorded: bool) -> None:
         self.decoding, self.reading = Part(recorded), Part(recorded)
 
-    def refill(self, runs: Sequence[Run], rows: int) -> None:
-        cut = len(runs) if self.decoding.recorded else _first_prompt(runs)
-        edge = rows - sum(run.rows for run in runs[cut:])
-        self.decoding.refill(range(edge), runs[:cut])
-        self.reading.refill(range(edge, rows), runs[cut:])
+    def refill(self, spans: Sequence[Run], rows: int) -> None:
+        split = len(spans) if self.decoding.recorded else _first_prefill(spans)
+        decode_rows = rows - sum(span.rows for span in spans[split:])
+        self.decoding.refill(range(decode_rows), spans[:split])
+        self.reading.refill(range(decode_rows, rows), spans[split:])
 
 
-def _first_prompt(runs: Sequence[Run]) -> int:
-    sure = max((i + 1 for i, run in enumerate(runs) if run.unsure), default=0)
-    return next((i for i in range(sure, len(runs)) if runs[i].rows > SHORT), len(runs))
+def _first_prefill(spans: Sequence[Run]) -> int:
+    """Prefill kernels take positions from the host, so shifted spans always count as decode."""
+    first = max((i + 1 for i, span in enumerate(spans) if span.shifted), default=0)
+    long = (i for i in range(first, len(spans)) if spans[i].rows > _MAX_DECODE_ROWS)
+    return next(long, len(spans))
+
+
+class _KernelPlan(Protocol):
+    def refill(self, part: "Part") -> None: ...
+
+
+_P = TypeVar("_P", bound=_KernelPlan)
+
+
+@dataclass
+class Part:
+    """The rows of a step that go to one attention kernel. Any beyond its spans are padding."""
+
+    recorded: bool  # in a graph, so neither its row count nor a plan's addresses may change
+    rows: range = range(0)
+    runs: Sequence[Run] = ()
+    _plans: dict[Hashable, Any] = field(default_factory=dict)
+
+    def plan(self, key: Hashable, make: Callable[[], _P]) -> _P:
+        """A kernel's plan for these rows. It is made on first use, and refilled at every step."""
+        if key not in self._plans:
+            self._plans[key] = make()
+            self._plans[key].refill(self)
+        plan: _P = self._plans[key]
+        return plan
+
+    def refill(self, rows: range, spans: Sequence[Run]) -> None:
+        self.rows, self.runs = rows, spans
+        for plan in self._plans.values() if rows else ():
+            plan.refill(self)

@@ -1,4 +1,7 @@
-"""What layers keep between steps. Sizing and reuse work from this, and know no model."""
+"""The KV cache in plain data: what layers keep, how it is paged, and the key of each page.
+
+Sizing, prefix caching and routing work from these, and know no model.
+"""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -8,15 +11,12 @@ from math import prod
 import msgspec
 from msgspec import Struct
 
-# MERGED chitu.protocol.state
-# What layers keep between steps. Sizing and reuse work from this, and know no model.
-
 
 class PagedState(Struct, frozen=True):
     """A tensor with an entry for each token. States with the same window share their pages.
 
-    State that runs on from token to token is a page that keeps only its latest entries. So a full
-    page is a snapshot, and it is shared, evicted and sent like any other.
+    Recurrent state is a page that keeps only its latest entries. A full page is then a snapshot,
+    and it is shared, evicted and sent like any other.
     """
 
     name: str
@@ -24,9 +24,8 @@ class PagedState(Struct, frozen=True):
     window: int | None = None  # a token sees this many entries, its own included; None: all
     first_head: int = 0  # of the whole layer's, as the first dimension is this rank's heads
     stride: int = 1  # tokens that an entry stands for
-    kept: int | None = (
-        None  # entries that a page keeps, in float32; None: all, in the cache's dtype
-    )
+    # Entries that a page keeps, in float32. None keeps all, in the cache's dtype.
+    kept: int | None = None
 
     @property
     def elements(self) -> int:
@@ -44,8 +43,8 @@ class PageGroup(Struct, frozen=True):
 
     window: int | None
     pages: int
-    most_held: int  # by one request at once
-    passing: int = 0  # of those, how many all requests take turns with, for chunks of prompts
+    max_per_request: int
+    prefill_extra: int = 0  # of those, how many it needs only while it computes a prompt chunk
 
 
 class CacheLayout(Struct, frozen=True):
@@ -55,22 +54,18 @@ class CacheLayout(Struct, frozen=True):
     lookahead: int = 0  # an entry depends on this many tokens after its own, as an MTP layer's does
 
 
-# MERGED chitu.protocol.page_keys
-# The name of a page of cache. An engine and a router derive the same one from the same request.
-#
-# A page's key is a hash of its parent's key and its tokens. The chain starts from the request's extra
-# keys, so requests that differ in any of them share no page.
-
-
 def root_key(extra_keys: Sequence[str]) -> bytes:
-    """The parent of a request's first page."""
+    """The parent of a request's first page. Requests that differ in an extra key share no page."""
     return sha256(msgspec.msgpack.encode(extra_keys)).digest()
 
 
 def page_keys(
     parent: bytes, tokens: list[int], page_size: int, lookahead: int, first: int = 0
 ) -> Iterator[bytes]:
-    """Of the whole pages from index `first` on. Each depends on `lookahead` tokens past its end."""
+    """The keys of the full pages from index `first` on, the same in an engine and in a router.
+
+    A key hashes the parent's key, the page's tokens, and `lookahead` tokens past its end.
+    """
     length = page_size + lookahead
     for start in range(first * page_size, len(tokens) - length + 1, page_size):
         parent = sha256(parent + array("i", tokens[start : start + length]).tobytes()).digest()

@@ -1,15 +1,15 @@
-"""How a grammar is compiled and tried. The front admits just what the engine can follow."""
+"""Compiles and tests a grammar. The front end and the engine share this, so that they agree."""
 
 import random
 import re
 import time
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # the front imports this for its words, and may never need llguidance
+if TYPE_CHECKING:  # the front end imports the messages here, and may never need llguidance
     from llguidance import LLMatcher, LLTokenizer
 
 STEP_SECONDS = 0.25  # of CPU time, for one request's masks in one step
-TRIAL_TOKENS = 8
+_TRIAL_TOKENS = 8
 
 TOO_COMPLEX = (
     "the grammar is too complex. Simplify it: use fewer optional properties and alternatives, "
@@ -36,7 +36,7 @@ def compile_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
 
 
 def fault_of(matcher: "LLMatcher") -> str:
-    """In words for the grammar's author, or empty."""
+    """The matcher's error in words for the grammar's author, or an empty string."""
     error = matcher.get_error()
     if _LIMIT.search(error):
         return TOO_COMPLEX
@@ -46,14 +46,14 @@ def fault_of(matcher: "LLMatcher") -> str:
 
 
 def try_out(matcher: "LLMatcher") -> float:
-    """Moves it on by a few random tokens, and gives the CPU time of the slowest."""
-    chance, slowest = random.Random(0), 0.0
-    for _ in range(TRIAL_TOKENS):
+    """Advances it by a few random tokens, and returns the CPU time of the slowest."""
+    rng, slowest = random.Random(0), 0.0
+    for _ in range(_TRIAL_TOKENS):
         began = time.thread_time()
-        barred = matcher.compute_logit_bias().translate(b"\1" + bytes(255))
+        forbidden = matcher.compute_logit_bias().translate(b"\1" + bytes(255))
         if not matcher.is_stopped():
-            token = barred.find(0, chance.randrange(len(barred)))
-            matcher.consume_token(barred.find(0) if token < 0 else token)
+            token = forbidden.find(0, rng.randrange(len(forbidden)))
+            matcher.consume_token(forbidden.find(0) if token < 0 else token)
         slowest = max(slowest, time.thread_time() - began)
         if matcher.is_stopped():
             break

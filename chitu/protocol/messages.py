@@ -1,30 +1,28 @@
-"""What the front and an engine say to each other, as msgpack over a pair of DEALER sockets.
+"""The messages between processes, as msgpack over ZeroMQ.
 
-The front binds an address and starts rank 0, `python -m chitu.engine ADDRESS`. Every rank's
-standard input is a socket to its launcher, which sends its Orders as a line of JSON. Whichever of
-the two ends first sends its fault, if it has one, and closes the socket; the other then ends too.
+The front end binds an address and starts rank 0, `python -m chitu.engine ADDRESS`. Every rank's
+standard input is a socket to its launcher, which sends LaunchArgs as a line of JSON. Whichever of
+the two exits first sends its error, if it has one, and closes the socket; the other then exits too.
 
     engine: Fits                      and the front starts the node's other ranks
     front:  Vocabulary                while the engine loads weights
     engine: Ready
-    front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands"""
+    front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands
+
+A router and a worker exchange these:
+
+    router → the worker's port      Hello, which begins a session; then Order, at least once a beat
+    worker → router.token_port      Welcome; then Outputs, at least once a beat
+    worker → router.stats_port      Stats
+
+Order and Outputs messages are numbered. Silence or a gap ends the session at either end: the worker
+drops all its requests, and the router sends them elsewhere.
+"""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
-
-# MERGED chitu.protocol.messages
-# What the front and an engine say to each other, as msgpack over a pair of DEALER sockets.
-#
-# The front binds an address and starts rank 0, `python -m chitu.engine ADDRESS`. Every rank's
-# standard input is a socket to its launcher, which sends its Orders as a line of JSON. Whichever of
-# the two ends first sends its fault, if it has one, and closes the socket; the other then ends too.
-#
-#     engine: Fits                      and the front starts the node's other ranks
-#     front:  Vocabulary                while the engine loads weights
-#     engine: Ready
-#     front:  Submit | Abort | Flush    engine: a Report after every step, and after any commands
 
 ANONYMOUS = "anonymous"  # the owner of all that is sent with no known API key
 
@@ -58,9 +56,9 @@ class ReasoningBudget(Struct, frozen=True, kw_only=True):
 
 
 class KVHandle(Struct, frozen=True):
-    """A prompt's state, which the ranks that computed it keep ready to be fetched."""
+    """Where to fetch a prompt's KV from: the ranks of the prefill worker that computed it."""
 
-    ticket: int  # the id of their request
+    ticket: int  # its id on that worker
     positions: int
     holders: list[tuple[str, int]]  # each rank's host and port
 
@@ -68,7 +66,7 @@ class KVHandle(Struct, frozen=True):
 class Request(Struct, frozen=True, kw_only=True):
     """One sequence to extend: 1 <= len(prompt) <= Ready.max_seq_len - max_tokens."""
 
-    id: int  # never reused on one link
+    id: int  # never reused on one connection
     prompt: list[int]
     max_tokens: int  # 0 only scores the prompt
     min_tokens: int = 0  # stop tokens can't be sampled before this many
@@ -83,9 +81,11 @@ class Request(Struct, frozen=True, kw_only=True):
     reasoning_budget: ReasoningBudget | None = None
     # Its owner, and then whatever else two requests must have in common to share cached pages.
     extra_keys: tuple[str, ...] = (ANONYMOUS,)
-    # For a router.
-    generated: list[int] = field(default_factory=list)  # elsewhere; max_tokens counts them too
-    keeps_kv: bool = False  # in place of ending by its length. It keeps it until aborted
+    # Set by a router.
+    generated: list[int] = field(
+        default_factory=list
+    )  # by another worker; max_tokens includes them
+    keeps_kv: bool = False  # at max_tokens it returns a KVHandle, and holds the KV until aborted
     kv_handle: KVHandle | None = None  # of all its tokens but the last
 
 
@@ -121,7 +121,7 @@ class Load(Struct, frozen=True, kw_only=True):
     preemptions: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
-    prefilled_tokens: int = 0  # computed, where the last two count a prompt as it is admitted
+    prefilled_tokens: int = 0  # as they are computed; the two above count a prompt at admission
     generated_tokens: int = 0
     proposed_drafts: int = 0
     accepted_drafts: int = 0
@@ -142,7 +142,7 @@ class Submit(Struct, frozen=True, tag=True):
 
 
 class Abort(Struct, frozen=True, tag=True):
-    """Ends requests without a last Output. Unknown and finished ids are passed over."""
+    """Ends requests without a last Output. Unknown and finished ids are ignored."""
 
     ids: list[int]
 
@@ -179,17 +179,8 @@ Command = Vocabulary | Submit | Abort | Flush
 Notice = Fits | Ready | Report
 
 
-# MERGED chitu.protocol.cluster
-# What a router and its workers say to each other.
-#
-#     router → the worker's port      Hello, which begins a session; then Orders, at least one a beat
-#     worker → router.token_port      Welcome; then Outputs, at least one for each beat
-#     worker → router.stats_port      Stats
-#
-# Orders and Outputs are numbered. Silence, or a gap, ends the session on either side: the worker
-# drops all that it holds, and the router takes its requests elsewhere.
-
-WIRE_VERSION = 2  # of these, and of parcels. Hello and Welcome must stay readable by every version
+# Covers the messages below, and KV transfer. Every version must be able to read Hello and Welcome.
+WIRE_VERSION = 3
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -202,7 +193,7 @@ class Hello(Struct, frozen=True, tag=True):
 class Order(Struct, frozen=True, tag=True):
     session: int
     number: int
-    command: Submit | Abort | Flush | None  # None is a beat
+    command: Submit | Abort | Flush | None  # None is a heartbeat
 
 
 class Welcome(Struct, frozen=True, tag=True):

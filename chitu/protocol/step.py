@@ -1,9 +1,10 @@
-"""The plan for one step, from the scheduler to the runner, and what comes back.
+"""One step, as the scheduler sends it to the runner, and the result that comes back.
 
-A running request has a slot: a row of the runner's token and page tables. Steps run in the order
-planned, so a slot or a page may be given out again while an earlier step still uses it.
+A running request has a slot, which is its row in the runner's page tables. Steps run in the order
+in which they were scheduled, so a slot or a page may be reassigned while a pending step uses it.
 """
 
+from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -17,12 +18,12 @@ class NewRequest(Struct, frozen=True):
     slot: int
     request: Request
     generated: list[int]
-    cached: int  # positions that it need not compute
-    score_prompt: bool
+    cached: int  # positions whose KV is already in its pages
+    needs_prompt_logprobs: bool
 
 
 class Pages(Struct, frozen=True):
-    """Entries of a slot's page table, from index `first` on."""
+    """New entries of a slot's page table, from index `first` on."""
 
     group: int
     slot: int
@@ -30,57 +31,56 @@ class Pages(Struct, frozen=True):
     pages: list[int]
 
 
-class Copy(Struct, frozen=True):
-    """A page to copy before the forward pass. All are read before any is written."""
+class PageCopy(Struct, frozen=True):
+    """Is made before the forward pass. All sources are read before any target is written."""
 
     group: int
     source: int
     target: int
 
 
-class Fetch(Struct, frozen=True):
-    """Part of a parcel, for a slot that has the pages but no request yet."""
+class KVFetch(Struct, frozen=True):
+    """KV to fetch from another worker, for a slot that has pages but does not run yet."""
 
-    id: int
+    request_id: int
     slot: int
     kv_handle: KVHandle
-    start: int  # earlier positions are cached
+    start: int  # earlier positions are in the prefix cache
 
 
-class Transfers(Struct):
-    """In this order, with the forward pass between `unpack` and `pack`. All are by request id."""
+class KVTransfers(Struct):
+    """Work for a KV connector, by request id and in this order. `pack` follows the forward pass."""
 
-    forget: list[int] = field(default_factory=list)  # fetches and parcels
-    fetch: list[Fetch] = field(default_factory=list)  # they go on between steps
-    unpack: list[int] = field(default_factory=list)  # every rank has fetched its part
-    pack: list[tuple[int, int, int]] = field(default_factory=list)  # id, slot and positions
+    release: list[int] = field(default_factory=list)  # cancels a fetch, or drops an export
+    fetch: list[KVFetch] = field(default_factory=list)  # these continue in the background
+    unpack: list[int] = field(default_factory=list)  # fetched by every rank: write it to the pages
+    pack: list[tuple[int, int, int]] = field(default_factory=list)  # (id, slot, positions)
 
 
 class Step(Struct):
-    """Computes up to `counts` more positions of each slot, and samples where it catches up.
+    """Computes up to `counts[i]` more positions of `slots[i]`, and samples after the last token.
 
-    The runner keeps the tokens that it samples, so a step can be planned before they are seen.
-    What a count leaves beyond the known tokens is room for the drafts that the last step made.
+    The runner keeps the tokens that it samples, so a step can be scheduled before the scheduler has
+    seen them. A count that goes past the last token leaves room for the previous step's drafts.
     """
 
     slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     new_requests: list[NewRequest] = field(default_factory=list)
     pages: list[Pages] = field(default_factory=list)
-    copies: list[Copy] = field(default_factory=list)
-    reading: bool = False  # some data-parallel rank has prompt tokens
-    # For the stages of a pipeline that don't sample: each slot's first position, and its tokens.
+    copies: list[PageCopy] = field(default_factory=list)
+    has_prefill: bool = False  # on any data-parallel rank
+    # For the pipeline stages that don't sample: each slot's first position, and its tokens.
     starts: list[int] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
-    transfers: Transfers | None = None  # if so, each of the step's ranks reports
-    # By number: a grammar to compile beside the steps, or None to forget it. A request is seated
-    # only once its grammar is reported as compiled.
+    transfers: KVTransfers | None = None  # if set, every rank of the step sends a result
+    # By grammar id: a source to compile in the background, or None to drop it. A request is
+    # admitted only after a result has reported its grammar as compiled.
     grammars: dict[int, str | None] = field(default_factory=dict)
 
 
 class StepResult(Struct):
-    """Everything is by slot."""
-
+    # By slot.
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
@@ -88,21 +88,26 @@ class StepResult(Struct):
     errors: dict[int, str] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)  # errors that are the request's fault
     grammar_seconds: dict[int, float] = field(default_factory=dict)  # of CPU time
+    # For the whole step.
     proposed_drafts: int = 0
     accepted_drafts: int = 0
     seconds: float = 0.0
-    # By a grammar's number, once: the CPU time that one of its first steps may take.
+    # By grammar id, reported once: the CPU time that one of its first masks may take.
     compiled: dict[int, float] = field(default_factory=dict)
     # By request id.
     fetched: dict[int, int] = field(default_factory=dict)  # bytes
-    unfetched: dict[int, str] = field(default_factory=dict)  # why it failed
-    holders: list[tuple[str, int]] = field(default_factory=list)  # of the parcels just packed
+    fetch_errors: dict[int, str] = field(default_factory=dict)
+    # The host and port at which each rank serves the KV that it has packed.
+    kv_addresses: list[tuple[str, int]] = field(default_factory=list)
 
 
-class Outcome(Protocol):
+class StepFuture(Protocol):
     """A step that has been started."""
 
     def done(self) -> bool: ...
 
     def result(self) -> StepResult:
-        """Waits for it."""
+        """Waits for the step."""
+
+
+StepRunner = Callable[[Step], StepFuture]  # starts a step on one rank, and does not wait for it

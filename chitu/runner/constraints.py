@@ -1,4 +1,4 @@
-"""Holds a request's output to its grammar, with llguidance."""
+"""What constrains a request's next token: a grammar, a token filter, or a reasoning budget."""
 
 import codecs
 import threading
@@ -17,22 +17,21 @@ from chitu.ops.device import Device
 from chitu.protocol.matcher import compile_matcher, fault_of, try_out
 from chitu.protocol.messages import ReasoningBudget, Sampling, Vocabulary
 
-# MERGED chitu.runner.grammar
-# Holds a request's output to its grammar, with llguidance.
-
 T = TypeVar("T")
 
+_SHORT_GRAMMAR_CHARS = 2**14  # shorter grammars have their own thread, and never wait for long ones
+_COMPILE_WAIT_SECONDS = 0.005  # most compile in this time, so their requests lose only one step
+_GIL_PAUSE_SECONDS = 0.1
 
-@dataclass(slots=True)
-class _Meter:
-    seconds: float = 0.0
+MAX_OVERRUN = 32  # tokens beyond the budget, at most, in which to finish a tag or a character
+_PLAIN = b"."  # stands for a token that is part of no tag or character
 
 
 class Grammar:
-    """Where one output stands. After an error it stays in error, and the request fails."""
+    """One output's position in its grammar. An error is permanent, and fails the request."""
 
-    def __init__(self, matcher: LLMatcher, meter: _Meter | None = None) -> None:
-        self._matcher, self._meter = matcher, meter or _Meter()
+    def __init__(self, matcher: LLMatcher, timer: "_CpuTimer | None" = None) -> None:
+        self._matcher, self._timer = matcher, timer or _CpuTimer()
 
     @property
     def complete(self) -> bool:
@@ -48,7 +47,7 @@ class Grammar:
         return np.frombuffer(bytearray(self._timed(self._matcher.compute_logit_bias)), np.uint8)
 
     def forced(self) -> list[int]:
-        """The next tokens, as far as there is no choice."""
+        """The next tokens, for as long as the grammar allows only one."""
         return self._timed(self._matcher.compute_ff_tokens)
 
     def advance(self, token: int) -> None:
@@ -56,33 +55,25 @@ class Grammar:
             self._timed(lambda: self._matcher.consume_token(token))
 
     def after(self, token: int) -> "Grammar":
-        """Where it would stand. This one stays where it is."""
-        following = Grammar(self._timed(self._matcher.deep_copy), self._meter)
+        """A copy that has consumed this token."""
+        following = Grammar(self._timed(self._matcher.deep_copy), self._timer)
         following.advance(token)
         return following
 
     def take_seconds(self) -> float:
-        """The CPU time that this output's grammar has cost since the last call, drafts and all."""
-        seconds, self._meter.seconds = self._meter.seconds, 0.0
+        """The CPU time that it and its copies have taken since the last call."""
+        seconds, self._timer.seconds = self._timer.seconds, 0.0
         return seconds
 
     def _timed(self, work: Callable[[], T]) -> T:
         began = time.thread_time()
         result = work()
-        self._meter.seconds += time.thread_time() - began
+        self._timer.seconds += time.thread_time() - began
         return result
 
 
-# MERGED chitu.runner.compiler
-# Compiles grammars beside the steps, as llguidance lets go of the GIL for that.
-
-SHORT_CHARACTERS = 2**14  # such a grammar has a thread apart from the long ones
-GRACE_SECONDS = 0.005  # most are done by then, and their requests lose only one step
-PAUSE_SECONDS = 0.1
-
-
-class GrammarCompiler:
-    """Keeps the grammars that the scheduler says to, by its numbers for them."""
+class GrammarCache:
+    """Compiles the grammars that the scheduler names, on threads: llguidance releases the GIL."""
 
     def __init__(self, vocabulary: Vocabulary, width: int) -> None:
         self._vocabulary, self._width = vocabulary, max(width, vocabulary.size)
@@ -93,29 +84,29 @@ class GrammarCompiler:
         self._built: LLTokenizer | None = None
         self._building = threading.Lock()
 
-    def prepare(self, orders: Mapping[int, str | None]) -> None:
-        begun = []
-        for number, source in orders.items():
+    def update(self, updates: Mapping[int, str | None]) -> None:
+        started = []
+        for grammar_id, source in updates.items():
             if source is None:
-                self._compiled.pop(self._sources.pop(number)).cancel()
-                self._unreported.discard(number)
+                self._compiled.pop(self._sources.pop(grammar_id)).cancel()
+                self._unreported.discard(grammar_id)
             else:
-                lane = self._short if len(source) <= SHORT_CHARACTERS else self._long
-                begun.append(lane.submit(self._compile, source))
-                self._sources[number], self._compiled[source] = source, begun[-1]
-                self._unreported.add(number)
-        if begun:
-            wait(begun, GRACE_SECONDS)
+                pool = self._short if len(source) <= _SHORT_GRAMMAR_CHARS else self._long
+                started.append(pool.submit(self._compile, source))
+                self._sources[grammar_id], self._compiled[source] = source, started[-1]
+                self._unreported.add(grammar_id)
+        if started:
+            wait(started, _COMPILE_WAIT_SECONDS)
 
-    def news(self) -> dict[int, float]:
-        """Those that have become ready, with what a step of each may cost."""
-        futures = {number: self._compiled[self._sources[number]] for number in self._unreported}
-        ready = {number: each.result()[1] for number, each in futures.items() if each.done()}
+    def take_compiled(self) -> dict[int, float]:
+        """The grammars compiled since the last call, with the seconds that a mask may take."""
+        futures = {id_: self._compiled[self._sources[id_]] for id_ in self._unreported}
+        ready = {id_: future.result()[1] for id_, future in futures.items() if future.done()}
         self._unreported -= ready.keys()
         return ready
 
     def start(self, source: str, generated: Sequence[int]) -> Grammar:
-        """It waits only on a rank that is behind the one that reports."""
+        """Blocks only on a rank that compiles more slowly than the one that reports."""
         matcher, _ = self._compiled[source].result()
         grammar = Grammar(matcher.deep_copy())
         for token in generated:
@@ -128,24 +119,20 @@ class GrammarCompiler:
         return matcher, try_out(matcher.deep_copy())
 
     def _tokenizer(self) -> LLTokenizer:
-        """Built at the first need: it takes tens of megabytes, and most servers never have one."""
+        """Built on first use: it takes tens of megabytes, and most servers never need it."""
         with self._building:
             if self._built is None:
                 source, eos = self._vocabulary.tokenizer, list(self._vocabulary.eos)
                 assert source
                 # Building holds the GIL. In two parts, it lets the steps go on in between.
                 plain = LLTokenizer(source, self._width, eos, slices=[])
-                time.sleep(PAUSE_SECONDS)
+                time.sleep(_GIL_PAUSE_SECONDS)
                 self._built = plain.with_slices(LLTokenizer.general_slices())
             return self._built
 
 
-# MERGED chitu.runner.bans
-# The tokens that a request rules out: bad words, and all but those that it allows.
-
-
-class Bans:
-    """Those that always hold are one mask on the device, so a step costs the same for any."""
+class TokenFilter:
+    """allowed_token_ids and bad_words. Single tokens are a mask, so any number cost the same."""
 
     def __init__(self, sampling: Sampling, device: Device, vocabulary: int) -> None:
         endings: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -158,72 +145,79 @@ class Bans:
         self._endings = dict(endings)  # by the tokens before them
         self._sizes = set(map(len, endings))
 
-    def endings(self, output: NDArray[np.int32]) -> list[int]:
-        """The tokens that would complete a bad word of several."""
+    def word_endings(self, output: NDArray[np.int32]) -> list[int]:
+        """The tokens that would complete a bad word of several tokens."""
         if not self._sizes:
             return []
         latest = tuple(output[-max(self._sizes) :].tolist())
         return list({last for n in self._sizes for last in self._endings.get(latest[-n:], ())})
 
 
-# MERGED chitu.runner.reasoning
-# Follows a reply's reasoning, and says when its budget closes it.
-
-GRACE = 32  # tokens beyond the budget, at most, in which to finish a tag or a character
-_PLAIN = b"."  # stands for a token that is no part of either
+@dataclass(slots=True)
+class _CpuTimer:
+    seconds: float = 0.0
 
 
-class _Place(NamedTuple):
-    opening: bytes  # what is still to come of that tag
+class _ReasoningState(NamedTuple):
+    opening: bytes  # the part of the opening tag that is still to come
     spent: int = 0  # tokens of reasoning
-    tail: bytes = b""  # the latest text, if it may be the start of an end
-    broken: bytes = b""  # the start of a character
+    tail: bytes = b""  # the latest text, if it may be the start of an end tag
+    partial_char: bytes = b""  # the start of an unfinished UTF-8 character
     closed: int = 0  # tokens of the closing tag that have been forced
 
 
-class ReasoningWatch:
-    """Its answers depend only on the output so far, however that came to be known."""
+class ReasoningTracker:
+    """Forces the closing tag once a reply's reasoning has used its budget.
+
+    It depends only on the output so far, so drafts and preemption do not change where that is.
+    """
 
     def __init__(self, budget: ReasoningBudget) -> None:
         self._budget = budget
         self._starts = {end[:size] for end in budget.ends for size in range(len(end))}
         self._read = 0
-        self._place: _Place | None = _Place(budget.opening)  # None: there is nothing to close
+        self._state: _ReasoningState | None = _ReasoningState(
+            budget.opening
+        )  # None: there is nothing to close
 
     def forced(self, output: NDArray[np.int32], known: int) -> int | None:
         """The token that must follow, if any. Those after the first `known` are only drafts."""
-        if self._place is None:
+        if self._state is None:
             return None
-        self._place, self._read = self._walk(self._place, output[self._read : known]), known
-        place = self._walk(self._place, output[known:])
-        return self._budget.closing[place.closed] if place and self._is_due(place) else None
+        self._state, self._read = self._walk(self._state, output[self._read : known]), known
+        state = self._walk(self._state, output[known:])
+        return self._budget.closing[state.closed] if state and self._is_due(state) else None
 
-    def _walk(self, place: _Place | None, tokens: NDArray[np.int32]) -> _Place | None:
+    def _walk(
+        self, state: _ReasoningState | None, tokens: NDArray[np.int32]
+    ) -> _ReasoningState | None:
         for token in tokens.tolist():
-            if place is None:
+            if state is None:
                 break
-            place = self._after(place, token)
-        return place
+            state = self._after(state, token)
+        return state
 
-    def _is_due(self, place: _Place) -> bool:
-        midway = not place.closed and (place.tail or place.broken)
-        return not place.opening and place.spent >= self._budget.tokens + (GRACE if midway else 0)
+    def _is_due(self, state: _ReasoningState) -> bool:
+        midway = not state.closed and (state.tail or state.partial_char)
+        return not state.opening and state.spent >= self._budget.tokens + (
+            MAX_OVERRUN if midway else 0
+        )
 
-    def _after(self, place: _Place, token: int) -> _Place | None:
+    def _after(self, state: _ReasoningState, token: int) -> _ReasoningState | None:
         budget = self._budget
-        closed = (place.closed + 1) * (
-            token == budget.closing[place.closed] and self._is_due(place)
+        closed = (state.closed + 1) * (
+            token == budget.closing[state.closed] and self._is_due(state)
         )
         data = budget.texts.get(token, _PLAIN)
-        text = place.tail + b"".join(data.split())
-        if place.opening:
-            if place.opening.startswith(text):
-                return _Place(place.opening[len(text) :])
-            if not text.startswith(place.opening):
+        text = state.tail + b"".join(data.split())
+        if state.opening:
+            if state.opening.startswith(text):
+                return _ReasoningState(state.opening[len(text) :])
+            if not text.startswith(state.opening):
                 return None
         if closed == len(budget.closing) or any(end in text for end in budget.ends):
             return None
         tail = next(text[at:] for at in range(len(text) + 1) if text[at:] in self._starts)
-        data = place.broken + data
+        data = state.partial_char + data
         _, whole = codecs.utf_8_decode(data, "ignore", False)
-        return _Place(b"", place.spent + 1, tail, data[whole:], closed)
+        return _ReasoningState(b"", state.spent + 1, tail, data[whole:], closed)

@@ -1,4 +1,4 @@
-"""Runs a forward pass from static input buffers, by replaying a recording or directly."""
+"""Runs a forward pass from static input buffers, eagerly or by replaying a recorded graph."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -13,25 +13,16 @@ from chitu.models.base import Decoder
 from chitu.ops.batch import AttentionMetadata, Run
 from chitu.ops.interface import Batch, DPMetadata, PagedCache, Replay
 
-PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)  # token, position, slot, wanted, real
+# The inputs of a padding row: token, position, slot, whether its output is wanted, and is real.
+_PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)
 
 
-class Piece(NamedTuple):
-    """Consecutive rows of a step."""
-
-    slot: int
-    start: int  # the position of the first
-    tokens: NDArray[np.int32] | list[int]
-    wanted_from: int = 0  # the outputs of earlier positions will go unread
-    unsure: bool = False  # a patch will move it on
-
-
-class Patch(NamedTuple):
-    """What only the device knows of some rows: the host may not have seen the last samples."""
+class InputPatch(NamedTuple):
+    """Inputs that only the device has, because the host has not read the last samples yet."""
 
     rows: Tensor
     tokens: Tensor
-    shifts: Tensor | None = None  # are added to their positions
+    shifts: Tensor | None = None  # are added to the rows' positions
 
 
 class GraphRunner:
@@ -43,68 +34,82 @@ class GraphRunner:
         max_rows: int,
         buckets: Sequence[int],
     ) -> None:
-        """`buckets` are the numbers of rows to record. A step takes the least that holds it."""
+        """Records a graph for each row count in `buckets`. A step uses the smallest that fits."""
         self._ops, self._forward, self._caches = model.ops, forward, caches
-        self._peers, self._dp_metadata = model.ranks.group("dp"), DPMetadata()
-        self._inputs = model.ops.device.zeros((len(PADDING), max_rows), torch.int32)
-        self._attn_metadata = AttentionMetadata(recorded=False)
+        self._dp_group, self._dp_metadata = model.ranks.group("dp"), DPMetadata()
+        self._inputs = model.ops.device.zeros((len(_PADDING), max_rows), torch.int32)
+        self._eager_metadata = AttentionMetadata(recorded=False)
         self._buckets = sorted(buckets)
-        # Graphs share their working memory, so a result that outlasts one must be elsewhere.
-        longest = max(buckets, default=0) if model.ops.pads else 0
-        self._output = model.ops.empty((longest, model.output_width))
-        # The largest first, so that the others find memory in the pool.
-        self._recordings = {rows: self._record(rows) for rows in reversed(self._buckets)}
+        # Graphs share one memory pool, so an output that must outlast a replay is kept outside it.
+        output_rows = max(buckets, default=0) if model.ops.pads else 0
+        self._output = model.ops.empty((output_rows, model.output_width))
+        # The largest comes first, so that the others can reuse its memory.
+        self._graphs = {rows: self._record(rows) for rows in reversed(self._buckets)}
 
-    def run(self, pieces: Sequence[Piece], patch: Patch | None = None, *, reading: bool) -> Tensor:
-        """Each wanted row's output, valid until the next run. Idle peers must run too."""
-        rows = sum(len(piece.tokens) for piece in pieces)
-        everyones, pads = self._peers.tell(rows), self._ops.pads
-        bucket = bisect_left(self._buckets, max(everyones))
-        if bucket == len(self._buckets) or (pads and reading):
-            self._fill(pieces, patch, self._attn_metadata, everyones, reading)
-            return self._forward(self._batch(rows, self._attn_metadata))
-        attn_metadata, replay = self._recordings[size := self._buckets[bucket]]
-        self._fill(
-            pieces, patch, attn_metadata, [size] * len(everyones) if pads else everyones, reading
-        )
-        return replay(rows)
+    def run(
+        self,
+        spans: Sequence[Run],
+        tokens: Sequence[NDArray[np.int32] | list[int]],
+        first_outputs: Sequence[int] | None = None,
+        patch: InputPatch | None = None,
+        *,
+        has_prefill: bool,
+    ) -> Tensor:
+        """Returns [rows, width], valid until the next run. Idle data-parallel ranks must run too.
+
+        `tokens` and `first_outputs` have an entry for each span. The output of a position before
+        the span's first output may be left uncomputed.
+        """
+        rows, pads = sum(span.rows for span in spans), self._ops.pads
+        dp_rows = self._dp_group.tell(rows)
+        bucket = bisect_left(self._buckets, max(dp_rows))
+        metadata, replay = self._eager_metadata, None
+        if bucket < len(self._buckets) and not (pads and has_prefill):
+            metadata, replay = self._graphs[self._buckets[bucket]]
+            if pads:
+                dp_rows = [self._buckets[bucket]] * len(dp_rows)
+        padded_rows = dp_rows[self._dp_group.index]
+        self._write_inputs(padded_rows, spans, tokens, first_outputs or [0] * len(spans), patch)
+        metadata.refill(spans, padded_rows)
+        self._dp_metadata.rows, self._dp_metadata.has_prefill = dp_rows, has_prefill
+        return replay(rows) if replay else self._forward(self._batch(rows, metadata))
 
     def _record(self, rows: int) -> tuple[AttentionMetadata, Replay]:
-        attn_metadata = AttentionMetadata(recorded=True)
+        metadata = AttentionMetadata(recorded=True)
 
         def forward() -> Tensor:
-            y = self._forward(self._batch(rows, attn_metadata))
+            y = self._forward(self._batch(rows, metadata))
             return self._output[:rows].copy_(y) if self._ops.pads else y
 
-        self._fill([], None, attn_metadata, [rows] * self._peers.size, reading=False)
-        return attn_metadata, self._ops.record(forward)
+        self._write_inputs(rows, [], [], [], None)
+        metadata.refill([], rows)
+        self._dp_metadata.rows, self._dp_metadata.has_prefill = [rows] * self._dp_group.size, False
+        return metadata, self._ops.record(forward)
 
-    def _batch(self, rows: int, attn_metadata: AttentionMetadata) -> Batch:
+    def _batch(self, rows: int, metadata: AttentionMetadata) -> Batch:
         tokens, positions, slots, wanted, real = self._inputs[:, :rows]
         return Batch(
-            tokens, positions, slots, self._caches, wanted, real, self._dp_metadata, attn_metadata
+            tokens, positions, slots, self._caches, wanted, real, self._dp_metadata, metadata
         )
 
-    def _fill(
+    def _write_inputs(
         self,
-        pieces: Sequence[Piece],
-        patch: Patch | None,
-        attn_metadata: AttentionMetadata,
-        everyones: list[int],
-        reading: bool,
+        padded_rows: int,
+        spans: Sequence[Run],
+        span_tokens: Sequence[NDArray[np.int32] | list[int]],
+        first_outputs: Sequence[int],
+        patch: InputPatch | None,
     ) -> None:
-        size, end = everyones[self._peers.index], 0
-        tokens, positions, slots, wanted, real = inputs = PADDING.repeat(size, 1)
-        for piece in pieces:
-            rows = slice(end, end := end + len(piece.tokens))
-            tokens[rows], slots[rows] = piece.tokens, piece.slot
-            positions[rows] = np.arange(piece.start, piece.start + len(piece.tokens))
-            wanted[rows] = positions[rows] >= piece.wanted_from
+        tokens, positions, slots, wanted, real = inputs = _PADDING.repeat(padded_rows, 1)
+        end = 0
+        for span, own, first_output in zip(spans, span_tokens, first_outputs, strict=True):
+            rows = slice(end, end := end + span.rows)
+            tokens[rows], slots[rows] = own, span.slot
+            positions[rows] = np.arange(span.start, span.start + span.rows)
+            wanted[rows] = positions[rows] >= first_output
         real[:end] = 1
-        self._inputs[:, :size] = self._ops.device.upload(inputs)
+        self._inputs[:, :padded_rows] = self._ops.device.upload(inputs)
         if patch:
             self._inputs[0, patch.rows] = patch.tokens
             if patch.shifts is not None:
                 self._inputs[1, patch.rows] += patch.shifts
-        attn_metadata.refill([Run(p.slot, p.start, len(p.tokens), p.unsure) for p in pieces], size)
-        self._dp_metadata.rows, self._dp_metadata.has_prefill = everyones, reading

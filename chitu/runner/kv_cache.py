@@ -1,4 +1,4 @@
-"""The cache's tensors and page tables. Which page holds what is the scheduler's business."""
+"""The KV cache's tensors and page tables. The scheduler decides which page holds what."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from chitu.protocol.step import Pages, Step
 
 
 class KVCache:
-    """A page is one run of memory for all its group's layers, so it moves in a single copy."""
+    """A page is contiguous across all the layers of its group, so it moves in a single copy."""
 
     def __init__(
         self,
@@ -24,8 +24,11 @@ class KVCache:
         self._device, self._pages = device, []
         size = layout.page_size
         shape = (len(layout.groups), slots, layout.max_seq_len // size + 1)
-        self._tables, self._host = device.zeros(shape, torch.int32), np.zeros(shape, np.int32)
-        for group, table, host in zip(layout.groups, self._tables, self._host, strict=True):
+        self._tables, self._host_tables = (
+            device.zeros(shape, torch.int32),
+            np.zeros(shape, np.int32),
+        )
+        for group, table, host in zip(layout.groups, self._tables, self._host_tables, strict=True):
             members = [state for state in states if state.window == group.window]
             lengths = [state.page_bytes(size, dtype.itemsize) for state in members]
             aligned = [length + -length % 16 for length in lengths]
@@ -39,22 +42,23 @@ class KVCache:
             self._pages.append(pages)
 
     def prepare(self, step: Step) -> None:
+        """Applies the step's page table updates and page copies."""
         if step.pages:
-            self._enter(step.pages)
-        # Page by page, setting aside only those that are overwritten before they are read.
+            self._update_tables(step.pages)
+        # Copies go page by page, so a source that is also a target is cloned first.
         written = {(copy.group, copy.target) for copy in step.copies}
         overlap = written & {(c.group, c.source) for c in step.copies if c.source != c.target}
-        aside = {(group, page): self._pages[group][page].clone() for group, page in overlap}
+        cloned = {(group, page): self._pages[group][page].clone() for group, page in overlap}
         for copy in step.copies:
             pages = self._pages[copy.group]
-            pages[copy.target] = aside.get((copy.group, copy.source), pages[copy.source])
+            pages[copy.target] = cloned.get((copy.group, copy.source), pages[copy.source])
 
-    def _enter(self, entries: list[Pages]) -> None:
-        _, slots, width = self._host.shape
-        host, changed = self._host.reshape(-1), []
+    def _update_tables(self, entries: list[Pages]) -> None:
+        _, slots, width = self._host_tables.shape
+        host, changed = self._host_tables.reshape(-1), []
         for entry in entries:
             first = (entry.group * slots + entry.slot) * width + entry.first
             host[first : first + len(entry.pages)] = entry.pages
             changed.append(np.arange(first, first + len(entry.pages)))
-        places, upload = np.concatenate(changed), self._device.upload
-        self._tables.view(-1)[upload(places)] = upload(host[places])
+        indices, upload = np.concatenate(changed), self._device.upload
+        self._tables.view(-1)[upload(indices)] = upload(host[indices])

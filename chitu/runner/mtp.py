@@ -1,4 +1,4 @@
-"""Drafts from the model's MTP layer. They are made on the device, before the host sees a token."""
+"""Drafts with the model's multi-token prediction (MTP) layer, on the device."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,20 +7,23 @@ import torch
 from torch import Tensor
 
 from chitu.models.base import Decoder
+from chitu.ops.batch import Run
 from chitu.ops.interface import PagedCache
-from chitu.runner.flight import Ahead
-from chitu.runner.graph import GraphRunner, Patch, Piece
+from chitu.runner.graph import GraphRunner, InputPatch
+from chitu.runner.profiler import Profiler
 from chitu.runner.sampler import guess
-from chitu.runner.state import Span
+from chitu.runner.state import Drafter, NextInputs, RequestState, StepBatch
 
-NO_DRAFT = -2  # equals no sample
+_NO_DRAFT = -2  # equals no sample, not even the -1 of a failed one
 
 
-class MtpDrafter:
-    """Runs the MTP layer over all that the model computes, and then on its own output.
+class MtpDrafter(Drafter):
+    """Runs the MTP layer on every row that the model computes, and then on its own output.
 
-    The rows of rejected drafts, and its own, stay in its cache only until the true ones come.
+    The KV of its own rows, and of rejected drafts, is overwritten when the true tokens come.
     """
+
+    needs_hidden_states = True
 
     def __init__(
         self,
@@ -28,9 +31,11 @@ class MtpDrafter:
         caches: Mapping[str, PagedCache],
         max_rows: int,
         buckets: Sequence[int],
-        drafts: int,
+        max_drafts: int,
+        profiler: Profiler,
     ) -> None:
-        self._model, self._device, self._drafts = model, model.ops.device, drafts
+        self._model, self._device = model, model.ops.device
+        self._max_drafts, self._profiler = max_drafts, profiler
         self._input = hidden = self._device.zeros((max_rows, model.output_width), model.ops.dtype)
         self._graph = GraphRunner(
             model,
@@ -40,45 +45,56 @@ class MtpDrafter:
             buckets,
         )
 
-    def draft(self, spans: Sequence[Span], hidden: Tensor, samples: Tensor, reading: bool) -> Ahead:
-        """`samples` has one for each of the spans' sampled rows."""
+    def draft_on_device(self, batch: StepBatch, hidden: Tensor, sampled: Tensor) -> NextInputs:
+        with self._profiler.span("drafting", requests=len(batch.spans)):
+            return self._draft(batch, hidden, sampled)
+
+    def _draft(self, batch: StepBatch, hidden: Tensor, sampled: Tensor) -> NextInputs:
         model, upload = self._model, self._device.upload
-        rows = upload(np.array([row for span in spans for row in span.sampled_rows], np.int64))
-        known = samples.clamp(min=0)
+        # Each row pairs its hidden state with the next token, which for some was just sampled.
+        rows, newest = upload(np.array(batch.sampled_rows(), np.int64)), sampled.clamp(min=0)
         self._input[: len(hidden)] = hidden
-        pieces = [span.piece(wanted_from=span.slot.length - 1, ahead=1) for span in spans]
-        output = self._graph.run(pieces, Patch(rows, known), reading=reading)
+        output = self._graph.run(
+            batch.spans,
+            batch.tokens(offset=1),
+            [state.length - 1 for state in batch.states],
+            InputPatch(rows, newest),
+            has_prefill=batch.has_prefill,
+        )
 
-        spans = [span for span in spans if span.samples]
-        accepted, last = self._accept(spans, samples)
-        # The host must know the counts, so it leaves room for every draft to be accepted.
-        counts = [min(self._drafts, span.slot.room(span.end + 1)) for span in spans]
-        order = sorted(range(len(spans)), key=lambda i: -counts[i])
-        ranked = upload(np.array(order, np.int64))
-        accepted, last, slots = accepted[ranked], last[ranked], [spans[i].slot for i in order]
-        deepest = max(model.ranks.group("dp").tell(max(counts, default=0)))
-        tokens, hidden = known[last, None].repeat(1, 1 + deepest), output[rows[last]]
-        for ahead in range(deepest):
-            n = sum(count > ahead for count in counts)
-            if ahead:
+        sampling = [(s, span.start + span.rows) for s, span, _ in batch if s.num_samples(span)]
+        accepted, last = self._verify(sampling, sampled)
+        # The host must know the counts now, so it leaves room for every draft to be accepted.
+        counts = [min(self._max_drafts, state.draft_room(end + 1)) for state, end in sampling]
+        # With the most drafts first, the requests of each round are a prefix.
+        order = sorted(range(len(sampling)), key=lambda i: -counts[i])
+        index, states = upload(np.array(order, np.int64)), [sampling[i][0] for i in order]
+        accepted, last = accepted[index], last[index]
+        rounds = max(model.ranks.group("dp").tell(max(counts, default=0)))
+        tokens, hidden = newest[last, None].repeat(1, 1 + rounds), output[rows[last]]
+        for depth in range(rounds):
+            n = sum(count > depth for count in counts)
+            if depth:
                 self._input[:n] = hidden[:n]
-                pieces = [
-                    Piece(s.number, s.length + ahead - 1, [0], unsure=True) for s in slots[:n]
-                ]
-                patch = Patch(upload(np.arange(n)), tokens[:n, ahead], accepted[:n])
-                hidden = self._graph.run(pieces, patch, reading=False)
-            logits = model.logits(hidden[:n])
-            tokens[:n, 1 + ahead] = guess(model.ops, logits, slots[:n], accepted[:n], ahead)
-        return Ahead(slots, tokens, [counts[i] for i in order], accepted)
+                spans = [Run(s.slot, s.length + depth - 1, 1, shifted=True) for s in states[:n]]
+                patch = InputPatch(upload(np.arange(n)), tokens[:n, depth], accepted[:n])
+                hidden = self._graph.run(spans, [[0]] * n, patch=patch, has_prefill=False)
+            with self._profiler.span("head", rows=n):
+                logits = model.logits(hidden[:n])
+            tokens[:n, 1 + depth] = guess(model.ops, logits, states[:n], accepted[:n], depth)
+        return NextInputs(states, tokens, [counts[i] for i in order], accepted)
 
-    def _accept(self, spans: Sequence[Span], samples: Tensor) -> tuple[Tensor, Tensor]:
-        """How many drafts of each span equal their samples, and which sample is then its last."""
-        counts = np.array([span.samples for span in spans], np.int64)
-        drafts = np.full((len(spans), counts.max(initial=1)), NO_DRAFT, np.int32)
-        for row, span in zip(drafts, spans, strict=True):
-            row[: span.samples - 1] = span.slot.buffer[span.slot.length : span.end]
-        places = (counts.cumsum() - counts)[:, None] + np.arange(drafts.shape[1])
-        index = self._device.upload(places.clip(max=len(samples) - 1))
-        right = samples[index] == self._device.upload(drafts)
-        accepted = right.cumprod(1).sum(1, dtype=torch.int32)
+    def _verify(
+        self, sampling: list[tuple[RequestState, int]], sampled: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """For each request and the end of its span: how many of its drafts equal their samples,
+        and the index in `sampled` of its newest token."""
+        counts = np.array([end - state.length + 1 for state, end in sampling], np.int64)
+        drafts = np.full((len(sampling), counts.max(initial=1)), _NO_DRAFT, np.int32)
+        for row, (state, end) in zip(drafts, sampling, strict=True):
+            row[: end - state.length] = state.buffer[state.length : end]
+        positions = (counts.cumsum() - counts)[:, None] + np.arange(drafts.shape[1])
+        index = self._device.upload(positions.clip(max=len(sampled) - 1))
+        matches = sampled[index] == self._device.upload(drafts)
+        accepted = matches.cumprod(1).sum(1, dtype=torch.int32)
         return accepted, index[:, 0] + accepted

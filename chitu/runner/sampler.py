@@ -1,10 +1,15 @@
-"""Chooses tokens on the device. It keeps no state, so a resumed request samples as before."""
+"""Samples tokens and computes logprobs on the device.
+
+The noise of a sample is a hash of the seed and the position. The sampler keeps no other state, so
+a request samples the same tokens after preemption, and with or without drafts.
+"""
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,217 +17,206 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.models.base import Decoder
+from chitu.ops.batch import Run
 from chitu.ops.device import Device
 from chitu.ops.interface import DRAW, Ops
 from chitu.protocol.messages import Logprob
-from chitu.runner.constraints import Grammar
-from chitu.runner.state import RequestState, Span
+from chitu.runner.profiler import Profiler
+from chitu.runner.state import RequestState, SamplePoint, Samples, StepBatch
 
-# MERGED chitu.runner.sampler
-# Chooses tokens on the device. It keeps no state, so a resumed request samples as before.
+PROMPT_LOGITS_ROWS = 64  # for prompt logprobs, the rows whose logits exist at once
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-LARGEST = float(np.finfo(np.float32).max)
-
-# For a row: some tokens, all different, and a number for each or for all.
-Edit = tuple[int, NDArray[Any] | list[int], NDArray[Any] | list[float] | float]
+# A row of logits, some distinct tokens, and a value for each of them or for all.
+_Edit = tuple[int, NDArray[Any] | list[int], NDArray[Any] | list[float] | float]
 
 
-class Choice(NamedTuple):
-    """A token to be chosen, supposing that the drafts before it are right."""
+class Sampler:
+    def __init__(self, model: Decoder, vocab_size: int, profiler: Profiler) -> None:
+        """Tokens from `vocab_size` up are padding. They are never sampled, listed or ranked."""
+        self._model, self._device = model, model.ops.device
+        self._vocab_size, self._profiler = vocab_size, profiler
 
-    slot: RequestState
-    length: int  # tokens before it
-    grammar: Grammar | None  # after those
+    def __call__(self, batch: StepBatch, hidden: Tensor) -> Samples:
+        prompt_logprobs = self._prompt_logprobs(batch, hidden)
+        points = [_sample_points(s, span) for s, span, _ in batch if s.num_samples(span)]
+        logits = self._logits(hidden, batch.sampled_rows())
+        with self._profiler.span("sampling", rows=len(logits)):
+            tokens, logprobs = self._sample(logits, list(chain.from_iterable(points)))
+        return Samples(points, tokens, logprobs, prompt_logprobs)
 
-    def barred(self) -> list[int]:
-        """The tokens that would end a bad word here, or end the output before min_tokens."""
-        slot, length, grammar = self
-        barred = slot.bans.endings(slot.output(length)) if slot.bans else []
-        too_short = length - len(slot.request.prompt) < slot.request.min_tokens
-        if too_short and not (grammar and grammar.complete):
-            return list(slot.request.stop_tokens.union(barred))
-        return barred
+    def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        selected = self._device.select(hidden, rows)
+        with self._profiler.span("head", rows=len(rows)):
+            return self._model.logits(selected)
 
-    def is_dead_end(self) -> bool:
-        """Whether the request's bans leave no token, with its other demands."""
-        if not self.slot.bans:
-            return False
-        left = np.flatnonzero(self.slot.bans.allowed)
-        if self.grammar:
-            left = left[self.grammar.allowed()[left] > 0]
-        return bool(np.isin(left, self.barred()).all())
+    def _sample(
+        self, logits: Tensor, points: list[SamplePoint]
+    ) -> tuple[Tensor, Iterator[Logprob]]:
+        """Overwrites the logits. Logprobs are the model's own, so they are taken first."""
+        device = self._device
+        top_ns = [point.state.request.logprobs for point in points]
+        asking = {row: top_n for row, top_n in enumerate(top_ns) if top_n is not None}
+        logprobs = device.select(logits, list(asking)).log_softmax(1) if asking else None
+        _apply_penalties(device, logits, points)
+        _apply_constraints(device, logits, points)
+        params = np.array([_sampling_params(state, length) for state, length, _ in points], DRAW)
+        tokens = self._model.ops.sample(logits[:, : self._vocab_size], params)
+        if logprobs is None:
+            return tokens, iter(())
+        chosen = device.select(tokens, list(asking))
+        return tokens, self._download_logprobs(logprobs, chosen, list(asking.values()))
+
+    def _prompt_logprobs(
+        self, batch: StepBatch, hidden: Tensor
+    ) -> Iterator[tuple[RequestState, Logprob]]:
+        """The logprob that each row gives to the prompt's next token, for the requests that ask."""
+        targets = [
+            (state, row, token)
+            for state, span, first_row in batch
+            if state.prompt_logprobs is not None
+            for row, token in enumerate(
+                state.request.prompt[span.start + 1 : span.start + span.rows + 1], first_row
+            )
+        ]
+        # Data-parallel ranks may share the head, so all make as many calls as the busiest.
+        most = max(self._model.ranks.group("dp").tell(len(targets)))
+        downloads = []
+        for first in range(0, most, PROMPT_LOGITS_ROWS):
+            chunk = targets[first : first + PROMPT_LOGITS_ROWS]
+            logprobs = self._logits(hidden, [row for _, row, _ in chunk]).log_softmax(1)
+            tokens = self._device.upload(np.array([token for _, _, token in chunk], np.int32))
+            top_ns = [state.request.prompt_logprobs or 0 for state, _, _ in chunk]
+            downloads.append(self._download_logprobs(logprobs, tokens, top_ns, with_ranks=True))
+        return zip([state for state, _, _ in targets], chain(*downloads), strict=True)
+
+    def _download_logprobs(
+        self, logprobs: Tensor, tokens: Tensor, top_ns: Sequence[int], *, with_ranks: bool = False
+    ) -> Iterator[Logprob]:
+        """Queues the copy of each row's token and best alternatives. Ranks overwrite `logprobs`."""
+        device, vocab_size = self._device, self._vocab_size
+        chosen = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
+        values = device.download(chosen)
+        # The order of ties depends on k, so each row gets a top-k with its own.
+        rows_by_k = defaultdict(list)
+        for row, top_n in enumerate(top_ns):
+            rows_by_k[min(top_n, vocab_size)].append(row)
+        tops = []
+        for k, rows in rows_by_k.items():
+            top_values, top_tokens = device.select(logprobs, rows)[:, :vocab_size].topk(k)
+            tops.append((rows, device.download(top_tokens), device.download(top_values)))
+        ranks = None
+        if with_ranks:  # in place, which is several times quicker than summing a mask
+            ranks = device.download(logprobs[:, :vocab_size].gt_(chosen).sum(1).int() + 1)
+        return _read_logprobs(values, tops, ranks)
 
 
-def choices_of(span: Span) -> list[Choice]:
-    slot = span.slot
-    choices = [Choice(slot, slot.length, slot.grammar)]
-    for length in range(slot.length, span.end):
-        grammar = choices[-1].grammar
-        choices.append(
-            Choice(slot, length + 1, grammar and grammar.after(int(slot.buffer[length])))
-        )
-    return choices
-
-
-def sample(ops: Ops, logits: Tensor, choices: Sequence[Choice], vocabulary: int) -> Tensor:
-    """A token below `vocabulary` for each row, or -1 if there is none. Overwrites the logits."""
-    _steer(ops.device, logits, choices)
-    _restrict(ops.device, logits, choices)
-    draws = np.array([_draw(slot, length) for slot, length, _ in choices], DRAW)
-    return ops.sample(logits[:, :vocabulary], draws)
+def _read_logprobs(
+    values: Tensor, tops: list[tuple[list[int], Tensor, Tensor]], ranks: Tensor | None
+) -> Iterator[Logprob]:
+    """A generator, so the tensors are not read before the first item is asked for."""
+    top_by_row = {
+        row: list(zip(*top, strict=True))
+        for rows, top_tokens, top_values in tops
+        for row, *top in zip(rows, top_tokens.tolist(), top_values.tolist(), strict=True)
+    }
+    rank_by_row = [None] * len(values) if ranks is None else ranks.tolist()
+    for row, [value] in enumerate(values.tolist()):
+        yield Logprob(value, top_by_row[row], rank_by_row[row])
 
 
 def guess(
-    ops: Ops, logits: Tensor, slots: Sequence[RequestState], accepted: Tensor, ahead: int
+    ops: Ops, logits: Tensor, states: Sequence[RequestState], accepted: Tensor, depth: int
 ) -> Tensor:
-    """Drafts, `ahead` places after the token that follows each slot's accepted drafts.
+    """Samples a draft for each request, `depth` places after its first draft.
 
-    They have the noise of the samples to come, so like logits give the same tokens.
+    A draft gets the noise of the sample that will verify it, so similar logits give the same token
+    at any temperature. Its position depends on `accepted`, which only the device knows, so the host
+    hashes every possible position.
     """
-    cases = range(1 + max((slot.drafts for slot in slots), default=0))
-    draws = np.array([_draw(s, s.length + 1 + n + ahead) for s in slots for n in cases], DRAW)
-    draws = draws.reshape(len(slots), len(cases))
-    keys = ops.device.upload(draws["key"].astype(np.int64)).gather(1, accepted[:, None].long())
-    return ops.sample(logits, draws[:, 0].copy(), keys[:, 0]).clamp(min=0)
+    cases = range(1 + max((state.num_drafts for state in states), default=0))
+    rows = [_sampling_params(s, s.length + 1 + n + depth) for s in states for n in cases]
+    params = np.array(rows, DRAW).reshape(len(states), len(cases))
+    keys = ops.device.upload(params["key"].astype(np.int64)).gather(1, accepted[:, None].long())
+    return ops.sample(logits, params[:, 0].copy(), keys[:, 0]).clamp(min=0)
 
 
-def _steer(device: Device, logits: Tensor, choices: Sequence[Choice]) -> None:
-    biases: list[Edit] = []
-    repeats: list[Edit] = []
-    penalties: list[Edit] = []
-    for row, (slot, length, _) in enumerate(choices):
-        sampling, prompt = slot.request.sampling, len(slot.request.prompt)
+def _sample_points(state: RequestState, span: Run) -> list[SamplePoint]:
+    """One after the request's last token, and one after each draft in the span."""
+    points = [SamplePoint(state, state.length, state.grammar)]
+    for length in range(state.length, span.start + span.rows):
+        grammar, draft = points[-1].grammar, int(state.buffer[length])
+        points.append(SamplePoint(state, length + 1, grammar and grammar.after(draft)))
+    return points
+
+
+def _sampling_params(state: RequestState, length: int) -> tuple[int, float, float, float, int]:
+    sampling = state.request.sampling
+    counter = struct.pack("<3Q", sampling.seed, sampling.choice, length)
+    key = int.from_bytes(blake2b(counter, digest_size=8).digest(), "little")
+    temperature = min(sampling.temperature, _FLOAT32_MAX)
+    return key, temperature, sampling.top_p, sampling.min_p, sampling.top_k
+
+
+def _apply_penalties(device: Device, logits: Tensor, points: Sequence[SamplePoint]) -> None:
+    """Logit bias, then the repetition penalty, then the presence and frequency penalties."""
+    biases: list[_Edit] = []
+    repeats: list[_Edit] = []
+    penalties: list[_Edit] = []
+    for row, (state, length, _) in enumerate(points):
+        sampling = state.request.sampling
         if sampling.logit_bias:
             biases.append((row, list(sampling.logit_bias), list(sampling.logit_bias.values())))
         if sampling.repetition_penalty != 1:
-            repeats.append((row, np.unique(slot.buffer[:length]), sampling.repetition_penalty))
+            repeats.append((row, np.unique(state.buffer[:length]), sampling.repetition_penalty))
         if sampling.presence_penalty or sampling.frequency_penalty:
-            said, counts = np.unique(slot.buffer[prompt:length], return_counts=True)
+            seen, counts = np.unique(state.output(length), return_counts=True)
             amounts = sampling.presence_penalty + sampling.frequency_penalty * counts
-            penalties.append((row, said, amounts))
-    _edit(device, logits, biases, lambda old, bias: old + bias.float())
-    _edit(device, logits, repeats, _repeated)
-    _edit(device, logits, penalties, torch.sub)
+            penalties.append((row, seen, amounts))
+    _edit_logits(device, logits, biases, lambda old, bias: old + bias.float())
+    _edit_logits(device, logits, repeats, _penalize_repeats)
+    _edit_logits(device, logits, penalties, torch.sub)
 
 
-def _restrict(device: Device, logits: Tensor, choices: Sequence[Choice]) -> None:
-    fixed: list[Edit] = []
-    for row, choice in enumerate(choices):
-        slot, length, grammar = choice
+def _penalize_repeats(logits: Tensor, penalties: Tensor) -> Tensor:
+    penalized = torch.where(logits > 0, logits / penalties, logits * penalties)
+    return penalized.clamp(-_FLOAT32_MAX / 2, _FLOAT32_MAX / 2)
+
+
+def _apply_constraints(device: Device, logits: Tensor, points: Sequence[SamplePoint]) -> None:
+    """Reasoning budgets, grammars, token filters and min_tokens."""
+    assignments: list[_Edit] = []
+    for row, point in enumerate(points):
+        state, length, grammar = point
         allowed = grammar.allowed()[: logits.shape[1]] if grammar else None
-        if slot.reasoning:
-            known = slot.length - len(slot.request.prompt)
-            closing = slot.reasoning.forced(slot.output(length), known)
+        if state.reasoning:
+            known = state.length - len(state.request.prompt)
+            forced = state.reasoning.forced(state.output(length), known)
             # It overrules all but a grammar, which could not go on from a token that it forbids.
-            if closing is not None and (allowed is None or allowed[closing]):
+            if forced is not None and (allowed is None or allowed[forced]):
                 logits[row].fill_(-torch.inf)
-                fixed.append((row, [closing], 0.0))
+                assignments.append((row, [forced], 0.0))
                 continue
         if allowed is not None:
-            _keep(logits[row], device.upload(allowed))
-        if slot.bans:
-            _keep(logits[row, : len(slot.bans.mask)], slot.bans.mask)
-        if (slot.bans or slot.request.min_tokens) and (barred := choice.barred()):
-            fixed.append((row, barred, -np.inf))
-    _edit(device, logits, fixed, lambda _, value: value)
+            _apply_mask(logits[row], device.upload(allowed))
+        if token_filter := state.token_filter:
+            _apply_mask(logits[row, : len(token_filter.mask)], token_filter.mask)
+        if (token_filter or state.request.min_tokens) and (banned := point.banned_tokens()):
+            assignments.append((row, banned, -np.inf))
+    _edit_logits(device, logits, assignments, lambda _, value: value)
 
 
-def _keep(logits: Tensor, mask: Tensor) -> None:
-    """A ceiling of ±inf is several times quicker than assigning through the mask."""
-    logits.clamp_(max=mask.float().sub_(0.5).mul_(torch.inf))
+def _apply_mask(logits: Tensor, allowed: Tensor) -> None:
+    """Clamping to ±inf is several times quicker than assigning through the mask."""
+    logits.clamp_(max=allowed.float().sub_(0.5).mul_(torch.inf))
 
 
-def _edit(
-    device: Device, logits: Tensor, edits: list[Edit], change: Callable[[Tensor, Tensor], Tensor]
+def _edit_logits(
+    device: Device, logits: Tensor, edits: list[_Edit], apply: Callable[[Tensor, Tensor], Tensor]
 ) -> None:
-    """Every row's at once, as a GPU should have few calls."""
+    """Edits all rows together, to keep kernel launches few."""
     if edits:
-        places = [row * logits.shape[1] + np.asarray(tokens, np.int64) for row, tokens, _ in edits]
-        numbers = [np.full(len(tokens), each, np.float64) for _, tokens, each in edits]
-        flat, index = logits.view(-1), device.upload(np.concatenate(places))
-        flat[index] = change(flat[index], device.upload(np.concatenate(numbers))).float()
-
-
-def _repeated(logits: Tensor, penalties: Tensor) -> Tensor:
-    changed = torch.where(logits > 0, logits / penalties, logits * penalties)
-    return changed.clamp(-LARGEST / 2, LARGEST / 2)
-
-
-def _draw(slot: RequestState, length: int) -> tuple[int, float, float, float, int]:
-    sampling = slot.request.sampling
-    place = struct.pack("<3Q", sampling.seed, sampling.choice, length)
-    key = int.from_bytes(blake2b(place, digest_size=8).digest(), "little")
-    return key, min(sampling.temperature, LARGEST), sampling.top_p, sampling.min_p, sampling.top_k
-
-
-# MERGED chitu.runner.logprobs
-# Reports the model's own log-probabilities.
-
-SLICE = 64  # rows of a prompt whose logits exist at once
-
-
-class Scores:
-    """Of a token in each row, and of the row's best alternatives, on their way to the host."""
-
-    def __init__(
-        self,
-        device: Device,
-        logprobs: Tensor,
-        tokens: Tensor,
-        alternatives: Sequence[int],
-        vocabulary: int,
-        *,
-        ranked: bool = False,
-    ) -> None:
-        """Only tokens below `vocabulary` are listed as alternatives, or count in a rank.
-
-        Ranking overwrites the logprobs.
-        """
-        chosen = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
-        self._values = device.download(chosen)
-        # Each row is asked for just its own number, as that decides the order of ties.
-        rows_by_count = defaultdict(list)
-        for row, count in enumerate(alternatives):
-            rows_by_count[min(count, vocabulary)].append(row)
-        self._tops = []
-        for count, rows in rows_by_count.items():
-            values, best = device.select(logprobs, rows)[:, :vocabulary].topk(count)
-            self._tops.append((rows, device.download(best), device.download(values)))
-        self._ranks = None
-        if ranked:  # in place, which is several times quicker than summing a mask
-            self._ranks = device.download(logprobs[:, :vocabulary].gt_(chosen).sum(1).int() + 1)
-
-    def read(self) -> list[Logprob]:
-        tops = {
-            row: list(zip(*top, strict=True))
-            for rows, tokens, values in self._tops
-            for row, *top in zip(rows, tokens.tolist(), values.tolist(), strict=True)
-        }
-        values = self._values.tolist()
-        ranks = [None] * len(values) if self._ranks is None else self._ranks.tolist()
-        return [Logprob(value, tops[row], ranks[row]) for row, [value] in enumerate(values)]
-
-
-def score_prompts(
-    model: Decoder, spans: Sequence[Span], hidden: Tensor, vocabulary: int
-) -> list[tuple[list[RequestState], Scores]]:
-    """How likely each row made the prompt's next token, for the slots that ask."""
-    asked = [
-        (span.slot, span.row_of(position), token)
-        for span in spans
-        if span.slot.prompt_logprobs is not None
-        for position, token in enumerate(
-            span.slot.request.prompt[span.start + 1 : span.end + 1], span.start
-        )
-    ]
-    most = max(model.ranks.group("dp").tell(len(asked)))  # peers may share the head
-    device, scored = model.ops.device, []
-    for first in range(0, most, SLICE):
-        part = asked[first : first + SLICE]
-        logprobs = model.logits(device.select(hidden, [row for _, row, _ in part])).log_softmax(1)
-        tokens = device.upload(np.array([token for _, _, token in part], np.int32))
-        slots = [slot for slot, _, _ in part]
-        alternatives = [slot.request.prompt_logprobs or 0 for slot in slots]
-        scores = Scores(device, logprobs, tokens, alternatives, vocabulary, ranked=True)
-        scored.append((slots, scores))
-    return scored
+        indices = [row * logits.shape[1] + np.asarray(tokens, np.int64) for row, tokens, _ in edits]
+        values = [np.full(len(tokens), each, np.float64) for _, tokens, each in edits]
+        flat, index = logits.view(-1), device.upload(np.concatenate(indices))
+        flat[index] = apply(flat[index], device.upload(np.concatenate(values))).float()

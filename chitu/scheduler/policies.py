@@ -1,96 +1,103 @@
-"""Policies order the requests that want prompt tokens computed. docs/scheduling.md has them all.
+"""The order in which sequences get their prompts computed: the policies, and the waiting queue.
 
-A policy gives each job a key, and the lowest goes first. It sees the jobs in order of arrival."""
+A policy is given sequences in order of arrival, and returns a key for each. The lowest goes first.
+"""
 
 import heapq
 import random
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from importlib.metadata import entry_points
 from operator import attrgetter
 
 import numpy as np
 
 from chitu.errors import ChituError
-from chitu.scheduler.block_manager import ABSENT, Node
-from chitu.scheduler.sequence import Job
+from chitu.scheduler.block_manager import NO_PAGE, PrefixNode
+from chitu.scheduler.sequence import Sequence
 
-# MERGED chitu.scheduler.policies
-# Policies order the requests that want prompt tokens computed. docs/scheduling.md has them all.
-#
-# A policy gives each job a key, and the lowest goes first. It sees the jobs in order of arrival.
+Policy = Callable[[list[Sequence], float], Collection[float]]  # (seqs, now) -> a key for each
 
-Policy = Callable[[Sequence[Job], float], Sequence[float]]  # (jobs, now) -> a key for each
+_ENTRY_POINTS = "chitu.policies"
+_SECONDS_PER_TOKEN = 1e-3  # that the deadline policy allows
 
-ENTRY_POINTS = "chitu.policies"
-SECONDS_PER_TOKEN = 1e-3  # that a deadline allows
+MAX_CANDIDATES = 64  # waiting sequences that a step may look at
+_REFRESH_SECONDS = 1.0  # keys may change with time, and with what is cached
 
 
-def fcfs(jobs: Sequence[Job], now: float) -> Sequence[float]:
-    return range(len(jobs))
+class WaitingQueue:
+    """Orders sequences by the policies. Each later policy breaks the ties of those before it.
 
+    A sequence that has not been served for `max_wait` seconds goes first in every other step. Not
+    in every step: under overload all are overdue, and priorities should still count.
 
-def request_preset(jobs: Sequence[Job], now: float) -> list[float]:
-    return [-job.request.priority for job in jobs]
+    Ranking a long queue at every step would cost more than the step. So a step ranks only the
+    front: the best sequences and the longest waiting at the last full ranking, and arrivals since.
+    """
 
+    def __init__(self, policies: list[Policy], max_wait: float) -> None:
+        self._policies, self._max_wait = policies, max_wait
+        self._waiting: dict[Sequence, None] = {}
+        self._front: dict[Sequence, None] = {}
+        self._max_departures = MAX_CANDIDATES  # departures after which the front is ranked again
+        self._departures = 0  # since the last full ranking
+        self._ranked_at = 0.0
+        self._overdue: Sequence | None = None
+        self._overdue_goes_first = True
 
-def prefill_first(jobs: Sequence[Job], now: float) -> list[float]:
-    return [job.generated > 0 for job in jobs]
+    def __len__(self) -> int:
+        return len(self._waiting)
 
+    def add(self, seq: Sequence) -> None:
+        self._waiting[seq] = self._front[seq] = None
 
-def stride(jobs: Sequence[Job], now: float) -> list[float]:
-    return [-job.request.priority * (now - job.served) for job in jobs]
+    def discard(self, seq: Sequence) -> None:
+        self._departures += seq in self._front
+        self._waiting.pop(seq, None)
+        self._front.pop(seq, None)
 
+    def order(self, running: list[Sequence], now: float, *, admit: bool) -> Iterator[Sequence]:
+        """These running sequences and, if `admit`, the best waiting ones, all in one order."""
+        stale = (
+            self._departures > self._max_departures or len(self._front) > 4 * self._max_departures
+        )
+        if admit and (stale or now > self._ranked_at + _REFRESH_SECONDS):
+            self._refresh(now)
+        seqs = self._rank([*running, *(self._front if admit else ())], now)
+        if self._overdue not in running:  # or else it keeps its turns until its prompt is done
+            starved = min(seqs, key=attrgetter("served"), default=None)
+            overdue = starved and now - starved.served > self._max_wait
+            self._overdue = starved if overdue else None
+        if self._overdue and self._overdue_goes_first:
+            yield seqs.pop(seqs.index(self._overdue))
+        looked_at = 0
+        for seq in seqs:
+            waiting = seq in self._waiting
+            looked_at += waiting
+            if not waiting or looked_at <= MAX_CANDIDATES:
+                yield seq
 
-def deadline(jobs: Sequence[Job], now: float) -> list[float]:
-    return [job.arrival + job.most * SECONDS_PER_TOKEN for job in jobs]
+    def mark_served(self, seqs: Collection[Sequence]) -> None:
+        """Records which sequences of the last order were given tokens."""
+        if seqs:
+            self._overdue_goes_first = self._overdue not in seqs
 
+    def _refresh(self, now: float) -> None:
+        seqs = list(self._waiting)
+        self._max_departures = max(MAX_CANDIDATES, len(seqs) // 32)
+        if len(seqs) > self._max_departures + MAX_CANDIDATES:
+            starved = heapq.nsmallest(MAX_CANDIDATES // 2, seqs, key=attrgetter("served"))
+            seqs = self._rank(seqs, now)[: self._max_departures + MAX_CANDIDATES] + starved
+        self._front, self._departures, self._ranked_at = dict.fromkeys(seqs), 0, now
 
-def prefix_align(jobs: Sequence[Job], now: float) -> list[float]:
-    """Prompts as long as the oldest one's, within a factor of two, and then the next nearest."""
-    size = len(jobs[0].request.prompt).bit_length()
-    return [abs(len(job.request.prompt).bit_length() - size) for job in jobs]
-
-
-def lpm(jobs: Sequence[Job], now: float) -> list[float]:
-    return [-_cached_pages(job) for job in jobs]
-
-
-def dfs_weight(jobs: Sequence[Job], now: float) -> list[float]:
-    """Depth first over the cached prefixes, and at each fork the branch with the most jobs."""
-    ends: dict[Node | None, list[int]] = {}  # jobs by the last cached node of their path
-    for index, job in enumerate(jobs):
-        pages = _cached_pages(job)
-        ends.setdefault(job.lease.path[pages - 1] if pages else None, []).append(index)
-    weights: dict[Node | None, int] = {}
-    branches: dict[Node | None, list[Node]] = {}
-    for node, indexes in ends.items():
-        while node and node.parent:
-            above = node.parent if node.parent.parent else None  # None stands for the root
-            if node not in weights:
-                branches.setdefault(above, []).append(node)
-            weights[node] = weights.get(node, 0) + len(indexes)
-            node = above
-    keys = [0.0] * len(jobs)
-    stack: list[Node | None] = [None]
-    visited = 0
-    while stack:  # visits in the reverse of the order wanted
-        node = stack.pop()
-        visited += 1
-        for index in ends.get(node, ()):
-            keys[index] = -visited
-        stack += sorted(branches.get(node, ()), key=lambda branch: -weights[branch])
-    return keys
-
-
-def shuffled(seed: int) -> Policy:
-    generator = random.Random(seed)
-    return lambda jobs, now: [generator.random() for _ in jobs]
-
-
-def _cached_pages(job: Job) -> int:
-    # Eviction takes a prefix from its end, so the cached pages come first.
-    return bisect_left(job.lease.path, True, key=lambda node: max(node.pages) == ABSENT)
+    def _rank(self, seqs: list[Sequence], now: float) -> list[Sequence]:
+        if len(seqs) < 2:
+            return seqs
+        seqs.sort(
+            key=attrgetter("arrival_order")
+        )  # the sort below is stable, so arrival breaks ties
+        keys = [np.array(policy(seqs, now), np.float64) for policy in reversed(self._policies)]
+        return [seqs[index] for index in np.lexsort(keys).tolist()]
 
 
 def load_policies(names: str, seed: int) -> list[Policy]:
@@ -104,15 +111,16 @@ def load_policies(names: str, seed: int) -> list[Policy]:
         "prefix_align": prefix_align,
         "lpm": lpm,
         "dfs-weight": dfs_weight,
-        "random": shuffled(seed),
+        "random": _shuffled(seed),
     }
     return [
-        ours.get(name) or _plug_in(name, list(ours)) for name in map(str.strip, names.split(","))
+        ours.get(name) or _load_plugin(name, list(ours))
+        for name in map(str.strip, names.split(","))
     ]
 
 
-def _plug_in(name: str, ours: list[str]) -> Policy:
-    theirs = entry_points(group=ENTRY_POINTS)
+def _load_plugin(name: str, ours: list[str]) -> Policy:
+    theirs = entry_points(group=_ENTRY_POINTS)
     if name not in theirs.names:
         known = ", ".join([*ours, *sorted(theirs.names)])
         raise ChituError(f"scheduler.type: there is no policy {name!r}; choose among {known}")
@@ -123,78 +131,68 @@ def _plug_in(name: str, ours: list[str]) -> Policy:
     return policy
 
 
-# MERGED chitu.scheduler.queue
-# The waiting requests, in the order of the chained policies, with none left to starve.
-
-DEPTH = 64  # waiting jobs that a step may look at
-REFRESH_SECONDS = 1.0  # keys may change with time, and with what is cached
+def fcfs(seqs: list[Sequence], now: float) -> Collection[float]:
+    return range(len(seqs))
 
 
-class Queue:
-    """A job that has been passed over for `max_wait` seconds goes first, at every other turn.
+def request_preset(seqs: list[Sequence], now: float) -> list[float]:
+    return [-seq.request.priority for seq in seqs]
 
-    Only every other: under overload all jobs are overdue, and priorities should still count.
 
-    Ranking a long queue at every step would cost more than the step. So a step ranks only the
-    front: the best jobs and the longest waiting at the last full ranking, and arrivals since.
-    """
+def prefill_first(seqs: list[Sequence], now: float) -> list[float]:
+    return [seq.generated > 0 for seq in seqs]
 
-    def __init__(self, policies: list[Policy], max_wait: float) -> None:
-        self._policies, self._max_wait = policies, max_wait
-        self._waiting: dict[Job, None] = {}
-        self._front: dict[Job, None] = {}
-        self._reach = DEPTH  # departures that the front stays right for; it grows with the queue
-        self._departures = 0  # since the last full ranking
-        self._ranked_at = 0.0
-        self._overdue: Job | None = None
-        self._owes_turn = True
 
-    def __len__(self) -> int:
-        return len(self._waiting)
+def stride(seqs: list[Sequence], now: float) -> list[float]:
+    return [-seq.request.priority * (now - seq.served) for seq in seqs]
 
-    def add(self, job: Job) -> None:
-        self._waiting[job] = self._front[job] = None
 
-    def discard(self, job: Job) -> None:
-        self._departures += job in self._front
-        self._waiting.pop(job, None)
-        self._front.pop(job, None)
+def deadline(seqs: list[Sequence], now: float) -> list[float]:
+    return [seq.arrival + seq.max_len * _SECONDS_PER_TOKEN for seq in seqs]
 
-    def order(self, running: list[Job], now: float, *, admitting: bool) -> Iterator[Job]:
-        """These running jobs and, if `admitting`, the best waiting ones, all in one order."""
-        worn = self._departures > self._reach or len(self._front) > 4 * self._reach
-        if admitting and (worn or now > self._ranked_at + REFRESH_SECONDS):
-            self._refresh(now)
-        jobs = self._rank([*running, *(self._front if admitting else ())], now)
-        if self._overdue not in running:  # or else it keeps its turns until its prompt is done
-            neglected = min(jobs, key=attrgetter("served"), default=None)
-            overdue = neglected and now - neglected.served > self._max_wait
-            self._overdue = neglected if overdue else None
-        if self._overdue and self._owes_turn:
-            yield jobs.pop(jobs.index(self._overdue))
-        looked_at = 0
-        for job in jobs:
-            waiting = job in self._waiting
-            looked_at += waiting
-            if not waiting or looked_at <= DEPTH:
-                yield job
 
-    def note_served(self, jobs: list[Job]) -> None:
-        """These were given tokens, from the last order."""
-        if jobs:
-            self._owes_turn = self._overdue not in jobs
+def prefix_align(seqs: list[Sequence], now: float) -> list[float]:
+    """Prompts as long as the oldest one's, within a factor of two, and then the next nearest."""
+    size = len(seqs[0].request.prompt).bit_length()
+    return [abs(len(seq.request.prompt).bit_length() - size) for seq in seqs]
 
-    def _refresh(self, now: float) -> None:
-        jobs = list(self._waiting)
-        self._reach = max(DEPTH, len(jobs) // 32)
-        if len(jobs) > self._reach + DEPTH:
-            neglected = heapq.nsmallest(DEPTH // 2, jobs, key=attrgetter("served"))
-            jobs = self._rank(jobs, now)[: self._reach + DEPTH] + neglected
-        self._front, self._departures, self._ranked_at = dict.fromkeys(jobs), 0, now
 
-    def _rank(self, jobs: list[Job], now: float) -> list[Job]:
-        if len(jobs) < 2:
-            return jobs
-        jobs.sort(key=attrgetter("number"))  # the sort below is stable, so arrival breaks ties
-        keys = [np.array(policy(jobs, now), np.float64) for policy in reversed(self._policies)]
-        return [jobs[index] for index in np.lexsort(keys).tolist()]
+def lpm(seqs: list[Sequence], now: float) -> list[float]:
+    return [-_cached_pages(seq) for seq in seqs]
+
+
+def dfs_weight(seqs: list[Sequence], now: float) -> list[float]:
+    """Depth first over the cached prefixes, and at each fork the branch with the most sequences."""
+    ends: dict[PrefixNode | None, list[int]] = {}  # indexes by the last cached node of their path
+    for index, seq in enumerate(seqs):
+        pages = _cached_pages(seq)
+        ends.setdefault(seq.block_table.path[pages - 1] if pages else None, []).append(index)
+    weights: dict[PrefixNode | None, int] = {}
+    branches: dict[PrefixNode | None, list[PrefixNode]] = {}
+    for node, indexes in ends.items():
+        while node and node.parent:
+            above = node.parent if node.parent.parent else None  # None stands for the root
+            if node not in weights:
+                branches.setdefault(above, []).append(node)
+            weights[node] = weights.get(node, 0) + len(indexes)
+            node = above
+    keys = [0.0] * len(seqs)
+    stack: list[PrefixNode | None] = [None]
+    visited = 0
+    while stack:  # visits in the reverse of the order wanted
+        node = stack.pop()
+        visited += 1
+        for index in ends.get(node, ()):
+            keys[index] = -visited
+        stack += sorted(branches.get(node, ()), key=lambda branch: -weights[branch])
+    return keys
+
+
+def _shuffled(seed: int) -> Policy:
+    generator = random.Random(seed)
+    return lambda seqs, now: [generator.random() for _ in seqs]
+
+
+def _cached_pages(seq: Sequence) -> int:
+    # Eviction takes a prefix from its end, so the cached pages come first.
+    return bisect_left(seq.block_table.path, True, key=lambda node: max(node.pages) == NO_PAGE)

@@ -1,165 +1,177 @@
-"""Plans each step on one token budget, and folds its result back in. Plain data in and out."""
+"""Decides what each step computes, and applies its result. Plain data goes in and comes out.
+
+A step has the next token of every decoding sequence, and then as many prompt tokens as one budget
+allows. When pages run out, a sequence is preempted, and later computed again.
+"""
 
 from collections import deque
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Collection
+from dataclasses import dataclass
+from itertools import count, cycle
 from operator import attrgetter
+from typing import Any, Protocol
 
+from msgspec.structs import asdict
+
+from chitu.config.schema import PipelineConfig, SchedulerConfig
 from chitu.protocol.messages import Load, Output, Request
 from chitu.protocol.step import NewRequest, Step, StepResult
 from chitu.scheduler.block_manager import NO_SLOT, BlockManager
-from chitu.scheduler.policies import Queue
-from chitu.scheduler.sequence import Job, TokenBudget
+from chitu.scheduler.budget import GrammarBudget, TokenBudget
+from chitu.scheduler.policies import WaitingQueue
+from chitu.scheduler.sequence import Sequence
 
-# MERGED chitu.scheduler.grammars
-# Keeps one request's grammar from holding up the others. It is the costly one that sits out.
+Scheduled = dict[Sequence, int]  # how many positions each sequence computes in a step
 
-SPARE = 8  # grammars that stay compiled with no request, as agents repeat their schemas
-CHEAP_SECONDS = 0.003  # such masks never sit out
-STEP_SECONDS = 0.1  # for all the costlier ones in a step
-FADING = 0.8  # a step that was costly is likely to come again soon
+_MAX_EXPECTED_OUTPUT = 4096  # tokens. Agents set max_tokens to 32,000 and use a small part
 
 
 @dataclass(slots=True)
-class _Entry:
+class _ScheduledStep:
     number: int
-    seconds: float | None = None  # that a first step may take; None until it is compiled
-    jobs: set[Job] = field(default_factory=set)
-
-
-class Grammars:
-    """Has a grammar compiled when its request is about to be seated, and shares out mask time."""
-
-    def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}  # the last to lose a request comes last
-        self._compiling: dict[int, _Entry] = {}
-        self._orders: dict[int, str | None] = {}
-        self._numbers = count()
-        self._costs: dict[Job, float] = {}  # what each one's next step may take
-        self._spent = 0.0  # on the newcomers of this step
-
-    @property
-    def awaited(self) -> bool:
-        """Whether steps must go on, if only to hear that a grammar is ready."""
-        return bool(self._compiling)
-
-    def ration(self, plan: dict[Job, int]) -> None:
-        """Begins a step: takes out the costly jobs whose turn it is not."""
-        self._spent = spent = 0.0
-        costly = [job for job, cost in self._costs.items() if cost > CHEAP_SECONDS and job in plan]
-        for job in sorted(costly, key=attrgetter("served")):
-            if spent and spent + self._costs[job] > STEP_SECONDS:
-                del plan[job]
-            else:
-                spent += self._costs[job]
-
-    def admits(self, job: Job, source: str) -> bool:
-        """Whether it may be seated in this step."""
-        if not (entry := self._entries.get(source)):
-            entry = self._entries[source] = _Entry(next(self._numbers))
-            self._compiling[entry.number], self._orders[entry.number] = entry, source
-        entry.jobs.add(job)
-        if entry.seconds is None:
-            return False
-        if (cost := self._costs.setdefault(job, entry.seconds)) > CHEAP_SECONDS:
-            if self._spent and self._spent + cost > STEP_SECONDS:
-                return False
-            self._spent += cost
-        return True
-
-    def take_orders(self) -> dict[int, str | None]:
-        orders, self._orders = self._orders, {}
-        return orders
-
-    def observe(self, result: StepResult, jobs: Iterable[Job]) -> None:
-        for number, seconds in result.compiled.items():
-            if entry := self._compiling.pop(number, None):
-                entry.seconds = seconds
-        for job in jobs if result.grammar_seconds else ():
-            if job in self._costs and job.lease.slot in result.grammar_seconds:
-                latest = result.grammar_seconds[job.lease.slot]
-                self._costs[job] = max(latest, FADING * self._costs[job])
-
-    def release(self, job: Job, source: str) -> None:
-        self._costs.pop(job, None)
-        if not (entry := self._entries.pop(source, None)):
-            return
-        entry.jobs.discard(job)
-        self._entries[source] = entry
-        if not entry.jobs and entry.seconds is None:  # or others would wait for what nobody wants
-            self._forget(source)
-        unused = [each for each, kept in self._entries.items() if not kept.jobs]
-        for each in unused[:-SPARE]:
-            self._forget(each)
-
-    def _forget(self, source: str) -> None:
-        number = self._entries.pop(source).number
-        self._compiling.pop(number, None)
-        if self._orders.pop(number, None) is None:  # the runner has heard of it
-            self._orders[number] = None
-
-
-# MERGED chitu.scheduler.scheduler
-# Plans each step on one token budget, and folds its result back in. Plain data in and out.
-
-Plan = dict[Job, int]  # how many positions each job computes
-
-LONGEST_EXPECTED = 4096  # output tokens. Agents allow 32,000, and a chat the whole context
-
-
-@dataclass(slots=True)
-class Flight:
-    """A step whose result is not back yet."""
-
-    number: int
-    plan: Plan
-    prompt_tokens: int
+    scheduled: Scheduled
+    prefill_tokens: int
 
 
 class Scheduler:
     def __init__(
         self,
-        cache: BlockManager,
-        queue: Queue,
+        block_manager: BlockManager,
+        waiting: WaitingQueue,
         budget: TokenBudget,
         slots: int,
         conservativeness: float,
+        connector: "SchedulerConnector | None" = None,
     ) -> None:
-        self._cache, self._queue, self._budget = cache, queue, budget
+        """`conservativeness` is the share of a request's output that admission leaves room for."""
+        self.block_manager, self.waiting = block_manager, waiting
+        self.running: dict[Sequence, None] = {}  # an ordered set
+        self.sequences: dict[int, Sequence] = {}  # all unfinished ones, by request id
+        self.free_slots = list(reversed(range(slots)))
+        self._budget, self._grammars, self._connector = budget, GrammarBudget(), connector
         self._conservativeness = min(conservativeness, 1.0)
-        self._jobs: dict[int, Job] = {}  # by id
-        self._grammars = Grammars()
-        self._numbers = count()
-        self._running: dict[Job, None] = {}
-        self._free_slots = list(reversed(range(slots)))
-        self._most_prompts = slots  # in a step
-        self._flights: deque[Flight] = deque()
-        self._steps = 0
+        self._max_prefills = slots  # in a step
+        self._pending: deque[_ScheduledStep] = deque()  # whose results are not back yet
+        self._arrivals, self._step_number = count(), 0
         self._preemptions = self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._proposed_drafts = self._accepted_drafts = self._prefilled_tokens = 0
 
+    def add(self, request: Request, now: float) -> None:
+        table = self.block_manager.add(request.prompt + request.generated, request.extra_keys)
+        seq = Sequence(request, table, self._budget.drafts(request), next(self._arrivals), now)
+        self.sequences[request.id] = seq
+        if not (self._connector and self._connector.claim(seq)):
+            self.waiting.add(seq)
+
+    def remove(self, request_id: int) -> None:
+        """Frees all that a finished or aborted request holds."""
+        if seq := self.sequences.pop(request_id, None):
+            if self._connector:
+                self._connector.release(seq)
+            self._free_slot(seq)
+            self.waiting.discard(seq)
+            self.block_manager.remove(seq.block_table)
+            if seq.request.grammar:
+                self._grammars.release(seq, seq.request.grammar)
+
+    def schedule(self, now: float, *, admit: bool = True) -> Step | None:
+        """The next step, or None if there is nothing to do until a result or a request comes."""
+        self._step_number += 1
+        step = Step()
+        if self._connector:
+            self._connector.schedule_loads(self, step)
+        scheduled = self._schedule_decodes()
+        self._grammars.begin_step(scheduled)
+        budget = self._budget.tokens(decoding=bool(scheduled))
+        prefills = self._schedule_prefills(budget, admit, now, step)
+        scheduled |= prefills
+        self._allocate_pages(scheduled, step)
+        if not (scheduled or step.new_requests or step.transfers or self._grammars.compiling):
+            return None
+
+        if self._connector:
+            self._connector.schedule_saves(scheduled, step)
+        step.has_prefill, step.grammars = bool(prefills), self._grammars.take_updates()
+        self._fill_step(scheduled, now, step)
+        prefill_tokens = sum(tokens for seq, tokens in prefills.items() if seq in scheduled)
+        self._pending.append(_ScheduledStep(self._step_number, scheduled, prefill_tokens))
+        return step
+
+    def update(self, result: StepResult) -> list[Output]:
+        """Applies the result of the oldest pending step."""
+        step = self._pending.popleft()
+        self._budget.observe(step.prefill_tokens, result.seconds)
+        self._grammars.observe(result, step.scheduled)
+        self._prefilled_tokens += step.prefill_tokens
+        self._proposed_drafts += result.proposed_drafts
+        self._accepted_drafts += result.accepted_drafts
+        outputs, commit = [], self.block_manager.commit
+        for seq, positions in step.scheduled.items():
+            table, tokens = seq.block_table, seq.tokens
+            if table.slot == NO_SLOT or seq.admitted_step > step.number:
+                continue  # removed or preempted since the step was scheduled
+            seq.num_computed += positions
+            output = None
+            if seq.num_computed >= len(tokens):
+                outputs.append(output := self._append_tokens(seq, result))
+                if rejected := seq.num_computed - (len(tokens) - 1):
+                    seq.roll_back(rejected)
+            assert seq.num_computed <= seq.num_scheduled < seq.num_expected <= seq.max_len
+            commit(table, tokens, seq.num_computed)
+            if output and output.finish:
+                self._finish(seq, output, result)
+        if self._connector:
+            outputs += self._connector.update(self, result)
+        return outputs
+
+    def preempt(self, seq: Sequence) -> None:
+        """Sends a running sequence back to the queue. It keeps its tokens and loses its pages."""
+        self._free_slot(seq)
+        self.waiting.add(seq)
+        self._preemptions += 1
+
+    def match_prefix(self, seq: Sequence) -> int | None:
+        """How many of its positions are cached. None: it must wait for a prefix or its grammar."""
+        if seq.request.grammar and not self._grammars.admits(seq, seq.request.grammar):
+            return None
+        # Logits are not cached. The last position needs them, and all do for prompt logprobs.
+        limit = 0 if seq.needs_prompt_logprobs else seq.num_expected - 1
+        return self.block_manager.match(seq.block_table, limit)
+
+    def allocate(self, seq: Sequence, cached: int, start: int, step: Step) -> bool:
+        """Gives it a slot and pages up to position `start`, if there is room for it to grow."""
+        limit = seq.max_len - 1  # the last token is sampled, but never computed
+        output = limit - seq.num_expected
+        if self._conservativeness < 1:
+            output = int(min(output, _MAX_EXPECTED_OUTPUT) * self._conservativeness)
+        slot, reserve = self.free_slots[-1], seq.num_expected + output
+        if not self.block_manager.allocate(
+            seq.block_table, slot, cached, start, reserve, limit, step
+        ):
+            return False
+        self.free_slots.pop()
+        return True
+
+    def start(self, seq: Sequence, position: int, step: Step) -> None:
+        """Makes an allocated sequence run from `position`. The KV before that is in its pages."""
+        self.running[seq] = None
+        seq.num_computed = seq.num_scheduled = position
+        seq.admitted_step = self._step_number
+        generated, slot = seq.tokens[len(seq.request.prompt) :], seq.block_table.slot
+        step.new_requests.append(
+            NewRequest(slot, seq.request, generated, position, seq.needs_prompt_logprobs)
+        )
+
     @property
     def idle(self) -> bool:
-        return not (self._jobs or self._flights)
-
-    @property
-    def unfinished(self) -> int:
-        return len(self._jobs)
-
-    @property
-    def running(self) -> Collection[Job]:
-        return self._running
-
-    @property
-    def could_admit(self) -> bool:
-        return bool(self._queue and self._free_slots)
+        return not (self.sequences or self._pending or (self._connector and self._connector.busy))
 
     def load(self) -> Load:
+        connector = self._connector
         return Load(
-            running=len(self._running),
-            waiting=len(self._queue),
-            cache_usage=self._cache.usage,
+            running=len(self.running),
+            waiting=len(self.waiting) + (connector.num_loading if connector else 0),
+            cache_usage=self.block_manager.usage,
             preemptions=self._preemptions,
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,
@@ -167,193 +179,103 @@ class Scheduler:
             generated_tokens=self._generated_tokens,
             proposed_drafts=self._proposed_drafts,
             accepted_drafts=self._accepted_drafts,
+            fetched_bytes=connector.loaded_bytes if connector else 0,
         )
 
-    def add(self, request: Request, now: float) -> None:
-        lease = self._cache.enter(request.prompt + request.generated, request.extra_keys)
-        job = Job(request, lease, self._budget.drafts(request), next(self._numbers), now)
-        self._jobs[request.id] = job
-        self._enqueue(job)
-
-    def remove(self, request_id: int) -> None:
-        """The one way out, for finished and aborted requests alike."""
-        if job := self._jobs.pop(request_id, None):
-            self._release_slot(job)
-            self._queue.discard(job)
-            self._cache.leave(job.lease)
-            if job.request.grammar:
-                self._grammars.release(job, job.request.grammar)
-
-    def flush_cache(self, owner: str) -> None:
-        self._cache.flush(owner)
-
-    def schedule(self, now: float, *, admitting: bool = True) -> Step | None:
-        """The next step, or None if nothing can be done until a result or a request comes."""
-        self._steps += 1
-        step = self._new_step()
-        plan = self._next_tokens()
-        self._grammars.ration(plan)
-        chunks = self._share_budget(self._budget.tokens(decoding=bool(plan)), admitting, now, step)
-        plan |= chunks
-        step.reading = bool(chunks)
-        for job in [j for j, n in plan.items() if j.planned + n + j.drafts > j.lease.capacity]:
-            self._find_pages(job, plan, step)
-        if not (plan or step.new_requests or step.transfers or self._grammars.awaited):
-            return None
-        step.grammars = self._grammars.take_orders()
-        self._enter(plan, now, step)
-        prompt_tokens = sum(count for job, count in chunks.items() if job in plan)
-        self._flights.append(Flight(self._steps, plan, prompt_tokens))
-        return step
-
-    def update(self, result: StepResult) -> list[Output]:
-        """Takes the result of the earliest step in flight."""
-        flight = self._flights.popleft()
-        self._budget.observe(flight.prompt_tokens, result.seconds)
-        self._grammars.observe(result, flight.plan)
-        self._prefilled_tokens += flight.prompt_tokens
-        self._proposed_drafts += result.proposed_drafts
-        self._accepted_drafts += result.accepted_drafts
-        outputs = []
-        for job, positions in flight.plan.items():
-            if job.lease.slot == NO_SLOT or job.admitted_at > flight.number:
-                continue  # removed or preempted since the step was planned
-            job.computed += positions
-            output = None
-            if job.computed >= len(job.tokens):
-                outputs.append(output := self._extend(job, result))
-                if rejected := job.computed - (len(job.tokens) - 1):
-                    job.computed -= rejected
-                    job.planned -= rejected
-                    job.known -= rejected
-            self._cache.commit(job.lease, job.tokens, job.computed)
-            if output and output.finish:
-                self.remove(output.id)
-        return outputs
-
-    def _enqueue(self, job: Job) -> None:
-        self._queue.add(job)
-
-    def _new_step(self) -> Step:
-        return Step()
-
-    def _next_tokens(self) -> Plan:
+    def _schedule_decodes(self) -> Scheduled:
+        """One position, and room for its drafts, for each sequence with one token to compute."""
         return {
-            job: min(1 + job.drafts, job.most - job.known) if job.drafts else 1
-            for job in self._running
-            if job.planned + 1 == job.known < job.most
+            seq: min(1 + seq.max_drafts, seq.max_len - seq.num_expected) if seq.max_drafts else 1
+            for seq in self.running
+            if seq.num_scheduled + 1 == seq.num_expected < seq.max_len
         }
 
-    def _enter(self, plan: Plan, now: float, step: Step) -> None:
-        step.slots, step.counts = [job.lease.slot for job in plan], list(plan.values())
-        for job, positions in plan.items():
-            job.served = now
-            job.planned += positions
-            if job.planned >= job.known:
-                job.known = job.planned + 1  # this step will sample
+    def _schedule_prefills(self, budget: int, admit: bool, now: float, step: Step) -> Scheduled:
+        """Spends the budget on prompts in the policies' order, and admits sequences on the way.
 
-    def _share_budget(self, budget: int, admitting: bool, now: float, step: Step) -> Plan:
-        """Hands out prompt tokens in the policies' order, admitting requests on the way.
-
-        A prompt too long for this step leaves half of the budget to much shorter ones behind it.
+        A prompt that does not fit leaves half of the budget to much shorter ones behind it.
         """
-        admitting &= bool(self._free_slots)
-        reading = [job for job in self._running if job.planned + 1 < job.known]
-        chunks: Plan = {}
-        if not (reading or self._queue):
+        admit &= bool(self.free_slots)
+        prefilling = [seq for seq in self.running if seq.num_scheduled + 1 < seq.num_expected]
+        chunks: Scheduled = {}
+        if not (prefilling or self.waiting):
             return chunks
-        cut: Job | None = None  # the first that did not fit
-        longest = float("inf")
-        for job in self._queue.order(reading, now, admitting=admitting):
-            if not budget or len(chunks) == self._most_prompts:
+        first_split: Sequence | None = None
+        max_remaining = float("inf")
+        for seq in self.waiting.order(prefilling, now, admit=admit):
+            if not budget or len(chunks) == self._max_prefills:
                 break
-            waiting = job.lease.slot == NO_SLOT
-            if waiting and not (admitting and self._free_slots):
+            is_waiting = seq.block_table.slot == NO_SLOT
+            if is_waiting and not (admit and self.free_slots):
                 continue
-            start = self._reusable(job) if waiting else job.planned
+            start = self.match_prefix(seq) if is_waiting else seq.num_scheduled
             if start is None:
-                job.served = now  # something is computed for it, and that may need the turn
+                seq.served = now  # it is not starving, and what it waits for may need the turn
                 continue
-            if (gap := job.known - start) > longest:
+            if (remaining := seq.num_expected - start) > max_remaining:
                 continue
-            if gap > budget and not self._budget.splits:
+            if remaining > budget and not self._budget.chunked:
                 break
-            if waiting and not self._admit(job, start, now, step):
-                admitting = False  # or smaller requests would keep taking the room it needs
+            if is_waiting and not self._admit(seq, start, now, step):
+                admit = False  # or smaller requests would keep taking the room that it needs
                 continue
-            if gap <= budget:
-                chunks[job] = gap
+            if remaining <= budget:
+                chunks[seq] = remaining
             else:
-                chunks[job] = (budget + 1) // 2
-                cut, longest = cut or job, gap / 2
-            budget -= chunks[job]
-        if cut:
-            chunks[cut] += budget
-        self._queue.note_served(list(chunks))
+                chunks[seq] = (budget + 1) // 2
+                first_split, max_remaining = first_split or seq, remaining / 2
+            budget -= chunks[seq]
+        if first_split:
+            chunks[first_split] += budget
+        self.waiting.mark_served(chunks)
         return chunks
 
-    def _reusable(self, job: Job) -> int | None:
-        """Its cached positions, or None if it should wait for a prefix or for its grammar."""
-        if job.request.grammar and not self._grammars.admits(job, job.request.grammar):
-            return None
-        # The last token is always computed, for its logits; all are, to score the prompt.
-        return self._cache.match(job.lease, 0 if _needs_scores(job) else job.known - 1)
-
-    def _admit(self, job: Job, hit: int, now: float, step: Step) -> bool:
-        if not self._reserve(job, hit, hit, step):
+    def _admit(self, seq: Sequence, cached: int, now: float, step: Step) -> bool:
+        if not self.allocate(seq, cached, cached, step):
             return False
-        self._queue.discard(job)
-        self._slot(job, hit, step)
-        if job.cached_tokens is None:
-            job.cached_tokens, job.queued = hit, now - job.arrival
-            self._cached_tokens += hit
-            self._prompt_tokens += job.known
+        self.waiting.discard(seq)
+        self.start(seq, cached, step)
+        if seq.cached_tokens is None:  # not again after a preemption
+            seq.cached_tokens, seq.queue_seconds = cached, now - seq.arrival
+            self._cached_tokens += cached
+            self._prompt_tokens += seq.num_expected
         return True
 
-    def _reserve(self, job: Job, hit: int, start: int, step: Step) -> bool:
-        """A slot, and pages up to `start`."""
-        slot, most = self._free_slots[-1], job.most - 1  # the last token is never computed
-        ahead = most - job.known
-        if self._conservativeness < 1:
-            ahead = int(min(ahead, LONGEST_EXPECTED) * self._conservativeness)
-        goal = job.known + ahead
-        if reserved := self._cache.admit(job.lease, slot, hit, start, goal, most, step):
-            self._free_slots.pop()
-        return reserved
+    def _allocate_pages(self, scheduled: Scheduled, step: Step) -> None:
+        """Preempts until every scheduled sequence has its pages, or has left the step."""
+        growing = [
+            seq
+            for seq, positions in scheduled.items()
+            if seq.num_scheduled + positions + seq.max_drafts > seq.block_table.capacity
+        ]
+        for seq in growing:
+            while seq in scheduled and not self.block_manager.grow(
+                seq.block_table, seq.capacity_needed(scheduled[seq]), step
+            ):
+                # The oldest is never preempted, so there is always progress.
+                _, *younger = sorted(self.running, key=attrgetter("arrival_order"))
+                # A pending chunk of its own prompt may free pages that a window has passed.
+                if not younger or seq.num_computed < seq.num_scheduled < seq.num_expected - 1:
+                    del scheduled[seq]
+                else:
+                    victim = min(reversed(younger), key=attrgetter("request.priority"))
+                    scheduled.pop(victim, None)
+                    self.preempt(victim)
 
-    def _slot(self, job: Job, start: int, step: Step) -> None:
-        self._running[job] = None
-        job.planned, job.computed, job.admitted_at = start, start, self._steps
-        generated, slot = job.tokens[len(job.request.prompt) :], job.lease.slot
-        step.new_requests.append(
-            NewRequest(slot, job.request, generated, start, _needs_scores(job))
-        )
+    def _fill_step(self, scheduled: Scheduled, now: float, step: Step) -> None:
+        step.slots = [seq.block_table.slot for seq in scheduled]
+        step.counts = list(scheduled.values())
+        for seq, positions in scheduled.items():
+            seq.served = now
+            seq.num_scheduled += positions
+            if seq.num_scheduled >= seq.num_expected:  # this step will sample
+                seq.num_expected = seq.num_scheduled + 1
 
-    def _find_pages(self, job: Job, plan: Plan, step: Step) -> None:
-        """Preempts until the job has its pages. The oldest is spared, so it always advances."""
-        while job in plan and not self._cache.grow(job.lease, job.reach(plan[job]), step):
-            _, *others = sorted(self._running, key=attrgetter("number"))
-            if not others or job.computed < job.planned < job.known - 1:
-                del plan[job]  # its own steps in flight may hold pages that are about to come back
-                return
-            victim = min(reversed(others), key=attrgetter("request.priority"))
-            plan.pop(victim, None)
-            self._release_slot(victim)
-            self._queue.add(victim)
-            self._preemptions += 1
-
-    def _release_slot(self, job: Job) -> None:
-        if job.lease.slot != NO_SLOT:
-            self._running.pop(job, None)
-            self._free_slots.append(job.lease.slot)
-            self._cache.release(job.lease)
-            job.known, job.planned, job.drafted = len(job.tokens), 0, ()
-
-    def _extend(self, job: Job, result: StepResult) -> Output:
-        request, tokens, slot = job.request, job.tokens, job.lease.slot
+    def _append_tokens(self, seq: Sequence, result: StepResult) -> Output:
+        request, tokens, slot = seq.request, seq.tokens, seq.block_table.slot
         output = Output(id=request.id)
         if len(tokens) == len(request.prompt):
-            output.cached_tokens, output.queued = job.cached_tokens or 0, job.queued
+            output.cached_tokens, output.queued = seq.cached_tokens or 0, seq.queue_seconds
             output.prompt_logprobs = result.prompt_logprobs.get(slot, ())
         if slot in result.errors:
             output.finish, output.error = "error", result.errors[slot]
@@ -362,19 +284,155 @@ class Scheduler:
         elif not request.max_tokens:
             output.finish = "length"
         else:
-            output.tokens = new = result.tokens[slot]
-            tokens += new
-            self._generated_tokens += len(new)
-            if job.drafts:
-                job.drafted = result.drafts.get(slot, ())
+            output.tokens = sampled = result.tokens[slot]
+            tokens += sampled
+            self._generated_tokens += len(sampled)
+            if seq.max_drafts:
+                seq.draft_tokens = result.drafts.get(slot, ())
             if request.logprobs is not None:
                 output.logprobs = result.logprobs[slot]
-            if new[-1] in request.stop_tokens:
+            if sampled[-1] in request.stop_tokens:
                 output.finish = "stop"
-            elif len(tokens) == job.most:
+            elif len(tokens) == seq.max_len:
                 output.finish = "length"
         return output
 
+    def _finish(self, seq: Sequence, output: Output, result: StepResult) -> None:
+        if self._connector and self._connector.keeps_pages(seq, output, result):
+            del self.running[seq]
+            self.free_slots.append(seq.block_table.slot)
+            seq.block_table.slot = NO_SLOT
+        else:
+            self.remove(output.id)
 
-def _needs_scores(job: Job) -> bool:
-    return job.request.prompt_logprobs is not None and not job.generated
+    def _free_slot(self, seq: Sequence) -> None:
+        if seq.block_table.slot != NO_SLOT:
+            self.running.pop(seq, None)
+            self.free_slots.append(seq.block_table.slot)
+            self.block_manager.free(seq.block_table)
+            seq.reset()
+
+
+class SchedulerConnector(Protocol):
+    """The scheduler's half of a KV connector, which loads KV from elsewhere or saves it there.
+
+    It tells the runner's half (runner.KVConnector) what to move in `Step.transfers`.
+    """
+
+    loaded_bytes: int
+
+    @property
+    def num_loading(self) -> int:
+        """Claimed sequences that have not started yet."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether it needs another step even if no sequence is left."""
+
+    def claim(self, seq: Sequence) -> bool:
+        """Whether it will load this new sequence's KV. If so, the sequence skips the queue."""
+
+    def schedule_loads(self, scheduler: Scheduler, step: Step) -> None:
+        """Comes first in a step. Calls `allocate` to begin a load, and `start` when it is done."""
+
+    def schedule_saves(self, scheduled: Scheduled, step: Step) -> None:
+        """Comes last in a step, before `num_scheduled` includes it."""
+
+    def keeps_pages(self, seq: Sequence, output: Output, result: StepResult) -> bool:
+        """Whether a finished sequence keeps its pages until it is removed. May edit the output."""
+
+    def update(self, scheduler: Scheduler, result: StepResult) -> list[Output]:
+        """Sees every result. Returns an output for each sequence that it ended."""
+
+    def release(self, seq: Sequence) -> None:
+        """Is told of every sequence that is removed."""
+
+
+class PipelineScheduler(Scheduler):
+    """Splits the work into micro-batches, each a step, so that every stage has one.
+
+    The first stage needs the token that the last one samples, so a sequence decodes only when its
+    previous step has returned. The chunks of a prompt need not wait.
+    """
+
+    def __init__(self, *args: Any, stages: int, config: PipelineConfig, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._stages, self._config = stages, config
+        self._max_prefills = self._batch_size(config.pp_micro_batch_size_prefill, self.free_slots)
+
+    def _schedule_decodes(self) -> Scheduled:
+        ready = [seq for seq in super()._schedule_decodes() if seq.num_expected == len(seq.tokens)]
+        ready.sort(key=attrgetter("served"))
+        size = self._batch_size(self._config.pp_micro_batch_size_decode, self.running)
+        return {seq: 1 + len(seq.draft_tokens[: seq.max_drafts]) for seq in ready[:size]}
+
+    def _fill_step(self, scheduled: Scheduled, now: float, step: Step) -> None:
+        for seq, positions in scheduled.items():
+            tokens = seq.tokens[seq.num_scheduled : seq.num_scheduled + positions]
+            step.starts.append(seq.num_scheduled)
+            step.tokens.append([*tokens, *seq.draft_tokens][:positions])
+        super()._fill_step(scheduled, now, step)
+
+    def _batch_size(self, setting: int | str, requests: Collection[object]) -> int:
+        even = -(-len(requests) // self._stages)
+        return min(setting, even) if isinstance(setting, int) else even
+
+
+class DPScheduler:
+    """One scheduler for each data-parallel rank. They step together, so an idle one steps empty."""
+
+    def __init__(self, schedulers: list[Scheduler], config: SchedulerConfig) -> None:
+        self.schedulers, self._config = schedulers, config
+        self._round_robin = cycle(schedulers)
+        self._delayed_steps = 0  # for which new prompts have been held back
+        self._active: deque[list[bool]] = deque()  # for each pending step, the ranks with work
+
+    def add(self, request: Request, now: float) -> None:
+        if self._config.dp_balance == "round_robin":
+            next(self._round_robin).add(request, now)
+        else:
+            min(self.schedulers, key=lambda each: len(each.sequences)).add(request, now)
+
+    def remove(self, request_id: int) -> None:
+        for each in self.schedulers:
+            each.remove(request_id)
+
+    def flush_cache(self, owner: str) -> None:
+        for each in self.schedulers:
+            each.block_manager.flush(owner)
+
+    def schedule(self, now: float) -> list[Step] | None:
+        unbalanced = bool(self._config.prefill_delay) and self._prefill_is_unbalanced()
+        admit = not unbalanced or self._delayed_steps >= self._config.prefill_delay
+        scheduled = [each.schedule(now, admit=admit) for each in self.schedulers]
+        if not any(scheduled):
+            return None
+        self._delayed_steps = self._delayed_steps + 1 if unbalanced else 0
+        self._active.append([step is not None for step in scheduled])
+        steps = [step or Step() for step in scheduled]
+        if any(step.has_prefill for step in steps):
+            for step in steps:
+                step.has_prefill = True
+        return steps
+
+    def update(self, results: list[StepResult]) -> list[Output]:
+        ranks = zip(self.schedulers, results, self._active.popleft(), strict=True)
+        return [out for each, result, active in ranks if active for out in each.update(result)]
+
+    @property
+    def idle(self) -> bool:
+        return all(each.idle for each in self.schedulers)
+
+    def load(self) -> Load:
+        first, *others = (each.load() for each in self.schedulers)
+        if not others:
+            return first
+        totals = {k: v + sum(getattr(o, k) for o in others) for k, v in asdict(first).items()}
+        return Load(**totals | {"cache_usage": totals["cache_usage"] / len(self.schedulers)})
+
+    def _prefill_is_unbalanced(self) -> bool:
+        """Whether only some ranks could start a prefill, which all decoding would wait for."""
+        can_admit = [bool(each.waiting and each.free_slots) for each in self.schedulers]
+        running = [seq for each in self.schedulers for seq in each.running]
+        all_decoding = bool(running) and all(seq.generated for seq in running)
+        return any(can_admit) and not all(can_admit) and all_decoding

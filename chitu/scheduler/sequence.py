@@ -1,91 +1,82 @@
 """A request as the scheduler and its policies see it."""
 
-from collections.abc import Sequence
-
-from chitu.config.schema import JUMP, InferConfig
 from chitu.protocol.messages import Request
 from chitu.scheduler.block_manager import BlockTable
 
-# MERGED chitu.scheduler.job
-# A request as the scheduler and its policies see it.
 
+class Sequence:
+    """There is no prefill or decode phase. A sequence has tokens that are not computed yet, and
+    each step computes some of them. A step that reaches the last one samples another.
 
-class Job:
-    """A request has known tokens and planned ones, and each step narrows the gap."""
+    Steps are scheduled before earlier ones return, so a sequence has three lengths:
+
+        num_computed    positions computed by the steps that have returned
+        num_scheduled   the same, once the pending steps have returned too
+        num_expected    tokens that it will have by then
+
+    The last two assume that every pending draft is accepted, and are rolled back if one is not.
+    """
 
     __slots__ = (
-        "admitted_at",
+        "admitted_step",
         "arrival",
+        "arrival_order",
+        "block_table",
         "cached_tokens",
-        "computed",
-        "drafted",
-        "drafts",
-        "known",
-        "lease",
-        "most",
-        "number",
-        "planned",
-        "queued",
+        "draft_tokens",
+        "max_drafts",
+        "max_len",
+        "num_computed",
+        "num_expected",
+        "num_scheduled",
+        "queue_seconds",
         "request",
         "served",
         "tokens",
     )
 
     def __init__(
-        self, request: Request, lease: BlockTable, drafts: int, number: int, now: float
+        self,
+        request: Request,
+        block_table: BlockTable,
+        max_drafts: int,
+        arrival_order: int,
+        now: float,
     ) -> None:
-        self.request, self.lease = request, lease
+        self.request, self.block_table = request, block_table
         self.tokens = request.prompt + request.generated
-        self.most = len(request.prompt) + max(request.max_tokens, 1)  # it ends with this many
-        self.computed = 0  # positions, by the steps that are back
-        self.drafts = drafts  # that a step may verify
-        self.drafted: Sequence[int] = ()  # by the latest step that is back
-        # These two count on every draft in flight being accepted, until its step is back.
-        self.known = len(self.tokens)
-        self.planned = 0  # positions that are computed, or will be by steps in flight
-        self.number, self.arrival = number, now  # numbers count arrivals
-        self.served = now  # when it was last part of a step
-        self.admitted_at = 0  # the number of the step that last admitted it
-        self.cached_tokens: int | None = None  # of its prompt, when it was first admitted
-        self.queued: float | None = None  # seconds until then
+        self.max_len = len(request.prompt) + max(request.max_tokens, 1)
+        self.max_drafts = max_drafts  # that one step may verify
+        self.arrival_order, self.arrival = arrival_order, now
+        self.served = now  # when it was last in a step
+        self.admitted_step = 0  # the number of the step that last admitted it
+        self.cached_tokens: int | None = None  # its prefix cache hit, when first admitted
+        self.queue_seconds: float | None = None  # until it was first admitted
+        self.reset()
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-    def reach(self, positions: int) -> int:
-        """The positions that need pages after it computes this many: drafting writes ahead."""
-        end = self.planned + positions
-        return min(end + self.drafts, self.most - 1) if self.drafts and end >= self.known else end
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.request.prompt_logprobs is not None and not self.generated
 
+    def reset(self) -> None:
+        """Forgets all that was computed or scheduled."""
+        self.num_computed = self.num_scheduled = 0
+        self.num_expected = len(self.tokens)
+        self.draft_tokens: list[int] | tuple[()] = ()  # from the latest step that has returned
 
-# MERGED chitu.scheduler.budget
-# How many tokens a step may compute: a chunk of prompts, and each running request's next ones.
+    def roll_back(self, rejected: int) -> None:
+        """Takes back positions that were scheduled for drafts which were not accepted."""
+        self.num_computed -= rejected
+        self.num_scheduled -= rejected
+        self.num_expected -= rejected
 
-AUTO_LEAST = 32  # fewer cost as much, as the weights must be read anyway
-AUTO_SECONDS = 0.3  # for a step that other users are waiting on
-
-
-class TokenBudget:
-    def __init__(self, config: InferConfig, max_seq_len: int) -> None:
-        setting = config.prefill_chunk_size
-        self._drafts = config.mtp_size - 1
-        self.most_drafts = max(self._drafts, JUMP if config.jump_forward else 0)
-        self.splits = setting is not None  # whether a prompt may take several steps
-        self.most = config.chunk or max_seq_len
-        self._adapts = setting == "auto" and config.device != "cuda"  # there, any chunk is quick
-        self._shared = 2 * AUTO_LEAST if self._adapts else self.most
-
-    def drafts(self, request: Request) -> int:
-        return self.most_drafts if request.grammar else self._drafts
-
-    def tokens(self, *, decoding: bool) -> int:
-        return self._shared if decoding else self.most
-
-    def observe(self, tokens: int, seconds: float) -> None:
-        """Follows the measured speed, which depends on model, machine and context length."""
-        if self._adapts and tokens and seconds > 0:
-            fitting = int(tokens * AUTO_SECONDS / seconds)
-            # A quick step on a few tokens understates the speed, so it never lowers the budget.
-            if seconds > AUTO_SECONDS or fitting > self._shared:
-                self._shared = min(max(fitting, AUTO_LEAST), self.most)
+    def capacity_needed(self, count: int) -> int:
+        """The positions that need pages if it computes `count` more. A drafter writes ahead."""
+        end = self.num_scheduled + count
+        if self.max_drafts and end >= self.num_expected:
+            return min(end + self.max_drafts, self.max_len - 1)
+        return end

@@ -1,4 +1,4 @@
-"""Decides how many pages each group gets."""
+"""Decides how many pages each group of the KV cache gets."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from chitu.errors import ChituError
 from chitu.protocol.cache import CacheLayout, PagedState, PageGroup
 
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
-LEAST_AUTO_RUN = 10240  # tokens. Below this, a skew cache gives up slots and not context
-PAGES_A_SNAPSHOT = 8  # where memory is short. The two then take about as much of it
+_MIN_SKEW_CONTEXT = 10240  # tokens. Below this, a skew cache gives up slots and not context
+_PAGES_PER_SNAPSHOT = 8  # where memory is short. Pages and snapshots then take about equal shares
 
 
 @dataclass(frozen=True)
 class _Demand:
-    """What requests can hold of each group, and so how a number of pages is best laid out."""
+    """How many pages of each group requests can hold, and so how to lay out a cache."""
 
     config: InferConfig
     windows: tuple[int | None, ...]  # one for each group
@@ -36,12 +36,12 @@ class _Demand:
         With `trim`, no group has more than the slots could hold at once.
         """
         groups = tuple(self._group(window, pages, trim, spacing) for window in self.windows)
-        cramped = any(pages < self._held(window, self.max_chunk) for window in self.windows)
-        longest = min(self.longest, pages * self.page_size) if cramped else self.longest
+        too_small = any(pages < self._held(window, self.max_chunk) for window in self.windows)
+        longest = min(self.longest, pages * self.page_size) if too_small else self.longest
         return CacheLayout(self.page_size, groups, longest, self.lookahead)
 
     def _held(self, window: int | None, step: int) -> int:
-        """By one request at most, in steps of this many tokens."""
+        """The most pages that one request holds, in steps of this many tokens."""
         whole = self.pages_of(self.longest)
         if window is None or self.config.cache_type == "skew":
             return whole
@@ -49,17 +49,17 @@ class _Demand:
 
     def _group(self, window: int | None, pages: int, trim: bool, spacing: int) -> PageGroup:
         config = self.config
-        reading = decoding = self._held(window, self.max_chunk)
+        prefill = decoding = self._held(window, self.max_chunk)
         count = int(pages * config.window_cache_ratio) // spacing if window else pages
-        count = max(count, min(pages, reading))
+        count = max(count, min(pages, prefill))
         if trim:
-            count = min(count, config.slots * reading)
+            count = min(count, config.slots * prefill)
         if window and self.snapshots and config.cache_type == "paged":
-            decoding = min(reading, self._held(window, 2 * config.rewind))
+            decoding = min(prefill, self._held(window, 2 * config.rewind))
             if config.window_cache_ratio == 1:
-                count = min(count, 2 * config.slots * decoding + reading)
-        held = min(reading, count)
-        return PageGroup(window, count, held, passing=max(held - decoding, 0))
+                count = min(count, 2 * config.slots * decoding + prefill)
+        held = min(prefill, count)
+        return PageGroup(window, count, held, prefill_extra=max(held - decoding, 0))
 
 
 def plan_cache(
@@ -94,7 +94,7 @@ def plan_cache(
     # A GPU's memory is for nothing else, so there the prefix cache gets all that is spare.
     paged = config.cache_type == "paged"
     trim = not (config.device == "cuda" and config.prefix_cache and paged)
-    spacing = PAGES_A_SNAPSHOT if snapshots and paged and config.window_cache_ratio == 1 else 1
+    spacing = _PAGES_PER_SNAPSHOT if snapshots and paged and config.window_cache_ratio == 1 else 1
     useful = config.slots * demand.pages_of(longest)
     most = useful * spacing if trim else max(useful, MOST_SPARE_PAGES)
     layout = partial(demand.layout, trim=trim, spacing=spacing)
@@ -103,7 +103,7 @@ def plan_cache(
     )
     pages = max(affordable, 1)
     if not paged and config.max_seq_len == "auto":  # or one request's run could take the whole pool
-        share = max(pages * size // config.slots, LEAST_AUTO_RUN)
+        share = max(pages * size // config.slots, _MIN_SKEW_CONTEXT)
         return replace(demand, longest=min(longest, share)).layout(pages, trim=trim)
     return layout(pages)
 

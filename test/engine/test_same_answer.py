@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from chitu.engine import startup as assembly
+from chitu.engine import startup
 from chitu.protocol.messages import Sampling
 from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, request
@@ -84,14 +84,17 @@ def test_identical_prompts_in_a_small_pool_whose_free_pages_are_nan(
     alone = LocalEngine(tmp_path, prefix_cache=False)
     expected = bits(alone.run(each)[0] for each in requests)
 
-    storages = []
-    make = assembly.KVCache
-    monkeypatch.setattr(assembly, "KVCache", lambda *a: storages.append(make(*a)) or storages[0])
+    kv_caches = []
+    make = startup.KVCache
+    monkeypatch.setattr(startup, "KVCache", lambda *a: kv_caches.append(make(*a)) or kv_caches[0])
     engine = LocalEngine(tmp_path, cache_type=cache_type, num_blocks=12, conservativeness=0)
-    advance, [pool] = engine.engine.advance, engine.engine.scheduler._schedulers[0]._cache.pools
+    advance, [pool] = (
+        engine.engine.advance,
+        engine.engine.scheduler.schedulers[0].block_manager.pools,
+    )
 
     def poison_and_advance():
-        for cache in storages[0].caches.values():
+        for cache in kv_caches[0].caches.values():
             cache.data[list(pool.free)] = torch.nan
         return advance()
 

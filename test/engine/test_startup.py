@@ -8,7 +8,7 @@ from chitu.checkpoint import architecture
 from chitu.config.compose import config_for
 from chitu.config.schema import MetricsConfig
 from chitu.engine import memory, model
-from chitu.engine.core import ProgressLog
+from chitu.engine.core import StatsLogger
 from chitu.engine.hardware import device_cores, list_cores, numa_domains, share_cores
 from chitu.engine.memory import imagine_stages, plan_memory
 from chitu.errors import ChituError
@@ -88,8 +88,12 @@ def test_snapshots_get_room_for_decoding_and_for_one_chunk():
     states = [PagedState("full", (1, 8)), PagedState("memory", (1, 8), 9, kept=1)]
     sizes = {"context": 8192, "max_chunk": 2048, "itemsize": 2, "memory": GIB}
     full, running = plan_cache(states, infer, snapshots=True, **sizes).groups
-    assert (full.pages, full.passing) == (1000, 0)
-    assert (running.pages, running.most_held, running.passing) == (2 * 10 * 2 + 10, 10, 8)
+    assert (full.pages, full.prefill_extra) == (1000, 0)
+    assert (running.pages, running.max_per_request, running.prefill_extra) == (
+        2 * 10 * 2 + 10,
+        10,
+        8,
+    )
 
 
 def test_snapshots_leave_short_memory_to_the_context_too():
@@ -160,7 +164,7 @@ def test_binding_threads(system):
 
 def test_the_progress_line(caplog):
     caplog.set_level(logging.INFO, "chitu")
-    progress = ProgressLog(MetricsConfig(log_interval=10))
+    progress = StatsLogger(MetricsConfig(log_interval=10))
     totals = {
         "prompt_tokens": 400,
         "cached_tokens": 100,
@@ -168,7 +172,7 @@ def test_the_progress_line(caplog):
         "generated_tokens": 50,
     }
     for seconds in (5, 10, 15):
-        progress.note(Load(running=2, waiting=3, cache_usage=0.125, **totals), {"run": seconds})
+        progress.record(Load(running=2, waiting=3, cache_usage=0.125, **totals), {"run": seconds})
     assert caplog.messages == [
         "30.0 prompt and 5.0 output tokens/s; 2 running, 3 waiting; cache 12.5% held; "
         "prefix hit rate 25.0%"

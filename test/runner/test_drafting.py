@@ -49,10 +49,10 @@ def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absor
     """Cold in chunks, and then on a cached prefix whose next token differs."""
     rounds, guess = {}, mtp.guess
 
-    def spy(ops, logits, slots, accepted, ahead):
-        tokens = guess(ops, logits, slots, accepted, ahead)
-        for slot in slots:
-            place = (slot, slot.length + 1 + int(accepted))
+    def spy(ops, logits, states, accepted, depth):
+        tokens = guess(ops, logits, states, accepted, depth)
+        for state in states:
+            place = (state, state.length + 1 + int(accepted))
             rounds.setdefault(place, []).append((logits[0].clone(), int(tokens)))
         return tokens
 
@@ -62,9 +62,9 @@ def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absor
     engine.run(request(PROMPT, 7))
     [warm] = engine.run(request([*PROMPT[:48], 5, 6], 7))
     assert warm.cached_tokens == 32 and max(map(len, rounds.values())) == 3
-    for (slot, length), seen in rounds.items():
+    for (state, length), seen in rounds.items():
         logits, drafts = zip(*seen, strict=True)
-        expected = reference_drafts(tmp_path, slot.buffer[:length].tolist(), list(drafts))
+        expected = reference_drafts(tmp_path, state.buffer[:length].tolist(), list(drafts))
         assert (torch.stack(logits) - expected).abs().max() < 1e-4
 
 
@@ -76,9 +76,9 @@ def test_accepting_none_some_or_all(folder, monkeypatch, sampling, overlap, righ
     [expected] = LocalEngine(folder).run(asked)
     truth = PROMPT + expected.tokens
 
-    def scripted(ops, logits, slots, accepted, ahead):
-        token = truth[slots[0].length + 1 + int(accepted) + ahead]
-        return torch.tensor([(token + (ahead >= right)) % 256])
+    def scripted(ops, logits, states, accepted, depth):
+        token = truth[states[0].length + 1 + int(accepted) + depth]
+        return torch.tensor([(token + (depth >= right)) % 256])
 
     monkeypatch.setattr(mtp, "guess", scripted)
     engine = LocalEngine(folder, mtp_size=4, schedule_overlap=overlap)

@@ -86,7 +86,7 @@ def test_choices_share_one_compilation(start):
 
 
 def test_a_limit_in_mid_output_refuses_only_its_request(start, monkeypatch):
-    monkeypatch.setattr("chitu.runner.flight.STEP_SECONDS", 60)
+    monkeypatch.setattr("chitu.runner.state.STEP_SECONDS", 60)
     late = bound(LLMatcher.grammar_from_regex("[0-9]{10}(a{1000}){1000}"))
     failed, other = start().run(late, request(range(100, 130), 15))
     assert (failed.finish, other.finish) == ("error", "length") and len(failed.tokens) >= 10
@@ -94,7 +94,7 @@ def test_a_limit_in_mid_output_refuses_only_its_request(start, monkeypatch):
 
 
 def test_a_step_that_takes_too_long_refuses_its_request(start, monkeypatch):
-    monkeypatch.setattr("chitu.runner.flight.STEP_SECONDS", -1)
+    monkeypatch.setattr("chitu.runner.state.STEP_SECONDS", -1)
     engine = start().engine
     engine.scheduler.add(bound(LLMatcher.grammar_from_regex("[a-z]+")), 0)
     while not (outputs := engine.advance()):
@@ -129,10 +129,10 @@ def test_others_go_on_while_a_long_grammar_is_compiled(start, monkeypatch, layou
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_sitting_out_changes_nothing(start, monkeypatch, overlap):
+def test_skipping_steps_changes_nothing(start, monkeypatch, overlap):
     requests = [bound(LLMatcher.grammar_from_json_schema(SCHEMA), seed) for seed in range(3)]
     engine = start(schedule_overlap=overlap)
     expected = engine.run(*requests)
-    monkeypatch.setattr("chitu.scheduler.scheduler.CHEAP_SECONDS", -1)
-    monkeypatch.setattr("chitu.scheduler.scheduler.STEP_SECONDS", 0)
+    monkeypatch.setattr("chitu.scheduler.budget.CHEAP_MASK_SECONDS", -1)
+    monkeypatch.setattr("chitu.scheduler.budget.MASK_BUDGET_SECONDS", 0)
     assert [o.logprobs for o in engine.run(*requests)] == [o.logprobs for o in expected]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.protocol.messages import Sampling, Vocabulary
-from chitu.runner.constraints import GRACE, ReasoningWatch
+from chitu.runner.constraints import MAX_OVERRUN, ReasoningTracker
 from chitu.text.conversation import Function, Tool, ToolConfig
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
 from chitu.text.reasoning_budget import ReasoningBudgets
@@ -49,7 +49,7 @@ def budget_of(tokenizer, tokens, is_open=True):
         (True, ["a</", "think>b"], "a</think>bcdef", None),
         (True, [], "ab龜cd", "ab龜</think>cd"),
         (True, [], "ab</b>", "ab</b</think>>"),
-        (True, [], "<" * 40, "<" * (3 + GRACE) + "</think>" + "<" * (37 - GRACE)),
+        (True, [], "<" * 40, "<" * (3 + MAX_OVERRUN) + "</think>" + "<" * (37 - MAX_OVERRUN)),
         (True, [], 'a<tool_call>\n{"name": "f"}', None),
         (True, [], "a<tool_call></tool_call>", "a<tool_call></to</think>ol_call>"),
         (True, ["<tool_call>"], "<tool_call> is not", "<tool_call> i</think>s not"),
@@ -58,13 +58,13 @@ def budget_of(tokenizer, tokens, is_open=True):
 def test_where_a_budget_of_three_closes(folder, is_open, added, script, expected):
     tokenizer = tokenizer_of(folder, added)
     budget, output = budget_of(tokenizer, 3, is_open), []
-    running = ReasoningWatch(budget)
+    running = ReasoningTracker(budget)
 
     def forced():
         tokens = np.array(output, np.int32)
         token = running.forced(tokens, len(output))
         for known in (0, len(output)):  # as drafts, and as after preemption
-            assert ReasoningWatch(budget).forced(tokens, known) == token
+            assert ReasoningTracker(budget).forced(tokens, known) == token
         return token
 
     for token in tokenizer.encode(script, add_special_tokens=False):
@@ -76,7 +76,7 @@ def test_where_a_budget_of_three_closes(folder, is_open, added, script, expected
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 @pytest.mark.parametrize("added", [[], ["<tool_call>", "ead_", "file<", "sh"]])
-def test_only_the_opening_of_a_call_ends_the_watch(folder, name, added):
+def test_only_the_opening_of_a_call_ends_the_reasoning(folder, name, added):
     form, tokenizer = TOOL_FORMATS[name], tokenizer_of(folder, added)
     tools = tuple(Tool(name=name) for name in ("sh", "read_file", "mcp__files__read_many"))
     layout = ReplyLayout(
@@ -86,7 +86,7 @@ def test_only_the_opening_of_a_call_ends_the_watch(folder, name, added):
 
     def is_closed(text):
         tokens = np.array(tokenizer.encode(text + "z" * 300, add_special_tokens=False), np.int32)
-        return ReasoningWatch(budget).forced(tokens, len(tokens)) is not None
+        return ReasoningTracker(budget).forced(tokens, len(tokens)) is not None
 
     for rest in ("</tool_call> tags.", " shows a call", '\n{"name": <function-name>', "[1]"):
         assert is_closed(f"Calls go in {form.trigger}{rest}")

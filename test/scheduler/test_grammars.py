@@ -2,7 +2,7 @@
 
 from chitu.protocol.messages import Request
 from chitu.protocol.step import StepResult
-from chitu.scheduler.scheduler import SPARE
+from chitu.scheduler.budget import UNUSED_GRAMMARS
 from support.hashing import build
 
 
@@ -11,7 +11,7 @@ class Sim:
 
     def __init__(self, *grammars):
         self.scheduler, _, _ = build(max_reqs=16)
-        self.kept, self.seated, self.now = {}, {}, 0
+        self.kept, self.admitted, self.now = {}, {}, 0
         for number, grammar in enumerate(grammars):
             request = Request(id=number, prompt=[number], max_tokens=5, grammar=grammar)
             self.scheduler.add(request, 0)
@@ -21,16 +21,16 @@ class Sim:
         self.now += 1
         step = self.scheduler.schedule(self.now)
         self.kept = {n: source for n, source in (self.kept | step.grammars).items() if source}
-        self.seated |= {each.slot: each.request.grammar for each in step.new_requests}
+        self.admitted |= {each.slot: each.request.grammar for each in step.new_requests}
         result = StepResult(
             tokens={slot: [7] for slot in step.slots},
             compiled={number: float(source) for number, source in step.grammars.items() if source},
-            grammar_seconds={slot: float(self.seated[slot] or 0) for slot in step.slots},
+            grammar_seconds={slot: float(self.admitted[slot] or 0) for slot in step.slots},
         )
         return {output.id for output in self.scheduler.update(result)}
 
 
-def test_costly_masks_take_turns_while_the_rest_never_sit_out():
+def test_costly_masks_take_turns_while_the_rest_never_skip_a_step():
     sim = Sim(None, "0.001", *["0.08"] * 6)
     steps = []
     while not sim.scheduler.idle:
@@ -47,7 +47,7 @@ def test_only_a_few_grammars_outlast_their_requests():
     while not sim.scheduler.idle:
         sim.step()
     sim.scheduler.add(Request(id=99, prompt=[1], max_tokens=1, grammar="0.00011"), sim.now)
-    assert sim.step() == {99} and len(sim.kept) == SPARE
+    assert sim.step() == {99} and len(sim.kept) == UNUSED_GRAMMARS
 
 
 def test_an_abort_calls_off_a_compilation():

@@ -6,7 +6,7 @@ from collections import Counter, deque
 import pytest
 
 from chitu.protocol.messages import Request
-from chitu.scheduler.block_manager import ABSENT
+from chitu.scheduler.block_manager import NO_PAGE
 from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
 
@@ -39,17 +39,17 @@ def nodes(node):
         yield from nodes(child)
 
 
-def check_books(cache, leases):
+def check_invariants(cache, tables):
     tree = list(nodes(cache.tree.root)) if cache.tree else []
     for pool in cache.pools:
-        assert sorted([*pool.free, *pool.cached, *pool.holders]) == list(range(pool.group.pages))
-        held = [page for lease in leases if lease.pages for page in lease.pages[pool.index]]
-        assert Counter(held) == pool.holders
-        in_tree = {node.pages[pool.index] for node in tree} - {ABSENT}
-        assert in_tree - pool.holders.keys() == pool.cached.keys()
-    assert all(node.users or node.children or max(node.pages) > ABSENT for node in tree)
-    assert leases or not any(pool.promised for pool in cache.pools)
-    assert leases or not any(node.users or node.writers for node in tree)
+        assert sorted([*pool.free, *pool.cached, *pool.ref_counts]) == list(range(pool.group.pages))
+        held = [page for table in tables if table.pages for page in table.pages[pool.index]]
+        assert Counter(held) == pool.ref_counts
+        in_tree = {node.pages[pool.index] for node in tree} - {NO_PAGE}
+        assert in_tree - pool.ref_counts.keys() == pool.cached.keys()
+    assert all(node.users or node.children or max(node.pages) > NO_PAGE for node in tree)
+    assert tables or not any(pool.reserved for pool in cache.pools)
+    assert tables or not any(node.users or node.writers for node in tree)
 
 
 def run_history(policy, seed):
@@ -84,16 +84,16 @@ def run_history(policy, seed):
             aborted.add(victim := rng.randrange(len(expected)))
             scheduler.remove(victim)
         if rng.random() < 0.01:
-            scheduler.flush_cache(rng.choice(OWNERS))
+            cache.flush(rng.choice(OWNERS))
         while len(in_flight) < depth and (step := scheduler.schedule(now)):
             in_flight.append(step)
         if in_flight:
             for output in scheduler.update(runner.run(in_flight.popleft())):
                 assert output.id not in aborted
                 join(got[output.id], output)
-        leases = [job.lease for job in scheduler._jobs.values()]
-        check_books(cache, leases)
-        for run in (run for lease in leases for run in lease.pages if skew and run):
+        tables = [seq.block_table for seq in scheduler.sequences.values()]
+        check_invariants(cache, tables)
+        for run in (run for table in tables for run in table.pages if skew and run):
             assert run == list(range(run[0], run[-1] + 1))
         if len(expected) == 16 and scheduler.idle:
             break

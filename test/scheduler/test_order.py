@@ -7,7 +7,7 @@ import pytest
 from chitu.config.schema import InferConfig
 from chitu.errors import ChituError
 from chitu.protocol.messages import Request
-from chitu.scheduler.sequence import AUTO_LEAST, AUTO_SECONDS, TokenBudget
+from chitu.scheduler.budget import AUTO_CHUNK_SECONDS, MIN_AUTO_CHUNK, TokenBudget
 from support.hashing import build
 
 
@@ -113,7 +113,7 @@ def test_random_shuffles():
 
 def test_a_policy_from_another_package(tmp_path, monkeypatch):
     (tmp_path / "acme.py").write_text(
-        "def shortest(jobs, now):\n    return [len(job.request.prompt) for job in jobs]\n"
+        "def shortest(seqs, now):\n    return [len(seq.request.prompt) for seq in seqs]\n"
     )
     (info := tmp_path / "acme-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: acme\nVersion: 1.0\n")
@@ -193,14 +193,8 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
         sim.add([token] * length)
         return sim.step()[0].cached_tokens
 
-    assert [cached(1), cached(2), cached(1), cached(3, 9), cached(1), cached(2)] == [
-        0,
-        0,
-        16,
-        0,
-        16,
-        8,
-    ]
+    expected = [0, 0, 16, 0, 16, 8]
+    assert [cached(1), cached(2), cached(1), cached(3, 9), cached(1), cached(2)] == expected
 
 
 def test_a_window_gives_back_what_it_no_longer_sees():
@@ -220,7 +214,7 @@ def test_conservativeness(conservativeness, preempts):
 
 
 @pytest.mark.parametrize(
-    ("per_token", "settles"), [(1e-5, InferConfig().chunk), (2e-3, None), (1, AUTO_LEAST)]
+    ("per_token", "settles"), [(1e-5, InferConfig().chunk), (2e-3, None), (1, MIN_AUTO_CHUNK)]
 )
 def test_the_automatic_chunk_follows_the_speed(per_token, settles):
     budget = TokenBudget(InferConfig(), 8192)
@@ -228,7 +222,9 @@ def test_the_automatic_chunk_follows_the_speed(per_token, settles):
         tokens = budget.tokens(decoding=True)
         budget.observe(tokens, 0.02 + tokens * per_token)
         budget.observe(1, 0.02)  # a tiny prompt says little
-    assert tokens == settles or tokens == pytest.approx((AUTO_SECONDS - 0.02) / per_token, abs=2)
+    assert tokens == settles or tokens == pytest.approx(
+        (AUTO_CHUNK_SECONDS - 0.02) / per_token, abs=2
+    )
     assert budget.tokens(decoding=False) == InferConfig().chunk
 
 

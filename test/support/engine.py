@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from chitu.config.compose import config_for
 from chitu.config.layout import Layout, RankInfo
-from chitu.engine.core import follow
+from chitu.engine.core import run_follower
 from chitu.engine.startup import start_engine, start_follower
 from chitu.protocol.messages import Output, Request, Sampling, Vocabulary
 
@@ -34,7 +34,8 @@ class LocalEngine:
         world, self._folder = Layout.of(config.infer).world, tempfile.TemporaryDirectory()
         first, *others = (RankInfo(rank, world, folder=self._folder.name) for rank in range(world))
         self._threads = [
-            threading.Thread(target=_follow, args=(config, place), daemon=True) for place in others
+            threading.Thread(target=_follow, args=(config, rank_info), daemon=True)
+            for rank_info in others
         ]
 
         def on_fit():
@@ -49,7 +50,7 @@ class LocalEngine:
 
     def __exit__(self, failure, *_):
         for rank, thread in enumerate(self._threads, 1):
-            self.engine._crew.star.send(None, rank)
+            self.engine.executor.control.channel.send(None, rank)
             thread.join(0 if failure else None)
         self._folder.cleanup()
 
@@ -71,10 +72,10 @@ class LocalEngine:
         return list(joined.values())
 
 
-def _follow(config, place):
-    crew, run = start_follower(config, place, None)
+def _follow(config, rank_info):
+    executor = start_follower(config, rank_info)
     with suppress(ValidationError):  # the None that ends it is no step
-        follow(crew, run)
+        run_follower(executor)
 
 
 def nothing_yet():

@@ -11,10 +11,9 @@ from chitu.protocol.cache import PagedState
 from chitu.protocol.messages import Logprob
 from chitu.protocol.step import StepResult
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
-from chitu.scheduler.parallel import PipelineScheduler
-from chitu.scheduler.policies import Queue, load_policies
-from chitu.scheduler.scheduler import Scheduler
-from chitu.scheduler.sequence import TokenBudget
+from chitu.scheduler.budget import TokenBudget
+from chitu.scheduler.policies import WaitingQueue, load_policies
+from chitu.scheduler.scheduler import PipelineScheduler, Scheduler
 from chitu.scheduler.sizing import plan_cache
 
 EVEN = PipelineConfig()
@@ -37,23 +36,23 @@ def solo_run(request, windows):
 
 
 class HashingRunner:
-    def __init__(self, layout, most_drafts):
+    def __init__(self, layout, max_drafts):
         self.layout = layout
         self.memory = [[[None] * layout.page_size for _ in range(g.pages)] for g in layout.groups]
         self.tables, self.tokens, self.scores, self.computed = {}, {}, {}, {}
         self.requests, self.drafts, self.rng = {}, {}, random.Random(0)
-        self.most_drafts = most_drafts
+        self.max_drafts = max_drafts
 
     def run(self, step):
-        for new_request in step.new_requests:
-            self.tokens[new_request.slot] = new_request.request.prompt + new_request.generated
-            self.requests[new_request.slot], self.computed[new_request.slot] = (
-                new_request.request,
-                new_request.cached,
+        for new in step.new_requests:
+            self.tokens[new.slot] = new.request.prompt + new.generated
+            self.requests[new.slot], self.computed[new.slot] = (
+                new.request,
+                new.cached,
             )
-            self.drafts[new_request.slot] = []
-            self.scores[new_request.slot] = [] if new_request.score_prompt else None
-            self.tables[new_request.slot] = [{} for _ in self.memory]
+            self.drafts[new.slot] = []
+            self.scores[new.slot] = [] if new.needs_prompt_logprobs else None
+            self.tables[new.slot] = [{} for _ in self.memory]
         for entry in step.pages:
             self.tables[entry.slot][entry.group].update(enumerate(entry.pages, entry.first))
         sources = [list(self.memory[copy.group][copy.source]) for copy in step.copies]
@@ -96,7 +95,7 @@ class HashingRunner:
         """Like an MTP layer, it scribbles on the positions ahead."""
         request, start = self.requests[slot], self.computed[slot]
         room = len(request.prompt) + request.max_tokens - len(self.tokens[slot]) - 1
-        count = self.rng.randint(0, max(min(room, self.most_drafts), 0))
+        count = self.rng.randint(0, max(min(room, self.max_drafts), 0))
         self.drafts[slot] = result.drafts[slot] = self.rng.choices(range(VOCABULARY), k=count)
         for group in range(len(self.memory)):
             self._layer(group, {(slot, start + ahead): -1 for ahead in range(count - 1)})
@@ -127,16 +126,20 @@ def build(
     """A scheduler, its cache, and a hashing model with a layer for each window."""
     config = InferConfig(**{"max_seq_len": 10240} | settings)
     states = [PagedState(f"layer {window}", (1,), window) for window in windows]
-    chunk = max(TokenBudget(config, config.max_seq_len).most, config.mtp_size) + config.mtp_size - 1
+    chunk = (
+        max(TokenBudget(config, config.max_seq_len).max_tokens, config.mtp_size)
+        + config.mtp_size
+        - 1
+    )
     layout = plan_cache(
         states, config, context=1 << 20, max_chunk=chunk, itemsize=1, memory=1 << 40
     )
     kind = SkewBlockManager if config.cache_type == "skew" else BlockManager
-    cache = kind(layout, reuse=config.prefix_cache)
+    cache = kind(layout, prefix_cache=config.prefix_cache)
     pipeline = partial(PipelineScheduler, stages=config.pp_size, config=micro_batches)
     scheduler = (pipeline if config.pp_size > 1 else Scheduler)(
         cache,
-        Queue(load_policies(policy, seed=0), max_wait),
+        WaitingQueue(load_policies(policy, seed=0), max_wait),
         TokenBudget(config, layout.max_seq_len),
         slots=config.max_reqs,
         conservativeness=conservativeness,

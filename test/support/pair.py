@@ -22,8 +22,8 @@ class Pair(ExitStack):
         )
         self._ids = count(1000)
 
-    def read(self, asked):
-        """The first token, with its parcel."""
+    def run_prefill(self, asked):
+        """The first token, with its KV handle."""
         engine = self.prefill.engine
         engine.scheduler.add(replace(asked, id=next(self._ids), max_tokens=1, keeps_kv=True), 0)
         while not (outputs := engine.advance()):
@@ -36,7 +36,7 @@ class Pair(ExitStack):
         self.prefill.run()
 
     def run(self, *requests):
-        firsts = list(map(self.read, requests))
+        firsts = list(map(self.run_prefill, requests))
         rests = self.decode.run(*map(continued, requests, firsts))
         self.release(*firsts)
         assert self.prefill.load.cache_usage == self.decode.load.cache_usage == 0

@@ -1,11 +1,12 @@
 import json
+from functools import partial
 from itertools import pairwise
 
 import pytest
 
 from chitu.config.schema import DebugConfig
 from chitu.errors import ChituError
-from chitu.runner.profiler import Trace
+from chitu.runner.profiler import Profiler
 from support.engine import LocalEngine, request
 
 ASKED = (request([5, 6, 7] * 4, 5), request(range(9), 5))
@@ -13,11 +14,11 @@ ASKED = (request([5, 6, 7] * 4, 5), request(range(9), 5))
 
 def traced(folder, model="Qwen3-0.6B", debug=None, **overrides):
     """Its spans, once it has given the answers that it gave untraced."""
-    local = LocalEngine(model, miniature=True, prefix_cache=False, max_seq_len=64, **overrides)
-    expected = local.run(*ASKED)
-    local.engine.report_to(trace := Trace(DebugConfig(trace_dir=str(folder), **debug or {}), 0))
-    assert local.run(*ASKED) == expected
-    events = json.loads(trace.file.path.read_bytes())["traceEvents"]
+    start = partial(LocalEngine, model, miniature=True, max_seq_len=64, **overrides)
+    expected = start().run(*ASKED)
+    assert start(trace_dir=str(folder), **debug or {}).run(*ASKED) == expected
+    [file] = folder.iterdir()
+    events = json.loads(file.read_bytes())["traceEvents"]
     return [each for each in events if each["ph"] == "X"]
 
 
@@ -77,4 +78,4 @@ def test_a_full_trace_is_whole_and_the_engine_goes_on(tmp_path, caplog):
 def test_a_folder_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ChituError, match=r"cannot write to debug\.trace_dir"):
-        Trace(DebugConfig(trace_dir=str(tmp_path / "file")), 0)
+        Profiler(DebugConfig(trace_dir=str(tmp_path / "file")), 0)

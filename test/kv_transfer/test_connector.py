@@ -1,11 +1,11 @@
-"""A prompt's state goes from one engine to another, both inside this process."""
+"""A prompt's KV goes from one engine to another, both inside this process."""
 
 import threading
 
 import pytest
 from msgspec.structs import replace
 
-from chitu.kv_transfer import transports as carriers
+from chitu.kv_transfer import transports
 from chitu.protocol.messages import Sampling
 from chitu.runner import mtp
 from support.checkpoints import save_checkpoint, save_with_mtp
@@ -39,7 +39,7 @@ def bits(outputs):
     ],
 )
 def test_the_bits_are_those_of_one_engine(tmp_path, monkeypatch, family, changes, prefill, decode):
-    monkeypatch.setattr(carriers, "PORTION", 3000)
+    monkeypatch.setattr(transports, "MAX_REPLY_BYTES", 3000)
     expected = bits(LocalEngine(save_checkpoint(tmp_path, family, **changes)).run(*ASKED))
     with Pair(tmp_path, prefill, decode) as pair:
         for _ in ("cold", "warm"):
@@ -68,13 +68,13 @@ def test_between_different_layouts(tmp_path, family, prefill, decode, both):
 
 
 def test_the_mtp_layers_cache_moves_too(tmp_path, monkeypatch):
-    """Its drafts after the hand-over are those that one engine makes at the same places."""
+    """Its drafts after the transfer are those that one engine makes at the same places."""
     drafts, guess = [{}, {}], mtp.guess
 
-    def spy(ops, logits, slots, accepted, ahead):
-        for slot in slots:
-            drafts[-1][slot.length + int(accepted), ahead] = logits.clone()
-        return guess(ops, logits, slots, accepted, ahead)
+    def spy(ops, logits, states, accepted, depth):
+        for state in states:
+            drafts[-1][state.length + int(accepted), depth] = logits.clone()
+        return guess(ops, logits, states, accepted, depth)
 
     monkeypatch.setattr(mtp, "guess", spy)
     asked = request(range(30, 100), 9)
@@ -96,25 +96,23 @@ def test_cached_pages_are_not_sent(tiny):
         assert pair.decode.load.fetched_bytes == (70 + 70 - 48) * per_token
 
 
-def test_a_parcel_that_is_gone_is_an_error_and_no_token(tiny):
+def test_kv_that_is_gone_is_an_error_and_no_token(tiny):
     with Pair(tiny) as pair:
-        pair.release(first := pair.read(ASKED[-1]))
+        pair.release(first := pair.run_prefill(ASKED[-1]))
         [output] = pair.decode.run(continued(ASKED[-1], first))
-        assert (output.tokens, output.finish) == (
-            [],
-            "error",
-        ) and "let the parcel go" in output.error
+        assert (output.tokens, output.finish) == ([], "error")
+        assert "no longer has this KV" in output.error
         assert pair.decode.load.cache_usage == 0
 
 
 def test_workers_that_differ_exchange_nothing(tiny):
     with Pair(tiny, decode={"float_16bit_variant": "float16"}) as pair:
-        [output] = pair.decode.run(continued(ASKED[-1], pair.read(ASKED[-1])))
+        [output] = pair.decode.run(continued(ASKED[-1], pair.run_prefill(ASKED[-1])))
         assert "differ in model, format or wire version" in output.error
 
 
 def test_what_arrives_after_an_abort_touches_nothing(tiny, monkeypatch):
-    read, held_back, done = carriers.InBand.read, threading.Event(), threading.Event()
+    read, held_back, done = transports.ZmqTransport.read, threading.Event(), threading.Event()
 
     def late(*arguments):
         monkeypatch.undo()
@@ -127,11 +125,11 @@ def test_what_arrives_after_an_abort_touches_nothing(tiny, monkeypatch):
     other = request(range(100, 170), 12, logprobs=1)
     expected = bits(LocalEngine(tiny).run(other))
     with Pair(tiny, decode={"num_blocks": 6}) as pair:
-        monkeypatch.setattr(carriers.InBand, "read", late)
+        monkeypatch.setattr(transports.ZmqTransport, "read", late)
         engine = pair.decode.engine
-        engine.scheduler.add(replace(continued(ASKED[-1], pair.read(ASKED[-1])), id=7), 0)
+        engine.scheduler.add(replace(continued(ASKED[-1], pair.run_prefill(ASKED[-1])), id=7), 0)
         assert not engine.advance() and pair.decode.load.cache_usage > 0.5
-        wait_until(lambda: carriers.InBand.read is read)
+        wait_until(lambda: transports.ZmqTransport.read is read)
         engine.scheduler.remove(7)
         engine.scheduler.add(replace(other, id=8), 0)  # it gets the same pages
         whole = nothing_yet()

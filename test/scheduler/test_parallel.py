@@ -6,7 +6,7 @@ import pytest
 
 from chitu.config.schema import PipelineConfig, SchedulerConfig
 from chitu.protocol.messages import Request
-from chitu.scheduler.parallel import DPScheduler
+from chitu.scheduler.scheduler import DPScheduler
 from support.hashing import build
 
 
@@ -48,41 +48,44 @@ def test_given_micro_batch_sizes():
 class Ranks:
     def __init__(self, count, **settings):
         self.schedulers, _, self.runners = zip(*(build() for _ in range(count)), strict=True)
-        self.balancer = DPScheduler(list(self.schedulers), SchedulerConfig(**settings))
+        self.scheduler = DPScheduler(list(self.schedulers), SchedulerConfig(**settings))
 
     def step(self):
-        steps = self.balancer.schedule(0)
-        self.balancer.update([r.run(step) for r, step in zip(self.runners, steps, strict=True)])
+        steps = self.scheduler.schedule(0)
+        self.scheduler.update([r.run(step) for r, step in zip(self.runners, steps, strict=True)])
         return steps
 
 
 @pytest.mark.parametrize(("method", "held"), [("round_robin", [2, 0]), ("shortest_queue", [1, 1])])
 def test_balancing(method, held):
     ranks = Ranks(2, dp_balance=method)
-    ranks.balancer.add(asked(0), 0)
-    ranks.balancer.add(asked(1), 0)
-    ranks.balancer.remove(1)
-    ranks.balancer.add(asked(2), 0)
-    assert [each.unfinished for each in ranks.schedulers] == held
-    assert ranks.balancer.load().waiting == 2
+    ranks.scheduler.add(asked(0), 0)
+    ranks.scheduler.add(asked(1), 0)
+    ranks.scheduler.remove(1)
+    ranks.scheduler.add(asked(2), 0)
+    assert [len(each.sequences) for each in ranks.schedulers] == held
+    assert ranks.scheduler.load().waiting == 2
 
 
 def test_an_idle_rank_gets_an_empty_step_of_the_same_kind():
     ranks = Ranks(2)
-    ranks.balancer.add(asked(0), 0)
-    for reading in (True, False):
-        assert [(len(s.slots), s.reading) for s in ranks.step()] == [(1, reading), (0, reading)]
+    ranks.scheduler.add(asked(0), 0)
+    for has_prefill in (True, False):
+        assert [(len(s.slots), s.has_prefill) for s in ranks.step()] == [
+            (1, has_prefill),
+            (0, has_prefill),
+        ]
 
 
 @pytest.mark.parametrize(("delay", "company", "waits"), [(0, None, 0), (5, None, 5), (5, 2, 2)])
 def test_a_prompt_waits_for_company(delay, company, waits):
     ranks = Ranks(2, prefill_delay=delay)
-    ranks.balancer.add(asked(0), 0)
-    assert ranks.step()[0].reading  # with nobody to hold up, it starts at once
-    ranks.balancer.add(asked(1), 0)
-    reading = []
+    ranks.scheduler.add(asked(0), 0)
+    assert ranks.step()[0].has_prefill  # with nobody to hold up, it starts at once
+    ranks.scheduler.add(asked(1), 0)
+    has_prefill = []
     for number in range(8):
         if number == company:
-            ranks.balancer.add(asked(2), 0)
-        reading.append(ranks.step()[0].reading)
-    assert reading == [number == waits for number in range(8)]
+            ranks.scheduler.add(asked(2), 0)
+        has_prefill.append(ranks.step()[0].has_prefill)
+    assert has_prefill == [number == waits for number in range(8)]
