@@ -100,7 +100,7 @@ class BlockManager:
     ) -> bool:
         """Gives a request pages up to position `start`, if there is room for `reserved_len`.
 
-        It will never need more than `max_len`. The first `cached` positions are in the prefix cache.
+        It will never need more than `max_len`. The first `cached` positions are a prefix hit.
         Those from there to `start` get empty pages, for a KV connector to fill.
         """
         first = [pool.first_visible(start) for pool in self.pools]
