@@ -51,7 +51,10 @@ MODELS = {
 }
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(n, marks=[pytest.mark.slow] * n.startswith("SmolLM2")) for n in MODELS],
+)
 def solo(request, tmp_path_factory):
     """A way to start a model, and what each watched request gets alone, cold and in one chunk."""
     make, numbers = MODELS[request.param]

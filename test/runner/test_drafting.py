@@ -4,9 +4,11 @@ import pytest
 import torch
 from llguidance import LLMatcher
 
+from chitu.engine import startup
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling, Vocabulary
 from chitu.runner import mtp
+from chitu.runner.state import Draft, Drafter
 from support.checkpoints import (
     edit_tensors,
     mtp_layer,
@@ -91,6 +93,25 @@ def test_accepting_none_some_or_all(folder, monkeypatch, sampling, overlap, righ
     assert stopped.tokens == expected.tokens[: expected.tokens.index(stop) + 1]
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_runner_takes_any_drafter(tmp_path, monkeypatch, overlap):
+    asked = request(PROMPT, 13, SEEDED, logprobs=1)
+    [expected] = LocalEngine(save_checkpoint(tmp_path, "llama")).run(asked)
+    truth = PROMPT + expected.tokens
+
+    class Oracle(Drafter):
+        def needs_host(self, states):
+            return True
+
+        def draft_on_host(self, states):
+            return {state: Draft(truth[state.length :][:3]) for state in states}
+
+    monkeypatch.setattr(startup, "_build_drafter", lambda *_: Oracle())
+    engine = LocalEngine(tmp_path, drafter="ngram", mtp_size=4, schedule_overlap=overlap)
+    assert engine.run(asked) == [expected]
+    assert engine.load.accepted_drafts == engine.load.proposed_drafts == 9
+
+
 def test_a_true_mtp_layer_is_accepted_even_when_sampling(tmp_path):
     def transparent(tensors):
         """No block adds anything, so the model and its MTP layer both map a token to its logits."""
@@ -153,6 +174,7 @@ def test_a_drafter_with_no_room_says_so(folder, caplog):
     assert "drafts nothing" in caplog.text
 
 
+@pytest.mark.slow
 def test_ngram_drafts_copy_a_repeat():
     verse = list(range(2000, 2020))
     asked = request(verse * 3 + verse[:4], 37, logprobs=1)

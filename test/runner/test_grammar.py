@@ -14,6 +14,8 @@ from chitu.protocol.matcher import TOO_COMPLEX, compile_matcher
 from chitu.protocol.messages import Sampling, Vocabulary
 from support.engine import SMOL, LocalEngine, request
 
+pytestmark = pytest.mark.slow
+
 EOS = 2
 SCHEMA = {
     "type": "object",
@@ -103,7 +105,6 @@ def test_a_step_that_takes_too_long_refuses_its_request(start, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", [{}, {"pp_size": 2}, {"tp_size": 3}, {"dp_size": 2}], ids=str)
-@pytest.mark.slow
 def test_others_go_on_while_a_long_grammar_is_compiled(start, monkeypatch, layout):
     long, may_finish = LLMatcher.grammar_from_regex("[a-z]{5}|" + "1" * 20000), threading.Event()
 

@@ -10,9 +10,10 @@ from chitu.scheduler.block_manager import NO_PAGE
 from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
 
-POLICIES = [
+POLICIES = ["request_preset,prefill_first", "dfs-weight"]
+MORE_POLICIES = [
     *("fcfs", "request_preset", "prefill_first", "stride", "deadline", "prefix_align"),
-    *("lpm", "dfs-weight", "random", "request_preset,prefill_first", "lpm,deadline"),
+    *("lpm", "random", "lpm,deadline"),
 ]
 OWNERS = ["usual"] * 9 + ["other"]
 
@@ -108,7 +109,9 @@ def run_history(policy, seed):
     return scheduler.load()
 
 
-@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(
+    "policy", [*POLICIES, *(pytest.param(p, marks=pytest.mark.slow) for p in MORE_POLICIES)]
+)
 def test_every_request_ends_with_the_output_of_its_solo_run(policy):
     loads = [run_history(policy, seed) for seed in range(150)]
     assert sum(load.preemptions for load in loads) > 50
