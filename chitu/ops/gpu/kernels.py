@@ -162,8 +162,8 @@ class GpuOps(ReferenceOps):
         results, options = [], (cache, values, scale, window, soft_cap, causal)
         for phase, part, rows in _phases(batch):
             kernel = self._attention.decode if phase == "decode" else self._attention.prefill
-            inputs = (q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows])
-            results.append(kernel(AttentionArgs(*inputs, part, *options)))
+            own, slots, positions = q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows]
+            results.append(kernel(AttentionArgs(own, slots, positions, part, *options)))
         if not results:
             return self.empty((*q.shape[:2], len(values)))
         return torch.cat(results) if results[1:] else results[0]
@@ -184,9 +184,9 @@ class GpuOps(ReferenceOps):
         lse = self.device.empty(q.shape[:2], torch.float32)
         options = (cache, values, scale, window, soft_cap, causal)
         for phase, part, rows in _phases(batch):
-            inputs = (q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows])
+            own, slots, positions = q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows]
             listed = None if chosen is None else chosen[rows]
-            args = AttentionArgs(*inputs, part, *options, listed)
+            args = AttentionArgs(own, slots, positions, part, *options, listed)
             attention.attend(self.device, phase, args, Attended(y[rows], lse[rows]))
         return Attended(y, lse)
 
