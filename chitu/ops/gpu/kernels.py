@@ -46,7 +46,7 @@ class GpuOps(ReferenceOps):
             fp8_products,
         )
         self._stacks: dict[tuple[GpuMatrix, ...], list[StackedWeights]] = {}
-        self._moes: dict[tuple[GpuMatrix, ...], moe.FusedMoE] = {}
+        self._moes: dict[tuple[GpuMatrix, ...], moe.GroupedExperts] = {}
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
@@ -111,7 +111,7 @@ class GpuOps(ReferenceOps):
         activation: Activation = "silu",
     ) -> Tensor:
         if (key := tuple(matrices)) not in self._moes:
-            self._moes[key] = moe.FusedMoE(self.device, matrices)
+            self._moes[key] = moe.GroupedExperts(self.device, matrices)
             self.device.release()
         activate = partial(self._activate, activation=activation, limit=limit, gated=True)
         return self._moes[key](x, ids, weights, held, activate)

@@ -65,7 +65,7 @@ class _ExpertKind(NamedTuple):
     down: StackedWeights
 
 
-class FusedMoE:
+class GroupedExperts:
     """A layer's experts: two grouped GEMMs for each kind of expert that it has."""
 
     def __init__(self, gpu: Gpu, matrices: Sequence[GpuMatrix]) -> None:
