@@ -46,13 +46,8 @@ class Compressor:
         self.ops, self.rotary, self.width, self.ratio = ops, rotary, width, config.ratio
         groups = 2 if config.indexer else 1
         wide, reach = groups * width, groups * config.ratio
-        self.inputs = Linear(
-            ops,
-            *(
-                parameters.matrix(n, wide, config.hidden_size, role="plain")
-                for n in ("wkv", "wgate")
-            ),
-        )
+        shape, modules = (wide, config.hidden_size), ("wkv", "wgate")
+        self.inputs = Linear(ops, *(parameters.matrix(m, *shape, role="plain") for m in modules))
         self.offsets = parameters.vector("ape", config.ratio, wide)
         self.norm = RMSNorm(ops, parameters.under("norm"), width, config.eps)
         # A group lies within a page. So without overlap, only the last token's page is needed.
@@ -100,10 +95,8 @@ class CompressedAttention:
             rows = range(g * c.o_lora_rank, (g + 1) * c.o_lora_rank)
             cut = parameters.cut("wo_a", (o_rank, inputs), rows)
             self.by_group.append(parameters.part(f"wo_a.{g}", cut))
-        out = matrix("wo_b", c.hidden_size, o_rank).keep_inputs(
-            group.shard(c.o_groups, c.o_lora_rank)
-        )
-        self.out = Linear(ops, out)
+        out = matrix("wo_b", c.hidden_size, o_rank)
+        self.out = Linear(ops, out.keep_inputs(group.shard(c.o_groups, c.o_lora_rank)))
         self.working_width = 4 * query.shape[0] + 8 * c.head_dim
 
         self.compressors, self.indexer = [], None  # of the entries, and of their keys
@@ -118,21 +111,17 @@ class CompressedAttention:
             self.working_width += self.indexer.working_width
         self.window = PagedState(parameters.prefix, (1, c.head_dim), c.window)
         self.states = [self.window]
-        self.states += [
-            state for each in self.compressors for state in (each.pending, each.entries)
-        ]
+        for compressor in self.compressors:
+            self.states += [compressor.pending, compressor.entries]
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         ops, c = self.ops, self.config
         q_lora, entry = self.down(x).split_with_sizes([c.q_lora_rank, c.head_dim], 1)
-        q_lora, window_cache = self.query_norm(q_lora), batch.caches[self.window.name]
+        q_lora, cache = self.query_norm(q_lora), batch.caches[self.window.name]
         q = self._rotated(self.head_norm(self.query(q_lora).unflatten(1, (-1, c.head_dim))), batch)
-        ops.write_kv(
-            self._rotated(self.entry_norm(entry)[:, None], batch), batch, window_cache, channel=0
-        )
-        local = ops.attend_partly(
-            q, batch, window_cache, range(c.head_dim), c.head_dim**-0.5, c.window
-        )
+        entry = self._rotated(self.entry_norm(entry)[:, None], batch)
+        ops.write_kv(entry, batch, cache, channel=0)
+        local = ops.attend_partly(q, batch, cache, range(c.head_dim), c.head_dim**-0.5, c.window)
         compressed = self._attend_compressed(q, x, q_lora, batch) if c.ratio else None
         y = self._rotated(ops.merge(local, compressed, self.sinks.value), batch, undo=True)
         y = y.flatten(1).unflatten(1, (len(self.by_group), -1))
@@ -140,15 +129,11 @@ class CompressedAttention:
         return all_reduce(ops, self.group, self.out(y.flatten(1)))
 
     def _attend_compressed(self, q: Tensor, x: Tensor, q_lora: Tensor, batch: Batch) -> Attended:
-        width, topk_indices = self.config.head_dim, None
+        width, topk = self.config.head_dim, None
         entries, *keys = (compressor(x, batch) for compressor in self.compressors)
         if indexer := self.indexer:
-            topk_indices = indexer.topk(
-                self._rotated(indexer.queries(q_lora), batch), x, batch, keys[0]
-            )
-        return self.ops.attend_partly(
-            q, batch, entries, range(width), width**-0.5, None, topk_indices
-        )
+            topk = indexer.topk(self._rotated(indexer.queries(q_lora), batch), x, batch, keys[0])
+        return self.ops.attend_partly(q, batch, entries, range(width), width**-0.5, None, topk)
 
     def _rotated(self, x: Tensor, batch: Batch, *, undo: bool = False) -> Tensor:
         self.rotary(x[..., -self.rotary.width :], batch.positions, undo=undo)

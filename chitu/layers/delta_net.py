@@ -54,11 +54,8 @@ class GatedDeltaNet:
         z = parameters.matrix("in_proj_z", c.num_v_heads * c.head_v_dim, c.hidden_size)
         inputs.append(z.keep_outputs(group.shard(*values)))
         for name in ("in_proj_a", "in_proj_b"):
-            inputs.append(
-                parameters.matrix(name, c.num_v_heads, c.hidden_size, role="plain").keep_outputs(
-                    own
-                )
-            )
+            gate = parameters.matrix(name, c.num_v_heads, c.hidden_size, role="plain")
+            inputs.append(gate.keep_outputs(own))
         self.in_proj, self.split_sizes = Linear(ops, *inputs), [each.shape[0] for each in inputs]
         self.conv_weight = parameters.vector(
             "conv1d.weight",

@@ -29,6 +29,10 @@ class MLAConfig:
     qk_rope_head_dim: int
     v_head_dim: int
 
+    @property
+    def qk_head_dim(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
 
 class LatentAttention(ABC):
     """What the three forms share. `self.config` counts only this rank's heads."""
@@ -50,11 +54,8 @@ class LatentAttention(ABC):
         self.ops, self.rotary, self.group, self.scale = ops, rotary, group, scale
         self.indexer = indexer
         self.config = c = replace(config, num_heads=len(group.shard(config.num_heads)))
-        down = [
-            parameters.matrix(
-                "kv_a_proj_with_mqa", c.kv_lora_rank + c.qk_rope_head_dim, c.hidden_size
-            )
-        ]
+        entry_dim = c.kv_lora_rank + c.qk_rope_head_dim
+        down = [parameters.matrix("kv_a_proj_with_mqa", entry_dim, c.hidden_size)]
         self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), c.kv_lora_rank, eps)
         self.query_norm = None
         if c.q_lora_rank:
@@ -69,7 +70,7 @@ class LatentAttention(ABC):
         self.state = PagedState(parameters.prefix, shape, first_head=first)
         self.states = [self.state, indexer.state] if indexer else [self.state]
         self.working_width = c.num_heads * (
-            3 * c.kv_lora_rank + 4 * (c.qk_nope_head_dim + c.qk_rope_head_dim) + 2 * c.v_head_dim
+            3 * c.kv_lora_rank + 4 * c.qk_head_dim + 2 * c.v_head_dim
         )
         self.working_width += indexer.working_width if indexer else 0
 
@@ -78,21 +79,20 @@ class LatentAttention(ABC):
             return parameters.cut(module, (config.num_heads * width, inputs), rows)
 
         query = "q_b_proj" if c.q_lora_rank else "q_proj"
-        values = group.shard(config.num_heads, c.v_head_dim)
+        out_shape = (c.hidden_size, config.num_heads * c.v_head_dim)
         self.declare(
             parameters,
-            by_head(query, c.qk_nope_head_dim + c.qk_rope_head_dim, c.q_lora_rank or c.hidden_size),
+            by_head(query, c.qk_head_dim, c.q_lora_rank or c.hidden_size),
             by_head("kv_b_proj", c.qk_nope_head_dim + c.v_head_dim, c.kv_lora_rank),
             parameters.cut(
-                "o_proj", (c.hidden_size, config.num_heads * c.v_head_dim), columns=values
+                "o_proj", out_shape, columns=group.shard(config.num_heads, c.v_head_dim)
             ),
         )
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         c = self.config
-        latent, key, q_lora = self.down(x).split_with_sizes(
-            [c.kv_lora_rank, c.qk_rope_head_dim, c.q_lora_rank or 0], 1
-        )
+        sizes = [c.kv_lora_rank, c.qk_rope_head_dim, c.q_lora_rank or 0]
+        latent, key, q_lora = self.down(x).split_with_sizes(sizes, 1)
         q_lora = self.query_norm(q_lora) if self.query_norm else x
         q = self.query(q_lora).unflatten(1, (c.num_heads, -1))
         self.rotary(q[..., -c.qk_rope_head_dim :], batch.positions)
@@ -117,18 +117,16 @@ class LatentAttention(ABC):
 
     def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
         args = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
-        return (
-            self.ops.attend(q, *args)
-            if topk_indices is None
-            else self.ops.attend_partly(q, *args, topk_indices).y
-        )
+        if topk_indices is None:
+            return self.ops.attend(q, *args)
+        return self.ops.attend_partly(q, *args, topk_indices).y
 
 
 class Expanded(LatentAttention):
     """Caches every head's key and value: the least arithmetic, and by far the most memory."""
 
     def cached_heads(self) -> Heads:
-        c, key = self.config, self.config.qk_nope_head_dim + self.config.qk_rope_head_dim
+        c, key = self.config, self.config.qk_head_dim
         return Heads(c.num_heads, c.num_heads, key, range(key, key + c.v_head_dim))
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
@@ -138,11 +136,8 @@ class Expanded(LatentAttention):
 
     def write_kv(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
         c, cache, values = self.config, batch.caches[self.state.name], self.cached.values
-        k, v = (
-            self.up(latent)
-            .unflatten(1, (c.num_heads, -1))
-            .split_with_sizes([c.qk_nope_head_dim, c.v_head_dim], 2)
-        )
+        kv = self.up(latent).unflatten(1, (c.num_heads, -1))
+        k, v = kv.split_with_sizes([c.qk_nope_head_dim, c.v_head_dim], 2)
         self.ops.write_kv(k, batch, cache, channel=0)
         self.ops.write_kv(key.expand(-1, c.num_heads, -1), batch, cache, channel=c.qk_nope_head_dim)
         self.ops.write_kv(v, batch, cache, channel=values.start)
@@ -155,25 +150,18 @@ class AbsorbedMLA(LatentAttention):
         c = self.config
         self.query, self.out = (Linear(self.ops, _declare(parameters, cut)) for cut in (query, out))
         self.keys, self.values = [], []
+        nope, per_head = c.qk_nope_head_dim, c.qk_nope_head_dim + c.v_head_dim
         for head in range(c.num_heads):
-            rows = up.rows[head * (c.qk_nope_head_dim + c.v_head_dim) :][
-                : c.qk_nope_head_dim + c.v_head_dim
-            ]
-            k, v = (
-                replace(up, rows=rows[: c.qk_nope_head_dim]),
-                replace(up, rows=rows[c.qk_nope_head_dim :]),
+            rows = up.rows[head * per_head :][:per_head]
+            k, v = replace(up, rows=rows[:nope]), replace(up, rows=rows[nope:])
+            k_transposed = parameters.made_from(
+                f"keys.{head}", (c.kv_lora_rank, nope), [k], torch.t
             )
-            self.keys.append(
-                parameters.made_from(
-                    f"keys.{head}", (c.kv_lora_rank, c.qk_nope_head_dim), [k], torch.t
-                )
-            )
+            self.keys.append(k_transposed)
             self.values.append(parameters.part(f"values.{head}", v))
 
     def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
-        q_nope, q_rope = q.split_with_sizes(
-            [self.config.qk_nope_head_dim, self.config.qk_rope_head_dim], 2
-        )
+        q_nope, q_rope = q.tensor_split([self.config.qk_nope_head_dim], 2)
         absorbed = self.ops.linear_by_head(q_nope, [matrix.value for matrix in self.keys])
         y = super().attend(self.ops.concat(absorbed, q_rope), batch, topk_indices)
         return self.ops.linear_by_head(y, [matrix.value for matrix in self.values])
@@ -183,23 +171,15 @@ class PrecomputedMLA(LatentAttention):
     """Multiplies K_hᵀ and V_h into their neighbours at load: fewer products, of larger matrices."""
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
-        c = self.config
+        c, nope = self.config, self.config.qk_nope_head_dim
 
         def fold_query(q: Tensor, up: Tensor) -> Tensor:
             q, up = q.unflatten(0, (c.num_heads, -1)), up.unflatten(0, (c.num_heads, -1))
-            return torch.cat(
-                [
-                    up[:, : c.qk_nope_head_dim].mT @ q[:, : c.qk_nope_head_dim],
-                    q[:, c.qk_nope_head_dim :],
-                ],
-                1,
-            ).flatten(0, 1)
+            return torch.cat([up[:, :nope].mT @ q[:, :nope], q[:, nope:]], 1).flatten(0, 1)
 
         def fold_out(o: Tensor, up: Tensor) -> Tensor:
-            values = up.unflatten(0, (c.num_heads, -1))[:, c.qk_nope_head_dim :]
-            return torch.einsum("ohv,hvr->ohr", o.unflatten(1, (c.num_heads, -1)), values).flatten(
-                1
-            )
+            o, up = o.unflatten(1, (c.num_heads, -1)), up.unflatten(0, (c.num_heads, -1))
+            return torch.einsum("ohv,hvr->ohr", o, up[:, nope:]).flatten(1)
 
         shape = (c.num_heads * (c.kv_lora_rank + c.qk_rope_head_dim), len(query.columns))
         self.query = Linear(self.ops, parameters.made_from("query", shape, [query, up], fold_query))

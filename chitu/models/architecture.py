@@ -47,6 +47,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     names: ClassVar[ModuleNames] = ModuleNames()
     defaults: ClassVar[Json] = {}  # the family's own, for keys that it inherits
     miniature_limits: ClassVar[Json] = {}  # the most that its own keys are in a miniature
+    unsupported: ClassVar[tuple[str, ...]] = ()  # keys that must be false, null or missing
     has_experts: ClassVar[bool] = False
     partial_rotary: ClassVar[bool] = False  # it honours partial_rotary_factor
     norm_type: ClassVar[Literal["rms", "zero_centered_rms", "layer"]] = "rms"
@@ -75,6 +76,8 @@ class Architecture(Struct, frozen=True, kw_only=True):
     def parse(cls, raw: Json) -> Self:
         """Raises msgspec.ValidationError, which names the key."""
         raw = cls.normalize(cls.defaults | raw)
+        if key := next(filter(raw.get, cls.unsupported), None):
+            raise msgspec.ValidationError(f"{key} must be false or null")
         rope = _rope_parameters(raw)
         if rope["partial_rotary_factor"] != 1 and not cls.partial_rotary:
             raise msgspec.ValidationError("partial_rotary_factor must be 1")
@@ -127,6 +130,14 @@ def section(raw: Json, key: str) -> Json:
     if not isinstance(value := raw.get(key) or {}, dict):
         raise msgspec.ValidationError(f"{key} must be an object")
     return value
+
+
+def split_ropes(raw: Json, sliding_theta: float) -> Json:
+    """Splits rope_parameters: the full layers' stay there, and the others' go to sliding_rope."""
+    ropes = section(raw, "rope_parameters")
+    plain = {"rope_type": "default", "rope_theta": sliding_theta}
+    sliding = plain | section(ropes, "sliding_attention")
+    return raw | {"rope_parameters": ropes.get("full_attention"), "sliding_rope": sliding}
 
 
 def _rope_parameters(raw: Json) -> Json:

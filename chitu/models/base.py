@@ -1,5 +1,6 @@
 """The skeleton of every model: an embedding, blocks on a residual stream, and an LM head."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -135,3 +136,12 @@ class Decoder:
         if self.position_embedding:
             self.ops.add(self.position_embedding(batch.positions), into=x)
         return x
+
+
+def language_model_only(stored: Stored) -> Stored:
+    """An `adapt` for checkpoints in LLaVA's layout, old or new. Their vision tower goes unread."""
+    return {
+        re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name): tensor
+        for name, tensor in stored.items()
+        if not re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name)
+    }

@@ -36,6 +36,7 @@ class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
         "n_group": 4,
         "topk_group": 2,
     }
+    unsupported = ("attention_bias",)
     has_experts = True
 
     q_lora_rank: Count | None
@@ -44,7 +45,6 @@ class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
     qk_rope_head_dim: Count
     v_head_dim: Count
     rope_interleave: bool = True
-    attention_bias: bool = False
 
     first_k_dense_replace: int
     moe_intermediate_size: Count
@@ -59,11 +59,6 @@ class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
     num_nextn_predict_layers: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.attention_bias:
-            raise ValueError("attention_bias must be false")
 
     def indexer(self, ops: Ops, attention: Parameters, rotary: Rotary) -> TokenIndexer | None:
         return None
@@ -120,7 +115,7 @@ def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
         qk_rope_head_dim=config.qk_rope_head_dim,
         v_head_dim=config.v_head_dim,
     )
-    scale = (mla.qk_nope_head_dim + mla.qk_rope_head_dim) ** -0.5 * rotary.rope.softmax_mscale()
+    scale = mla.qk_head_dim**-0.5 * rotary.rope.softmax_mscale()
     routing = Routing(
         chosen=config.num_experts_per_tok,
         scoring="sigmoid",

@@ -60,7 +60,7 @@ CASES = {
         },
     ),
     "gemma3": ("gemma3_text", {}),
-    "gemma3-capped": ("gemma3_text", {"final_logit_softcapping": 2.0, "attention_bias": True}),
+    "gemma3-capped": ("gemma3_text", {"final_logit_softcapping": 2.0}),
     "gpt2": ("gpt2", {}),
     "gpt2-scaled": (
         "gpt2",
