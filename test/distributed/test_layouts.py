@@ -72,7 +72,7 @@ def assert_close(outputs, expected, size=320):
 
 
 @pytest.mark.parametrize(
-    "layout", ["tp2 pp2", "dp2 ep2", *slow("tp4 ep2", "tp2 dp2 ep2", "dp2 pp2 ep2")]
+    "layout", ["dp2 ep2", *slow("tp2 pp2", "tp4 ep2", "tp2 dp2 ep2", "dp2 pp2 ep2")]
 )
 def test_a_layout_matches_one_rank_under_every_dispatcher(layout):
     names = [name for name in DISPATCHERS if name != "tp" or "dp" not in layout]
@@ -142,6 +142,7 @@ def test_every_family_matches_transformers(tmp_path, family):
     assert worst_error(folder, model, dp_size=2, pp_size=2, **experts) < 1e-4
 
 
+@pytest.mark.slow
 def test_drafts_that_are_accepted_cross_the_stages():
     verse = list(range(2000, 2020))
     asked = [request(verse * 3 + verse[:n], 30, logprobs=1) for n in (4, 9)]

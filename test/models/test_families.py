@@ -7,7 +7,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from chitu.errors import ChituError
 from support.checkpoints import FAMILIES, edit_config, random_model, save_checkpoint
 from support.engine import SMOL, LocalEngine, oracle_logprobs, request, worst_error
+from support.tools import slow
 
+BACK_ENDS = ["auto", *slow("ref")]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 8.0}
 
@@ -70,7 +72,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("attn_type", ["auto", "ref"])
+@pytest.mark.parametrize("attn_type", BACK_ENDS)
 @pytest.mark.parametrize("case", CASES)
 def test_logprobs_match_transformers(tmp_path, case, attn_type):
     family, overrides = CASES[case]
@@ -79,7 +81,7 @@ def test_logprobs_match_transformers(tmp_path, case, attn_type):
     assert worst_error(tmp_path, model, attn_type=attn_type) < 1e-4
 
 
-@pytest.mark.parametrize("attn_type", ["auto", "ref"])
+@pytest.mark.parametrize("attn_type", BACK_ENDS)
 @pytest.mark.parametrize("mla_absorb", ["none", "absorb-without-precomp", "absorb"])
 @pytest.mark.parametrize(
     ("fused", "overrides"),
@@ -97,6 +99,7 @@ def test_deepseek_matches_transformers(tmp_path, attn_type, mla_absorb, fused, o
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_every_norm_takes_the_configs_epsilon(tmp_path, family):
     key = "layer_norm_epsilon" if family == "gpt2" else "rms_norm_eps"
     model = random_model(family, **{key: 0.01})
