@@ -177,12 +177,14 @@ def test_trained_models(model, layouts):
 
 
 @pytest.mark.parametrize("quant", ["int8", "fp8", "int4"])
+@pytest.mark.slow
 def test_quantising_while_loading_gives_every_layout_the_same_weights(tmp_path, quant):
     settings = {"top": 256, "dtype": "float32", "quant": quant}
     folder = save_checkpoint(tmp_path, "qwen3_moe")
     assert_close(answers(folder, **settings, tp_size=4), answers(folder, **settings), 256)
 
 
+@pytest.mark.slow
 def test_preprocessing_saves_a_file_for_each_rank(tmp_path):
     original, saved = save_with_mtp(tmp_path / "original"), tmp_path / "saved"
     settings = {"quant": "int8", "mtp_size": 2, **sizes("tp2 pp2 ep2")}
