@@ -1,6 +1,7 @@
-# Builds csrc/ once per instruction set, each as a module of its own: the linker then can't hand
-# one set's copy of an inline function to another. Without a compiler it builds nothing, and
-# chitu runs on its reference ops.
+# Builds the kernels once per instruction set, each as a module of its own: the linker then can't
+# hand one set's copy of an inline function to another. What uses no vectors is compiled once, for
+# any processor, and linked into them all. Without a compiler this builds nothing, and chitu runs
+# on its reference ops.
 cmake_minimum_required(VERSION 3.18...3.31)
 project(chitu LANGUAGES NONE)
 
@@ -21,11 +22,8 @@ find_package(nanobind CONFIG REQUIRED)
 option(CHITU_SANITIZE "For script/sanitize.sh" OFF)
 set(checks -fsanitize=address,undefined -fno-sanitize-recover=all)
 
-function(add_kernels isa)
-  set(target _native_${isa})
-  nanobind_add_module(${target} NOMINSIZE NB_DOMAIN chitu_${isa} csrc/module.cpp csrc/pool.cpp)
+function(configure target)
   target_include_directories(${target} PRIVATE csrc)
-  target_compile_definitions(${target} PRIVATE CHITU_MODULE=${target})
   # A multiply and an add fuse only where the source says so, or tiles would round differently.
   target_compile_options(${target} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(${target} PRIVATE Threads::Threads)
@@ -33,10 +31,35 @@ function(add_kernels isa)
     target_compile_options(${target} PRIVATE -O1 -g1 -w ${checks})
     target_link_options(${target} PRIVATE ${checks})
   endif()
+endfunction()
+
+file(GLOB kernels CONFIGURE_DEPENDS csrc/formats/*.cpp csrc/gemm/*.cpp csrc/ops/*.cpp)
+# Python.h must come before any system header.
+set_source_files_properties(csrc/runtime/module.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+
+function(add_kernels isa)
+  set(target _native_${isa})
+  nanobind_add_module(${target} NOMINSIZE NB_DOMAIN chitu_${isa}
+    csrc/runtime/module.cpp ${kernels} $<TARGET_OBJECTS:runtime>)
+  configure(${target} ${ARGN})
+  target_compile_definitions(${target} PRIVATE CHITU_MODULE=${target})
+  # Parsing these would otherwise be most of the time that a small file takes.
+  target_precompile_headers(${target} PRIVATE
+    <algorithm> <atomic> <cmath> <memory> <numeric> <span> <thread> <vector>)
+  if("-mavx2" IN_LIST ARGN)
+    target_precompile_headers(${target} PRIVATE <immintrin.h>)
+  endif()
   install(TARGETS ${target} LIBRARY DESTINATION chitu/ops/cpu)
 endfunction()
 
+add_library(runtime OBJECT csrc/runtime/bindings.cpp csrc/runtime/pool.cpp)
+configure(runtime)
+set_target_properties(runtime PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+
 add_kernels(generic)
+get_target_property(libraries _native_generic LINK_LIBRARIES)  # for nanobind's headers and flags
+target_link_libraries(runtime PRIVATE ${libraries})
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)

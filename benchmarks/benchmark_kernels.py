@@ -22,7 +22,6 @@ from chitu.engine.hardware import place_cpu_rank
 from chitu.errors import ChituError
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.matrix import NativeMatrix
-from chitu.ops.cpu.native import Ceilings
 from chitu.ops.device import untouched_zeros
 from chitu.ops.encoding import COMPRESSED
 from chitu.ops.interface import Batch, PagedCache
@@ -44,6 +43,32 @@ class Work:
     bytes: int  # that a call must read from memory
     operations: int
     operand: torch.dtype = torch.bfloat16
+
+
+class Ceilings:
+    """What the kernels' threads could do at best."""
+
+    STREAMS = (1, 2, 4, 8)  # which is fastest depends on the processor
+    STEPS = 500_000
+
+    def __init__(self, ops: CpuOps, size: int) -> None:
+        """`size` is the bytes to read, which should be well over the largest cache."""
+        self._ops, self._memory = ops, untouched_zeros((size,), torch.uint8).fill_(1)
+
+    def read_rate(self) -> float:
+        """In bytes a second."""
+        times = []
+        for streams in self.STREAMS:
+            began = time.perf_counter()
+            self._ops.read_memory(self._memory, streams)
+            times.append(time.perf_counter() - began)
+        return len(self._memory) / min(times)
+
+    def arithmetic_rate(self, operand: torch.dtype) -> float:
+        """Multiplications and additions a second."""
+        began = time.perf_counter()
+        operations = self._ops.multiply_in_registers(operand, self.STEPS)
+        return operations / (time.perf_counter() - began)
 
 
 class Cases:
@@ -161,7 +186,7 @@ def main(argv: list[str]) -> None:
     if not cases:
         raise ChituError(f"{args.pattern!r} matches none of: {'; '.join(every)}")
     torch.manual_seed(0)
-    ceilings = ops.ceilings(args.mib << 20)
+    ceilings = Ceilings(ops, args.mib << 20)
     print(
         f"{f'{ops.isa}, threads: {len(cpus)}':28}{'µs':>9}{'GB/s / most':>15}{'GOP/s / most':>15}"
     )

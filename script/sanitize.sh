@@ -15,4 +15,4 @@ cmake --build "$build" --parallel "$(nproc)"
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
 export LD_PRELOAD ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
 export CHITU_CPU_KERNELS=$build
-exec "$python" -m pytest --capture=sys "${@:-test/ops}"
+exec "$python" -m pytest --capture=sys "${@:-test/ops/cpu}"

@@ -89,7 +89,8 @@ class Encoding:
             return rows.codes.float()
         groups = self.group_of(inputs).to(rows.codes.device)
         weights = self._levels_of(rows.codes, inputs)
-        weights -= self.zero if rows.zeros is None else rows.zeros[:, groups]
+        if self.zero or rows.zeros is not None:
+            weights -= self.zero if rows.zeros is None else rows.zeros[:, groups]
         weights *= self._by_group(rows.scales, rows.super_scales, inputs, self.scale_zero)[
             :, groups
         ]
@@ -217,12 +218,14 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
         return values[..., 0::2] | values[..., 1::2] << 4
     eights = pad(values, (0, -values.shape[-1] % 8)).unflatten(-1, (-1, 8)).long()
     words = (eights << bits * torch.arange(8, device=values.device)).sum(-1, keepdim=True)
-    packed = words.view(torch.uint8)[..., :bits].flatten(-2)
+    packed: Tensor = words.view(torch.uint8)[..., :bits].flatten(-2)
     return packed[..., : _bytes(values.shape[-1], bits)]
 
 
 def unpack_bits(packed: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` integers of each row, in uint8."""
+    if bits == 8:
+        return packed[..., :count]
     if bits == 4:
         return split_nibbles(packed)[..., :count]
     starts = bits * torch.arange(count, device=packed.device)

@@ -1,7 +1,6 @@
-"""The ops on our native CPU kernels: tensors are checked here, and go on as addresses."""
+"""The ops on the native CPU kernels. Tensors are checked here, and passed on as addresses."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
 from math import inf
 
 import numpy as np
@@ -9,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, Slabs
-from chitu.ops.cpu.native import Ceilings, Native, OnlyViews, Recording, load_build, native_dtype
+from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, SlabAllocator
+from chitu.ops.cpu.native import Native, OnlyViews, Recording, load_build, native_dtype
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
 from chitu.ops.interface import (
@@ -25,8 +24,6 @@ from chitu.ops.interface import (
 )
 from chitu.ops.reference import ReferenceOps, with_keys
 
-STALE = "the native kernels are older than this code: build them again"
-
 
 class CpuOps(ReferenceOps):
     device, dtype = Device(), torch.float32
@@ -38,19 +35,24 @@ class CpuOps(ReferenceOps):
         self.isa = build.partition("_")[0]
         self._native = load_build(build)
         self._pool = self._native.Pool(cpus)
-        self._slabs = Slabs()
+        self._slabs = SlabAllocator()
         self._recording: Recording | None = None
 
     def watch_kernels(self) -> None:
         """From now on, notes when each kernel runs."""
-        self._pool.watch()
+        self._pool.start_timing()
 
     def kernel_times(self) -> list[tuple[str, int, int, int]]:
         """Since the last call: each one's name, rows, start and end, as time.monotonic_ns()."""
-        return list(self._pool.laps())
+        return list(self._pool.take_timings())
 
-    def ceilings(self, size: int) -> Ceilings:
-        return Ceilings(self._native, self._pool, size)
+    def read_memory(self, memory: Tensor, streams: int) -> None:
+        """Each thread reads its share, in this many runs at once: a measure of the machine."""
+        self._pool.read_memory(1, memory.data_ptr(), memory.nbytes, streams)
+
+    def multiply_in_registers(self, operand: torch.dtype, steps: int) -> int:
+        """The same for arithmetic. It gives the number of operations."""
+        return int(self._pool.multiply_in_registers(native_dtype(self._native, operand), steps))
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
@@ -105,9 +107,19 @@ class CpuOps(ReferenceOps):
         shape = (rows, routing.chosen + routing.shared)
         ids, weights = self.empty(shape).view(torch.int32), self.empty(shape)
         offsets = 0 if bias is None else _floats(bias, count)
-        chosen, scoring, *rest = astuple(routing)
-        handle = self._native.Routing(chosen, self._native.Scoring[scoring], *rest)
-        table = (_ints(fixed[0]), _floats(fixed[1], len(fixed[1]) * chosen)) if fixed else (0, 0)
+        handle = self._native.Routing(
+            top_k=routing.chosen,
+            scoring=self._native.Scoring[routing.scoring],
+            normalize=routing.normalize,
+            scale=routing.scale,
+            groups=routing.groups,
+            kept_groups=routing.kept_groups,
+            shared=routing.shared,
+            balanced=routing.balanced,
+        )
+        table = (0, 0)
+        if fixed:
+            table = (_ints(fixed[0]), _floats(fixed[1], len(fixed[1]) * routing.chosen))
         how = (handle, 0 if wanted is None else _ints(wanted), *table)
         self._calls.route(rows, self._rows(logits), offsets, *how, _ints(ids), self._rows(weights))
         return ids, weights
@@ -126,12 +138,8 @@ class CpuOps(ReferenceOps):
         inner = self.empty((ids.numel(), max(gate.outputs for gate in matrices[::3])))
         outer, y = self.empty((ids.numel(), x.shape[1])), self.empty(x.shape)
         here = ([matrix.handle for matrix in matrices], held.start, len(held), limit)
-        buffers = list(map(self._rows, (inner, outer, y)))
-        if hasattr(self._native, "Activation"):
-            buffers.insert(0, self._activation(activation))
-        else:
-            assert activation == "silu", STALE
-        self._calls.experts(len(x), self._rows(x), _ints(ids), self._rows(weights), *here, *buffers)
+        how = (self._activation(activation), *map(self._rows, (inner, outer, y)))
+        self._calls.experts(len(x), self._rows(x), _ints(ids), self._rows(weights), *here, *how)
         return y
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -170,14 +178,14 @@ class CpuOps(ReferenceOps):
         undo: bool = False,
     ) -> None:
         assert table.is_contiguous() and x.shape[2] == table.shape[1]
-        turns = (table.data_ptr(), native_dtype(self._native, table.dtype))
-        self._calls.rotate(
-            len(x), self._heads(x), _ints(positions), *turns, interleaved, back, -1 if undo else 1
+        angles = (table.data_ptr(), native_dtype(self._native, table.dtype))
+        self._calls.rope(
+            len(x), self._heads(x), _ints(positions), *angles, interleaved, back, -1 if undo else 1
         )
 
     def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
         assert x.shape[1] == cache.data.shape[1] and channel + x.shape[2] <= cache.data.shape[3]
-        self._calls.store_entries(len(x), self._heads(x), *self._places(batch, cache), channel)
+        self._calls.write_kv(len(x), self._heads(x), *self._paged(batch, cache), channel)
 
     def attend(
         self,
@@ -190,8 +198,8 @@ class CpuOps(ReferenceOps):
         soft_cap: float = 0.0,
         causal: bool = True,
     ) -> Tensor:
-        sight = self._sight(soft_cap, causal, window or 0, 0, 0)
-        return self._attend(q, batch, cache, values, scale, sight, None)
+        seen = self._range(window, causal, None)
+        return self._attend(q, batch, cache, values, scale, soft_cap, seen, None)
 
     def attend_partly(
         self,
@@ -205,23 +213,22 @@ class CpuOps(ReferenceOps):
         soft_cap: float = 0.0,
         causal: bool = True,
     ) -> Attended:
-        listed = (0, 0) if chosen is None else (_ints(chosen), chosen.shape[1])
-        sight, masses = self._sight(soft_cap, causal, window or 0, *listed), self.empty(q.shape[:2])
-        return Attended(self._attend(q, batch, cache, values, scale, sight, masses), masses)
+        seen, lse = self._range(window, causal, chosen), self.empty(q.shape[:2])
+        return Attended(self._attend(q, batch, cache, values, scale, soft_cap, seen, lse), lse)
 
     def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
         y, masses = other or (None, None)
         both = (self._heads(own.y), self._rows(own.masses), self._heads(y), self._rows(masses))
-        self._calls.merge(len(own.y), *both, _floats(sinks, own.y.shape[1]))
+        self._calls.merge_attention(len(own.y), *both, _floats(sinks, own.y.shape[1]))
         return own.y
 
     def indexer_topk(
         self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
     ) -> Tensor:
         assert weights.shape == q.shape[:2] and q.shape[2] == cache.data.shape[3]
-        chosen, places = self.empty((len(q), most)).view(torch.int32), self._places(batch, cache)
-        self._calls.choose(
-            len(q), self._heads(q), self._rows(weights), *places, most, _ints(chosen)
+        chosen, paged = self.empty((len(q), most)).view(torch.int32), self._paged(batch, cache)
+        self._calls.indexer_topk(
+            len(q), self._heads(q), self._rows(weights), *paged, most, _ints(chosen)
         )
         return chosen
 
@@ -232,17 +239,25 @@ class CpuOps(ReferenceOps):
 
     def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
         assert gates.shape in (x.shape, (*x.shape[:-1], 1))
-        self._calls.gate_by(len(x), self._heads(x), self._heads(gates), silu)
+        self._calls.apply_gate(len(x), self._heads(x), self._heads(gates), silu)
 
     def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
         assert weights.shape[1] == recent.x.shape[1] * recent.x.shape[2]
-        y, inputs = self.empty(recent.x.shape), (self._recent(recent), *_where(batch))
-        self._calls.convolve(len(y), *inputs, self._rows(weights), len(weights), self._heads(y))
+        y, inputs = (
+            self.empty(recent.x.shape),
+            (self._with_history(recent), *_slots_and_positions(batch)),
+        )
+        self._calls.causal_conv1d(
+            len(y), *inputs, self._rows(weights), len(weights), self._heads(y)
+        )
         return y
 
     def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
         assert recent.x.shape[1:] == (1, 2 * offsets.shape[1]) and offsets.shape[1] % width == 0
-        y, inputs = self.empty((len(recent.x), width)), (self._recent(recent), *_where(batch))
+        y, inputs = (
+            self.empty((len(recent.x), width)),
+            (self._with_history(recent), *_slots_and_positions(batch)),
+        )
         self._calls.compress(len(y), *inputs, self._rows(offsets), len(offsets), self._rows(y))
         return y
 
@@ -261,10 +276,10 @@ class CpuOps(ReferenceOps):
         assert memories.data.shape[1:] == (heads, 1, (q.shape[2] + 1) * width)
         inputs = (
             self._heads(q),
-            *map(self._recent, (k, v, gates)),
+            *map(self._with_history, (k, v, gates)),
             *(_floats(each, heads) for each in rates),
         )
-        self._calls.delta_rule(len(y), *inputs, *self._places(batch, memories), lag, self._heads(y))
+        self._calls.delta_rule(len(y), *inputs, *self._paged(batch, memories), lag, self._heads(y))
         return y
 
     def hyper_connection(
@@ -274,7 +289,9 @@ class CpuOps(ReferenceOps):
         assert count in (streams, streams * (2 + streams))
         y = self.empty((len(logits), 1 + streams if count > streams else 1, streams + 1))
         vectors = (_floats(scales, 3 if count > streams else 1), _floats(offsets, count))
-        self._calls.connect(len(y), self._rows(logits), *vectors, eps, rounds, self._heads(y))
+        self._calls.hyper_connection(
+            len(y), self._rows(logits), *vectors, eps, rounds, self._heads(y)
+        )
         return y
 
     def mix(self, streams: Tensor, weights: Tensor, update: Tensor | None = None) -> Tensor:
@@ -323,58 +340,75 @@ class CpuOps(ReferenceOps):
         cache: PagedCache,
         values: range,
         scale: float,
-        sight: Native,
-        masses: Tensor | None,
+        soft_cap: float,
+        seen: Native,
+        lse: Tensor | None,
     ) -> Tensor:
         _, heads, _, width = cache.data.shape
         assert q.shape[1] % heads == 0 and max(q.shape[2], values.stop) <= width
         y = self.empty((*q.shape[:2], len(values)))
-        how = (*self._places(batch, cache), values.start, scale, *sight)
-        self._calls.attend(len(q), self._heads(q), *how, self._heads(y), self._rows(masses))
+        how = (*self._paged(batch, cache), values.start, scale, soft_cap, seen)
+        self._calls.attend(len(q), self._heads(q), *how, self._heads(y), self._rows(lse))
         return y
 
     def _activation(self, activation: Activation | None) -> Native:
-        if hasattr(self._native, "Activation"):
-            return self._native.Activation[activation or "none"]
-        assert activation in (None, "silu"), STALE
-        return activation is not None
+        return self._native.Activation[activation or "none"]
 
-    def _sight(self, soft_cap: float, causal: bool, *seen: int) -> Native:
-        if hasattr(self._native, "Activation"):
-            return soft_cap, self._native.Sight(*seen, causal)
-        assert causal and not soft_cap, STALE
-        return (self._native.Sight(*seen),)
+    def _range(self, window: int | None, causal: bool, indices: Tensor | None) -> Native:
+        return self._native.AttentionRange(
+            window=window or 0,
+            causal=causal,
+            indices=0 if indices is None else _ints(indices),
+            top_k=0 if indices is None else indices.shape[1],
+        )
 
     def _rows(self, x: Tensor | None) -> Native:
         if x is None:
-            return self._native.Rows(0, 0, 0)
+            return self._native.Rows()
         assert x.dtype == torch.float32 and x.stride(1) == 1
-        return self._native.Rows(x.data_ptr(), x.stride(0), x.shape[1])
+        return self._native.Rows(data=x.data_ptr(), stride=x.stride(0), width=x.shape[1])
 
     def _heads(self, x: Tensor | None) -> Native:
         if x is None:
-            return self._native.Heads(0, 0, 0, 0, 0)
+            return self._native.HeadRows()
         x = x if x.dim() == 3 else x[:, None]
-        assert x.dtype == torch.float32 and x.stride(2) == 1
-        return self._native.Heads(x.data_ptr(), *x.stride()[:2], *x.shape[1:])
+        (row_stride, head_stride, stride), (_, count, width) = x.stride(), x.shape
+        assert x.dtype == torch.float32 and stride == 1
+        return self._native.HeadRows(
+            data=x.data_ptr(),
+            row_stride=row_stride,
+            head_stride=head_stride,
+            count=count,
+            width=width,
+        )
 
-    def _places(self, batch: Batch, cache: PagedCache) -> tuple[int, int, Native]:
-        return *_where(batch), self._cache(cache)
+    def _paged(self, batch: Batch, cache: PagedCache) -> tuple[int, int, Native]:
+        return *_slots_and_positions(batch), self._cache(cache)
 
-    def _recent(self, recent: Recent) -> Native:
+    def _with_history(self, recent: Recent) -> Native:
         x, past = recent
         assert past.data.dtype == torch.float32 and past.data.shape[1::2] == x.shape[1:]
-        return self._native.Recent(self._heads(x), self._cache(past))
+        return self._native.WithHistory(x=self._heads(x), past=self._cache(past))
 
     def _cache(self, cache: PagedCache) -> Native:
         data, table = cache.data, cache.table
+        _, heads, page_size, width = data.shape
         assert data[0].is_contiguous()
-        pages = (data.data_ptr(), native_dtype(self._native, data.dtype), data.stride(0))
-        finding = (_ints(table), table.stride(0), cache.stride, cache.page_tokens)
-        return self._native.Cache(*pages, *data.shape[1:], *finding)
+        return self._native.PagedCache(
+            data=data.data_ptr(),
+            dtype=native_dtype(self._native, data.dtype),
+            page_stride=data.stride(0),
+            heads=heads,
+            page_size=page_size,
+            width=width,
+            table=_ints(table),
+            table_stride=table.stride(0),
+            stride=cache.stride,
+            span=cache.page_tokens,
+        )
 
 
-def _where(batch: Batch) -> tuple[int, int]:
+def _slots_and_positions(batch: Batch) -> tuple[int, int]:
     return _ints(batch.slots), _ints(batch.positions)
 
 

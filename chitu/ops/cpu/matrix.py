@@ -1,4 +1,4 @@
-"""Packs weights into panels, as csrc/kernels/matrix.h and compressed.h read them."""
+"""Packs weights into panels, as csrc/formats/ reads them."""
 
 from functools import cache
 from math import prod
@@ -7,15 +7,16 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-from chitu.ops.cpu.native import Native, native_dtype
+from chitu.ops.cpu.native import Native, address, native_dtype
 from chitu.ops.device import untouched_zeros
-from chitu.ops.encoding import BITS, Encoded, Encoding
+from chitu.ops.encoding import Encoded, Encoding
 
-PANEL = CHUNK = 32
-SLAB = 256 << 20
+PANEL = 32  # outputs that lie side by side
+CHUNK = 32  # inputs are padded to a multiple of this
+SLAB_BYTES = 256 << 20
 
 
-class Slabs:
+class SlabAllocator:
     """Lays matrices end to end, so that small ones are on huge pages too."""
 
     def __init__(self) -> None:
@@ -25,60 +26,76 @@ class Slabs:
         size = prod(shape) * dtype.itemsize
         with self._lock:
             if size > len(self._left):
-                self._left = untouched_zeros((max(size, SLAB),), torch.uint8)
+                self._left = untouched_zeros((max(size, SLAB_BYTES),), torch.uint8)
             taken, self._left = self._left[:size], self._left[-(-size // 64) * 64 :]
         return taken.view(dtype).view(shape)
 
 
 class PackedMatrix:
+    """Every part of an encoding as [panels, elements of a row, PANEL], at its own size."""
+
     def __init__(
         self,
         native: Native,
-        slabs: Slabs,
+        slabs: SlabAllocator,
         shape: tuple[int, int],
         encoding: Encoding,
         coarsest: torch.dtype,
         bias: Tensor | None,
     ) -> None:
         self.outputs, self.inputs = shape
-        panels, depth = -(-self.outputs // PANEL), -(-self.inputs // CHUNK) * CHUNK
-        unit = torch.int16 if encoding.code == "float16" else torch.int32
-        units = depth * BITS[encoding.code] // (8 * unit.itemsize)
-        groups = encoding.groups(self.inputs)
-        by_group = (panels, groups, PANEL)
-        self._parts = Encoded(
-            slabs.zeros((panels, units, PANEL), unit),
-            slabs.zeros(by_group, encoding.scale_dtype) if groups else None,
-            slabs.zeros(by_group, torch.uint8) if encoding.has_zeros else None,
-        )
-        group_of, by_chunk, levels = (
-            _tables(encoding, self.inputs) if groups else (None, True, None)
-        )
-        self._alive = (bias, group_of, levels)
-        assert bias is None or (bias.dtype, bias.shape) == (torch.float32, (self.outputs,))
-        if coarsest == torch.int8:  # all that the byte tile reads
-            assert (encoding.code, encoding.scale_dtype) == ("int8", torch.bfloat16)
-            assert encoding.group_size == CHUNK and not encoding.has_zeros
+        self._native, self._encoding, self._bias = native, encoding, bias
+        if coarsest == torch.int8:  # all that the int8 tile reads
+            assert encoding == Encoding("int8", CHUNK, torch.bfloat16)
 
-        codes, scales, zeros, offsets, table, values = (
-            0 if part is None else part.data_ptr() for part in (*self._parts[:3], *self._alive)
-        )
-        scale_dtype = native_dtype(native, encoding.scale_dtype)
-        self.handle = native.Matrix(
-            codes,
-            native_dtype(native, encoding.code),
-            *shape,
-            offsets,
-            native_dtype(native, coarsest),
-            native.Scales(scales, scale_dtype, zeros, groups, table, by_chunk, values),
+        def allocate(row_bytes: int, unit: torch.dtype) -> Tensor:
+            panels = -(-self.outputs // PANEL)
+            return slabs.zeros((panels, -(-row_bytes // unit.itemsize), PANEL), unit)
+
+        # Packed bits, and pairs of bfloat16, stay together in words of 32 bits.
+        code_unit = torch.int16 if encoding.code == "float16" else torch.int32
+        self._panels = {"codes": allocate(_depth(self.inputs) * encoding.bits // 8, code_unit)}
+        for name, row in encoding.empty(1, self.inputs)._asdict().items():
+            if row is not None and name != "codes":
+                packed = row.dtype == torch.uint8 and name != "zeros"
+                self._panels[name] = allocate(row.nbytes, torch.int32 if packed else row.dtype)
+        scales = self._scales() if encoding.low_bit else native.Scales()
+        codes = self._panels["codes"]
+        self.handle = _handle(
+            native, codes, encoding.code, encoding.bits, shape, coarsest, bias, scales
         )
 
     def write_rows(self, first: int, rows: Encoded) -> None:
         assert first % PANEL == 0
-        for panels, part in zip(self._parts, rows, strict=True):
-            if panels is not None and part is not None:
-                assert part.dtype == panels.dtype or panels is self._parts.codes
-                _write(panels[first // PANEL :], part)
+        within = slice(first // PANEL, -(-(first + len(rows.codes)) // PANEL))
+        for name, panels in self._panels.items():
+            part = getattr(rows, name)
+            assert part.dtype == panels.dtype or name == "codes" or part.dtype == torch.uint8
+            _write(panels[within], part)
+        if (bits := self._encoding.bits) < 8:
+            codes = self._panels["codes"][within]
+            self._native.split_into_planes(address(codes), codes.numel() // (bits * PANEL), bits)
+
+    def _scales(self) -> Native:
+        native, encoding, panels = self._native, self._encoding, self._panels
+        self._tables = group_of, run, levels = _tables(encoding, self.inputs)  # kept alive
+        return native.Scales(
+            data=address(panels["scales"]),
+            offsets=address(panels.get("offsets")),
+            dtype=native_dtype(native, encoding.scale_dtype),
+            bits=encoding.scale_bits,
+            scale_zero=encoding.scale_zero,
+            groups=encoding.groups(self.inputs),
+            zeros=address(panels.get("zeros")),
+            zero=encoding.zero,
+            super_scales=address(panels.get("super_scales")),
+            super_offsets=address(panels.get("super_offsets")),
+            super_dtype=native_dtype(native, encoding.super_dtype),
+            super_groups=encoding.super_size // encoding.group_size,
+            group_of=address(group_of),
+            run=run,
+            levels=address(levels),
+        )
 
 
 class CompressedMatrix:
@@ -87,41 +104,63 @@ class CompressedMatrix:
     def __init__(
         self,
         native: Native,
-        slabs: Slabs,
+        slabs: SlabAllocator,
         shape: tuple[int, int],
         coarsest: torch.dtype,
         bias: Tensor | None,
     ) -> None:
         self.outputs, self.inputs = shape
-        assert bias is None or (bias.dtype, bias.shape) == (torch.float32, (self.outputs,))
-        self._native, self._slabs = native, slabs
-        self._depth = -(-self.inputs // CHUNK) * CHUNK
-        size = (-(-self.outputs // PANEL), native.compressed_bytes(self._depth))
-        self._panels, self._alive = slabs.zeros(size, torch.uint8), [bias]
-        self.handle = native.Matrix(
-            self._panels.data_ptr(),
-            native.DType.compressed,
-            *shape,
-            0 if bias is None else bias.data_ptr(),
-            native_dtype(native, coarsest),
-            native.Scales(0, native.DType.float32, 0, 0, 0, True, 0),
+        self._native, self._slabs, self._bias = native, slabs, bias
+        size = (-(-self.outputs // PANEL), native.compressed_bytes(_depth(self.inputs)))
+        self._panels = slabs.zeros(size, torch.uint8)
+        self._spills: list[Tensor] = []  # the panels point into them
+        self.handle = _handle(
+            native, self._panels, "compressed", 12, shape, coarsest, bias, native.Scales()
         )
 
     def write_rows(self, first: int, rows: Encoded) -> None:
-        count = -(-len(rows.codes) // PANEL)
+        count, depth = -(-len(rows.codes) // PANEL), _depth(self.inputs)
         panels = self._panels[first // PANEL :][:count]
         assert first % PANEL == 0 and len(panels) == count and rows.codes.dtype == torch.bfloat16
-        plain = torch.empty((count, self._depth // 2, PANEL), dtype=torch.int32)
+        plain = torch.empty((count, depth // 2, PANEL), dtype=torch.int32)
         _write(plain, rows.codes)
         room = torch.empty(plain.numel(), dtype=torch.uint8)  # 4 bits for each weight
         used = self._native.compress_panels(
-            plain.data_ptr(), count, self._depth, panels.data_ptr(), room.data_ptr()
+            address(plain), count, depth, address(panels), address(room)
         )
-        self._alive.append(spill := self._slabs.zeros((used,), torch.uint8).copy_(room[:used]))
-        self._native.attach_spill(panels.data_ptr(), count, self._depth, spill.data_ptr())
+        self._spills.append(spill := self._slabs.zeros((used,), torch.uint8).copy_(room[:used]))
+        self._native.attach_spill(address(panels), count, depth, address(spill))
 
 
 NativeMatrix = PackedMatrix | CompressedMatrix
+
+
+def _handle(
+    native: Native,
+    panels: Tensor,
+    code: str,
+    bits: int,
+    shape: tuple[int, int],
+    coarsest: torch.dtype,
+    bias: Tensor | None,
+    scales: Native,
+) -> Native:
+    assert bias is None or (bias.dtype, bias.shape) == (torch.float32, shape[:1])
+    return native.Matrix(
+        data=address(panels),
+        panel_stride=panels.stride(0) * panels.element_size(),
+        dtype=native_dtype(native, code),
+        bits=bits,
+        outputs=shape[0],
+        inputs=shape[1],
+        bias=address(bias),
+        coarsest=native_dtype(native, coarsest),
+        scales=scales,
+    )
+
+
+def _depth(inputs: int) -> int:
+    return -(-inputs // CHUNK) * CHUNK
 
 
 def _write(panels: Tensor, rows: Tensor) -> None:
@@ -131,13 +170,14 @@ def _write(panels: Tensor, rows: Tensor) -> None:
     padding = (0, panels.shape[1] * panels.element_size() - rows.shape[1], 0, -len(rows) % PANEL)
     if any(padding):
         rows = torch.nn.functional.pad(rows, padding)
-    columns = rows.view(panels.dtype).unflatten(0, (-1, PANEL))
-    panels[: len(columns)] = columns.transpose(1, 2)
+    panels.copy_(rows.view(panels.dtype).unflatten(0, (-1, PANEL)).transpose(1, 2))
 
 
 @cache  # matrices of one encoding and width share these
-def _tables(encoding: Encoding, inputs: int) -> tuple[Tensor, bool, Tensor]:
-    """The group of each input, whether that is the same all through each chunk, and the levels."""
+def _tables(encoding: Encoding, inputs: int) -> tuple[Tensor, int, Tensor]:
+    """The group of each input, how many aligned inputs are always in one group, and the levels."""
     group_of = encoding.group_of(inputs).int()
-    chunks = torch.cat([group_of, group_of[-1].repeat(-inputs % CHUNK)]).view(-1, CHUNK)
-    return chunks, bool((chunks == chunks[:, :1]).all()), torch.tensor(encoding.levels)
+    group_of = torch.cat([group_of, group_of[-1].repeat(-inputs % CHUNK)])
+    runs = (group_of.view(-1, run) for run in (CHUNK, CHUNK // 2, 1))
+    run = next(each.shape[1] for each in runs if (each == each[:, :1]).all())
+    return group_of, run, torch.tensor(encoding.levels)

@@ -1,4 +1,4 @@
-"""Chooses among the builds of csrc/, one for each instruction set."""
+"""Loads the extension that is built from csrc/, and records calls to it for replay."""
 
 import os
 import weakref
@@ -8,7 +8,6 @@ from functools import cache
 from importlib import import_module
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -18,10 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from chitu.errors import ChituError
 from chitu.ops.device import untouched_zeros
 
-# MERGED chitu.ops.cpu.builds
-# Chooses among the builds of csrc/, one for each instruction set.
-
-Native = Any  # a build's module; csrc/module.cpp has what is in it
+Native = Any  # one instruction set's module, or anything that csrc/runtime/bindings.cpp binds
 
 
 def supported_builds() -> list[str]:
@@ -56,43 +52,16 @@ def native_dtype(native: Native, dtype: object) -> Native:
     return native.DType[str(dtype).removeprefix("torch.")]
 
 
-# MERGED chitu.ops.cpu.tape
-# Records native calls once, to replay them without Python. The CPU's form of a CUDA graph.
-
-
-class Arena:
-    """A recording's temporaries. A buffer is handed out again once its tensor and views die."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[int, Tensor] = {}  # by address; keeps every recorded one valid
-        self._idle: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-
-    def empty(self, shape: tuple[int, ...]) -> Tensor:
-        idle = self._idle[shape]
-        with _disable_current_modes():
-            if not idle:
-                idle.append(untouched_zeros(shape, torch.float32))
-                self._buffers[idle[0].data_ptr()] = idle[0]
-            buffer = idle.pop()
-            loan = buffer.numpy()  # lives exactly as long as the storage made from it
-            weakref.finalize(loan, idle.append, buffer)
-            return torch.from_numpy(loan)
-
-    def alias(self, x: Tensor) -> Tensor:
-        """The same memory, without keeping it from being handed out again."""
-        if (buffer := self._buffers.get(x.untyped_storage().data_ptr())) is None:
-            return x
-        with _disable_current_modes():
-            whole = torch.from_numpy(buffer.numpy()).view(x.dtype)
-            return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+def address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
 
 
 class Recording:
-    """Tapes of native calls, with work in Python between them."""
+    """The CPU's form of a CUDA graph: tapes of native calls, with work in Python between them."""
 
     def __init__(self, native: Native) -> None:
         self._native = native
-        self.arena, self.tape = Arena(), native.Tape()
+        self.arena, self.tape = _Arena(), native.Tape()
         self._earlier: list[tuple[Native, Callable[..., None], list[Tensor]]] = []
 
     def interrupt(self, work: Callable[..., None], tensors: Sequence[Tensor]) -> None:
@@ -106,6 +75,33 @@ class Recording:
         pool.replay(self.tape, rows)
 
 
+class _Arena:
+    """A recording's temporaries. A buffer is handed out again once its tensor and views die."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[int, Tensor] = {}  # by address; keeps every recorded one valid
+        self._idle: defaultdict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...]) -> Tensor:
+        idle = self._idle[shape]
+        with _disable_current_modes():
+            if not idle:
+                idle.append(untouched_zeros(shape, torch.float32))
+                self._buffers[idle[0].data_ptr()] = idle[0]
+            buffer = idle.pop()
+            array = buffer.numpy()  # lives exactly as long as the storage made from it
+            weakref.finalize(array, idle.append, buffer)
+            return torch.from_numpy(array)
+
+    def alias(self, x: Tensor) -> Tensor:
+        """The same memory, without keeping it from being handed out again."""
+        if (buffer := self._buffers.get(x.untyped_storage().data_ptr())) is None:
+            return x
+        with _disable_current_modes():
+            whole = torch.from_numpy(buffer.numpy()).view(x.dtype)
+            return whole.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
 class OnlyViews(TorchDispatchMode):
     """Rejects torch ops that compute: they would run during the recording and never again."""
 
@@ -117,32 +113,3 @@ class OnlyViews(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it imports it, which takes a second
-
-
-# MERGED chitu.ops.cpu.ceilings
-# What the kernels' threads could do at best: see csrc/kernels/ceilings.h.
-
-STREAMS = (1, 2, 4, 8)  # which is fastest depends on the processor
-STEPS = 500_000
-
-
-class Ceilings:
-    def __init__(self, native: Native, pool: Native, size: int) -> None:
-        """`size` is the bytes to read, which should be well over the largest cache."""
-        self._native, self._pool = native, pool
-        self._memory = untouched_zeros((size,), torch.uint8).fill_(1)
-
-    def read_rate(self) -> float:
-        """In bytes a second."""
-        times = []
-        for streams in STREAMS:
-            began = perf_counter()
-            self._pool.read_memory(1, self._memory.data_ptr(), len(self._memory), streams)
-            times.append(perf_counter() - began)
-        return len(self._memory) / min(times)
-
-    def arithmetic_rate(self, operand: torch.dtype) -> float:
-        """Multiplications and additions a second."""
-        began = perf_counter()
-        done: int = self._pool.multiply_in_registers(native_dtype(self._native, operand), STEPS)
-        return done / (perf_counter() - began)

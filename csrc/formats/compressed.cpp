@@ -1,0 +1,82 @@
+// Writes the panels that compressed.h reads.
+
+#include "formats/compressed.h"
+
+#include <numeric>
+
+namespace chitu {
+namespace {
+
+// The commonest, in a sample.
+void choose_high_bytes(const uint16_t* plain, int count, uint8_t (&chosen)[16]) {
+  int seen[256] = {};
+  for (int i = 0; i < count; i += 7) ++seen[plain[i] >> 8];
+  uint8_t ranked[256];
+  std::iota(ranked, ranked + 256, 0);
+  const auto worth = [&](int byte) { return seen[byte] + seen[byte ^ 0x80]; };
+  std::partial_sort(ranked, ranked + 16, ranked + 256,
+                    [&](int a, int b) { return worth(a) > worth(b); });
+  std::copy_n(ranked, 16, chosen);
+}
+
+// Says whether the group is irregular. Only then does it write to `spill`.
+bool compress_group(const uint16_t* plain, const uint8_t* high_bytes, uint8_t* to, uint8_t* spill) {
+  constexpr int kSize = sizeof(Octets);
+  uint8_t high[kGroupWeights];
+  for (int at = 0; at < kGroupWeights; at += 8) {  // undoes join_bytes
+    const uint16_t* from =
+        plain + at / kSize * kSize + at % 16 / 8 * kSize / 2 + at % kSize / 16 * 8;
+    for (int i = 0; i < 8; ++i) to[at + i] = from[i], high[at + i] = from[i] >> 8;
+  }
+  Octets mismatch{};
+  const auto code_of = [&](int at) {
+    const auto bytes = load_bytes<Octets>(high + at);
+    Octets codes{};
+    CHITU_UNROLL for (int code = 1; code < 16; ++code) {
+      codes = bytes == high_bytes[code] ? Octets{} + uint8_t(code) : codes;
+    }
+    mismatch |= look_up(high_bytes, codes) ^ bytes;
+    return codes;
+  };
+  for (int at = 0; at < kSpillBytes; at += kSize) {
+    const Words pairs = Words(code_of(at)) | Words(code_of(kSpillBytes + at)) << 4;
+    store_bytes(to + kGroupWeights + at, pairs);
+  }
+  if (reduce_max(Words(mismatch) != 0 ? splat(1) : Floats{}) == 0) return false;
+  std::copy_n(high, kSpillBytes, to + kGroupWeights);
+  std::copy_n(high + kSpillBytes, kSpillBytes, spill);
+  return true;
+}
+
+}  // namespace
+
+int64_t compressed_bytes(int depth) {
+  return header_bytes(depth) + depth / kGroupDepth * kGroupBytes;
+}
+
+int64_t compress_panels(const uint16_t* plain, int panels, int depth, uint8_t* to, uint8_t* spill) {
+  int64_t used = 0;
+  for (; panels > 0; --panels) {
+    CompressedHeader header{};
+    choose_high_bytes(plain, depth * kPanel, header.high_bytes);
+    store_bytes(to, header);
+    uint8_t* const irregular = to + sizeof(CompressedHeader);
+    to += header_bytes(depth);
+    for (int g = 0; g < depth / kGroupDepth; ++g, plain += kGroupWeights, to += kGroupBytes) {
+      if (!compress_group(plain, header.high_bytes, to, spill + used)) continue;
+      irregular[g / 8] |= 1 << g % 8, used += kSpillBytes;
+    }
+  }
+  return used;
+}
+
+void attach_spill(uint8_t* panel, int panels, int depth, const uint8_t* spill) {
+  for (; panels > 0; --panels, panel += compressed_bytes(depth)) {
+    store_bytes(panel + offsetof(CompressedHeader, spill), spill);
+    for (int i = 0; i < depth / kChunk; ++i) {
+      spill += std::popcount(panel[sizeof(CompressedHeader) + i]) * kSpillBytes;
+    }
+  }
+}
+
+}  // namespace chitu

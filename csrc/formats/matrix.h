@@ -1,0 +1,67 @@
+// Weights as chitu/ops/cpu/matrix.py packs them. This header is the same for every instruction set.
+#pragma once
+
+#include "runtime/types.h"
+
+namespace chitu {
+
+constexpr int kPanel = 32;  // columns in a panel
+constexpr int kChunk = 32;  // the unit of depth, which is padded to a multiple of it
+
+// What turns the level of a low-bit code into a weight. Encoding, in chitu/ops/encoding.py, has the
+// formula. A part that a format lacks is null.
+struct Scales {
+  // [panels][groups][32]. Integers are packed along the groups, into [panels][words][32] uint32.
+  const void *data, *offsets;
+  DType dtype;
+  int bits, scale_zero;  // of integers
+  int groups;
+  const uint8_t* zeros;  // [panels][groups][32]
+  int zero;              // of all groups
+
+  const void *super_scales, *super_offsets;  // [panels][super-blocks][32]
+  DType super_dtype;
+  int super_groups;  // in a super-block
+
+  const int32_t* group_of;  // [depth]
+  int run;                  // aligned inputs that are always in one group: 32, 16 or 1
+  const float* levels;      // of the 16 nibbles
+};
+
+// [outputs, inputs] as a checkpoint has it; each of its rows is a column of some panel. panel.h,
+// bit_planes.h and compressed.h have the panels' layouts.
+struct Matrix {
+  const void* data;      // zeros where padded
+  int64_t panel_stride;  // bytes
+  DType dtype;
+  int bits;  // of a weight
+  int outputs;
+  int inputs;
+  const float* bias;  // or null
+  DType coarsest;     // that its inputs may be rounded to: float32, bfloat16 or int8
+  Scales scales;
+
+  int depth() const { return round_up(inputs, kChunk); }
+  int panels() const { return ceil_div(outputs, kPanel); }
+
+  // A panel from depth k on.
+  template <class T>
+  const T* block(int panel, int k) const {
+    const int64_t bytes = panel * panel_stride + int64_t(k) * (kPanel / 8) * bits;
+    return reinterpret_cast<const T*>(static_cast<const char*>(data) + bytes);
+  }
+};
+
+// Rearranges chunks in place, from codes that are packed end to end into bit planes.
+void split_into_planes(uint32_t* words, int64_t chunks, int bits);
+
+// The size of one compressed panel.
+int64_t compressed_bytes(int depth);
+
+// Compresses plain panels into zeroed memory. `spill` needs room for every group, and this gives
+// the bytes of it that were used. The panels can be read once `attach_spill` has said where those
+// are.
+int64_t compress_panels(const uint16_t* plain, int panels, int depth, uint8_t* to, uint8_t* spill);
+void attach_spill(uint8_t* panel, int panels, int depth, const uint8_t* spill);
+
+}  // namespace chitu

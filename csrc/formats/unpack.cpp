@@ -1,0 +1,135 @@
+// Unpacks a panel of any format to floats.
+
+#include "formats/compressed.h"
+#include "formats/formats.h"
+#include "formats/scales.h"
+
+namespace chitu {
+namespace {
+
+// Writes a quad as four of depth. affine(i) is for its code number i.
+template <class P, class Format, class AffineOf>
+CHITU_INLINE void unpack_quad(const Format& format, const uint32_t* chunk, int q, P* to,
+                              const AffineOf& affine) {
+  const Words quad = BitPlanes<Format::kBits>::template quad<false>(chunk, q);
+  CHITU_UNROLL for (int i = 0; i < 4; i += 2) {
+    const Floats first = affine(i)(format.level(quad, i));
+    const Floats second = affine(i + 1)(format.level(quad, i + 1));
+    P* pair = to + (4 * q + i) * kPanel;
+    if constexpr (kPaired<P>) {
+      store_bytes(pair, make_pairs(first, second));
+    } else {
+      store(pair, first), store(pair + kPanel, second);
+    }
+  }
+}
+
+// kRagged: each input may be in another group. Otherwise the group changes at most every 16.
+template <class P, class Format, bool kRagged>
+[[gnu::noinline]] void unpack_codes(const Matrix& w, int panel, int from, int depth, P* to,
+                                    Prefetch& prefetch) {
+  const Scales scales = w.scales;  // a copy, which the stores can't alias
+  const Format format(scales);
+  const bool simple = is_simple(scales);
+  const uint32_t* chunk = w.block<uint32_t>(panel, from);
+  for (int k = from; k < from + depth; k += kChunk) {
+    prefetch.fetch<2 * Format::kBits>();
+    for (int column = 0; column < kPanel; column += kLanes) {
+      P* const out = to + panel_offset<P>(0, column);
+      const auto affine_at = [&](int i) __attribute__((always_inline)) {
+        const int group = scales.group_of[k + i];
+        if (simple) [[likely]]
+          return simple_affine(scales, panel, group, column);
+        return general_affine(w.scales, panel, group, column);
+      };
+      if constexpr (kRagged) {
+        _Pragma("GCC unroll 1") for (int q = 0; q < kQuads; ++q) {
+          unpack_quad(format, chunk + column, q, out,
+                      [&](int i) __attribute__((always_inline)) { return affine_at(4 * q + i); });
+        }
+      } else {
+        Affine affine = affine_at(0);
+        CHITU_UNROLL for (int q = 0; q < kQuads; ++q) {
+          if (q == kQuads / 2 && scales.run < kChunk) [[unlikely]]
+            affine = affine_at(kChunk / 2);
+          unpack_quad(format, chunk + column, q, out, [&](int) { return affine; });
+        }
+      }
+    }
+    chunk += Format::kBits * kPanel, to += kChunk * kPanel;
+  }
+}
+
+template <class P>
+void expand(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch) {
+  Prefetch ahead = prefetch;
+  Expander weights(w.block<uint8_t>(panel, 0), w.depth(), from);
+  for (int k = 0; k < depth; k += kGroupDepth, to += kGroupWeights) {
+    if (k % kChunk == 0) weights.begin_chunk();
+    ahead.fetch<kGroupBytes / 64>();
+    if constexpr (kPaired<P>) {
+      weights.expand(to);
+    } else {
+      alignas(64) BFloat16 group[kGroupWeights];
+      weights.expand(group);
+      CHITU_UNROLL for (int i = 0; i < kGroupDepth; ++i) {
+        CHITU_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
+          store(to + i * kPanel + column, load_panel(group + i / 2 * 2 * kPanel, i % 2, column));
+        }
+      }
+    }
+  }
+  prefetch = ahead;
+}
+
+template <int kBits>
+void split_chunk(uint32_t* chunk) {
+  for (int column = 0; column < kPanel; column += kLanes) {
+    Words planes[kBits] = {};
+    CHITU_UNROLL for (int q = 0; q < kQuads; ++q) {
+      Words quad{};
+      CHITU_UNROLL for (int i = 0; i < 4; ++i) {
+        quad |= packed_integer(chunk + column, kBits, 4 * q + i) << 8 * i;
+      }
+      BitPlanes<kBits>::add_quad(planes, q, quad);
+    }
+    for (int i = 0; i < kBits; ++i) store_bytes(chunk + i * kPanel + column, planes[i]);
+  }
+}
+
+}  // namespace
+
+template <class P>
+void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch) {
+  if constexpr (!kPaired<P> || kHasPairDot) {
+    if (w.dtype == DType::compressed) return expand(w, panel, from, depth, to, prefetch);
+    if (w.bits <= 8) {
+      return LowBitFormats::with(w.dtype, [&]<class Format>() {
+        if (w.scales.run == 1)
+          return unpack_codes<P, Format, true>(w, panel, from, depth, to, prefetch);
+        unpack_codes<P, Format, false>(w, panel, from, depth, to, prefetch);
+      });
+    }
+  }
+  if constexpr (!kPaired<P>) {
+    with_float(w.dtype, [&]<class T>(T) {
+      const T* block = w.block<T>(panel, from);
+      for (int k = 0; k < depth; ++k) {
+        for (int column = 0; column < kPanel; column += kLanes) {
+          store(to + k * kPanel + column, load_panel(block + k / 2 * 2 * kPanel, k % 2, column));
+        }
+      }
+    });
+  }
+}
+
+template void unpack(const Matrix&, int, int, int, float*, Prefetch&);
+template void unpack(const Matrix&, int, int, int, BFloat16*, Prefetch&);
+
+void split_into_planes(uint32_t* words, int64_t chunks, int bits) {
+  with_constant<7>(bits, [&]<int kBits>() {  // 8-bit codes are their own plane already
+    for (int64_t i = 0; i < chunks; ++i) split_chunk<kBits>(words + i * kBits * kPanel);
+  });
+}
+
+}  // namespace chitu

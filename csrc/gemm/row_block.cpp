@@ -1,0 +1,112 @@
+// A row block times one panel of weights, in any format.
+
+#include "gemm/row_block.h"
+
+namespace chitu {
+namespace {
+
+// The first row tile reads a block of weights and the others find it in cache, while memory should
+// work all the time. So the prefetch runs at 1/passes of a row tile's pace, and far enough ahead to
+// reach the block's end before the first row tile does.
+Prefetch pace_prefetch(const Matrix& w, int panel, int k, int depth, int passes) {
+  const int bytes = depth * kPanel / 8 * w.bits;
+  return {w.block<char>(panel, k) + bytes - bytes / passes + kLeadBytes, ceil_div(64, passes)};
+}
+
+// Calls run(tile, k, depth, prefetch) over blocks that stay in cache while the row tiles pass.
+template <class Run>
+CHITU_INLINE void each_block(const RowBlock& row_block, const Matrix& w, int panel, int passes,
+                             bool followed, Rows sums, const Run& run) {
+  for (int k = 0; k < row_block.depth; k += kBlockDepth) {
+    const int depth = std::min(kBlockDepth, row_block.depth - k);
+    Prefetch prefetch = pace_prefetch(w, panel, k, depth, passes);
+    for (int s = 0; s < row_block.tiles.count; ++s) {
+      if (s > 0 && k + depth == row_block.depth && !followed) prefetch.step = 0;
+      // A tile ends in a burst of stores to rows far apart, which would all miss the cache.
+      for (int r = row_block.tiles.first_row(s); r < row_block.tiles.first_row(s + 1) && !k; ++r) {
+        __builtin_prefetch(sums[r], 1), __builtin_prefetch(sums[r] + kPanel / 2, 1);
+      }
+      run(s, k, depth, prefetch);
+    }
+  }
+}
+
+template <class T>
+void multiply_plain(const RowBlock& row_block, const Matrix& w, int panel, bool followed,
+                    Rows sums) {
+  const RowTiles& tiles = row_block.tiles;
+  const int passes = tiles.count * (kPanel / tile_columns(tiles.height(0)));
+  each_block(row_block, w, panel, passes, followed, sums,
+             [&](int s, int k, int depth, Prefetch& prefetch) {
+               const auto* packed = row_block.packed<PackedElement<T>>(s, k);
+               float* out = sums[tiles.first_row(s)];
+               multiply_tile<T>(tiles.height(s),
+                                {packed, w.block<T>(panel, k), depth, out, sums.stride, k > 0},
+                                prefetch);
+             });
+}
+
+// Unpacks a block of the panel, which every row tile then passes. For a few row tiles the block
+// fits the L1 cache. For more it is deep, as they would spend their time loading and storing sums.
+template <class P>
+void multiply_unpacked(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
+  alignas(64) P block[kBlockDepth * kPanel];
+  const RowTiles& tiles = row_block.tiles;
+  // With few rows the tile waits on its own additions, and the next unpacking fills that time.
+  const bool few = tiles.rows < 4 && w.dtype != DType::compressed;
+  const int most = few ? 64 : tiles.rows <= 40 ? 512 / sizeof(P) : kBlockDepth;
+  const int pair_bytes = 2 * kPanel / 8 * w.bits;
+  const int passes = tiles.count * (kPanel / tile_columns(tiles.height(0)));
+  for (int k = 0; k < row_block.depth; k += most) {
+    const int depth = std::min(most, row_block.depth - k);
+    // Unpacking counts as a pass, and each pass prefetches its share of the next block.
+    const char* ahead = w.block<char>(panel, k) + kLeadBytes + (few ? 0 : most / 2 * pair_bytes);
+    Prefetch prefetch{ahead, few ? 64 : ceil_div(64, passes + 1)};
+    unpack(w, panel, k, depth, block, prefetch);
+    prefetch.step = few ? 0 : ceil_div(pair_bytes, passes + 1);
+    for (int s = 0; s < tiles.count; ++s) {
+      float* out = sums[tiles.first_row(s)];
+      const Tile<P> tile{row_block.packed<P>(s, k), block, depth, out, sums.stride, k > 0};
+      multiply_tile<P, 1>(tiles.height(s), tile, prefetch);
+    }
+  }
+}
+
+// Each row tile expands the weights for itself, and memory is kept busy all the while.
+void multiply_compressed(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
+  const RowTiles& tiles = row_block.tiles;
+  Prefetch prefetch = pace_prefetch(w, panel, 0, row_block.depth, tiles.count);
+  for (int s = 0; s < tiles.count; ++s) {
+    multiply_compressed_tile(tiles.height(s), row_block.packed<PackedElement<BFloat16>>(s, 0),
+                             w.block<uint8_t>(panel, 0), row_block.depth,
+                             sums.from(tiles.first_row(s)), prefetch);
+  }
+}
+
+}  // namespace
+
+void multiply_panel(const RowBlock& row_block, const Matrix& w, int panel, bool followed,
+                    Rows sums) {
+  const RowTiles& tiles = row_block.tiles;
+  if (row_block.operand == DType::int8) {
+    const int passes = tiles.count * (kPanel / int8_tile_columns(tiles.height(0)));
+    each_block(row_block, w, panel, passes, followed, sums,
+               [&](int s, int k, int depth, Prefetch& ahead) {
+                 float* out = sums[tiles.first_row(s)];
+                 multiply_int8_tile(tiles.height(s), row_block.packed<Int8Chunk>(s, k), w, panel, k,
+                                    depth, out, sums.stride, ahead);
+               });
+  } else if (w.dtype == DType::compressed && !needs_widening(row_block, w) &&
+             tiles.count <= (kHasAmx ? 1 : 2) && tiles.height(tiles.count - 1) <= kFusedRows) {
+    multiply_compressed(row_block, w, panel, sums);
+  } else if (row_block.operand == DType::bfloat16 && w.bits < 16) {
+    multiply_unpacked<PackedElement<BFloat16>>(row_block, w, panel, sums);
+  } else if (w.bits < 16 || needs_widening(row_block, w)) {
+    multiply_unpacked<float>(row_block, w, panel, sums);
+  } else {
+    with_float(w.dtype,
+               [&]<class T>(T) { multiply_plain<T>(row_block, w, panel, followed, sums); });
+  }
+}
+
+}  // namespace chitu

@@ -1,0 +1,134 @@
+// Reads a block of a paged cache's entries as panels.
+#pragma once
+
+#include "gemm/tile.h"
+#include "ops/ops.h"
+
+namespace chitu {
+
+constexpr int kBlock = 128;  // positions in a block; blocks start at its multiples
+
+template <class F>
+CHITU_INLINE void with_entries(const PagedCache& cache, const F& f) {
+  cache.dtype == DType::float8_e4m3fn ? f(Float8{}) : with_float(cache.dtype, f);
+}
+
+// Where an entry has its key and its value.
+struct Channels {
+  int key_width, value_start, value_width;
+};
+
+// Other types are widened as they are packed, so that a panel is always made of 32-bit words.
+template <class T>
+using PanelElement = std::conditional_t<kPaired<T>, BFloat16, float>;
+
+// Where one head's entries are, for some positions of a block. The others may lie in pages that
+// hold anything, or that the slot doesn't have, so an entry of zeros stands in for them.
+//
+// Pages are scattered, and the processor can't foresee them. So the work on a block is interleaved
+// with prefetches of the one that comes next.
+template <class T>
+class KVBlock {
+ public:
+  using P = PanelElement<T>;
+
+  KVBlock(const PagedCache& cache, Channels channels, const T* zeros)
+      : cache_(cache), channels_(channels), zeros_(zeros) {}
+
+  // Finds the positions [from, to) of the slot, as far as they are in this block.
+  void locate(int slot, int head, int block, int from, int to) {
+    const int start = block * kBlock, size = cache_.page_size;
+    fetched_ = begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
+    std::fill_n(entries_, kBlock, zeros_);
+    for (int i = begin_; i < end_;) {
+      const T* entry = cache_.entry<T>(slot, head, start + i);
+      for (const int stop = std::min(end_, i + size - (start + i) % size); i < stop; ++i) {
+        entries_[i] = entry, entry += cache_.width;
+      }
+    }
+  }
+
+  // The same for a list of entries, which takes the place of the slot's own.
+  void locate(int slot, int head, int block, const int32_t* indices, int count) {
+    fetched_ = begin_ = 0, end_ = std::min(count - block * kBlock, kBlock);
+    for (int i = 0; i < kBlock; ++i) {
+      entries_[i] = i < end_ ? cache_.entry<T>(slot, head, indices[block * kBlock + i]) : zeros_;
+    }
+  }
+
+  // Keys become [kBlock / 32] panels, whose columns are positions and whose depth is channels.
+  // Values become [width / 32] panels, whose columns are channels and whose depth is positions.
+  void pack(P* keys, P* values, KVBlock& next) const {
+    const auto [key_width, value_start, value_width] = channels_;
+    const int depth = round_up(key_width, kChunk);
+    // Three quarters of the next block, evenly: a burst of prefetches stalls the core.
+    const int pace = ceil_div(kLanes * 3 / 4 * kChannels, depth + value_width);
+    for (int i = 0; i < kBlock; i += kLanes) {
+      if (i < begin_ / kChunk * kChunk || i >= round_up(end_, kChunk)) continue;
+
+      for (int c = 0; c < depth; c += kChannels) {
+        next.prefetch(pace);
+        P* to = keys + i / kPanel * kPanel * depth + panel_offset<P>(c, i % kPanel);
+        const int left = key_width - c;
+        left >= kChannels ? pack_keys(i, c, kChannels, to) : pack_keys(i, c, left, to);
+      }
+
+      for (int c = 0; c < round_up(value_width, kPanel); c += kChannels) {
+        const int from = value_start + c, left = value_width - c;
+        next.prefetch(pace);
+        P* to = values + c / kPanel * kPanel * kBlock + panel_offset<P>(i, c % kPanel);
+        left >= kChannels ? pack_values(i, from, kChannels, to) : pack_values(i, from, left, to);
+      }
+    }
+  }
+
+  // As many entries more, if there are any.
+  CHITU_INLINE void prefetch(int count) {
+    const int bytes = cache_.width * sizeof(T), stop = std::min(fetched_ + count, end_);
+    for (int i = fetched_; i < stop; ++i) {
+      const char* entry = reinterpret_cast<const char*>(entries_[i]);
+      for (int at = 0; at < bytes; at += 64) __builtin_prefetch(entry + at);
+    }
+    fetched_ += count;
+  }
+
+ private:
+  static constexpr int kChannels = kPaired<T> ? 2 * kLanes : kLanes;  // in a vector of words
+
+  CHITU_INLINE static Words load_words(const T* from, int count) {
+    if constexpr (kPaired<T>) return load_bytes<Words>(from, 2 * count);
+    return Words(load(from, count));
+  }
+
+  // These two take kLanes positions from i on, and channels from c on.
+
+  CHITU_INLINE void pack_keys(int i, int c, int count, P* to) const {
+    Words words[kLanes];
+    CHITU_UNROLL for (int r = 0; r < kLanes; ++r) words[r] = load_words(entries_[i + r] + c, count);
+    transpose(words);
+    CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
+      store_bytes(to + r * (kChannels / kLanes) * kPanel, words[r]);
+    }
+  }
+
+  CHITU_INLINE void pack_values(int i, int c, int count, P* to) const {
+    for (int r = i; r < i + kLanes; r += 2, to += 2 * kPanel) {
+      const Words a = load_words(entries_[r] + c, count),
+                  b = load_words(entries_[r + 1] + c, count);
+      if constexpr (kPaired<T>) {
+        const auto [first, second] = interleave((a & 0xffff) | b << 16, a >> 16 | (b & 0xffff0000));
+        store_bytes(to, first), store_bytes(to + 2 * kLanes, second);
+      } else {
+        store_bytes(to, a), store_bytes(to + kPanel, b);
+      }
+    }
+  }
+
+  const PagedCache& cache_;
+  const Channels channels_;
+  const T* zeros_;
+  const T* entries_[kBlock];
+  int begin_ = 0, end_ = 0, fetched_ = 0;  // from the block's start
+};
+
+}  // namespace chitu

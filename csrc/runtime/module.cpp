@@ -1,0 +1,20 @@
+// The entry point of one instruction set's module.
+
+#include <nanobind/nanobind.h>
+
+#include "runtime/cpu_features.h"
+#include "simd/amx.h"
+
+namespace chitu {
+void bind_all(nanobind::module_& module);  // in bindings.cpp
+}
+
+#define CHITU_DEFINE_MODULE(name, module) NB_MODULE(name, module)
+
+CHITU_DEFINE_MODULE(CHITU_MODULE, module) {
+  if (chitu::kHasAmx && !chitu::request_amx()) {
+    throw nanobind::import_error("this process may not use AMX");
+  }
+  module.attr("expands_quickly") = chitu::kHasByteLookUp;
+  chitu::bind_all(module);
+}

@@ -1,0 +1,52 @@
+// AVX2, with FMA and F16C. generic.h explains the constants, and portable.h the functions.
+#pragma once
+
+#include <immintrin.h>
+
+namespace chitu {
+
+constexpr int kLanes = 8, kTileRows = 6, kMaxPanels = 4, kByteDotExcess = 0;
+constexpr bool kHasPairDot = false, kHasByteDot = true, kHasByteLookUp = true;
+
+}  // namespace chitu
+
+#include "simd/vectors.h"
+
+namespace chitu {
+
+CHITU_INLINE Words widen(Halves h) { return Words(_mm256_cvtepu16_epi32(__m128i(h))); }
+
+CHITU_INLINE Words widen(Bytes b) {
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(b))));
+}
+
+CHITU_INLINE Floats from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
+
+CHITU_INLINE Halves to_float16(Floats v) {
+  return Halves(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+CHITU_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
+  // With the signs moved to x, a pair of products fits 16 bits.
+  const auto w = __m256i(weights ^ 0x80808080);
+  const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
+  c += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  asm("" : "+x"(c));  // or GCC reorders the additions, and runs out of registers
+  return c;
+}
+
+CHITU_INLINE Floats look_up(const float* table, Words i) {
+  const auto half = [&](int at) {
+    return _mm256_permutevar8x32_ps(load_bytes<Floats>(table + at), __m256i(i));
+  };
+  return _mm256_blendv_ps(half(0), half(8), Floats(i << 28));
+}
+
+CHITU_INLINE Octets look_up(const uint8_t* table, Octets i) {
+  const auto repeated = _mm256_broadcastsi128_si256(load_bytes<__m128i>(table));
+  return Octets(_mm256_shuffle_epi8(repeated, __m256i(i)));
+}
+
+}  // namespace chitu

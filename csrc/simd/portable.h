@@ -1,0 +1,76 @@
+// The primitives that an instruction set may do better. They are templates only so that its plain
+// function of the same name wins overload resolution.
+#pragma once
+
+#include "simd/vectors.h"
+
+namespace chitu {
+
+template <class = void>
+CHITU_INLINE Words widen(Halves h) {
+  return __builtin_convertvector(h, Words);
+}
+
+template <class = void>
+CHITU_INLINE Words widen(Bytes b) {
+  return __builtin_convertvector(b, Words);
+}
+
+template <class = void>
+CHITU_INLINE Floats from_float16(Halves h) {
+  const Words sign = (widen(h) & 0x8000) << 16, rest = (widen(h) & 0x7fff) << 13;
+  const Words finite = Words(Floats(rest) * 0x1p112f);
+  return Floats(sign | (rest >= 0x0f800000 ? rest | 0x7f800000 : finite));
+}
+
+template <class = void>
+CHITU_INLINE Halves to_float16(Floats v) {
+  const Words sign = Words(v) >> 16 & 0x8000, rest = Words(v) & 0x7fffffff;
+  const Words normal = (rest - 0x38000000 + 0xfff + (rest >> 13 & 1)) >> 13;
+  const Words subnormal = Words(Floats(rest) + 0.5f) - 0x3f000000;  // the add does the rounding
+  Words bits = rest < 0x38800000 ? subnormal : normal;
+  bits = rest >= 0x47800000 ? 0x7c00 : bits;
+  return __builtin_convertvector(sign | (v == v ? bits : 0x7e00), Halves);
+}
+
+template <class = void>
+CHITU_INLINE Halves to_bfloat16(Floats v) {
+  const Words nearest_even = (Words(v) + 0x7fff + (Words(v) >> 16 & 1)) >> 16;
+  return __builtin_convertvector(v == v ? nearest_even : 0x7fc0, Halves);
+}
+
+template <class = void>
+CHITU_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return a * b + c;
+}
+
+// table[i % 16] in each lane.
+template <class = void>
+CHITU_INLINE Floats look_up(const float* table, Words i) {
+  return [&]<int... lane>(std::integer_sequence<int, lane...>) {
+    return Floats{table[i[lane] % 16]...};
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+// table[i] in each byte, for i below 16.
+template <class = void>
+CHITU_INLINE Octets look_up(const uint8_t* table, Octets i) {
+  for (int j = 0; j < int(sizeof i); ++j) i[j] = table[i[j]];
+  return i;
+}
+
+// Only with kHasPairDot. Two vectors in bfloat16, one after the other or paired in each lane; and
+// c plus the dot product of each lane's pairs.
+template <class = void>
+Words to_bfloat16(Floats first, Floats second);
+template <class = void>
+Words make_pairs(Floats low, Floats high);
+template <class = void>
+Floats pair_dot_add(Words a, Words b, Floats c);
+
+// Only with kHasByteDot. In each lane, c plus the dot product of four weights, which are stored
+// plus 128, and four signed bytes above -128. It counts every weight kByteDotExcess too high.
+template <class = void>
+Ints byte_dot_add(Words weights, Words x, Ints c);
+
+}  // namespace chitu
