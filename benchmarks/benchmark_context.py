@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.config.layout import RankInfo
 from chitu.engine.startup import start_engine
 from chitu.protocol.messages import Request, Sampling, Vocabulary
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
         )
         times = []
         while not engine.scheduler.idle:
-            if engine.advance():
+            if engine.step():
                 times.append(time.perf_counter())
         step = statistics.median(b - a for a, b in pairwise(times))
         print(f"{context:,} tokens: {1000 * step:.2f} ms a token, {resident() / 2**20:.0f} MiB")

@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 
 from chitu import LLM, SamplingParams
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
 
 CODE = '''def summarise(orders):

@@ -15,7 +15,7 @@ from math import prod
 import torch
 
 from chitu.checkpoint.architecture import architecture_at_hand
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.engine.core import Engine
@@ -69,7 +69,7 @@ def generate(engine: Engine, number: int, prompt: int, output: int) -> None:
     request = Request(id=number, prompt=tokens, max_tokens=output, sampling=Sampling(temperature=0))
     engine.scheduler.add(request, time.monotonic())
     while not engine.scheduler.idle:
-        engine.advance()
+        engine.step()
 
 
 def times(config: Config) -> tuple[Ready, float, float]:

@@ -24,11 +24,10 @@ from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.matrix import NativeMatrix
 from chitu.ops.device import untouched_zeros
 from chitu.ops.encoding import COMPRESSED
-from chitu.ops.interface import Batch, PagedCache
 from chitu.ops.select import select_cpu_ops
+from chitu.ops.types import Batch, PagedCache
 from chitu.utils.processes import run_command
-from chitu.weights.quantize import FORMATS, quantized
-from chitu.weights.source import Source
+from chitu.weights.source import FORMATS, Source, quantized
 
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 32, 960, 2560, 15, 5, 64, 16
 EXPERTS, CHOSEN, EXPERT_HIDDEN, EXPERT_INNER = 32, 8, 1024, 512

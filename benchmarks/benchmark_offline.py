@@ -14,13 +14,13 @@ import uvloop
 from rich.console import Console
 from rich.table import Column, Table
 
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.config.schema import BenchmarkConfig, Config, settings
 from chitu.errors import ChituError
 from chitu.frontend.backend import EngineClient
 from chitu.frontend.client import Client
-from chitu.frontend.params import SamplingParams
 from chitu.frontend.process import EngineProcess
+from chitu.frontend.request import SamplingParams
 from chitu.protocol.messages import ANONYMOUS
 from chitu.text.tokenizer import Tokenizer
 from chitu.utils.logs import setup_logging

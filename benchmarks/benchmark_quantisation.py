@@ -13,15 +13,15 @@ from transformers import AutoModelForCausalLM
 
 from chitu import LLM, SamplingParams
 from chitu.checkpoint.hf import fetch_weights
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.config.schema import Config
 from chitu.distributed.group import Ranks
 from chitu.engine.memory import plan_memory
 from chitu.engine.model import open_model
-from chitu.models.builder import Target
-from chitu.ops.interface import Batch
+from chitu.models.builder import BuildContext
 from chitu.ops.select import select_cpu_ops
-from chitu.protocol.step import Pages, Step
+from chitu.ops.types import Batch
+from chitu.protocol.step import PageTableUpdate, Step
 from chitu.runner.kv_cache import KVCache
 from chitu.utils.machine import cpu_budget, memory_budget
 from chitu.utils.processes import run_command
@@ -42,14 +42,16 @@ QUESTIONS = [
 def chitu_logprobs(config: Config, texts: list[list[int]]) -> tuple[Tensor, int]:
     """At every position of every text; and the bytes of the weights."""
     ops = select_cpu_ops(config.infer.attn_type, [[]] * cpu_budget().amount)
-    opened = open_model(Target(ops, config, Ranks()))
+    opened = open_model(BuildContext(ops, config, Ranks()))
     model, plan = opened.model, plan_memory(config, opened, memory_budget())
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
     for rotary in model.rotaries:
         rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)
     storage = KVCache(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
     pages = list(range(max(map(len, texts)) // plan.layout.page_size + 1))
-    storage.prepare(Step(pages=[Pages(g, 0, 0, pages) for g in range(len(plan.layout.groups))]))
+    storage.prepare(
+        Step(pages=[PageTableUpdate(g, 0, 0, pages) for g in range(len(plan.layout.groups))])
+    )
     rows = []
     for text in texts:
         inputs = torch.tensor([text, range(len(text)), [0] * len(text)], dtype=torch.int32)

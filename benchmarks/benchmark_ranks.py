@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from chitu import LLM, SamplingParams
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
 
 USERS, REQUESTS, ROUNDS = 16, 24, 3

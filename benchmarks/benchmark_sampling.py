@@ -10,7 +10,7 @@ import time
 from dataclasses import replace
 
 from chitu import LLM, SamplingParams, StructuredOutputsParams
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
 
 USERS, TOKENS, ROUNDS = 16, 64, 9

@@ -12,7 +12,6 @@ import time
 from itertools import count
 
 from chitu.config.schema import InferConfig
-from chitu.engine.garbage import defer_full_collections
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import Request
 from chitu.protocol.step import StepResult
@@ -20,6 +19,7 @@ from chitu.scheduler.block_manager import BlockManager
 from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import Scheduler
+from chitu.utils.machine import defer_full_collections
 
 LOADS = [(256, 0), (256, 2500), (1024, 10_000), (4096, 40_000)]
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 from chitu import LLM, SamplingParams
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
 
 LONG = 8000

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from chitu.frontend.llm import LLM
-    from chitu.frontend.params import SamplingParams
+    from chitu.frontend.request import SamplingParams
     from chitu.frontend.results import CompletionOutput, RequestOutput, TextPrompt, TokensPrompt
     from chitu.text.conversation import StructuredOutputsParams
 
@@ -22,7 +22,7 @@ _MODULES = {
     "LLM": "chitu.frontend.llm",
     "CompletionOutput": "chitu.frontend.results",
     "RequestOutput": "chitu.frontend.results",
-    "SamplingParams": "chitu.frontend.params",
+    "SamplingParams": "chitu.frontend.request",
     "StructuredOutputsParams": "chitu.text.conversation",
     "TextPrompt": "chitu.frontend.results",
     "TokensPrompt": "chitu.frontend.results",
@@ -34,5 +34,5 @@ def __getattr__(name: str) -> object:
     if name in _MODULES:
         return getattr(import_module(_MODULES[name]), name)
     if name == "__version__":
-        return import_module("chitu.config.command_line").version()
+        return import_module("chitu.compat.command_line").version()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -26,7 +26,7 @@ KEYS: dict[str, Effect] = {
 INTRODUCTION = """\
 # Operators' formats
 
-<!-- Made by `python -m chitu.cluster.reference` from chitu/compat/flags.py. -->
+<!-- Made by `python script/formats_page.py` from chitu/compat/flags.py. -->
 
 chitu takes [vLLM's](vllm.md) and SGLang's flags, a [`serve_config.yaml`](configuration.md), a
 [`models.yaml` of recipes](clusters.md#recipes) and a

@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.errors import ChituError
 from chitu.utils.logs import setup_logging
 from chitu.utils.processes import run_command
@@ -22,7 +22,7 @@ def main(argv: list[str]) -> None:
     if not options.output:
         raise ChituError("name the folder to make, with --output FOLDER")
     setup_logging("preprocess", config.serve.log_level)
-    from chitu.engine.preprocess import preprocess  # slow, and --help needs none of it
+    from chitu.cli.preprocess import preprocess  # slow, and --help needs none of it
 
     preprocess(config, Path(options.output).expanduser().absolute())
     print(f"Saved. To serve it, add skip_preprocess=true models.ckpt_dir={options.output}")

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Sets up if need be, then runs the quick tests, or with --all first, the slow ones too.
-# Other arguments go to pytest: script/test.sh --all test/gpu
+# Other arguments go to pytest: script/test.sh --all test/ops/gpu
 # Two processes share the files between them; add -n 0 for one, as -s and --pdb need.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."

@@ -6,7 +6,7 @@ import pytest
 # other test process for the cores.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 
-# TEST_ON_GPU=1 runs test/gpu on a card. Most other tests are of promises that only a CPU keeps.
+# TEST_ON_GPU=1 runs test/ops/gpu on a GPU. Most other tests are of promises that only a CPU keeps.
 if not os.environ.get("TEST_ON_GPU"):
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
@@ -15,6 +15,6 @@ if not os.environ.get("TEST_ON_GPU"):
 def pytest_collection_modifyitems(items):
     """All that needs Triton is slow, and so is all that needs a server with trained weights."""
     for item in items:
-        folder = item.path.parent.name
-        if folder == "gpu" or (folder == "server" and "smollm" in item.fixturenames):
+        folders = item.path.relative_to(item.config.rootpath).parts
+        if "gpu" in folders or ("server" in folders and "smollm" in item.fixturenames):
             item.add_marker(pytest.mark.slow)

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import support.bootstrap  # noqa: F401
 from chitu import LLM, SamplingParams
 from chitu.checkpoint.hf import fetch_weights
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.errors import ChituError
 from chitu.utils.processes import run_command
 from support.single_req import ALTERNATIVES, generate, load, plain, with_configured_eps

@@ -5,7 +5,7 @@ import time
 
 import support.bootstrap  # noqa: F401
 from chitu import LLM
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
 from support.single_req import generate, save
 

@@ -8,14 +8,14 @@ import argparse
 import sys
 from importlib import import_module
 
-from chitu.config.command_line import add_version
+from chitu.compat.command_line import add_version
 from chitu.utils.processes import run_command
 
 # Each command is the function of that name, with _ for -, in its module.
 _COMMANDS = {
     "serve": "chitu.cli.serve",
     "chat": "chitu.cli.chat",
-    "run-batch": "chitu.run_batch",
+    "run-batch": "chitu.cli.run_batch",
     "plan": "chitu.cli.plan",
     "cluster": "chitu.cli.cluster",
     "recipe": "chitu.cli.cluster",

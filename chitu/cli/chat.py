@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from functools import partial
 from http.client import HTTPException
 
-from chitu.config.command_line import compose_arguments, parse_arguments
+from chitu.compat.command_line import compose_arguments, parse_arguments
 from chitu.errors import ChituError
 
 Messages = list[dict[str, str]]

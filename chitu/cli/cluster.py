@@ -21,7 +21,7 @@ from chitu.cluster.recipes import (
     plan_node,
     translate,
 )
-from chitu.config.command_line import compose_arguments, masked, parse_arguments
+from chitu.compat.command_line import compose_arguments, masked, parse_arguments
 from chitu.config.compose import compose_config
 from chitu.config.schema import Config
 from chitu.errors import ChituError

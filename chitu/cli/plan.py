@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import msgspec
 
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.config.layout import Layout
 from chitu.errors import ChituError
 from chitu.utils.logs import setup_logging
@@ -32,8 +32,8 @@ def plan(argv: list[str]) -> None:
         _parse_size(options.memory) if options.memory else memory_budget().amount // local_ranks
     )
     setup_logging("plan", config.serve.log_level)
-    from chitu.engine.garbage import no_collections
     from chitu.engine.memory import forecast, show
+    from chitu.utils.machine import no_collections
 
     with no_collections():
         result = forecast(config, memory)

@@ -6,7 +6,7 @@ import os
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from chitu.config.command_line import compose_arguments, parse_arguments, require_model
+from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
 from chitu.config.schema import Config
 from chitu.server.preflight import check_keys, listen, tls_context
 from chitu.utils.logs import setup_logging

@@ -279,7 +279,7 @@ class Router(Backend):
     def _on_output(self, worker: WorkerClient, output: Output) -> None:
         if not (routed := self._by_attempt.get(output.id)):  # an Abort is on its way
             return
-        if output.blameless:
+        if output.retryable:
             self._retry(routed, output.error)
             self._dispatch()
             return
@@ -290,10 +290,10 @@ class Router(Backend):
         if worker.role != "prefill":
             routed.failures = 0
         if kv_handle := output.kv_handle:
-            holders = [
-                (worker.host if h in WILDCARDS else h, port) for h, port in kv_handle.holders
+            addresses = [
+                (worker.host if h in WILDCARDS else h, port) for h, port in kv_handle.addresses
             ]
-            routed.kv_source = (self._end_attempt(routed), replace(kv_handle, holders=holders))
+            routed.kv_source = (self._end_attempt(routed), replace(kv_handle, addresses=addresses))
             self._enqueue(routed)
         elif output.finish:
             self._end_attempt(self._requests.pop(routed.request.id))

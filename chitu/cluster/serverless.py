@@ -17,9 +17,9 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from chitu.compat.command_line import print_if_asked
 from chitu.compat.flags import DEPLOYED_PORT, FLAGS, ON, positive
 from chitu.compat.translation import Translation
-from chitu.config.command_line import print_if_asked
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.server.preflight import listen

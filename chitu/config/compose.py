@@ -250,9 +250,3 @@ def _escape(value: Any) -> Any:
     if isinstance(value, str | Path):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))
     return value
-
-
-def config_for(model: str | Path, **overrides: Any) -> Config:
-    from chitu.compat import translation
-
-    return translation.config_for(model, **overrides)

@@ -10,7 +10,7 @@ from msgspec import Meta
 from chitu.errors import ChituError
 
 Auto = Literal["auto"]
-Precision = Literal["bfloat16", "float16", "float32"]
+DType = Literal["bfloat16", "float16", "float32"]
 Attention = Literal["auto", "ref", "triton", "flash_infer", "flash_attn", "flash_mla", "npu"]
 Quant = Literal["int8", "int4", "fp8", "mxfp4"]
 Balancing = Literal[
@@ -351,14 +351,14 @@ class Config:
     request: RequestConfig = RequestConfig()
 
     float_16bit_variant: Literal["bfloat16", "float16"] = "bfloat16"
-    dtype: Precision | None = None
+    dtype: DType | None = None
     use_float32_rotary: bool = False
     keep_dtype_in_checkpoint: bool = False
     quant: Quant | None = None
     skip_preprocess: bool = False
 
     @property
-    def precision(self) -> Precision:
+    def precision(self) -> DType:
         """The number format of weights, activations and the cache."""
         return self.dtype or self.float_16bit_variant
 

@@ -56,7 +56,7 @@ class Group:
         pending = self.exchange([x] * self.size, [(count, x.shape[1]) for count in rows])
         return lambda: torch.cat(pending())
 
-    def tell(self, number: int) -> list[int]:
+    def all_gather_int(self, number: int) -> list[int]:
         """Every rank's number. It does not wait for a GPU."""
         if self.size == 1:
             return [number]
@@ -134,7 +134,7 @@ class Ranks:
         return ShardGroup(self.group(axis), self.group("dp" if axis == "stage" else "one"))
 
 
-def link_ranks(
+def init_process_groups(
     rendezvous: Rendezvous, layout: Layout, device: Device, seconds: float, *, has_kernels: bool
 ) -> Ranks:
     """Connects this rank's groups. Collectives time out after `seconds`.
@@ -164,17 +164,17 @@ def link_ranks(
             store = dist.PrefixStore(f"shared {members}", rendezvous.store)
             native = load_build("generic")
             fastest = SharedMemoryTransport(store, index, size, native=native, seconds=seconds)
-        on_cpu = connect("cpu", members, Device()) if device.queues and axis == "dp" else None
+        on_cpu = connect("cpu", members, Device()) if device.is_async and axis == "dp" else None
         groups[members] = Group(index, size, torch_transport, fastest, on_cpu)
     return Ranks(layout, rank, groups)
 
 
-def check_links(ranks: Ranks, device: Device) -> None:
+def check_p2p(ranks: Ranks, device: Device) -> None:
     """Sends a megabyte both ways over every link, and checks that it arrives whole."""
 
     def pattern(source: int, target: int) -> torch.Tensor:
         generator = torch.Generator().manual_seed(source * ranks.layout.world + target)
-        return torch.rand(1 << 18, generator=generator).to(device.place)
+        return torch.rand(1 << 18, generator=generator).to(device.torch_device)
 
     for members, group in ranks.groups.items():
         sent = [pattern(ranks.rank, other) for other in members]

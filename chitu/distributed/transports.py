@@ -53,12 +53,12 @@ class TorchTransport:
         device: Device,
         seconds: float,
     ) -> None:
-        self._size, self.on_gpus = size, device.queues
+        self._size, self.on_gpus = size, device.is_async
         self._sending: deque[tuple[Any, Tensor]] = deque()
         timeout = timedelta(seconds=seconds)
         backends: Any = dist
         with _as_peer_lost():
-            if device.place.type != "cpu":
+            if device.torch_device.type != "cpu":
                 options = backends.ProcessGroupNCCL.Options()
                 options._timeout = timeout
                 self._group = backends.ProcessGroupNCCL(store, index, size, options)

@@ -20,11 +20,10 @@ import msgspec
 
 from chitu.config.layout import LaunchArgs, Layout
 from chitu.config.rules import worker_port
-from chitu.engine.garbage import defer_full_collections, resume_collections
 from chitu.errors import ChituError, PeerLostError
 from chitu.protocol.messages import Fits
 from chitu.utils.logs import setup_logging
-from chitu.utils.machine import keep_one_heap
+from chitu.utils.machine import defer_full_collections, keep_one_heap, resume_collections
 
 if TYPE_CHECKING:
     from chitu.distributed.rendezvous import ControlChannel

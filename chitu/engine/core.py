@@ -15,7 +15,6 @@ import zmq
 
 from chitu.config.schema import MetricsConfig
 from chitu.engine.executor import Executor
-from chitu.engine.garbage import collect_if_due
 from chitu.protocol.messages import (
     Abort,
     Command,
@@ -30,6 +29,7 @@ from chitu.protocol.messages import (
 from chitu.protocol.step import Step, StepFuture
 from chitu.runner.profiler import Profiler
 from chitu.scheduler.scheduler import DPScheduler
+from chitu.utils.machine import collect_if_due
 from chitu.utils.sockets import readable
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Engine:
         self._pending: deque[tuple[list[Step], StepFuture]] = deque()
         self._finished: list[Step] = []  # by the latest call
 
-    def advance(self) -> list[Output]:
+    def step(self) -> list[Output]:
         """Starts steps until the queue is full, and then finishes the oldest."""
         scheduler, executor, timer = self.scheduler, self.executor, self.timer
         timer.start()
@@ -93,7 +93,7 @@ def run_engine(engine: Engine, frontend: "FrontendSocket", stats: "StatsLogger")
                         scheduler.remove(request_id)
                 case Flush(owner):
                     scheduler.flush_cache(owner)
-        outputs = engine.advance()
+        outputs = engine.step()
         load = scheduler.load()
         frontend.send(Report(outputs, load))
         if engine.ran_model:

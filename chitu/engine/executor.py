@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from chitu.checkpoint.architecture import describe
 from chitu.config.layout import Layout, RankInfo
 from chitu.config.schema import Config, settings
-from chitu.distributed.group import Ranks, check_links, link_ranks
+from chitu.distributed.group import Ranks, check_p2p, init_process_groups
 from chitu.distributed.rendezvous import ControlChannel, rendezvous_with
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.interface import Ops
+from chitu.ops.reference import Ops
 from chitu.protocol.step import Step, StepFuture, StepResult, StepRunner
 
 T = TypeVar("T")
@@ -123,11 +123,11 @@ class ControlPlane:
             start_heartbeat(ControlChannel(rendezvous, "beats"))
         # Longer than the front end's watchdog, for every stage that a step may wait behind.
         timeout = (layout.pp + 1) * max(infer.watchdog_timeout, 30)
-        ranks = link_ranks(
+        ranks = init_process_groups(
             rendezvous, layout, ops.device, timeout, has_kernels=isinstance(ops, CpuOps)
         )
         if infer.p2p_check:
-            check_links(ranks, ops.device)
+            check_p2p(ranks, ops.device)
         return cls(ranks, ControlChannel(rendezvous, "steps"), rendezvous.host)
 
     def all_gather(self, value: T, kind: Any) -> list[T]:

@@ -16,9 +16,9 @@ from chitu.config.schema import Config, InferConfig
 from chitu.engine.memory import check_fit, imagine_stages, rank_budget
 from chitu.errors import ChituError
 from chitu.ops.gpu.device import CudaGpu, Gpu, Interpreter
-from chitu.ops.interface import Ops
+from chitu.ops.reference import Ops
 from chitu.ops.select import select_cpu_ops
-from chitu.utils.machine import MemoryBudget, cpu_budget
+from chitu.utils.machine import ResourceLimit, cpu_budget
 
 log = logging.getLogger(__name__)
 
@@ -44,12 +44,12 @@ class Hardware:
     config: Config  # with infer.device resolved
     architecture: dict[str, Any]  # the one that was checked to fit
     ops: Ops
-    memory: MemoryBudget  # before anything is loaded
+    memory: ResourceLimit  # before anything is loaded
 
 
 def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
-    config = replace(config, infer=replace(config.infer, device=_kind(config.infer)))
-    gpu, architecture = _open_card(config.infer, rank_info), architecture_at_hand(config)
+    config = replace(config, infer=replace(config.infer, device=_device_type(config.infer)))
+    gpu, architecture = _open_gpu(config.infer, rank_info), architecture_at_hand(config)
     on_gpu = gpu and config.infer.device == "cuda"
     memory = gpu.memory() if gpu and on_gpu else rank_budget(rank_info.sharers)
     if not rank_info.local_rank:  # the node's others start only if it fits
@@ -76,7 +76,7 @@ def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
     return Hardware(config, architecture, ops, memory)
 
 
-def _kind(infer: InferConfig) -> Literal["cpu", "cuda"]:
+def _device_type(infer: InferConfig) -> Literal["cpu", "cuda"]:
     if infer.device != "cpu" and torch.cuda.is_available():
         return "cuda"
     if infer.device == "cuda":
@@ -86,7 +86,7 @@ def _kind(infer: InferConfig) -> Literal["cpu", "cuda"]:
     return "cpu"
 
 
-def _open_card(infer: InferConfig, rank_info: RankInfo) -> Gpu | None:
+def _open_gpu(infer: InferConfig, rank_info: RankInfo) -> Gpu | None:
     if infer.device == "cuda":
         gpu = CudaGpu(_device_index(infer, rank_info))
         place_gpu_rank(infer, rank_info, gpu.bus_id)
@@ -134,11 +134,11 @@ def place_cpu_rank(config: InferConfig, rank_info: RankInfo) -> list[list[int]]:
     )
 
     budget = min(
-        MemoryBudget(max(quota.amount // rank_info.sharers, 1), quota.reason),
-        MemoryBudget(len(cores), "the physical cores"),
+        ResourceLimit(max(quota.amount // rank_info.sharers, 1), quota.reason),
+        ResourceLimit(len(cores), "the physical cores"),
     )
     if config.num_threads != "auto":
-        budget = MemoryBudget(config.num_threads, "infer.num_threads")
+        budget = ResourceLimit(config.num_threads, "infer.num_threads")
     among = f" among {rank_info.sharers} ranks" if rank_info.sharers > 1 else ""
     log.info("compute threads: %d, set by %s%s", budget.amount, budget.reason, among)
     if config.bind_thread_to_cpu == "none":

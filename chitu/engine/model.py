@@ -12,16 +12,20 @@ from chitu.checkpoint.hf import fetch_metadata, fetch_weights, read_architecture
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.base import Decoder
-from chitu.models.builder import Target
+from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model
 from chitu.ops.encoding import FLOATS
 from chitu.weights import preprocessed
-from chitu.weights.files import open_folder
-from chitu.weights.loader import Weights, resolve
-from chitu.weights.precision import Precision
-from chitu.weights.published import PublishedCheckpoint, with_draft_layer
-from chitu.weights.random import RandomCheckpoint
+from chitu.weights.loader import (
+    CheckpointReader,
+    Precision,
+    RandomReader,
+    Weights,
+    resolve,
+    with_draft_layer,
+)
 from chitu.weights.scheme import QuantConfig, check_readable
+from chitu.weights.tensors import open_folder
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +37,19 @@ class UnloadedModel:
     precision: Precision
 
 
-def imagine_model(architecture: dict[str, Any], target: Target) -> UnloadedModel:
+def imagine_model(architecture: dict[str, Any], target: BuildContext) -> UnloadedModel:
     """With random weights, in the formats that the checkpoint is likely to have."""
     config = target.settings
     model, scheme = build_model(architecture, target), QuantConfig.of(architecture)
     precision = Precision.of(config, scheme)
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
     dtype = stated if stated in FLOATS else torch.float32
-    checkpoint = RandomCheckpoint(scheme, model.parameters, dtype, config.infer.fixed_seed)
+    checkpoint = RandomReader(scheme, model.parameters, dtype, config.infer.fixed_seed)
     weights = resolve(model.parameters, checkpoint, precision)
     return UnloadedModel(model, weights.held_in(precision), precision)
 
 
-def open_model(target: Target) -> UnloadedModel:
+def open_model(target: BuildContext) -> UnloadedModel:
     """Downloads the checkpoint if need be, and checks that it has just the tensors it should."""
     config = target.settings
     if (config.debug.skip_model_load or config.debug.miniature) and not config.skip_preprocess:
@@ -78,8 +82,8 @@ def _open_published(
     if any(folder.glob(preprocessed.FILE.format("*"))):
         raise ChituError(f"{folder} holds preprocessed weights: add skip_preprocess=true")
     stored = model.adapt(open_folder(folder, config.models.load_format))
-    if model.predictor:
-        prefix = model.predictor.prefix
+    if model.mtp:
+        prefix = model.mtp.prefix
         if mtp_path := config.infer.mtp_path:
             stored = with_draft_layer(stored, open_folder(fetch_weights(mtp_path)), prefix)
         elif not any(name.startswith(prefix) for name in stored):
@@ -87,7 +91,7 @@ def _open_published(
                 f"the checkpoint lacks its MTP layer ({prefix}*): give one in infer.mtp_path, "
                 "or use infer.drafter=ngram"
             )
-    checkpoint = PublishedCheckpoint(stored, scheme, model.parameters)
+    checkpoint = CheckpointReader(stored, scheme, model.parameters)
     weights = resolve(model.parameters, checkpoint, precision)
     checkpoint.check_all_taken()
 

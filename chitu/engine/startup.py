@@ -25,17 +25,16 @@ from chitu.errors import ChituError
 from chitu.kv_transfer.connector import PDConnector
 from chitu.kv_transfer.scheduler import PDSchedulerConnector
 from chitu.kv_transfer.transports import KVExchange, KVTransport, MooncakeTransport, ZmqTransport
-from chitu.layers.mla import Expanded
+from chitu.layers.mla import ExpandedMLA
 from chitu.models.base import Decoder
-from chitu.models.builder import Target
+from chitu.models.builder import BuildContext
 from chitu.ops.gpu.device import Gpu
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
 from chitu.protocol.step import NewRequest, Step, StepRunner
-from chitu.runner.drafters import DrafterChain, JumpForwardDrafter, NgramDrafter
+from chitu.runner.drafters import DrafterChain, JumpForwardDrafter, MtpDrafter, NgramDrafter
 from chitu.runner.graph import GraphRunner
 from chitu.runner.kv_cache import KVCache
-from chitu.runner.mtp import MtpDrafter
 from chitu.runner.profiler import Profiler
 from chitu.runner.runner import PipelineStageRunner, Runner, with_connector
 from chitu.runner.sampler import PROMPT_LOGITS_ROWS
@@ -69,8 +68,8 @@ def start_engine(
 
     schedulers = [_build_scheduler(rank.config, layout, i) for i in range(infer.dp_size)]
     # On CPU, auto means no overlap: the scheduler would only take time from a compute thread.
-    overlap = ops.device.queues if infer.schedule_overlap == "auto" else infer.schedule_overlap
-    runner = in_background(rank.runner) if overlap and not ops.device.queues else rank.runner
+    overlap = ops.device.is_async if infer.schedule_overlap == "auto" else infer.schedule_overlap
+    runner = in_background(rank.runner) if overlap and not ops.device.is_async else rank.runner
     engine = Engine(
         DPScheduler(schedulers, config.scheduler),
         Executor(rank.control, runner),
@@ -122,7 +121,7 @@ def _start_rank(
 ) -> _Rank:
     config, ops = hardware.config, hardware.ops
     control = ControlPlane.connect(config, rank_info, hardware.architecture, ops, start_heartbeat)
-    unloaded = open_model(Target(ops, config, control.ranks))
+    unloaded = open_model(BuildContext(ops, config, control.ranks))
     model, config = unloaded.model, _adapt_config(config, unloaded.model)
     infer, on_gpu = config.infer, config.infer.device == "cuda"
 
@@ -139,7 +138,7 @@ def _start_rank(
 
     facts = _worker_facts(config, model, control) if config.dp_config.enabled else {}
     exchange = _open_kv_exchange(config, control, facts) if config.dp_config.disaggregates else None
-    runner = assemble(infer, model, plan, vocabulary, profiler, exchange)
+    runner = build_runner(infer, model, plan, vocabulary, profiler, exchange)
     if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
         _warm_up(runner, plan, infer.slots)
     control.barrier()
@@ -162,7 +161,7 @@ def _build_scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Sched
     )
 
 
-def assemble(
+def build_runner(
     infer: InferConfig,
     model: Decoder,
     plan: MemoryPlan,
@@ -192,7 +191,7 @@ def _build_drafter(
 ) -> Drafter:
     max_drafts = infer.mtp_size - 1
     drafters: list[Drafter] = [JumpForwardDrafter()] if infer.jump_forward else []
-    if model.predictor:
+    if model.mtp:
         buckets = _graph_buckets(infer, model, max_rows, {1, infer.mtp_size})
         drafters.append(MtpDrafter(model, kv_cache.caches, max_rows, buckets, max_drafts, profiler))
     elif max_drafts:
@@ -239,7 +238,7 @@ def _measure_free_memory(
     assert isinstance(gpu, Gpu)
     groups = tuple(PageGroup(group.window, 1, 1) for group in plan.layout.groups)
     no_cache = replace(plan, layout=structs.replace(plan.layout, groups=groups))
-    runner = assemble(infer, model, no_cache, vocabulary, profiler)
+    runner = build_runner(infer, model, no_cache, vocabulary, profiler)
     for _ in range(2):  # the first run also fuses matrices, which happens only once
         gpu.release()
         _warm_up(runner, plan, infer.slots)
@@ -335,7 +334,7 @@ def _worker_facts(config: Config, model: Decoder, control: ControlPlane) -> dict
         facts |= {
             "the transport": config.dp_config.router.pd_disaggregation.transport,
             "whether MTP drafts": infer.uses_mtp,
-            "whether latents are expanded": isinstance(model.mixers[0], Expanded),
+            "whether latents are expanded": isinstance(model.mixers[0], ExpandedMLA),
             "the most drafts, for running state": model.snapshots and infer.rewind,
             "infer.page_size, for a sliding window": windows and infer.page_tokens(model.snapshots),
         }

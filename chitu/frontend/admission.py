@@ -12,17 +12,16 @@ from chitu.checkpoint.hf import fetch_metadata
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.frontend.errors import OverloadedError, RequestError, checked
-from chitu.frontend.params import GenerationConfig, SamplingParams
 from chitu.frontend.prompts import Prompt, Prompts, Truncation
+from chitu.frontend.request import GenerationConfig, SamplingParams
 from chitu.protocol.cache import root_key
 from chitu.protocol.messages import ANONYMOUS, Ready, ReasoningBudget, Request, Sampling, Vocabulary
 from chitu.text.chat import ChatFormat
 from chitu.text.conversation import Conversation
 from chitu.text.formats import ReplyLayout
-from chitu.text.grammar import Grammars
-from chitu.text.grammar_check import CheckerBusyError
+from chitu.text.grammar import GrammarBuilder, GrammarQueueFullError
 from chitu.text.loading import byte_tokenizer, load_encoder, load_template, load_tokenizer
-from chitu.text.reasoning_budget import ReasoningBudgets
+from chitu.text.reasoning_budget import ReasoningBudgetBuilder
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
 
 _MAX_BAD_TOKENS = 2**15  # in all spellings of all the words
@@ -80,13 +79,13 @@ class Admission:
         self.prompts = Prompts(tokenizer, metadata.chat, limits)
         self._chat = metadata.chat
         self._defaults = metadata.defaults
-        self._grammars = Grammars(tokenizer, metadata.eos)
+        self._grammars = GrammarBuilder(tokenizer, metadata.eos)
         self._context = limits.max_seq_len
         # Ids between the tokenizer's size and the embedding's can be read, but never sampled.
         self._sampled = range(min(tokenizer.size, limits.vocab_size))
         self._eos = frozenset(token for token in metadata.eos if token in self._sampled)
         self._token_filter = _TokenFilter(tokenizer, self._sampled)
-        self._budgets = ReasoningBudgets(tokenizer)
+        self._budgets = ReasoningBudgetBuilder(tokenizer)
         self._seeds = random.Random(seed)
         self._ids = itertools.count()
 
@@ -203,7 +202,7 @@ class Admission:
             raise RequestError("A grammar decides where its output may end.", "min_tokens")
         try:
             return self._grammars.compose(layout, structure, root_key(extra_keys).hex())
-        except CheckerBusyError:
+        except GrammarQueueFullError:
             raise OverloadedError("Many costly grammars are waiting. Try again shortly.") from None
         except ChituError as error:
             param = "structured_outputs" if structure and not tool_config.required else "tools"

@@ -26,19 +26,16 @@ import tokenizers
 import uvloop
 
 from chitu.checkpoint.hf import fetch_metadata
-from chitu.compat.translation import plain
-from chitu.config.compose import config_for
+from chitu.compat.translation import config_for, plain
 from chitu.config.rules import without_workloads
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.frontend.backend import EngineClient
-from chitu.frontend.client import Client
+from chitu.frontend.client import Client, Generation
 from chitu.frontend.errors import RequestError, UnavailableError, checked, naming_prompt
-from chitu.frontend.generation import Generation
-from chitu.frontend.messages import Chat
-from chitu.frontend.params import SamplingParams
 from chitu.frontend.process import EngineProcess
 from chitu.frontend.prompts import Prompt
+from chitu.frontend.request import Chat, SamplingParams
 from chitu.frontend.results import (
     RequestOutput,
     check_other_arguments,
@@ -48,7 +45,7 @@ from chitu.frontend.results import (
     read_prompt,
     request_output,
 )
-from chitu.text.conversation import Event, Piece
+from chitu.text.conversation import Event, OutputPiece
 from chitu.text.loading import load_template
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
 from chitu.utils.logs import setup_logging
@@ -188,11 +185,11 @@ async def _results(
         choices = iter(await generation.whole(on_finish))
     return [
         request_output(prompt, list(islice(choices, prompt.params.n)), generation.tokenizer)
-        for prompt in generation.jobs
+        for prompt in generation.prompts
     ]
 
 
-async def _pieces(generation: Generation) -> AsyncIterator[Piece]:
+async def _pieces(generation: Generation) -> AsyncIterator[OutputPiece]:
     with generation:
         async for events in generation.steps():
             for event in events:
@@ -223,10 +220,10 @@ def _progress_bar(generation: Generation, use_tqdm: UseTqdm) -> Iterator[Callabl
     make = use_tqdm if callable(use_tqdm) else tqdm
     options = {"leave": False} if use_tqdm is None else {}
     ended: Counter[int] = Counter()
-    with closing(make(total=len(generation.jobs), desc="Prompts", **options)) as bar:
+    with closing(make(total=len(generation.prompts), desc="Prompts", **options)) as bar:
 
         def count(event: Event) -> None:
-            prompt = generation.job_of(event)
+            prompt = generation.prompt_of(event)
             ended[id(prompt)] += 1
             if ended[id(prompt)] == prompt.params.n:
                 bar.update(1)

@@ -7,9 +7,8 @@ from msgspec import Struct
 from chitu.errors import ChituError
 from chitu.frontend.errors import ContextLengthError, RequestError
 from chitu.protocol.messages import Ready
-from chitu.text.chat import ChatFormat
+from chitu.text.chat import INFILL_FORMATS, ChatFormat, Infill, InfillFormat
 from chitu.text.conversation import Conversation
-from chitu.text.infill import FORMATS, Infill, InfillFormat
 from chitu.text.tokenizer import NO_TEXT, Detokenizer, Tokenizer
 
 Prompt = str | list[int] | Conversation
@@ -64,7 +63,7 @@ class Prompts:
             raise RequestError("It goes only with a prompt that is plain text.", "suffix")
         self.need_text("suffix")
         if not self.infill:
-            known = ", ".join(markers[0] for markers in FORMATS)
+            known = ", ".join(markers[0] for markers in INFILL_FORMATS)
             raise RequestError(
                 f"This model can't fill in the middle: its tokenizer has none of {known}.", "suffix"
             )

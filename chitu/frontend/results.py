@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from chitu.compat.translation import plain
 from chitu.frontend.admission import AdmittedPrompt
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.params import SamplingParams
+from chitu.frontend.request import SamplingParams
 from chitu.protocol import messages
 from chitu.text.conversation import Event
 from chitu.text.tokenizer import Tokenizer
@@ -83,7 +83,7 @@ class RequestOutput:
 def by_token(
     tokenizer: Tokenizer,
     tokens: Sequence[int],
-    logprobs: Sequence[messages.Logprob],
+    logprobs: Sequence[messages.TokenLogprob],
     most: int | None = None,
 ) -> list[dict[int, Logprob]]:
     """For each token: itself, and then its alternatives, or at `most` so many."""

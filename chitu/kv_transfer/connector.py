@@ -66,7 +66,9 @@ class PDConnector:
             with self._profiler.span("packing"):
                 packed[request_id] = self._pack(slot, positions)
         self._packing |= packed.keys()
-        return _TransferFuture(future, self._device.mark(), lambda own: self._report(own, packed))
+        return _TransferFuture(
+            future, self._device.record_event(), lambda own: self._report(own, packed)
+        )
 
     def _report(
         self, own: StepResult, packed: dict[int, tuple[Tensor, list[KVSlice]]]

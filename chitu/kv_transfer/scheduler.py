@@ -84,7 +84,7 @@ class PDSchedulerConnector:
         for request_id, error in result.fetch_errors.items():
             if request_id in self._fetching:
                 scheduler.remove(request_id)
-                failures.append(Output(id=request_id, finish="error", error=error, blameless=True))
+                failures.append(Output(id=request_id, finish="error", error=error, retryable=True))
         return failures
 
     def release(self, seq: Sequence) -> None:

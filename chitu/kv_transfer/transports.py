@@ -120,12 +120,14 @@ class KVExchange:
         """Blocks, and is thread-safe. If several sources have a head, `rank` spreads the load."""
         with ExitStack() as stack:
             sources, offers = [], defaultdict(list)
-            for number, (host, port) in enumerate(kv_handle.holders):
+            for number, (host, port) in enumerate(kv_handle.addresses):
                 try:
                     socket = stack.enter_context(self._sockets.call(zmq.DEALER, host, port))
                 except zmq.ZMQError as error:
                     raise TransferError(f"{address(host, port)} can't be called: {error}") from None
-                ask = partial(self._ask, socket, address(host, port), kv_handle.ticket, cancelled)
+                ask = partial(
+                    self._ask, socket, address(host, port), kv_handle.request_id, cancelled
+                )
                 manifest = self._read_manifest(ask(None))
                 sources.append(KVSource(host, manifest.handle, ask))
                 for kv_slice in manifest.slices:

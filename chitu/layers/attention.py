@@ -10,7 +10,8 @@ from chitu.distributed.group import Group
 from chitu.layers.linear import Linear, all_reduce, unfuse
 from chitu.layers.norm import Norm
 from chitu.layers.rotary import Rotary
-from chitu.ops.interface import Batch, Heads, Ops
+from chitu.ops.reference import Ops
+from chitu.ops.types import AttentionSpec, Batch
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
@@ -80,7 +81,11 @@ class Attention:
         self.qk_norms = qk_norm and [qk_norm(parameters.under(n), head_dim) for n in names.qk_norms]
         self.sinks = parameters.vector(names.sinks, num_heads, part=own) if sinks else None
         self.values = range(head_dim, 2 * head_dim)  # a cache entry is [key | value]
-        self.heads = None if sinks else Heads(len(own), len(own_kv), head_dim, self.values)
+        self.heads = (
+            None
+            if sinks
+            else AttentionSpec(len(own), len(own_kv), head_dim, self.values, self.soft_cap, causal)
+        )
         self.state = PagedState(
             parameters.prefix, (len(own_kv), 2 * head_dim), window, own_kv.start
         )
@@ -103,10 +108,10 @@ class Attention:
         ops.write_kv(v, batch, cache, channel=self.values.start)
         args = (q, batch, cache, self.values, self.scale, self.state.window)
         if self.sinks:
-            attended = ops.attend_partly(*args, soft_cap=self.soft_cap, causal=self.causal)
-            y = ops.merge(attended, None, self.sinks.value)
+            attended = ops.attend_with_lse(*args, soft_cap=self.soft_cap, causal=self.causal)
+            y = ops.merge_attention(attended, None, self.sinks.value)
         else:
             y = ops.attend(*args, soft_cap=self.soft_cap, causal=self.causal)
         if self.output_gate:
-            ops.gate_by(y, gates)
+            ops.apply_gate(y, gates)
         return all_reduce(ops, self.group, self.o_proj(y.flatten(1)))

@@ -6,7 +6,8 @@ from typing import Protocol
 from torch import Tensor
 
 from chitu.layers.norm import Norm
-from chitu.ops.interface import Batch, Heads, Ops
+from chitu.ops.reference import Ops
+from chitu.ops.types import AttentionSpec, Batch
 from chitu.protocol.cache import PagedState
 
 
@@ -43,7 +44,7 @@ class Mixer(Protocol):
     working_width: int  # activations that it holds for a token at once, at most
 
     @property
-    def heads(self) -> Heads | None:
+    def heads(self) -> AttentionSpec | None:
         """Its shape, if it is plain attention that a GPU library could run."""
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...

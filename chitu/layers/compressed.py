@@ -12,7 +12,8 @@ from chitu.layers.linear import Linear, all_reduce
 from chitu.layers.mla import Indexer, IndexerConfig
 from chitu.layers.norm import RMSNorm, WeightlessNorm
 from chitu.layers.rotary import Rotary
-from chitu.ops.interface import Attended, Batch, Ops, PagedCache, Recent
+from chitu.ops.reference import Ops
+from chitu.ops.types import AttentionState, Batch, PagedCache, WithHistory
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
@@ -57,7 +58,7 @@ class Compressor:
 
     def __call__(self, x: Tensor, batch: Batch) -> PagedCache:
         """The entries, with those that these rows complete."""
-        recent = Recent(self.inputs(x)[:, None], batch.caches[self.pending.name])
+        recent = WithHistory(self.inputs(x)[:, None], batch.caches[self.pending.name])
         entry = self.norm(self.ops.compress(recent, self.offsets.value, self.width, batch))[:, None]
         self.ops.write_kv(recent.x, batch, recent.past, channel=0)
         self.rotary(entry[..., -self.rotary.width :], batch.positions, back=self.ratio - 1)
@@ -93,7 +94,7 @@ class CompressedAttention:
         self.by_group = []
         for g in group.shard(c.o_groups):
             rows = range(g * c.o_lora_rank, (g + 1) * c.o_lora_rank)
-            cut = parameters.cut("wo_a", (o_rank, inputs), rows)
+            cut = parameters.shard("wo_a", (o_rank, inputs), rows)
             self.by_group.append(parameters.part(f"wo_a.{g}", cut))
         out = matrix("wo_b", c.hidden_size, o_rank)
         self.out = Linear(ops, out.keep_inputs(group.shard(c.o_groups, c.o_lora_rank)))
@@ -121,19 +122,23 @@ class CompressedAttention:
         q = self._rotated(self.head_norm(self.query(q_lora).unflatten(1, (-1, c.head_dim))), batch)
         entry = self._rotated(self.entry_norm(entry)[:, None], batch)
         ops.write_kv(entry, batch, cache, channel=0)
-        local = ops.attend_partly(q, batch, cache, range(c.head_dim), c.head_dim**-0.5, c.window)
+        local = ops.attend_with_lse(q, batch, cache, range(c.head_dim), c.head_dim**-0.5, c.window)
         compressed = self._attend_compressed(q, x, q_lora, batch) if c.ratio else None
-        y = self._rotated(ops.merge(local, compressed, self.sinks.value), batch, undo=True)
+        y = self._rotated(
+            ops.merge_attention(local, compressed, self.sinks.value), batch, undo=True
+        )
         y = y.flatten(1).unflatten(1, (len(self.by_group), -1))
         y = ops.linear_by_head(y, [matrix.value for matrix in self.by_group])
         return all_reduce(ops, self.group, self.out(y.flatten(1)))
 
-    def _attend_compressed(self, q: Tensor, x: Tensor, q_lora: Tensor, batch: Batch) -> Attended:
+    def _attend_compressed(
+        self, q: Tensor, x: Tensor, q_lora: Tensor, batch: Batch
+    ) -> AttentionState:
         width, topk = self.config.head_dim, None
         entries, *keys = (compressor(x, batch) for compressor in self.compressors)
         if indexer := self.indexer:
             topk = indexer.topk(self._rotated(indexer.queries(q_lora), batch), x, batch, keys[0])
-        return self.ops.attend_partly(q, batch, entries, range(width), width**-0.5, None, topk)
+        return self.ops.attend_with_lse(q, batch, entries, range(width), width**-0.5, None, topk)
 
     def _rotated(self, x: Tensor, batch: Batch, *, undo: bool = False) -> Tensor:
         self.rotary(x[..., -self.rotary.width :], batch.positions, undo=undo)

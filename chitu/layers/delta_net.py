@@ -9,7 +9,8 @@ from torch import Tensor
 from chitu.distributed.group import Group
 from chitu.layers.linear import Linear, all_reduce
 from chitu.layers.norm import RMSNorm
-from chitu.ops.interface import Batch, Ops, Recent
+from chitu.ops.reference import Ops
+from chitu.ops.types import Batch, WithHistory
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
@@ -47,7 +48,7 @@ class GatedDeltaNet:
         ]
         inputs = [
             parameters.part(
-                f"in_proj_{name}", parameters.cut("in_proj_qkv", (channels, c.hidden_size), part)
+                f"in_proj_{name}", parameters.shard("in_proj_qkv", (channels, c.hidden_size), part)
             )
             for name, part in zip("qkv", rows, strict=True)
         ]
@@ -94,14 +95,14 @@ class GatedDeltaNet:
         *inputs, z, a, b = self.in_proj(x).split_with_sizes(self.split_sizes, 1)
         conv_weights = self.conv_weight.value.split_with_sizes(self.split_sizes[:3], 1)
         for part, weights, state in zip(inputs, conv_weights, self.conv_states, strict=True):
-            recent = Recent(part.unflatten(1, state.shape), caches[state.name])
-            convolved.append(ops.convolve(recent, weights, batch))
+            recent = WithHistory(part.unflatten(1, state.shape), caches[state.name])
+            convolved.append(ops.causal_conv1d(recent, weights, batch))
             ops.write_kv(recent.x, batch, recent.past, channel=0)
         q, *rest = [*convolved, ops.concat(a[..., None], b[..., None])]
-        k, v, gates = map(Recent, rest, (caches[state.name] for state in self.pending))
+        k, v, gates = map(WithHistory, rest, (caches[state.name] for state in self.pending))
         rates, ssm_states = (self.rates[0].value, self.rates[1].value), caches[self.ssm_state.name]
         y = self.norm(ops.delta_rule(q, k, v, gates, rates, batch, ssm_states, self.rewind))
         for recent in (k, v, gates):
             ops.write_kv(recent.x, batch, recent.past, channel=0)
-        ops.gate_by(y, z.view_as(y), silu=True)
+        ops.apply_gate(y, z.view_as(y), silu=True)
         return all_reduce(ops, self.group, self.out_proj(y.flatten(1)))

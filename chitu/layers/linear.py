@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from chitu.distributed.group import Group, ShardGroup
-from chitu.ops.interface import Ops
+from chitu.ops.reference import Ops
 from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 
 
@@ -44,7 +44,7 @@ class LMHead:
         """Every rank of the group must call it, if only with no rows."""
         if self.shards.group.size == 1:
             return self.ops.linear(hidden, [self.table.value])
-        rows = self.shards.dp.tell(len(hidden))
+        rows = self.shards.dp.all_gather_int(len(hidden))
         logits = self.ops.linear(self.shards.dp.all_gather(hidden, rows)(), [self.table.value])
         return torch.cat(self.shards.scatter(logits, rows, self.shard_sizes)(), dim=1)
 
@@ -61,7 +61,7 @@ def unfuse(
 ) -> list[MatrixParameter]:
     """Declares a matrix for each range of rows of a fused tensor, such as qkv_proj."""
     matrices = [
-        parameters.part(f"{module}.{i}", parameters.cut(module, shape, rows))
+        parameters.part(f"{module}.{i}", parameters.shard(module, shape, rows))
         for i, rows in enumerate(parts)
     ]
     if bias:

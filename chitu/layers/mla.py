@@ -14,7 +14,8 @@ from chitu.distributed.group import Group
 from chitu.layers.linear import Linear, all_reduce
 from chitu.layers.norm import LayerNorm, RMSNorm
 from chitu.layers.rotary import Rotary
-from chitu.ops.interface import Batch, Heads, Ops, PagedCache
+from chitu.ops.reference import Ops
+from chitu.ops.types import AttentionSpec, Batch, PagedCache
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import MatrixParameter, Parameters, Shard
 
@@ -76,7 +77,7 @@ class LatentAttention(ABC):
 
         def by_head(module: str, width: int, inputs: int) -> Shard:
             rows = group.shard(config.num_heads, width)
-            return parameters.cut(module, (config.num_heads * width, inputs), rows)
+            return parameters.shard(module, (config.num_heads * width, inputs), rows)
 
         query = "q_b_proj" if c.q_lora_rank else "q_proj"
         out_shape = (c.hidden_size, config.num_heads * c.v_head_dim)
@@ -84,7 +85,7 @@ class LatentAttention(ABC):
             parameters,
             by_head(query, c.qk_head_dim, c.q_lora_rank or c.hidden_size),
             by_head("kv_b_proj", c.qk_nope_head_dim + c.v_head_dim, c.kv_lora_rank),
-            parameters.cut(
+            parameters.shard(
                 "o_proj", out_shape, columns=group.shard(config.num_heads, c.v_head_dim)
             ),
         )
@@ -105,10 +106,12 @@ class LatentAttention(ABC):
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         """Takes this rank's heads of three matrices. `up` has K_h and then V_h, for each head."""
 
-    def cached_heads(self) -> Heads:
+    def cached_heads(self) -> AttentionSpec:
         """Latents are the one head's values, and most of its keys."""
         c = self.config
-        return Heads(c.num_heads, 1, c.kv_lora_rank + c.qk_rope_head_dim, range(c.kv_lora_rank))
+        return AttentionSpec(
+            c.num_heads, 1, c.kv_lora_rank + c.qk_rope_head_dim, range(c.kv_lora_rank)
+        )
 
     def write_kv(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
         cache, rank = batch.caches[self.state.name], self.config.kv_lora_rank
@@ -119,15 +122,15 @@ class LatentAttention(ABC):
         args = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
         if topk_indices is None:
             return self.ops.attend(q, *args)
-        return self.ops.attend_partly(q, *args, topk_indices).y
+        return self.ops.attend_with_lse(q, *args, topk_indices).y
 
 
-class Expanded(LatentAttention):
+class ExpandedMLA(LatentAttention):
     """Caches every head's key and value: the least arithmetic, and by far the most memory."""
 
-    def cached_heads(self) -> Heads:
+    def cached_heads(self) -> AttentionSpec:
         c, key = self.config, self.config.qk_head_dim
-        return Heads(c.num_heads, c.num_heads, key, range(key, key + c.v_head_dim))
+        return AttentionSpec(c.num_heads, c.num_heads, key, range(key, key + c.v_head_dim))
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         self.query, self.up, self.out = (
@@ -192,8 +195,8 @@ def _declare(parameters: Parameters, cut: Shard) -> MatrixParameter:
     return parameters.part(module, cut)
 
 
-MLA_MODES: dict[str, type[Expanded | AbsorbedMLA | PrecomputedMLA]] = {  # by infer.mla_absorb
-    "none": Expanded,
+MLA_MODES: dict[str, type[ExpandedMLA | AbsorbedMLA | PrecomputedMLA]] = {  # by infer.mla_absorb
+    "none": ExpandedMLA,
     "absorb-without-precomp": AbsorbedMLA,
     "absorb": PrecomputedMLA,
 }

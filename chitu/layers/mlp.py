@@ -9,7 +9,8 @@ from torch import Tensor
 
 from chitu.distributed.group import Group, ShardGroup, sum_in_rank_order
 from chitu.layers.linear import all_reduce, unfuse
-from chitu.ops.interface import Activation, Batch, DPMetadata, Ops
+from chitu.ops.reference import Ops
+from chitu.ops.types import Activation, Batch, DPMetadata
 from chitu.weights.parameters import Parameters
 
 

@@ -17,7 +17,8 @@ from chitu.distributed.group import Group, Ranks, ShardGroup, sum_in_rank_order
 from chitu.errors import ChituError
 from chitu.layers.linear import Linear, all_reduce
 from chitu.layers.mlp import MLP
-from chitu.ops.interface import Batch, DPMetadata, Ops, Routing
+from chitu.ops.reference import Ops
+from chitu.ops.types import Batch, DPMetadata, Routing
 from chitu.weights.parameters import MatrixParameter, VectorParameter
 
 _UNCHUNKED_TOKENS = 16384  # that one round of an all-to-all is sized for, without chunked prefill
@@ -72,7 +73,7 @@ class FusedMoE:
         logits, gate = self.router(x).tensor_split([self.num_experts], 1)
         ids, weights = ops.route(logits, bias, self.routing, batch.wanted, hashed)
         if self.routing.shared and gate.shape[1]:
-            ops.gate_by(weights[:, -1:], gate)
+            ops.apply_gate(weights[:, -1:], gate)
         if not self.dispatchers:
             y = self._experts(x, ids, weights)
             if self.shared:
@@ -88,7 +89,7 @@ class FusedMoE:
         assert self.shared
         y = self.shared(x)
         if gate.shape[1]:
-            self.ops.gate_by(y, gate)
+            self.ops.apply_gate(y, gate)
         return y
 
     def _choose_dispatchers(self, infer: InferConfig) -> list[_Dispatcher]:

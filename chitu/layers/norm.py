@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from chitu.ops.interface import Ops
+from chitu.ops.reference import Ops
 from chitu.weights.parameters import Parameters, VectorParameter
 
 
@@ -35,7 +35,7 @@ class WeightlessNorm:
     """An RMS norm with no weights."""
 
     def __init__(self, ops: Ops, width: int, eps: float) -> None:
-        self.ops, self.eps, self.ones = ops, eps, torch.ones(width, device=ops.device.place)
+        self.ops, self.eps, self.ones = ops, eps, torch.ones(width, device=ops.device.torch_device)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.norm(x, self.ones, self.eps)

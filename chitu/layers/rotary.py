@@ -7,7 +7,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
-from chitu.ops.interface import Ops
+from chitu.ops.reference import Ops
 
 Positive = Annotated[float, Meta(gt=0)]
 
@@ -124,7 +124,7 @@ class Rotary:
             part.copy_(
                 torch.cat([angles.cos(), angles.sin()], dim=1) * self.rope.attention_scaling()
             )
-        self.table = table.to(self.ops.device.place)
+        self.table = table.to(self.ops.device.torch_device)
 
     def __call__(self, x: Tensor, positions: Tensor, *, back: int = 0, undo: bool = False) -> None:
         self.ops.rope(x, positions, self.table, self.interleaved, back, undo)

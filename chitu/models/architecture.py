@@ -10,7 +10,7 @@ from chitu.checkpoint.architecture import MINIATURE_LAYERS
 from chitu.layers.attention import AttentionNames
 from chitu.layers.mlp import MLPNames
 from chitu.layers.rotary import AnyRope
-from chitu.ops.interface import Activation
+from chitu.ops.types import Activation
 
 Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=1)]

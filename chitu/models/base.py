@@ -11,10 +11,11 @@ from chitu.layers.blocks import Block, Mixer, Residual
 from chitu.layers.linear import Embedding, LMHead
 from chitu.layers.norm import Norm
 from chitu.layers.rotary import Rotary
-from chitu.ops.interface import Batch, Ops
+from chitu.ops.reference import Ops
+from chitu.ops.types import Batch
 from chitu.protocol.cache import PagedState
-from chitu.weights.files import Stored
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Decoder:
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
     lookahead: int = 0  # 1 if the last stage has an MTP layer
-    predictor: MTP | None = None
+    mtp: MTP | None = None
     snapshots: bool = False  # some stage has recurrent state, of which a page keeps the latest
     adapt: Callable[[Stored], Stored] = dict  # gives a checkpoint's tensors their declared form
 
@@ -99,9 +100,9 @@ class Decoder:
             self.ops.on_host(pp.send_to_next, stream)
         return stream
 
-    def predict(self, batch: Batch, hidden: Tensor) -> Tensor:
+    def forward_mtp(self, batch: Batch, hidden: Tensor) -> Tensor:
         """Runs the MTP layer on `forward`'s output. In the batch, each row has its next token."""
-        mtp = self.predictor
+        mtp = self.mtp
         assert mtp
         return mtp.stack(mtp.project(self._embed(batch), hidden), batch)
 
@@ -120,7 +121,7 @@ class Decoder:
 
     @property
     def stacks(self) -> list[LayerStack]:
-        return [self.stack, self.predictor.stack] if self.predictor else [self.stack]
+        return [self.stack, self.mtp.stack] if self.mtp else [self.stack]
 
     @property
     def mixers(self) -> list[Mixer]:

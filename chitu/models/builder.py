@@ -20,12 +20,13 @@ from chitu.layers.norm import LayerNorm, Norm, RMSNorm
 from chitu.layers.rotary import Rope, Rotary
 from chitu.models.architecture import Architecture
 from chitu.models.base import Decoder, LayerStack
-from chitu.ops.interface import Ops, Routing
+from chitu.ops.reference import Ops
+from chitu.ops.types import Routing
 from chitu.weights.parameters import MatrixParameter, Parameters
 
 
 @dataclass(frozen=True)
-class Target:
+class BuildContext:
     """What a model is built for: a back end, the settings, and a rank."""
 
     ops: Ops
@@ -34,9 +35,13 @@ class Target:
 
 
 class Builder:
-    def __init__(self, config: Architecture, target: Target) -> None:
-        self.config, self.names, self.ops = config, config.names, target.ops
-        self.settings, self.infer, self.ranks = target.settings, target.settings.infer, target.ranks
+    def __init__(self, config: Architecture, context: BuildContext) -> None:
+        self.config, self.names, self.ops = config, config.names, context.ops
+        self.settings, self.infer, self.ranks = (
+            context.settings,
+            context.settings.infer,
+            context.ranks,
+        )
         if self.infer.ep_size > 1 and not config.has_experts:
             raise ChituError("this model has no experts, so infer.ep_size must be 1")
         self.root = Parameters()

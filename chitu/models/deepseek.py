@@ -18,7 +18,8 @@ from chitu.models.architecture import (
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
 from chitu.models.registry import family
-from chitu.ops.interface import Ops, Routing
+from chitu.ops.reference import Ops
+from chitu.ops.types import Routing
 from chitu.weights.parameters import Parameters
 
 
@@ -152,7 +153,7 @@ def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
     holds_mtp = bool(decoder.lookahead and build.is_last_stage)
     for extra in range(holds_mtp, config.num_nextn_predict_layers):
         build.root.leave(f"model.layers.{config.num_hidden_layers + extra}")
-    return replace(decoder, predictor=_mtp(build, block)) if holds_mtp else decoder
+    return replace(decoder, mtp=_mtp(build, block)) if holds_mtp else decoder
 
 
 deepseek_v32 = family(DeepSeekV32Config, "deepseek_v32")(deepseek_v3.build)

@@ -29,9 +29,10 @@ from chitu.models.architecture import (
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
 from chitu.models.registry import family
-from chitu.ops.interface import Batch, Ops, Routing
+from chitu.ops.reference import Ops
+from chitu.ops.types import Batch, Routing
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
-from chitu.weights.published import renamed
 
 _FROM_TRANSFORMERS = {
     r"^model\.": "",
@@ -259,7 +260,7 @@ def deepseek_v4(config: DeepSeekV4Config, build: Builder) -> Decoder:
         return decoder
     mtp = root.under("mtp.0")
     mtp_stack = stack(mtp, [block(mtp, config.num_hidden_layers)], build.norm(mtp.under("norm")))
-    return replace(decoder, predictor=MTP(mtp.prefix, _mtp_projection(build, mtp), mtp_stack))
+    return replace(decoder, mtp=MTP(mtp.prefix, _mtp_projection(build, mtp), mtp_stack))
 
 
 def _moe(config: DeepSeekV4Config, build: Builder, ffn: Parameters, hashed: bool) -> FeedForward:

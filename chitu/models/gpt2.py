@@ -19,9 +19,9 @@ from chitu.models.architecture import (
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
 from chitu.models.registry import family
-from chitu.weights.files import Index, Stored, StoredTensor
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
-from chitu.weights.published import renamed
+from chitu.weights.tensors import Index, Stored, StoredTensor
 
 
 class GPT2Config(Architecture, frozen=True, kw_only=True):

@@ -14,10 +14,10 @@ from chitu.models.architecture import (
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
 from chitu.models.registry import family
-from chitu.ops.interface import Routing
-from chitu.weights.files import Stored
+from chitu.ops.types import Routing
+from chitu.weights.loader import renamed, unstacked
 from chitu.weights.parameters import Parameters
-from chitu.weights.published import renamed, unstacked
+from chitu.weights.tensors import Stored
 
 _STACKS = {
     r"\.input_linear\.weight$": ".experts.gate_up_proj",

@@ -13,7 +13,7 @@ from chitu.models.architecture import (
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
 from chitu.models.registry import family
-from chitu.ops.interface import Routing
+from chitu.ops.types import Routing
 from chitu.weights.parameters import Parameters
 
 

@@ -15,10 +15,10 @@ from chitu.models.architecture import (
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
 from chitu.models.registry import family
-from chitu.ops.interface import Routing
-from chitu.weights.files import Stored
+from chitu.ops.types import Routing
+from chitu.weights.loader import renamed, unstacked
 from chitu.weights.parameters import Parameters
-from chitu.weights.published import renamed, unstacked
+from chitu.weights.tensors import Stored
 
 _TEXT = "model.language_model"
 
@@ -130,7 +130,7 @@ def _decoder(
     project = build.mtp_projection(mtp, "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc")
     layers = [block(mtp.under("layers.0"), config.num_hidden_layers)]
     stack = LayerStack(build.ops, layers, build.norm(mtp.under("norm")), config.hidden_size)
-    return replace(decoder, predictor=MTP(mtp.prefix, project, stack))
+    return replace(decoder, mtp=MTP(mtp.prefix, project, stack))
 
 
 def _as_published(stored: Stored) -> Stored:

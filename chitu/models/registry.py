@@ -12,7 +12,7 @@ from chitu import models
 from chitu.errors import ChituError
 from chitu.models.architecture import Architecture, Json
 from chitu.models.base import Decoder
-from chitu.models.builder import Builder, Target
+from chitu.models.builder import BuildContext, Builder
 
 A = TypeVar("A", bound=Architecture)
 
@@ -42,10 +42,10 @@ def families() -> dict[str, Family]:
     }
 
 
-def build_model(architecture: Json, target: Target) -> Decoder:
+def build_model(architecture: Json, context: BuildContext) -> Decoder:
     """The model that a config.json describes, with its weights declared but not yet loaded."""
     known = families()
-    model_type = target.settings.models.type or str(architecture.get("model_type"))
+    model_type = context.settings.models.type or str(architecture.get("model_type"))
     if not (found := known.get(model_type)):
         raise ChituError(f"the model type {model_type} is not one of {', '.join(sorted(known))}")
     try:
@@ -54,4 +54,4 @@ def build_model(architecture: Json, target: Target) -> Decoder:
         raise ChituError(f"config.json is not supported: {error}") from None
     if architecture.get("miniature"):
         config = config.miniature()
-    return found.build(config, Builder(config, target))
+    return found.build(config, Builder(config, context))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 _MAX_DECODE_ROWS = 16  # a longer span goes to the prefill kernel
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """One request's rows in a step, which are consecutive positions. Spans are packed in order."""
 
     slot: int
@@ -20,16 +20,16 @@ class AttentionMetadata:
     """Splits a step into decode rows, and the prefill rows after them. A graph has only decode."""
 
     def __init__(self, *, recorded: bool) -> None:
-        self.decoding, self.reading = Part(recorded), Part(recorded)
+        self.decode, self.prefill = AttentionPart(recorded), AttentionPart(recorded)
 
-    def refill(self, spans: Sequence[Run], rows: int) -> None:
-        split = len(spans) if self.decoding.recorded else _first_prefill(spans)
+    def refill(self, spans: Sequence[Span], rows: int) -> None:
+        split = len(spans) if self.decode.recorded else _first_prefill(spans)
         decode_rows = rows - sum(span.rows for span in spans[split:])
-        self.decoding.refill(range(decode_rows), spans[:split])
-        self.reading.refill(range(decode_rows, rows), spans[split:])
+        self.decode.refill(range(decode_rows), spans[:split])
+        self.prefill.refill(range(decode_rows, rows), spans[split:])
 
 
-def _first_prefill(spans: Sequence[Run]) -> int:
+def _first_prefill(spans: Sequence[Span]) -> int:
     """Prefill kernels take positions from the host, so shifted spans always count as decode."""
     first = max((i + 1 for i, span in enumerate(spans) if span.shifted), default=0)
     long = (i for i in range(first, len(spans)) if spans[i].rows > _MAX_DECODE_ROWS)
@@ -37,19 +37,19 @@ def _first_prefill(spans: Sequence[Run]) -> int:
 
 
 class _KernelPlan(Protocol):
-    def refill(self, part: "Part") -> None: ...
+    def refill(self, part: "AttentionPart") -> None: ...
 
 
 _P = TypeVar("_P", bound=_KernelPlan)
 
 
 @dataclass
-class Part:
+class AttentionPart:
     """The rows of a step that go to one attention kernel. Any beyond its spans are padding."""
 
     recorded: bool  # in a graph, so neither its row count nor a plan's addresses may change
     rows: range = range(0)
-    runs: Sequence[Run] = ()
+    spans: Sequence[Span] = ()
     _plans: dict[Hashable, Any] = field(default_factory=dict)
 
     def plan(self, key: Hashable, make: Callable[[], _P]) -> _P:
@@ -60,7 +60,7 @@ class Part:
         plan: _P = self._plans[key]
         return plan
 
-    def refill(self, rows: range, spans: Sequence[Run]) -> None:
-        self.rows, self.runs = rows, spans
+    def refill(self, rows: range, spans: Sequence[Span]) -> None:
+        self.rows, self.spans = rows, spans
         for plan in self._plans.values() if rows else ():
             plan.refill(self)

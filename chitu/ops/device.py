@@ -35,8 +35,8 @@ class _CompletedEvent:
 class Device:
     """The CPU, where nothing has to be copied. `Gpu` overrides it."""
 
-    place = torch.device("cpu")
-    queues = False  # a call returns before its work is done
+    torch_device = torch.device("cpu")
+    is_async = False  # a call returns before its work is done
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return untouched_zeros(shape, dtype)
@@ -48,7 +48,7 @@ class Device:
         """A copy on the host, which may be read once an event recorded after it has completed."""
         return x
 
-    def mark(self) -> DeviceEvent:
+    def record_event(self) -> DeviceEvent:
         return _CompletedEvent()
 
     def select(self, x: Tensor, rows: Sequence[int]) -> Tensor:

@@ -18,15 +18,15 @@ from torch.nn import functional
 
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoded, Encoding
-from chitu.ops.interface import (
+from chitu.ops.types import (
     Activation,
-    Attended,
+    AttentionState,
     Batch,
     Matrix,
     PagedCache,
-    Recent,
     Replay,
     Routing,
+    WithHistory,
 )
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -41,7 +41,7 @@ SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class ReferenceOps:
+class Ops:
     """A back end subclasses this, and overrides every method: none may fall back to torch."""
 
     device = Device()
@@ -162,7 +162,7 @@ class ReferenceOps:
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
+    def apply_gate(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
         """In place, by the sigmoid or silu of the gates. A head's channels may share one."""
         x *= functional.silu(gates) if silu else gates.sigmoid()
 
@@ -258,7 +258,7 @@ class ReferenceOps:
             chosen[row, : len(best)] = best.sort().values
         return chosen
 
-    def attend_partly(
+    def attend_with_lse(
         self,
         q: Tensor,
         batch: Batch,
@@ -269,9 +269,9 @@ class ReferenceOps:
         chosen: Tensor | None = None,
         soft_cap: float = 0.0,
         causal: bool = True,
-    ) -> Attended:
+    ) -> AttentionState:
         """As `attend`, on the complete entries or on those chosen. With none, it gives zeros."""
-        y, masses = q.new_empty(*q.shape[:2], len(values)), q.new_empty(q.shape[:2])
+        y, lse = q.new_empty(*q.shape[:2], len(values)), q.new_empty(q.shape[:2])
         for row, (slot, position) in enumerate(_slots_and_positions(batch)):
             last = position if causal else int(batch.positions[batch.slots == slot][-1])
             own, end = (position + 1) // cache.stride, (last + 1) // cache.stride
@@ -284,16 +284,18 @@ class ReferenceOps:
             scores = _soft_cap(scores * scale, soft_cap)
             weighed = entries[..., values.start : values.stop]
             y[row] = torch.einsum("hk,khd->hd", scores.softmax(1), weighed)
-            masses[row] = scores.logsumexp(1)
-        return Attended(y, masses)
+            lse[row] = scores.logsumexp(1)
+        return AttentionState(y, lse)
 
-    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
+    def merge_attention(
+        self, own: AttentionState, other: AttentionState | None, sinks: Tensor
+    ) -> Tensor:
         """One softmax over both, and a valueless sink for each head. It may overwrite `own`."""
         parts = [own, other] if other else [own]
-        masses = torch.stack([*(part.masses for part in parts), sinks.expand_as(own.masses)])
-        return (torch.stack([part.y for part in parts]) * masses.softmax(0)[:-1, ..., None]).sum(0)
+        lse = torch.stack([*(part.lse for part in parts), sinks.expand_as(own.lse)])
+        return (torch.stack([part.y for part in parts]) * lse.softmax(0)[:-1, ..., None]).sum(0)
 
-    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(self, recent: WithHistory, weights: Tensor, batch: Batch) -> Tensor:
         """silu of a causal convolution. weights: [taps from the oldest on, channels]."""
         y = torch.empty(recent.x.shape)
         for row in range(len(y)):
@@ -301,7 +303,7 @@ class ReferenceOps:
             y[row] = (inputs * weights[-len(inputs) :]).sum(0).view_as(y[row])
         return functional.silu(y)
 
-    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
+    def compress(self, recent: WithHistory, offsets: Tensor, width: int, batch: Batch) -> Tensor:
         """A row that ends a group gets its values' mean by a softmax of gates; others get zeros.
 
         An input is [values | gates], and `offsets` adds to the gates by place in the group. If both
@@ -320,9 +322,9 @@ class ReferenceOps:
     def delta_rule(
         self,
         q: Tensor,
-        k: Recent,
-        v: Recent,
-        gates: Recent,
+        k: WithHistory,
+        v: WithHistory,
+        gates: WithHistory,
         rates: tuple[Tensor, Tensor],
         batch: Batch,
         memories: PagedCache,
@@ -489,7 +491,7 @@ def _entries(cache: PagedCache, slot: int, numbers: Tensor) -> Tensor:
     return cache.data[cache.table[slot, numbers // size], :, numbers % size].float()
 
 
-def _latest(recent: Recent, batch: Batch, row: int, count: int) -> Tensor:
+def _latest(recent: WithHistory, batch: Batch, row: int, count: int) -> Tensor:
     """The inputs of up to `count` tokens of a slot, which end with this row."""
     past, slot, end = recent.past, batch.slots[row], int(batch.positions[row]) + 1
     here = recent.x[: row + 1][batch.slots[: row + 1] == slot][-count:]

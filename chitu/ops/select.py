@@ -9,8 +9,7 @@ import torch
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.native import choose_build, load_build
-from chitu.ops.interface import Ops
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import Ops
 
 log = logging.getLogger(__name__)
 
@@ -47,4 +46,4 @@ def select_cpu_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
             torch.set_num_threads(1)  # its idle threads would spin on our cores
             return ops
     torch.set_num_threads(len(cpus))
-    return ReferenceOps()
+    return Ops()

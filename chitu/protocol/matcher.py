@@ -35,7 +35,7 @@ def compile_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
     return LLMatcher(tokenizer, source, log_level=0, limits=limits)
 
 
-def fault_of(matcher: "LLMatcher") -> str:
+def matcher_error(matcher: "LLMatcher") -> str:
     """The matcher's error in words for the grammar's author, or an empty string."""
     error = matcher.get_error()
     if _LIMIT.search(error):
@@ -45,7 +45,7 @@ def fault_of(matcher: "LLMatcher") -> str:
     return re.split("<non-verbose/>|<backtrace>", error)[0][:500].strip()
 
 
-def try_out(matcher: "LLMatcher") -> float:
+def time_masks(matcher: "LLMatcher") -> float:
     """Advances it by a few random tokens, and returns the CPU time of the slowest."""
     rng, slowest = random.Random(0), 0.0
     for _ in range(_TRIAL_TOKENS):

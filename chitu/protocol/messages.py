@@ -58,9 +58,9 @@ class ReasoningBudget(Struct, frozen=True, kw_only=True):
 class KVHandle(Struct, frozen=True):
     """Where to fetch a prompt's KV from: the ranks of the prefill worker that computed it."""
 
-    ticket: int  # its id on that worker
+    request_id: int  # its id on that worker
     positions: int
-    holders: list[tuple[str, int]]  # each rank's host and port
+    addresses: list[tuple[str, int]]  # each rank's host and port
 
 
 class Request(Struct, frozen=True, kw_only=True):
@@ -89,7 +89,7 @@ class Request(Struct, frozen=True, kw_only=True):
     kv_handle: KVHandle | None = None  # of all its tokens but the last
 
 
-class Logprob(Struct, frozen=True, array_like=True):
+class TokenLogprob(Struct, frozen=True, array_like=True):
     """The model's own log-probabilities, before penalties and temperature."""
 
     value: float
@@ -102,13 +102,13 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
 
     id: int
     tokens: Sequence[int] = ()
-    logprobs: Sequence[Logprob] = ()  # one per token, if asked for
-    prompt_logprobs: Sequence[Logprob] = ()  # whole, in the first Output
+    logprobs: Sequence[TokenLogprob] = ()  # one per token, if asked for
+    prompt_logprobs: Sequence[TokenLogprob] = ()  # whole, in the first Output
     cached_tokens: int = 0  # prompt tokens that were not computed; in the first Output
     queued: float | None = None  # seconds before its first step; in the first Output
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
-    blameless: bool = False  # the error was a worker's, so the request may be tried again
+    retryable: bool = False  # the error was a worker's, so the request may be tried again
     refused: bool = False  # the error was the request's own
     kv_handle: KVHandle | None = None
 

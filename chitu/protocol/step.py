@@ -9,7 +9,7 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
-from chitu.protocol.messages import KVHandle, Logprob, Request
+from chitu.protocol.messages import KVHandle, Request, TokenLogprob
 
 
 class NewRequest(Struct, frozen=True):
@@ -22,7 +22,7 @@ class NewRequest(Struct, frozen=True):
     needs_prompt_logprobs: bool
 
 
-class Pages(Struct, frozen=True):
+class PageTableUpdate(Struct, frozen=True):
     """New entries of a slot's page table, from index `first` on."""
 
     group: int
@@ -67,7 +67,7 @@ class Step(Struct):
     slots: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     new_requests: list[NewRequest] = field(default_factory=list)
-    pages: list[Pages] = field(default_factory=list)
+    pages: list[PageTableUpdate] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
     has_prefill: bool = False  # on any data-parallel rank
     # For the pipeline stages that don't sample: each slot's first position, and its tokens.
@@ -82,8 +82,8 @@ class Step(Struct):
 class StepResult(Struct):
     # By slot.
     tokens: dict[int, list[int]] = field(default_factory=dict)
-    logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
-    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)  # for the next step to verify
     errors: dict[int, str] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)  # errors that are the request's fault

@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from chitu.ops.device import Device
-from chitu.protocol.matcher import compile_matcher, fault_of, try_out
+from chitu.protocol.matcher import compile_matcher, matcher_error, time_masks
 from chitu.protocol.messages import ReasoningBudget, Sampling, Vocabulary
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ class Grammar:
 
     @property
     def error(self) -> str:
-        return fault_of(self._matcher) if self._matcher.is_error() else ""
+        return matcher_error(self._matcher) if self._matcher.is_error() else ""
 
     def allowed(self) -> NDArray[np.uint8]:
         """For each token, 0 if it may not come next."""
@@ -116,7 +116,7 @@ class GrammarCache:
 
     def _compile(self, source: str) -> tuple[LLMatcher, float]:
         matcher = compile_matcher(self._tokenizer(), source)
-        return matcher, try_out(matcher.deep_copy())
+        return matcher, time_masks(matcher.deep_copy())
 
     def _tokenizer(self) -> LLTokenizer:
         """Built on first use: it takes tens of megabytes, and most servers never need it."""

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.models.base import Decoder
-from chitu.ops.batch import AttentionMetadata, Run
-from chitu.ops.interface import Batch, DPMetadata, PagedCache, Replay
+from chitu.ops.batch import AttentionMetadata, Span
+from chitu.ops.types import Batch, DPMetadata, PagedCache, Replay
 
 # The inputs of a padding row: token, position, slot, whether its output is wanted, and is real.
 _PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)
@@ -48,7 +48,7 @@ class GraphRunner:
 
     def run(
         self,
-        spans: Sequence[Run],
+        spans: Sequence[Span],
         tokens: Sequence[NDArray[np.int32] | list[int]],
         first_outputs: Sequence[int] | None = None,
         patch: InputPatch | None = None,
@@ -61,7 +61,7 @@ class GraphRunner:
         the span's first output may be left uncomputed.
         """
         rows, pads = sum(span.rows for span in spans), self._ops.pads
-        dp_rows = self._dp_group.tell(rows)
+        dp_rows = self._dp_group.all_gather_int(rows)
         bucket = bisect_left(self._buckets, max(dp_rows))
         metadata, replay = self._eager_metadata, None
         if bucket < len(self._buckets) and not (pads and has_prefill):
@@ -95,7 +95,7 @@ class GraphRunner:
     def _write_inputs(
         self,
         padded_rows: int,
-        spans: Sequence[Run],
+        spans: Sequence[Span],
         span_tokens: Sequence[NDArray[np.int32] | list[int]],
         first_outputs: Sequence[int],
         patch: InputPatch | None,

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from chitu.ops.device import Device
-from chitu.ops.interface import PagedCache
+from chitu.ops.types import PagedCache
 from chitu.protocol.cache import CacheLayout, PagedState
-from chitu.protocol.step import Pages, Step
+from chitu.protocol.step import PageTableUpdate, Step
 
 
 class KVCache:
@@ -53,7 +53,7 @@ class KVCache:
             pages = self._pages[copy.group]
             pages[copy.target] = cloned.get((copy.group, copy.source), pages[copy.source])
 
-    def _update_tables(self, entries: list[Pages]) -> None:
+    def _update_tables(self, entries: list[PageTableUpdate]) -> None:
         _, slots, width = self._host_tables.shape
         host, changed = self._host_tables.reshape(-1), []
         for entry in entries:

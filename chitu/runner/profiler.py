@@ -17,7 +17,7 @@ import torch
 from chitu.config.schema import DebugConfig
 from chitu.errors import ChituError
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.interface import Ops
+from chitu.ops.reference import Ops
 from chitu.protocol.step import Step
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,9 @@ class Profiler:
             ops.watch_kernels()
             self._kernels = partial(self._native_kernels, ops)
         else:
-            self._kernels = partial(self._torch_kernels, on_gpu=ops.device.place.type == "cuda")
+            self._kernels = partial(
+                self._torch_kernels, on_gpu=ops.device.torch_device.type == "cuda"
+            )
 
     def span(self, name: str, **args: int) -> AbstractContextManager[None]:
         """Times a part of the runner's work."""

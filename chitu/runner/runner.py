@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from chitu.models.base import Decoder
-from chitu.ops.batch import Run
+from chitu.ops.batch import Span
 from chitu.protocol.messages import Vocabulary
 from chitu.protocol.step import KVTransfers, Step, StepFuture, StepResult, StepRunner
 from chitu.runner.constraints import GrammarCache
@@ -98,7 +98,7 @@ class PipelineStageRunner:
     def __call__(self, step: Step) -> StepFuture:
         with self._profiler.step(step):
             self._kv_cache.prepare(step)
-            spans = list(map(Run, step.slots, step.starts, step.counts))
+            spans = list(map(Span, step.slots, step.starts, step.counts))
             with self._profiler.span("forward", requests=len(spans), rows=sum(step.counts)):
                 self._graph.run(spans, step.tokens, has_prefill=step.has_prefill)
         return self._empty_result

@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.models.base import Decoder
-from chitu.ops.batch import Run
+from chitu.ops.batch import Span
 from chitu.ops.device import Device
-from chitu.ops.interface import DRAW, Ops
-from chitu.protocol.messages import Logprob
+from chitu.ops.reference import Ops
+from chitu.ops.types import SAMPLING_ROW
+from chitu.protocol.messages import TokenLogprob
 from chitu.runner.profiler import Profiler
 from chitu.runner.state import RequestState, SamplePoint, Samples, StepBatch
 
@@ -52,7 +53,7 @@ class Sampler:
 
     def _sample(
         self, logits: Tensor, points: list[SamplePoint]
-    ) -> tuple[Tensor, Iterator[Logprob]]:
+    ) -> tuple[Tensor, Iterator[TokenLogprob]]:
         """Overwrites the logits. Logprobs are the model's own, so they are taken first."""
         device = self._device
         top_ns = [point.state.request.logprobs for point in points]
@@ -60,7 +61,9 @@ class Sampler:
         logprobs = device.select(logits, list(asking)).log_softmax(1) if asking else None
         _apply_penalties(device, logits, points)
         _apply_constraints(device, logits, points)
-        params = np.array([_sampling_params(state, length) for state, length, _ in points], DRAW)
+        params = np.array(
+            [_sampling_params(state, length) for state, length, _ in points], SAMPLING_ROW
+        )
         tokens = self._model.ops.sample(logits[:, : self._vocab_size], params)
         if logprobs is None:
             return tokens, iter(())
@@ -69,7 +72,7 @@ class Sampler:
 
     def _prompt_logprobs(
         self, batch: StepBatch, hidden: Tensor
-    ) -> Iterator[tuple[RequestState, Logprob]]:
+    ) -> Iterator[tuple[RequestState, TokenLogprob]]:
         """The logprob that each row gives to the prompt's next token, for the requests that ask."""
         targets = [
             (state, row, token)
@@ -80,7 +83,7 @@ class Sampler:
             )
         ]
         # Data-parallel ranks may share the head, so all make as many calls as the busiest.
-        most = max(self._model.ranks.group("dp").tell(len(targets)))
+        most = max(self._model.ranks.group("dp").all_gather_int(len(targets)))
         downloads = []
         for first in range(0, most, PROMPT_LOGITS_ROWS):
             chunk = targets[first : first + PROMPT_LOGITS_ROWS]
@@ -92,7 +95,7 @@ class Sampler:
 
     def _download_logprobs(
         self, logprobs: Tensor, tokens: Tensor, top_ns: Sequence[int], *, with_ranks: bool = False
-    ) -> Iterator[Logprob]:
+    ) -> Iterator[TokenLogprob]:
         """Queues the copy of each row's token and best alternatives. Ranks overwrite `logprobs`."""
         device, vocab_size = self._device, self._vocab_size
         chosen = logprobs.gather(1, tokens[:, None].long().clamp(min=0))
@@ -113,7 +116,7 @@ class Sampler:
 
 def _read_logprobs(
     values: Tensor, tops: list[tuple[list[int], Tensor, Tensor]], ranks: Tensor | None
-) -> Iterator[Logprob]:
+) -> Iterator[TokenLogprob]:
     """A generator, so the tensors are not read before the first item is asked for."""
     top_by_row = {
         row: list(zip(*top, strict=True))
@@ -122,10 +125,10 @@ def _read_logprobs(
     }
     rank_by_row = [None] * len(values) if ranks is None else ranks.tolist()
     for row, [value] in enumerate(values.tolist()):
-        yield Logprob(value, top_by_row[row], rank_by_row[row])
+        yield TokenLogprob(value, top_by_row[row], rank_by_row[row])
 
 
-def guess(
+def sample_drafts(
     ops: Ops, logits: Tensor, states: Sequence[RequestState], accepted: Tensor, depth: int
 ) -> Tensor:
     """Samples a draft for each request, `depth` places after its first draft.
@@ -136,12 +139,12 @@ def guess(
     """
     cases = range(1 + max((state.num_drafts for state in states), default=0))
     rows = [_sampling_params(s, s.length + 1 + n + depth) for s in states for n in cases]
-    params = np.array(rows, DRAW).reshape(len(states), len(cases))
+    params = np.array(rows, SAMPLING_ROW).reshape(len(states), len(cases))
     keys = ops.device.upload(params["key"].astype(np.int64)).gather(1, accepted[:, None].long())
     return ops.sample(logits, params[:, 0].copy(), keys[:, 0]).clamp(min=0)
 
 
-def _sample_points(state: RequestState, span: Run) -> list[SamplePoint]:
+def _sample_points(state: RequestState, span: Span) -> list[SamplePoint]:
     """One after the request's last token, and one after each draft in the span."""
     points = [SamplePoint(state, state.length, state.grammar)]
     for length in range(state.length, span.start + span.rows):

@@ -18,10 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.batch import Run
+from chitu.ops.batch import Span
 from chitu.ops.device import Device
 from chitu.protocol.matcher import STEP_SECONDS, TOO_COMPLEX
-from chitu.protocol.messages import Logprob, Request
+from chitu.protocol.messages import Request, TokenLogprob
 from chitu.protocol.step import NewRequest, Step, StepResult
 from chitu.runner.constraints import Grammar, GrammarCache, ReasoningTracker, TokenFilter
 from chitu.runner.graph import InputPatch
@@ -44,7 +44,7 @@ class RequestState:
     length: int  # tokens that the host knows
     computed: int  # positions whose KV is in the cache
     grammar: Grammar | None = None
-    prompt_logprobs: list[Logprob] | None = None  # so far; None if there are none to compute
+    prompt_logprobs: list[TokenLogprob] | None = None  # so far; None if there are none to compute
     token_filter: TokenFilter | None = None
     reasoning: ReasoningTracker | None = None
     num_drafts: int = 0  # in the buffer, or still on the device
@@ -80,7 +80,7 @@ class RequestState:
         """How many drafts fit after `length` tokens. The last token of all is never computed."""
         return max(len(self.buffer) - length - 2, 0)
 
-    def num_samples(self, span: Run) -> int:
+    def num_samples(self, span: Span) -> int:
         """A span samples once if it reaches the last token, and once more for each draft."""
         return max(span.start + span.rows - self.length + 1, 0)
 
@@ -88,7 +88,7 @@ class RequestState:
 class StepBatch:
     """The requests of one step, each with its span of rows."""
 
-    def __init__(self, states: list[RequestState], spans: list[Run], has_prefill: bool) -> None:
+    def __init__(self, states: list[RequestState], spans: list[Span], has_prefill: bool) -> None:
         self.states, self.spans, self.has_prefill = states, spans, has_prefill
         *self._first_rows, self.rows = accumulate([span.rows for span in spans], initial=0)
 
@@ -102,10 +102,12 @@ class StepBatch:
         for state, count in zip(states, step.counts, strict=True):
             on_device = state in unread  # it has one token more than the host knows
             available = state.length + on_device + state.num_drafts - state.computed
-            spans.append(Run(state.slot, state.computed, min(count, available), on_device & shifts))
+            spans.append(
+                Span(state.slot, state.computed, min(count, available), on_device & shifts)
+            )
         return cls(states, spans, step.has_prefill)
 
-    def __iter__(self) -> Iterator[tuple[RequestState, Run, int]]:
+    def __iter__(self) -> Iterator[tuple[RequestState, Span, int]]:
         """Each request's state, its span, and the span's first row in the step."""
         return zip(self.states, self.spans, self._first_rows, strict=True)
 
@@ -128,7 +130,7 @@ class StepBatch:
         """Needs the previous step's result, which says where the shifted spans really start."""
         for index, (state, span, _) in enumerate(self):
             if span.shifted:
-                self.spans[index] = Run(span.slot, state.computed, span.rows)
+                self.spans[index] = Span(span.slot, state.computed, span.rows)
             state.computed += span.rows
 
 
@@ -163,8 +165,8 @@ class Samples(NamedTuple):
 
     points: list[list[SamplePoint]]  # for each request that samples
     tokens: Tensor  # [points]; -1 where there was none to choose
-    logprobs: Iterator[Logprob]  # for the points of the requests that ask
-    prompt_logprobs: Iterator[tuple[RequestState, Logprob]]
+    logprobs: Iterator[TokenLogprob]  # for the points of the requests that ask
+    prompt_logprobs: Iterator[tuple[RequestState, TokenLogprob]]
 
 
 @dataclass(frozen=True)
@@ -228,7 +230,7 @@ class PendingStep:
         self._next_inputs, self._compiled, self._began = next_inputs, compiled_grammars, began
         self._host_tokens = device.download(samples.tokens)
         self._host_next_tokens = device.download(next_inputs.tokens)
-        self._event = device.mark()
+        self._event = device.record_event()
         self._result: StepResult | None = None
         # The requests whose newest token the host has not read, with their rows in `next_inputs`.
         self.unread = {state: row for row, state in enumerate(next_inputs.states)}
@@ -313,7 +315,9 @@ class PendingStep:
 
 
 def _accept_tokens(
-    state: RequestState, drawn: list[tuple[SamplePoint, int, Logprob | None]], result: StepResult
+    state: RequestState,
+    drawn: list[tuple[SamplePoint, int, TokenLogprob | None]],
+    result: StepResult,
 ) -> bool:
     """Appends samples up to the first that differs from its draft. Returns whether one was a stop.
 

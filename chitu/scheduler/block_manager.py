@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from chitu.protocol.cache import CacheLayout, PageGroup, page_keys, root_key
-from chitu.protocol.step import PageCopy, Pages, Step
+from chitu.protocol.step import PageCopy, PageTableUpdate, Step
 
 NO_PAGE = -1
 NO_SLOT = -1
@@ -119,7 +119,9 @@ class BlockManager:
         for index in table.writing:
             table.path[index].writers += 1
         self._reserve(table, 1)
-        step.pages += [Pages(g, slot, first[g], held.copy()) for g, held in enumerate(pages)]
+        step.pages += [
+            PageTableUpdate(g, slot, first[g], held.copy()) for g, held in enumerate(pages)
+        ]
         return True
 
     def _initial_pages(
@@ -146,7 +148,7 @@ class BlockManager:
         for pool, held in zip(self.pools, table.pages, strict=True):
             pages = [pool.take() for _ in range(count)]
             held.extend(pages)
-            step.pages.append(Pages(pool.index, table.slot, have, pages))
+            step.pages.append(PageTableUpdate(pool.index, table.slot, have, pages))
         table.capacity += count * self.page_size
         self._reserve(table, 1)
         return True

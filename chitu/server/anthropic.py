@@ -10,17 +10,18 @@ from msgspec import Meta, Struct, field, structs
 
 from chitu.frontend.client import Client
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.messages import (
+from chitu.frontend.request import (
     Content,
+    ContentPart,
     Effort,
-    Part,
-    offer,
+    SamplingParams,
+    Stop,
+    build_tool_config,
     result_text,
     text_of,
     thinking_kwargs,
     tool_call,
 )
-from chitu.frontend.params import SamplingParams, Stop
 from chitu.server.body import Json
 from chitu.server.errors import anthropic_error, describe_error
 from chitu.server.fields import FieldMap, Route
@@ -82,7 +83,7 @@ class _ToolResult(Struct):
     content: Content
 
 
-class _InputBlock(Part):
+class _InputBlock(ContentPart):
     """Any of the kinds: each hosted tool brings more, so they can't be a tagged union."""
 
     thinking: str | None = None
@@ -104,13 +105,13 @@ class _InputBlock(Part):
         """Whether it records work done on a provider's servers, which the turn's text sums up."""
         return self.type in _PROVIDER_BLOCKS or self.type.endswith(("_tool_use", "_tool_result"))
 
-    def part(self) -> Part:
+    def part(self) -> ContentPart:
         if self.type == "compaction":  # a summary, which stands for turns that the client dropped
-            return Part("text", str(self.content or ""))
+            return ContentPart("text", str(self.content or ""))
         if self.type in ("tool_addition", "tool_removal") and self.tool:
             name = (self.tool.definition or self.tool).name
             state = "now" if self.type == "tool_addition" else "no longer"
-            return Part("text", f"[The tool {name} is {state} available.]" if name else "")
+            return ContentPart("text", f"[The tool {name} is {state} available.]" if name else "")
         return self
 
     def result(self, undescribed: dict[str, Tool]) -> Message:
@@ -124,10 +125,12 @@ class _InputBlock(Part):
         return Message(role="tool", content=text, tool_call_id=self.tool_use_id)
 
 
-def _described(part: Part, undescribed: dict[str, Tool]) -> Part:
+def _described(part: ContentPart, undescribed: dict[str, Tool]) -> ContentPart:
     """Describes a deferred tool in place. At the prompt's start it would miss the prefix cache."""
     if part.type == "tool_reference" and (tool := undescribed.pop(part.tool_name or "", None)):
-        return Part("text", f"You can now call this tool: {to_json(msgspec.to_builtins(tool))}")
+        return ContentPart(
+            "text", f"You can now call this tool: {to_json(msgspec.to_builtins(tool))}"
+        )
     return part
 
 
@@ -231,8 +234,8 @@ class _CountTokensRequest(Struct, kw_only=True):
         tools = [tool.tool() for tool in defined if not tool.is_hosted]
         mode = choice.type if choice.type in ("none", "auto") else "required"
         if choice.name is not None:
-            return offer(tools, mode, [choice.name], parallel=False)
-        return offer(tools, mode, None, parallel=not choice.disable_parallel_tool_use)
+            return build_tool_config(tools, mode, [choice.name], parallel=False)
+        return build_tool_config(tools, mode, None, parallel=not choice.disable_parallel_tool_use)
 
 
 class _MessagesRequest(_CountTokensRequest, kw_only=True):
@@ -312,7 +315,7 @@ class _MessagesReply(BlockReply):
             return {"stop_reason": None, "stop_sequence": None}
         if last.finish_reason == "stop" and isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
-        if last.finish_reason == "length" and self.generation.job_of(last).capped:
+        if last.finish_reason == "length" and self.generation.prompt_of(last).capped:
             return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[last.finish_reason or "stop"], "stop_sequence": None}
 

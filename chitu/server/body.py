@@ -18,7 +18,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
-from chitu.frontend.client import SMALL, lane_of
+from chitu.frontend.client import SMALL, size_class
 from chitu.frontend.errors import OverloadedError, RequestError, UnavailableError
 
 Json = dict[str, Any]
@@ -90,7 +90,7 @@ class RequestBody:
     @asynccontextmanager
     async def read(self) -> AsyncGenerator[bytes, None]:
         """Waits for a slot for its size, and holds it while the caller parses the bytes."""
-        async with self._pool.slots.get(lane_of(self.size), nullcontext()):
+        async with self._pool.slots.get(size_class(self.size), nullcontext()):
             self._file.seek(0)
             yield self._file.read().removeprefix(codecs.BOM_UTF8)
 

@@ -13,8 +13,7 @@ from msgspec import Meta, Struct, inspect
 from starlette.requests import Request
 
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.messages import Effort
-from chitu.frontend.params import Count, Limit, SamplingParams
+from chitu.frontend.request import Count, Effort, Limit, SamplingParams
 from chitu.server.body import Json, openapi_body
 from chitu.server.serving import WarnOnce
 

@@ -13,13 +13,12 @@ from msgspec import Meta, Struct
 from starlette.exceptions import HTTPException
 
 from chitu.frontend.admission import AdmittedPrompt
+from chitu.frontend.client import Generation
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.generation import Generation
-from chitu.frontend.messages import Chat
-from chitu.frontend.params import Count, SamplingParams
 from chitu.frontend.prompts import Verbatim
+from chitu.frontend.request import Chat, Count, SamplingParams
 from chitu.frontend.results import by_token
-from chitu.protocol.messages import Logprob
+from chitu.protocol.messages import TokenLogprob
 from chitu.server.body import Json
 from chitu.server.errors import describe_error
 from chitu.server.fields import FieldMap, Route
@@ -32,14 +31,14 @@ from chitu.server.serving import (
     split_prompts,
     sse_data,
 )
-from chitu.text.conversation import Event, Piece
+from chitu.text.conversation import Event, OutputPiece
 from chitu.text.tokenizer import Detokenizer
 
 router = APIRouter()
 
 _TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 
-_TokenLogprob = tuple[int, int, Logprob | None]  # a token, its offset in the text, and its logprob
+_LogprobEntry = tuple[int, int, TokenLogprob | None]  # token, text offset, logprob
 
 
 class _StreamOptions(Struct):
@@ -206,7 +205,7 @@ class _OpenAIReply(ABC):
         """vLLM's field, if it was asked for. Nothing predicts the first token."""
         if (top_k := self.options.prompt_logprobs) is None:
             return {}
-        tokenizer, tokens = self.generation.tokenizer, self.generation.job_of(event).tokens
+        tokenizer, tokens = self.generation.tokenizer, self.generation.prompt_of(event).tokens
         entries = by_token(tokenizer, tokens[1:], event.prompt_logprobs, top_k)
         return {"prompt_logprobs": [None, *entries]}
 
@@ -238,7 +237,7 @@ class _ChatReply(_OpenAIReply):
 
     def content(self, event: Event) -> Json:
         # When tools are offered, clients expect null in place of an empty text.
-        message: Json = {"content": None if self.generation.jobs[0].layout.calls else ""}
+        message: Json = {"content": None if self.generation.prompts[0].layout.calls else ""}
         if event.first:
             message["role"] = "assistant"
         for piece in event.pieces:
@@ -255,10 +254,10 @@ class _ChatReply(_OpenAIReply):
         if events and events[0].first:
             envelope |= self.prompt_logprobs(events[0])
             if self.with_ids:
-                envelope["prompt_token_ids"] = self.generation.job_of(events[0]).tokens
+                envelope["prompt_token_ids"] = self.generation.prompt_of(events[0]).tokens
         return envelope
 
-    def _call(self, piece: Piece) -> Json:
+    def _call(self, piece: OutputPiece) -> Json:
         position = {"index": piece.call} if self.options.stream else {}
         if not piece.name:
             return position | {"function": {"arguments": piece.text}}
@@ -289,11 +288,11 @@ class _CompletionReply(_OpenAIReply):
 
     def content(self, event: Event) -> Json:
         content: Json = {"text": event.text, "logprobs": None} | self.prompt_logprobs(event)
-        rows: list[_TokenLogprob] = []
+        rows: list[_LogprobEntry] = []
         if event.first and self.with_ids:
-            content["prompt_token_ids"] = self.generation.job_of(event).tokens
+            content["prompt_token_ids"] = self.generation.prompt_of(event).tokens
         if event.first and self.options.echo:
-            prompt = self.generation.job_of(event)
+            prompt = self.generation.prompt_of(event)
             text, offsets = self._echo(prompt)
             content["text"] = text + event.text
             self._echoed[event.index] = len(text)
@@ -315,10 +314,10 @@ class _CompletionReply(_OpenAIReply):
         starts = accumulate(map(len, pieces[:-1]), initial=0)
         return text, [max(start - added, 0) for start in starts]
 
-    def _columns(self, rows: list[_TokenLogprob]) -> Json:
+    def _columns(self, rows: list[_LogprobEntry]) -> Json:
         label = self.generation.tokenizer.label
 
-        def top(token: int, logprob: Logprob) -> dict[str, float]:
+        def top(token: int, logprob: TokenLogprob) -> dict[str, float]:
             """The alternatives, and the token itself even when it is not among them."""
             pairs = [*logprob.top[: self.options.logprobs], (token, logprob.value)]
             return {label(each): value for each, value in pairs}

@@ -20,14 +20,13 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from chitu.frontend.admission import AdmittedPrompt
-from chitu.frontend.client import SMALL, Client, Lanes
+from chitu.frontend.client import SMALL, Client, Generation, TextThreadPools
 from chitu.frontend.errors import RequestError, UnavailableError
-from chitu.frontend.generation import Generation
-from chitu.frontend.params import SamplingParams
 from chitu.frontend.prompts import Prompt
+from chitu.frontend.request import SamplingParams
 from chitu.protocol import messages
 from chitu.server.body import Json, decode_fields
-from chitu.text.conversation import Event, Kind, Piece
+from chitu.text.conversation import Event, Kind, OutputPiece
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +86,7 @@ async def admit(request: Request, parsed: ParsedRequest, size: int) -> Response:
         check=quota.charge,
     )
     reply = parsed.reply(generation)
-    return _GenerationResponse(generation, reply, client.lanes, stream=parsed.stream)
+    return _GenerationResponse(generation, reply, client.thread_pools, stream=parsed.stream)
 
 
 async def serve_with_tokenizer(
@@ -96,7 +95,7 @@ async def serve_with_tokenizer(
     """Serves a request that needs the tokenizer but not the engine, on a worker thread."""
     client = ready_client(request)
     async with parsed_body(request, dict) as (raw, size):
-        body = await client.lanes.run(size, lambda: msgspec.json.encode(handle(client, raw)))
+        body = await client.thread_pools.run(size, lambda: msgspec.json.encode(handle(client, raw)))
     return Response(body, media_type="application/json")
 
 
@@ -105,12 +104,14 @@ async def parsed_body(
     request: Request, parse: Callable[[Json], T]
 ) -> AsyncGenerator[tuple[T, int], None]:
     """Yields `parse(fields)` and the body's size. Its memory is accounted for until the exit."""
-    lanes, state = ready_client(request).lanes, request.scope["state"]
+    thread_pools, state = ready_client(request).thread_pools, request.scope["state"]
     # Authentication has already received it if it had to look for the key there.
     body = state.get("body") or await request.app.state.bodies.receive(request, state["owner"])
     with closing(body):
         async with body.read() as data:
-            parsed = await lanes.run_unless_small(len(data), lambda: parse(decode_fields(data)))
+            parsed = await thread_pools.run_unless_small(
+                len(data), lambda: parse(decode_fields(data))
+            )
             data = b""
             yield parsed, body.size
 
@@ -177,15 +178,20 @@ class _GenerationResponse(Response):
     """Runs the generation while it sends it, and aborts it if the client disconnects."""
 
     def __init__(
-        self, generation: Generation, reply: ReplyWriter, lanes: Lanes, *, stream: bool
+        self,
+        generation: Generation,
+        reply: ReplyWriter,
+        thread_pools: TextThreadPools,
+        *,
+        stream: bool,
     ) -> None:
         super().__init__()
         self._generation = generation
         self._reply = reply
         self._stream = stream
-        self._lanes = lanes
+        self._thread_pools = thread_pools
         requested = [
-            (prompt.params.logprobs, prompt.params.prompt_logprobs) for prompt in generation.jobs
+            (prompt.params.logprobs, prompt.params.prompt_logprobs) for prompt in generation.prompts
         ]
         counts = [count for pair in requested for count in pair if count is not None]
         self._bytes_per_token = _LOGPROB_BYTES * (1 + max(counts)) if counts else _TOKEN_BYTES
@@ -199,7 +205,7 @@ class _GenerationResponse(Response):
                 else:
                     choices = await self._generation.whole()
                     write = partial(self._reply.whole, choices)
-                    body = await self._lanes.run_unless_small(self._size(choices), write)
+                    body = await self._thread_pools.run_unless_small(self._size(choices), write)
                     await Response(body, media_type="application/json")(scope, receive, send)
         finally:
             watcher.cancel()
@@ -211,7 +217,7 @@ class _GenerationResponse(Response):
         for event in events:
             tokens += len(event.token_ids)
             if event.first or is_cumulative:
-                tokens += len(self._generation.job_of(event).tokens)
+                tokens += len(self._generation.prompt_of(event).tokens)
         return tokens * self._bytes_per_token
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
@@ -227,7 +233,7 @@ class _GenerationResponse(Response):
                 if (size := self._size(events)) <= SMALL:
                     data = self._reply.step(events)
                 else:
-                    data = await self._lanes.run(size, partial(self._reply.step, events))
+                    data = await self._thread_pools.run(size, partial(self._reply.step, events))
                 await send(_body_message(data, more=True))
             last = self._reply.end()
         except Exception as error:  # the status has gone out, so the stream must carry the error
@@ -242,7 +248,7 @@ def _body_message(data: bytes, *, more: bool) -> Message:
 class ContentBlock(Struct):
     index: int
     id: str
-    head: Piece  # its first piece, which gives its kind
+    head: OutputPiece  # its first piece, which gives its kind
     parts: list[str]
 
     @property
@@ -287,7 +293,7 @@ class BlockReply(ABC):
     @abstractmethod
     def on_error(self, error: Exception) -> list[Json]: ...
 
-    def id_prefix(self, head: Piece) -> str:
+    def id_prefix(self, head: OutputPiece) -> str:
         return self.id_prefixes[head.kind]
 
     def whole(self, choices: list[Event]) -> bytes:

@@ -7,11 +7,11 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct, field, structs
 
+from chitu.frontend.client import Generation
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.generation import Generation
-from chitu.frontend.params import SamplingParams
 from chitu.frontend.prompts import Prompt
-from chitu.protocol.messages import Logprob
+from chitu.frontend.request import SamplingParams
+from chitu.protocol.messages import TokenLogprob
 from chitu.server.body import Json
 from chitu.server.errors import describe_error
 from chitu.server.fields import FieldMap, Route, Salt, joint_salt
@@ -113,7 +113,7 @@ class _GenerateReply:
     def __init__(self, generation: Generation, args: _GenerateRequest) -> None:
         self._generation = generation
         self._args = args
-        self._is_list = args.is_batch or generation.jobs[0].params.n > 1
+        self._is_list = args.is_batch or generation.prompts[0].params.n > 1
         self._so_far: dict[int, Event] = {}
 
     def whole(self, choices: list[Event]) -> bytes:
@@ -137,7 +137,7 @@ class _GenerateReply:
         return self._so_far[event.index]
 
     def _result(self, choice: Event) -> Json:
-        prompt, args = self._generation.job_of(choice).tokens, self._args
+        prompt, args = self._generation.prompt_of(choice).tokens, self._args
         meta: Json = {
             "id": self._generation.id,
             "finish_reason": _finish_reason(choice),
@@ -153,7 +153,9 @@ class _GenerateReply:
         result = {"text": choice.text, "output_ids": choice.token_ids, "meta_info": meta}
         return result | {"index": choice.index} if self._is_list else result
 
-    def _logprobs(self, prefix: str, tokens: list[int], logprobs: list[Logprob | None]) -> Json:
+    def _logprobs(
+        self, prefix: str, tokens: list[int], logprobs: list[TokenLogprob | None]
+    ) -> Json:
         def entry(token: int, value: float | None) -> tuple[float | None, int, str | None]:
             with_text = self._args.return_text_in_logprobs
             return value, token, self._generation.tokenizer.label(token) if with_text else None

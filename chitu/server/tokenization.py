@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from chitu.frontend.client import Client
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.messages import Chat
+from chitu.frontend.request import Chat
 from chitu.server.body import Json
 from chitu.server.fields import FieldMap, Route
 from chitu.server.serving import serve_with_tokenizer

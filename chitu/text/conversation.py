@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field, structs
 
-from chitu.protocol.messages import Logprob
+from chitu.protocol.messages import TokenLogprob
 
 Document = dict[str, str | int | float]  # templates mostly read `text`, and some a `title`
 
@@ -93,7 +93,7 @@ Kind = Literal["reasoning", "text", "call"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-class Piece(Struct, frozen=True):
+class OutputPiece(Struct, frozen=True):
     """A run of reasoning, of text, or of one call's arguments, which are JSON."""
 
     kind: Kind
@@ -101,7 +101,7 @@ class Piece(Struct, frozen=True):
     call: int = 0  # which of the choice's calls
     name: str = ""  # the function's, in a call's first piece
 
-    def continues(self, earlier: "Piece") -> bool:
+    def continues(self, earlier: "OutputPiece") -> bool:
         return self.kind == earlier.kind and self.call == earlier.call
 
 
@@ -109,12 +109,12 @@ class Event(Struct, kw_only=True):
     """What one choice gained in a step. A whole choice is an event too: see `join`."""
 
     index: int  # of the choice, counting through all the prompts of a call
-    pieces: list[Piece]  # in the order in which the model wrote them
+    pieces: list[OutputPiece]  # in the order in which the model wrote them
     token_ids: list[int]
     offsets: list[int]  # where each token begins in what the choice wrote
-    logprobs: list[Logprob]  # one per token, if asked for
+    logprobs: list[TokenLogprob]  # one per token, if asked for
     first: bool
-    prompt_logprobs: list[Logprob]  # for prompt[1:], in the first event, if asked for
+    prompt_logprobs: list[TokenLogprob]  # for prompt[1:], in the first event, if asked for
     cached_tokens: int  # in the first event
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the stop string or stop token that ended the choice
@@ -128,13 +128,13 @@ class Event(Struct, kw_only=True):
         return "".join([piece.text for piece in self.pieces if piece.kind == "reasoning"])
 
     @property
-    def calls(self) -> list[Piece]:
+    def calls(self) -> list[OutputPiece]:
         return [piece for piece in self.pieces if piece.kind == "call"]
 
 
-def merge(pieces: Iterable[Piece]) -> list[Piece]:
+def merge(pieces: Iterable[OutputPiece]) -> list[OutputPiece]:
     """Joins neighbouring pieces of the same kind and call."""
-    runs: list[list[Piece]] = []
+    runs: list[list[OutputPiece]] = []
     for piece in pieces:
         if runs and piece.continues(runs[-1][0]):
             runs[-1].append(piece)

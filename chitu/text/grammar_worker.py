@@ -20,7 +20,13 @@ from typing import Any
 from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-from chitu.protocol.matcher import STEP_SECONDS, TOO_COMPLEX, compile_matcher, fault_of, try_out
+from chitu.protocol.matcher import (
+    STEP_SECONDS,
+    TOO_COMPLEX,
+    compile_matcher,
+    matcher_error,
+    time_masks,
+)
 
 _STACK_BYTES = 2**20  # well below what the engine has
 _MEMORY_BYTES = 128 * 2**20  # for one grammar
@@ -76,7 +82,7 @@ def _limit_memory() -> None:
 
 def _error(tokenizer: LLTokenizer, grammar: str) -> str:
     matcher = compile_matcher(tokenizer, grammar)
-    return TOO_COMPLEX if try_out(matcher) > STEP_SECONDS else fault_of(matcher)
+    return TOO_COMPLEX if time_masks(matcher) > STEP_SECONDS else matcher_error(matcher)
 
 
 def _as_lark(grammar: str) -> tuple[str, str] | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from string import ascii_letters, digits, whitespace
 
 from chitu.protocol.messages import Output
-from chitu.text.conversation import Event, FinishReason, Piece, merge
+from chitu.text.conversation import Event, FinishReason, OutputPiece, merge
 from chitu.text.formats import ReplyLayout, ToolFormat
 from chitu.text.reader import Reading, StreamReader
 from chitu.text.tokenizer import Detokenizer
@@ -55,7 +55,7 @@ class ReasoningParser:
         """Runs a tool parser on a copy of the text, as far as a call's name."""
         fmt, tool_config = self._layout.calls, self._layout.tool_config
         assert fmt
-        pieces: list[Piece] = []
+        pieces: list[OutputPiece] = []
         reader, copy, copied = self._reader, StreamReader(), 0
         calls = ToolParser(copy, fmt, tool_config, pieces.append)
         reading = calls.read(trigger)
@@ -114,7 +114,7 @@ class StopStrings:
         return any(stop.startswith(tail) for stop in self._stops)
 
 
-class Parser:
+class OutputParser:
     """Runs the reasoning parser and the tool parser. Markup and the space around it are dropped.
 
     `feed` is `split` and then `read`, for a caller that has no stop strings to put between them.
@@ -126,7 +126,7 @@ class Parser:
         self._layout = layout
         self._reasoning_parser = ReasoningParser(layout)
         self._reader = StreamReader()
-        self._pieces: list[Piece] = []
+        self._pieces: list[OutputPiece] = []
         self._tool_parser: ToolParser | None = None
         self._text_length = 0  # characters of text
         self._in_word = False  # the text so far ends inside one
@@ -138,23 +138,23 @@ class Parser:
             return False
         return not (stop.strip() and stop.strip() in fmt.call_close + fmt.close)
 
-    def feed(self, text: str, *, last: bool = False) -> list[Piece]:
+    def feed(self, text: str, *, last: bool = False) -> list[OutputPiece]:
         reasoning, answer = self.split(text, last=last)
         return reasoning + self.read(answer)
 
-    def split(self, text: str, *, last: bool = False) -> tuple[list[Piece], str]:
+    def split(self, text: str, *, last: bool = False) -> tuple[list[OutputPiece], str]:
         """The reasoning, and the text to `read`."""
         reasoning, answer = self._reasoning_parser.feed(text, last=last)
-        return [Piece("reasoning", reasoning)] if reasoning else [], answer
+        return [OutputPiece("reasoning", reasoning)] if reasoning else [], answer
 
-    def read(self, answer: str) -> list[Piece]:
+    def read(self, answer: str) -> list[OutputPiece]:
         self._reader.unread += answer
         next(self._reading, None)
         pieces = self._pieces.copy()
         self._pieces.clear()
         return pieces
 
-    def flush(self, *, cut: bool) -> list[Piece]:
+    def flush(self, *, cut: bool) -> list[OutputPiece]:
         """Arguments that a limit has `cut` stay unclosed, so that they can't pass for whole."""
         pieces = self.feed("", last=True)
         self._reader.ended, self._reader.cut = True, cut
@@ -193,14 +193,14 @@ class Parser:
         if text:
             self._text_length += len(text)
             self._in_word = text[-1] in _WORD
-            self._pieces.append(Piece("text", text))
+            self._pieces.append(OutputPiece("text", text))
 
-    def _add_call(self, piece: Piece) -> None:
+    def _add_call(self, piece: OutputPiece) -> None:
         self.called, self._in_word = True, False
         self._pieces.append(piece)
 
 
-class Pipeline:
+class OutputPipeline:
     """Takes tokens singly, so that its events join to the same whole however steps group them.
 
     Each stage has `feed`, which returns what is settled, and `flush`, which returns the rest.
@@ -212,7 +212,7 @@ class Pipeline:
         detokenizer: Detokenizer,
         stops: StopStrings,
         min_tokens: int,
-        parser: Parser | None = None,
+        parser: OutputParser | None = None,
     ) -> None:
         self._index = index
         self._detokenizer = detokenizer
@@ -231,7 +231,7 @@ class Pipeline:
         finish: FinishReason | None = output.finish
         stop_reason: str | int | None = output.tokens[-1] if finish == "stop" else None
         parser = self._parser
-        pieces: list[Piece] = []
+        pieces: list[OutputPiece] = []
         offsets = []
         for count, token in enumerate(output.tokens, 1):
             offsets.append(self._characters)
@@ -268,16 +268,16 @@ class Pipeline:
             stop_reason=stop_reason,
         )
 
-    def _pieces(self, text: str, last: bool) -> list[Piece]:
+    def _pieces(self, text: str, last: bool) -> list[OutputPiece]:
         self._characters += len(text)
         if self._parser:
             return self._parsed(self._parser, text, last)
         text = self._stops.feed(text, armed=self._tokens > self._min_tokens)
         if last:
             text += self._stops.flush()
-        return [Piece("text", text)] if text else []
+        return [OutputPiece("text", text)] if text else []
 
-    def _parsed(self, parser: Parser, text: str, last: bool) -> list[Piece]:
+    def _parsed(self, parser: OutputParser, text: str, last: bool) -> list[OutputPiece]:
         stops = self._stops
         if self._tokens <= self._min_tokens:
             self._early = self._characters

@@ -10,7 +10,7 @@ from chitu.text.tokenizer import Tokenizer
 _NAME_BYTES = 16  # enough of a tool's name to tell it from prose, within the engine's grace tokens
 
 
-class ReasoningBudgets:
+class ReasoningBudgetBuilder:
     """Builds the `ReasoningBudget` of a request with a thinking_token_budget. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

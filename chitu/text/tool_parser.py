@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from chitu.text.conversation import Piece, ToolConfig
+from chitu.text.conversation import OutputPiece, ToolConfig
 from chitu.text.formats import ARGUMENT_KEYS, LABEL_KEYS, NAME, ToolFormat, to_json
 from chitu.text.reader import (
     Reading,
@@ -38,7 +38,7 @@ class ToolParser:
         reader: StreamReader,
         fmt: ToolFormat,
         tool_config: ToolConfig,
-        emit: Callable[[Piece], None],
+        emit: Callable[[OutputPiece], None],
     ) -> None:
         self._reader = reader
         self._format = fmt
@@ -250,13 +250,13 @@ class ToolParser:
             reader.pop(1)  # `sh` at the end of `bash`
 
     def _start_call(self, name: str) -> None:
-        self._emit(Piece("call", "", self.count, name))
+        self._emit(OutputPiece("call", "", self.count, name))
         self.count += 1
         self.inside = True
 
     def _arguments(self, text: str) -> None:
         if text:
-            self._emit(Piece("call", text, self.count - 1))
+            self._emit(OutputPiece("call", text, self.count - 1))
 
 
 class _TaggedArgumentParser:

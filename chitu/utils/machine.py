@@ -1,8 +1,10 @@
 """The cores and memory that this process may use, and returning free memory to the system."""
 
 import ctypes
+import gc
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,17 +12,17 @@ _M_ARENA_MAX = -8  # glibc's option for mallopt
 
 
 @dataclass(frozen=True, order=True)
-class MemoryBudget:
+class ResourceLimit:
     amount: int  # cores or bytes
     reason: str  # the tightest limit, as a noun phrase for a log line
 
 
-def cpu_budget(root: Path = Path("/")) -> MemoryBudget:
+def cpu_budget(root: Path = Path("/")) -> ResourceLimit:
     """Usable cores. `root` is the folder that holds proc/ and sys/."""
     if hasattr(os, "sched_getaffinity"):
-        budget = MemoryBudget(len(os.sched_getaffinity(0)), "CPU affinity")
+        budget = ResourceLimit(len(os.sched_getaffinity(0)), "CPU affinity")
     else:
-        budget = MemoryBudget(os.cpu_count() or 1, "the machine's cores")
+        budget = ResourceLimit(os.cpu_count() or 1, "the machine's cores")
     for group in _cgroups(root, "cpu"):
         quota = _numbers(group / "cpu.max") or [
             *_numbers(group / "cpu.cfs_quota_us"),
@@ -28,22 +30,24 @@ def cpu_budget(root: Path = Path("/")) -> MemoryBudget:
         ]
         if len(quota) == 2:
             # Rounded down: a spinning thread on a fraction of a core gets them all throttled.
-            budget = min(budget, MemoryBudget(max(1, quota[0] // quota[1]), "the cgroup CPU quota"))
+            budget = min(
+                budget, ResourceLimit(max(1, quota[0] // quota[1]), "the cgroup CPU quota")
+            )
     return budget
 
 
-def memory_budget(root: Path = Path("/")) -> MemoryBudget:
+def memory_budget(root: Path = Path("/")) -> ResourceLimit:
     """Bytes that can still be allocated. File cache counts as free: the kernel gives it back."""
     if available := _table(root / "proc/meminfo").get("MemAvailable:"):
-        budget = MemoryBudget(available * 1024, "available memory")
+        budget = ResourceLimit(available * 1024, "available memory")
     else:
         installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        budget = MemoryBudget(installed, "installed memory")
+        budget = ResourceLimit(installed, "installed memory")
     for group in _cgroups(root, "memory"):
         limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
         if limit:
             free = max(0, limit[0] - _memory_held(group))
-            budget = min(budget, MemoryBudget(free, "the cgroup memory limit"))
+            budget = min(budget, ResourceLimit(free, "the cgroup memory limit"))
     return budget
 
 
@@ -108,3 +112,32 @@ def trim_heap() -> None:
     """Returns free memory to the system, if the allocator is glibc's."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    """For building a large model, where collections would take most of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def resume_collections() -> None:
+    """Collects only the objects that are made from now on."""
+    gc.freeze()
+    gc.enable()
+
+
+def defer_full_collections() -> None:
+    """A full one visits every queued request and cached page, which can take a second."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**31 - 1)
+    resume_collections()
+
+
+def collect_if_due() -> None:
+    """Runs a deferred full collection. The engine calls this when it is idle."""
+    if gc.get_count()[2] > 100:
+        gc.collect()

@@ -1,20 +1,83 @@
 """Finds the source of each of a model's matrices, and streams them into place."""
 
 import logging
+import re
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from chitu.ops.interface import Ops
+from chitu.config.schema import Config, Quant
+from chitu.errors import ChituError
+from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
+from chitu.ops.reference import Ops
+from chitu.ops.select import can_compress
 from chitu.utils.machine import keep_one_heap, trim_heap
-from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
-from chitu.weights.precision import Precision
-from chitu.weights.quantize import LARGEST_GROUP
-from chitu.weights.source import Source, WeightReader
+from chitu.weights.formats import QuantConfig, open_matrix
+from chitu.weights.parameters import MatrixParameter, Parameters, Shape, VectorParameter
+from chitu.weights.source import INT8, LARGEST_GROUP, Source, WeightReader, quantized
+from chitu.weights.tensors import Index, Stored, StoredTensor, Tensors
+
+# MERGED chitu.weights.precision
+# Decides each matrix's format in memory, and how far its inputs may be rounded.
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Decides each matrix's format in memory, and how far its inputs may be rounded."""
+
+    dtype: torch.dtype
+    keep: bool = False  # a float matrix stays as the checkpoint has it
+    quant: Quant | None = None
+    widen_to: str = "float8_e4m3fn"  # infer.raise_lower_bit_float_to
+    compress: bool = False
+
+    @classmethod
+    def of(cls, config: Config, quant_config: QuantConfig) -> "Precision":
+        if config.quant and quant_config.quant not in (None, config.quant):
+            raise ChituError(
+                f"quant={config.quant} needs float weights, and this checkpoint is already "
+                f"quantised ({quant_config.quant_method}); leave quant unset"
+            )
+        infer = config.infer
+        return cls(
+            getattr(torch, config.precision),
+            config.keep_dtype_in_checkpoint,
+            None if quant_config.quant else config.quant,
+            infer.raise_lower_bit_float_to,
+            infer.compress_weights and infer.device == "cpu" and can_compress(infer.attn_type),
+        )
+
+    def apply(self, parameter: MatrixParameter, source: Source) -> Source:
+        if source.encoding.low_bit:
+            return source
+        if parameter.role == "router":
+            return source.converted(torch.float32)
+        if self.quant and parameter.role != "plain":
+            # Every token passes a table's errors straight on, so it keeps 8 bits.
+            return quantized(source, "int8" if parameter.role == "table" else self.quant)
+        return source if self.keep and not parameter.derive else source.converted(self.dtype)
+
+    def compressed(self, source: Source) -> Source:
+        suits = self.compress and source.encoding == FLOATS[torch.bfloat16]
+        return replace(source, encoding=COMPRESSED) if suits else source
+
+    def coarsest(self, encoding: Encoding) -> torch.dtype:
+        if self.dtype == torch.float32:
+            return torch.float32
+        if self.quant == "int8" and encoding == INT8:
+            return torch.int8
+        name = self.widen_to if encoding.low_bit else ""
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)
+
+
+# MERGED chitu.weights.loader
+# Finds the source of each of a model's matrices, and streams them into place.
 
 logger = logging.getLogger(__name__)
 
@@ -40,9 +103,9 @@ def resolve(parameters: Parameters, reader: WeightReader, precision: Precision) 
 
     def find(matrix: MatrixParameter) -> Source:
         if matrix.derive:
-            shards = [reader.matrix(s.name, s.shape).part(s.rows, s.columns) for s in matrix.cuts]
+            shards = [reader.matrix(s.name, s.shape).part(s.rows, s.columns) for s in matrix.shards]
             return precision.apply(matrix, _derived(matrix.shape, matrix.derive, shards))
-        [shard] = matrix.cuts
+        [shard] = matrix.shards
         whole, columns = reader.matrix(shard.name, shard.shape), shard.columns
         if not precision.quant:
             return precision.apply(matrix, whole.part(shard.rows, columns))
@@ -69,7 +132,7 @@ def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], shards: list
 def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
     """Reads the weights into the back end's own layout, and sets each parameter's `value`."""
     for vector, value in weights.vectors.items():
-        vector.value = value.to(ops.device.place)
+        vector.value = value.to(ops.device.torch_device)
     if slow := [m.name for m, s in weights.matrices.items() if s.encoding.is_ragged(m.shape[1])]:
         logger.warning(
             "%d matrices, such as %s, change scale within runs of 32 inputs, which is several "
@@ -91,3 +154,133 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(copy, pieces))
     trim_heap()
+
+
+# MERGED chitu.weights.published
+# A checkpoint as its authors published it.
+
+
+class CheckpointReader:
+    """Reads a checkpoint's own tensors, and checks that the model has a place for each."""
+
+    def __init__(self, stored: Stored, quant_config: QuantConfig, parameters: Parameters) -> None:
+        for name, declared in parameters.ties.items():
+            if twin := stored.pop(name, None):
+                original = stored.setdefault(declared, twin)
+                if original is not twin and not _equal(original, twin):
+                    raise ChituError(f"config.json ties {name} to {declared}, but they differ")
+        self._tensors, self._unused = Tensors(stored), parameters.unused
+        self._open = cache(
+            lambda name, shape: open_matrix(self._tensors, name, shape, quant_config)
+        )
+
+    def vector(self, vector: VectorParameter) -> Tensor:
+        if not vector.choices:
+            return self._tensors.take(vector.name, vector.shape).read(...)
+        values = self._tensors.take(vector.name, vector.shape, (torch.int64, torch.int32)).read(...)
+        if values.min() < 0 or values.max() >= vector.choices:
+            raise ChituError(f"{vector.name} has a value outside 0 to {vector.choices - 1}")
+        return values
+
+    def matrix(self, name: str, shape: Shape) -> Source:
+        return self._open(name, shape)
+
+    def check_all_taken(self) -> None:
+        for name, tensor in self._tensors.stored.items():
+            # GPTQ's tools save a bias of zeros for a layer that has none.
+            is_gptq_bias = name.endswith(".bias") and f"{name[:-4]}qweight" in self._tensors
+            if is_gptq_bias and not tensor.read(...).any():
+                self._tensors.take(name, None)
+        self._tensors.check_all_taken(self._unused)
+
+
+def with_draft_layer(stored: Stored, draft: Stored, prefix: str) -> Stored:
+    """Takes the MTP layer from a checkpoint of its own, whatever number it has there."""
+    marker = "eh_proj.weight"
+    theirs = min(
+        (name.removesuffix(marker) for name in draft if name.endswith(marker)), default=None
+    )
+    if theirs is None:
+        raise ChituError(f"infer.mtp_path holds no MTP layer: no tensor is named *{marker}")
+    return {name: t for name, t in stored.items() if not name.startswith(prefix)} | {
+        prefix + name.removeprefix(theirs): t
+        for name, t in draft.items()
+        if name.startswith(theirs)
+    }
+
+
+def renamed(stored: Stored, names: dict[str, str]) -> Stored:
+    """`names` maps patterns to their replacements, which apply in order."""
+    for pattern, replacement in names.items():
+        stored = {re.sub(pattern, replacement, name): tensor for name, tensor in stored.items()}
+    return stored
+
+
+def unstacked(stored: Stored) -> Stored:
+    """With a tensor for each expert, where a layer has them all in two."""
+    stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    result = {}
+    for name, tensor in stored.items():
+        prefix, _, last = name.rpartition(".")
+        if last not in stacks or len(tensor.shape) != 3:
+            result[name] = tensor
+            continue
+        count, rows, inputs = tensor.shape
+        height = rows // len(stacks[last])
+        for expert, (part, module) in product(range(count), enumerate(stacks[last])):
+            read = partial(_read_stacked, tensor, expert, slice(part * height, (part + 1) * height))
+            own = StoredTensor((height, inputs), tensor.dtype, read)
+            result[f"{prefix}.{expert}.{module}.weight"] = own
+    return result
+
+
+def _read_stacked(stack: StoredTensor, expert: int, rows: slice, index: Index) -> Tensor:
+    return stack.read((slice(expert, expert + 1), rows))[0][index]
+
+
+def _equal(a: StoredTensor, b: StoredTensor) -> bool:
+    pieces = (slice(first, first + 256) for first in range(0, a.shape[0], 256))
+    return a.shape == b.shape and all(a.read(rows).equal(b.read(rows)) for rows in pieces)
+
+
+# MERGED chitu.weights.random
+# A checkpoint of seeded noise, in the formats that a config announces.
+
+_SEEDED_ROWS = 32  # rows with a seed of their own, so that a weight is the same however it is cut
+
+
+class RandomReader:
+    """Seeded noise, in the formats that a config declares."""
+
+    def __init__(
+        self, quant_config: QuantConfig, parameters: Parameters, dtype: torch.dtype, seed: int
+    ) -> None:
+        self._quant_config, self._dtype, self._seed = quant_config, dtype, seed
+        self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}
+
+    def vector(self, vector: VectorParameter) -> Tensor:
+        shape, generator = vector.shape, self._generator(vector.name, 0)
+        if vector.choices:
+            firsts = torch.randint(vector.choices, (shape[0], 1), generator=generator)
+            return (firsts + torch.arange(shape[1])) % vector.choices
+        mean = 0.0 if vector.name.endswith("bias") else 1.0
+        return torch.empty(shape).normal_(mean, 0.1, generator=generator)
+
+    def matrix(self, name: str, shape: Shape) -> Source:
+        inputs = shape[-1]
+        bound = (3 / inputs) ** 0.5  # keeps activations near a variance of 1
+
+        def read(rows: slice) -> Tensor:
+            blocks = range(rows.start // _SEEDED_ROWS, -(-rows.stop // _SEEDED_ROWS))
+            noise = torch.empty(len(blocks), _SEEDED_ROWS, inputs)
+            for block, part in zip(blocks, noise, strict=True):
+                part.uniform_(-bound, bound, generator=self._generator(name, block))
+            return noise.flatten(0, 1)[rows.start % _SEEDED_ROWS :][: rows.stop - rows.start]
+
+        source = Source.of_floats((shape[0], inputs), self._dtype, read)
+        if name in self._never_quantised or self._quant_config.excludes(name):
+            return source
+        return self._quant_config.imitate(name, source)
+
+    def _generator(self, name: str, block: int) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name} {block}".encode()))

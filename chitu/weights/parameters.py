@@ -7,7 +7,7 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from chitu.ops.interface import Matrix
+from chitu.ops.types import Matrix
 
 Shape = tuple[int, ...]
 
@@ -46,7 +46,7 @@ class VectorParameter:
 class MatrixParameter:
     name: str
     shape: tuple[int, int]
-    cuts: Sequence[Shard]
+    shards: Sequence[Shard]
     derive: Callable[..., Tensor] | None = None  # from the shards, unless it is just one
     role: Role = "projection"
     bias: VectorParameter | None = None
@@ -54,8 +54,8 @@ class MatrixParameter:
 
     def keep_outputs(self, part: range) -> Self:
         if len(part) < self.shape[0]:
-            [shard], within = self.cuts, slice(part.start, part.stop)
-            self.cuts = [Shard(shard.name, shard.shape, shard.rows[within], shard.columns)]
+            [shard], within = self.shards, slice(part.start, part.stop)
+            self.shards = [Shard(shard.name, shard.shape, shard.rows[within], shard.columns)]
             self.shape = (len(part), self.shape[1])
             if self.bias:
                 self.bias.part = within
@@ -64,8 +64,8 @@ class MatrixParameter:
     def keep_inputs(self, part: range) -> Self:
         """The ranks' products will be added up, so only the first adds the bias."""
         if len(part) < self.shape[1]:
-            [shard], within = self.cuts, slice(part.start, part.stop)
-            self.cuts = [Shard(shard.name, shard.shape, shard.rows, shard.columns[within])]
+            [shard], within = self.shards, slice(part.start, part.stop)
+            self.shards = [Shard(shard.name, shard.shape, shard.rows, shard.columns[within])]
             self.shape = (self.shape[0], len(part))
             if self.bias and part.start:
                 self.bias.part, self.bias = slice(0), None
@@ -109,7 +109,7 @@ class Parameters:
         role: Role = "projection",
     ) -> MatrixParameter:
         """The checkpoint's `module`.weight, as it is."""
-        matrix = self.made_from(module, (outputs, inputs), [self.cut(module, (outputs, inputs))])
+        matrix = self.made_from(module, (outputs, inputs), [self.shard(module, (outputs, inputs))])
         matrix.role, matrix.bias = role, self.vector(f"{module}.bias", outputs) if bias else None
         return matrix
 
@@ -119,7 +119,7 @@ class Parameters:
         self.matrices.append(MatrixParameter(shard.name, (outputs, inputs), [shard], role=role))
         return self.matrices[-1]
 
-    def cut(
+    def shard(
         self, module: str, shape: Shape, rows: range | None = None, columns: range | None = None
     ) -> Shard:
         name = f"{self.prefix}{module}.weight"

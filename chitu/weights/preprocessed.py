@@ -15,11 +15,10 @@ from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.ops.encoding import Code, Encoded, Encoding
 from chitu.ops.reference import PlainMatrix
-from chitu.weights.files import as_torch
 from chitu.weights.loader import Weights
 from chitu.weights.parameters import MatrixParameter, Parameters
 from chitu.weights.source import Source
-from chitu.weights.tensors import Tensors
+from chitu.weights.tensors import Tensors, as_torch
 
 VERSION = 1
 FILE = "rank-{}.chitu"  # safetensors, under a name that no other reader takes for a checkpoint

@@ -1,14 +1,18 @@
 """A matrix that has not been read yet."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from chitu.ops.encoding import FLOATS, Encoded, Encoding
+from chitu.config.schema import Quant
+from chitu.ops.encoding import E2M1, FLOATS, INTEGERS, Encoded, Encoding, join_nibbles
 from chitu.weights.parameters import Shape, VectorParameter
+
+# MERGED chitu.weights.source
+# A matrix that has not been read yet.
 
 _PIECE = 1 << 19  # elements that a thread reads at a time
 
@@ -67,3 +71,79 @@ class WeightReader(Protocol):
     def vector(self, vector: VectorParameter) -> Tensor: ...
 
     def matrix(self, name: str, shape: Shape) -> Source: ...
+
+
+# MERGED chitu.weights.quantize
+# Rounds float weights to a low-bit format, a few rows at a time.
+
+TINY = 1e-30  # the least scale, so that a group of zeros divides by something
+
+INT8 = Encoding("int8", 32, torch.bfloat16)
+INT4 = Encoding("nibble", 32, torch.bfloat16, has_zeros=True, levels=INTEGERS)
+FP8 = Encoding("float8_e4m3fn", 128)
+MXFP4 = Encoding("nibble", 32, torch.bfloat16, levels=E2M1)
+LARGEST_GROUP = FP8.group_size  # and a multiple of the others
+
+
+def quantized(source: Source, quant: Quant, group_size: int | None = None) -> Source:
+    encoding, round_groups = FORMATS[quant]
+    if group_size:
+        encoding = replace(encoding, group_size=group_size)
+    inputs, size = source.shape[1], encoding.group_size
+
+    def read(rows: slice) -> Encoded:
+        weights = torch.nn.functional.pad(source.floats(rows).contiguous(), (0, -inputs % size))
+        codes, scales, zeros = round_groups(weights.unflatten(1, (-1, size)))
+        codes = codes.flatten(1)[:, :inputs]
+        return Encoded(
+            join_nibbles(codes) if encoding.code == "nibble" else codes.to(torch.uint8),
+            scales[..., 0].to(encoding.scale_dtype),
+            None if zeros is None else zeros[..., 0].to(torch.uint8),
+        )
+
+    return Source(source.shape, encoding, read, source.whole)
+
+
+# These take [rows, groups, inputs of a group], and give codes, scales and zeros.
+Rounded = tuple[Tensor, Tensor, Tensor | None]
+
+
+def _int8(groups: Tensor) -> Rounded:
+    scales = _stored(_largest(groups) / 127)
+    return (groups / scales).round().clamp(-128, 127) + 128, scales, None
+
+
+def _int4(groups: Tensor) -> Rounded:
+    low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
+    scales = _stored((high - low).clamp(min=TINY) / 15)
+    zeros = (-low / scales).round()
+    return ((groups / scales).round() + zeros).clamp(0, 15), scales, zeros
+
+
+def _fp8(groups: Tensor) -> Rounded:
+    scales = _largest(groups) / 448
+    return (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales, None
+
+
+def _mxfp4(groups: Tensor) -> Rounded:
+    scales = (_largest(groups) / 7).log2().ceil().exp2()  # up to 7 is nearest to the top level, 6
+    levels = torch.tensor(E2M1[:8])
+    nearest = torch.bucketize(groups.abs() / scales, (levels[:-1] + levels[1:]) / 2)
+    return nearest + 8 * (groups < 0), scales, None
+
+
+def _largest(groups: Tensor) -> Tensor:
+    return groups.abs().amax(2, True).clamp(min=TINY)
+
+
+def _stored(scales: Tensor) -> Tensor:
+    """Rounds a scale before it is used, so that the codes make up for the rounding."""
+    return scales.bfloat16().float()
+
+
+FORMATS = {
+    "int8": (INT8, _int8),
+    "int4": (INT4, _int4),
+    "fp8": (FP8, _fp8),
+    "mxfp4": (MXFP4, _mxfp4),
+}

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from chitu.cli.plan import plan
-from chitu.utils.machine import MemoryBudget
+from chitu.utils.machine import ResourceLimit
 from support.checkpoints import random_model, save_checkpoint
 from support.server import Server
 from support.tools import GRANITE, downloaded_or_skip
@@ -54,7 +54,7 @@ def test_the_table_says_what_does_not_fit_and_what_would(capsys):
     ],
 )
 def test_the_verdict_is_the_servers(capsys, monkeypatch, setting, verdict):
-    monkeypatch.setattr("chitu.cli.plan.memory_budget", lambda: MemoryBudget(20 << 30, "the test"))
+    monkeypatch.setattr("chitu.cli.plan.memory_budget", lambda: ResourceLimit(20 << 30, "the test"))
     plan(["models=Qwen3-8B", "infer.compress_weights=false", setting])
     assert verdict in capsys.readouterr().out
 

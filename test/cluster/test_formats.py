@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from chitu.cluster.serverless import read_environment
+from chitu.compat.command_line import parse_arguments
 from chitu.compat.flags import FLAGS, Effect
 from chitu.compat.translation import Translation
-from chitu.config.command_line import parse_arguments
 from chitu.config.compose import compose_config
 from chitu.config.schema import Config, settings
 from chitu.errors import ChituError

@@ -139,9 +139,9 @@ def test_decode_has_its_own_algorithm_and_the_kv_cache_is_freed_once_fetched():
         router.submit([asked(1, 3)], lambda _: None)
         finish_prefill(router, prefill, prefill.sent[0])
         [request] = first.sent[0].requests
-        assert (request.generated, request.kv_handle.holders) == ([7], [("127.0.0.1", 9)])
+        assert (request.generated, request.kv_handle.addresses) == ([7], [("127.0.0.1", 9)])
         router._on_output(first, Output(id=request.id, tokens=[8]))
-        assert prefill.sent[1:] == [Abort([request.kv_handle.ticket])] and not second.sent
+        assert prefill.sent[1:] == [Abort([request.kv_handle.request_id])] and not second.sent
 
     with_router(test, "load_balancer_algorithm=shortest_queue", "decode_algorithm=round_robin")
 
@@ -158,7 +158,7 @@ def test_a_transfer_that_keeps_failing_becomes_an_error():
                 (worker, attempt) for worker in decoders for attempt in worker.running
             ]
             router._on_output(
-                worker, Output(id=attempt, finish="error", error="No route.", blameless=True)
+                worker, Output(id=attempt, finish="error", error="No route.", retryable=True)
             )
         assert outputs[-1].error == "The request failed 4 times. No route."
 

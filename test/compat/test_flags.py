@@ -8,12 +8,13 @@ import sys
 import numpy as np
 import pytest
 
-from chitu import serve
-from chitu.cluster.__main__ import cluster
+from chitu.cli import serve
+from chitu.cli.cluster import cluster
 from chitu.cluster.serverless import read_environment
+from chitu.compat.command_line import parse_arguments, parse_command_line
 from chitu.compat.flags import ALIASES, BY_NAME, FLAGS, settings_of
-from chitu.config.command_line import parse_arguments, parse_command_line
-from chitu.config.compose import compose_config, config_for
+from chitu.compat.translation import config_for
+from chitu.config.compose import compose_config
 from chitu.config.schema import Config, settings
 from chitu.errors import ChituError
 

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hydra import compose, initialize, version
 
-from chitu.config.compose import compose_config, config_for
+from chitu.compat.translation import config_for
+from chitu.config.compose import compose_config
 from chitu.config.schema import ApiKey, settings
 from chitu.config.sources import presets
 from chitu.errors import ChituError

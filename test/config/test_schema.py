@@ -44,6 +44,6 @@ def test_dtype_overrides_the_16_bit_variant():
 
 
 def test_what_an_engine_or_help_imports_is_light():
-    code = "import sys, chitu.config.command_line, chitu.checkpoint.hf; print(*sys.modules)"
+    code = "import sys, chitu.compat.command_line, chitu.checkpoint.hf; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"hydra", "omegaconf", "torch", "huggingface_hub"} & set(modules)

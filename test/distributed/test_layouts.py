@@ -8,13 +8,13 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from chitu.config.compose import config_for
+from chitu.cli.preprocess import preprocess
+from chitu.compat.translation import config_for
 from chitu.config.layout import RankInfo
 from chitu.engine.memory import check_fit
-from chitu.engine.preprocess import preprocess
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
-from chitu.utils.machine import MemoryBudget
+from chitu.utils.machine import ResourceLimit
 from support.checkpoints import FAMILIES, random_model, save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, as_table, request, worst_error
 from support.tools import GRANITE, downloaded_or_skip, slow
@@ -217,7 +217,7 @@ def test_a_layout_that_does_not_divide(model, layout, message):
 
 def test_a_small_node_needs_room_only_for_its_own_stage():
     config = config_for("Qwen3-8B", pp_size=2, pp_layer_partition=[4, 32])
-    job = (config, config.models.architecture, MemoryBudget(6 << 30, "the test"))
+    job = (config, config.models.architecture, ResourceLimit(6 << 30, "the test"))
     check_fit(*job, RankInfo(rank=0).neighbours)
     for place in (RankInfo(rank=1), RankInfo(rank=0, local_size=2)):
         with pytest.raises(ChituError, match="is usable"):

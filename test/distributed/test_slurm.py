@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 from chitu.config.layout import places
 
 pytestmark = pytest.mark.slow

@@ -92,7 +92,7 @@ def test_identical_prompts_in_a_small_pool_whose_free_pages_are_nan(
     monkeypatch.setattr(startup, "KVCache", lambda *a: kv_caches.append(make(*a)) or kv_caches[0])
     engine = LocalEngine(tmp_path, cache_type=cache_type, num_blocks=12, conservativeness=0)
     advance, [pool] = (
-        engine.engine.advance,
+        engine.engine.step,
         engine.engine.scheduler.schedulers[0].block_manager.pools,
     )
 
@@ -101,7 +101,7 @@ def test_identical_prompts_in_a_small_pool_whose_free_pages_are_nan(
             cache.data[list(pool.free)] = torch.nan
         return advance()
 
-    engine.engine.advance = poison_and_advance
+    engine.engine.step = poison_and_advance
     assert bits(engine.run(*requests)) == expected
 
 

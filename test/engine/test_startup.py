@@ -5,18 +5,17 @@ import logging
 import pytest
 
 from chitu.checkpoint import architecture
-from chitu.config.compose import config_for
+from chitu.compat.translation import config_for
 from chitu.config.schema import MetricsConfig
 from chitu.engine import memory, model
 from chitu.engine.core import StatsLogger
 from chitu.engine.hardware import device_cores, list_cores, numa_domains, share_cores
-from chitu.engine.memory import imagine_stages, plan_memory
+from chitu.engine.memory import imagine_stages, plan_cache, plan_memory
 from chitu.errors import ChituError
 from chitu.ops import select
 from chitu.protocol.cache import PagedState
 from chitu.protocol.messages import Load
-from chitu.scheduler.sizing import plan_cache
-from chitu.utils.machine import MemoryBudget
+from chitu.utils.machine import ResourceLimit
 from support.checkpoints import save_checkpoint
 from support.engine import LocalEngine, request
 
@@ -37,7 +36,7 @@ PUBLISHED_PARAMETERS = {
 
 def plan(preset, size, **overrides):
     config = config_for(preset, **overrides)
-    limit = MemoryBudget(size, "the cgroup memory limit")
+    limit = ResourceLimit(size, "the cgroup memory limit")
     [whole] = imagine_stages(config, config.models.architecture)
     return plan_memory(config, whole, limit)
 
@@ -104,7 +103,7 @@ def test_snapshots_leave_short_memory_to_the_context_too():
 
 
 def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
-    monkeypatch.setattr(memory, "memory_budget", lambda: MemoryBudget(int(2.5 * GIB), "the limit"))
+    monkeypatch.setattr(memory, "memory_budget", lambda: ResourceLimit(int(2.5 * GIB), "the limit"))
     monkeypatch.setattr(architecture, "fetch_metadata", pytest.fail)
     monkeypatch.setattr(model, "fetch_weights", pytest.fail)
     with pytest.raises(ChituError, match=r"needs 14\.19 GiB .*the limit .* models=Qwen3-0\.6B"):

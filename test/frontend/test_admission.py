@@ -10,9 +10,8 @@ from chitu.config.schema import Config, ModelConfig
 from chitu.errors import ChituError
 from chitu.frontend.admission import Admission, Metadata
 from chitu.frontend.errors import OverloadedError, RequestError
-from chitu.frontend.params import GenerationConfig
+from chitu.frontend.request import GenerationConfig
 from chitu.protocol.messages import Ready, Sampling
-from chitu.text import grammar_check
 from chitu.text.conversation import Conversation, Message
 from chitu.text.tokenizer import FastTokenizer
 from support.checkpoints import save_byte_tokenizer
@@ -233,7 +232,7 @@ def test_owners_share_no_compiled_grammar(admission):
 
 
 def test_costly_grammars_cannot_take_every_thread(admission, monkeypatch):
-    monkeypatch.setattr(grammar_check, "MOST_SLOW", 0)
+    monkeypatch.setattr("chitu.text.grammar.MAX_SLOW_WAITING", 0)
     admission = admission()
     with pytest.raises(OverloadedError):
         request(admission, structured_outputs=StructuredOutputsParams(choice=["a" * 70_000]))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from chitu.kv_transfer import transports
 from chitu.protocol.messages import Sampling
-from chitu.runner import mtp
+from chitu.runner import drafters
 from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import LocalEngine, join, nothing_yet, request
 from support.pair import Pair, continued
@@ -69,14 +69,14 @@ def test_between_different_layouts(tmp_path, family, prefill, decode, both):
 
 def test_the_mtp_layers_cache_moves_too(tmp_path, monkeypatch):
     """Its drafts after the transfer are those that one engine makes at the same places."""
-    drafts, guess = [{}, {}], mtp.guess
+    drafts, sample_drafts = [{}, {}], drafters.sample_drafts
 
     def spy(ops, logits, states, accepted, depth):
         for state in states:
             drafts[-1][state.length + int(accepted), depth] = logits.clone()
-        return guess(ops, logits, states, accepted, depth)
+        return sample_drafts(ops, logits, states, accepted, depth)
 
-    monkeypatch.setattr(mtp, "guess", spy)
+    monkeypatch.setattr(drafters, "sample_drafts", spy)
     asked = request(range(30, 100), 9)
     LocalEngine(save_with_mtp(tmp_path), mtp_size=2).run(asked)
     drafts.reverse()
@@ -128,13 +128,13 @@ def test_what_arrives_after_an_abort_touches_nothing(tiny, monkeypatch):
         monkeypatch.setattr(transports.ZmqTransport, "read", late)
         engine = pair.decode.engine
         engine.scheduler.add(replace(continued(ASKED[-1], pair.run_prefill(ASKED[-1])), id=7), 0)
-        assert not engine.advance() and pair.decode.load.cache_usage > 0.5
+        assert not engine.step() and pair.decode.load.cache_usage > 0.5
         wait_until(lambda: transports.ZmqTransport.read is read)
         engine.scheduler.remove(7)
         engine.scheduler.add(replace(other, id=8), 0)  # it gets the same pages
         whole = nothing_yet()
         while not engine.scheduler.idle:
-            for output in engine.advance():
+            for output in engine.step():
                 join(whole, output)
                 held_back.set()
                 done.wait()

@@ -7,8 +7,8 @@ import torch
 from chitu.distributed.group import Group
 from chitu.layers.attention import Attention, AttentionNames
 from chitu.ops.encoding import FLOATS, Encoded
-from chitu.ops.interface import Batch, PagedCache
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import Ops
+from chitu.ops.types import Batch, PagedCache
 from chitu.weights.parameters import Parameters
 
 TOKENS, HEADS, HEAD_DIM, HIDDEN = 12, 4, 8, 32
@@ -19,7 +19,7 @@ TOKENS, HEADS, HEAD_DIM, HIDDEN = 12, 4, 8, 32
 @pytest.mark.parametrize("soft_cap", [None, 0.5])
 @pytest.mark.parametrize("sinks", [False, True])
 def test_options_combine(sinks, soft_cap, window, causal):
-    ops, parameters, generator = ReferenceOps(), Parameters(), torch.Generator().manual_seed(0)
+    ops, parameters, generator = Ops(), Parameters(), torch.Generator().manual_seed(0)
     attention = Attention(
         *(ops, parameters, Group()),
         hidden_size=HIDDEN,

@@ -3,7 +3,7 @@
 import pytest
 
 from chitu.checkpoint.architecture import architecture_at_hand
-from chitu.config.compose import config_for
+from chitu.compat.translation import config_for
 from chitu.config.sources import presets
 from chitu.engine import model as models
 from chitu.engine.memory import imagine_stages

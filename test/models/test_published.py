@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from chitu.config.compose import config_for
+from chitu.cli.preprocess import preprocess
+from chitu.compat.translation import config_for
 from chitu.engine.memory import estimate, forecast, imagine_stages
-from chitu.engine.preprocess import preprocess
 from chitu.errors import ChituError
 from support import formats
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
@@ -252,6 +252,6 @@ def test_the_real_tensors_and_cache(name):
         return config, next(imagine_stages(config, config.models.architecture | few))
 
     (per_token, tensors), parameters = REAL[name], imagine(mtp_size=2)[1].model.parameters
-    cuts = [cut for matrix in parameters.matrices for cut in matrix.cuts]
+    cuts = [cut for matrix in parameters.matrices for cut in matrix.shards]
     assert tensors.items() <= {each.name: each.shape for each in cuts + parameters.vectors}.items()
     assert estimate(*imagine(), 1 << 42).per_token == per_token

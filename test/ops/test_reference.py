@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from chitu.ops.interface import Batch
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import Ops
+from chitu.ops.types import Batch
 from support.sequences import Sequences
 
-OPS = [name for name, _ in inspect.getmembers(ReferenceOps, inspect.isfunction)]
+OPS = [name for name, _ in inspect.getmembers(Ops, inspect.isfunction)]
 
 
 def defaults(method):
@@ -25,14 +25,14 @@ def test_a_back_end_overrides_every_op_and_keeps_its_defaults(name):
         pytest.importorskip("triton")
     back_end = resolve_name(name)
     for op in OPS:
-        ours, theirs = getattr(back_end, op), getattr(ReferenceOps, op)
+        ours, theirs = getattr(back_end, op), getattr(Ops, op)
         assert ours is not theirs and defaults(ours) == defaults(theirs), op
 
 
 @pytest.mark.parametrize("window", [None, 9])
 @pytest.mark.parametrize("causal", [True, False])
 def test_soft_capped_attention_is_the_plain_formula(window, causal):
-    length, cap, ops = 70, 1.5, ReferenceOps()
+    length, cap, ops = 70, 1.5, Ops()
     sequences = Sequences([length], 1, 1, 4, range(4, 8), 7, torch.float32, window)
     sequences.how += (cap, causal)
     [q], [entries] = sequences.queries, sequences.entries
@@ -45,5 +45,5 @@ def test_soft_capped_attention_is_the_plain_formula(window, causal):
     assert_close(sequences.whole(ops)[:, 0], expected)
 
     batch, how = Batch(positions, positions, 0 * positions, {}), sequences.how
-    partial = ops.attend_partly(q, batch, sequences.cache, *how[:3], None, *how[3:])
+    partial = ops.attend_with_lse(q, batch, sequences.cache, *how[:3], None, *how[3:])
     assert_close(partial.y[:, 0], expected)

@@ -99,7 +99,7 @@ def test_a_step_that_takes_too_long_refuses_its_request(start, monkeypatch):
     monkeypatch.setattr("chitu.runner.state.STEP_SECONDS", -1)
     engine = start().engine
     engine.scheduler.add(bound(LLMatcher.grammar_from_regex("[a-z]+")), 0)
-    while not (outputs := engine.advance()):
+    while not (outputs := engine.step()):
         pass
     assert outputs[0].refused and TOO_COMPLEX in outputs[0].error and engine.scheduler.idle
 
@@ -115,7 +115,7 @@ def test_others_go_on_while_a_long_grammar_is_compiled(start, monkeypatch, layou
     def finished(count):
         ends = {}
         while len(ends) < count:
-            ends |= {out.id: out.finish for out in local.engine.advance() if out.finish}
+            ends |= {out.id: out.finish for out in local.engine.step() if out.finish}
         return ends
 
     monkeypatch.setattr("chitu.runner.constraints.compile_matcher", compile_slowly)

@@ -11,11 +11,11 @@ from chitu.protocol.messages import Sampling, Vocabulary
 from chitu.runner.constraints import MAX_OVERRUN, ReasoningTracker
 from chitu.text.conversation import Function, Tool, ToolConfig
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
-from chitu.text.reasoning_budget import ReasoningBudgets
+from chitu.text.reasoning_budget import ReasoningBudgetBuilder
 from chitu.text.tokenizer import FastTokenizer
-from support.cards import Late
 from support.checkpoints import save_with_mtp
 from support.engine import LocalEngine, request
+from support.gpus import Late
 
 QWEN = REASONING_FORMATS["qwen3"]
 
@@ -33,7 +33,7 @@ def tokenizer_of(folder, added=()):
 
 def budget_of(tokenizer, tokens, is_open=True):
     layout = ReplyLayout(reasoning=QWEN, reasoning_open=is_open, calls=TOOL_FORMATS["hermes"])
-    return ReasoningBudgets(tokenizer).compose(tokens, layout, frozenset([0]))
+    return ReasoningBudgetBuilder(tokenizer).compose(tokens, layout, frozenset([0]))
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_only_the_opening_of_a_call_ends_the_reasoning(folder, name, added):
     layout = ReplyLayout(
         reasoning=QWEN, reasoning_open=True, calls=form, tool_config=ToolConfig(tools=tools)
     )
-    budget = ReasoningBudgets(tokenizer).compose(200, layout, frozenset())
+    budget = ReasoningBudgetBuilder(tokenizer).compose(200, layout, frozenset())
 
     def is_closed(text):
         tokens = np.array(tokenizer.encode(text + "z" * 300, add_special_tokens=False), np.int32)

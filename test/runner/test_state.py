@@ -5,9 +5,9 @@ from llguidance import LLMatcher
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.protocol.messages import Sampling, Vocabulary
-from support.cards import Late
 from support.checkpoints import save_with_mtp
 from support.engine import LocalEngine, request
+from support.gpus import Late
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chitu import LLM, SamplingParams
-from chitu.frontend.client import MEDIUM, SMALL, Lanes
+from chitu.frontend.client import MEDIUM, SMALL, TextThreadPools
 from chitu.frontend.errors import RequestError
 from chitu.server.batches.routes import MAX_UPLOAD_BYTES
 from chitu.server.body import MAX_CONTAINERS, MAX_NESTING, MAX_STRINGS, MAX_VALUES, decode_fields
@@ -114,12 +114,12 @@ def test_a_request_that_would_hold_up_others(tiny, fields, message):
 
 def test_small_work_does_not_queue_behind_large_work_or_grammars():
     async def run_small():
-        lanes, gate = Lanes(threads=1), threading.Event()
+        thread_pools, gate = TextThreadPools(threads=1), threading.Event()
         slow = [(SMALL + 1, False), (MEDIUM + 1, False), (0, True)] * 5
-        held = asyncio.gather(*(lanes.run(n, gate.wait, grammar=kind) for n, kind in slow))
+        held = asyncio.gather(*(thread_pools.run(n, gate.wait, grammar=kind) for n, kind in slow))
         await asyncio.sleep(0)
         try:
-            return await asyncio.wait_for(lanes.run(SMALL, lambda: "done"), PATIENCE)
+            return await asyncio.wait_for(thread_pools.run(SMALL, lambda: "done"), PATIENCE)
         finally:
             gate.set()
             await held

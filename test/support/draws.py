@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chitu.ops.interface import DRAW
+from chitu.ops.types import SAMPLING_ROW
 
 FILTERS = [
     {},
@@ -16,4 +16,4 @@ FILTERS = [
 
 def draws(count, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
     keys = np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
-    return np.array([(key, temperature, top_p, min_p, top_k) for key in keys], DRAW)
+    return np.array([(key, temperature, top_p, min_p, top_k) for key in keys], SAMPLING_ROW)

@@ -10,7 +10,7 @@ import torch
 from msgspec import ValidationError
 from msgspec.structs import replace
 
-from chitu.config.compose import config_for
+from chitu.compat.translation import config_for
 from chitu.config.layout import Layout, RankInfo
 from chitu.engine.core import run_follower
 from chitu.engine.startup import start_engine, start_follower
@@ -67,7 +67,7 @@ class LocalEngine:
             self.engine.scheduler.add(each, float(each.id))
         while not self.engine.scheduler.idle:
             self.steps += 1
-            for output in self.engine.advance():
+            for output in self.engine.step():
                 join(joined[output.id], output)
         return list(joined.values())
 

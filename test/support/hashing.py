@@ -7,14 +7,14 @@ import random
 from functools import partial
 
 from chitu.config.schema import InferConfig, PipelineConfig
+from chitu.engine.memory import plan_cache
 from chitu.protocol.cache import PagedState
-from chitu.protocol.messages import Logprob
+from chitu.protocol.messages import TokenLogprob
 from chitu.protocol.step import StepResult
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
 from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import PipelineScheduler, Scheduler
-from chitu.scheduler.sizing import plan_cache
 
 EVEN = PipelineConfig()
 VOCABULARY = 5  # so small that requests often come to the same tokens
@@ -29,7 +29,7 @@ def solo_run(request, windows):
             hidden = hash((position, *entries[-(window or len(entries)) :]))
         generated = tokens[len(request.prompt) :]
         if position + 1 < len(request.prompt):
-            scores.append(Logprob(hidden, []))
+            scores.append(TokenLogprob(hidden, []))
         elif len(generated) < request.max_tokens and not request.stop_tokens & set(generated):
             tokens.append(hidden % VOCABULARY)
     return tokens[len(request.prompt) :], scores if request.prompt_logprobs is not None else []
@@ -86,7 +86,7 @@ class HashingRunner:
                 if self.scores[slot] is not None:
                     result.prompt_logprobs[slot], self.scores[slot] = self.scores[slot], None
             elif self.scores[slot] is not None:
-                self.scores[slot].append(Logprob(hidden, []))
+                self.scores[slot].append(TokenLogprob(hidden, []))
         for slot in result.tokens:
             self._draft(slot, result)
         return result

@@ -5,9 +5,8 @@ from dataclasses import replace
 import torch
 
 from chitu.ops.encoding import COMPRESSED, E2M1, INTEGERS, WHOLE_ROW, Encoding
-from chitu.ops.interface import Routing
-from chitu.weights.quantize import quantized
-from chitu.weights.source import Source
+from chitu.ops.types import Routing
+from chitu.weights.source import Source, quantized
 
 ROUTINGS = [
     Routing(chosen=1),
@@ -60,7 +59,7 @@ def activations(rows, width):
 def packed(ops, source, bias=None, coarsest=torch.bfloat16):
     if isinstance(source, torch.Tensor):
         source = as_source(source)
-    bias = None if bias is None else bias.to(ops.device.place)
+    bias = None if bias is None else bias.to(ops.device.torch_device)
     matrix = ops.matrix(source.shape, source.encoding, coarsest, bias)
     for first in range(0, source.shape[0], 64):
         matrix.write_rows(first, source.read(slice(first, min(first + 64, source.shape[0]))))

@@ -2,8 +2,8 @@
 
 import torch
 
-from chitu.ops.batch import AttentionMetadata, Run
-from chitu.ops.interface import Batch, Recent, Routing
+from chitu.ops.batch import AttentionMetadata, Span
+from chitu.ops.types import Batch, Routing, WithHistory
 from chitu.protocol.cache import CacheLayout, PagedState, PageGroup
 from chitu.runner.kv_cache import KVCache
 
@@ -19,14 +19,16 @@ def steps(ops, states, plan, dtype=torch.float32):
         cache.table.copy_(torch.randperm(2 * PAGES).view(2, -1))
     for spans in plan:
         rows = [(slot, position) for slot, span in spans.items() for position in range(*span)]
-        slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous().to(ops.device.place)
+        slots, positions = (
+            torch.tensor(rows, dtype=torch.int32).T.contiguous().to(ops.device.torch_device)
+        )
         attn_metadata = AttentionMetadata(recorded=False)
-        attn_metadata.refill([Run(slot, a, b - a) for slot, (a, b) in spans.items()], len(rows))
+        attn_metadata.refill([Span(slot, a, b - a) for slot, (a, b) in spans.items()], len(rows))
         yield Batch(positions, positions, slots, caches, attn_metadata=attn_metadata)
 
 
 def noise(ops, *shape):
-    return torch.randn(shape).to(ops.device.place)
+    return torch.randn(shape).to(ops.device.torch_device)
 
 
 # The last rows of some steps are taken back, across the end of a page too.
@@ -41,8 +43,8 @@ DRAFTS = [
 def convolution(ops):
     weights = noise(ops, 4, 3 * 21)
     for batch in steps(ops, [PagedState("x", (3, 21), kept=6)], DRAFTS):
-        recent = Recent(noise(ops, len(batch.slots), 3, 21), batch.caches["x"])
-        yield ops.convolve(recent, weights, batch)
+        recent = WithHistory(noise(ops, len(batch.slots), 3, 21), batch.caches["x"])
+        yield ops.causal_conv1d(recent, weights, batch)
         ops.write_kv(recent.x, batch, recent.past, 0)
 
 
@@ -50,7 +52,7 @@ def compression(ops):
     for ratio, wide in [(3, 70), (2, 140)]:
         offsets = noise(ops, ratio, wide)
         for batch in steps(ops, [PagedState("x", (1, 2 * wide), kept=6)], DRAFTS):
-            recent = Recent(noise(ops, len(batch.slots), 1, 2 * wide), batch.caches["x"])
+            recent = WithHistory(noise(ops, len(batch.slots), 1, 2 * wide), batch.caches["x"])
             yield ops.compress(recent, offsets, 70, batch)
             ops.write_kv(recent.x, batch, recent.past, 0)
 
@@ -62,7 +64,7 @@ def delta_rule(ops):
     rates = (noise(ops, 2) - 2, noise(ops, 2))
     for batch in steps(ops, [*states, PagedState("memory", (2, 12 * value), kept=1)], DRAFTS):
         rows, caches = len(batch.slots), batch.caches
-        inputs = [Recent(noise(ops, rows, *shapes[name]), caches[name]) for name in shapes]
+        inputs = [WithHistory(noise(ops, rows, *shapes[name]), caches[name]) for name in shapes]
         yield ops.delta_rule(noise(ops, rows, 1, 11), *inputs, rates, batch, caches["memory"], 3)
         for recent in inputs:
             ops.write_kv(recent.x, batch, recent.past, 0)
@@ -81,10 +83,10 @@ def sparse_attention(ops):
                 continue
             q, weights = noise(ops, rows, 5, 23), noise(ops, rows, 5).round()
             yield (chosen := ops.indexer_topk(q.round(), weights, batch, keys, most))
-            own = ops.attend_partly(q, batch, entries, range(19), 0.2, None, chosen)
+            own = ops.attend_with_lse(q, batch, entries, range(19), 0.2, None, chosen)
             yield own.y.clone()
-            other = ops.attend_partly(q, batch, entries, range(19), 0.1) if stride > 1 else None
-            yield ops.merge(own, other, noise(ops, 5))
+            other = ops.attend_with_lse(q, batch, entries, range(19), 0.1) if stride > 1 else None
+            yield ops.merge_attention(own, other, noise(ops, 5))
 
 
 def hyper_connections(ops):
@@ -103,12 +105,12 @@ def hyper_connections(ops):
 def small_ones(ops):
     yield ops.layer_norm(noise(ops, 5, 37) + 2, noise(ops, 37), noise(ops, 37), 1e-6)
     for width, silu in [(37, True), (1, False)]:
-        ops.gate_by(x := noise(ops, 5, 3, 37), noise(ops, 5, 3, width), silu)
+        ops.apply_gate(x := noise(ops, 5, 3, 37), noise(ops, 5, 3, width), silu)
         yield x
-    numbers = torch.tensor([0, 7, 2], dtype=torch.int32, device=ops.device.place)
+    numbers = torch.tensor([0, 7, 2], dtype=torch.int32, device=ops.device.torch_device)
     ops.rope(x := noise(ops, 3, 2, 22), numbers, noise(ops, 8, 22), True, 3, True)
     yield x
-    table = torch.randint(11, (8, 3)).float().to(ops.device.place)
+    table = torch.randint(11, (8, 3)).float().to(ops.device.torch_device)
     routing = Routing(chosen=3, scoring="sqrtsoftplus")
     yield from ops.route(9 * noise(ops, 3, 11), None, routing, None, (numbers, table))
 

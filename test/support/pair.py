@@ -26,7 +26,7 @@ class Pair(ExitStack):
         """The first token, with its KV handle."""
         engine = self.prefill.engine
         engine.scheduler.add(replace(asked, id=next(self._ids), max_tokens=1, keeps_kv=True), 0)
-        while not (outputs := engine.advance()):
+        while not (outputs := engine.step()):
             pass
         return outputs[0]
 

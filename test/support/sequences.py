@@ -2,8 +2,8 @@
 
 import torch
 
-from chitu.ops.batch import AttentionMetadata, Run
-from chitu.ops.interface import Batch, PagedCache
+from chitu.ops.batch import AttentionMetadata, Span
+from chitu.ops.types import Batch, PagedCache
 
 
 class Sequences:
@@ -24,12 +24,15 @@ class Sequences:
 
     def step(self, ops, spans, attn_metadata=None, padding=0):
         """`spans` is {slot: (start, end)}."""
-        place, attn_metadata = ops.device.place, attn_metadata or AttentionMetadata(recorded=False)
+        place, attn_metadata = (
+            ops.device.torch_device,
+            attn_metadata or AttentionMetadata(recorded=False),
+        )
         data, table = self.cache.data.to(place), self.cache.table.to(place)
         self.cache = PagedCache(data, table, self.cache.host_table)
         slots = [slot for slot, span in spans.items() for _ in range(*span)] + [-1] * padding
         positions = [p for span in spans.values() for p in range(*span)] + [0] * padding
-        attn_metadata.refill([Run(slot, a, b - a) for slot, (a, b) in spans.items()], len(slots))
+        attn_metadata.refill([Span(slot, a, b - a) for slot, (a, b) in spans.items()], len(slots))
         slots, positions = torch.tensor([slots, positions], dtype=torch.int32, device=place)
         batch = Batch(slots, positions, slots, {}, attn_metadata=attn_metadata)
         q, entries = (

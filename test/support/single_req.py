@@ -8,7 +8,7 @@ import msgspec
 
 from chitu import SamplingParams
 from chitu.checkpoint.hf import read_json
-from chitu.config.schema import Precision
+from chitu.config.schema import DType
 from chitu.errors import ChituError
 
 VERSION = 1
@@ -35,7 +35,7 @@ class Sample(msgspec.Struct):
 class Run(msgspec.Struct):
     version: int
     model: str
-    precision: Precision
+    precision: DType
     samples: list[Sample]
 
 

@@ -24,9 +24,9 @@ from chitu.text.conversation import (
     merge,
 )
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS
-from chitu.text.grammar import Grammars
+from chitu.text.grammar import GrammarBuilder
 from chitu.text.loading import byte_tokenizer, load_template, load_tokenizer
-from chitu.text.pipeline import Parser
+from chitu.text.pipeline import OutputParser
 from chitu.text.tokenizer import FastTokenizer
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
@@ -129,7 +129,7 @@ def test_the_prompt_has_todays_date(model):
 def test_a_reply_is_parsed_as_the_switches_say(model, flag, kwargs, reasons):
     layout = model.layout(system(f"Be brief.{flag}"), HI, template_kwargs=kwargs, tool_config=TOOLS)
     assert bool(layout.reasoning) == reasons and not layout.reasoning_open
-    parser = Parser(layout)
+    parser = OutputParser(layout)
     reply = "<think>\nHm.\n</think>\n" * reasons + CALL_TEXT
     *thoughts, call = merge(parser.feed(reply) + parser.flush(cut=False))
     assert [each.text for each in thoughts] == ["Hm."] * reasons
@@ -180,7 +180,7 @@ def test_code_tags_are_tokens_only_in_trusted_turns(model, role):
 @pytest.mark.parametrize("flag", ["/think", "/no_think"])
 def test_grammars_allow_reasoning_only_when_it_is_on(model, flag):
     tokenizer, required = model.tokenizer, ToolConfig(tools=(TOOL,), required=(TOOL,))
-    grammars = Grammars(tokenizer, [tokenizer.eos])
+    grammars = GrammarBuilder(tokenizer, [tokenizer.eos])
     try:
         call = grammars.compose(model.layout(system(flag), HI, tool_config=required), None)
         choice = grammars.compose(

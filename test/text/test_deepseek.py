@@ -12,7 +12,7 @@ from chitu.frontend.admission import Metadata
 from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall, ToolConfig
 from chitu.text.deepseek import ENCODER_SPECS
 from chitu.text.formats import TOOL_FORMATS
-from chitu.text.grammar import Grammars
+from chitu.text.grammar import GrammarBuilder
 from chitu.text.loading import byte_tokenizer, load_encoder
 
 V4, V32 = "deepseek_v4", "deepseek_v32"
@@ -205,7 +205,7 @@ def test_a_required_call_gets_a_grammar_and_may_be_parallel(load, marked):
     forced = structs.replace(LOOP, tool_config=ToolConfig(tools=(FIND,), required=(FIND,)))
     layout = chat.layout(forced, chat.render(forced), structured=False)
     assert layout.tool_config.parallel and layout.reasoning_open
-    grammars = Grammars(marked, [marked.eos])
+    grammars = GrammarBuilder(marked, [marked.eos])
     try:
         assert "tool_calls" in grammars.compose(layout, None)
     finally:

@@ -13,8 +13,8 @@ from chitu.protocol.matcher import compile_matcher
 from chitu.text.conversation import Function, Tool, ToolConfig, merge
 from chitu.text.conversation import StructuredOutputsParams as Structure
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
-from chitu.text.grammar import Grammars
-from chitu.text.pipeline import Parser
+from chitu.text.grammar import GrammarBuilder
+from chitu.text.pipeline import OutputParser
 
 EOS = 2
 PARAMETERS = {
@@ -43,7 +43,7 @@ def fits(city, days, code="AA", unit=None, flags=()):
 class Bench:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        self.grammars = Grammars(tokenizer, [EOS])
+        self.grammars = GrammarBuilder(tokenizer, [EOS])
         self.vocabulary = LLTokenizer(tokenizer.to_json(), eos_token=EOS)
 
     def matcher(self, layout, structure=None):
@@ -81,7 +81,7 @@ def bench(request):
 def test_whatever_the_grammar_allows_parses_as_valid_calls(bench, form):
     layout = ReplyLayout(calls=form, tool_config=ToolConfig(tools=TOOLS, required=TOOLS))
     for seed in range(6):
-        parser = Parser(layout)
+        parser = OutputParser(layout)
         calls = merge(parser.feed(bench.walk(layout, seed)) + parser.flush(cut=False))
         assert calls and all(call.kind == "call" for call in calls)
         for call in calls:

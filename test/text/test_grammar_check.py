@@ -11,13 +11,12 @@ from chitu.errors import ChituError
 from chitu.protocol.matcher import TOO_COMPLEX
 from chitu.text.conversation import StructuredOutputsParams as Structure
 from chitu.text.formats import ReplyLayout
-from chitu.text.grammar import Grammars
-from chitu.text.grammar_check import QUICK_SECONDS, GrammarChecker
+from chitu.text.grammar import QUICK_SECONDS, GrammarBuilder, GrammarChecker
 
 
 @pytest.fixture(scope="module")
 def grammars(smollm):
-    grammars = Grammars(smollm, [2])
+    grammars = GrammarBuilder(smollm, [2])
     yield grammars
     grammars.close()
 
@@ -31,7 +30,7 @@ def grammars(smollm):
     ids=["to compile", "to convert"],
 )
 def test_too_complex_is_said_in_plain_words(grammars, monkeypatch, structure):
-    monkeypatch.setattr("chitu.text.grammar_check.SLOW_SECONDS", 0.4)
+    monkeypatch.setattr("chitu.text.grammar.SLOW_SECONDS", 0.4)
     with pytest.raises(ChituError) as refusal:
         grammars.compose(ReplyLayout(), structure)
     assert str(refusal.value) == f"It can't be enforced: {TOO_COMPLEX}"

@@ -9,7 +9,7 @@ from chitu.protocol.matcher import compile_matcher
 from chitu.text.conversation import StructuredOutputsParams as Structure
 from chitu.text.conversation import Tool, ToolConfig
 from chitu.text.formats import TOOL_FORMATS, ReplyLayout
-from chitu.text.grammar import Grammars
+from chitu.text.grammar import GrammarBuilder
 from chitu.text.lark import MAX_FAST_FORWARD
 from chitu.text.schemas import FastForwardEstimator
 
@@ -74,7 +74,7 @@ LONG_FORCED = {
 
 @pytest.fixture(scope="module")
 def start(smollm):
-    grammars, vocabulary = Grammars(smollm, [2]), LLTokenizer(smollm.to_json(), eos_token=2)
+    grammars, vocabulary = GrammarBuilder(smollm, [2]), LLTokenizer(smollm.to_json(), eos_token=2)
     yield lambda layout, structure=None: compile_matcher(
         vocabulary, grammars.compose(layout, structure)
     )

@@ -23,8 +23,8 @@ from chitu.server.fields import _Format
 from chitu.text.conversation import Function, Tool, ToolConfig, merge
 from chitu.text.conversation import StructuredOutputsParams as Structure
 from chitu.text.formats import TOOL_FORMATS, ReplyLayout
-from chitu.text.grammar import Grammars
-from chitu.text.pipeline import Parser
+from chitu.text.grammar import GrammarBuilder
+from chitu.text.pipeline import OutputParser
 from chitu.text.tokenizer import FastTokenizer
 
 EOS = 0
@@ -43,7 +43,7 @@ class Bench:
         backend.decoder = decoders.ByteLevel()
         backend.add_special_tokens(names[:1])
         self.tokenizer = FastTokenizer(backend, {})
-        self.grammars = Grammars(self.tokenizer, [EOS])
+        self.grammars = GrammarBuilder(self.tokenizer, [EOS])
         self.vocabulary = LLTokenizer(self.tokenizer.to_json(), eos_token=EOS)
 
     def matcher(self, layout, structure=None):
@@ -84,7 +84,7 @@ def calling(place, *tools):
 
 
 def parsed(layout, text):
-    parser = Parser(layout)
+    parser = OutputParser(layout)
     [call] = merge(parser.feed(text) + parser.flush(cut=False))
     return call.text
 

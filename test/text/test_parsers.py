@@ -16,7 +16,7 @@ from chitu.text.formats import (
     ReplyLayout,
     ToolFormat,
 )
-from chitu.text.pipeline import Parser, Pipeline, StopStrings
+from chitu.text.pipeline import OutputParser, OutputPipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -66,7 +66,7 @@ def layout(calls=None, reasoning=None, *, parallel=True, **fields):
 
 
 def pieces(layout, parts, *, cut=False):
-    parser = Parser(layout)
+    parser = OutputParser(layout)
     return merge([piece for part in parts for piece in parser.feed(part)] + parser.flush(cut=cut))
 
 
@@ -100,7 +100,7 @@ def test_a_string_may_hold_closing_tags(name):
 @every_format
 def test_arguments_stream_and_stay_open_when_cut(name):
     text = TOOL_FORMATS[name].write([Function("f", {"s": "a long file"})]).partition(" file")[0]
-    [call] = merge(Parser(layout(name)).feed(text))
+    [call] = merge(OutputParser(layout(name)).feed(text))
     assert (call.name, call.text) == ("f", '{"s": "a long')
     assert pieces(layout(name), [text], cut=True) == [call]
 
@@ -211,7 +211,7 @@ def test_special_tokens_reach_the_parser_and_no_others(marked, name, step, paral
     text = f"<think>Hm.</think>So<|im_start|>.{SAMPLES[name]}<|im_end|>"
     tokens = marked.encode(text, add_special_tokens=False)
     detokenizer = Detokenizer(marked, [], marked.special_outside(shape.markup))
-    pipeline, events = Pipeline(0, detokenizer, StopStrings([]), 0, Parser(shape)), []
+    pipeline, events = OutputPipeline(0, detokenizer, StopStrings([]), 0, OutputParser(shape)), []
     for at in range(0, len(tokens), step):
         finish = "stop" if at + step >= len(tokens) else None
         events.append(pipeline.feed(Output(id=0, tokens=tokens[at : at + step], finish=finish)))
@@ -230,7 +230,7 @@ def test_a_call_that_a_stop_string_cuts_does_not_pass_for_whole(marked, name):
         shape = layout(name)
         text = shape.calls.write([Function("f", {"s": "rm old/tmp"})]) + "Done."
         detokenizer = Detokenizer(marked, [], marked.special_outside(shape.markup))
-        pipeline = Pipeline(0, detokenizer, StopStrings([stop]), 0, Parser(shape))
+        pipeline = OutputPipeline(0, detokenizer, StopStrings([stop]), 0, OutputParser(shape))
         event = pipeline.feed(Output(id=0, tokens=marked.encode(text, add_special_tokens=False)))
         return event.finish_reason, event.calls[0].text
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chitu.protocol.messages import Logprob, Output
+from chitu.protocol.messages import Output, TokenLogprob
 from chitu.text.conversation import join
-from chitu.text.pipeline import Pipeline, StopStrings
+from chitu.text.pipeline import OutputPipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer
 
 TURTLE = [180, 139, 246]  # 龜
@@ -15,10 +15,10 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=3
 
 def run(tokenizer, steps, *, stops=(), finish="length", prompt=(), min_tokens=0, skip=True):
     detokenizer = Detokenizer(tokenizer, prompt, tokenizer.special if skip else frozenset())
-    pipeline = Pipeline(0, detokenizer, StopStrings(stops), min_tokens)
+    pipeline = OutputPipeline(0, detokenizer, StopStrings(stops), min_tokens)
     events = []
     for number, tokens in enumerate(steps, 1):
-        logprobs = [Logprob(-token, []) for token in tokens]
+        logprobs = [TokenLogprob(-token, []) for token in tokens]
         last = finish if number == len(steps) else None
         events.append(pipeline.feed(Output(id=0, tokens=tokens, logprobs=logprobs, finish=last)))
         if events[-1].finish_reason:

@@ -3,10 +3,10 @@
 import pytest
 
 from chitu import LLM, SamplingParams
-from chitu.protocol.messages import Logprob, Output
+from chitu.protocol.messages import Output, TokenLogprob
 from chitu.text.conversation import Function, Tool, ToolConfig, join
 from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
-from chitu.text.pipeline import Parser, Pipeline, StopStrings
+from chitu.text.pipeline import OutputParser, OutputPipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer
 from support.scripted import TEMPLATE, save_scripted
 
@@ -25,10 +25,13 @@ def reply(tokenizer, text, stops, *, min_tokens=0, kept=False, layout=LAYOUT):
     tokens = tokenizer.encode(text, add_special_tokens=False)
 
     def run(steps):
-        stop_strings, parser = StopStrings(stops, kept=kept), layout and Parser(layout)
-        pipeline, events = Pipeline(0, Detokenizer(tokenizer), stop_strings, min_tokens, parser), []
+        stop_strings, parser = StopStrings(stops, kept=kept), layout and OutputParser(layout)
+        pipeline, events = (
+            OutputPipeline(0, Detokenizer(tokenizer), stop_strings, min_tokens, parser),
+            [],
+        )
         for number, step in enumerate(steps, 1):
-            logprobs = [Logprob(-token, []) for token in step]
+            logprobs = [TokenLogprob(-token, []) for token in step]
             finish = "length" if number == len(steps) else None
             events.append(
                 pipeline.feed(Output(id=0, tokens=step, logprobs=logprobs, finish=finish))

@@ -6,7 +6,7 @@ import pytest
 
 from chitu.config.schema import ModelConfig
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.messages import Chat
+from chitu.frontend.request import Chat
 from chitu.text.chat import ChatFormat
 from chitu.text.conversation import Conversation, Function, Message, Tool, ToolCall, ToolConfig
 from chitu.text.loading import byte_tokenizer

@@ -8,7 +8,7 @@ import pytest
 
 from chitu.text.conversation import Function, Tool, ToolConfig, merge
 from chitu.text.formats import TOOL_FORMATS, ReplyLayout
-from chitu.text.pipeline import Parser
+from chitu.text.pipeline import OutputParser
 
 PROPERTIES = {"path": {"type": "string"}, "depth": {"type": "integer"}, "glob": {"type": "string"}}
 LS = Tool(name="ls", parameters={"properties": PROPERTIES, "required": list(PROPERTIES)})
@@ -27,7 +27,7 @@ tagged_formats = pytest.mark.parametrize("name", [n for n, f in TOOL_FORMATS.ite
 
 
 def parser(name, ls=LS, **fields):
-    return Parser(
+    return OutputParser(
         ReplyLayout(
             calls=TOOL_FORMATS[name], tool_config=ToolConfig(tools=(ls, CAT, PWD), **fields)
         )

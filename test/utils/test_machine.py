@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from chitu.utils.machine import MemoryBudget, cpu_budget, memory_budget
+from chitu.utils.machine import ResourceLimit, cpu_budget, memory_budget
 
 V1 = "5:memory:/pod/job\n3:cpu,cpuacct:/pod/job\n1:name=systemd:/\n"
 V2 = "0::/pod/job\n"
@@ -41,12 +41,12 @@ def machine(tmp_path, monkeypatch):
     ],
 )
 def test_cores(machine, membership, files, cores, reason):
-    assert cpu_budget(machine(membership, files)) == MemoryBudget(cores, reason)
+    assert cpu_budget(machine(membership, files)) == ResourceLimit(cores, reason)
 
 
 def test_memory_without_a_limit(machine):
     root = machine(V2, {"pod/job/memory.max": "max", "pod/job/memory.current": "5"})
-    assert memory_budget(root) == MemoryBudget(1_024_000, AVAILABLE)
+    assert memory_budget(root) == ResourceLimit(1_024_000, AVAILABLE)
 
 
 def test_file_cache_counts_as_free_under_a_v2_limit(machine):
@@ -55,7 +55,7 @@ def test_file_cache_counts_as_free_under_a_v2_limit(machine):
         "pod/job/memory.current": "5000",
         "pod/job/memory.stat": "anon 2000\nactive_file 1000\ninactive_file 2000\n",
     }
-    assert memory_budget(machine(V2, files)) == MemoryBudget(7000, LIMIT)
+    assert memory_budget(machine(V2, files)) == ResourceLimit(7000, LIMIT)
 
 
 def test_a_v1_parents_limit_counts_all_its_children(machine):
@@ -65,7 +65,7 @@ def test_a_v1_parents_limit_counts_all_its_children(machine):
         "memory/pod/memory.usage_in_bytes": "5000",
         "memory/pod/memory.stat": "inactive_file 0\ntotal_inactive_file 500\n",
     }
-    assert memory_budget(machine(V1, files)) == MemoryBudget(4500, LIMIT)
+    assert memory_budget(machine(V1, files)) == ResourceLimit(4500, LIMIT)
 
 
 def test_a_system_without_proc(tmp_path):

@@ -10,12 +10,12 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from chitu.checkpoint.architecture import architecture_at_hand
-from chitu.config.compose import config_for
+from chitu.compat.translation import config_for
 from chitu.distributed.group import Ranks
 from chitu.engine.model import imagine_model, open_model
 from chitu.errors import ChituError
-from chitu.models.builder import Target
-from chitu.ops.reference import ReferenceOps
+from chitu.models.builder import BuildContext
+from chitu.ops.reference import Ops
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
 from support.formats import awq, fp8, gptq, mxfp4, nf4, quantise
@@ -153,7 +153,7 @@ def test_tensors_that_say_nothing(tmp_path, format_, name, value):
 def test_awq_is_sized_by_its_own_groups(tmp_path):
     """The estimate comes first, and must not refuse a model that fits."""
     save_quantised(tmp_path, "llama", "awq")
-    target = Target(ReferenceOps(), config_for(str(tmp_path)), Ranks())
+    target = BuildContext(Ops(), config_for(str(tmp_path)), Ranks())
     imagined = imagine_model(architecture_at_hand(target.settings), target)
     assert imagined.weights.size == open_model(target).weights.size
 
@@ -162,7 +162,7 @@ def test_awq_is_sized_by_its_own_groups(tmp_path):
 def test_any_part_of_a_matrix_has_its_weights(tmp_path, format_):
     """However a rank's slice cuts through blocks, words and bytes."""
     twin = save_quantised(tmp_path, "llama", format_).state_dict()
-    opened = open_model(Target(ReferenceOps(), config_for(str(tmp_path), dtype="float32"), Ranks()))
+    opened = open_model(BuildContext(Ops(), config_for(str(tmp_path), dtype="float32"), Ranks()))
     rng = random.Random(0)
     for matrix, source in opened.weights.matrices.items():
         rows, columns = (range(rng.randrange(20), n - rng.randrange(20)) for n in source.shape)

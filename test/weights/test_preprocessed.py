@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from chitu.config.compose import config_for
-from chitu.engine import preprocess
+from chitu.cli import preprocess
+from chitu.compat.translation import config_for
 from chitu.errors import ChituError
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.reference import PlainMatrix

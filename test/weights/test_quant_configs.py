@@ -9,9 +9,8 @@ from chitu.checkpoint.base import RawTensor
 from chitu.engine import model as models
 from chitu.errors import ChituError
 from chitu.weights import formats
-from chitu.weights.files import as_torch
 from chitu.weights.formats import QuantConfig, check_format
-from chitu.weights.tensors import Tensors
+from chitu.weights.tensors import Tensors, as_torch
 from support.checkpoints import edit_config, save_checkpoint
 from support.engine import LocalEngine
 

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from chitu.ops.batch import Part, Run
+from chitu.ops.batch import AttentionPart, Span
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.interface import Heads, PagedCache
+from chitu.ops.types import AttentionSpec, PagedCache
 
 FLASHINFER_WORKSPACE = 384 << 20  # bytes, for the partial results of split contexts
 
@@ -30,7 +30,7 @@ class AttentionArgs:
     q: Tensor
     slots: Tensor
     positions: Tensor
-    part: Part
+    part: AttentionPart
     cache: PagedCache
     values: range
     scale: float
@@ -40,9 +40,9 @@ class AttentionArgs:
     chosen: Tensor | None = None  # each row's entries, if sparse. No library is given any
 
     @property
-    def heads(self) -> Heads:
+    def heads(self) -> AttentionSpec:
         _, queries, key = self.q.shape
-        return Heads(
+        return AttentionSpec(
             queries, self.cache.data.shape[1], key, self.values, self.soft_cap, self.causal
         )
 
@@ -69,7 +69,7 @@ class AttentionProblem:
     """The attention that a rank needs."""
 
     gpu: Gpu
-    heads: Heads
+    heads: AttentionSpec
     dtype: torch.dtype
     cache_dtype: torch.dtype
     page_size: int
@@ -159,7 +159,7 @@ class _Wrapper(ABC):
         self._library, self._problem, self._by_row = library, problem, by_row
         self._table, self._window = args.cache.host_table, args.window
         self._scale, self._soft_cap = args.scale, args.soft_cap
-        self._planned = problem.gpu.mark()
+        self._planned = problem.gpu.record_event()
         buffers = None
         if args.part.recorded:
             rows = len(args.part.rows)
@@ -167,18 +167,18 @@ class _Wrapper(ABC):
             buffers = _PageLists._make(problem.gpu.zeros((size,), torch.int32) for size in sizes)
         self._wrapper = self._open(workspace, buffers)
 
-    def refill(self, part: Part) -> None:
-        runs = part.runs
+    def refill(self, part: AttentionPart) -> None:
+        spans = part.spans
         if self._by_row:
-            runs = [Run(run.slot, run.start + i, 1) for run in runs for i in range(run.rows)]
-            runs += [Run(0, 0, 1)] * (len(part.rows) - len(runs))
+            spans = [Span(span.slot, span.start + i, 1) for span in spans for i in range(span.rows)]
+            spans += [Span(0, 0, 1)] * (len(part.rows) - len(spans))
         self._planned.synchronize()  # the last step's plan must have left the staging buffer
-        self._plan(self._list_pages(runs))
-        self._planned = self._problem.gpu.mark()
+        self._plan(self._list_pages(spans))
+        self._planned = self._problem.gpu.record_event()
 
-    def _list_pages(self, runs: Sequence[Run]) -> _PageLists:
+    def _list_pages(self, spans: Sequence[Span]) -> _PageLists:
         size = self._problem.page_size
-        slots, starts, rows, _ = np.array(runs).T
+        slots, starts, rows, _ = np.array(spans).T
         # Pages that a window has left behind may be another request's by now.
         firsts = (starts + 1 - self._window).clip(min=0) // size if self._window else 0 * starts
         lengths = starts + rows - firsts * size
@@ -241,7 +241,9 @@ class _DecodeWrapper(_Wrapper):
 
     def _plan(self, pages: _PageLists) -> None:
         # Given this list on the host, a graph's wrapper waits for the device as it copies it.
-        pages = pages._replace(pages=pages.pages.to(self._problem.gpu.place, non_blocking=True))
+        pages = pages._replace(
+            pages=pages.pages.to(self._problem.gpu.torch_device, non_blocking=True)
+        )
         self._wrapper.plan(*self._paged(pages), **self._paged_options())
 
 
@@ -313,11 +315,11 @@ class _CuSeqlens:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 
-    def refill(self, part: Part) -> None:
-        counts = np.array([(0, 0), *((run.rows, run.start + run.rows) for run in part.runs)])
+    def refill(self, part: AttentionPart) -> None:
+        counts = np.array([(0, 0), *((span.rows, span.start + span.rows) for span in part.spans)])
         self.queries, self.keys = map(self._gpu.upload, counts.cumsum(0, np.int32).T.copy())
         self.max_queries, self.max_keys = counts.max(0).tolist()
-        self.slots = self._gpu.upload(np.array([run.slot for run in part.runs]))
+        self.slots = self._gpu.upload(np.array([span.slot for span in part.spans]))
 
 
 def _flash_attn_prefill(library: ModuleType, gpu: Gpu, args: AttentionArgs) -> Tensor:

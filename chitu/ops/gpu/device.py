@@ -10,13 +10,13 @@ from torch import Tensor
 
 from chitu.errors import ChituError
 from chitu.ops.device import Device, DeviceEvent
-from chitu.utils.machine import MemoryBudget
+from chitu.utils.machine import ResourceLimit
 
 OPTIONS = {"enable_fp_fusion": True}  # Triton means to change its default
 
 
 class Gpu(Device):
-    queues = True
+    is_async = True
     arch: str  # as in sm_90 or gfx942
     processors: int  # SMs, or compute units
 
@@ -31,7 +31,7 @@ class Gpu(Device):
         return self.capability >= 89
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.place)
+        return torch.empty(shape, dtype=dtype, device=self.torch_device)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         """Still on the host, but where the GPU can fetch it without the host's help."""
@@ -45,7 +45,7 @@ class Gpu(Device):
         """Captures a graph, and gives the function that replays it."""
         raise NotImplementedError
 
-    def memory(self) -> MemoryBudget:
+    def memory(self) -> ResourceLimit:
         """The memory that is free now."""
         raise NotImplementedError
 
@@ -71,12 +71,12 @@ class CudaGpu(Gpu):
                 f"a rank needs GPU {number}, and this node shows {count}: use fewer ranks, or see "
                 "infer.device_ids and CUDA_VISIBLE_DEVICES"
             )
-        self.place = torch.device("cuda", number)
-        torch.cuda.set_device(self.place)
+        self.torch_device = torch.device("cuda", number)
+        torch.cuda.set_device(self.torch_device)
         matmul = torch.backends.cuda.matmul  # or cuBLAS may add partial sums in 16 bits
         matmul.allow_bf16_reduced_precision_reduction = False
         matmul.allow_fp16_reduced_precision_reduction = False
-        about: Any = torch.cuda.get_device_properties(self.place)
+        about: Any = torch.cuda.get_device_properties(self.torch_device)
         self.name, self.processors = about.name, about.multi_processor_count
         self.arch = f"sm_{about.major}{about.minor}"
         if torch.version.hip:
@@ -92,20 +92,20 @@ class CudaGpu(Gpu):
         self._capturing = torch.cuda.Stream()
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.place)
+        return torch.zeros(shape, dtype=dtype, device=self.torch_device)
 
     def stage(self, array: NDArray[Any]) -> Tensor:
         # torch's pool of pinned buffers reuses one only when its copy is over.
         return torch.from_numpy(array).pin_memory()
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        return self.stage(array).to(self.place, non_blocking=True)
+        return self.stage(array).to(self.torch_device, non_blocking=True)
 
     def download(self, x: Tensor) -> Tensor:
         pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
         return pinned.copy_(x, non_blocking=True)
 
-    def mark(self) -> DeviceEvent:
+    def record_event(self) -> DeviceEvent:
         event = torch.cuda.Event()
         event.record()
         return event
@@ -128,8 +128,8 @@ class CudaGpu(Gpu):
 
         return replay
 
-    def memory(self) -> MemoryBudget:
-        return MemoryBudget(torch.cuda.mem_get_info()[0], f"the free memory of {self.name}")
+    def memory(self) -> ResourceLimit:
+        return ResourceLimit(torch.cuda.mem_get_info()[0], f"the free memory of {self.name}")
 
     def release(self) -> None:
         torch.cuda.synchronize()

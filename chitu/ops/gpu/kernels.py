@@ -10,20 +10,28 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.batch import Part
+from chitu.ops.batch import AttentionPart
 from chitu.ops.encoding import Encoding
 from chitu.ops.gpu.attention import AttentionArgs, AttentionBackend, Phase
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
-from chitu.ops.interface import Activation, Attended, Batch, PagedCache, Recent, Replay, Routing
-from chitu.ops.reference import ReferenceOps, activate
+from chitu.ops.reference import Ops, activate
 from chitu.ops.triton import attention, gemm, moe, pointwise, recurrent, sampling
+from chitu.ops.types import (
+    Activation,
+    AttentionState,
+    Batch,
+    PagedCache,
+    Replay,
+    Routing,
+    WithHistory,
+)
 
 RECOMPILE_LIMIT = 64  # torch.compile makes a kernel for each width, and for one row or several
-_REFERENCE = ReferenceOps()
+_REFERENCE = Ops()
 
 
-class GpuOps(ReferenceOps):
+class GpuOps(Ops):
     """Matrices are stacked at their first use, which must come before any recording."""
 
     device: Gpu
@@ -57,7 +65,7 @@ class GpuOps(ReferenceOps):
         elif coarsest != torch.float32 and encoding.code == "float8_e4m3fn":
             usable = self._fp8_products and gemm.fits_fp8_products(encoding, shape[1])
             operand = torch.float8_e4m3fn if usable else operand
-        return GpuMatrix(self.device.place, shape, encoding, operand, bias)
+        return GpuMatrix(self.device.torch_device, shape, encoding, operand, bias)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return self.device.empty(shape, self.dtype)
@@ -168,7 +176,7 @@ class GpuOps(ReferenceOps):
             return self.empty((*q.shape[:2], len(values)))
         return torch.cat(results) if results[1:] else results[0]
 
-    def attend_partly(
+    def attend_with_lse(
         self,
         q: Tensor,
         batch: Batch,
@@ -179,7 +187,7 @@ class GpuOps(ReferenceOps):
         chosen: Tensor | None = None,
         soft_cap: float = 0.0,
         causal: bool = True,
-    ) -> Attended:
+    ) -> AttentionState:
         y = self.empty((*q.shape[:2], len(values)))
         lse = self.device.empty(q.shape[:2], torch.float32)
         options = (cache, values, scale, window, soft_cap, causal)
@@ -187,10 +195,12 @@ class GpuOps(ReferenceOps):
             own, slots, positions = q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows]
             listed = None if chosen is None else chosen[rows]
             args = AttentionArgs(own, slots, positions, part, *options, listed)
-            attention.attend(self.device, phase, args, Attended(y[rows], lse[rows]))
-        return Attended(y, lse)
+            attention.attend(self.device, phase, args, AttentionState(y[rows], lse[rows]))
+        return AttentionState(y, lse)
 
-    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
+    def merge_attention(
+        self, own: AttentionState, other: AttentionState | None, sinks: Tensor
+    ) -> Tensor:
         attention.merge_with_sinks(self.device, own, other, sinks)
         return own.y
 
@@ -204,15 +214,15 @@ class GpuOps(ReferenceOps):
         pointwise.norm(self.device, x, weight, float(eps), y, None, 0.0, bias)
         return y
 
-    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
-        pointwise.gate_by(self.device, x, gates, silu)
+    def apply_gate(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
+        pointwise.apply_gate(self.device, x, gates, silu)
 
-    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(self, recent: WithHistory, weights: Tensor, batch: Batch) -> Tensor:
         y = self.empty(recent.x.shape)
-        recurrent.convolve(self.device, recent, weights, batch, y)
+        recurrent.causal_conv1d(self.device, recent, weights, batch, y)
         return y
 
-    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
+    def compress(self, recent: WithHistory, offsets: Tensor, width: int, batch: Batch) -> Tensor:
         y = self.empty((len(recent.x), width))
         recurrent.compress(self.device, recent, offsets, batch, y)
         return y
@@ -220,9 +230,9 @@ class GpuOps(ReferenceOps):
     def delta_rule(
         self,
         q: Tensor,
-        k: Recent,
-        v: Recent,
-        gates: Recent,
+        k: WithHistory,
+        v: WithHistory,
+        gates: WithHistory,
         rates: tuple[Tensor, Tensor],
         batch: Batch,
         memories: PagedCache,
@@ -300,12 +310,12 @@ class CompiledOps(GpuOps):
         return self._activation(x, activation, limit, gated, self.dtype)
 
 
-def _phases(batch: Batch) -> list[tuple[Phase, Part, slice]]:
+def _phases(batch: Batch) -> list[tuple[Phase, AttentionPart, slice]]:
     """The parts of the step that have rows."""
     assert batch.attn_metadata
-    parts: dict[Phase, Part] = {
-        "decode": batch.attn_metadata.decoding,
-        "prefill": batch.attn_metadata.reading,
+    parts: dict[Phase, AttentionPart] = {
+        "decode": batch.attn_metadata.decode,
+        "prefill": batch.attn_metadata.prefill,
     }
     return [(phase, p, slice(p.rows.start, p.rows.stop)) for phase, p in parts.items() if p.rows]
 

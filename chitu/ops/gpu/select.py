@@ -20,16 +20,20 @@ from chitu.ops.gpu.attention import (
 )
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.kernels import CompiledOps, GpuOps
-from chitu.ops.interface import Batch, Heads
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import Ops
 from chitu.ops.triton.attention import attend
 from chitu.ops.triton.sampling import TopKTopP, top_k_top_p_by_flashinfer, top_k_top_p_by_sorting
+from chitu.ops.types import AttentionSpec, Batch
 
 log = logging.getLogger(__name__)
 
 
 def select_gpu_ops(
-    gpu: Gpu, config: Config, heads: Heads | None, drafts_on_device: bool, snapshots: bool = False
+    gpu: Gpu,
+    config: Config,
+    heads: AttentionSpec | None,
+    drafts_on_device: bool,
+    snapshots: bool = False,
 ) -> GpuOps:
     """`heads` are those of any plain attention, which is all that a library can do."""
     infer, dtype = config.infer, getattr(torch, config.precision)
@@ -87,7 +91,7 @@ def choose_attention(
     return triton_backend
 
 
-def _checked(kernel: AttentionKernel, declared: Heads, args: AttentionArgs) -> Tensor:
+def _checked(kernel: AttentionKernel, declared: AttentionSpec, args: AttentionArgs) -> Tensor:
     """A library would silently ignore an option that its fit was not checked for."""
     assert (args.soft_cap, args.causal) == (declared.soft_cap, declared.causal)
     return kernel(args)
@@ -121,4 +125,4 @@ def _load(library: AttentionLibrary) -> ModuleType:
 def _reference_attention(args: AttentionArgs) -> Tensor:
     batch = Batch(args.slots, args.positions, args.slots, {})
     how = (args.cache, args.values, args.scale, args.window, args.soft_cap, args.causal)
-    return ReferenceOps().attend(args.q.float(), batch, *how).to(args.q.dtype)
+    return Ops().attend(args.q.float(), batch, *how).to(args.q.dtype)

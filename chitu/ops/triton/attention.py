@@ -13,10 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.batch import Part
+from chitu.ops.batch import AttentionPart
 from chitu.ops.gpu.attention import AttentionArgs, Phase
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.interface import Attended, Batch, PagedCache
 from chitu.ops.triton.common import (
     FLOAT32_TILE,
     Tile,
@@ -27,6 +26,7 @@ from chitu.ops.triton.common import (
     store_as,
     tile_for,
 )
+from chitu.ops.types import AttentionState, Batch, PagedCache
 
 MAX_SPLITS = 32
 MAX_SCORES = 1 << 26  # that the indexer holds at once
@@ -41,10 +41,10 @@ class QueryTiles:
         self._gpu, self._tokens = gpu, tokens
         self.tiles: Tensor | None = None  # int32 [tiles, 3]: first row, rows, the run's last row
 
-    def refill(self, part: Part) -> None:
+    def refill(self, part: AttentionPart) -> None:
         tiles, row = [], 0
-        for run in part.runs:
-            end = row + run.rows
+        for span in part.spans:
+            end = row + span.rows
             firsts = range(row, end, self._tokens)
             tiles += [(first, min(end - first, self._tokens), end - 1) for first in firsts]
             row = end
@@ -54,7 +54,9 @@ class QueryTiles:
         self.tiles = self.tiles.copy_(table) if part.recorded and self.tiles is not None else table
 
 
-def attend(gpu: Gpu, phase: Phase, args: AttentionArgs, into: Attended | None = None) -> Tensor:
+def attend(
+    gpu: Gpu, phase: Phase, args: AttentionArgs, into: AttentionState | None = None
+) -> Tensor:
     q, heads, table = args.q, args.heads, args.cache.table
     rows, width, group = len(q), len(heads.values), heads.queries // heads.cached
     tile = _tile(gpu, phase, args)
@@ -112,7 +114,9 @@ def attend(gpu: Gpu, phase: Phase, args: AttentionArgs, into: Attended | None = 
     return y
 
 
-def merge_with_sinks(gpu: Gpu, own: Attended, other: Attended | None, sinks: Tensor) -> None:
+def merge_with_sinks(
+    gpu: Gpu, own: AttentionState, other: AttentionState | None, sinks: Tensor
+) -> None:
     rows, heads, width = own.y.shape
     lines, each = rows * heads, max(2048 // _tile_side(width), 1)
     sizes = {"HEADS": heads, "VALUE": width, "PADDED_VALUE": _tile_side(width), "LINES": each}

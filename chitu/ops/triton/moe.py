@@ -17,9 +17,9 @@ from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
-from chitu.ops.interface import Routing
 from chitu.ops.triton.common import softplus, store_as
 from chitu.ops.triton.gemm import SortedPairs, gemm, gemm_tile
+from chitu.ops.types import Routing
 
 EXCLUDED = tl.constexpr(float("-inf"))  # the rank of an expert that may not be chosen
 

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.interface import Activation, Batch, PagedCache
 from chitu.ops.triton.common import FP8_MAX, as_bytes_if_fp8, as_type, store_as, to_fp8
+from chitu.ops.types import Activation, Batch, PagedCache
 
 BLOCK = 2048  # values for a program, unless one line has more
 SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
@@ -73,11 +73,11 @@ def activate(gpu: Gpu, x: Tensor, activation: Activation, limit: float, y: Tenso
     )
 
 
-def gate_by(gpu: Gpu, x: Tensor, gates: Tensor, silu: bool) -> None:
+def apply_gate(gpu: Gpu, x: Tensor, gates: Tensor, silu: bool) -> None:
     x, gates = (each if each.dim() == 3 else each[:, None] for each in (x, gates))
     grid, lines, sizes = _line_grid(x)
     arguments = (x, *x.stride()[:2], gates, *gates.stride()[:2], lines)
-    gpu.launch(_gate_by, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
+    gpu.launch(_apply_gate, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
 
 
 def hyper_connection(
@@ -283,7 +283,7 @@ def _activate(
 
 
 @triton.jit(do_not_specialize=["lines"])
-def _gate_by(
+def _apply_gate(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.batch import Part
+from chitu.ops.batch import AttentionPart
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.interface import Batch, PagedCache, Recent
 from chitu.ops.triton.attention import QueryTiles
 from chitu.ops.triton.common import softplus, store_as
+from chitu.ops.types import Batch, PagedCache, WithHistory
 
 WHOLE_RUNS = 1 << 30  # tokens of a tile, so that each request has just one
 UNSPECIALIZED = {
@@ -20,10 +20,10 @@ UNSPECIALIZED = {
 }
 
 
-def convolve(gpu: Gpu, recent: Recent, weights: Tensor, batch: Batch, y: Tensor) -> None:
+def causal_conv1d(gpu: Gpu, recent: WithHistory, weights: Tensor, batch: Batch, y: Tensor) -> None:
     (rows, heads, width), past = y.shape, recent.past
     gpu.launch(
-        _convolve,
+        _causal_conv1d,
         (rows, triton.cdiv(heads * width, 1024)),
         *(*_recent(recent), *_paging(batch, past), weights, weights.stride(0), y),
         **_page(past),
@@ -34,7 +34,7 @@ def convolve(gpu: Gpu, recent: Recent, weights: Tensor, batch: Batch, y: Tensor)
     )
 
 
-def compress(gpu: Gpu, recent: Recent, offsets: Tensor, batch: Batch, y: Tensor) -> None:
+def compress(gpu: Gpu, recent: WithHistory, offsets: Tensor, batch: Batch, y: Tensor) -> None:
     (rows, width), (ratio, wide), past = y.shape, offsets.shape, recent.past
     gpu.launch(
         _compress,
@@ -51,9 +51,9 @@ def compress(gpu: Gpu, recent: Recent, offsets: Tensor, batch: Batch, y: Tensor)
 
 def delta_rule(
     gpu: Gpu,
-    part: Part,
+    part: AttentionPart,
     q: Tensor,
-    inputs: Sequence[Recent],
+    inputs: Sequence[WithHistory],
     rates: tuple[Tensor, Tensor],
     batch: Batch,
     states: PagedCache,
@@ -81,7 +81,7 @@ def delta_rule(
     )
 
 
-def _recent(recent: Recent) -> tuple[Any, ...]:
+def _recent(recent: WithHistory) -> tuple[Any, ...]:
     x, data = recent.x, recent.past.data
     return x, *x.stride()[:2], data, data.stride(0)
 
@@ -120,7 +120,7 @@ def _load_input(
 
 
 @triton.jit(**UNSPECIALIZED)
-def _convolve(
+def _causal_conv1d(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,

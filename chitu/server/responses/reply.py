@@ -7,12 +7,12 @@ from contextlib import suppress
 
 import msgspec
 
-from chitu.frontend.generation import Generation
+from chitu.frontend.client import Generation
 from chitu.server.body import Json
 from chitu.server.errors import describe_error
 from chitu.server.responses.tools import CustomInputRewriter, ToolCatalog
 from chitu.server.serving import BlockReply, ContentBlock, random_id
-from chitu.text.conversation import Event, Piece
+from chitu.text.conversation import Event, OutputPiece
 
 # For each kind of block: what its events are called, and the field that ends with its whole text.
 # A tool search has no such events.
@@ -121,7 +121,7 @@ class ResponsesReply(BlockReply):
         failure = {"status": "failed", "error": details, "store": False}
         return [_event("failed", response=self.body() | failure)]
 
-    def id_prefix(self, head: Piece) -> str:
+    def id_prefix(self, head: OutputPiece) -> str:
         return _ID_PREFIXES[self._kind(head)]
 
     def whole(self, choices: list[Event]) -> bytes:
@@ -139,7 +139,7 @@ class ResponsesReply(BlockReply):
         body = self.body()
         return body | {"store": bool(self._save and self.last and self._save(body))}
 
-    def _kind(self, head: Piece) -> str:
+    def _kind(self, head: OutputPiece) -> str:
         return self._catalog.client_tool(head.name).kind if head.kind == "call" else head.kind
 
     def _status(self) -> str:

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct, field
 
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.messages import (
+from chitu.frontend.request import (
     Content,
+    ContentPart,
     Effort,
     Mode,
-    Part,
     effort_kwargs,
     result_text,
     text_of,
@@ -96,7 +96,7 @@ class ResponsesRequest(Struct, kw_only=True):
         )
 
 
-class _Part(Part):
+class _Part(ContentPart):
     refusal: str | None = None
 
 
@@ -246,7 +246,9 @@ def _checked_item(item: Json, kind: type[T], param: str) -> T:
 def _plain_message(message: _MessageItem, param: str) -> Message:
     content: Content
     if isinstance(message.content, list):
-        content = [Part("text", p.refusal) if p.type == "refusal" else p for p in message.content]
+        content = [
+            ContentPart("text", p.refusal) if p.type == "refusal" else p for p in message.content
+        ]
     else:
         content = message.content
     role = "system" if message.role == "developer" else message.role
@@ -264,7 +266,7 @@ def _payload(item: Json) -> Json:
 def _built_in_result(item: Json, param: str) -> str:
     match item.get("output"):
         case {"type": str(kind)}:  # a screenshot
-            return result_text([Part(kind)], param)
+            return result_text([ContentPart(kind)], param)
         case str(text) if text:
             return text
         case None | "":

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from chitu.frontend.client import MEDIUM
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.params import SamplingParams
+from chitu.frontend.request import SamplingParams
 from chitu.server.body import Json
 from chitu.server.fields import FieldMap, Route
 from chitu.server.responses.reply import ResponsesReply
@@ -37,12 +37,14 @@ class _Parsed(Struct):
 @router.post("/v1/responses", openapi_extra=_FIELDS.openapi)
 async def create_response(request: Request) -> Response:
     """A small body may refer to a long stored history, which counts towards its size."""
-    lanes = ready_client(request).lanes
+    thread_pools = ready_client(request).thread_pools
     slots: asyncio.Semaphore = request.app.state.large_histories
     async with parsed_body(request, partial(_parse, request)) as (parsed, size):
         size += (stored_size := parsed.context.stored_bytes)
         async with slots if stored_size > MEDIUM else nullcontext():
-            whole = await lanes.run_unless_small(size, partial(_with_history, request, parsed))
+            whole = await thread_pools.run_unless_small(
+                size, partial(_with_history, request, parsed)
+            )
             return await admit(request, whole, size)
 
 

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct, field, structs
 
 from chitu.frontend.errors import RequestError
-from chitu.frontend.messages import Mode, offer
-from chitu.text.conversation import Event, Piece, Tool, ToolConfig
+from chitu.frontend.request import Mode, build_tool_config
+from chitu.text.conversation import Event, OutputPiece, Tool, ToolConfig
 
 CUSTOM_ARGUMENT = "input"
 
@@ -121,14 +121,16 @@ class ToolCatalog:
 
     def tool_config(self, choice: Mode | ToolChoice, *, parallel: bool) -> ToolConfig:
         if isinstance(choice, str):
-            return offer(self._tools, choice, None, parallel=parallel)
+            return build_tool_config(self._tools, choice, None, parallel=parallel)
         if choice.type == "allowed_tools":
             if choice.tools is None:
                 raise RequestError("It has no `tools`.", "tool_choice")
-            return offer(self._tools, choice.mode, self._chosen(choice.tools), parallel=parallel)
+            return build_tool_config(
+                self._tools, choice.mode, self._chosen(choice.tools), parallel=parallel
+            )
         if not (names := self._chosen([choice])):
             raise RequestError("It requires a hosted tool, which can't run here.", "tool_choice")
-        return offer(self._tools, "required", names, parallel=False)
+        return build_tool_config(self._tools, "required", names, parallel=False)
 
     def _members(self, tools: Iterable[ResponsesTool]) -> Iterator[tuple[ClientTool, _Tool]]:
         for tool in tools:
@@ -270,12 +272,12 @@ class CustomInputRewriter:
 
     def __init__(self, is_custom: Callable[[str], bool]) -> None:
         self._is_custom = is_custom
-        self._call: tuple[Piece, CustomInputParser] | None = None
+        self._call: tuple[OutputPiece, CustomInputParser] | None = None
 
     def rewrite(self, event: Event) -> Event:
         return structs.replace(event, pieces=list(self._pieces(event)))
 
-    def _pieces(self, event: Event) -> Iterator[Piece]:
+    def _pieces(self, event: Event) -> Iterator[OutputPiece]:
         for piece in event.pieces:
             if not (self._call and piece.continues(self._call[0])):
                 yield from self._finish()
@@ -288,10 +290,10 @@ class CustomInputRewriter:
         if event.finish_reason:
             yield from self._finish()
 
-    def _finish(self) -> Iterator[Piece]:
+    def _finish(self) -> Iterator[OutputPiece]:
         if self._call:
             (head, reader), self._call = self._call, None
-            yield Piece("call", reader.finish(), head.call)
+            yield OutputPiece("call", reader.finish(), head.call)
 
 
 def _unescaped(escape: str) -> str:

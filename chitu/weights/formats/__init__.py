@@ -20,10 +20,9 @@ from chitu.checkpoint.base import Checkpoint
 from chitu.config.schema import Quant
 from chitu.errors import ChituError
 from chitu.ops.encoding import FLOATS, Encoded, Encoding
-from chitu.weights.files import StoredTensor
 from chitu.weights.parameters import Shape
 from chitu.weights.source import Source
-from chitu.weights.tensors import Tensors
+from chitu.weights.tensors import StoredTensor, Tensors
 
 T = TypeVar("T")
 Fields = dict[str, Any]  # a quantization_config, without its nulls

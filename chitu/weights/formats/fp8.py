@@ -10,8 +10,7 @@ from chitu.config.schema import Quant
 from chitu.errors import ChituError
 from chitu.ops.encoding import FLOATS, Encoded, Encoding
 from chitu.weights.formats import Fields, QuantConfig, StoredModule, require, unreadable
-from chitu.weights.quantize import quantized
-from chitu.weights.source import Source
+from chitu.weights.source import Source, quantized
 
 EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # scales that are powers of two
 FMT_NAMES = ["e4m3", "float8_e4m3fn"]

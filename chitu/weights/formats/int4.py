@@ -17,10 +17,9 @@ from chitu.ops.encoding import (
     nibble_columns,
     split_nibbles,
 )
-from chitu.weights.files import StoredTensor
 from chitu.weights.formats import Fields, QuantConfig, StoredModule, require
-from chitu.weights.quantize import quantized
-from chitu.weights.source import Source
+from chitu.weights.source import Source, quantized
+from chitu.weights.tensors import StoredTensor
 
 _ALL = slice(None)
 

@@ -10,8 +10,7 @@ from chitu.config.schema import Quant
 from chitu.ops.encoding import Encoded
 from chitu.weights.formats import Fields, QuantConfig, StoredModule, require, unreadable
 from chitu.weights.formats.fp8 import EXPONENTS, FMT_NAMES, FP8Config, scale_name, scale_values
-from chitu.weights.quantize import MXFP4, quantized
-from chitu.weights.source import Source
+from chitu.weights.source import MXFP4, Source, quantized
 
 _BYTES = (torch.uint8, torch.int8)
 

@@ -10,8 +10,7 @@ from chitu.config.schema import Quant
 from chitu.errors import ChituError
 from chitu.ops.encoding import Encoded, Encoding, join_nibbles, nibble_columns, split_nibbles
 from chitu.weights.formats import Fields, QuantConfig, StoredModule, require
-from chitu.weights.quantize import quantized
-from chitu.weights.source import Source
+from chitu.weights.source import Source, quantized
 
 _STATE = "weight.quant_state.bitsandbytes__nf4"
 

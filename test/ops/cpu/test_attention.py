@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from chitu.ops.interface import Batch, PagedCache
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import Ops
+from chitu.ops.types import Batch, PagedCache
 from support.sequences import Sequences
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn]
@@ -26,7 +26,7 @@ def test_attention_matches_the_reference(build, native, dtype, window, shape):
     ours, theirs = (Sequences([1, 131, 290], *shape, dtype, window) for _ in range(2))
     # Only these builds round the softmax weights: by 2**-9, and values reach 4.
     atol = 8e-3 if build in ("amx", "avx512_bf16") and dtype == torch.bfloat16 else 2e-5
-    assert_close(ours.whole(native), theirs.whole(ReferenceOps()), atol=atol, rtol=0)
+    assert_close(ours.whole(native), theirs.whole(Ops()), atol=atol, rtol=0)
     assert_close(ours.cache.data.float(), theirs.cache.data.float(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -59,7 +59,7 @@ def test_a_soft_cap_and_seeing_both_ways(native, one_thread, window, soft_cap, c
         return torch.cat([sequences.step(ops, spans) for spans in steps])
 
     ours = run(native)
-    assert_close(ours, run(ReferenceOps()), atol=2e-5, rtol=0)
+    assert_close(ours, run(Ops()), atol=2e-5, rtol=0)
     assert ours.equal(run(one_thread))
 
 

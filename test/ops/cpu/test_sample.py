@@ -10,7 +10,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import Ops
 from support.draws import FILTERS, draws
 
 
@@ -21,7 +21,7 @@ def test_sample_matches_the_reference(native, filters, vocabulary):
     logits = (torch.randn(200, vocabulary + 3) * 2 - 20)[:, :vocabulary]
     logits[:, 3::7] = -torch.inf
     how = draws(200, **filters)
-    assert native.sample(logits, how).equal(ReferenceOps().sample(logits, how))
+    assert native.sample(logits, how).equal(Ops().sample(logits, how))
 
 
 @pytest.mark.parametrize("filters", FILTERS)
@@ -54,5 +54,5 @@ def test_extreme_settings_are_greedy(native, filters):
 def test_a_row_without_a_finite_top_has_no_token(native, temperature):
     logits = torch.zeros(4, 70)
     logits[0, 33], logits[1, 69], logits[2], logits[3, 7] = torch.nan, torch.inf, -torch.inf, 99
-    for ops in (native, ReferenceOps()):
+    for ops in (native, Ops()):
         assert ops.sample(logits, draws(4, temperature)).tolist() == [-1, -1, -1, 7]

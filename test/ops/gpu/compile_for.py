@@ -23,9 +23,9 @@ from chitu.ops.gpu.attention import AttentionBackend, AttentionProblem
 from chitu.ops.gpu.device import OPTIONS
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.select import choose_attention
-from chitu.weights.quantize import INT4, INT8, MXFP4
-from support.cards import Dataless, engines_on
+from chitu.weights.source import INT4, INT8, MXFP4
 from support.engine import LocalEngine, request
+from support.gpus import Dataless, engines_on
 from support.matrices import ENCODINGS
 from support.sequences import Sequences
 

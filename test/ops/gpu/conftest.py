@@ -14,7 +14,7 @@ from chitu.ops.gpu.attention import AttentionProblem
 from chitu.ops.gpu.device import CudaGpu, Interpreter
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.select import choose_attention
-from support.cards import Taping, engines_on
+from support.gpus import Taping, engines_on
 
 
 @pytest.fixture(scope="session")

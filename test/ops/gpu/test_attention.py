@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from chitu.ops.batch import AttentionMetadata
-from chitu.ops.reference import ReferenceOps
+from chitu.ops.reference import Ops
 from support.sequences import Sequences
 
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -34,7 +34,7 @@ def test_prompts_chunks_drafts_and_single_tokens(gpu_ops, dtype, cache, window, 
         ({1: (39, 40), 2: (145, 149)}, graph, 3),
         ({0: (3, 4), 1: (40, 46), 2: (149, 150)}, graph, 0),
     ]:
-        expected = theirs.step(ReferenceOps(), spans)
+        expected = theirs.step(Ops(), spans)
         assert_close(ours.step(ops, spans, *recording), expected, atol=CLOSE[dtype], rtol=0)
     stored = (each.cache.data.float().cpu() for each in (ours, theirs))
     assert_close(*stored, atol=1e-7, rtol=0, equal_nan=True)  # float16 loses the very least
@@ -45,9 +45,9 @@ def test_any_number_of_splits_reads_only_the_window(gpu, gpu_ops, monkeypatch, p
     monkeypatch.setattr(gpu, "processors", processors)
     ours, theirs = (Sequences([300], 4, 2, 16, range(16, 32), 5, F32, 200) for _ in range(2))
     for each in (ours, theirs):
-        each.step(ReferenceOps(), {0: (0, 297)})
+        each.step(Ops(), {0: (0, 297)})
         each.cache.data[each.cache.table[0, : (298 - 200) // 5]] = torch.nan
-    expected = theirs.step(ReferenceOps(), {0: (297, 300)})
+    expected = theirs.step(Ops(), {0: (297, 300)})
     assert_close(ours.step(gpu_ops(F32), {0: (297, 300)}), expected, atol=2e-5, rtol=0)
 
 
@@ -58,5 +58,5 @@ def test_soft_caps_and_bidirectional_attention(gpu_ops, window, soft_cap, causal
     for each in (ours, theirs):
         each.how += (soft_cap, causal)
     for spans in [{0: (0, 5), 1: (0, 35)}, {1: (35, 45)}]:  # the second one's context is split
-        expected = theirs.step(ReferenceOps(), spans)
+        expected = theirs.step(Ops(), spans)
         assert_close(ours.step(gpu_ops(F32), spans), expected, atol=2e-5, rtol=0)

@@ -9,7 +9,7 @@ from unittest.mock import DEFAULT, patch
 import pytest
 import torch
 
-from chitu.config.compose import config_for
+from chitu.compat.translation import config_for
 from chitu.config.layout import RankInfo
 from chitu.config.schema import InferConfig
 from chitu.engine.hardware import place_gpu_rank

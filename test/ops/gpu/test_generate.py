@@ -8,15 +8,24 @@ import torch
 from chitu.distributed.transports import TorchTransport
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
-from support.cards import TapedProcessGroup
 from support.checkpoints import FAMILIES, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
+from support.gpus import TapedProcessGroup
 
 SMALL = {"attn_type": "triton", "max_reqs": 4, "max_total_tokens": 512, "cuda_graph_bs": [2]}
 EXACT = SMALL | {"dtype": "float32"}
 PROMPTS = [random.Random(n).choices(range(2, 256), k=n) for n in (23, 5, 3)]
 WARM = Sampling(temperature=1.5, top_p=0.95, seed=1)  # some of a random MTP layer's drafts pass
-INTERPRETED = ("qwen3", "mistral", "deepseek_v3", "glm_moe_dsa", "qwen3_5_text", "deepseek_v4")
+INTERPRETED = (
+    "qwen3",
+    "mistral",
+    "deepseek_v3",
+    "glm_moe_dsa",
+    "qwen3_5_text",
+    "deepseek_v4",
+    "gemma3_text",
+    "gpt2",
+)
 ONE_LAYER = {"num_hidden_layers": 1}
 
 
@@ -74,7 +83,7 @@ def test_collectives_are_inside_the_graphs(graphs, on_gpu, tmp_path, monkeypatch
 
     def taped(self, *where, device, **options):
         start(self, *where, device=device, **options)
-        if device.queues:
+        if device.is_async:
             self._group = TapedProcessGroup(self._group, device)
 
     monkeypatch.setattr(TorchTransport, "__init__", taped)

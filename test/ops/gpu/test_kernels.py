@@ -6,14 +6,14 @@ from torch.testing import assert_close
 
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.gpu.kernels import CompiledOps
-from chitu.ops.interface import Batch, PagedCache, Routing
-from chitu.ops.reference import ACTIVATIONS, ReferenceOps
+from chitu.ops.reference import ACTIVATIONS, Ops
 from chitu.ops.triton.sampling import top_k_top_p_by_sorting
+from chitu.ops.types import Batch, PagedCache, Routing
 from chitu.weights.source import Source
 from support.draws import FILTERS, draws
 from support.matrices import ENCODINGS, ROUTINGS, activations, packed, weights_in
 
-REFERENCE = ReferenceOps()
+REFERENCE = Ops()
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
 FORMATS = [BF16, "int8", "int4", "fp8", "mxfp4", "table", "scattered"]
 # A result, and on the way to it each weight, is rounded to the dtype. Results are a few units.
@@ -23,7 +23,9 @@ CLOSE = {F32: 2e-5, F16: 4 * 2**-10, BF16: 4 * 2**-7}
 def on(ops, x):
     """Activations move with their strides, so that a view stays one."""
     dtype = ops.dtype if x.is_floating_point() else x.dtype
-    return torch.empty_strided(x.shape, x.stride(), dtype=dtype, device=ops.device.place).copy_(x)
+    return torch.empty_strided(
+        x.shape, x.stride(), dtype=dtype, device=ops.device.torch_device
+    ).copy_(x)
 
 
 def check(ops, got, expected):
@@ -131,7 +133,7 @@ def test_the_cache_rounds_as_torch_does(gpu_ops, dtype):
 
 
 def routed(ops, logits, bias, routing, wanted):
-    moved = [None if x is None else x.to(ops.device.place) for x in (logits, bias, wanted)]
+    moved = [None if x is None else x.to(ops.device.torch_device) for x in (logits, bias, wanted)]
     return ops.route(*moved[:2], routing, moved[2])
 
 
@@ -174,7 +176,7 @@ def test_experts(gpu_ops, dtype, formats, rows, held, shared):
         for i, shape in enumerate([(width, 45), (width, 45), (45, width)])
     ]
     ours, theirs = ([packed(each, s, None, dtype) for s in sources] for each in (ops, REFERENCE))
-    got = ops.experts(on(ops, x), on(ops, ids), weights.to(ops.device.place), ours, held)
+    got = ops.experts(on(ops, x), on(ops, ids), weights.to(ops.device.torch_device), ours, held)
     check(ops, got, REFERENCE.experts(x, ids, weights, theirs, held))
 
 
@@ -194,14 +196,14 @@ def test_experts_with_fp8_products(gpu, gpu_ops):
     ids, weights = REFERENCE.route(torch.randn(9, 4), None, Routing(chosen=2), None)
     sources = [weights_in("fp8", *s) for _ in range(4) for s in [(150, 200)] * 2 + [(200, 150)]]
     ours, theirs = ([packed(each, s) for s in sources] for each in (ops, REFERENCE))
-    got = ops.experts(on(ops, x), on(ops, ids), weights.to(ops.device.place), ours, range(4))
+    got = ops.experts(on(ops, x), on(ops, ids), weights.to(ops.device.torch_device), ours, range(4))
     expected = REFERENCE.experts(x, ids, weights, theirs, range(4))
     # Rounding to three bits errs by 2.7% of a value on average, and three roundings reach y.
     assert 0.01 < (got.cpu() - expected).norm() / expected.norm() < 0.06
 
 
 def check_pointwise(ops, rows, heads, width):
-    x, weight, place = activations(rows, heads * width), torch.randn(width), ops.device.place
+    x, weight, place = activations(rows, heads * width), torch.randn(width), ops.device.torch_device
     cut = x.unflatten(1, (heads, width))
     check(ops, ops.norm(on(ops, cut), weight.to(place), 1e-2), REFERENCE.norm(cut, weight, 1e-2))
 
@@ -254,16 +256,16 @@ def test_sample(gpu_ops, vocabulary):
         how[row] = (how[row]["key"], *draws(1, **filters)[0].tolist()[1:])
     logits = (torch.randn(len(how), vocabulary + 3) * 2 - 20)[:, :vocabulary]
     logits[:, 3::7] = -torch.inf
-    keys, place = torch.randint(-(2**63), 2**63 - 1, (len(how),)), ops.device.place
+    keys, place = torch.randint(-(2**63), 2**63 - 1, (len(how),)), ops.device.torch_device
     assert ops.sample(logits.to(place), how).cpu().equal(REFERENCE.sample(logits, how))
     got = ops.sample(logits.to(place), how, keys.to(place))
     assert got.cpu().equal(REFERENCE.sample(logits, how, keys))
 
 
 def test_a_mass_that_a_double_rounds_up_keeps_every_token(gpu):
-    weights = torch.ones(1, 1 + 2**13, device=gpu.place)
+    weights = torch.ones(1, 1 + 2**13, device=gpu.torch_device)
     weights[0, -1] = 3 * 2.0**-40  # the mass is 2^53 + 3
-    top_k, top_p = (torch.tensor([x], device=gpu.place) for x in (weights.shape[1], 1.0))
+    top_k, top_p = (torch.tensor([x], device=gpu.torch_device) for x in (weights.shape[1], 1.0))
     assert top_k_top_p_by_sorting(weights.log(), weights, top_k, top_p).all()
 
 
@@ -271,4 +273,9 @@ def test_a_mass_that_a_double_rounds_up_keeps_every_token(gpu):
 def test_a_row_without_a_finite_top_has_no_token(gpu_ops, filters):
     ops, logits = gpu_ops(BF16), torch.zeros(4, 70)
     logits[0, 33], logits[1, 69], logits[2], logits[3, 7] = torch.nan, torch.inf, -torch.inf, 99
-    assert ops.sample(logits.to(ops.device.place), draws(4, **filters)).tolist() == [-1, -1, -1, 7]
+    assert ops.sample(logits.to(ops.device.torch_device), draws(4, **filters)).tolist() == [
+        -1,
+        -1,
+        -1,
+        7,
+    ]

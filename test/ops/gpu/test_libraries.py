@@ -11,22 +11,22 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from chitu.config.compose import config_for
+from chitu.compat.translation import config_for
 from chitu.errors import ChituError
-from chitu.ops.batch import AttentionMetadata, Part, Run
+from chitu.ops.batch import AttentionMetadata, AttentionPart, Span
 from chitu.ops.gpu import select
 from chitu.ops.gpu.attention import AttentionProblem
 from chitu.ops.gpu.device import Interpreter
 from chitu.ops.gpu.kernels import GpuOps
-from chitu.ops.interface import Heads
-from chitu.ops.reference import ReferenceOps
-from support.cards import Dataless
+from chitu.ops.reference import Ops
+from chitu.ops.types import AttentionSpec
 from support.draws import FILTERS, draws
+from support.gpus import Dataless
 from support.libraries import STAND_INS
 from support.sequences import Sequences
 
 F16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
-GQA, MLA = Heads(6, 2, 64, range(64, 128)), Heads(3, 1, 576, range(512))
+GQA, MLA = AttentionSpec(6, 2, 64, range(64, 128)), AttentionSpec(3, 1, 576, range(512))
 CAPPED, BIDIRECTIONAL = replace(GQA, soft_cap=1.5), replace(GQA, causal=False)
 
 
@@ -72,7 +72,7 @@ def test_attention(gpu, need, name, heads, page_size, cache, window):
     for each in (ours, theirs):
         each.how += (heads.soft_cap, heads.causal)
         each.cache.data.zero_()  # libraries may read a whole page, and mask it afterwards
-        each.step(ReferenceOps(), {2: (0, 236)})
+        each.step(Ops(), {2: (0, 236)})
     eager, graph = AttentionMetadata(recorded=False), AttentionMetadata(recorded=True)
     for spans, attn_metadata, padding in [
         ({0: (0, 1), 1: (0, 21), 2: (236, 255)}, eager, 0),
@@ -80,7 +80,7 @@ def test_attention(gpu, need, name, heads, page_size, cache, window):
         ({1: (39, 40), 2: (256, 260)}, graph, 3 * ops.can_record),
         ({0: (3, 4), 1: (40, 46), 2: (260, 261)}, graph, 0),
     ]:
-        expected = theirs.step(ReferenceOps(), spans)
+        expected = theirs.step(Ops(), spans)
         assert_close(ours.step(ops, spans, attn_metadata, padding), expected, atol=close, rtol=0)
 
 
@@ -88,7 +88,7 @@ def test_flashinfer_decodes_from_a_list_of_pages_on_the_device():
     """It would wait to copy that list from the host, or the lengths from the device."""
     library, problem = Mock(), AttentionProblem(Dataless(), GQA, F16, F16, 16, False)
     decode, _ = select.LIBRARIES["flash_infer"].kernels(library, problem)
-    part, cache = Part(True, range(1), [Run(0, 20, 1)]), Mock(host_table=np.zeros((1, 2)))
+    part, cache = AttentionPart(True, range(1), [Span(0, 20, 1)]), Mock(host_table=np.zeros((1, 2)))
     decode(Mock(part=part, cache=cache, window=None))
     tables = library.BatchDecodeWithPagedKVCacheWrapper.return_value.plan.call_args.args[:3]
     assert [table.is_meta for table in tables] == [False, True, False]
@@ -103,7 +103,7 @@ def test_flashinfers_filters_give_the_same_tokens(gpu, need, filters):
         torch.randn(70, 50),
         draws(70, **filters),
     )
-    assert ops.sample(logits.to(gpu.place), how).cpu().equal(ReferenceOps().sample(logits, how))
+    assert ops.sample(logits.to(gpu.torch_device), how).cpu().equal(Ops().sample(logits, how))
 
 
 H100 = AttentionProblem(Interpreter(), GQA, BF16, BF16, 16, False)

@@ -12,9 +12,9 @@ from llguidance import LLMatcher
 
 from chitu.engine import startup
 from chitu.protocol.messages import Sampling, Vocabulary
-from support.cards import Dataless, engines_on, no_waiting
 from support.checkpoints import save_byte_tokenizer
 from support.engine import LocalEngine, request
+from support.gpus import Dataless, engines_on, no_waiting
 
 PENALIZED = Sampling(
     top_k=5,
@@ -48,10 +48,10 @@ class Nccl:
 
 @pytest.fixture
 def gpus(monkeypatch):
-    assemble = startup.assemble
+    build_runner = startup.build_runner
 
     def guarded(*parts):
-        run = assemble(*parts)
+        run = build_runner(*parts)
 
         def start(step):
             with no_waiting():
@@ -59,10 +59,10 @@ def gpus(monkeypatch):
 
         return start
 
-    monkeypatch.setattr(startup, "assemble", guarded)
+    monkeypatch.setattr(startup, "build_runner", guarded)
     monkeypatch.setattr("chitu.weights.source.Source.pieces", lambda _: [])
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
-    monkeypatch.setattr("chitu.scheduler.sizing.MOST_SPARE_PAGES", 100)
+    monkeypatch.setattr("chitu.engine.memory.MOST_SPARE_PAGES", 100)
     with engines_on(Dataless, "cuda") as made:
         yield made
 
@@ -116,14 +116,14 @@ def test_a_grammar_waits_only_behind_the_forward_pass(gpus, tmp_path):
     ],
 )
 def test_nor_do_collectives_wait(gpus, monkeypatch, layout):
-    record = Dataless.mark
+    record = Dataless.record_event
 
     def passed(gpu):  # or the other ranks would never report
         each = record(gpu)
         each.query = lambda: True
         return each
 
-    monkeypatch.setattr(Dataless, "mark", passed)
+    monkeypatch.setattr(Dataless, "record_event", passed)
     with LocalEngine("DeepSeek-R1", **SMALL, **layout, mtp_size=2, cuda_graph_bs=[2]) as engine:
         assert [len(output.tokens) for output in engine.run(*traffic())] == [9, 12]
     assert all("replay" in gpu.events for gpu in gpus)
@@ -171,7 +171,7 @@ def test_the_cache_gets_what_the_measured_peak_leaves(gpus, monkeypatch, caplog,
         launch(gpu, *arguments, **constants)
 
     monkeypatch.setattr(Dataless, "launch", launch_using_memory)
-    monkeypatch.setattr("chitu.scheduler.sizing.MOST_SPARE_PAGES", 1 << 20)
+    monkeypatch.setattr("chitu.engine.memory.MOST_SPARE_PAGES", 1 << 20)
     caplog.set_level(logging.INFO)
     LocalEngine("Qwen3-8B", **SMALL, memory_utilization=2**-10, use_cuda_graph=False)
     assert float(re.search(r"cache: ([\d.]+) GiB", caplog.text)[1]) == 4 - (peak >> 30)

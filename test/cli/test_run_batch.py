@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from chitu.cli.run_batch import run_batch
 from chitu.errors import ChituError
-from chitu.run_batch import run_batch
 from support.checkpoints import save_checkpoint
 from support.server import wait_until
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from chitu.config.command_line import parse_command_line
+from chitu.compat.command_line import parse_command_line
 
 RECIPES = Path(__file__).parents[1] / "cluster/recipes.yaml"
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from chitu.config.command_line import compose_arguments, parse_arguments, require_model
+from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
 from chitu.utils.logs import setup_logging
 
 

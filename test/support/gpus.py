@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from chitu.engine import hardware
 from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu, Interpreter
-from chitu.utils.machine import MemoryBudget
+from chitu.utils.machine import ResourceLimit
 
 aten = torch.ops.aten
 
@@ -21,7 +21,7 @@ aten = torch.ops.aten
 class Late(Device):
     """A download holds garbage until somebody has waited for a later event."""
 
-    queues = True
+    is_async = True
 
     def __init__(self):
         self._coming, self.waits = [], 0
@@ -30,7 +30,7 @@ class Late(Device):
         self._coming.append((torch.full_like(x, -7), x.clone()))
         return self._coming[-1][0]
 
-    def mark(self):
+    def record_event(self):
         coming, self._coming, device = self._coming, [], self
 
         class Event:
@@ -118,7 +118,7 @@ class TapedProcessGroup:
 class Dataless(Gpu):
     """Its tensors have shapes and no values, so whatever would read one fails."""
 
-    place, bus_id = torch.device("meta"), "none"
+    torch_device, bus_id = torch.device("meta"), "none"
 
     def __init__(self, arch="sm_90", processors=132):
         self.arch, self.processors = arch, processors
@@ -130,13 +130,13 @@ class Dataless(Gpu):
     def upload(self, array):
         self.events.append("upload")
         with _disable_current_modes():
-            return torch.from_numpy(array).to(self.place)
+            return torch.from_numpy(array).to(self.torch_device)
 
     def download(self, x):
         self.events.append("download")
         return torch.zeros(x.shape, dtype=x.dtype)
 
-    def mark(self):
+    def record_event(self):
         events, number = self.events, self.events.count("event")
         events.append("event")
 
@@ -163,7 +163,7 @@ class Dataless(Gpu):
         return lambda: self.events.append("replay") or output
 
     def memory(self):
-        return MemoryBudget(self.free, "the test")
+        return ResourceLimit(self.free, "the test")
 
 
 @contextmanager
@@ -216,10 +216,10 @@ class _NoWaiting(TorchDispatchMode):
 @contextmanager
 def engines_on(make_gpu, device):
     """Engines that start meanwhile get such a GPU. Gives the list of those made."""
-    gpus, real = [], (hardware._open_card, hardware._kind)
-    hardware._open_card = lambda *_: gpus.append(gpu := make_gpu()) or gpu
-    hardware._kind = lambda _: device
+    gpus, real = [], (hardware._open_gpu, hardware._device_type)
+    hardware._open_gpu = lambda *_: gpus.append(gpu := make_gpu()) or gpu
+    hardware._device_type = lambda _: device
     try:
         yield gpus
     finally:
-        hardware._open_card, hardware._kind = real
+        hardware._open_gpu, hardware._device_type = real

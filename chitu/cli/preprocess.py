@@ -19,8 +19,8 @@ from chitu.distributed.group import Ranks
 from chitu.engine.memory import check_fit
 from chitu.engine.model import open_model
 from chitu.errors import ChituError
-from chitu.models.builder import Target
-from chitu.ops.reference import ReferenceOps
+from chitu.models.builder import BuildContext
+from chitu.ops.reference import Ops
 from chitu.utils.machine import memory_budget
 from chitu.weights import preprocessed
 from chitu.weights.loader import load
@@ -55,8 +55,8 @@ def preprocess(config: Config, target: Path) -> None:
 
 
 def _save_rank(config: Config, rank: int, folder: Path) -> None:
-    ops = ReferenceOps()
-    opened = open_model(Target(ops, config, Ranks(Layout.of(config.infer), rank)))
+    ops = Ops()
+    opened = open_model(BuildContext(ops, config, Ranks(Layout.of(config.infer), rank)))
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
     preprocessed.save(opened.model.parameters, config, folder / preprocessed.FILE.format(rank))
 
