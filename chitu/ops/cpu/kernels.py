@@ -12,20 +12,20 @@ from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, S
 from chitu.ops.cpu.native import Native, OnlyViews, Recording, load_build, native_dtype
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
-from chitu.ops.interface import (
-    DRAW,
+from chitu.ops.reference import Ops, with_keys
+from chitu.ops.types import (
+    SAMPLING_ROW,
     Activation,
-    Attended,
+    AttentionState,
     Batch,
     PagedCache,
-    Recent,
     Replay,
     Routing,
+    WithHistory,
 )
-from chitu.ops.reference import ReferenceOps, with_keys
 
 
-class CpuOps(ReferenceOps):
+class CpuOps(Ops):
     device, dtype = Device(), torch.float32
     attention = "native"
     can_record, pads = True, False
@@ -201,7 +201,7 @@ class CpuOps(ReferenceOps):
         seen = self._range(window, causal, None)
         return self._attend(q, batch, cache, values, scale, soft_cap, seen, None)
 
-    def attend_partly(
+    def attend_with_lse(
         self,
         q: Tensor,
         batch: Batch,
@@ -212,23 +212,27 @@ class CpuOps(ReferenceOps):
         chosen: Tensor | None = None,
         soft_cap: float = 0.0,
         causal: bool = True,
-    ) -> Attended:
+    ) -> AttentionState:
         seen, lse = self._range(window, causal, chosen), self.empty(q.shape[:2])
-        return Attended(self._attend(q, batch, cache, values, scale, soft_cap, seen, lse), lse)
+        return AttentionState(
+            self._attend(q, batch, cache, values, scale, soft_cap, seen, lse), lse
+        )
 
-    def merge(self, own: Attended, other: Attended | None, sinks: Tensor) -> Tensor:
-        y, masses = other or (None, None)
-        both = (self._heads(own.y), self._rows(own.masses), self._heads(y), self._rows(masses))
+    def merge_attention(
+        self, own: AttentionState, other: AttentionState | None, sinks: Tensor
+    ) -> Tensor:
+        y, lse = other or (None, None)
+        both = (self._heads(own.y), self._rows(own.lse), self._heads(y), self._rows(lse))
         self._calls.merge_attention(len(own.y), *both, _floats(sinks, own.y.shape[1]))
         return own.y
 
     def indexer_topk(
-        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, most: int
+        self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, top_k: int
     ) -> Tensor:
         assert weights.shape == q.shape[:2] and q.shape[2] == cache.data.shape[3]
-        chosen, paged = self.empty((len(q), most)).view(torch.int32), self._paged(batch, cache)
+        chosen, paged = self.empty((len(q), top_k)).view(torch.int32), self._paged(batch, cache)
         self._calls.indexer_topk(
-            len(q), self._heads(q), self._rows(weights), *paged, most, _ints(chosen)
+            len(q), self._heads(q), self._rows(weights), *paged, top_k, _ints(chosen)
         )
         return chosen
 
@@ -237,11 +241,11 @@ class CpuOps(ReferenceOps):
         self._calls.layer_norm(len(x), self._rows(x), *vectors, eps, self._rows(y))
         return y
 
-    def gate_by(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
+    def apply_gate(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
         assert gates.shape in (x.shape, (*x.shape[:-1], 1))
         self._calls.apply_gate(len(x), self._heads(x), self._heads(gates), silu)
 
-    def convolve(self, recent: Recent, weights: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(self, recent: WithHistory, weights: Tensor, batch: Batch) -> Tensor:
         assert weights.shape[1] == recent.x.shape[1] * recent.x.shape[2]
         y, inputs = (
             self.empty(recent.x.shape),
@@ -252,7 +256,7 @@ class CpuOps(ReferenceOps):
         )
         return y
 
-    def compress(self, recent: Recent, offsets: Tensor, width: int, batch: Batch) -> Tensor:
+    def compress(self, recent: WithHistory, offsets: Tensor, width: int, batch: Batch) -> Tensor:
         assert recent.x.shape[1:] == (1, 2 * offsets.shape[1]) and offsets.shape[1] % width == 0
         y, inputs = (
             self.empty((len(recent.x), width)),
@@ -264,9 +268,9 @@ class CpuOps(ReferenceOps):
     def delta_rule(
         self,
         q: Tensor,
-        k: Recent,
-        v: Recent,
-        gates: Recent,
+        k: WithHistory,
+        v: WithHistory,
+        gates: WithHistory,
         rates: tuple[Tensor, Tensor],
         batch: Batch,
         memories: PagedCache,
@@ -302,7 +306,9 @@ class CpuOps(ReferenceOps):
 
     def sample(self, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None = None) -> Tensor:
         draws = with_keys(draws, keys)
-        assert draws.dtype == DRAW and draws.flags.c_contiguous and len(draws) == len(logits)
+        assert (
+            draws.dtype == SAMPLING_ROW and draws.flags.c_contiguous and len(draws) == len(logits)
+        )
         tokens = np.empty(len(draws), np.int32)
         self._pool.sample(len(draws), self._rows(logits), draws.ctypes.data, tokens.ctypes.data)
         return torch.from_numpy(tokens)
@@ -385,7 +391,7 @@ class CpuOps(ReferenceOps):
     def _paged(self, batch: Batch, cache: PagedCache) -> tuple[int, int, Native]:
         return *_slots_and_positions(batch), self._cache(cache)
 
-    def _with_history(self, recent: Recent) -> Native:
+    def _with_history(self, recent: WithHistory) -> Native:
         x, past = recent
         assert past.data.dtype == torch.float32 and past.data.shape[1::2] == x.shape[1:]
         return self._native.WithHistory(x=self._heads(x), past=self._cache(past))

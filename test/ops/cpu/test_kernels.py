@@ -4,6 +4,7 @@ import time
 
 import pytest
 import torch
+from chitu.weights.quantize import quantized
 from torch.testing import assert_close
 
 from benchmark_kernels import Ceilings
@@ -11,13 +12,12 @@ from chitu.errors import ChituError
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.native import choose_build, load_build, supported_builds
 from chitu.ops.encoding import Encoded, Encoding
-from chitu.ops.interface import Routing
-from chitu.ops.reference import ReferenceOps
-from chitu.weights.quantize import quantized
+from chitu.ops.reference import Ops
+from chitu.ops.types import Routing
 from chitu.weights.source import Source
 from support.matrices import ENCODINGS, ROUTINGS, activations, as_source, packed, weights_in
 
-REFERENCE = ReferenceOps()
+REFERENCE = Ops()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FORMATS = [*DTYPES, "compressed", "int8", "int4", "fp8", "mxfp4", "scattered"]
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
