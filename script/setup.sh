@@ -40,9 +40,13 @@ $stale || exit 0
 
 echo "Installing chitu and building its kernels, which can take a few minutes."
 extras=$(IFS=,; echo "$*")
+# The build's tools live in .venv and its objects in build/, so that only changed kernels recompile.
+tools=("scikit-build-core>=0.11" "nanobind>=2.4" cmake ninja setuptools wheel)
+.venv/bin/python -m pip install --quiet --constraint constraints.txt "${tools[@]}"
 options=(--constraint constraints.txt --editable ".${extras:+[$extras]}")
+options+=(--no-build-isolation --config-settings build-dir=build/editable)
 [[ -d .venv/installed ]] && options+=(--quiet)  # only the first install has long downloads to show
 [[ -d $stamps ]] || rm -rf .venv/installed/*
-.venv/bin/python -m pip install "${options[@]}"
+PATH=$PWD/.venv/bin:$PATH .venv/bin/python -m pip install "${options[@]}"
 mkdir -p "$stamps"
 (cd "$stamps" && touch chitu "$@")
