@@ -14,7 +14,7 @@ from math import prod
 
 import torch
 
-from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.checkpoint import architecture_at_hand
 from chitu.compat.command_line import parse_command_line
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
@@ -23,8 +23,7 @@ from chitu.engine.memory import imagine_stages
 from chitu.engine.startup import start_engine
 from chitu.errors import ChituError
 from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
-from chitu.utils.logs import setup_logging
-from chitu.utils.processes import run_command
+from chitu.utils.processes import run_command, setup_logging
 
 PROMPT, OUTPUT, ROUNDS = 4096, 128, 3
 BUFFER, SIDE = 2 << 30, 8192  # bytes to copy, and the side of a matrix

@@ -20,11 +20,10 @@ from chitu.errors import ChituError
 from chitu.frontend.backend import EngineClient
 from chitu.frontend.client import Client
 from chitu.frontend.process import EngineProcess
-from chitu.frontend.request import SamplingParams
+from chitu.frontend.request import SamplingParams, checked_params
 from chitu.protocol.messages import ANONYMOUS
 from chitu.text.tokenizer import Tokenizer
-from chitu.utils.logs import setup_logging
-from chitu.utils.processes import run_command
+from chitu.utils.processes import run_command, setup_logging
 from harness.sharegpt import Dialogue, read_dialogues
 
 log = logging.getLogger("chitu.benchmark")
@@ -95,6 +94,7 @@ async def run_batch(
     client: Client, prompts: list[list[int]], params: SamplingParams
 ) -> tuple[Figures, list[str]]:
     client.engine.flush(ANONYMOUS)
+    params = checked_params(params)
     generation = await client.admit([(prompt, params) for prompt in prompts])
     batch: list[Arrivals] = [[] for _ in prompts]
     texts, evictions = [""] * len(prompts), client.engine.load.preemptions

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from chitu import LLM, SamplingParams
-from chitu.checkpoint.hf import fetch_weights
+from chitu.checkpoint import open_checkpoint
 from chitu.compat.command_line import parse_command_line
 from chitu.config.schema import Config
 from chitu.distributed.group import Ranks
@@ -67,7 +67,7 @@ def q8_0(x: Tensor) -> Tensor:
 
 @torch.no_grad()
 def q8_0_logprobs(config: Config, texts: list[list[int]]) -> dict[str, Tensor]:
-    folder = fetch_weights(config.models.location)
+    folder = open_checkpoint(config.models.location).hf_folder(weights=True)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
     def run() -> Tensor:

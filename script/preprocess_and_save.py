@@ -10,8 +10,7 @@ from pathlib import Path
 
 from chitu.compat.command_line import parse_command_line
 from chitu.errors import ChituError
-from chitu.utils.logs import setup_logging
-from chitu.utils.processes import run_command
+from chitu.utils.processes import run_command, setup_logging
 
 
 def main(argv: list[str]) -> None:

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 import support.bootstrap  # noqa: F401
 from chitu import LLM, SamplingParams
-from chitu.checkpoint.hf import fetch_weights
+from chitu.checkpoint import open_checkpoint
 from chitu.compat.command_line import parse_command_line
 from chitu.errors import ChituError
 from chitu.utils.processes import run_command
@@ -32,7 +32,7 @@ def force_on_transformers(config, samples):
     import torch
     from transformers import AutoModelForCausalLM
 
-    folder = fetch_weights(config.models.location)
+    folder = open_checkpoint(config.models.location).hf_folder(weights=True)
     model = with_configured_eps(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
     for sample in samples:
         with torch.no_grad():

@@ -1,12 +1,54 @@
-"""What a model is stored as. Only this package opens a checkpoint's files, and it needs no torch.
+"""Finds the checkpoint and the architecture that the settings name, without torch.
 
-A new kind of checkpoint is a subclass of `Checkpoint` in a file of its own, and a line here.
+Only this package opens a checkpoint's files. A new kind of checkpoint is a subclass of
+`Checkpoint` in a file of its own, and a line in `open_checkpoint`.
 """
 
+from pathlib import Path
+from typing import Any
+
 from chitu.checkpoint.base import Checkpoint
-from chitu.checkpoint.hf import HFCheckpoint
+from chitu.checkpoint.hf import HFCheckpoint, read_config_file
+from chitu.config.schema import Config
+
+MINIATURE_LAYERS = 8
 
 
 def open_checkpoint(location: str, load_format: str = "auto") -> Checkpoint:
     """`location` is a folder or a Hub id. No weights are downloaded until they are asked for."""
     return HFCheckpoint(location, load_format)
+
+
+def architecture_at_hand(config: Config) -> dict[str, Any]:
+    """The preset's dimensions, or else config.json: no weights are downloaded for it."""
+    models = config.models
+    if config.skip_preprocess:
+        return open_checkpoint(models.location).config()
+    architecture = models.architecture
+    if models.ckpt_dir or not architecture:
+        architecture = open_checkpoint(models.location).config()
+    return _as_miniature(architecture) if config.debug.miniature else architecture
+
+
+def architecture_to_plan(config: Config) -> dict[str, Any]:
+    """A plan needs no other file, so its model may also be a config.json by itself."""
+    file = Path(config.models.location).expanduser()
+    is_config = file.suffix == ".json" and file.is_file()
+    return read_config_file(file) if is_config else architecture_at_hand(config)
+
+
+def describe(architecture: dict[str, Any]) -> dict[str, str]:
+    """As facts for processes to compare."""
+    return {f"config.json's {key}": str(value) for key, value in architecture.items()}
+
+
+def _as_miniature(architecture: dict[str, Any]) -> dict[str, Any]:
+    """Only marks it. The family knows which dimensions to shrink, and does so when it is built."""
+    marked = architecture | {"miniature": True}
+    quantization = architecture.get("quantization_config") or {}
+    if exclude := quantization.get("exclude"):
+        # A rule for the MTP layer names it by its number, which is the number of layers.
+        old = f"layers.{architecture.get('num_hidden_layers')}."
+        renumbered = [entry.replace(old, f"layers.{MINIATURE_LAYERS}.") for entry in exclude]
+        marked["quantization_config"] = quantization | {"exclude": renumbered}
+    return marked

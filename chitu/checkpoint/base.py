@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from chitu.errors import ChituError
+
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
@@ -68,6 +70,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def save_metadata(self, folder: Path) -> None:
         """Writes all but the tensors into an empty folder, as a Hugging Face checkpoint's files."""
+
+    def hf_folder(self, *, weights: bool = False) -> Path:
+        """A local folder for transformers to load. Only with `weights` are those downloaded."""
+        raise ChituError(f"{self} is not a folder in Hugging Face's format")
 
     def extra_files(self, pattern: str) -> list[Path]:
         """Files that come with the model, such as a prompt encoder, by a glob pattern."""

@@ -63,13 +63,15 @@ class HFCheckpoint(Checkpoint):
     def __init__(self, location: str, load_format: str = "auto") -> None:
         super().__init__(location)
         self._load_format = load_format
-        self._folder = fetch_metadata(location)
+        self._folder = _local_folder(location) or _snapshot(location, SMALL_FILES)
 
     def has_config(self) -> bool:
+        _refuse_adapter(self._folder)
         return (self._folder / "config.json").is_file()
 
     def config(self) -> dict[str, Any]:
-        return read_architecture(self._folder)
+        _refuse_adapter(self._folder)  # an adapter alone has no config.json, which is not its fault
+        return read_config_file(self._folder / "config.json")
 
     def generation_config(self) -> dict[str, Any]:
         return self._optional_json("generation_config.json")
@@ -106,7 +108,7 @@ class HFCheckpoint(Checkpoint):
         return source
 
     def tensors(self, unpickle: Unpickle) -> dict[str, RawTensor]:
-        shards = weight_files(fetch_weights(self.location, self._load_format), self._load_format)
+        shards = weight_files(self.hf_folder(weights=True), self._load_format)
         _warn_of_two_saves(shards)
         tensors: dict[str, RawTensor] = {}
         for shard in shards:
@@ -125,6 +127,11 @@ class HFCheckpoint(Checkpoint):
             for encoder in self.extra_files(name):
                 (folder / name).parent.mkdir()
                 shutil.copyfile(encoder, folder / name)
+
+    def hf_folder(self, *, weights: bool = False) -> Path:
+        if not weights:
+            return self._folder
+        return _fetch_weights(self.location, self._folder, self._load_format)
 
     def extra_files(self, pattern: str) -> list[Path]:
         folder = _local_folder(self.location) or _snapshot(self.location, [pattern], ignored=None)
@@ -147,14 +154,45 @@ def open_safetensors(path: Path) -> tuple[dict[str, RawTensor], dict[str, str]]:
         return _safetensors(path)
 
 
-def fetch_metadata(location: str) -> Path:
-    """The folder that holds a checkpoint's config, tokenizer and templates."""
-    return _local_folder(location) or _snapshot(location, SMALL_FILES)
+def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
+    """Those that transformers takes. Where it would find none, shards that no index lists."""
+    entries = _entries(folder, load_format)
+    for name in entries:
+        if (folder / name).is_file():
+            return [folder / shard for shard in _listed(folder, name)]
+    _refuse_missing(folder, entries)
+    for pattern in (patterns := WEIGHT_FORMATS[load_format].values()):
+        if shards := _unlisted(folder, pattern):
+            return shards
+    raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)})")
 
 
-def fetch_weights(location: str, load_format: str = "auto") -> Path:
-    """The folder that holds a checkpoint's `weight_files`, beside its metadata."""
-    refuse_adapter(folder := fetch_metadata(location))
+def read_json(path: Path) -> dict[str, Any]:
+    if not (text := read_text(path)).strip():
+        raise ChituError(f"{path} is empty; it must hold a JSON object")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ChituError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ChituError(f"{path} must hold a JSON object")
+    return content
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    """A config.json. Of a vision-language model, the language model's part."""
+    config = read_json(path)
+    text = config.pop("text_config", None)
+    return (
+        text | {k: v for k, v in config.items() if v is not None}
+        if isinstance(text, dict)
+        else config
+    )
+
+
+def _fetch_weights(location: str, folder: Path, load_format: str) -> Path:
+    """The folder that holds a checkpoint's `weight_files`. `folder` has its metadata."""
+    _refuse_adapter(folder)
     if _local_folder(location):
         return folder
 
@@ -173,20 +211,7 @@ def fetch_weights(location: str, load_format: str = "auto") -> Path:
     raise ChituError(f"{location} has no weights that chitu reads ({' or '.join(patterns)})")
 
 
-def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
-    """Those that transformers takes. Where it would find none, shards that no index lists."""
-    entries = _entries(folder, load_format)
-    for name in entries:
-        if (folder / name).is_file():
-            return [folder / shard for shard in _listed(folder, name)]
-    _refuse_missing(folder, entries)
-    for pattern in (patterns := WEIGHT_FORMATS[load_format].values()):
-        if shards := _unlisted(folder, pattern):
-            return shards
-    raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)})")
-
-
-def refuse_adapter(folder: Path) -> None:
+def _refuse_adapter(folder: Path) -> None:
     """transformers would apply it, so the weights alone are not the model that is meant."""
     if found := [name for name in ADAPTER if (folder / name).exists()]:
         raise ChituError(
@@ -194,35 +219,6 @@ def refuse_adapter(folder: Path) -> None:
             "into its base model with PEFT's merge_and_unload(), and save that to a new folder. "
             "To serve weights that lie beside it as they are, use a folder without those files"
         )
-
-
-def fetch_file(location: str, name: str) -> Path:
-    """Where one more file of a checkpoint lies, if the checkpoint has it."""
-    return (_local_folder(location) or _snapshot(location, [name], ignored=None)) / name
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    if not (text := read_text(path)).strip():
-        raise ChituError(f"{path} is empty; it must hold a JSON object")
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ChituError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ChituError(f"{path} must hold a JSON object")
-    return content
-
-
-def read_architecture(path: Path) -> dict[str, Any]:
-    """config.json, or that of a folder. Of a vision-language model, the language model's part."""
-    refuse_adapter(path)  # an adapter alone has no config.json, which is not its real fault
-    config = read_json(path if path.is_file() else path / "config.json")
-    text = config.pop("text_config", None)
-    return (
-        text | {k: v for k, v in config.items() if v is not None}
-        if isinstance(text, dict)
-        else config
-    )
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from chitu.compat.command_line import compose_arguments, masked, parse_arguments
 from chitu.config.compose import compose_config
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.utils.logs import setup_logging
+from chitu.utils.processes import setup_logging
 
 log = logging.getLogger(__name__)
 

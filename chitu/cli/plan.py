@@ -13,8 +13,8 @@ import msgspec
 from chitu.compat.command_line import parse_command_line
 from chitu.config.layout import Layout
 from chitu.errors import ChituError
-from chitu.utils.logs import setup_logging
 from chitu.utils.machine import memory_budget
+from chitu.utils.processes import setup_logging
 
 
 def plan(argv: list[str]) -> None:

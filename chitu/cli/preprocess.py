@@ -3,16 +3,13 @@
 import gc
 import json
 import os
-import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
-from chitu.checkpoint.architecture import architecture_at_hand
-from chitu.checkpoint.hf import ENCODERS, METADATA, fetch_file, fetch_metadata
+from chitu.checkpoint import architecture_at_hand, open_checkpoint
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.distributed.group import Ranks
@@ -42,7 +39,7 @@ def preprocess(config: Config, target: Path) -> None:
             if config.debug.miniature:
                 (folder / "config.json").write_text(json.dumps(architecture, indent=2))
             else:
-                _copy_metadata(config.models.location, architecture, folder)
+                open_checkpoint(config.models.location).save_metadata(folder)
             for rank in ranks:
                 _save_rank(config, rank, folder)
                 gc.collect()
@@ -59,14 +56,3 @@ def _save_rank(config: Config, rank: int, folder: Path) -> None:
     opened = open_model(BuildContext(ops, config, Ranks(Layout.of(config.infer), rank)))
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
     preprocessed.save(opened.model.parameters, config, folder / preprocessed.FILE.format(rank))
-
-
-def _copy_metadata(location: str, architecture: dict[str, Any], folder: Path) -> None:
-    source = fetch_metadata(location)
-    for pattern in METADATA:
-        for path in filter(Path.is_file, source.glob(pattern)):
-            shutil.copyfile(path, folder / path.name)
-    name = ENCODERS.get(architecture.get("model_type", ""))
-    if name and (encoder := fetch_file(location, name)).is_file():
-        (folder / name).parent.mkdir()
-        shutil.copyfile(encoder, folder / name)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
-from chitu.utils.logs import setup_logging
+from chitu.utils.processes import setup_logging
 
 
 def run_batch(argv: list[str]) -> None:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
 from chitu.config.schema import Config
 from chitu.server.preflight import check_keys, listen, tls_context
-from chitu.utils.logs import setup_logging
-from chitu.utils.processes import ChildProcess, attach_to_parent
+from chitu.utils.processes import ChildProcess, attach_to_parent, setup_logging
 
 if TYPE_CHECKING:
     from chitu.cluster.serverless import Deployment

@@ -17,8 +17,7 @@ from chitu.config.rules import apply_role, worker_port
 from chitu.config.schema import Address, Config, DecodeWorker, PrefillWorker
 from chitu.errors import ChituError
 from chitu.server.preflight import check_keys, listen, tls_context
-from chitu.utils.logs import setup_logging
-from chitu.utils.processes import ChildProcess, Supervisor
+from chitu.utils.processes import ChildProcess, Supervisor, setup_logging
 from chitu.utils.sockets import KEY_VARIABLE, new_key
 
 if TYPE_CHECKING:

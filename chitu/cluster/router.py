@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from chitu.checkpoint.architecture import architecture_at_hand, describe
+from chitu.checkpoint import architecture_at_hand, describe
 from chitu.cluster.pool import WorkerClient, WorkerPool, sum_loads
 from chitu.config.rules import Role
 from chitu.config.schema import Balancing, Config, PrefillWorker

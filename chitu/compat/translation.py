@@ -190,7 +190,7 @@ class Translation:
 
     def _quantised(self, config: Config) -> Config:
         """Other engines have one flag both to quantise floats and to say how weights are stored."""
-        from chitu.checkpoint.architecture import architecture_at_hand  # slow for --help
+        from chitu.checkpoint import architecture_at_hand  # slow for --help
 
         name = self.values["@quantization"]
         stored = (architecture_at_hand(config).get("quantization_config") or {}).get("quant_method")

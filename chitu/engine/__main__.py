@@ -22,8 +22,8 @@ from chitu.config.layout import LaunchArgs, Layout
 from chitu.config.rules import worker_port
 from chitu.errors import ChituError, PeerLostError
 from chitu.protocol.messages import Fits
-from chitu.utils.logs import setup_logging
 from chitu.utils.machine import defer_full_collections, keep_one_heap, resume_collections
+from chitu.utils.processes import setup_logging
 
 if TYPE_CHECKING:
     from chitu.distributed.rendezvous import ControlChannel

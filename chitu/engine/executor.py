@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from chitu.checkpoint.architecture import describe
+from chitu.checkpoint import describe
 from chitu.config.layout import Layout, RankInfo
 from chitu.config.schema import Config, settings
 from chitu.distributed.group import Ranks, check_p2p, init_process_groups

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.checkpoint import architecture_at_hand
 from chitu.config.layout import RankInfo
 from chitu.config.schema import Config, InferConfig
 from chitu.engine.memory import check_fit, imagine_stages, rank_budget

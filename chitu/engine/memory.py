@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import lcm, prod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +18,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from chitu.checkpoint.architecture import architecture_at_hand
-from chitu.checkpoint.hf import read_architecture
+from chitu.checkpoint import architecture_to_plan
 from chitu.config.layout import Layout
 from chitu.config.schema import Config, InferConfig
 from chitu.distributed.group import Ranks
@@ -182,6 +180,8 @@ def _estimate(
         memory=min(usable - working, int(memory * (infer.static_memory_fraction or 1))) - weights,
     )
     cache = cache_bytes(model.states, layout, dtype.itemsize)
+    # Windowed layers count in full, as their pool starts with as many pages as the others'.
+    # It has fewer once it holds every slot's window, or by infer.window_cache_ratio.
     growing = [state for state in model.states if not (state.window and model.snapshots)]
     per_token = int(sum(state.elements / state.stride for state in growing) * dtype.itemsize)
     fixed = cache_bytes([s for s in model.states if s not in growing], layout, dtype.itemsize)
@@ -344,8 +344,7 @@ class MemoryEstimate(Struct):
 
 
 def forecast(config: Config, memory: int) -> MemoryEstimate:
-    file = Path(config.models.location).expanduser()
-    architecture = read_architecture(file) if file.is_file() else architecture_at_hand(config)
+    architecture = architecture_to_plan(config)
     layout = Layout.of(config.infer)
     ranks = _estimate_ranks(config, architecture, memory)
     alone = _with_layout(config, Layout())

@@ -2,13 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from chitu.checkpoint.architecture import architecture_at_hand
-from chitu.checkpoint.hf import fetch_metadata, fetch_weights, read_architecture, refuse_adapter
+from chitu.checkpoint import architecture_at_hand, open_checkpoint
+from chitu.checkpoint.base import Checkpoint
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.base import Decoder
@@ -16,6 +15,7 @@ from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model
 from chitu.ops.encoding import FLOATS
 from chitu.weights import preprocessed
+from chitu.weights.formats import QuantConfig, check_format
 from chitu.weights.loader import (
     CheckpointReader,
     Precision,
@@ -24,8 +24,7 @@ from chitu.weights.loader import (
     resolve,
     with_draft_layer,
 )
-from chitu.weights.scheme import QuantConfig, check_readable
-from chitu.weights.tensors import open_folder
+from chitu.weights.tensors import open_tensors
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +39,12 @@ class UnloadedModel:
 def imagine_model(architecture: dict[str, Any], target: BuildContext) -> UnloadedModel:
     """With random weights, in the formats that the checkpoint is likely to have."""
     config = target.settings
-    model, scheme = build_model(architecture, target), QuantConfig.of(architecture)
-    precision = Precision.of(config, scheme)
+    model, quant_config = build_model(architecture, target), QuantConfig.of(architecture)
+    precision = Precision.of(config, quant_config)
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
     dtype = stated if stated in FLOATS else torch.float32
-    checkpoint = RandomReader(scheme, model.parameters, dtype, config.infer.fixed_seed)
-    weights = resolve(model.parameters, checkpoint, precision)
+    reader = RandomReader(quant_config, model.parameters, dtype, config.infer.fixed_seed)
+    weights = resolve(model.parameters, reader, precision)
     return UnloadedModel(model, weights.held_in(precision), precision)
 
 
@@ -55,45 +54,53 @@ def open_model(target: BuildContext) -> UnloadedModel:
     if (config.debug.skip_model_load or config.debug.miniature) and not config.skip_preprocess:
         log.warning("the weights are random, so the text means nothing")
         return imagine_model(architecture_at_hand(config), target)
-    _check_before_download(config)
-    folder = fetch_weights(config.models.location, config.models.load_format)
-    architecture = read_architecture(folder)
-    model, scheme = build_model(architecture, target), QuantConfig.of(architecture)
-    precision = Precision.of(config, scheme)
+    checkpoint = open_checkpoint(config.models.location, config.models.load_format)
+    check_format(checkpoint)
+    draft = _open_draft(config)
+    architecture = checkpoint.config()
+    model, quant_config = build_model(architecture, target), QuantConfig.of(architecture)
+    precision = Precision.of(config, quant_config)
     if config.skip_preprocess:
-        path = folder / preprocessed.FILE.format(target.ranks.rank)
-        weights = preprocessed.open_preprocessed(model.parameters, config, path)
+        weights = preprocessed.open_preprocessed(
+            model.parameters, config, checkpoint, target.ranks.rank
+        )
     else:
-        weights = _open_published(folder, model, scheme, precision, config)
+        weights = _open_published(checkpoint, draft, model, quant_config, precision)
     return UnloadedModel(model, weights.held_in(precision), precision)
 
 
-def _check_before_download(config: Config) -> None:
-    check_readable(fetch_metadata(config.models.location))
-    if config.infer.mtp_path and not config.skip_preprocess:
-        refuse_adapter(draft := fetch_metadata(config.infer.mtp_path))
-        if (draft / "config.json").is_file():  # a layer by itself needs none
-            check_readable(draft)
+def _open_draft(config: Config) -> Checkpoint | None:
+    """The checkpoint of the MTP layer, checked before any weights are downloaded."""
+    if not config.infer.mtp_path or config.skip_preprocess:
+        return None
+    draft = open_checkpoint(config.infer.mtp_path)
+    if draft.has_config():  # a layer by itself needs none
+        check_format(draft)
+    return draft
 
 
 def _open_published(
-    folder: Path, model: Decoder, scheme: QuantConfig, precision: Precision, config: Config
+    checkpoint: Checkpoint,
+    draft: Checkpoint | None,
+    model: Decoder,
+    quant_config: QuantConfig,
+    precision: Precision,
 ) -> Weights:
-    if any(folder.glob(preprocessed.FILE.format("*"))):
-        raise ChituError(f"{folder} holds preprocessed weights: add skip_preprocess=true")
-    stored = model.adapt(open_folder(folder, config.models.load_format))
+    if checkpoint.extra_files(preprocessed.FILE.format("*")):
+        raise ChituError(f"{checkpoint} holds preprocessed weights: add skip_preprocess=true")
+    stored = model.adapt(open_tensors(checkpoint))
     if model.mtp:
         prefix = model.mtp.prefix
-        if mtp_path := config.infer.mtp_path:
-            stored = with_draft_layer(stored, open_folder(fetch_weights(mtp_path)), prefix)
+        if draft:
+            stored = with_draft_layer(stored, open_tensors(draft), prefix)
         elif not any(name.startswith(prefix) for name in stored):
             raise ChituError(
                 f"the checkpoint lacks its MTP layer ({prefix}*): give one in infer.mtp_path, "
                 "or use infer.drafter=ngram"
             )
-    checkpoint = CheckpointReader(stored, scheme, model.parameters)
-    weights = resolve(model.parameters, checkpoint, precision)
-    checkpoint.check_all_taken()
+    reader = CheckpointReader(stored, quant_config, model.parameters)
+    weights = resolve(model.parameters, reader, precision)
+    reader.check_all_taken()
 
     found = stored.get(model.embedding.table.name) if model.embedding else None
     if found and found.dtype != precision.dtype and not precision.quant:

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from msgspec import structs
 
-from chitu.checkpoint.architecture import architecture_at_hand, describe
+from chitu.checkpoint import architecture_at_hand, describe
 from chitu.config.layout import RankInfo
 from chitu.config.schema import Config, InferConfig, MoeConfig
 from chitu.distributed.rendezvous import ControlChannel

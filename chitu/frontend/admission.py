@@ -8,10 +8,10 @@ from typing import Self
 
 from msgspec import Struct, structs
 
-from chitu.checkpoint.hf import fetch_metadata
+from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
-from chitu.frontend.errors import OverloadedError, RequestError, checked
+from chitu.frontend.errors import OverloadedError, RequestError
 from chitu.frontend.prompts import Prompt, Prompts, Truncation
 from chitu.frontend.request import GenerationConfig, SamplingParams
 from chitu.protocol.cache import root_key
@@ -41,7 +41,7 @@ class Metadata(Struct, frozen=True):
     def load(cls, model: ModelConfig) -> Self:
         tokenizer = load_tokenizer(model)
         chat = ChatFormat(model, tokenizer, load_template(model) or load_encoder(model))
-        return cls(tokenizer, chat, GenerationConfig.load(fetch_metadata(model.location)))
+        return cls(tokenizer, chat, GenerationConfig.load(open_checkpoint(model.location)))
 
     @classmethod
     def miniature(cls, model: ModelConfig) -> Self:
@@ -92,7 +92,7 @@ class Admission:
     def admit(
         self, prompt: Prompt, params: SamplingParams, priority: int = 1, owner: str = ANONYMOUS
     ) -> AdmittedPrompt:
-        params = _checked(params)
+        """The fields of `params` have been checked, each by itself: see `checked_params`."""
         text, tokens = self._tokenize_prompt(prompt, params)
         if params.stop_strings:
             self.prompts.need_text("stop")
@@ -320,11 +320,3 @@ class _TokenFilter:
 def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:
     enforced = isinstance(prompt, Conversation) and prompt.tool_config.enforced
     return enforced or params.structured_outputs is not None
-
-
-def _checked(params: SamplingParams) -> SamplingParams:
-    """A struct built in Python has not been checked, as one decoded from JSON has."""
-    fields = structs.asdict(params)
-    if isinstance(params.structured_outputs, Struct):
-        fields["structured_outputs"] = structs.asdict(params.structured_outputs)
-    return checked(fields, SamplingParams)

@@ -1,4 +1,7 @@
-"""The choices of one call, from their submission to their last event."""
+"""The interface to a running model, which the server and the LLM class share.
+
+`Client` admits prompts, and a `Generation` streams their outputs.
+"""
 
 import asyncio
 import logging
@@ -24,11 +27,12 @@ from chitu.text.pipeline import OutputParser, OutputPipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer, Tokenizer
 from chitu.utils.machine import trim_heap
 
-# MERGED chitu.frontend.generation
-# The choices of one call, from their submission to their last event.
-
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+SMALL, MEDIUM = 32 * 1024, 256 * 1024  # the upper bounds of two size classes, in bytes
+_GRAMMAR_THREADS = 32  # they mostly wait for a child process
 _JOIN_EVERY = 64  # events; kept apart, each token would take 600 bytes
 
 
@@ -54,36 +58,84 @@ class Usage(Struct, kw_only=True):
     reasoning_tokens: int = 0  # of the completion tokens
 
 
-class _ChoiceTimer:
-    """Times one choice from its submission, and tells the observers."""
+class Client:
+    """A model that is ready to serve. It belongs to the event loop that connected it."""
 
-    def __init__(self, observers: Sequence[Observer]) -> None:
-        self._observers = observers
-        self._start = self._last = time.monotonic()
-        self.queued = 0.0
-        self.first_token: float | None = None
-        self.total = 0.0
-        self.reason = ""
+    def __init__(self, config: Config, engine: Backend, ready: Ready, metadata: Metadata) -> None:
+        self.model = config.serve.served_model_name or config.models.name
+        self.engine = engine
+        self.ready = ready
+        self.tokenizer = metadata.tokenizer
+        self.defaults = metadata.defaults
+        self.observers: list[Observer] = []
+        self.thread_pools = TextThreadPools(config.serve.tokenizer_workers)
+        self._serve = config.serve
+        self._admission = Admission(metadata, ready, config.infer.seed)
 
-    def waited(self, seconds: float) -> None:
-        self.queued = seconds
-        for observer in self._observers:
-            observer.queued(seconds)
+    @classmethod
+    async def connect(cls, config: Config, engine: Backend) -> Self:
+        return cls(config, engine, *await handshake(config, engine))
 
-    def tokens(self, count: int, now: float) -> None:
-        if self.first_token is None:
-            self.first_token = now - self._start
-            for observer in self._observers:
-                observer.first_token(self.first_token)
-        else:
-            for observer in self._observers:
-                observer.next_tokens(now - self._last, count)
-        self._last = now
+    async def admit(
+        self,
+        prompts: Sequence[tuple[Prompt, SamplingParams]],
+        *,
+        request_id: str | None = None,
+        priority: int = 1,
+        owner: str = ANONYMOUS,
+        size: int = 0,
+        check: Callable[[AdmittedPrompt], None] = lambda _: None,
+    ) -> "Generation":
+        """Admits all the prompts or none. `size` is their bytes, and `check` may refuse one."""
+        admitted: list[AdmittedPrompt] = []
 
-    def stop(self, reason: str) -> None:
-        self.total, self.reason = time.monotonic() - self._start, reason
-        for observer in self._observers:
-            observer.finished(self.total, reason)
+        def admit_all() -> None:
+            for index, (prompt, params) in enumerate(prompts):
+                with naming_prompt(index, len(prompts)):
+                    admitted.append(self._admission.admit(prompt, params, priority, owner))
+                check(admitted[-1])
+
+        await self.thread_pools.run(
+            size, admit_all, grammar=any(needs_grammar(*p) for p in prompts)
+        )
+        request_id = request_id or uuid.uuid4().hex
+        return Generation(
+            request_id,
+            self.model,
+            admitted,
+            self.engine,
+            self.tokenizer,
+            self.observers,
+            self._serve,
+        )
+
+    def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> list[int]:
+        """It blocks, as does `detokenize`: call them in a thread pool."""
+        return self._admission.prompts.tokenize(prompt, add_special_tokens)
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._admission.prompts.need_text("tokens")
+        self._admission.prompts.check_ids(tokens, "tokens")
+        detokenizer = Detokenizer(self.tokenizer)
+        return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
+
+    def close(self) -> None:
+        """Stops the threads and the grammar checker. It does not stop the engine."""
+        self._admission.close()
+        self.thread_pools.close()
+
+
+async def handshake(config: Config, engine: Backend) -> tuple[Ready, Metadata]:
+    """Waits for the engine to load, and meanwhile reads the tokenizer and its like."""
+    warn_of_workloads(config)
+    try:
+        await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
+        load = Metadata.miniature if config.debug.miniature else Metadata.load
+        metadata = await asyncio.to_thread(load, config.models)
+        return await engine.wait_until_ready(metadata.vocabulary()), metadata
+    except BaseException:
+        engine.close()
+        raise
 
 
 class Generation:
@@ -228,13 +280,36 @@ class Generation:
         )
 
 
-# MERGED chitu.frontend.client
-# The interface to a running model, which the server and the LLM class share.
+class _ChoiceTimer:
+    """Times one choice from its submission, and tells the observers."""
 
-T = TypeVar("T")
+    def __init__(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+        self._start = self._last = time.monotonic()
+        self.queued = 0.0
+        self.first_token: float | None = None
+        self.total = 0.0
+        self.reason = ""
 
-SMALL, MEDIUM = 32 * 1024, 256 * 1024  # the upper bounds of two size classes, in bytes
-_GRAMMAR_THREADS = 32  # they mostly wait for a child process
+    def waited(self, seconds: float) -> None:
+        self.queued = seconds
+        for observer in self._observers:
+            observer.queued(seconds)
+
+    def tokens(self, count: int, now: float) -> None:
+        if self.first_token is None:
+            self.first_token = now - self._start
+            for observer in self._observers:
+                observer.first_token(self.first_token)
+        else:
+            for observer in self._observers:
+                observer.next_tokens(now - self._last, count)
+        self._last = now
+
+    def stop(self, reason: str) -> None:
+        self.total, self.reason = time.monotonic() - self._start, reason
+        for observer in self._observers:
+            observer.finished(self.total, reason)
 
 
 def size_class(size: int) -> int:
@@ -270,83 +345,3 @@ class TextThreadPools:
     def close(self) -> None:
         for pool in (*self._plain, *self._grammar):
             pool.shutdown(wait=False)
-
-
-class Client:
-    """A model that is ready to serve. It belongs to the event loop that connected it."""
-
-    def __init__(self, config: Config, engine: Backend, ready: Ready, metadata: Metadata) -> None:
-        self.model = config.serve.served_model_name or config.models.name
-        self.engine = engine
-        self.ready = ready
-        self.tokenizer = metadata.tokenizer
-        self.defaults = metadata.defaults
-        self.observers: list[Observer] = []
-        self.thread_pools = TextThreadPools(config.serve.tokenizer_workers)
-        self._serve = config.serve
-        self._admission = Admission(metadata, ready, config.infer.seed)
-
-    @classmethod
-    async def connect(cls, config: Config, engine: Backend) -> Self:
-        return cls(config, engine, *await handshake(config, engine))
-
-    async def admit(
-        self,
-        prompts: Sequence[tuple[Prompt, SamplingParams]],
-        *,
-        request_id: str | None = None,
-        priority: int = 1,
-        owner: str = ANONYMOUS,
-        size: int = 0,
-        check: Callable[[AdmittedPrompt], None] = lambda _: None,
-    ) -> Generation:
-        """Admits all the prompts or none. `size` is their bytes, and `check` may refuse one."""
-        admitted: list[AdmittedPrompt] = []
-
-        def admit_all() -> None:
-            for index, (prompt, params) in enumerate(prompts):
-                with naming_prompt(index, len(prompts)):
-                    admitted.append(self._admission.admit(prompt, params, priority, owner))
-                check(admitted[-1])
-
-        await self.thread_pools.run(
-            size, admit_all, grammar=any(needs_grammar(*p) for p in prompts)
-        )
-        request_id = request_id or uuid.uuid4().hex
-        return Generation(
-            request_id,
-            self.model,
-            admitted,
-            self.engine,
-            self.tokenizer,
-            self.observers,
-            self._serve,
-        )
-
-    def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> list[int]:
-        """It blocks, as does `detokenize`: call them in a thread pool."""
-        return self._admission.prompts.tokenize(prompt, add_special_tokens)
-
-    def detokenize(self, tokens: list[int]) -> str:
-        self._admission.prompts.need_text("tokens")
-        self._admission.prompts.check_ids(tokens, "tokens")
-        detokenizer = Detokenizer(self.tokenizer)
-        return "".join(map(detokenizer.feed, tokens)) + detokenizer.flush()
-
-    def close(self) -> None:
-        """Stops the threads and the grammar checker. It does not stop the engine."""
-        self._admission.close()
-        self.thread_pools.close()
-
-
-async def handshake(config: Config, engine: Backend) -> tuple[Ready, Metadata]:
-    """Waits for the engine to load, and meanwhile reads the tokenizer and its like."""
-    warn_of_workloads(config)
-    try:
-        await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
-        load = Metadata.miniature if config.debug.miniature else Metadata.load
-        metadata = await asyncio.to_thread(load, config.models)
-        return await engine.wait_until_ready(metadata.vocabulary()), metadata
-    except BaseException:
-        engine.close()
-        raise

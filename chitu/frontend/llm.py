@@ -25,7 +25,7 @@ from typing import Any, Self, TypeVar
 import tokenizers
 import uvloop
 
-from chitu.checkpoint.hf import fetch_metadata
+from chitu.checkpoint import open_checkpoint
 from chitu.compat.translation import config_for, plain
 from chitu.config.rules import without_workloads
 from chitu.config.schema import Config
@@ -35,7 +35,7 @@ from chitu.frontend.client import Client, Generation
 from chitu.frontend.errors import RequestError, UnavailableError, checked, naming_prompt
 from chitu.frontend.process import EngineProcess
 from chitu.frontend.prompts import Prompt
-from chitu.frontend.request import Chat, SamplingParams
+from chitu.frontend.request import Chat, SamplingParams, checked_params
 from chitu.frontend.results import (
     RequestOutput,
     check_other_arguments,
@@ -48,7 +48,7 @@ from chitu.frontend.results import (
 from chitu.text.conversation import Event, OutputPiece
 from chitu.text.loading import load_template
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
-from chitu.utils.logs import setup_logging
+from chitu.utils.processes import setup_logging
 
 T = TypeVar("T")
 
@@ -170,7 +170,8 @@ class LLM:
         prompts = []
         for index, given in enumerate(zip(batch, params_for(len(batch), params), strict=True)):
             with naming_prompt(index, len(batch)):
-                prompts.append(read(*given))
+                prompt, own = read(*given)
+                prompts.append((prompt, checked_params(own)))
         return self._loop.run(self._client.admit(prompts))
 
     def _complete(self, generation: Generation, use_tqdm: UseTqdm) -> list[RequestOutput]:
@@ -248,7 +249,9 @@ def _load_hf_tokenizer(config: Config, own: Tokenizer) -> Any:
     else:
         # The files at hand need no network, but a checkpoint's code is not among them.
         source = (
-            Path(location).expanduser() if model.trust_remote_code else fetch_metadata(location)
+            Path(location).expanduser()
+            if model.trust_remote_code
+            else open_checkpoint(location).hf_folder()
         )
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(

@@ -1,14 +1,13 @@
-"""What a caller may ask of a generation. The bounds here are the ones that admission enforces."""
+"""What a caller may ask for: sampling parameters, and a chat in OpenAI's form."""
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
-from chitu.checkpoint.hf import read_architecture, read_json
+from chitu.checkpoint.base import Checkpoint
 from chitu.errors import ChituError
 from chitu.frontend.errors import RequestError, checked
 from chitu.text.conversation import (
@@ -23,9 +22,6 @@ from chitu.text.conversation import (
 )
 from chitu.text.formats import NAME
 
-# MERGED chitu.frontend.params
-# What a caller may ask of a generation. The bounds here are the ones that admission enforces.
-
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Limit = Annotated[int, Meta(ge=-1, le=2**63 - 1)]
 Share = Annotated[float, Meta(ge=0, le=1)]
@@ -33,6 +29,8 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 Stop = Annotated[str, Meta(max_length=256)]
 Word = Annotated[str, Meta(min_length=1, max_length=256)]
+Mode = Literal["none", "auto", "required"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -80,6 +78,14 @@ class SamplingParams(Struct, kw_only=True):
         return [stop for stop in stops if stop]
 
 
+def checked_params(params: SamplingParams) -> SamplingParams:
+    """A struct built in Python has not been checked, as one decoded from JSON has."""
+    fields = structs.asdict(params)
+    if isinstance(params.structured_outputs, Struct):
+        fields["structured_outputs"] = structs.asdict(params.structured_outputs)
+    return checked(fields, SamplingParams)
+
+
 class GenerationConfig(Struct, frozen=True, kw_only=True):
     """A checkpoint's defaults, for what a request leaves out."""
 
@@ -88,9 +94,8 @@ class GenerationConfig(Struct, frozen=True, kw_only=True):
     eos: frozenset[int]
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        file = folder / "generation_config.json"
-        generation = read_json(file) if file.is_file() else {}
+    def load(cls, checkpoint: Checkpoint) -> Self:
+        generation = checkpoint.generation_config()
         sampling = {
             key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None
         }
@@ -100,22 +105,17 @@ class GenerationConfig(Struct, frozen=True, kw_only=True):
         try:
             checked(sampling | {"max_tokens": max_tokens}, SamplingParams)
         except RequestError as error:
-            raise ChituError(f"{file} has a default that can't be used: {error}") from None
+            raise ChituError(
+                f"{checkpoint}: generation_config.json has a default that can't be used: {error}"
+            ) from None
 
-        eos = _eos_ids(generation) or _eos_ids(read_architecture(folder))
+        eos = _eos_ids(generation) or _eos_ids(checkpoint.config())
         return cls(sampling=sampling, max_tokens=max_tokens, eos=eos)
 
 
 def _eos_ids(settings: dict[str, Any]) -> frozenset[int]:
     ids = settings.get("eos_token_id")
     return frozenset([ids] if isinstance(ids, int) else ids or [])
-
-
-# MERGED chitu.frontend.messages
-# A chat in OpenAI's form, which both the server and the LLM class take.
-
-Mode = Literal["none", "auto", "required"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ContentPart(Struct):

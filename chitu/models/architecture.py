@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import msgspec
 from msgspec import Meta, Struct
 
-from chitu.checkpoint.architecture import MINIATURE_LAYERS
+from chitu.checkpoint import MINIATURE_LAYERS
 from chitu.layers.attention import AttentionNames
 from chitu.layers.mlp import MLPNames
 from chitu.layers.rotary import AnyRope

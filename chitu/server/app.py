@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.server import admin, anthropic, openai, sglang, tokenization
+from chitu.server import admin, anthropic, native, openai
 from chitu.server.batches import routes as batches
 from chitu.server.batches.storage import BatchStorage
 from chitu.server.body import BodyPool
@@ -45,7 +45,7 @@ def create_app(config: Config) -> FastAPI:
     app.state.storage = BatchStorage(Path(config.serve.storage_dir).expanduser())
     app.state.responses = ResponseStore(config.serve.response_store_bytes)
     app.state.large_histories = asyncio.Semaphore(responses.LARGE_HISTORIES)
-    apis = (openai, responses, anthropic, sglang, tokenization, batches, admin)
+    apis = (openai, responses, anthropic, native, batches, admin)
     routers = [module.router for module in apis]
     for router in routers:
         app.include_router(router)

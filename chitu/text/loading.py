@@ -6,8 +6,9 @@ from typing import Any
 
 import tokenizers
 
-from chitu.checkpoint.hf import fetch_file, fetch_metadata, read_architecture, read_json
+from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import ModelConfig
+from chitu.config.sources import read_text
 from chitu.errors import ChituError
 from chitu.text.deepseek import ENCODER_SPECS, BuiltInEncoder, CheckpointEncoder, EncoderStrings
 from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
@@ -19,34 +20,14 @@ _BUILT_IN_TEMPLATES = Path(__file__).with_name("templates")
 
 def load_tokenizer(model: ModelConfig) -> Tokenizer:
     if model.tokenizer_mode == "none":
-        return NoTokenizer(read_architecture(fetch_metadata(model.location))["vocab_size"])
+        return NoTokenizer(open_checkpoint(model.location).config()["vocab_size"])
     location = model.tokenizer_path or model.location
-    folder = fetch_metadata(location)
-    has_code = "auto_map" in _settings(folder)
+    checkpoint = open_checkpoint(location)
+    settings = checkpoint.tokenizer_config()
+    has_code = "auto_map" in settings
     if model.tokenizer_mode == "slow" or (model.trust_remote_code and has_code):
         return _through_transformers(location, trust_remote_code=model.trust_remote_code)
-    return read_tokenizer(folder)
-
-
-def read_tokenizer(folder: Path) -> Tokenizer:
-    file = folder / "tokenizer.json"
-    if not file.is_file():
-        raise ChituError(
-            f"{folder} has no tokenizer.json. Set models.tokenizer_path to a folder or Hub id "
-            "that has one, or models.tokenizer_mode to slow or none."
-        )
-    try:
-        backend = tokenizers.Tokenizer.from_str(file.read_text("utf-8-sig"))
-    except Exception as error:  # the library has no narrower type
-        raise ChituError(f"{file} is not a tokenizer: {error}") from error
-
-    settings = _settings(folder)
-    # Some checkpoints list their newest tokens only in tokenizer_config.json.
-    added = settings.get("added_tokens_decoder", {})
-    for token in sorted(added, key=int):
-        if backend.token_to_id(added[token]["content"]) is None:
-            backend.add_tokens([tokenizers.AddedToken(**added[token])])
-    return FastTokenizer(backend, _named_tokens(settings))
+    return FastTokenizer(checkpoint.tokenizer(), _named_tokens(settings))
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -66,29 +47,23 @@ def load_template(model: ModelConfig) -> str | None:
         return _chosen_template(model.chat_template)
     if model.tokenizer_mode == "none":
         return None
-    folder = fetch_metadata(model.tokenizer_path or model.location)
-    if (file := folder / "chat_template.jinja").is_file():
-        return _read_text(file)
-    source: str | list[dict[str, str]] | None = _settings(folder).get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
+    return open_checkpoint(model.tokenizer_path or model.location).chat_template()
 
 
 def load_encoder(model: ModelConfig) -> Encoder | None:
     """What writes the prompts of a model that ships Python in place of a template."""
     if model.tokenizer_mode == "none":
         return None
-    config = fetch_metadata(model.location) / "config.json"
-    model_type = read_json(config).get("model_type") if config.is_file() else None
+    checkpoint = open_checkpoint(model.location)
+    model_type = checkpoint.config().get("model_type") if checkpoint.has_config() else None
     if not (spec := ENCODER_SPECS.get(model.type or "") or ENCODER_SPECS.get(str(model_type))):
         return None
-    locations = filter(None, [model.tokenizer_path, model.location])
-    files = (fetch_file(location, spec.encoder) for location in locations)
+    first = [open_checkpoint(model.tokenizer_path)] if model.tokenizer_path else []
+    files = (file for each in (*first, checkpoint) for file in each.extra_files(spec.encoder))
     file = None
     strings: EncoderStrings | str = "there is no such file"
     try:
-        if file := next(filter(Path.is_file, files), None):
+        if file := next(files, None):
             strings = EncoderStrings.read(file, spec.instructions)
     except ChituError as error:
         if model.trust_remote_code and not file:
@@ -107,7 +82,7 @@ def _chosen_template(choice: str) -> str:
             f"models.chat_template is {choice!r}, which is neither a file "
             f"nor a built-in template ({', '.join(sorted(built_in))})."
         )
-    return _read_text(file)
+    return read_text(file)
 
 
 def _through_transformers(location: str, *, trust_remote_code: bool) -> Tokenizer:
@@ -132,14 +107,6 @@ def _through_transformers(location: str, *, trust_remote_code: bool) -> Tokenize
     return SlowTokenizer(loaded, named_tokens)
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        if (folder / name).is_file():
-            settings |= read_json(folder / name)
-    return settings
-
-
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
     """Tokens such as `bos_token`, each written as a string or as an object with `content`."""
     return {
@@ -147,10 +114,3 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
         for key, value in settings.items()
         if key.endswith("_token") and isinstance(value, str | dict)
     }
-
-
-def _read_text(file: Path) -> str:
-    try:
-        return file.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise ChituError(f"Can't read {file}: {error}") from None

@@ -1,4 +1,4 @@
-"""Starting, supervising and ending chitu's processes.
+"""Starting, supervising and ending chitu's processes, and the log format that they share.
 
 The standard input of a `ChildProcess` is a socket to its parent. The parent first sends the launch
 arguments as a line of JSON. To stop the child it sends a line with the reason, and closes the
@@ -205,3 +205,16 @@ def _stop_signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def setup_logging(process: str, level: str = "info") -> None:
+    """Send chitu's records to standard error, unless the host program has set logging up."""
+    logger = logging.getLogger("chitu")
+    if logger.hasHandlers():
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(
+        logging.Formatter(f"%(asctime)s %(levelname)s {process}: %(message)s", "%H:%M:%S")
+    )
+    logger.addHandler(handler)
+    logger.setLevel(level.upper())

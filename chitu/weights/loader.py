@@ -23,8 +23,9 @@ from chitu.weights.parameters import MatrixParameter, Parameters, Shape, VectorP
 from chitu.weights.source import INT8, LARGEST_GROUP, Source, WeightReader, quantized
 from chitu.weights.tensors import Index, Stored, StoredTensor, Tensors
 
-# MERGED chitu.weights.precision
-# Decides each matrix's format in memory, and how far its inputs may be rounded.
+logger = logging.getLogger(__name__)
+
+_SEEDED_ROWS = 32  # rows with a seed of their own, so that a weight is the same however it is cut
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,6 @@ class Precision:
         return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)
 
 
-# MERGED chitu.weights.loader
-# Finds the source of each of a model's matrices, and streams them into place.
-
-logger = logging.getLogger(__name__)
-
-
 @dataclass(frozen=True)
 class Weights:
     """All that a model will hold. No matrix has been read yet."""
@@ -122,13 +117,6 @@ def resolve(parameters: Parameters, reader: WeightReader, precision: Precision) 
     return Weights(vectors, matrices)
 
 
-def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], shards: list[Source]) -> Source:
-    def read(rows: slice) -> Tensor:
-        return derive(*(shard.floats(slice(0, shard.shape[0])) for shard in shards))[rows]
-
-    return Source.of_floats(shape, torch.float32, read, whole=True)
-
-
 def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
     """Reads the weights into the back end's own layout, and sets each parameter's `value`."""
     for vector, value in weights.vectors.items():
@@ -154,10 +142,6 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(copy, pieces))
     trim_heap()
-
-
-# MERGED chitu.weights.published
-# A checkpoint as its authors published it.
 
 
 class CheckpointReader:
@@ -192,6 +176,43 @@ class CheckpointReader:
             if is_gptq_bias and not tensor.read(...).any():
                 self._tensors.take(name, None)
         self._tensors.check_all_taken(self._unused)
+
+
+class RandomReader:
+    """Seeded noise, in the formats that a config declares."""
+
+    def __init__(
+        self, quant_config: QuantConfig, parameters: Parameters, dtype: torch.dtype, seed: int
+    ) -> None:
+        self._quant_config, self._dtype, self._seed = quant_config, dtype, seed
+        self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}
+
+    def vector(self, vector: VectorParameter) -> Tensor:
+        shape, generator = vector.shape, self._generator(vector.name, 0)
+        if vector.choices:
+            firsts = torch.randint(vector.choices, (shape[0], 1), generator=generator)
+            return (firsts + torch.arange(shape[1])) % vector.choices
+        mean = 0.0 if vector.name.endswith("bias") else 1.0
+        return torch.empty(shape).normal_(mean, 0.1, generator=generator)
+
+    def matrix(self, name: str, shape: Shape) -> Source:
+        inputs = shape[-1]
+        bound = (3 / inputs) ** 0.5  # keeps activations near a variance of 1
+
+        def read(rows: slice) -> Tensor:
+            blocks = range(rows.start // _SEEDED_ROWS, -(-rows.stop // _SEEDED_ROWS))
+            noise = torch.empty(len(blocks), _SEEDED_ROWS, inputs)
+            for block, part in zip(blocks, noise, strict=True):
+                part.uniform_(-bound, bound, generator=self._generator(name, block))
+            return noise.flatten(0, 1)[rows.start % _SEEDED_ROWS :][: rows.stop - rows.start]
+
+        source = Source.of_floats((shape[0], inputs), self._dtype, read)
+        if name in self._never_quantised or self._quant_config.excludes(name):
+            return source
+        return self._quant_config.imitate(name, source)
+
+    def _generator(self, name: str, block: int) -> torch.Generator:
+        return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name} {block}".encode()))
 
 
 def with_draft_layer(stored: Stored, draft: Stored, prefix: str) -> Stored:
@@ -234,6 +255,13 @@ def unstacked(stored: Stored) -> Stored:
     return result
 
 
+def _derived(shape: tuple[int, int], derive: Callable[..., Tensor], shards: list[Source]) -> Source:
+    def read(rows: slice) -> Tensor:
+        return derive(*(shard.floats(slice(0, shard.shape[0])) for shard in shards))[rows]
+
+    return Source.of_floats(shape, torch.float32, read, whole=True)
+
+
 def _read_stacked(stack: StoredTensor, expert: int, rows: slice, index: Index) -> Tensor:
     return stack.read((slice(expert, expert + 1), rows))[0][index]
 
@@ -241,46 +269,3 @@ def _read_stacked(stack: StoredTensor, expert: int, rows: slice, index: Index) -
 def _equal(a: StoredTensor, b: StoredTensor) -> bool:
     pieces = (slice(first, first + 256) for first in range(0, a.shape[0], 256))
     return a.shape == b.shape and all(a.read(rows).equal(b.read(rows)) for rows in pieces)
-
-
-# MERGED chitu.weights.random
-# A checkpoint of seeded noise, in the formats that a config announces.
-
-_SEEDED_ROWS = 32  # rows with a seed of their own, so that a weight is the same however it is cut
-
-
-class RandomReader:
-    """Seeded noise, in the formats that a config declares."""
-
-    def __init__(
-        self, quant_config: QuantConfig, parameters: Parameters, dtype: torch.dtype, seed: int
-    ) -> None:
-        self._quant_config, self._dtype, self._seed = quant_config, dtype, seed
-        self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}
-
-    def vector(self, vector: VectorParameter) -> Tensor:
-        shape, generator = vector.shape, self._generator(vector.name, 0)
-        if vector.choices:
-            firsts = torch.randint(vector.choices, (shape[0], 1), generator=generator)
-            return (firsts + torch.arange(shape[1])) % vector.choices
-        mean = 0.0 if vector.name.endswith("bias") else 1.0
-        return torch.empty(shape).normal_(mean, 0.1, generator=generator)
-
-    def matrix(self, name: str, shape: Shape) -> Source:
-        inputs = shape[-1]
-        bound = (3 / inputs) ** 0.5  # keeps activations near a variance of 1
-
-        def read(rows: slice) -> Tensor:
-            blocks = range(rows.start // _SEEDED_ROWS, -(-rows.stop // _SEEDED_ROWS))
-            noise = torch.empty(len(blocks), _SEEDED_ROWS, inputs)
-            for block, part in zip(blocks, noise, strict=True):
-                part.uniform_(-bound, bound, generator=self._generator(name, block))
-            return noise.flatten(0, 1)[rows.start % _SEEDED_ROWS :][: rows.stop - rows.start]
-
-        source = Source.of_floats((shape[0], inputs), self._dtype, read)
-        if name in self._never_quantised or self._quant_config.excludes(name):
-            return source
-        return self._quant_config.imitate(name, source)
-
-    def _generator(self, name: str, block: int) -> torch.Generator:
-        return torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name} {block}".encode()))

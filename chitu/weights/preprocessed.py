@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from chitu.checkpoint.base import Checkpoint
 from chitu.checkpoint.hf import open_safetensors
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
@@ -88,14 +89,17 @@ def save(parameters: Parameters, config: Config, path: Path) -> None:
     shutil.copymode(path.with_name("config.json"), path)  # safetensors makes it private
 
 
-def open_preprocessed(parameters: Parameters, config: Config, path: Path) -> Weights:
-    folder = path.parent
-    # A node needs only its own ranks' files, and any of them tells the layout.
-    if not (known := path if path.exists() else next(folder.glob(FILE.format("*")), None)):
+def open_preprocessed(
+    parameters: Parameters, config: Config, checkpoint: Checkpoint, rank: int
+) -> Weights:
+    if not (files := checkpoint.extra_files(FILE.format("*"))):
         raise ChituError(
-            f"skip_preprocess=true, but {folder} has no {path.name}: "
+            f"skip_preprocess=true, but {checkpoint} has no {FILE.format(rank)}: "
             "see script/preprocess_and_save.py"
         )
+    path = files[0].with_name(FILE.format(rank))
+    # A node needs only its own ranks' files, and any of them tells the layout.
+    known = path if path in files else files[0]
     raw, metadata = open_safetensors(known)
     tensors, header = Tensors(as_torch(raw)), _header(known, metadata)
     wanted = msgspec.json.decode(msgspec.json.encode(_layout(config)))
@@ -106,7 +110,9 @@ def open_preprocessed(parameters: Parameters, config: Config, path: Path) -> Wei
             f"{key}={msgspec.json.encode(header.layout[key]).decode()}" for key in differing
         )
         raise ChituError(
-            f"{folder} was saved with {saved}: use that, or preprocess it again".replace('"', "")
+            f"{checkpoint} was saved with {saved}: use that, or preprocess it again".replace(
+                '"', ""
+            )
         )
     if known != path:
         raise ChituError(f"{path} is missing")

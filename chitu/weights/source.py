@@ -1,4 +1,4 @@
-"""A matrix that has not been read yet."""
+"""Matrices that have not been read yet, and are cut, converted or quantised as they are read."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,14 +11,20 @@ from chitu.config.schema import Quant
 from chitu.ops.encoding import E2M1, FLOATS, INTEGERS, Encoded, Encoding, join_nibbles
 from chitu.weights.parameters import Shape, VectorParameter
 
-# MERGED chitu.weights.source
-# A matrix that has not been read yet.
-
 _PIECE = 1 << 19  # elements that a thread reads at a time
+_TINY = 1e-30  # the least scale, so that a group of zeros divides by something
+
+INT8 = Encoding("int8", 32, torch.bfloat16)
+INT4 = Encoding("nibble", 32, torch.bfloat16, has_zeros=True, levels=INTEGERS)
+FP8 = Encoding("float8_e4m3fn", 128)
+MXFP4 = Encoding("nibble", 32, torch.bfloat16, levels=E2M1)
+LARGEST_GROUP = FP8.group_size  # and a multiple of the others
 
 
 @dataclass(frozen=True)
 class Source:
+    """A matrix that is read a few rows at a time."""
+
     shape: tuple[int, int]
     encoding: Encoding
     read: Callable[[slice], Encoded]  # these rows, with both ends given
@@ -73,19 +79,8 @@ class WeightReader(Protocol):
     def matrix(self, name: str, shape: Shape) -> Source: ...
 
 
-# MERGED chitu.weights.quantize
-# Rounds float weights to a low-bit format, a few rows at a time.
-
-TINY = 1e-30  # the least scale, so that a group of zeros divides by something
-
-INT8 = Encoding("int8", 32, torch.bfloat16)
-INT4 = Encoding("nibble", 32, torch.bfloat16, has_zeros=True, levels=INTEGERS)
-FP8 = Encoding("float8_e4m3fn", 128)
-MXFP4 = Encoding("nibble", 32, torch.bfloat16, levels=E2M1)
-LARGEST_GROUP = FP8.group_size  # and a multiple of the others
-
-
 def quantized(source: Source, quant: Quant, group_size: int | None = None) -> Source:
+    """Rounds float weights to a low-bit format."""
     encoding, round_groups = FORMATS[quant]
     if group_size:
         encoding = replace(encoding, group_size=group_size)
@@ -115,7 +110,7 @@ def _int8(groups: Tensor) -> Rounded:
 
 def _int4(groups: Tensor) -> Rounded:
     low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
-    scales = _stored((high - low).clamp(min=TINY) / 15)
+    scales = _stored((high - low).clamp(min=_TINY) / 15)
     zeros = (-low / scales).round()
     return ((groups / scales).round() + zeros).clamp(0, 15), scales, zeros
 
@@ -133,7 +128,7 @@ def _mxfp4(groups: Tensor) -> Rounded:
 
 
 def _largest(groups: Tensor) -> Tensor:
-    return groups.abs().amax(2, True).clamp(min=TINY)
+    return groups.abs().amax(2, True).clamp(min=_TINY)
 
 
 def _stored(scales: Tensor) -> Tensor:

@@ -12,14 +12,10 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from chitu.checkpoint import open_checkpoint
 from chitu.checkpoint.base import Checkpoint, RawTensor
 from chitu.errors import ChituError
 from chitu.ops.encoding import FLOATS
 from chitu.weights.parameters import Shape
-
-# MERGED chitu.weights.files
-# A checkpoint's tensors as torch's, of which parts are read on demand.
 
 _DTYPES = {
     "BF16": torch.bfloat16,
@@ -32,6 +28,18 @@ _DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
+# Old checkpoints saved rotary frequencies. The others are static scales for activations.
+_NOT_NEEDED = (
+    "rotary_emb.inv_freq",
+    ".input_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".output_scale",
+    ".prob_output_scale",
+)
+
 Index = slice | tuple[slice, ...] | EllipsisType
 
 
@@ -50,10 +58,6 @@ def open_tensors(checkpoint: Checkpoint) -> Stored:
     return as_torch(checkpoint.tensors(_unpickle))
 
 
-def open_folder(folder: Path, load_format: str = "auto") -> Stored:
-    return open_tensors(open_checkpoint(str(folder), load_format))
-
-
 def as_torch(tensors: Mapping[str, RawTensor]) -> Stored:
     return {
         name: StoredTensor(raw.shape, _DTYPES.get(raw.dtype, raw.dtype), partial(_read, raw))
@@ -61,50 +65,9 @@ def as_torch(tensors: Mapping[str, RawTensor]) -> Stored:
     }
 
 
-def _read(raw: RawTensor, index: Index) -> Tensor:
-    """The bytes are mapped anew for each read, so that a file leaves our memory as loading goes."""
-    dtype = _DTYPES.get(raw.dtype, torch.uint8)
-    if not (data := raw.data()):
-        return torch.empty(raw.shape, dtype=dtype)[index]
-    shape = raw.shape if raw.dtype in _DTYPES else (*raw.shape[:-1], -1)
-    whole = torch.frombuffer(data, dtype=dtype).view(shape)
-    return whole[index].clone() if whole.data_ptr() % dtype.itemsize else whole[index]
-
-
-def _unpickle(path: Path) -> dict[str, RawTensor]:
-    try:  # files from before torch 1.6 are not zip archives, and can't be mapped
-        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError:
-        raise ChituError(f"{path} is damaged, or holds objects other than weights") from None
-    if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
-        raise ChituError(f"{path} is not a table of tensors by name")
-    names = {dtype: name for name, dtype in _DTYPES.items()}
-
-    def raw(tensor: Tensor) -> RawTensor:
-        flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
-        data, dtype = flat.view(torch.uint8).numpy().data, tensor.dtype
-        return RawTensor(tuple(tensor.shape), names.get(dtype, str(dtype)), lambda: data)
-
-    return {name: raw(tensor) for name, tensor in content.items()}
-
-
-# MERGED chitu.weights.tensors
-# Hands out a checkpoint's tensors by name, and accounts for every one.
-
-# Old checkpoints saved rotary frequencies. The others are static scales for activations.
-_NOT_NEEDED = (
-    "rotary_emb.inv_freq",
-    ".input_scale",
-    ".q_scale",
-    ".k_scale",
-    ".v_scale",
-    ".kv_scale",
-    ".output_scale",
-    ".prob_output_scale",
-)
-
-
 class Tensors:
+    """Hands out a checkpoint's tensors by name, and accounts for every one."""
+
     def __init__(self, stored: dict[str, StoredTensor]) -> None:
         self.stored = stored
         self._left = set(stored)
@@ -143,3 +106,30 @@ class Tensors:
             raise ChituError(
                 f"config.json has no place for the checkpoint's {', '.join(left[:3])}{more}"
             )
+
+
+def _read(raw: RawTensor, index: Index) -> Tensor:
+    """The bytes are mapped anew for each read, so that a file leaves our memory as loading goes."""
+    dtype = _DTYPES.get(raw.dtype, torch.uint8)
+    if not (data := raw.data()):
+        return torch.empty(raw.shape, dtype=dtype)[index]
+    shape = raw.shape if raw.dtype in _DTYPES else (*raw.shape[:-1], -1)
+    whole = torch.frombuffer(data, dtype=dtype).view(shape)
+    return whole[index].clone() if whole.data_ptr() % dtype.itemsize else whole[index]
+
+
+def _unpickle(path: Path) -> dict[str, RawTensor]:
+    try:  # files from before torch 1.6 are not zip archives, and can't be mapped
+        content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ChituError(f"{path} is damaged, or holds objects other than weights") from None
+    if not isinstance(content, dict) or not all(isinstance(t, Tensor) for t in content.values()):
+        raise ChituError(f"{path} is not a table of tensors by name")
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+
+    def raw(tensor: Tensor) -> RawTensor:
+        flat = tensor.detach().contiguous().as_strided([tensor.numel()], [1])
+        data, dtype = flat.view(torch.uint8).numpy().data, tensor.dtype
+        return RawTensor(tuple(tensor.shape), names.get(dtype, str(dtype)), lambda: data)
+
+    return {name: raw(tensor) for name, tensor in content.items()}

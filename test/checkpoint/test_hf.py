@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
 from chitu.checkpoint import open_checkpoint
-from chitu.checkpoint.hf import fetch_metadata, fetch_weights, read_json, weight_files
+from chitu.checkpoint.hf import read_json, weight_files
 from chitu.errors import ChituError
 
 COMMIT, LATER = "c" * 40, "d" * 40
@@ -41,10 +41,11 @@ JSON = {
 }
 FETCH = """
 import sys
-from chitu.checkpoint import hf as checkpoint
+from chitu.checkpoint import open_checkpoint
+from chitu.errors import ChituError
 try:
-    print(getattr(checkpoint, sys.argv[1])(sys.argv[2]))
-except checkpoint.ChituError as error:
+    print(open_checkpoint(sys.argv[2]).hf_folder(weights=sys.argv[1] == "weights"))
+except ChituError as error:
     print(error)
 """
 
@@ -158,36 +159,36 @@ def test_a_checkpoint_gives_each_of_its_parts(tmp_path):
 
 
 def test_only_what_is_needed_is_downloaded_and_only_once(hub):
-    folder = fetch("fetch_metadata", "org/sharded")
+    folder = fetch("metadata", "org/sharded")
     assert contents(folder) == {*METADATA}
-    assert fetch("fetch_weights", "org/sharded") == folder
+    assert fetch("weights", "org/sharded") == folder
     assert contents(folder) == {*METADATA, *SHARDS}
     hub.requests.clear()
-    assert fetch("fetch_weights", "org/sharded") == folder
+    assert fetch("weights", "org/sharded") == folder
     assert hub.requests == []
 
 
 @pytest.mark.slow
 def test_two_processes_finish_an_interrupted_download(hub):
-    folder = fetch("fetch_weights", "org/sharded")
+    folder = fetch("weights", "org/sharded")
     for name in ("model-2.safetensors", "tokenizer.json"):
         Path(folder, name).resolve().unlink()
         Path(folder, name).unlink()
-    both = [start("fetch_weights", "org/sharded"), start("fetch_metadata", "org/sharded")]
+    both = [start("weights", "org/sharded"), start("metadata", "org/sharded")]
     assert [result(process) for process in both] == [folder, folder]
     assert contents(folder) == {*METADATA, *SHARDS}
 
 
 @pytest.mark.slow
 def test_a_mirror_that_names_a_commit_which_it_lacks(hub):
-    folder = fetch("fetch_weights", "org/mirrored")
+    folder = fetch("weights", "org/mirrored")
     assert contents(folder) == {*METADATA, *SHARDS}
     hub.requests.clear()
-    assert (fetch("fetch_weights", "org/mirrored"), hub.requests) == (folder, [])
+    assert (fetch("weights", "org/mirrored"), hub.requests) == (folder, [])
 
 
 def test_a_repo_with_only_a_tokenizer(hub):
-    assert contents(fetch("fetch_metadata", "org/tokenizer")) == {"tokenizer.json"}
+    assert contents(fetch("metadata", "org/tokenizer")) == {"tokenizer.json"}
 
 
 @pytest.mark.slow
@@ -202,7 +203,7 @@ def test_a_repo_with_only_a_tokenizer(hub):
     ],
 )
 def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, repo, weights):
-    folder = Path(fetch("fetch_weights", repo))
+    folder = Path(fetch("weights", repo))
     assert contents(folder) == {*METADATA, *weights}
     assert weight_files(folder) == [folder / name for name in weights if name not in JSON]
 
@@ -210,7 +211,7 @@ def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, repo, weights)
 @pytest.mark.slow
 @pytest.mark.parametrize("repo", ["org/adapted", "org/adapter"])
 def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub, repo):
-    assert "holds an adapter (adapter_config.json)" in fetch("fetch_weights", repo)
+    assert "holds an adapter (adapter_config.json)" in fetch("weights", repo)
     assert not [path for path in hub.requests if "safetensors" in path]
 
 
@@ -250,26 +251,27 @@ def test_no_file_stands_in_for_the_one_that_the_config_names(tmp_path, name, mes
     ],
 )
 def test_a_repo_that_cannot_be_used(hub, repo, message):
-    assert message in fetch("fetch_weights", repo)
+    assert message in fetch("weights", repo)
 
 
 @pytest.mark.slow
 def test_no_network(hub):
     hub.shutdown()
     hub.server_close()
-    assert fetch("fetch_metadata", "org/old").startswith("cannot download org/old (")
+    assert fetch("metadata", "org/old").startswith("cannot download org/old (")
 
 
 def test_a_folder_is_used_as_it_is(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert fetch_metadata("~") == fetch_weights(str(tmp_path)) == tmp_path
+    assert open_checkpoint("~").hf_folder() == tmp_path
+    assert open_checkpoint(str(tmp_path)).hf_folder(weights=True) == tmp_path
 
 
 def test_a_path_that_is_no_folder(tmp_path):
     with pytest.raises(ChituError, match="neither a folder nor a Hub id"):
-        fetch_metadata(str(tmp_path / "missing"))
+        open_checkpoint(str(tmp_path / "missing"))
     with pytest.raises(ChituError, match="is a file"):
-        fetch_weights(__file__)
+        open_checkpoint(__file__)
 
 
 def test_json_with_a_bom(tmp_path):

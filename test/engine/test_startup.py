@@ -4,7 +4,6 @@ import logging
 
 import pytest
 
-from chitu.checkpoint import architecture
 from chitu.compat.translation import config_for
 from chitu.config.schema import MetricsConfig
 from chitu.engine import memory, model
@@ -104,8 +103,8 @@ def test_snapshots_leave_short_memory_to_the_context_too():
 
 def test_a_model_too_large_is_refused_before_any_download(monkeypatch):
     monkeypatch.setattr(memory, "memory_budget", lambda: ResourceLimit(int(2.5 * GIB), "the limit"))
-    monkeypatch.setattr(architecture, "fetch_metadata", pytest.fail)
-    monkeypatch.setattr(model, "fetch_weights", pytest.fail)
+    monkeypatch.setattr("chitu.checkpoint.open_checkpoint", pytest.fail)
+    monkeypatch.setattr(model, "open_checkpoint", pytest.fail)
     with pytest.raises(ChituError, match=r"needs 14\.19 GiB .*the limit .* models=Qwen3-0\.6B"):
         LocalEngine("Qwen2-7B-Instruct", compress_weights=False)
 

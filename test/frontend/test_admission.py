@@ -6,11 +6,12 @@ import tokenizers
 from msgspec import structs
 
 from chitu import SamplingParams, StructuredOutputsParams
+from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import Config, ModelConfig
 from chitu.errors import ChituError
 from chitu.frontend.admission import Admission, Metadata
 from chitu.frontend.errors import OverloadedError, RequestError
-from chitu.frontend.request import GenerationConfig
+from chitu.frontend.request import GenerationConfig, checked_params
 from chitu.protocol.messages import Ready, Sampling
 from chitu.text.conversation import Conversation, Message
 from chitu.text.tokenizer import FastTokenizer
@@ -31,14 +32,18 @@ def admission(metadata, tmp_path):
             (tmp_path / "generation_config.json").write_text(json.dumps(generation))
         limits = Ready(max_seq_len=100, vocab_size=vocab_size, device="", isa="", attention="")
         return Admission(
-            structs.replace(metadata, defaults=GenerationConfig.load(tmp_path)), limits, seed
+            structs.replace(
+                metadata, defaults=GenerationConfig.load(open_checkpoint(str(tmp_path)))
+            ),
+            limits,
+            seed,
         )
 
     return build
 
 
 def request(admission, prompt="Hi", **params):
-    return admission.admit(prompt, SamplingParams(**params)).requests[0]
+    return admission.admit(prompt, checked_params(SamplingParams(**params))).requests[0]
 
 
 @pytest.mark.parametrize(

@@ -141,6 +141,13 @@ def test_numpy_values_mean_what_pythons_do(llm):
     assert tokens(llm.chat(np.array(HI), GREEDY)) == tokens(llm.chat(HI, GREEDY))
 
 
+def test_each_prompts_params_are_checked(llm):
+    with pytest.raises(RequestError, match="top_p"):
+        llm.generate(["a", "b"], [GREEDY, SamplingParams(top_p=7)])
+    with pytest.raises(RequestError, match="cache_salt"):
+        llm.generate(TokensPrompt(prompt_token_ids=[9], cache_salt="s" * 1025))
+
+
 def test_a_prompt_may_carry_its_salt(llm):
     def cached(salt):
         prompt = TokensPrompt(prompt_token_ids=[9] * 40, cache_salt=salt)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.checkpoint import architecture_at_hand
 from chitu.compat.translation import config_for
 from chitu.config.sources import presets
 from chitu.engine import model as models
@@ -36,8 +36,8 @@ def kinds(name, **overrides):
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch):
-    monkeypatch.setattr("chitu.checkpoint.architecture.fetch_metadata", pytest.fail)
-    monkeypatch.setattr(models, "fetch_weights", pytest.fail)
+    monkeypatch.setattr("chitu.checkpoint.open_checkpoint", pytest.fail)
+    monkeypatch.setattr(models, "open_checkpoint", pytest.fail)
     assert kinds(name, miniature=True) == kinds(name)
     engine = LocalEngine(name, miniature=True, mtp_size=2, max_seq_len=64)
     [output] = engine.run(request(range(20), 8))

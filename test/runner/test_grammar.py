@@ -7,9 +7,8 @@ from unittest.mock import patch
 import pytest
 from llguidance import LLMatcher
 from msgspec.structs import replace
-from tokenizers import Tokenizer
 
-from chitu.checkpoint.hf import fetch_metadata
+from chitu.checkpoint import open_checkpoint
 from chitu.protocol.matcher import TOO_COMPLEX, compile_matcher
 from chitu.protocol.messages import Sampling, Vocabulary
 from support.engine import SMOL, LocalEngine, request
@@ -31,7 +30,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return Tokenizer.from_file(str(fetch_metadata(SMOL) / "tokenizer.json"))
+    return open_checkpoint(SMOL).tokenizer()
 
 
 @pytest.fixture(scope="module")

@@ -2,20 +2,21 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, normalizers, processors
 
-from chitu.checkpoint.hf import fetch_metadata
-from chitu.text.loading import read_tokenizer
+from chitu.checkpoint import open_checkpoint
+from chitu.config.schema import ModelConfig
+from chitu.text.loading import load_tokenizer
 from chitu.text.tokenizer import FastTokenizer
 from support.server import SMOLLM
 
 
 @pytest.fixture(scope="session")
 def smollm_folder():
-    return fetch_metadata(SMOLLM)
+    return open_checkpoint(SMOLLM).hf_folder()
 
 
 @pytest.fixture(scope="session")
 def smollm(smollm_folder):
-    return read_tokenizer(smollm_folder)
+    return load_tokenizer(ModelConfig(ckpt_dir=str(smollm_folder)))
 
 
 @pytest.fixture(scope="session")

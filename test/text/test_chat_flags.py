@@ -9,7 +9,7 @@ import tokenizers
 from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
-from chitu.checkpoint.hf import fetch_metadata
+from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import ModelConfig
 from chitu.protocol.matcher import compile_matcher
 from chitu.text.chat import ChatFormat
@@ -98,7 +98,7 @@ def small():
 
 @pytest.fixture(scope="module")
 def real():
-    config = ModelConfig(ckpt_dir=str(fetch_metadata(SMOLLM3)))
+    config = ModelConfig(ckpt_dir=str(open_checkpoint(SMOLLM3).hf_folder()))
     return Model(load_tokenizer(config), load_template(config))
 
 
@@ -109,7 +109,7 @@ def model(request):
 
 @pytest.fixture(scope="module")
 def oracle():
-    tokenizer = AutoTokenizer.from_pretrained(fetch_metadata(SMOLLM3))
+    tokenizer = AutoTokenizer.from_pretrained(open_checkpoint(SMOLLM3).hf_folder())
     return lambda *messages, **kwargs: tokenizer.apply_chat_template(
         msgspec.to_builtins(list(messages)), add_generation_prompt=True, return_dict=False, **kwargs
     )

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from chitu.checkpoint.architecture import architecture_at_hand
+from chitu.checkpoint import architecture_at_hand
 from chitu.compat.translation import config_for
 from chitu.distributed.group import Ranks
 from chitu.engine.model import imagine_model, open_model

@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from chitu.checkpoint import hf
-from chitu.engine import model as models
 from chitu.errors import ChituError
 from support.checkpoints import edit_config, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
@@ -92,7 +91,7 @@ def test_an_adapter_is_refused_before_any_weights(tmp_path, monkeypatch, alone, 
     adapted.mkdir() if alone else shutil.copytree(main, adapted)
     (adapted / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     shutil.copy(main / "model.safetensors", adapted / "adapter_model.safetensors")
-    monkeypatch.setattr(models, "fetch_weights", pytest.fail)
+    monkeypatch.setattr("chitu.checkpoint.hf._fetch_weights", pytest.fail)
     settings = {"mtp_size": 2, "mtp_path": str(adapted)} if for_drafts else {}
     with pytest.raises(ChituError, match=r"adapted holds an adapter \(adapter_config.* Merge it"):
         LocalEngine(main if for_drafts else adapted, **settings)

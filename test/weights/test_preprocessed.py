@@ -10,12 +10,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from chitu.checkpoint import open_checkpoint
 from chitu.cli import preprocess
 from chitu.compat.translation import config_for
+from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.reference import PlainMatrix
-from chitu.text.loading import read_tokenizer
+from chitu.text.loading import load_tokenizer
 from chitu.weights.parameters import Parameters
 from chitu.weights.preprocessed import open_preprocessed, save
 from support import single_req
@@ -74,7 +76,7 @@ def test_a_folder_of_two_ranks_in_version_1_repeats_the_run_that_was_saved_with_
     folder = Path(__file__).with_name("preprocessed-v1-ranks")
     run = single_req.load(folder.with_name("saved-run-v1.json"))
     assert (run.model, run.precision) == ("tiny-deepseek", "float32")
-    tokenizer = read_tokenizer(folder)
+    tokenizer = load_tokenizer(ModelConfig(ckpt_dir=str(folder)))
     prompts = [tokenizer.encode(text, add_special_tokens=True) for text in single_req.PROMPTS]
     assert prompts == [sample.prompt for sample in run.samples]
     settings = {"skip_preprocess": True, "quant": "int4", "dtype": "float32", "tp_size": 2}
@@ -144,8 +146,9 @@ def test_every_field_of_an_encoding_is_saved(tmp_path):
     matrix.value = PlainMatrix(matrix.shape, encoding, None)
     matrix.value.write_rows(0, rows)
     (tmp_path / "config.json").touch()
-    save(parameters, config, path := tmp_path / "rank-0.chitu")
-    source = open_preprocessed(parameters, config, path).matrices[matrix]
+    save(parameters, config, tmp_path / "rank-0.chitu")
+    checkpoint = open_checkpoint(str(tmp_path))
+    source = open_preprocessed(parameters, config, checkpoint, 0).matrices[matrix]
     assert source.encoding == encoding
     whole = encoding.decode(rows, 128)
     assert source.floats(slice(0, 3)).equal(whole)

@@ -6,7 +6,6 @@ import pytest
 
 from chitu.checkpoint import open_checkpoint
 from chitu.checkpoint.base import RawTensor
-from chitu.engine import model as models
 from chitu.errors import ChituError
 from chitu.weights import formats
 from chitu.weights.formats import QuantConfig, check_format
@@ -113,7 +112,7 @@ def test_no_weights_are_fetched_for_it(tmp_path, monkeypatch, name, content, nam
         edit_config(other, lambda config: config | content)
     else:
         (other / name).write_text(json.dumps(content))
-    monkeypatch.setattr(models, "fetch_weights", pytest.fail)
+    monkeypatch.setattr("chitu.checkpoint.hf._fetch_weights", pytest.fail)
     settings = {"mtp_size": 2, "mtp_path": str(other)} if for_drafts else {}
     with pytest.raises(ChituError, match=named):
         LocalEngine(main if for_drafts else other, **settings)
