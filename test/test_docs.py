@@ -1,9 +1,15 @@
-"""The manual's links lead somewhere, and the README lists its pages."""
+"""The manual's links and paths lead somewhere, and its example of a model family works."""
 
 import re
+import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
+
+from chitu import models
+from support.checkpoints import random_model
+from support.engine import worst_error
 
 ROOT = Path(__file__).parents[1]
 README, PAGES = ROOT / "README.md", sorted(ROOT.glob("docs/*.md"))
@@ -45,3 +51,28 @@ def test_pages_that_the_code_names_exist():
     sources = [*ROOT.glob("chitu/**/*.py"), *ROOT.glob("chitu/**/*.yaml")]
     named = {name for file in sources for name in re.findall(r"docs/\w+\.md", file.read_text())}
     assert named and {ROOT / name for name in named} <= set(PAGES)
+
+
+@pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
+def test_source_files_that_a_page_names_exist(page):
+    """A path may leave out its first folders."""
+    folders = ("benchmarks", "chitu", "csrc", "script", "test")
+    files = [file.as_posix() for folder in folders for file in (ROOT / folder).rglob("*.*")]
+    # encoding/ is a folder of DeepSeek's checkpoints.
+    named = set(re.findall(r"`(?!encoding/)(\w+/[\w/]+\.(?:py|h|cpp|sh))\b", prose(page)))
+    named.discard("chitu/models/seed.py")  # the reader writes it
+    assert not [name for name in named if not any(file.endswith(f"/{name}") for file in files)]
+
+
+def test_the_example_family_matches_transformers(tmp_path, monkeypatch):
+    page = (ROOT / "docs/architecture.md").read_text()
+    source = re.search(r"## Adding a model family.*?```python\n(.*?) *```", page, re.DOTALL)[1]
+    (folder := tmp_path / "families").mkdir()
+    (folder / "seed.py").write_text(dedent(source))
+    monkeypatch.setattr(models, "__path__", [*models.__path__, str(folder)])
+    model = random_model("seed_oss", head_dim=48)
+    model.save_pretrained(tmp_path)
+    try:
+        assert worst_error(tmp_path, model) < 1e-4
+    finally:
+        sys.modules.pop("chitu.models.seed", None)

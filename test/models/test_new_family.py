@@ -1,9 +1,6 @@
 """A file in chitu/models is all a family needs. These try options that no built-in one has."""
 
-import re
 import sys
-from pathlib import Path
-from textwrap import dedent
 
 import pytest
 
@@ -11,7 +8,6 @@ from chitu import models
 from support.checkpoints import edit_config, random_model
 from support.engine import worst_error
 
-MANUAL = Path(__file__).parents[2] / "docs/development.md"
 IMPORTS = """
 from chitu.layers.attention import AttentionNames
 from chitu.layers.blocks import PostNormBlock, SandwichBlock
@@ -98,14 +94,6 @@ def add_file(tmp_path, monkeypatch):
 def save_as_trial(model, folder):
     model.save_pretrained(folder)
     edit_config(folder, lambda config: config | {"model_type": "trial"})
-
-
-def test_the_manuals_example(tmp_path, add_file):
-    found = re.search(r"## Adding a model family.*?```python\n(.*?) *```", MANUAL.read_text(), re.S)
-    add_file(dedent(found[1]))
-    model = random_model("seed_oss", head_dim=48)
-    model.save_pretrained(tmp_path)
-    assert worst_error(tmp_path, model) < 1e-4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
