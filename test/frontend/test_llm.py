@@ -10,6 +10,7 @@ import pytest
 
 from chitu import LLM, RequestOutput, SamplingParams, StructuredOutputsParams, TokensPrompt
 from chitu.errors import ChituError
+from chitu.frontend.errors import RequestError
 from support.checkpoints import save_checkpoint
 from support.server import PATIENCE, wait_until
 from support.weather import SCHEMA, TOOL, fits
