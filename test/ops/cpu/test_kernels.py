@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from chitu.weights.quantize import quantized
+from chitu.weights.source import quantized
 from torch.testing import assert_close
 
 from benchmark_kernels import Ceilings
