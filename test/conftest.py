@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,3 +19,8 @@ def pytest_collection_modifyitems(items):
         folders = item.path.relative_to(item.config.rootpath).parts
         if "gpu" in folders or ("server" in folders and "smollm" in item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage the objects of torch and transformers."""
+    gc.freeze()

@@ -3,6 +3,7 @@
 import builtins
 import re
 import threading
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -149,14 +150,15 @@ def _load_tree(
 
 
 def _compose(file: Path, folder: Path | None, choices: Mapping[str, str]) -> DictConfig:
-    """Groups are looked up in `folder` first, then among the built-in ones."""
-    folders = [_quoted(f"chitu://{each}") for each in (folder, BUILT_IN.parent) if each]
+    """Groups are looked up in `folder` first, then built in, then on the file's searchpath."""
+    content = read_yaml(file)
+    folders = [f"chitu://{each}" for each in (folder, BUILT_IN.parent) if each]
+    folders += OmegaConf.select(OmegaConf.create([content.get("hydra")]), "0.searchpath") or []
     overrides = [f"{group}={_quoted(choice)}" for group, choice in choices.items()]
     try:
         with _own_hydra():
-            return hydra.compose(
-                _store(file), [f"hydra.searchpath=[{','.join(folders)}]", *overrides]
-            )
+            searchpath = f"hydra.searchpath=[{','.join(map(_quoted, folders))}]"
+            return hydra.compose(_store(file, content), [searchpath, *overrides])
     except MissingConfigException as error:
         group, _, choice = str(error.missing_cfg_file).partition("/")
         if group not in _GROUPS:
@@ -179,7 +181,9 @@ def _own_hydra() -> Iterator[None]:
         Plugins.instance().register(_YamlFolder)
         GlobalHydra.instance().clear()
         try:
-            hydra.initialize(config_path=None, job_name="chitu", version_base="1.3")
+            # Operators' files are written to 1.1's rules, as `# @package _group_` is.
+            with warnings.catch_warnings(action="ignore"):  # that 1.4 will drop them
+                hydra.initialize(config_path=None, job_name="chitu", version_base="1.1")
             yield
         finally:
             GlobalHydra.instance().hydra = theirs
@@ -217,9 +221,8 @@ class _YamlFolder(ConfigSource):
         return Path(self.path, name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")
 
 
-def _store(file: Path) -> str:
+def _store(file: Path, content: dict[str, Any]) -> str:
     """Gives Hydra the file with its defaults list completed, and returns its name there."""
-    content = read_yaml(file)
     listed = content.get("defaults") or read_yaml(BUILT_IN)["defaults"]
     if not isinstance(listed, list):
         raise ChituError(f"{file}: defaults must be a list, as in `- models: Qwen3-8B`")

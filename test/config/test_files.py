@@ -181,3 +181,21 @@ def test_a_config_folder_is_never_passed_over_in_silence(tmp_path):
         compose_config([], tmp_path)
     with pytest.raises(ChituError, match="must be a folder"):
         compose_config([], tmp_path / "mine.yaml")
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*package header")
+def test_a_preset_in_hydras_older_style(tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/mine.yaml").write_text("# @package _group_\nname: mine\nsource: a/b\n")
+    (tmp_path / "c.yaml").write_text("defaults:\n  - serve_config\n  - override models: mine\n")
+    assert compose_config([], tmp_path, "c").models.name == "mine"
+
+
+def test_a_files_own_searchpath_is_followed(tmp_path):
+    (tmp_path / "other/x").mkdir(parents=True)
+    (tmp_path / "other/x/a.yaml").write_text("# @package _global_\ninfer: {max_reqs: 5}\n")
+    (tmp_path / "c.yaml").write_text(
+        "defaults: [serve_config, optional x: a]\n"
+        f"hydra: {{searchpath: ['file://{tmp_path}/other']}}\n"
+    )
+    assert compose_config([], tmp_path, "c").infer.max_reqs == 5
