@@ -18,12 +18,12 @@ from chitu.weights import preprocessed
 from chitu.weights.formats import QuantConfig, check_format
 from chitu.weights.loader import (
     CheckpointReader,
-    Precision,
     RandomReader,
     Weights,
     resolve,
     with_draft_layer,
 )
+from chitu.weights.precision import Precision
 from chitu.weights.tensors import open_tensors
 
 log = logging.getLogger(__name__)

@@ -5,76 +5,25 @@ import re
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from chitu.config.schema import Config, Quant
 from chitu.errors import ChituError
-from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
 from chitu.ops.reference import Ops
-from chitu.ops.select import can_compress
 from chitu.utils.machine import keep_one_heap, trim_heap
 from chitu.weights.formats import QuantConfig, open_matrix
 from chitu.weights.parameters import MatrixParameter, Parameters, Shape, VectorParameter
-from chitu.weights.source import INT8, LARGEST_GROUP, Source, WeightReader, quantized
+from chitu.weights.precision import Precision
+from chitu.weights.source import LARGEST_GROUP, Source, WeightReader
 from chitu.weights.tensors import Index, Stored, StoredTensor, Tensors
 
 logger = logging.getLogger(__name__)
 
 _SEEDED_ROWS = 32  # rows with a seed of their own, so that a weight is the same however it is cut
-
-
-@dataclass(frozen=True)
-class Precision:
-    """Decides each matrix's format in memory, and how far its inputs may be rounded."""
-
-    dtype: torch.dtype
-    keep: bool = False  # a float matrix stays as the checkpoint has it
-    quant: Quant | None = None
-    widen_to: str = "float8_e4m3fn"  # infer.raise_lower_bit_float_to
-    compress: bool = False
-
-    @classmethod
-    def of(cls, config: Config, quant_config: QuantConfig) -> "Precision":
-        if config.quant and quant_config.quant not in (None, config.quant):
-            raise ChituError(
-                f"quant={config.quant} needs float weights, and this checkpoint is already "
-                f"quantised ({quant_config.quant_method}); leave quant unset"
-            )
-        infer = config.infer
-        return cls(
-            getattr(torch, config.precision),
-            config.keep_dtype_in_checkpoint,
-            None if quant_config.quant else config.quant,
-            infer.raise_lower_bit_float_to,
-            infer.compress_weights and infer.device == "cpu" and can_compress(infer.attn_type),
-        )
-
-    def apply(self, parameter: MatrixParameter, source: Source) -> Source:
-        if source.encoding.low_bit:
-            return source
-        if parameter.role == "router":
-            return source.converted(torch.float32)
-        if self.quant and parameter.role != "plain":
-            # Every token passes a table's errors straight on, so it keeps 8 bits.
-            return quantized(source, "int8" if parameter.role == "table" else self.quant)
-        return source if self.keep and not parameter.derive else source.converted(self.dtype)
-
-    def compressed(self, source: Source) -> Source:
-        suits = self.compress and source.encoding == FLOATS[torch.bfloat16]
-        return replace(source, encoding=COMPRESSED) if suits else source
-
-    def coarsest(self, encoding: Encoding) -> torch.dtype:
-        if self.dtype == torch.float32:
-            return torch.float32
-        if self.quant == "int8" and encoding == INT8:
-            return torch.int8
-        name = self.widen_to if encoding.low_bit else ""
-        return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+"""Decides the format in which each matrix is held."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from chitu.config.schema import Config, Quant
+from chitu.errors import ChituError
+from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
+from chitu.ops.select import can_compress
+from chitu.weights.formats import QuantConfig
+from chitu.weights.parameters import MatrixParameter
+from chitu.weights.source import INT8, Source, quantized
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Decides each matrix's format in memory, and how far its inputs may be rounded."""
+
+    dtype: torch.dtype
+    keep: bool = False  # a float matrix stays as the checkpoint has it
+    quant: Quant | None = None
+    widen_to: str = "float8_e4m3fn"  # infer.raise_lower_bit_float_to
+    compress: bool = False
+
+    @classmethod
+    def of(cls, config: Config, quant_config: QuantConfig) -> "Precision":
+        if config.quant and quant_config.quant not in (None, config.quant):
+            raise ChituError(
+                f"quant={config.quant} needs float weights, and this checkpoint is already "
+                f"quantised ({quant_config.quant_method}); leave quant unset"
+            )
+        infer = config.infer
+        return cls(
+            getattr(torch, config.precision),
+            config.keep_dtype_in_checkpoint,
+            None if quant_config.quant else config.quant,
+            infer.raise_lower_bit_float_to,
+            infer.compress_weights and infer.device == "cpu" and can_compress(infer.attn_type),
+        )
+
+    def apply(self, parameter: MatrixParameter, source: Source) -> Source:
+        if source.encoding.low_bit:
+            return source
+        if parameter.role == "router":
+            return source.converted(torch.float32)
+        if self.quant and parameter.role != "plain":
+            # Every token passes a table's errors straight on, so it keeps 8 bits.
+            return quantized(source, "int8" if parameter.role == "table" else self.quant)
+        return source if self.keep and not parameter.derive else source.converted(self.dtype)
+
+    def compressed(self, source: Source) -> Source:
+        suits = self.compress and source.encoding == FLOATS[torch.bfloat16]
+        return replace(source, encoding=COMPRESSED) if suits else source
+
+    def coarsest(self, encoding: Encoding) -> torch.dtype:
+        if self.dtype == torch.float32:
+            return torch.float32
+        if self.quant == "int8" and encoding == INT8:
+            return torch.int8
+        name = self.widen_to if encoding.low_bit else ""
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)
