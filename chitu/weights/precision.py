@@ -10,7 +10,7 @@ from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
 from chitu.ops.select import can_compress
 from chitu.weights.formats import QuantConfig
 from chitu.weights.parameters import MatrixParameter
-from chitu.weights.source import INT8, Source, quantized
+from chitu.weights.source import Source, quantized
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,10 @@ class Precision:
         return replace(source, encoding=COMPRESSED) if suits else source
 
     def coarsest(self, encoding: Encoding) -> torch.dtype:
-        if self.dtype == torch.float32:
-            return torch.float32
-        if self.quant == "int8" and encoding == INT8:
-            return torch.int8
-        name = self.widen_to if encoding.low_bit else ""
-        return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(name, self.dtype)
+        """What a product may round to. A back end with no integer product for it uses floats."""
+        if self.dtype == torch.float32 or not encoding.low_bit:
+            return self.dtype
+        if self.widen_to != "float8_e4m3fn":
+            widened: torch.dtype = getattr(torch, self.widen_to)
+            return widened
+        return self.dtype if encoding.code == "float8_e4m3fn" else torch.int8

@@ -45,8 +45,8 @@ class PackedMatrix:
     ) -> None:
         self.outputs, self.inputs = shape
         self._native, self._encoding, self._bias = native, encoding, bias
-        if coarsest == torch.int8:  # all that the int8 tile reads
-            assert encoding == Encoding("int8", CHUNK, torch.bfloat16)
+        if coarsest == torch.int8 and encoding != Encoding("int8", CHUNK, torch.bfloat16):
+            coarsest = torch.bfloat16  # the int8 tile reads nothing else
 
         def allocate(row_bytes: int, unit: torch.dtype) -> Tensor:
             panels = -(-self.outputs // PANEL)
