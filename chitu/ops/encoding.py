@@ -41,6 +41,10 @@ class Encoded(NamedTuple):
         return Encoded._make(None if part is None else part[rows] for part in self)
 
 
+# Takes rows as a file has them, in uint8 [rows, bytes], apart. It only moves and flips bits.
+Split = Callable[[Tensor], Encoded]
+
+
 @dataclass(frozen=True)
 class Encoding:
     """A float is just itself. A low-bit weight is
@@ -121,9 +125,9 @@ class Encoding:
             return torch.tensor(self.scattered)
         return torch.arange(inputs) // self.group_size
 
-    def is_ragged(self, inputs: int) -> bool:
-        """Whether some aligned run of 32 inputs is in two groups."""
-        return self.groups(inputs) > 1 and bool(self.scattered or self.group_size % 32)
+    def is_ragged(self, inputs: int, run: int = 16) -> bool:
+        """Whether some aligned run of inputs is in two groups. Kernels are slow if one of 16 is."""
+        return self.groups(inputs) > 1 and bool(self.scattered or self.group_size % run)
 
     def code_columns(self, codes: Tensor, columns: range) -> Tensor:
         """The codes of these inputs alone: a view, unless they start within a byte."""

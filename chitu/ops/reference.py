@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from chitu.ops.device import Device
-from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.encoding import Encoded, Encoding, Split
 from chitu.ops.types import (
     Activation,
     AttentionState,
@@ -423,6 +423,9 @@ class PlainMatrix:
         for whole, part in zip(self.parts, rows, strict=True):
             if whole is not None and part is not None:
                 whole[first : first + len(part)] = part
+
+    def write_blocks(self, first: int, blocks: Tensor, split: Split) -> None:
+        self.write_rows(first, split(blocks))
 
     def rows(self, index: Tensor | slice) -> Tensor:
         return self.encoding.decode(self.parts.select(index), self.inputs)

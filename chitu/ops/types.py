@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.ops.batch import AttentionMetadata
-from chitu.ops.encoding import Encoded
+from chitu.ops.encoding import Encoded, Split
 
 # How to draw one token. The noise depends on `key` alone; a temperature of 0 is greedy.
 SAMPLING_ROW = np.dtype(
@@ -103,3 +103,6 @@ class Matrix(Protocol):
 
     def write_rows(self, first: int, rows: Encoded) -> None:
         """`first` is a multiple of 32. Threads may write different rows at once."""
+
+    def write_blocks(self, first: int, blocks: Tensor, split: Split) -> None:
+        """The same as writing `split(blocks)`, which some ops can do without calling it."""

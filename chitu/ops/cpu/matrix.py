@@ -9,7 +9,7 @@ from torch import Tensor
 
 from chitu.ops.cpu.native import Native, address, native_dtype
 from chitu.ops.device import untouched_zeros
-from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.encoding import Encoded, Encoding, Split
 
 PANEL = 32  # outputs that lie side by side
 CHUNK = 32  # inputs are padded to a multiple of this
@@ -76,6 +76,9 @@ class PackedMatrix:
             codes = self._panels["codes"][within]
             self._native.split_into_planes(address(codes), codes.numel() // (bits * PANEL), bits)
 
+    def write_blocks(self, first: int, blocks: Tensor, split: Split) -> None:
+        self.write_rows(first, split(blocks))
+
     def _scales(self) -> Native:
         native, encoding, panels = self._native, self._encoding, self._panels
         self._tables = group_of, run, levels = _tables(encoding, self.inputs)  # kept alive
@@ -130,6 +133,9 @@ class CompressedMatrix:
         )
         self._spills.append(spill := self._slabs.zeros((used,), torch.uint8).copy_(room[:used]))
         self._native.attach_spill(address(panels), count, depth, address(spill))
+
+    def write_blocks(self, first: int, blocks: Tensor, split: Split) -> None:
+        self.write_rows(first, split(blocks))
 
 
 NativeMatrix = PackedMatrix | CompressedMatrix

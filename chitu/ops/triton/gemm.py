@@ -43,7 +43,7 @@ class SortedPairs(NamedTuple):
 def fits_fp8_products(encoding: Encoding, inputs: int) -> bool:
     """Whether FP8 codes can be multiplied as they are, with one scale after each dot product."""
     shifted = encoding.has_zeros or encoding.zero or encoding.has_offsets or encoding.scale_zero
-    return not (shifted or encoding.super_size or encoding.is_ragged(inputs))
+    return not (shifted or encoding.super_size or encoding.is_ragged(inputs, 32))
 
 
 def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float) -> Tile:
