@@ -10,12 +10,20 @@ from typing import Any
 from chitu.checkpoint.base import Checkpoint
 from chitu.checkpoint.hf import HFCheckpoint, read_config_file
 from chitu.config.schema import Config
+from chitu.config.sources import is_gguf
+from chitu.errors import ChituError
 
 MINIATURE_LAYERS = 8
 
 
 def open_checkpoint(location: str, load_format: str = "auto") -> Checkpoint:
-    """`location` is a folder or a Hub id. No weights are downloaded until they are asked for."""
+    """`location` is a folder, a Hub id or a GGUF model. Weights are fetched when asked for."""
+    if is_gguf(location):
+        from chitu.checkpoint.gguf import GGUFCheckpoint  # it imports numpy, which is slow
+
+        if load_format != "auto":
+            raise ChituError(f"{location} is a GGUF model: leave models.load_format unset")
+        return GGUFCheckpoint(location)
     return HFCheckpoint(location, load_format)
 
 
@@ -45,6 +53,8 @@ def describe(architecture: dict[str, Any]) -> dict[str, str]:
 def _as_miniature(architecture: dict[str, Any]) -> dict[str, Any]:
     """Only marks it. The family knows which dimensions to shrink, and does so when it is built."""
     marked = architecture | {"miniature": True}
+    if "gguf" in architecture:
+        raise ChituError("a GGUF model has no miniature: use its preset or its Hub id")
     quantization = architecture.get("quantization_config") or {}
     if exclude := quantization.get("exclude"):
         # A rule for the MTP layer names it by its number, which is the number of layers.

@@ -68,6 +68,10 @@ class Checkpoint(ABC):
         """By name. This downloads the weights if need be."""
 
     @abstractmethod
+    def weight_files(self) -> list[Path]:
+        """Those that hold the tensors. This downloads them if need be."""
+
+    @abstractmethod
     def save_metadata(self, folder: Path) -> None:
         """Writes all but the tensors into an empty folder, as a Hugging Face checkpoint's files."""
 

@@ -108,7 +108,7 @@ class HFCheckpoint(Checkpoint):
         return source
 
     def tensors(self, unpickle: Unpickle) -> dict[str, RawTensor]:
-        shards = weight_files(self.hf_folder(weights=True), self._load_format)
+        shards = self.weight_files()
         _warn_of_two_saves(shards)
         tensors: dict[str, RawTensor] = {}
         for shard in shards:
@@ -118,6 +118,9 @@ class HFCheckpoint(Checkpoint):
                 raise ChituError(f"the tensor {min(twice)} is in {shard} and in another file too")
             tensors |= found
         return tensors
+
+    def weight_files(self) -> list[Path]:
+        return weight_files(self.hf_folder(weights=True), self._load_format)
 
     def save_metadata(self, folder: Path) -> None:
         for pattern in METADATA:
@@ -306,7 +309,7 @@ def _local_folder(location: str) -> Path | None:
     if location and path.is_dir():
         return path
     if path.is_file():
-        raise ChituError(f"{location} is a file; give the folder that holds config.json")
+        raise ChituError(f"{location} is a file; give the folder that holds config.json, or a GGUF")
     if not is_hub_id(location):
         raise ChituError(f"{location!r} is neither a folder nor a Hub id such as Qwen/Qwen3-0.6B")
     return None
@@ -329,7 +332,7 @@ def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SH
     download = partial(
         hub.snapshot_download, repo, allow_patterns=patterns, ignore_patterns=ignored
     )
-    try:
+    with hub_errors(repo):
         with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
             # Only the repo's cached listing tells a whole download from an interrupted one.
             hub.get_cached_repo_tree(repo)
@@ -338,6 +341,15 @@ def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SH
         if commit:
             hub.hf_hub_download(repo, "config.json")  # notes in the cache which commit is main
         return folder
+
+
+@contextmanager
+def hub_errors(repo: str) -> Iterator[None]:
+    """Explains whatever goes wrong with a download."""
+    from huggingface_hub import errors
+
+    try:
+        yield
     except errors.GatedRepoError:
         raise ChituError(
             f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN"

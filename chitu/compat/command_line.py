@@ -12,7 +12,7 @@ import msgspec
 from chitu.compat.flags import find, settings_of
 from chitu.compat.translation import Translation, is_flag, pop_flag, unknown_flag
 from chitu.config.schema import MASKED_KEY, Config
-from chitu.config.sources import BUILT_IN, is_hub_id, is_there, preset_names
+from chitu.config.sources import BUILT_IN, is_gguf, is_hub_id, is_there, preset_names
 from chitu.errors import ChituError
 
 # A cluster's settings may start with a role.
@@ -221,7 +221,7 @@ def _has_a_settings_name(word: str) -> bool:
 
 
 def _may_be_model(word: str) -> bool:
-    return word in preset_names() or is_hub_id(word) or is_there(word)
+    return word in preset_names() or is_hub_id(word) or is_there(word) or is_gguf(word)
 
 
 def _names_no_model(word: str) -> bool:

@@ -27,6 +27,7 @@ from chitu.config.rules import apply_rules, routing_on_serve_port
 from chitu.config.schema import Config, closest, settings
 from chitu.config.sources import (
     BUILT_IN,
+    is_gguf,
     is_hub_id,
     is_there,
     parse_value,
@@ -106,10 +107,12 @@ def _is_checkpoint(model: str, folder: Path | None) -> bool:
         raise ChituError("the model's name is empty: give a preset, a folder or a Hub id")
     if model in preset_names() or (folder and is_there(f"{folder}/models/{model}.yaml")):
         return False
-    if is_there(model) or is_hub_id(model):
+    if is_there(model) or is_hub_id(model) or is_gguf(model):
         return True
     if "/" in model:
         raise ChituError(f"there is no folder {model}")
+    if ":" in model:
+        raise ChituError(f"{model} is not in Ollama's store: pull it, or set OLLAMA_MODELS")
     return False  # Hydra then lists the presets, the user's own among them
 
 

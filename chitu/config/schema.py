@@ -46,7 +46,7 @@ class ModelConfig:
 
     @property
     def location(self) -> str:
-        """The checkpoint's folder or Hub id."""
+        """The checkpoint's folder, Hub id or GGUF file."""
         return self.ckpt_dir or self.source or ""
 
 

@@ -4,8 +4,10 @@ Every scalar stays the text that was typed. Only the schema knows whether `1e5` 
 API key, and YAML's and Hydra's own readers would decide that too early.
 """
 
+import os
 import re
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,38 @@ def presets() -> dict[str, ModelConfig]:
 
 def is_hub_id(location: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location, re.ASCII) is not None
+
+
+def is_gguf(location: str) -> bool:
+    """Whether it names a GGUF model: a file, `owner/repo:TAG`, or one in Ollama's store."""
+    if is_there(location):
+        path = Path(location).expanduser()
+        return path.is_file() and (path.suffix == ".gguf" or _starts_with(path, b"GGUF"))
+    repo, _, tag = location.partition(":")
+    return location.endswith(".gguf") or bool(
+        (tag and is_hub_id(repo)) or ollama_manifest(location)
+    )
+
+
+def ollama_manifest(name: str) -> Path | None:
+    """Of `[[HOST/]NAMESPACE/]MODEL[:TAG]`, if Ollama has pulled it."""
+    model, _, tag = name.partition(":")
+    if not re.fullmatch(r"(\w[\w.-]*/){0,2}\w[\w.-]*(:\w[\w.-]*)?", name) or (
+        is_hub_id(model) and not tag
+    ):
+        return None
+    *place, model = model.split("/")
+    place = [*["registry.ollama.ai", "library"][: 2 - len(place)], *place]
+    chosen = os.environ.get("OLLAMA_MODELS")
+    stores = [chosen] if chosen else ["~/.ollama/models", "/usr/share/ollama/.ollama/models"]
+    paths = (Path(store, "manifests", *place, model, tag or "latest") for store in stores)
+    return next((path.expanduser() for path in paths if is_there(str(path))), None)
+
+
+def _starts_with(path: Path, magic: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(magic)) == magic
+    return False
 
 
 def is_there(text: str) -> bool:

@@ -7,6 +7,7 @@ import torch
 from msgspec import Meta, Struct
 from torch import Tensor
 
+from chitu.errors import ChituError
 from chitu.ops.reference import Ops
 
 Positive = Annotated[float, Meta(gt=0)]
@@ -61,6 +62,17 @@ class Llama3Rope(Rope, frozen=True, kw_only=True, tag="llama3"):
         return (1 - kept) * frequencies / self.factor + kept * frequencies
 
 
+class DividedRope(Rope, frozen=True, kw_only=True, tag="divided"):
+    """Llama 3's scaling as a GGUF file has it."""
+
+    divisors: list[Positive]
+
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        if len(self.divisors) != len(frequencies):
+            raise ChituError(f"rope_freqs has {len(self.divisors)} values, not {len(frequencies)}")
+        return frequencies / torch.tensor(self.divisors)
+
+
 class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
     factor: Positive
     original_max_position_embeddings: Positive
@@ -100,7 +112,7 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
         return max(stated, int(self.original_max_position_embeddings * self.factor))
 
 
-AnyRope = DefaultRope | LinearRope | Llama3Rope | YarnRope
+AnyRope = DefaultRope | LinearRope | Llama3Rope | DividedRope | YarnRope
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, Literal
 
+import torch
+from torch import Tensor
+
 from chitu.layers.blocks import Block, FeedForward, Mixer
 from chitu.layers.mla import MLA_MODES, IndexerConfig, MLAConfig, TokenIndexer
 from chitu.layers.rotary import Rotary
@@ -14,13 +17,38 @@ from chitu.models.architecture import (
     Architecture,
     Count,
     Json,
+    pick,
 )
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
 from chitu.models.registry import family
 from chitu.ops.reference import Ops
 from chitu.ops.types import Routing
+from chitu.weights.formats.gguf import widened
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Index, Stored, StoredTensor
+
+GGUF_KEYS = {  # that DeepSeek-V4 has too
+    "q_lora_rank": "attention.q_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "n_routed_experts": "expert_count",
+    "n_shared_experts": "expert_shared_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "index_n_heads": "attention.indexer.head_count",
+    "index_head_dim": "attention.indexer.key_length",
+    "index_topk": "attention.indexer.top_k",
+}
+_FROM_GGUF = {
+    r"indexer\.attn_q_b": "indexer.wq_b",
+    r"indexer\.attn_k": "indexer.wk",
+    r"indexer\.proj": "indexer.weights_proj",
+    "indexer": "self_attn.indexer",
+    r"attn_(q|kv)_a_norm": r"self_attn.\1_a_layernorm",
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    r"attn_(q_a|q_b|kv_b|k_b|v_b)\.": r"self_attn.\1_proj.",
+    r"exp_probs_b\.bias": "mlp.gate.e_score_correction_bias",
+}
 
 
 class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
@@ -60,6 +88,40 @@ class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     moe_layer_freq: Literal[1] = 1
     num_nextn_predict_layers: int = 1
+
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        defaults = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1}
+        own = pick(
+            keys,
+            **GGUF_KEYS,
+            kv_lora_rank="attention.kv_lora_rank",
+            first_k_dense_replace="leading_dense_block_count",
+            n_group="expert_group_count",
+            topk_group="expert_group_used_count",
+        )
+        # Newer files give the latent's sizes as those of keys and values.
+        key, value = (
+            keys.get(f"attention.{name}_length_mla") or keys[f"attention.{name}_length"]
+            for name in ("key", "value")
+        )
+        own |= {
+            "qk_nope_head_dim": key - keys["rope.dimension_count"],
+            "v_head_dim": value,
+            "norm_topk_prob": keys.get("expert_weights_norm", False),
+            "scoring_func": "sigmoid" if keys.get("expert_gating_func", 2) == 2 else "softmax",
+            "num_nextn_predict_layers": keys.get("nextn_predict_layers", 0),
+        }
+        if full := keys.get("attention.indexer.types"):
+            own["indexer_types"] = ["full" if each else "shared" for each in full]
+        return defaults | own
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        stored = renamed(stored, _FROM_GGUF)
+        for name in [name for name in stored if ".k_b_proj." in name]:
+            if values := stored.pop(name.replace(".k_b_", ".v_b_"), None):
+                stored[name.replace(".k_b_", ".kv_b_")] = _joined_up(stored.pop(name), values)
+        return stored
 
     def indexer(self, ops: Ops, attention: Parameters, rotary: Rotary) -> TokenIndexer | None:
         return None
@@ -104,7 +166,7 @@ class Glm5Config(DeepSeekV32Config, frozen=True, kw_only=True):
     defaults: ClassVar[Json] = {"indexer_rope_interleave": True, "rms_norm_eps": 1e-5}
 
 
-@family(DeepSeekV3Config, "deepseek_v3")
+@family(DeepSeekV3Config, "deepseek_v3", gguf="deepseek2")
 def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
     rotary = build.rotary(width=config.qk_rope_head_dim, interleaved=config.rope_interleave)
     mla = MLAConfig(
@@ -156,8 +218,8 @@ def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
     return replace(decoder, mtp=_mtp(build, block)) if holds_mtp else decoder
 
 
-deepseek_v32 = family(DeepSeekV32Config, "deepseek_v32")(deepseek_v3.build)
-glm_moe_dsa = family(Glm5Config, "glm_moe_dsa")(deepseek_v3.build)
+deepseek_v32 = family(DeepSeekV32Config, "deepseek_v32", gguf="deepseek32")(deepseek_v3.build)
+glm_moe_dsa = family(Glm5Config, "glm_moe_dsa", gguf="glm-dsa")(deepseek_v3.build)
 
 
 def _mtp(build: Builder, block: Callable[[Parameters, int], Block]) -> MTP:
@@ -169,3 +231,20 @@ def _mtp(build: Builder, block: Callable[[Parameters, int], Block]) -> MTP:
     project = build.mtp_projection(layer, "enorm", "hnorm", "eh_proj")
     layers, norm = [block(layer, number)], build.norm(layer.under("shared_head.norm"))
     return MTP(layer.prefix, project, LayerStack(build.ops, layers, norm, size))
+
+
+def _joined_up(keys: StoredTensor, values: StoredTensor) -> StoredTensor:
+    """kv_b_proj, from a GGUF file's [heads, latent, key] and [heads, value, latent].
+
+    Their blocks run along different axes, so they can be joined only as floats.
+    """
+    (heads, latent, key), keys, values = keys.shape, widened(keys), widened(values)
+    height = key + values.shape[1]
+
+    def read(rows: Index) -> Tensor:
+        assert isinstance(rows, slice)
+        own = slice(rows.start // height, -(-rows.stop // height))
+        joined = torch.cat([keys.read(own).mT.float(), values.read(own).float()], 1).flatten(0, 1)
+        return joined[rows.start % height :][: rows.stop - rows.start]
+
+    return StoredTensor((heads * height, latent), torch.float32, read)

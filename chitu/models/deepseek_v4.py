@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Annotated, ClassVar, Literal
 
+import torch
 from msgspec import Meta
 from torch import Tensor
 
@@ -24,15 +25,19 @@ from chitu.models.architecture import (
     Count,
     Json,
     ModuleNames,
+    pick,
     section,
 )
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
+from chitu.models.deepseek import GGUF_KEYS
 from chitu.models.registry import family
 from chitu.ops.reference import Ops
 from chitu.ops.types import Batch, Routing
+from chitu.weights.formats.gguf import widened
 from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 _FROM_TRANSFORMERS = {
     r"^model\.": "",
@@ -40,6 +45,30 @@ _FROM_TRANSFORMERS = {
     r"^lm_head\.": "head.",
     r"^hc_head\.hc_": "hc_head_",
     r"\.attn\.norm\.": ".attn.kv_norm.",
+}
+_FROM_GGUF = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "^output_hc_": "hc_head_",
+    "attn_sinks": "attn.attn_sink",
+    "attn_q_a_norm": "attn.q_norm",
+    "attn_kv_a_norm": "attn.kv_norm",
+    r"indexer\.attn_q_b": "attn.indexer.wq_b",
+    r"indexer\.proj": "attn.indexer.weights_proj",
+    "indexer_compressor": "attn.indexer.compressor",
+    "attn_compressor": "attn.compressor",
+    "compressor_(kv|gate)": r"compressor.w\1",
+    "compressor_": "compressor.",
+    "attn_(q_a|q_b|kv)": r"attn.w\1",
+    "attn_output_": "attn.wo_",
+    "exp_probs_b": "ffn.gate",
+    "ffn_gate_tid2eid": "ffn.gate.tid2eid",
+    r"\.mlp\.": ".ffn.",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    r"shared_head\.norm": "norm",
+    r"(_fn|_base|_scale|_sink|\.ape|\.tid2eid)\.weight$": r"\1",
 }
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 _RATIOS = {"sliding_attention": 0, _SPARSE: 4, _HEAVY: 128}  # what stands for each layer type
@@ -124,6 +153,34 @@ class DeepSeekV4Config(Architecture, frozen=True, kw_only=True):
         if rates := section(raw, "compress_rates"):
             raw |= {"compress_rate_csa": rates.get(_SPARSE), "compress_rate_hca": rates.get(_HEAVY)}
         return raw
+
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        own = pick(
+            keys,
+            **GGUF_KEYS,
+            o_groups="attention.output_group_count",
+            o_lora_rank="attention.output_lora_rank",
+            compress_ratios="attention.compress_ratios",
+            compress_rope_theta="attention.compress_rope_freq_base",
+            hc_mult="hyper_connection.count",
+            hc_eps="hyper_connection.epsilon",
+            hc_sinkhorn_iters="hyper_connection.sinkhorn_iterations",
+            num_hash_layers="hash_layer_count",
+            norm_topk_prob="expert_weights_norm",
+        )
+        return own | {"swiglu_limit": keys["swiglu_clamp_exp"][0], "num_nextn_predict_layers": 0}
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        stored = renamed(stored, _FROM_GGUF | _FROM_TRANSFORMERS)
+        stored |= {n: widened(t) for n, t in stored.items() if not n.endswith(".weight")}
+        # The MTP layer comes in a file of its own, as one more block.
+        last = f"layers.{self.num_hidden_layers}"
+        if joined := stored.pop(f"{last}.eh_proj.weight", None):
+            for name, half in zip("eh", torch.arange(joined.shape[1]).chunk(2), strict=True):
+                stored[f"{last}.{name}_proj.weight"] = joined.take_columns(half)
+            return renamed(stored, {rf"^{last}\.": "mtp.0.", "^hc_head": "mtp.0.hc_head"})
+        return stored
 
     def is_hashed(self, layer: int) -> bool:
         kinds = self.mlp_layer_types or ["hash_moe"] * self.num_hash_layers
@@ -218,7 +275,7 @@ class _HyperStack(LayerStack):
         return self.width + self.width // self.hc_mult if self.final_norm else self.width
 
 
-@family(DeepSeekV4Config, "deepseek_v4")
+@family(DeepSeekV4Config, "deepseek_v4", gguf="deepseek4")
 def deepseek_v4(config: DeepSeekV4Config, build: Builder) -> Decoder:
     ops, root, width = build.ops, build.root, config.hc_mult * config.hidden_size
     connection = partial(_HyperConnection, config, WeightlessNorm(ops, width, config.norm_eps))
@@ -248,7 +305,9 @@ def deepseek_v4(config: DeepSeekV4Config, build: Builder) -> Decoder:
         head = connection(top, "hc_head") if norm else None
         return _HyperStack(ops, layers, norm, width, config.hc_mult, head)
 
-    uses_mtp = build.infer.uses_mtp and bool(config.num_nextn_predict_layers)
+    uses_mtp = build.infer.uses_mtp and bool(
+        config.num_nextn_predict_layers or build.infer.mtp_path
+    )
     adapt = partial(renamed, names=_FROM_TRANSFORMERS)
     decoder = build.decoder(block, mtp=uses_mtp, snapshots=True, adapt=adapt)
     decoder = replace(decoder, stack=stack(root, decoder.stack.layers, decoder.stack.final_norm))

@@ -6,11 +6,27 @@ from msgspec import field
 
 from chitu.layers.blocks import Block, SandwichBlock
 from chitu.layers.rotary import AnyRope, Positive
-from chitu.models.architecture import Architecture, Count, HiddenAct, Json, split_ropes
+from chitu.models.architecture import (
+    Architecture,
+    Count,
+    HiddenAct,
+    Json,
+    centre_norms,
+    pick,
+    split_ropes,
+)
 from chitu.models.base import Decoder, language_model_only
 from chitu.models.builder import Builder
 from chitu.models.registry import family
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
+
+_FROM_GGUF = {
+    "post_attention_layernorm": "pre_feedforward_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
 
 
 class Gemma3Config(Architecture, frozen=True, kw_only=True):
@@ -35,8 +51,31 @@ class Gemma3Config(Architecture, frozen=True, kw_only=True):
     def normalize(cls, raw: Json) -> Json:
         return split_ropes(raw, sliding_theta=raw.get("rope_local_base_freq", 1e4))
 
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        """The file lacks the scale of attention, which only the 27B model has its own rule for."""
+        scalar = keys.get("attention.key_length", 256)
+        if keys["block_count"] == 62:
+            scalar = keys["embedding_length"] / keys["attention.head_count"]
+        own = pick(
+            keys,
+            rope_local_base_freq="rope.freq_base_swa",
+            final_logit_softcapping="final_logit_softcapping",
+        )
+        own |= {"query_pre_attn_scalar": scalar, "head_dim": keys.get("attention.key_length", 256)}
+        pattern = keys.get("attention.sliding_window_pattern", 6)
+        if isinstance(pattern, list):
+            kinds = ["sliding_attention" if local else "full_attention" for local in pattern]
+            return own | {"layer_types": kinds}
+        return own | {
+            "sliding_window_pattern": pattern if keys.get("attention.sliding_window") else 1
+        }
 
-@family(Gemma3Config, "gemma3_text", "gemma3")
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return centre_norms(renamed(stored, _FROM_GGUF), r"norm\.weight$")
+
+
+@family(Gemma3Config, "gemma3_text", "gemma3", gguf="gemma3")
 def gemma3(config: Gemma3Config, build: Builder) -> Decoder:
     global_rotary, local_rotary = build.rotary(), build.rotary(config.sliding_rope)
     scale = config.query_pre_attn_scalar**-0.5

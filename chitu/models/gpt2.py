@@ -15,6 +15,7 @@ from chitu.models.architecture import (
     HiddenAct,
     Json,
     ModuleNames,
+    pick,
 )
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
@@ -22,6 +23,19 @@ from chitu.models.registry import family
 from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Index, Stored, StoredTensor
+
+_FROM_GGUF = {
+    r"^model\.embed_tokens": "wte",
+    "^position_embd": "wpe",
+    r"^model\.layers": "h",
+    r"^model\.norm": "ln_f",
+    "input_layernorm": "ln_1",
+    "attn_qkv": "attn.c_attn",
+    r"self_attn\.o_proj": "attn.c_proj",
+    "post_attention_layernorm": "ln_2",
+    "up_proj": "c_fc",
+    "down_proj": "c_proj",
+}
 
 
 class GPT2Config(Architecture, frozen=True, kw_only=True):
@@ -54,8 +68,23 @@ class GPT2Config(Architecture, frozen=True, kw_only=True):
             return raw | {"n_inner": 4 * hidden_size}
         return raw
 
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        return pick(
+            keys,
+            n_embd="embedding_length",
+            n_inner="feed_forward_length",
+            n_layer="block_count",
+            n_head="attention.head_count",
+            n_positions="context_length",
+            layer_norm_epsilon="attention.layer_norm_epsilon",
+        )
 
-@family(GPT2Config, "gpt2")
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return renamed(stored, _FROM_GGUF)
+
+
+@family(GPT2Config, "gpt2", gguf="gpt2")
 def gpt2(config: GPT2Config, build: Builder) -> Decoder:
     def block(layer: Parameters, i: int) -> Block:
         scale = config.head_size**-0.5 if config.scale_attn_weights else 1.0

@@ -10,6 +10,7 @@ from chitu.models.architecture import (
     Count,
     Json,
     ModuleNames,
+    pick,
 )
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
@@ -38,8 +39,22 @@ class GraniteMoeConfig(Architecture, frozen=True, kw_only=True):
     residual_multiplier: float = 1.0
     logits_scaling: Positive = 1.0
 
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        return pick(
+            keys,
+            attention_multiplier="attention.scale",
+            embedding_multiplier="embedding_scale",
+            residual_multiplier="residual_scale",
+            logits_scaling="logit_scale",
+        )
 
-@family(GraniteMoeConfig, "granitemoe")
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        names = {r"mlp\.gate\.": "mlp.router.layer.", "mlp": "block_sparse_moe"}
+        return _by_expert(renamed(self.unpair_rotary(stored), names))
+
+
+@family(GraniteMoeConfig, "granitemoe", gguf="granitemoe")
 def granitemoe(config: GraniteMoeConfig, build: Builder) -> Decoder:
     rotary, bias, scale = build.rotary(), config.attention_bias, config.attention_multiplier
     count, size = config.num_local_experts, config.intermediate_size

@@ -14,12 +14,17 @@ from chitu.models.base import Decoder
 from chitu.models.builder import Builder
 from chitu.models.registry import family
 from chitu.ops.types import Routing
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 
 class LlamaConfig(Architecture, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return self.unpair_rotary(stored)
 
 
 class MistralConfig(Architecture, frozen=True, kw_only=True):
@@ -42,8 +47,12 @@ class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
     num_local_experts: Count
     num_experts_per_tok: Count
 
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+        return renamed(self.unpair_rotary(stored), names)
 
-@family(LlamaConfig, "llama")
+
+@family(LlamaConfig, "llama", gguf="llama")
 def llama(config: LlamaConfig, build: Builder) -> Decoder:
     rotary, bias = build.rotary(), config.attention_bias
 
@@ -67,7 +76,7 @@ def mistral(config: MistralConfig, build: Builder) -> Decoder:
     return build.decoder(block)
 
 
-@family(MixtralConfig, "mixtral")
+@family(MixtralConfig, "mixtral", gguf="llama")
 def mixtral(config: MixtralConfig, build: Builder) -> Decoder:
     rotary, routing = build.rotary(), Routing(chosen=config.num_experts_per_tok)
     count, size = config.num_local_experts, config.intermediate_size

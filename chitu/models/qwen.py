@@ -54,11 +54,15 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
     def normalize(cls, raw: Json) -> Json:
         return {"num_experts": raw.get("num_local_experts")} | raw  # as transformers saves it
 
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        return {"norm_topk_prob": True}
+
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
 
 
-@family(Qwen2Config, "qwen2")
+@family(Qwen2Config, "qwen2", gguf="qwen2")
 def qwen2(config: Qwen2Config, build: Builder) -> Decoder:
     rotary = build.rotary()
 
@@ -70,12 +74,12 @@ def qwen2(config: Qwen2Config, build: Builder) -> Decoder:
     return build.decoder(block)
 
 
-@family(Qwen3Config, "qwen3")
+@family(Qwen3Config, "qwen3", gguf="qwen3")
 def qwen3(config: Qwen3Config, build: Builder) -> Decoder:
     return _qwen3(config, build, lambda mlp, _: build.mlp(mlp))
 
 
-@family(Qwen3MoeConfig, "qwen3_moe")
+@family(Qwen3MoeConfig, "qwen3_moe", gguf="qwen3moe")
 def qwen3_moe(config: Qwen3MoeConfig, build: Builder) -> Decoder:
     routing = Routing(chosen=config.num_experts_per_tok, normalize=config.norm_topk_prob)
 

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar, Literal
 
+import torch
+
 from chitu.layers.blocks import Block, FeedForward, Mixer
 from chitu.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from chitu.models.architecture import (
@@ -11,6 +13,8 @@ from chitu.models.architecture import (
     Count,
     Json,
     ModuleNames,
+    centre_norms,
+    pick,
 )
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
@@ -18,9 +22,30 @@ from chitu.models.registry import family
 from chitu.ops.types import Routing
 from chitu.weights.loader import renamed, unstacked
 from chitu.weights.parameters import Parameters
-from chitu.weights.tensors import Stored
+from chitu.weights.tensors import Stored, StoredTensor
 
 _TEXT = "model.language_model"
+_FROM_GGUF = {
+    "post_attention_norm": "post_attention_layernorm",
+    r"attn_qkv\.": "linear_attn.in_proj_qkv.",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_a$": "linear_attn.A_log",
+    r"ssm_dt\.bias": "linear_attn.dt_bias",
+    "ssm_out": "linear_attn.out_proj",
+    "ssm_": "linear_attn.",
+    "shared_experts": "shared_expert",
+    "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+    r"^.*\.eh_proj": "mtp.fc",
+    r"^.*\.enorm": "mtp.pre_fc_norm_embedding",
+    r"^.*\.hnorm": "mtp.pre_fc_norm_hidden",
+    r"^.*\.shared_head\.norm": "mtp.norm",
+}
+_JOINED_IN_GGUF = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 
 
 class Qwen35Config(Architecture, frozen=True, kw_only=True):
@@ -53,6 +78,67 @@ class Qwen35Config(Architecture, frozen=True, kw_only=True):
         if not self.attn_output_gate:
             raise ValueError("attn_output_gate must be true")
 
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        own = pick(
+            keys,
+            linear_num_key_heads="ssm.group_count",
+            linear_num_value_heads="ssm.time_step_rank",
+            linear_key_head_dim="ssm.state_size",
+            linear_conv_kernel_dim="ssm.conv_kernel",
+            mtp_num_hidden_layers="nextn_predict_layers",
+            num_experts="expert_count",
+            shared_expert_intermediate_size="expert_shared_feed_forward_length",
+        )
+        layers = range(keys["block_count"] - keys.get("nextn_predict_layers", 0))
+        interval = keys.get("full_attention_interval", 4)
+        linear = keys.get("attention.recurrent_layers") or [(i + 1) % interval for i in layers]
+        return own | {
+            "layer_types": ["linear_attention" if linear[i] else "full_attention" for i in layers],
+            "linear_value_head_dim": keys["ssm.inner_size"] // keys["ssm.time_step_rank"],
+            "partial_rotary_factor": keys["rope.dimension_count"] / keys["attention.key_length"],
+        }
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        mtp = {rf"^model\.layers\.{self.num_hidden_layers}\.": "mtp.layers.0."}
+        stored = _as_published(renamed(self._parted(stored), _FROM_GGUF | mtp))
+        stored = centre_norms(stored, r"(?<!linear_attn\.)norm(_\w+)?\.weight$")
+        return {name: self._as_trained(name, tensor) for name, tensor in stored.items()}
+
+    def _parted(self, stored: Stored) -> Stored:
+        """Newer files join the matrices that share an input."""
+        heads, result = self.linear_num_value_heads, dict(stored)
+        lasts = [heads * self.linear_value_head_dim, heads]
+        for (joined, parts), last in zip(_JOINED_IN_GGUF.items(), lasts, strict=True):
+            for name in (name for name in stored if joined in name):
+                tensor = result.pop(name)
+                halves = torch.arange(tensor.shape[0]).tensor_split([-last])
+                for part, rows in zip(parts, halves, strict=True):
+                    result[name.replace(joined, part)] = tensor.take_rows(rows)
+        return result
+
+    def _as_trained(self, name: str, tensor: StoredTensor) -> StoredTensor:
+        """A file has the first value head of every key head, then the second, and so on."""
+        module = name.removesuffix(".weight").rpartition(".")[2]
+        if module == "shared_expert_gate":
+            return tensor.mapped(torch.clone, (1, self.hidden_size))
+        if "linear_attn" not in name or module == "norm":
+            return tensor
+        if module == "A_log":
+            tensor = tensor.mapped(lambda rate: (-rate).log())
+        if module == "conv1d":
+            tensor = tensor.mapped(torch.clone, (tensor.shape[0], 1, tensor.shape[-1]))
+        keys, values = self.linear_num_key_heads, self.linear_num_value_heads
+        if keys == values:
+            return tensor
+        is_scalar = module in ("in_proj_a", "in_proj_b", "A_log", "dt_bias")
+        width = 1 if is_scalar else self.linear_value_head_dim
+        order = torch.arange(values * width).view(-1, keys, width).transpose(0, 1).flatten()
+        if module == "out_proj":
+            return tensor.take_columns(order)
+        first = 2 * keys * self.linear_key_head_dim if module in ("in_proj_qkv", "conv1d") else 0
+        return tensor.take_rows(torch.cat([torch.arange(first), first + order]))
+
 
 class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
     miniature_limits = Qwen35Config.miniature_limits | {
@@ -70,12 +156,12 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
     shared_expert_intermediate_size: Count
 
 
-@family(Qwen35Config, "qwen3_5", "qwen3_5_text")
+@family(Qwen35Config, "qwen3_5", "qwen3_5_text", gguf="qwen35")
 def qwen3_5(config: Qwen35Config, build: Builder) -> Decoder:
     return _decoder(config, build, build.mlp)
 
 
-@family(Qwen35MoeConfig, "qwen3_5_moe", "qwen3_5_moe_text")
+@family(Qwen35MoeConfig, "qwen3_5_moe", "qwen3_5_moe_text", gguf="qwen35moe")
 def qwen3_5_moe(config: Qwen35MoeConfig, build: Builder) -> Decoder:
     def moe(mlp: Parameters) -> FeedForward:
         return build.moe(
@@ -120,7 +206,7 @@ def _decoder(
     def block(layer: Parameters, i: int) -> Block:
         return build.pre_norm_block(layer, mixer(layer, i), feed_forward(layer.under("mlp")))
 
-    uses_mtp = build.infer.uses_mtp and bool(config.mtp_num_hidden_layers)
+    uses_mtp = build.infer.uses_mtp and bool(config.mtp_num_hidden_layers or build.infer.mtp_path)
     decoder = build.decoder(block, mtp=uses_mtp, snapshots=True, adapt=_as_published)
     root.leave("model.visual")
     if not (uses_mtp and build.is_last_stage):

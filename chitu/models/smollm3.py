@@ -12,6 +12,7 @@ from chitu.models.base import Decoder
 from chitu.models.builder import Builder
 from chitu.models.registry import family
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 
 class SmolLM3Config(Architecture, frozen=True, kw_only=True):
@@ -34,13 +35,20 @@ class SmolLM3Config(Architecture, frozen=True, kw_only=True):
         if self.no_rope_layers and len(self.no_rope_layers) < self.num_hidden_layers:
             raise ValueError("no_rope_layers must have an entry for each layer")
 
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        return {"no_rope_layers": list(map(int, keys.get("attention.rope_pattern", [])))}
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return self.unpair_rotary(stored)
+
     def has_rope(self, layer: int) -> bool:
         if self.no_rope_layers:
             return bool(self.no_rope_layers[layer])
         return (layer + 1) % self.no_rope_layer_interval != 0
 
 
-@family(SmolLM3Config, "smollm3")
+@family(SmolLM3Config, "smollm3", gguf="smollm3")
 def smollm3(config: SmolLM3Config, build: Builder) -> Decoder:
     rotary = build.rotary()
 

@@ -15,7 +15,9 @@ from torch import Tensor
 from chitu.errors import ChituError
 from chitu.ops.reference import Ops
 from chitu.utils.machine import keep_one_heap, trim_heap
+from chitu.utils.progress import progress
 from chitu.weights.formats import QuantConfig, open_matrix
+from chitu.weights.formats.gguf import BlockSource
 from chitu.weights.parameters import MatrixParameter, Parameters, Shape, VectorParameter
 from chitu.weights.precision import Precision
 from chitu.weights.source import LARGEST_GROUP, Source, WeightReader
@@ -82,14 +84,20 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
         coarsest = precision.coarsest(source.encoding)
         matrix.value = ops.matrix(matrix.shape, source.encoding, coarsest, bias)
 
-    def copy(piece: tuple[MatrixParameter, slice]) -> None:
+    def copy(piece: tuple[MatrixParameter, slice]) -> int:
         matrix, rows = piece
-        matrix.value.write_rows(rows.start, weights.matrices[matrix].read(rows))
+        if isinstance(source := weights.matrices[matrix], BlockSource):
+            matrix.value.write_blocks(rows.start, source.blocks(rows), source.block.split)
+        else:
+            matrix.value.write_rows(rows.start, source.read(rows))
+        return source.encoding.size(rows.stop - rows.start, source.shape[1])
 
     pieces = [(m, rows) for m, source in weights.matrices.items() for rows in source.pieces()]
+    total = sum(source.encoding.size(*source.shape) for source in weights.matrices.values())
     keep_one_heap()
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(copy, pieces))
+    with ThreadPoolExecutor(threads) as pool, progress("loading weights", total) as advance:
+        for size in pool.map(copy, pieces):
+            advance(size)
     trim_heap()
 
 
@@ -102,6 +110,7 @@ class CheckpointReader:
                 original = stored.setdefault(declared, twin)
                 if original is not twin and not _equal(original, twin):
                     raise ChituError(f"config.json ties {name} to {declared}, but they differ")
+        quant_config.review(stored)
         self._tensors, self._unused = Tensors(stored), parameters.unused
         self._open = cache(
             lambda name, shape: open_matrix(self._tensors, name, shape, quant_config)
@@ -135,6 +144,7 @@ class RandomReader:
     ) -> None:
         self._quant_config, self._dtype, self._seed = quant_config, dtype, seed
         self._never_quantised = {m.name for m in parameters.matrices if m.role != "projection"}
+        self._dtypes = parameters.dtypes
 
     def vector(self, vector: VectorParameter) -> Tensor:
         shape, generator = vector.shape, self._generator(vector.name, 0)
@@ -156,6 +166,8 @@ class RandomReader:
             return noise.flatten(0, 1)[rows.start % _SEEDED_ROWS :][: rows.stop - rows.start]
 
         source = Source.of_floats((shape[0], inputs), self._dtype, read)
+        if dtype := self._dtypes.get(re.sub(r"(?<=\.experts\.)\d+", "0", name)):
+            return self._quant_config.imitate_as(dtype, source)
         if name in self._never_quantised or self._quant_config.excludes(name):
             return source
         return self._quant_config.imitate(name, source)
@@ -170,6 +182,8 @@ def with_draft_layer(stored: Stored, draft: Stored, prefix: str) -> Stored:
     theirs = min(
         (name.removesuffix(marker) for name in draft if name.endswith(marker)), default=None
     )
+    if theirs is None and any(name.startswith(prefix) for name in draft):
+        theirs = prefix
     if theirs is None:
         raise ChituError(f"infer.mtp_path holds no MTP layer: no tensor is named *{marker}")
     return {name: t for name, t in stored.items() if not name.startswith(prefix)} | {

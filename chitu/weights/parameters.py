@@ -81,10 +81,16 @@ class Parameters:
     matrices: list[MatrixParameter] = field(default_factory=list)
     ties: dict[str, str] = field(default_factory=dict)  # a second name -> the declared one
     unused: list[str] = field(default_factory=list)  # prefixes of tensors that may be left over
+    dtypes: dict[str, str] = field(default_factory=dict)  # of tensors, where the config lists them
 
     def under(self, name: str) -> "Parameters":
         return Parameters(
-            f"{self.prefix}{name}.", self.vectors, self.matrices, self.ties, self.unused
+            f"{self.prefix}{name}.",
+            self.vectors,
+            self.matrices,
+            self.ties,
+            self.unused,
+            self.dtypes,
         )
 
     def vector(

@@ -3,7 +3,7 @@
 import pickle
 import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -48,6 +48,27 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype | str  # for any other than _DTYPES its name, and then rows are read as bytes
     read: Callable[[Index], Tensor]
+    columns: Tensor | None = None  # of rows that are read as bytes: where each input is stored
+
+    def take_rows(self, order: Tensor) -> "StoredTensor":
+        def read(index: Index) -> Tensor:
+            rows, *rest = index if isinstance(index, tuple) else (index,)
+            return self.read(...).index_select(0, order[rows])[:, *rest]
+
+        return replace(self, shape=(len(order), *self.shape[1:]), read=read)
+
+    def take_columns(self, order: Tensor) -> "StoredTensor":
+        shape = (self.shape[0], len(order))
+        if isinstance(self.dtype, str):  # only its number format can tell them apart
+            return replace(self, shape=shape, columns=order)
+        return replace(self, shape=shape, read=lambda index: self.read(index)[:, order])
+
+    def mapped(self, change: Callable[[Tensor], Tensor], shape: Shape = ()) -> "StoredTensor":
+        """A small tensor of floats, changed as a whole."""
+        shape = shape or self.shape
+        return StoredTensor(
+            shape, torch.float32, lambda index: change(self.read(...).float()).reshape(shape)[index]
+        )
 
 
 Stored = dict[str, StoredTensor]  # by name

@@ -22,7 +22,7 @@ from chitu.errors import ChituError
 from chitu.ops.encoding import FLOATS, Encoded, Encoding
 from chitu.weights.parameters import Shape
 from chitu.weights.source import Source
-from chitu.weights.tensors import StoredTensor, Tensors
+from chitu.weights.tensors import Stored, StoredTensor, Tensors
 
 T = TypeVar("T")
 Fields = dict[str, Any]  # a quantization_config, without its nulls
@@ -115,6 +115,13 @@ class QuantConfig(msgspec.Struct, frozen=True):
     def imitate(self, name: str, floats: Source) -> Source:
         """A projection in its likely format: for sizing before a download, and for miniatures."""
         return floats
+
+    def imitate_as(self, dtype: str, floats: Source) -> Source:
+        """The same for any matrix, where the config lists each tensor's dtype."""
+        return floats
+
+    def review(self, stored: Stored) -> None:
+        """Sees all tensors before any is read, to warn of what is costly or to refuse it."""
 
     def excludes(self, name: str) -> bool:
         module = name.removesuffix(".weight")

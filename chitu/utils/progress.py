@@ -1,0 +1,16 @@
+"""Shows how far a slow part of start-up has come."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tqdm import tqdm
+
+
+@contextmanager
+def progress(task: str, total: int, unit: str = "B") -> Iterator[Callable[[int], object]]:
+    """Gives a function that advances a bar. It shows only on a terminal, and leaves no trace."""
+    scaled = unit == "B"
+    with tqdm(
+        desc=task, total=total, unit=unit, unit_scale=scaled, leave=False, disable=None
+    ) as bar:
+        yield bar.update
