@@ -1,6 +1,8 @@
 // Weights as chitu/ops/cpu/matrix.py packs them. This header is the same for every instruction set.
 #pragma once
 
+#include <vector>
+
 #include "runtime/types.h"
 
 namespace chitu {
@@ -28,6 +30,13 @@ struct Scales {
   const float* levels;      // of the 16 nibbles
 };
 
+// For the integer tile: a code's level, less the zero of all groups, is (its byte - zero) × step.
+struct ByteLevels {
+  const uint8_t* table;  // the bytes of the 16 nibbles; or null, if a code is its own
+  int zero;
+  float step;
+};
+
 // [outputs, inputs] as a checkpoint has it; each of its rows is a column of some panel. panel.h,
 // bit_planes.h and compressed.h have the panels' layouts.
 struct Matrix {
@@ -40,6 +49,7 @@ struct Matrix {
   const float* bias;  // or null
   DType coarsest;     // that its inputs may be rounded to: float32, bfloat16 or int8
   Scales scales;
+  ByteLevels byte_levels;  // if `coarsest` is int8
 
   int depth() const { return round_up(inputs, kChunk); }
   int panels() const { return ceil_div(outputs, kPanel); }
@@ -54,6 +64,24 @@ struct Matrix {
 
 // Rearranges chunks in place, from codes that are packed end to end into bit planes.
 void split_into_planes(uint32_t* words, int64_t chunks, int bits);
+
+// Some bits of a word of a row, on their way to an element of a panel.
+struct BitMove {
+  uint32_t word, rotation;  // to the right
+  uint32_t mask, flips;     // after it
+  uint32_t is_last;         // of this element's moves
+};
+
+// Codes, scales or the like: [panels][elements][32].
+struct PanelPart {
+  char* data;
+  int elements, element_bytes;
+};
+
+// Writes rows of `bytes` each into the panels from `panel` on. `moves` makes every element of every
+// part, in order.
+void repack(const uint8_t* from, int64_t stride, int rows, int bytes, const BitMove* moves,
+            const std::vector<PanelPart>& parts, int panel);
 
 // The size of one compressed panel.
 int64_t compressed_bytes(int depth);

@@ -68,29 +68,29 @@ void multiply_compressed(const RowBlock& row_block, const Matrix& w, MultiPanel 
 }
 
 // For one row. With more, the arithmetic is what takes time.
-template <int kCount>
-void multiply_int8(const RowBlock& row_block, const Matrix& w, MultiPanel panels, float* out) {
-  const Int8Chunk* packed = row_block.packed<Int8Chunk>(0, 0);
-  const uint32_t* words = w.block<uint32_t>(panels.first, 0);
-  const int64_t panel = w.scales.groups * kPanel, gap = panels.gap * panel;  // in scales
-  const BFloat16* scales = static_cast<const BFloat16*>(w.scales.data) + panels.first * panel;
-  for (int left = row_block.depth; left > 0; left -= kChunk, ++packed, scales += kPanel) {
-    Ints dots[kCount][kPanel / kLanes];
-    each_sum(dots, [&](Ints& dot, int, int) { dot = packed->correction + Ints{}; });
-    for (int s = 0; s < kCount; ++s) __builtin_prefetch(scales + s * gap + 2 * kPanel);
-    _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 4, words += kPanel) {
-      const auto words_of = [&](int s) { return words + s * gap * (kChunk / 4); };
-      const Words x = load_bytes<uint32_t>(packed->values + k) + Words{};
-      CHITU_UNROLL for (int s = 0; s < kCount; ++s) prefetch_ahead<4 * kPanel>(words_of(s));
-      each_sum(dots, [&](Ints& dot, int s, int c) {
-        dot = byte_dot_add(load_bytes<Words>(words_of(s) + c), x, dot);
-      });
+template <class Codes>
+void multiply_integers(const RowBlock& row_block, const Matrix& w, MultiPanel panels, float* out) {
+  using Product = IntegerProduct<Codes>;
+  constexpr int kDepth = 256;  // whose scales are unpacked together
+  const Product product(w);
+  const Int8Chunk* x = row_block.packed<Int8Chunk>(0, 0);
+  RunScales scales[kMaxPanels][kDepth / Codes::kRun];
+  for (int from = 0; from < row_block.depth; from += kDepth) {
+    const int depth = std::min(kDepth, row_block.depth - from);
+    for (int p = 0; p < panels.count; ++p) {
+      unpack_scales(w, panels.panel(p), from, depth, Codes::kRun, scales[p]);
     }
-    each_sum(dots, [&](Ints& dot, int s, int c) {
-      const Floats scale = load(scales + s * gap + c) * packed->scale;
-      float* sum = out + s * kPanel + c;
-      store(sum, multiply_add(__builtin_convertvector(dot, Floats), scale, load(sum)));
-    });
+    for (int k = 0; k < depth; k += kChunk, ++x) {
+      for (int p = 0; p < panels.count; ++p) {
+        const uint32_t *chunk = w.block<uint32_t>(panels.panel(p), from + k), *line = chunk;
+        float* const at = out + p * kPanel;
+        Floats sums[1][kPanel / kLanes];
+        each_sum(sums, [&](Floats& sum, int, int c) { sum = load(at + c); });
+        product.accumulate(sums, x, chunk, scales[p] + k / Codes::kRun, 0,
+                           [&] { prefetch_ahead<64>(line), line += 16; });
+        each_sum(sums, [&](Floats& sum, int, int c) { store(at + c, sum); });
+      }
+    }
   }
 }
 
@@ -100,8 +100,8 @@ void multiply_panels(const RowBlock& row_block, const Matrix& w, MultiPanel pane
   if constexpr (kMaxPanels > 1) {
     std::fill_n(out, panels.count * row_block.tiles.rows * kPanel, 0.0f);
     if (row_block.operand == DType::int8) {
-      return with_constant<kMaxPanels>(
-          panels.count, [&]<int kCount>() { multiply_int8<kCount>(row_block, w, panels, out); });
+      return with_byte_codes(
+          w, [&]<class Codes>() { multiply_integers<Codes>(row_block, w, panels, out); });
     }
     with_constant<kMultiPanelRows>(row_block.tiles.rows, [&]<int kRows>() {
       if (w.dtype == DType::compressed)

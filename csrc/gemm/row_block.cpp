@@ -89,13 +89,7 @@ void multiply_panel(const RowBlock& row_block, const Matrix& w, int panel, bool 
                     Rows sums) {
   const RowTiles& tiles = row_block.tiles;
   if (row_block.operand == DType::int8) {
-    const int passes = tiles.count * (kPanel / int8_tile_columns(tiles.height(0)));
-    each_block(row_block, w, panel, passes, followed, sums,
-               [&](int s, int k, int depth, Prefetch& ahead) {
-                 float* out = sums[tiles.first_row(s)];
-                 multiply_int8_tile(tiles.height(s), row_block.packed<Int8Chunk>(s, k), w, panel, k,
-                                    depth, out, sums.stride, ahead);
-               });
+    multiply_integer_panel(row_block, w, panel, sums);
   } else if (w.dtype == DType::compressed && !needs_widening(row_block, w) &&
              tiles.count <= (kHasAmx ? 1 : 2) && tiles.height(tiles.count - 1) <= kFusedRows) {
     multiply_compressed(row_block, w, panel, sums);

@@ -2,13 +2,13 @@
 #pragma once
 
 #include "gemm/compressed_tile.h"
-#include "gemm/int8_tile.h"
+#include "gemm/integer_tile.h"
 
 namespace chitu {
 
 // What a matrix's inputs are rounded to on this processor.
 inline DType operand_of(const Matrix& w) {
-  if (kHasByteDot && w.coarsest == DType::int8) return DType::int8;
+  if (w.coarsest == DType::int8) return DType::int8;
   const bool narrow = w.coarsest != DType::float32 && w.dtype != DType::float16;
   return kHasPairDot && narrow && w.dtype != DType::float32 ? DType::bfloat16 : DType::float32;
 }
@@ -27,7 +27,7 @@ struct RowBlock {
 
   // Two row tiles that each expand compressed weights beat one that is too tall to.
   static int max_height(DType operand, int rows) {
-    if (operand == DType::int8) return kInt8TileRows;
+    if (operand == DType::int8) return kIntegerTileRows;
     if (operand == DType::bfloat16 && kHasAmx) return kPackedRows<BFloat16>;
     return kLanes == 16 && rows <= kTileRows ? kFusedRows : kTileRows;
   }
@@ -63,6 +63,8 @@ inline bool needs_widening(const RowBlock& row_block, const Matrix& w) {
 // sums is 32 wide. `followed` says that the matrix's next panel is worth prefetching.
 void multiply_panel(const RowBlock& row_block, const Matrix& w, int panel, bool followed,
                     Rows sums);
+
+void multiply_integer_panel(const RowBlock& row_block, const Matrix& w, int panel, Rows sums);
 
 constexpr int kMultiPanelRows = 3;  // at most
 

@@ -58,13 +58,12 @@ void read_memory(Step step, const char* data, int64_t bytes, int streams) {
 
 int64_t multiply_in_registers(Pool& pool, DType operand, int steps) {
   const Floats x = splat(0.5f + 1.0f / steps);
-  if constexpr (kHasByteDot) {
-    if (operand == DType::int8) {
-      // Where it takes several instructions, none of them may be the same for every chain.
-      return run_chains<Ints>(pool, steps, 8, [&](Ints sum) {
-        return byte_dot_add(Words(x), kByteDotExcess ? Words(x) : Words(sum), sum);
-      });
-    }
+  if (operand == DType::int8) {
+    // Where it takes several instructions, none of them may be the same for every chain.
+    return run_chains<Ints>(pool, steps, 8, [&](Ints sum) {
+      if constexpr (kHasQuadDot) return quad_dot_add(Words(x), Words(x), sum);
+      return sum + add_pairs(unsigned_byte_pairs(Words(x), Words(sum)));
+    });
   }
   if (kHasAmx && operand == DType::bfloat16) return run_amx(pool, steps / 4);
   if constexpr (kHasPairDot) {

@@ -113,10 +113,14 @@ void bind_types(nb::module_& module) {
               FIELD(Scales, zeros), FIELD(Scales, zero), FIELD(Scales, super_scales),
               FIELD(Scales, super_offsets), FIELD(Scales, super_dtype), FIELD(Scales, super_groups),
               FIELD(Scales, group_of), FIELD(Scales, run), FIELD(Scales, levels));
+  bind_struct(module, "ByteLevels", FIELD(ByteLevels, table), FIELD(ByteLevels, zero),
+              FIELD(ByteLevels, step));
   bind_struct(module, "Matrix", FIELD(Matrix, data), FIELD(Matrix, panel_stride),
               FIELD(Matrix, dtype), FIELD(Matrix, bits), FIELD(Matrix, outputs),
               FIELD(Matrix, inputs), FIELD(Matrix, bias), FIELD(Matrix, coarsest),
-              FIELD(Matrix, scales));
+              FIELD(Matrix, scales), FIELD(Matrix, byte_levels));
+  bind_struct(module, "PanelPart", FIELD(PanelPart, data), FIELD(PanelPart, elements),
+              FIELD(PanelPart, element_bytes));
   bind_struct(module, "PagedCache", FIELD(PagedCache, data), FIELD(PagedCache, dtype),
               FIELD(PagedCache, page_stride), FIELD(PagedCache, heads),
               FIELD(PagedCache, page_size), FIELD(PagedCache, width), FIELD(PagedCache, table),
@@ -173,6 +177,7 @@ void bind_all(nb::module_& module) {
   module.def("supported_builds", supported_builds);
   module.def("announce", announce).def("await_all", await_all, Unlocked());
   bind_function(module, "split_into_planes", split_into_planes);
+  bind_function(module, "repack", repack);
   bind_function(module, "compressed_bytes", compressed_bytes);
   bind_function(module, "compress_panels", compress_panels);
   bind_function(module, "attach_spill", attach_spill);

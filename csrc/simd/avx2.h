@@ -5,8 +5,8 @@
 
 namespace chitu {
 
-constexpr int kLanes = 8, kTileRows = 6, kMaxPanels = 4, kByteDotExcess = 0;
-constexpr bool kHasPairDot = false, kHasByteDot = true, kHasByteLookUp = true;
+constexpr int kLanes = 8, kTileRows = 6, kMaxPanels = 4;
+constexpr bool kHasPairDot = false, kHasQuadDot = false, kHasByteLookUp = true;
 
 }  // namespace chitu
 
@@ -28,13 +28,17 @@ CHITU_INLINE Halves to_float16(Floats v) {
 
 CHITU_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
-CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
-  // With the signs moved to x, a pair of products fits 16 bits.
-  const auto w = __m256i(weights ^ 0x80808080);
-  const auto pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(__m256i(x), w));
-  c += Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-  asm("" : "+x"(c));  // or GCC reorders the additions, and runs out of registers
-  return c;
+CHITU_INLINE Shorts unsigned_byte_pairs(Words a, Words b) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+
+CHITU_INLINE Shorts signed_byte_pairs(Words a, Words b) {
+  return unsigned_byte_pairs(Words(_mm256_abs_epi8(__m256i(a))),
+                             Words(_mm256_sign_epi8(__m256i(b), __m256i(a))));
+}
+
+CHITU_INLINE Ints add_pairs(Shorts s) {
+  return Ints(_mm256_madd_epi16(__m256i(s), _mm256_set1_epi16(1)));
 }
 
 CHITU_INLINE Floats look_up(const float* table, Words i) {

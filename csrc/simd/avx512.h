@@ -7,7 +7,7 @@
 namespace chitu {
 
 constexpr int kLanes = 16;
-constexpr bool kHasByteDot = true, kHasByteLookUp = true;
+constexpr bool kHasByteLookUp = true;
 
 }  // namespace chitu
 
@@ -38,26 +38,29 @@ CHITU_INLINE Octets look_up(const uint8_t* table, Octets i) {
   return Octets(_mm512_shuffle_epi8(repeated, __m512i(i)));
 }
 
-#if defined(__AVX512VNNI__)
-constexpr int kByteDotExcess = 128;
+CHITU_INLINE Shorts unsigned_byte_pairs(Words a, Words b) {
+  return Shorts(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+}
 
-CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(weights), "v"(x));  // GCC copies c for the intrinsic
+CHITU_INLINE Shorts signed_byte_pairs(Words a, Words b) {
+  const auto negative = _mm512_movepi8_mask(__m512i(a));
+  const auto flipped = _mm512_mask_sub_epi8(__m512i(b), negative, __m512i{}, __m512i(b));
+  return unsigned_byte_pairs(Words(_mm512_abs_epi8(__m512i(a))), Words(flipped));
+}
+
+CHITU_INLINE Ints add_pairs(Shorts s) {
+  return Ints(_mm512_madd_epi16(__m512i(s), _mm512_set1_epi16(1)));
+}
+
+#if defined(__AVX512VNNI__)
+constexpr bool kHasQuadDot = true;
+
+CHITU_INLINE Ints quad_dot_add(Words a, Words b, Ints c) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));  // GCC copies c for the intrinsic
   return c;
 }
 #else
-constexpr int kByteDotExcess = 0;
-
-CHITU_INLINE Ints byte_dot_add(Words weights, Words x, Ints c) {
-  // With the signs moved to x, a pair of products fits 16 bits.
-  const auto w = __m512i(weights ^ 0x80808080);
-  const auto signed_x =
-      _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(w), __m512i{}, __m512i(x));
-  const auto pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(w), signed_x);
-  c += Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-  asm("" : "+v"(c));  // or GCC reorders the additions, and runs out of registers
-  return c;
-}
+constexpr bool kHasQuadDot = false;
 #endif
 
 #if defined(__AVX512BF16__)

@@ -13,10 +13,8 @@ constexpr int kMaxPanels = 1;
 
 // Whether these, in portable.h, take an instruction or a few.
 constexpr bool kHasPairDot = false;     // pair_dot_add
-constexpr bool kHasByteDot = false;     // byte_dot_add
+constexpr bool kHasQuadDot = false;     // quad_dot_add
 constexpr bool kHasByteLookUp = false;  // look_up on bytes. Without it, nothing is compressed
-
-constexpr int kByteDotExcess = 0;  // byte_dot_add counts every weight this much too high
 
 }  // namespace chitu
 

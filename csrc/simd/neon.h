@@ -5,8 +5,8 @@
 
 namespace chitu {
 
-constexpr int kLanes = 4, kTileRows = 12, kMaxPanels = 1, kByteDotExcess = 0;
-constexpr bool kHasPairDot = false, kHasByteDot = false, kHasByteLookUp = true;
+constexpr int kLanes = 4, kTileRows = 12, kMaxPanels = 1;
+constexpr bool kHasPairDot = false, kHasQuadDot = false, kHasByteLookUp = true;
 
 }  // namespace chitu
 

@@ -68,9 +68,25 @@ Words make_pairs(Floats low, Floats high);
 template <class = void>
 Floats pair_dot_add(Words a, Words b, Floats c);
 
-// Only with kHasByteDot. In each lane, c plus the dot product of four weights, which are stored
-// plus 128, and four signed bytes above -128. It counts every weight kByteDotExcess too high.
+// Only with kHasQuadDot. In each lane, c plus the dot product of a's unsigned and b's signed bytes.
 template <class = void>
-Ints byte_dot_add(Words weights, Words x, Ints c);
+Ints quad_dot_add(Words a, Words b, Ints c);
+
+// The dot product of each two neighbouring bytes, which must fit. b's are signed, and above -128.
+template <class = void>
+CHITU_INLINE Shorts signed_byte_pairs(Words a, Words b) {
+  return (Shorts(a << 8) >> 8) * (Shorts(b << 8) >> 8) + (Shorts(a) >> 8) * (Shorts(b) >> 8);
+}
+
+// The same, where a's are unsigned and below 128.
+template <class = void>
+CHITU_INLINE Shorts unsigned_byte_pairs(Words a, Words b) {
+  return signed_byte_pairs(a, b);
+}
+
+template <class = void>
+CHITU_INLINE Ints add_pairs(Shorts s) {
+  return (Ints(Words(s) << 16) >> 16) + (Ints(s) >> 16);
+}
 
 }  // namespace chitu

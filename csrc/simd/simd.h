@@ -88,6 +88,15 @@ CHITU_INLINE Octets join_bytes(Octets low, Octets high) {
   }(std::make_integer_sequence<int, 4 * kLanes>());
 }
 
+// Keeps GCC from reordering a chain of integer additions, which makes it run out of registers.
+template <class V>
+CHITU_INLINE V in_order(V sum) {
+#ifdef __x86_64__
+  asm("" : "+v"(sum));
+#endif
+  return sum;
+}
+
 CHITU_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
 // Lane i of the result is lane pick(i) of a followed by b.

@@ -12,6 +12,7 @@ namespace chitu {
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using Octets = uint8_t __attribute__((vector_size(4 * kLanes)));  // a whole vector of bytes

@@ -1,19 +1,24 @@
 """Packs weights into panels, as csrc/formats/ reads them."""
 
+from collections.abc import Callable
 from functools import cache
 from math import prod
 from threading import Lock
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.ops.cpu.native import Native, address, native_dtype
 from chitu.ops.device import untouched_zeros
-from chitu.ops.encoding import Encoded, Encoding, Split
+from chitu.ops.encoding import INTEGERS, Encoded, Encoding, Split
 
 PANEL = 32  # outputs that lie side by side
 CHUNK = 32  # inputs are padded to a multiple of this
 SLAB_BYTES = 256 << 20
+# The codes that the integer tile reads, and how many inputs it sums before it scales them.
+_INTEGER_RUNS = {"uint2": 16, "uint3": 16, "nibble": 32, "uint5": 32, "uint6": 16, "int8": 32}
 
 
 class SlabAllocator:
@@ -45,39 +50,36 @@ class PackedMatrix:
     ) -> None:
         self.outputs, self.inputs = shape
         self._native, self._encoding, self._bias = native, encoding, bias
-        if coarsest == torch.int8 and encoding != Encoding("int8", CHUNK, torch.bfloat16):
-            coarsest = torch.bfloat16  # the int8 tile reads nothing else
-
-        def allocate(row_bytes: int, unit: torch.dtype) -> Tensor:
-            panels = -(-self.outputs // PANEL)
-            return slabs.zeros((panels, -(-row_bytes // unit.itemsize), PANEL), unit)
-
-        # Packed bits, and pairs of bfloat16, stay together in words of 32 bits.
-        code_unit = torch.int16 if encoding.code == "float16" else torch.int32
-        self._panels = {"codes": allocate(_depth(self.inputs) * encoding.bits // 8, code_unit)}
-        for name, row in encoding.empty(1, self.inputs)._asdict().items():
-            if row is not None and name != "codes":
-                packed = row.dtype == torch.uint8 and name != "zeros"
-                self._panels[name] = allocate(row.nbytes, torch.int32 if packed else row.dtype)
+        self._panels = _allocate(slabs.zeros, shape, encoding)
+        self._parts = [
+            native.PanelPart(data=address(p), elements=p.shape[1], element_bytes=p.element_size())
+            for p in self._panels.values()
+        ]
         scales = self._scales() if encoding.low_bit else native.Scales()
+        levels = native.ByteLevels()
+        if coarsest == torch.int8 and (found := _byte_levels(encoding, self.inputs)):
+            table, zero, step = found
+            levels = native.ByteLevels(table=address(table), zero=zero, step=step)
+        elif coarsest == torch.int8:
+            coarsest = torch.bfloat16
         codes = self._panels["codes"]
         self.handle = _handle(
-            native, codes, encoding.code, encoding.bits, shape, coarsest, bias, scales
+            native, codes, encoding.code, encoding.bits, shape, coarsest, bias, scales, levels
         )
 
     def write_rows(self, first: int, rows: Encoded) -> None:
         assert first % PANEL == 0
         within = slice(first // PANEL, -(-(first + len(rows.codes)) // PANEL))
-        for name, panels in self._panels.items():
-            part = getattr(rows, name)
-            assert part.dtype == panels.dtype or name == "codes" or part.dtype == torch.uint8
-            _write(panels[within], part)
-        if (bits := self._encoding.bits) < 8:
-            codes = self._panels["codes"][within]
-            self._native.split_into_planes(address(codes), codes.numel() // (bits * PANEL), bits)
+        panels = {name: part[within] for name, part in self._panels.items()}
+        _write_parts(self._native, panels, self._encoding.bits, rows)
 
     def write_blocks(self, first: int, blocks: Tensor, split: Split) -> None:
-        self.write_rows(first, split(blocks))
+        rows, size = blocks.shape
+        assert first % PANEL == 0 and first + rows <= self.outputs
+        assert blocks.dtype == torch.uint8 and blocks.stride(1) == 1
+        moves = _trace(self._native, split, self._encoding, self.inputs, size)
+        source = (address(blocks), blocks.stride(0), rows, size)
+        self._native.repack(*source, address(moves), self._parts, first // PANEL)
 
     def _scales(self) -> Native:
         native, encoding, panels = self._native, self._encoding, self._panels
@@ -117,8 +119,9 @@ class CompressedMatrix:
         size = (-(-self.outputs // PANEL), native.compressed_bytes(_depth(self.inputs)))
         self._panels = slabs.zeros(size, torch.uint8)
         self._spills: list[Tensor] = []  # the panels point into them
+        nothing = (native.Scales(), native.ByteLevels())
         self.handle = _handle(
-            native, self._panels, "compressed", 12, shape, coarsest, bias, native.Scales()
+            native, self._panels, "compressed", 12, shape, coarsest, bias, *nothing
         )
 
     def write_rows(self, first: int, rows: Encoded) -> None:
@@ -150,6 +153,7 @@ def _handle(
     coarsest: torch.dtype,
     bias: Tensor | None,
     scales: Native,
+    byte_levels: Native,
 ) -> Native:
     assert bias is None or (bias.dtype, bias.shape) == (torch.float32, shape[:1])
     return native.Matrix(
@@ -162,11 +166,40 @@ def _handle(
         bias=address(bias),
         coarsest=native_dtype(native, coarsest),
         scales=scales,
+        byte_levels=byte_levels,
     )
 
 
 def _depth(inputs: int) -> int:
     return -(-inputs // CHUNK) * CHUNK
+
+
+def _allocate(
+    zeros: Callable[..., Tensor], shape: tuple[int, int], encoding: Encoding
+) -> dict[str, Tensor]:
+    """Panels for each field of `Encoded` that the encoding has."""
+
+    def allocate(row_bytes: int, unit: torch.dtype) -> Tensor:
+        return zeros((-(-shape[0] // PANEL), -(-row_bytes // unit.itemsize), PANEL), dtype=unit)
+
+    # Packed bits, and pairs of bfloat16, stay together in words of 32 bits.
+    code_unit = torch.int16 if encoding.code == "float16" else torch.int32
+    panels = {"codes": allocate(_depth(shape[1]) * encoding.bits // 8, code_unit)}
+    for name, row in encoding.empty(1, shape[1])._asdict().items():
+        if row is not None and name != "codes":
+            packed = row.dtype == torch.uint8 and name != "zeros"
+            panels[name] = allocate(row.nbytes, torch.int32 if packed else row.dtype)
+    return panels
+
+
+def _write_parts(native: Native, parts: dict[str, Tensor], bits: int, rows: Encoded) -> None:
+    for name, panels in parts.items():
+        part = getattr(rows, name)
+        assert part.dtype == panels.dtype or name == "codes" or part.dtype == torch.uint8
+        _write(panels, part)
+    if bits < 8:
+        codes = parts["codes"]
+        native.split_into_planes(address(codes), codes.numel() // (bits * PANEL), bits)
 
 
 def _write(panels: Tensor, rows: Tensor) -> None:
@@ -187,3 +220,49 @@ def _tables(encoding: Encoding, inputs: int) -> tuple[Tensor, int, Tensor]:
     runs = (group_of.view(-1, run) for run in (CHUNK, CHUNK // 2, 1))
     run = next(each.shape[1] for each in runs if (each == each[:, :1]).all())
     return group_of, run, torch.tensor(encoding.levels)
+
+
+@cache
+def _byte_levels(encoding: Encoding, inputs: int) -> tuple[Tensor | None, int, float] | None:
+    """The fields of a ByteLevels, if one of the kinds in csrc/formats/byte_codes.h suits."""
+    run = _INTEGER_RUNS.get(encoding.code)
+    if not run or _tables(encoding, inputs)[1] < run:
+        return None
+    if encoding.code != "nibble" or encoding.levels == INTEGERS:
+        return None, encoding.zero + 128 * (encoding.code == "int8"), 1.0
+    for parts in (1, 2):  # of a unit: E2M1 has halves
+        table = torch.tensor(encoding.levels) * parts + 128
+        if table.equal(table.round().clamp(0, 255)):
+            return table.to(torch.uint8), encoding.zero * parts + 128, 1 / parts
+    return None
+
+
+@cache
+def _trace(native: Native, split: Split, encoding: Encoding, inputs: int, size: int) -> Tensor:
+    """The BitMoves that take a row of `size` bytes to where `split` and `write_rows` would.
+
+    One panel shows them all. Its first row is zeros, its second ones, and in the others each bit
+    spells out its own number.
+    """
+    digits = np.arange((8 * size).bit_length(), dtype=np.int32)[:, None]
+    numbers = np.arange(8 * size, dtype=np.int32)
+    probes = np.vstack([0 * numbers, 0 * numbers + 1, numbers >> digits & 1])
+    blocks = torch.from_numpy(np.packbits(probes, axis=1, bitorder="little"))
+    parts = _allocate(torch.zeros, (PANEL, inputs), encoding)
+    _write_parts(native, parts, encoding.bits, split(blocks))
+    moves = [_moves_to(part[0].T[: len(probes)], digits) for part in parts.values()]
+    return torch.from_numpy(np.concatenate(moves))
+
+
+def _moves_to(probed: Tensor, digits: NDArray[np.int32]) -> NDArray[np.uint32]:
+    """For one part, given as [probes, elements]. Bits that go together share a move."""
+    as_bytes = probed.flatten().view(torch.uint8).view(len(probed), -1)
+    bits = np.unpackbits(as_bytes.numpy(), axis=1, bitorder="little")
+    flipped, moved = bits[0], bits[0] ^ bits[1]
+    source = ((bits[2:] ^ flipped) << digits).sum(0)
+    element, place = np.divmod(np.arange(len(source)), 8 * probed.element_size())
+    keys = element << 32 | source // 32 << 5 | (source - place) % 32 * moved
+    keys, move_of = np.unique(keys, return_inverse=True)
+    mask, flips = (np.bincount(move_of, each * 2.0**place) for each in (moved, flipped))
+    is_last = np.diff(keys >> 32, append=-1) != 0
+    return np.stack([keys % 2**32 // 32, keys % 32, mask, flips, is_last], 1).astype(np.uint32)

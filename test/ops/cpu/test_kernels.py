@@ -1,6 +1,7 @@
 """Each native kernel against its reference op, on shapes that fit no vector, in every build."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,12 +14,13 @@ from chitu.ops.cpu.native import choose_build, load_build, supported_builds
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.reference import Ops
 from chitu.ops.types import Routing
-from chitu.weights.source import Source, quantized
-from support.matrices import ENCODINGS, ROUTINGS, activations, as_source, packed, weights_in
+from chitu.weights.source import Source
+from support.matrices import ENCODINGS, ROUTINGS, activations, packed, weights_in
 
 REFERENCE = Ops()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 FORMATS = [*DTYPES, "compressed", "int8", "int4", "fp8", "mxfp4", "scattered"]
+INTEGER_FORMATS = ["int8", "int4", "mxfp4", *list(ENCODINGS)[:-3]]
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
 TIGHT = {"atol": 2e-5, "rtol": 2e-5}
 
@@ -89,20 +91,64 @@ def test_block_formats(native, one_thread, format_, outputs, inputs):
 
 
 def coarsest_for(format_):
-    return torch.int8 if format_ == "int8" else torch.bfloat16
+    return torch.int8 if format_ in ("int8", "Q4_K", "Q6_K") else torch.bfloat16
 
 
-def test_inputs_that_int8_holds_exactly_lose_nothing(native):
-    x, source = torch.randint(-127, 128, (9, 1100)).float(), weights_in("int8", 40, 1100)
-    x[:, ::32] = 127
+@pytest.mark.parametrize("format_", INTEGER_FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 1280), (33, 301)])
+def test_integer_products(native, one_thread, format_, outputs, inputs):
+    """They lose only what rounding each 32 inputs to int8 does, and have the same bits always."""
+    source, x = weights_in(format_, outputs, inputs), 1.1 * torch.randn(45, inputs)
+    x[0], x[1] = 1, -1  # the largest sums
+    chunks = torch.nn.functional.pad(x, (0, -inputs % 32)).unflatten(1, (-1, 32))
+    largest = chunks.abs().amax(2, True)
+    levels = (chunks * (torch.tensor(127.0) / largest)).round()
+    rounded = (levels * largest / 127).flatten(1)[:, :inputs]
+    matrices = [packed(native, source, coarsest=torch.int8)]
+    every = native.linear(x, matrices)
+    assert_close(every, rounded @ source.floats(slice(0, outputs)).T, **TIGHT)
+    assert all(one_thread.linear(x[:rows], matrices).equal(every[:rows]) for rows in range(1, 20))
+
+
+@pytest.mark.parametrize("format_", INTEGER_FORMATS)
+@pytest.mark.parametrize("code", [0, 255])
+def test_the_largest_integer_products_do_not_overflow(native, format_, code):
+    source, x = weights_in(format_, 32, 256), torch.tensor([[1.0], [-1.0]]).repeat(10, 256)
+    rows = source.read(slice(0, 32))
+    source = replace(source, read=rows._replace(codes=torch.full_like(rows.codes, code)).select)
     got = native.linear(x, [packed(native, source, coarsest=torch.int8)])
-    assert_close(got, REFERENCE.linear(x, [packed(REFERENCE, source)]), atol=1e-3, rtol=1e-5)
+    assert_close(got.double(), x.double() @ source.floats(slice(0, 32)).double().T, **TIGHT)
 
 
-def test_int8_rounds_inputs_just_where_there_are_byte_dot_products(build, native):
-    matrix = packed(native, quantized(as_source(torch.ones(1, 2)), "int8"), coarsest=torch.int8)
-    a, b = native.linear(torch.tensor([[1.0, 0.0], [1.0, 0.001]]), [matrix])
-    assert a.equal(b) == (build != "generic")
+@pytest.mark.parametrize("format_", ["fp8", "table", "scattered", "NVFP4", "uint7", "uneven"])
+def test_formats_without_an_integer_tile_use_floats(native, format_):
+    source, x = weights_in(format_, 40, 301), torch.randn(3, 301)
+    allowed, floats = (packed(native, source, None, to) for to in (torch.int8, torch.bfloat16))
+    assert native.linear(x, [allowed]).equal(native.linear(x, [floats]))
+
+
+@pytest.mark.parametrize("format_", ENCODINGS)
+def test_blocks_are_repacked_to_what_their_split_gives(native, format_):
+    """The file has each row's parts end to end, with the bytes shuffled and some bits flipped."""
+    source = weights_in(format_, 70, 301)
+    rows = source.read(slice(0, 70))
+    parts = {name: part for name, part in rows._asdict().items() if part is not None}
+    plain = torch.cat([part.view(torch.uint8) for part in parts.values()], 1)
+    order = torch.randperm(plain.shape[1])
+    flips = torch.randint(256, order.shape, dtype=torch.uint8)
+
+    def split(blocks):
+        widths = [part[0].nbytes for part in parts.values()]
+        pieces = (blocks ^ flips)[:, order.argsort()].split(widths, 1)
+        typed = zip(parts.items(), pieces, strict=True)
+        return Encoded(**{n: x.flatten().view(p.dtype).view(len(x), -1) for (n, p), x in typed})
+
+    blocks = torch.nn.functional.pad(plain[:, order] ^ flips, (3, 4))[:, 3:-4]
+    matrix = native.matrix(source.shape, source.encoding, torch.float32, None)
+    matrix.write_blocks(32, blocks[32:], split)
+    matrix.write_blocks(0, blocks[:32], split)
+    tokens = torch.arange(70).int()
+    assert native.embed(tokens, matrix).equal(native.embed(tokens, packed(native, source)))
 
 
 def test_every_float8_code(native):
@@ -125,7 +171,7 @@ def test_a_row_has_the_same_bits_among_any_rows_on_any_threads(native, one_threa
         assert native.linear(x[:rows], both, "silu").equal(alone[:rows])
 
 
-@pytest.mark.parametrize("format_", [*DTYPES, "compressed", "int8"])
+@pytest.mark.parametrize("format_", [*DTYPES, "compressed", "int8", "Q4_K", "Q6_K"])
 @pytest.mark.parametrize("outputs", [400, 960, 1000, 1175])
 @pytest.mark.parametrize("activation", [None, "silu"])
 def test_few_rows_of_a_wide_matrix_have_the_same_bits_too(native, format_, outputs, activation):

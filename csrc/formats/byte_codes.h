@@ -1,0 +1,61 @@
+// Low-bit codes as the unsigned bytes that the integer tile multiplies. Each kind has
+//
+//   kStoredBits, kBits   a code's width in the bit planes, and that of the byte that it stands for
+//   kRun                 inputs that are summed before they are scaled, so must be in one group
+//   Unpacked             the kind that many rows should copy it to first, or itself
+//   quad(chunk, q)       the bytes of quad q
+//
+// chitu/ops/cpu/matrix.py lets only matrices that suit one of them round their inputs to int8.
+#pragma once
+
+#include "formats/bit_planes.h"
+
+namespace chitu {
+
+template <int kWidth, int kStored = kWidth>
+struct PlainBytes {
+  static constexpr int kStoredBits = kStored, kBits = kWidth;
+  static constexpr int kRun = kBits < 4 || kBits == 6 ? 16 : 32;
+  using Unpacked =
+      std::conditional_t<kStored == 4, PlainBytes, PlainBytes<kRun == 16 ? 6 : kWidth, 8>>;
+
+  explicit PlainBytes(const ByteLevels&) {}
+
+  CHITU_INLINE Words quad(const uint32_t* chunk, int q) const {
+    return BitPlanes<kStoredBits>::quad(chunk, q);
+  }
+};
+
+struct TableBytes {
+  static constexpr int kStoredBits = 4, kBits = 8, kRun = 32;
+  using Unpacked = PlainBytes<8>;
+
+  uint8_t table[16];  // a copy, which the compiler can keep in a register
+
+  explicit TableBytes(const ByteLevels& levels) { std::copy_n(levels.table, 16, table); }
+
+  CHITU_INLINE Words quad(const uint32_t* chunk, int q) const {
+    return Words(look_up(table, Octets(BitPlanes<4>::quad(chunk, q))));
+  }
+};
+
+// Calls f<Codes>() for the matrix's kind.
+template <class F>
+CHITU_INLINE void with_byte_codes(const Matrix& w, const F& f) {
+  if (w.byte_levels.table) return f.template operator()<TableBytes>();
+  with_constant<8>(w.bits, [&]<int kBits>() {
+    if constexpr (kBits != 1 && kBits != 7) f.template operator()<PlainBytes<kBits>>();
+  });
+}
+
+// What scales the sum of a run's products, and the sum of its inputs.
+struct RunScales {
+  alignas(64) float scale[kPanel], offset[kPanel];
+};
+
+inline bool has_offsets(const Scales& s) { return s.offsets || s.zeros; }
+
+// For each run in `depth` of a panel, from `from` on. Offsets are written only if it has them.
+void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, RunScales* to);
+
+}  // namespace chitu
