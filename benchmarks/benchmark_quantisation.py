@@ -2,10 +2,15 @@
 
 The text is the model's own seeded answers to a few questions. For scale, transformers runs the same
 text with Q8_0-style rounding: a float16 scale for every 32 weights, and for every 32 inputs.
+
+--gguf FILE adds a row for a GGUF file of the same model, and may be repeated. --only WORD leaves
+out every other row whose name lacks that word.
 """
 
+import argparse
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,15 +19,13 @@ from transformers import AutoModelForCausalLM
 from chitu import LLM, SamplingParams
 from chitu.checkpoint import open_checkpoint
 from chitu.compat.command_line import parse_command_line
-from chitu.config.schema import Config
+from chitu.config.schema import Config, ModelConfig
 from chitu.distributed.group import Ranks
+from chitu.engine.calibration import run_once
 from chitu.engine.memory import plan_memory
 from chitu.engine.model import open_model
 from chitu.models.builder import BuildContext
 from chitu.ops.select import select_cpu_ops
-from chitu.ops.types import Batch
-from chitu.protocol.step import PageTableUpdate, Step
-from chitu.runner.kv_cache import KVCache
 from chitu.utils.machine import cpu_budget, memory_budget
 from chitu.utils.processes import run_command
 from chitu.weights.loader import load
@@ -45,18 +48,8 @@ def chitu_logprobs(config: Config, texts: list[list[int]]) -> tuple[Tensor, int]
     opened = open_model(BuildContext(ops, config, Ranks()))
     model, plan = opened.model, plan_memory(config, opened, memory_budget())
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
-    for rotary in model.rotaries:
-        rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)
-    storage = KVCache(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
-    pages = list(range(max(map(len, texts)) // plan.layout.page_size + 1))
-    storage.prepare(
-        Step(pages=[PageTableUpdate(g, 0, 0, pages) for g in range(len(plan.layout.groups))])
-    )
-    rows = []
-    for text in texts:
-        inputs = torch.tensor([text, range(len(text)), [0] * len(text)], dtype=torch.int32)
-        rows.append(model.logits(model.forward(Batch(*inputs, storage.caches))).log_softmax(1))
-    return torch.cat(rows), plan.weights
+    hidden = run_once(model, texts, config.infer, opened.precision.dtype, plan.cache_dtype)
+    return model.logits(hidden).log_softmax(1), plan.weights
 
 
 def q8_0(x: Tensor) -> Tensor:
@@ -84,7 +77,11 @@ def q8_0_logprobs(config: Config, texts: list[list[int]]) -> dict[str, Tensor]:
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(argv, "benchmark_quantisation.py", __doc__)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--gguf", action="append", default=[], type=Path)
+    parser.add_argument("--only", default="")
+    options, rest = parser.parse_known_args(argv)
+    config = parse_command_line(rest, "benchmark_quantisation.py", __doc__)
     with LLM(config) as llm:
         chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
         results = llm.chat(chats, SamplingParams(temperature=0.8, seed=0, max_tokens=256))
@@ -99,12 +96,16 @@ def main(argv: list[str]) -> None:
 
     variants = {f"quant={q}": replace(config, quant=q) for q in ("int8", "fp8", "int4", "mxfp4")}
     variants["FP8 cache"] = replace(config, infer=replace(config.infer, kv_cache_dtype="fp8_e4m3"))
+    variants = {name: variant for name, variant in variants.items() if options.only in name}
+    for file in options.gguf:
+        variants[file.name] = replace(config, models=ModelConfig(ckpt_dir=str(file)))
     for name, variant in variants.items():
         logprobs, size = chitu_logprobs(variant, texts)
         report(name, logprobs, f"{size / 1e6:.0f} MB")
-    torch.set_num_threads(cpu_budget().amount)
-    for name, logprobs in q8_0_logprobs(config, texts).items():
-        report(name, logprobs)
+    if options.only in "Q8_0-style":
+        torch.set_num_threads(cpu_budget().amount)
+        for name, logprobs in q8_0_logprobs(config, texts).items():
+            report(name, logprobs)
 
 
 if __name__ == "__main__":

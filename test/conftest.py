@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,14 @@ def pytest_collection_modifyitems(items):
         folders = item.path.relative_to(item.config.rootpath).parts
         if "gpu" in folders or ("server" in folders and "smollm" in item.fixturenames):
             item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache_folder(tmp_path_factory):
+    """Keeps what quant=int4 caches out of the user's folder. Downloads stay where they are."""
+    real = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+    os.environ.setdefault("HF_HOME", str(real / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_collection_finish():

@@ -9,6 +9,7 @@ import torch
 from chitu.checkpoint import architecture_at_hand, open_checkpoint
 from chitu.checkpoint.base import Checkpoint
 from chitu.config.schema import Config
+from chitu.engine.calibration import search_int4
 from chitu.errors import ChituError
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
@@ -16,6 +17,7 @@ from chitu.models.registry import build_model
 from chitu.ops.encoding import FLOATS
 from chitu.weights import preprocessed
 from chitu.weights.formats import QuantConfig, check_format
+from chitu.weights.int4 import Int4Reader
 from chitu.weights.loader import (
     CheckpointReader,
     RandomReader,
@@ -24,6 +26,7 @@ from chitu.weights.loader import (
     with_draft_layer,
 )
 from chitu.weights.precision import Precision
+from chitu.weights.source import WeightReader
 from chitu.weights.tensors import open_tensors
 
 log = logging.getLogger(__name__)
@@ -43,7 +46,10 @@ def imagine_model(architecture: dict[str, Any], target: BuildContext) -> Unloade
     precision = Precision.of(config, quant_config)
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
     dtype = stated if stated in FLOATS else torch.float32
+    reader: WeightReader
     reader = RandomReader(quant_config, model.parameters, dtype, config.infer.fixed_seed)
+    if precision.quant == "int4":  # noise has nothing to calibrate for
+        reader = Int4Reader(reader, model.parameters)
     weights = resolve(model.parameters, reader, precision)
     return UnloadedModel(model, weights.held_in(precision), precision)
 
@@ -65,7 +71,7 @@ def open_model(target: BuildContext) -> UnloadedModel:
             model.parameters, config, checkpoint, target.ranks.rank
         )
     else:
-        weights = _open_published(checkpoint, draft, model, quant_config, precision)
+        weights = _open_published(config, checkpoint, draft, model, quant_config, precision)
     return UnloadedModel(model, weights.held_in(precision), precision)
 
 
@@ -80,6 +86,7 @@ def _open_draft(config: Config) -> Checkpoint | None:
 
 
 def _open_published(
+    config: Config,
     checkpoint: Checkpoint,
     draft: Checkpoint | None,
     model: Decoder,
@@ -92,7 +99,10 @@ def _open_published(
     if model.mtp:
         prefix = model.mtp.prefix
         if draft:
-            stored = with_draft_layer(stored, open_tensors(draft), prefix)
+            tensors, is_gguf = open_tensors(draft), "gguf" in checkpoint.config()
+            if is_gguf != (draft.has_config() and "gguf" in draft.config()):
+                raise ChituError("the model and infer.mtp_path must both be GGUF files, or neither")
+            stored = with_draft_layer(stored, model.adapt(tensors) if is_gguf else tensors, prefix)
         elif not any(name.startswith(prefix) for name in stored):
             raise ChituError(
                 f"the checkpoint lacks its MTP layer ({prefix}*): give one in infer.mtp_path, "
@@ -101,9 +111,16 @@ def _open_published(
     reader = CheckpointReader(stored, quant_config, model.parameters)
     weights = resolve(model.parameters, reader, precision)
     reader.check_all_taken()
+    if precision.quant == "int4":
+        int4 = Int4Reader(reader, model.parameters)
+        # The MTP layer is only rounded: it may be another checkpoint's, and its drafts are checked.
+        mtp = model.mtp.prefix if model.mtp else ()
+        targets = {name: each for name, each in int4.targets.items() if not name.startswith(mtp)}
+        int4.searched = search_int4(targets, config, checkpoint)
+        weights = resolve(model.parameters, int4, precision)
 
     found = stored.get(model.embedding.table.name) if model.embedding else None
-    if found and found.dtype != precision.dtype and not precision.quant:
+    if found and found.dtype in FLOATS and found.dtype != precision.dtype and not precision.quant:
         action = (
             "keeping them" if precision.keep else "converting them (see keep_dtype_in_checkpoint)"
         )

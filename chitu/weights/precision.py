@@ -45,8 +45,10 @@ class Precision:
         if parameter.role == "router":
             return source.converted(torch.float32)
         if self.quant and parameter.role != "plain":
-            # Every token passes a table's errors straight on, so it keeps 8 bits.
-            return quantized(source, "int8" if parameter.role == "table" else self.quant)
+            # Every token passes a table's errors straight on, so it keeps 8 bits. So do derived
+            # matrices, which are all that an Int4Reader leaves in floats.
+            wide = parameter.role == "table" or self.quant == "int4"
+            return quantized(source, "int8" if wide else self.quant)
         return source if self.keep and not parameter.derive else source.converted(self.dtype)
 
     def compressed(self, source: Source) -> Source:

@@ -14,7 +14,7 @@ from chitu.checkpoint.hf import open_safetensors
 from chitu.config.layout import Layout
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.ops.encoding import Code, Encoded, Encoding
+from chitu.ops.encoding import Code, Encoding
 from chitu.ops.reference import PlainMatrix
 from chitu.weights.loader import Weights
 from chitu.weights.parameters import MatrixParameter, Parameters
@@ -122,17 +122,7 @@ def open_preprocessed(
             raise ChituError(
                 f"{path} lacks {matrix.name}: it is for another model, or has no MTP layer"
             )
-        encoding = entry.restore()
-        blanks = encoding.empty(*matrix.shape, device="meta")._asdict().items()
-        parts = [
-            None
-            if blank is None
-            else tensors.take(f"{matrix.name}.{name}", blank.shape, [blank.dtype])
-            for name, blank in blanks
-        ]
-        return Source(
-            matrix.shape, encoding, lambda rows: Encoded._make(p and p.read(rows) for p in parts)
-        )
+        return Source.stored(matrix.shape, entry.restore(), tensors, f"{matrix.name}.")
 
     matrices = {matrix: source(matrix) for matrix in parameters.matrices}
     vectors = {

@@ -10,6 +10,7 @@ from torch import Tensor
 from chitu.config.schema import Quant
 from chitu.ops.encoding import E2M1, FLOATS, INTEGERS, Encoded, Encoding, join_nibbles
 from chitu.weights.parameters import Shape, VectorParameter
+from chitu.weights.tensors import Tensors
 
 _PIECE = 1 << 19  # elements that a thread reads at a time
 _TINY = 1e-30  # the least scale, so that a group of zeros divides by something
@@ -41,6 +42,17 @@ class Source:
         whole: bool = False,
     ) -> "Source":
         return cls(shape, FLOATS[dtype], lambda rows: Encoded(read(rows).to(dtype)), whole)
+
+    @classmethod
+    def stored(
+        cls, shape: tuple[int, int], encoding: Encoding, tensors: Tensors, prefix: str
+    ) -> "Source":
+        """From a tensor for each field of `Encoded`, which is named after it."""
+        parts = [
+            None if blank is None else tensors.take(prefix + name, blank.shape, [blank.dtype])
+            for name, blank in encoding.empty(*shape, device="meta")._asdict().items()
+        ]
+        return cls(shape, encoding, lambda rows: Encoded._make(p and p.read(rows) for p in parts))
 
     def floats(self, rows: slice) -> Tensor:
         return self.encoding.decode(self.read(rows), self.shape[1])
@@ -80,7 +92,10 @@ class WeightReader(Protocol):
 
 
 def quantized(source: Source, quant: Quant, group_size: int | None = None) -> Source:
-    """Rounds float weights to a low-bit format."""
+    """Rounds each weight to the nearest level of a low-bit format.
+
+    "int4" is AWQ's and GPTQ's form here. The setting quant=int4 does better: see int4.py.
+    """
     encoding, round_groups = FORMATS[quant]
     if group_size:
         encoding = replace(encoding, group_size=group_size)

@@ -45,12 +45,12 @@ def test_loading_peaks_near_the_size_of_the_weights(compress):
 
 
 @pytest.mark.parametrize(
-    ("quant", "bits"), [("int8", 8.5), ("fp8", 8.25), ("int4", 4.75), ("mxfp4", 4.25)]
+    ("quant", "bits"), [("int8", 8.5), ("fp8", 8.25), ("int4", 4.9), ("mxfp4", 4.25)]
 )
 def test_weights_stay_low_bit(quant, bits):
     _, resident = measure(
         "models=SmolLM2-360M-Instruct", "debug.skip_model_load=true", f"quant={quant}"
     )
-    stored = ((WEIGHTS - TABLE) * bits + TABLE * 8.5) / 8
+    stored = ((WEIGHTS - TABLE) * bits + TABLE * (6 if quant == "int4" else 8.5)) / 8
     print(f"{quant}: resident / stored: {resident / stored:.3f}")
     assert 0.9 <= resident / stored <= 1.15
