@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import torch
 from jinja2.ext import loopcontrols
@@ -30,9 +31,8 @@ from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.native import choose_build
-from chitu.ops.encoding import Encoded
 from chitu.ops.reference import Ops
-from chitu.ops.types import Batch
+from chitu.ops.types import Batch, Matrix
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.step import PageTableUpdate, Step
 from chitu.runner.kv_cache import KVCache
@@ -91,7 +91,7 @@ def measure_importance(config: Config, checkpoint: Checkpoint, threads: int) -> 
             [shard] = matrix.shards
             seen = inputs.setdefault(shard.name, _Inputs(torch.zeros(matrix.shape[1])))
             bias = matrix.bias.value if matrix.bias else None
-            matrix.value = _StreamedMatrix(ops, source, bias, seen, advance)
+            matrix.value = cast(Matrix, _StreamedMatrix(ops, source, bias, seen, advance))
         hidden = run_once(model, texts, settings.infer, torch.float32, torch.bfloat16)
     assert model.head
     inputs[model.head.table.name].add(hidden[:, : model.hidden_size])
@@ -136,7 +136,7 @@ class _Inputs:
 
 @dataclass
 class _StreamedMatrix:
-    """Has the interface of the reference ops' matrix, but holds no weights between products."""
+    """Is used as the reference ops' matrix is, but reads its own weights for each product."""
 
     ops: Ops
     source: Source
@@ -147,9 +147,6 @@ class _StreamedMatrix:
     @property
     def outputs(self) -> int:
         return self.source.shape[0]
-
-    def write_rows(self, first: int, rows: Encoded) -> None:
-        raise TypeError("a streamed matrix reads its own rows")
 
     def rows(self, index: Tensor) -> Tensor:
         return torch.cat([self.source.floats(slice(row, row + 1)) for row in index.tolist()])

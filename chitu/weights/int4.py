@@ -95,9 +95,8 @@ def _encoding(name: str, inputs: int, role: Role) -> Encoding:
 
 
 def _grouped(rows: Tensor, size: int) -> Tensor:
-    return (
-        pad(rows, (0, -rows.shape[1] % size)).unflatten(1, (-1, size)).permute(2, 0, 1).contiguous()
-    )
+    groups = pad(rows, (0, -rows.shape[1] % size)).reshape(len(rows), -1, size)
+    return groups.permute(2, 0, 1).contiguous()
 
 
 def _encode(x: Tensor, w: Tensor, insets: Tensor, encoding: Encoding, inputs: int) -> Encoded:
@@ -162,7 +161,7 @@ def _search_symmetric(x: Tensor, w: Tensor, insets: Tensor, zero: int) -> Tensor
         torch.mul(x, gain, out=codes).round_().clamp_(-zero, zero - 1)
         torch.sum(codes.mul_(torch.mul(w, codes, out=weighted)), 0, out=first)
         torch.sum(weighted.mul_(x), 0, out=second)
-    slopes = products * _inverse(squares)
+    slopes: Tensor = products * _inverse(squares)
     return slopes.gather(0, (slopes * products).max(0, keepdim=True).indices)[0]
 
 
