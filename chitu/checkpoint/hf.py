@@ -57,6 +57,7 @@ WEIGHT_FORMATS = {
 WEIGHT_FORMATS["auto"] = WEIGHT_FORMATS["safetensors"] | WEIGHT_FORMATS["bin"]  # the first wins
 # Copies for other runtimes, adapters, and what macOS leaves beside a file.
 NOT_SHARDS = ["*/*", "consolidated*", "adapter_model*", ".*"]
+GGUF_HINT = "For a GGUF model, give its file, or its type after the Hub id, as in ID:Q4_K_M"
 
 
 class HFCheckpoint(Checkpoint):
@@ -71,7 +72,9 @@ class HFCheckpoint(Checkpoint):
 
     def config(self) -> dict[str, Any]:
         _refuse_adapter(self._folder)  # an adapter alone has no config.json, which is not its fault
-        return read_config_file(self._folder / "config.json")
+        if not (file := self._folder / "config.json").exists():
+            raise ChituError(f"cannot read {file}: there is no such file. {GGUF_HINT}")
+        return read_config_file(file)
 
     def generation_config(self) -> dict[str, Any]:
         return self._optional_json("generation_config.json")
@@ -167,7 +170,7 @@ def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
     for pattern in (patterns := WEIGHT_FORMATS[load_format].values()):
         if shards := _unlisted(folder, pattern):
             return shards
-    raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)})")
+    raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)}). {GGUF_HINT}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -211,7 +214,9 @@ def _fetch_weights(location: str, folder: Path, load_format: str) -> Path:
     for pattern in (patterns := WEIGHT_FORMATS[load_format].values()):
         if _unlisted(folder := _snapshot(location, [*SMALL_FILES, pattern]), pattern):
             return folder
-    raise ChituError(f"{location} has no weights that chitu reads ({' or '.join(patterns)})")
+    raise ChituError(
+        f"{location} has no weights that chitu reads ({' or '.join(patterns)}). {GGUF_HINT}"
+    )
 
 
 def _refuse_adapter(folder: Path) -> None:

@@ -122,7 +122,7 @@ def _parser(
         "overrides",
         nargs="*",
         metavar="MODEL KEY=VALUE",
-        help="a preset, a folder or a Hub id; and settings to change",
+        help="a preset, a folder, a Hub id or a GGUF model; and settings to change",
     )
     add("--cfg", "-c", choices=["job"], help="print every setting as YAML, and exit")
     add("--config-dir", "-cd", metavar="DIR", help="a folder with your own config file or presets")

@@ -249,6 +249,7 @@ FLAGS: dict[str, Flag] = {
     "lora_modules": Flag(NO_ADAPTERS),
     "load_format": variable(
         **each(sets("models.load_format"), "auto", "safetensors"),
+        gguf=becomes({"models.load_format": "auto"}, "a GGUF model is known by its name"),
         pt=sets("models.load_format", "bin"),
         npcache=becomes({"models.load_format": "bin"}, "the .bin files themselves"),
         dummy=sets("debug.skip_model_load", True),

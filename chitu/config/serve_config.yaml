@@ -122,7 +122,7 @@ infer:
   # What drafts: `mtp` is the model's multi-token prediction layer; `ngram` looks for repeats in the
   # request's own text.
   drafter: mtp
-  # A folder or Hub id that holds the MTP layer, in place of the checkpoint's own.
+  # A folder, Hub id or GGUF file with the MTP layer, in place of the checkpoint's own.
   mtp_path: null
   # In structured output, compute the tokens that the grammar forces together, in one step.
   jump_forward: true

@@ -29,6 +29,7 @@ from chitu.checkpoint import open_checkpoint
 from chitu.compat.translation import config_for, plain
 from chitu.config.rules import without_workloads
 from chitu.config.schema import Config
+from chitu.config.sources import is_gguf
 from chitu.errors import ChituError
 from chitu.frontend.backend import EngineClient
 from chitu.frontend.client import Client, Generation
@@ -61,7 +62,7 @@ Reader = Callable[[Any, SamplingParams], tuple[Prompt, SamplingParams]]
 
 
 class LLM:
-    """`model` is a preset, a folder or a Hub id, with overrides of its config; or a whole Config.
+    """`model` is a preset, folder, Hub id or GGUF model, with overrides; or a whole Config.
     An override may also be one of vLLM's arguments.
 
     The engine is a child process. It ends with `close`, or with this object.
@@ -242,10 +243,11 @@ def _load_hf_tokenizer(config: Config, own: Tokenizer) -> Any:
         raise ChituError("get_tokenizer() needs transformers: pip install transformers") from None
     model = config.models
     location = model.tokenizer_path or model.location
-    if config.debug.miniature:
+    if config.debug.miniature or is_gguf(location):
         backend = tokenizers.Tokenizer.from_str(own.to_json() or "")
         wrap: Any = transformers.PreTrainedTokenizerFast
         tokenizer = wrap(tokenizer_object=backend, **own.named_tokens)
+        tokenizer.chat_template = None if config.debug.miniature else load_template(model)
     else:
         # The files at hand need no network, but a checkpoint's code is not among them.
         source = (

@@ -115,7 +115,7 @@ class GGUFCheckpoint(Checkpoint):
                 f"{self} needs its activations rotated (prism.hadamard), which chitu lacks"
             )
         # All of a layer's experts have one type, so the first stands for them.
-        tensors = {
+        tensors: dict[str, list[Any]] = {
             name: [info.dtype, *info.shape]
             for name, _, info in self._translated()
             if not re.search(r"\.experts\.[1-9]", name)
@@ -182,8 +182,7 @@ class GGUFCheckpoint(Checkpoint):
     def _vocabulary(self) -> "Vocabulary":
         from chitu.checkpoint.gguf.vocabulary import Vocabulary  # a rank seldom needs it
 
-        keys = {k.removeprefix("tokenizer.ggml."): v for k, v in self._metadata.items()}
-        return Vocabulary(str(self), keys)
+        return Vocabulary(str(self), self._metadata)
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[File, TensorInfo]]:

@@ -59,15 +59,15 @@ class _HubFile(File):
 
     def read(self, start: int, stop: int) -> bytes:
         import huggingface_hub as hub
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
         url = hub.hf_hub_url(self.repo, self.name, revision=str(self.version))
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
+        headers = hub.utils.build_hf_headers()  # type: ignore[attr-defined]
+        headers["Range"] = f"bytes={start}-{stop - 1}"
         with (
             hub_errors(self.repo),
             hub.get_session().stream("GET", url, headers=headers, follow_redirects=True) as reply,
         ):
-            hf_raise_for_status(reply)
+            hub.hf_raise_for_status(reply)
             if reply.status_code == 206:
                 return reply.read()
         return _local(self.fetch()).read(start, stop)  # a mirror that serves only whole files
@@ -145,7 +145,7 @@ def _in_hub_cache(repo: str, tag: str) -> list[File] | None:
         if len(found := _tagged(listed, tag)) == 1:
             paths = [hub.try_to_load_from_cache(repo, name) for name in _parts(found[0])]
             if all(isinstance(path, str) for path in paths):
-                return [_local(Path(path)) for path in paths]
+                return [_local(Path(str(path))) for path in paths]
     return None
 
 

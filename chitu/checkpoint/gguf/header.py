@@ -21,7 +21,7 @@ _NUMBERS = {
         "UINT64": "Q", "INT64": "q", "FLOAT32": "f", "FLOAT64": "d", "BOOL": "?",
     }.items()
 }  # fmt: skip
-_NEWER_TYPES = {41: "Q1_0", 42: "Q2_0", 43: "F8_E4M3"}  # than some releases of gguf
+_NEWER_TYPES = {42: "Q2_0", 43: "F8_E4M3"}  # that the gguf package does not know yet
 _LENGTH = struct.Struct("<Q")
 _FIRST_READ = 1 << 22
 
@@ -68,10 +68,7 @@ def read_header(name: str, size: int, read: Read) -> Header:
         _check_version(name, cursor)
         tensor_count, key_count = cursor.numbers("Q", 2)
         metadata = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(key_count)}
-        listed = [
-            (cursor.text(), cursor.numbers("Q", cursor.number("I")), *map(cursor.number, "IQ"))
-            for _ in range(tensor_count)
-        ]
+        listed = [cursor.tensor() for _ in range(tensor_count)]
         data = cursor.at + -cursor.at % metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     except EOFError:
         raise ChituError(f"{name} is cut short or damaged: it ends within its header") from None
@@ -85,11 +82,11 @@ def read_header(name: str, size: int, read: Read) -> Header:
                 f"{name} stores {tensor} as {_NEWER_TYPES.get(number, f'type {number}')}, which "
                 "chitu does not read. Use a file of another type, such as Q4_K_M"
             )
-        dtype, (block, block_bytes) = GGMLQuantizationType(number).name, GGML_QUANT_SIZES[number]
+        block, block_bytes = GGML_QUANT_SIZES[dtype := GGMLQuantizationType(number)]
         if tensor in tensors or not dimensions or not all(dimensions) or dimensions[0] % block:
             raise ChituError(f"{name} has a damaged header, at the tensor {tensor}")
         stop = data + offset + prod(dimensions) // block * block_bytes
-        tensors[tensor] = TensorInfo(dimensions[::-1], dtype, data + offset, stop)
+        tensors[tensor] = TensorInfo(dimensions[::-1], dtype.name, data + offset, stop)
     if (needed := max((each.stop for each in tensors.values()), default=0)) > size:
         raise ChituError(
             f"{name} is cut short: it has {size:,} of {needed:,} bytes. Download it again"
@@ -128,6 +125,10 @@ class _Cursor:
 
     def text(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
+
+    def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """Its name, dimensions, type and offset."""
+        return self.text(), self.numbers("Q", self.number("I")), self.number("I"), self.number("Q")
 
     def value(self, number: int) -> Any:
         kind = GGUFValueType(number)

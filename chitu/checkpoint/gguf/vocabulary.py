@@ -13,7 +13,7 @@ from chitu.errors import ChituError
 _NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # Chat models end a turn with one of these, and their files often fail to say so.
 _ENDS_OF_TURN = {
-    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>",
+    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>",
     "<end_of_turn>", "<eos>",
 }  # fmt: skip
 
@@ -80,9 +80,9 @@ _PRE_TOKENIZERS = {
 
 
 class Vocabulary:
-    def __init__(self, file: str, keys: dict[str, Any]) -> None:
-        """`keys` are without their prefix."""
-        self._file, self._keys = file, keys
+    def __init__(self, file: str, metadata: dict[str, Any]) -> None:
+        self._file = file
+        self._keys = keys = {k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items()}
         self._tokens: list[str] = self._needed("tokens").decode()
         self._types: list[int] = keys.get("token_type") or [TokenType.NORMAL] * len(self._tokens)
         if len(self._types) != len(self._tokens):
@@ -125,10 +125,16 @@ class Vocabulary:
         return tokenizer
 
     def _byte_level(self) -> tuple[Tokenizer, bool]:
-        if not (pre := _PRE_TOKENIZERS.get(name := self._keys.get("pre", ""))):
+        name = self._keys.get("pre", "")
+        if (name, self._keys.get("general.architecture")) == ("refact", "granitemoe"):
+            name = "gpt-2"  # its tokenizer is mistaken for Refact's, but leaves digits together
+        if not (pre := _PRE_TOKENIZERS.get(name)):
             what = f"the pre-tokenizer {name}" if name else "no named pre-tokenizer"
             raise self._unknown(what, ", ".join(sorted(_PRE_TOKENIZERS)))
-        merges = [tuple(merge.split(" ")) for merge in self._needed("merges").decode()]
+        # The writer leaves out an empty list, which only a vocabulary of single bytes has.
+        has_none = "merges" not in self._keys and self._types.count(TokenType.NORMAL) <= 256
+        listed = [] if has_none else self._needed("merges").decode()
+        merges = [tuple(merge.split(" ")) for merge in listed]
         tokenizer = Tokenizer(BPE(self._ids(), merges, ignore_merges=pre.whole_words))
         if pre.nfc:
             tokenizer.normalizer = normalizers.NFC()
@@ -152,12 +158,16 @@ class Vocabulary:
         tokenizer = Tokenizer(
             BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         )
-        marks: list[Any] = [normalizers.Replace(" ", "▁")]
+        tokenizer.normalizer = spaces = normalizers.Replace(" ", "▁")
         unmarks = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         if self._keys.get("add_space_prefix", True):
-            marks.insert(0, normalizers.Prepend("▁"))
             unmarks.append(decoders.Strip(" ", left=1))
-        tokenizer.normalizer = normalizers.Sequence(marks)
+            # A space is added after each control token too, unless the template writes that one,
+            # as Mistral's do. The file has no key for this.
+            if "[INST]" in ids or " [INST]" in self._keys.get("tokenizer.chat_template", ""):
+                tokenizer.pre_tokenizer = pre_tokenizers.Metaspace("▁", "first", split=False)
+            else:
+                tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), spaces])
         tokenizer.decoder = decoders.Sequence(unmarks)
         return tokenizer, True
 
@@ -170,8 +180,8 @@ class Vocabulary:
         }
 
     def _id(self, name: str) -> int | None:
-        token = self._keys.get(f"{name}_token_id")
-        return token if token in range(len(self._tokens) if token is not None else 0) else None
+        token: int = self._keys.get(f"{name}_token_id", -1)
+        return token if 0 <= token < len(self._tokens) else None
 
     def _needed(self, key: str) -> Any:
         if key not in self._keys:

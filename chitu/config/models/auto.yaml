@@ -7,7 +7,7 @@ name: ""
 type: null
 # The Hub id to download.
 source: null
-# A folder or Hub id to load in place of `source`.
+# A folder, Hub id or GGUF model to load in place of `source`.
 ckpt_dir: null
 # The files to read: safetensors, bin, or auto, which prefers the first.
 load_format: auto

@@ -42,9 +42,9 @@ _POLL_SECONDS = 0.5
 
 
 def checkpoint_name(config: Config) -> str:
-    """A Hub id, or a folder spelled the same wherever the server was started."""
+    """A Hub id, or a path spelled the same wherever the server was started."""
     folder = Path(config.models.location).expanduser()
-    name = str(folder.resolve()) if folder.is_dir() else config.models.location
+    name = str(folder.resolve()) if folder.exists() else config.models.location
     # A server with random weights must not run the real model's batches.
     random = config.debug.miniature or config.debug.skip_model_load
     return f"{name} with random weights" if random else name

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd, prod
-from typing import NamedTuple
 
 import torch
 from msgspec import convert
@@ -31,7 +30,8 @@ _PIECE_BYTES = 2 << 20
 Field = Callable[[Tensor], Tensor]
 
 
-class _Plane(NamedTuple):
+@dataclass(frozen=True)
+class _Plane:
     """Some bits of each value. A `run` of bytes gives all its lowest bits, and then the next."""
 
     start: int
@@ -42,7 +42,7 @@ class _Plane(NamedTuple):
     def __call__(self, blocks: Tensor) -> Tensor:
         runs = blocks[..., self.start : self.stop].unflatten(-1, (-1, 1, self.run))
         shifts = torch.arange(0, 8, self.bits, dtype=torch.uint8)[:, None]
-        return (runs >> shifts & (1 << self.bits) - 1).flatten(-3)
+        return torch.flatten(runs >> shifts & (1 << self.bits) - 1, -3)
 
 
 def _joined(low: _Plane, high: _Plane) -> Field:
@@ -217,7 +217,8 @@ class GGUFConfig(QuantConfig, frozen=True):
         return "int8" if self.type == "Q8_0" else "mxfp4" if self.type == "MXFP4" else "int4"
 
     def matches(self, module: StoredModule) -> bool:
-        return self.quant_method == "gguf" and isinstance(module.weight_dtype, str)
+        dtype = module.weight_dtype  # a draft may be quantised where its model is not
+        return dtype in BLOCK_TYPES or (self.quant_method == "gguf" and isinstance(dtype, str))
 
     def read(self, module: StoredModule) -> Source:
         shape, dtype = (module.outputs, module.inputs), str(module.weight_dtype)

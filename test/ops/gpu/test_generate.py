@@ -10,6 +10,7 @@ from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
+from support.gguf_files import quantised_llama
 from support.gpus import TapedProcessGroup
 
 SMALL = {"attn_type": "triton", "max_reqs": 4, "max_total_tokens": 512, "cuda_graph_bs": [2]}
@@ -46,6 +47,12 @@ def test_a_family_matches_transformers(graphs, on_gpu, tmp_path, family):
     for prompt, output in zip(PROMPTS, engine.run(*asked), strict=False):
         assert worst_error(random_model(family), prompt, output) < 1e-3
     assert engine.ready.attention == "triton"
+
+
+def test_a_gguf_file_matches_transformers(graphs, tmp_path):
+    file, model = quantised_llama(tmp_path, "Q4_K", "Q6_K", "Q5_0", "IQ4_XS", "MXFP4")
+    [output] = LocalEngine(file, **EXACT).run(request(PROMPTS[1], 2, logprobs=256))
+    assert worst_error(model, PROMPTS[1], output) < 1e-3
 
 
 def test_mtp_drafts_are_checked_in_graphs(graphs, tmp_path):
