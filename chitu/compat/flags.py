@@ -271,7 +271,7 @@ FLAGS: dict[str, Flag] = {
         **each(
             sets("@quantization", note="floats are quantised as they load"), "int8", "int4", "mxfp4"
         ),
-        **each(AS_STORED, "compressed-tensors", "fbgemm_fp8", "quark"),
+        **each(AS_STORED, "compressed-tensors", "fbgemm_fp8", "gguf", "quark"),
         none=sets("quant", None),
         squeezellm=refused("use an AWQ or GPTQ checkpoint"),
     ),

@@ -103,13 +103,13 @@ QWEN_MTP = {
 
 @cache
 def _usable_blocks(type_name):
-    """Random bytes, of which those are kept that the package reads as weights of a usual size."""
+    """Random bytes, of which those are kept that the package reads as small, centred weights."""
     dtype = gguf.GGMLQuantizationType[type_name]
-    blocks = np.random.default_rng(0).integers(256, size=(4096, gguf.GGML_QUANT_SIZES[dtype][1]))
+    blocks = np.random.default_rng(0).integers(256, size=(8192, gguf.GGML_QUANT_SIZES[dtype][1]))
     with np.errstate(all="ignore"):
-        sizes = gguf.dequantize(blocks := blocks.astype(np.uint8), dtype)
-        sizes = np.sqrt(np.square(sizes).mean(1))
-    return blocks[(sizes > 0.01) & (sizes < 0.1)]
+        weights = gguf.dequantize(blocks := blocks.astype(np.uint8), dtype)
+        spread, mean = weights.std(1), weights.mean(1)
+        return blocks[(spread > 0.01) & (spread < 0.1) & (abs(mean) < spread / 2)]
 
 
 def random_blocks(type_name, shape, rng):

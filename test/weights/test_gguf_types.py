@@ -20,7 +20,8 @@ from support.engine import LocalEngine, request, worst_error
 from support.gguf_files import convert, quantised_llama, random_blocks
 from support.tools import slow
 
-NATIVE = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"]
+NATIVE = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "MXFP4"]
+NATIVE += [f"Q{bits}_K" for bits in range(2, 7)]
 WIDENED = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0", "TQ2_0"]
 SHAPE, ROWS = (5, 768), slice(0, 5)
 
