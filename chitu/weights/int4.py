@@ -27,7 +27,7 @@ _MAKES_VALUES = re.compile(r"\.(v_proj|qkv_proj|c_attn|kv_a_proj_with_mqa|kv_b_p
 # were picked greedily on trained weights, where ten more lowered the error by only 2%.
 _INSETS = torch.tensor([(0, 0), (0.6, -0.2), (-0.2, 0.4), (0.4, 0), (0.2, 0.4), (0, -0.4)])
 _SYMMETRIC_INSETS = torch.tensor([0, 0.4, -0.4, -0.8, -1.2, -1.6])
-_BLOCK = 1 << 17  # weights that are searched at a time, which then stay in the processor's cache
+_BLOCK = 1 << 19  # weights that are searched at a time. With fewer, threads queue for Python's lock
 _FLOOR = 0.02  # of a group's importance, is spread evenly: the text can't show every use
 _TINY = 1e-20
 
@@ -45,19 +45,24 @@ class Target:
 
     def fitted(self, importance: Tensor | None = None) -> Source:
         """`importance` has a value for each input. Without it, a grid spans its group's range."""
-        encoding, inputs = self.encoding, self.floats.shape[1]
+        encoding, (outputs, inputs) = self.encoding, self.floats.shape
         size, insets = encoding.group_size, _INSETS if encoding.has_offsets else _SYMMETRIC_INSETS
         insets = insets[:1] if importance is None else insets
+        height = max(_BLOCK // inputs // 32, 1) * 32
 
         def read(rows: slice) -> Encoded:
             w = _grouped(torch.ones(1, inputs) if importance is None else importance[None], size)
             w = w * _inverse(w.sum(0)) + _grouped(torch.full((1, inputs), _FLOOR / size), size)
             w /= w.sum(0)
-            blocks = self.floats.floats(rows).split(max(_BLOCK // inputs, 1))
+            # Blocks start at fixed rows, since their shape decides the order of torch's sums.
+            first = rows.start - rows.start % height
+            stop = min(rows.stop + -rows.stop % height, outputs)
+            blocks = self.floats.floats(slice(first, stop)).split(height)
             parts = [_encode(_grouped(x, size), w, insets, encoding, inputs) for x in blocks]
-            return Encoded._make(
+            joined = Encoded._make(
                 None if each[0] is None else torch.cat(each) for each in zip(*parts, strict=True)
             )
+            return joined.select(slice(rows.start - first, rows.stop - first))
 
         return Source(self.floats.shape, encoding, read)
 

@@ -111,6 +111,15 @@ def test_odd_rows_and_unused_inputs_survive(type_):
         assert (errors <= 0.12 * weights.abs().amax(1)).all()
 
 
+@pytest.mark.parametrize("type_", TYPES)
+def test_rows_are_the_same_however_they_are_read(type_):
+    torch.manual_seed(0)
+    weights, encoding = torch.randn(100, 8448), BLOCK_TYPES[type_].encoding
+    source = Target(as_source(weights), encoding).fitted(torch.rand(8448))
+    parts = [source.floats(slice(*ends)) for ends in [(0, 3), (3, 41), (41, 100)]]
+    assert torch.cat(parts).equal(source.floats(slice(0, 100)))
+
+
 def test_importance_is_the_mean_square_of_the_inputs_in_transformers(llama):
     model, inputs = AutoModelForCausalLM.from_pretrained(llama, dtype=torch.float32), {}
     for name, module in model.named_modules():
