@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from jinja2.ext import loopcontrols
@@ -130,7 +130,8 @@ class _Inputs:
     rows: int = 0
 
     def add(self, x: Tensor) -> None:
-        self.squares += x.square().sum(0)
+        for part in x.split(64):  # its squares stay in the processor's cache
+            self.squares += part.square().sum(0)
         self.rows += len(x)
 
 
@@ -152,23 +153,27 @@ class _StreamedMatrix:
         return torch.cat([self.source.floats(slice(row, row + 1)) for row in index.tolist()])
 
     def __call__(self, x: Tensor) -> Tensor:
+        if isinstance(self.ops, _StreamingCpuOps):
+            return self.ops.linear(x, [self])
+        return self.ops.linear(x, [self.load_for(x)])
+
+    def load_for(self, x: Tensor) -> Any:
+        """Notes these inputs, and gives the back end's own matrix."""
         self.inputs.add(x)
         self.advance(1)
         source = self.source
-        if not isinstance(self.ops, CpuOps):
-            y = torch.cat([x @ source.floats(rows).T for rows in source.pieces()], 1)
-            return y if self.bias is None else y + self.bias
         matrix = self.ops.matrix(source.shape, source.encoding, torch.bfloat16, self.bias)
         for rows in source.pieces():
             matrix.write_rows(rows.start, source.read(rows))
-        return CpuOps.linear(self.ops, x, [matrix])
+        return matrix
 
 
 class _StreamingCpuOps(CpuOps):
-    """The reference's forms of these four reach the weights through a matrix's own methods."""
+    # The reference's forms of these reach the weights through a matrix's own methods.
+    embed, experts, linear_by_head = Ops.embed, Ops.experts, Ops.linear_by_head
 
-    embed, experts = Ops.embed, Ops.experts
-    linear, linear_by_head = Ops.linear, Ops.linear_by_head
+    def linear(self, x: Tensor, matrices: Sequence[Any], *how: Any, **options: Any) -> Tensor:
+        return super().linear(x, [matrix.load_for(x) for matrix in matrices], *how, **options)
 
 
 def _streaming_ops(threads: int) -> Ops:
