@@ -26,6 +26,9 @@ from chitu.weights.tensors import Index, Stored, StoredTensor, Tensors
 logger = logging.getLogger(__name__)
 
 _SEEDED_ROWS = 32  # rows with a seed of their own, so that a weight is the same however it is cut
+_RUNS_PER_THREAD = 24
+
+_Piece = tuple[MatrixParameter, Source, slice]  # some rows of a matrix
 
 
 @dataclass(frozen=True)
@@ -84,20 +87,27 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
         coarsest = precision.coarsest(source.encoding)
         matrix.value = ops.matrix(matrix.shape, source.encoding, coarsest, bias)
 
-    def copy(piece: tuple[MatrixParameter, slice]) -> int:
-        matrix, rows = piece
-        if isinstance(source := weights.matrices[matrix], BlockSource):
-            matrix.value.write_blocks(rows.start, source.blocks(rows), source.block.split)
-        else:
-            matrix.value.write_rows(rows.start, source.read(rows))
-        return source.encoding.size(rows.stop - rows.start, source.shape[1])
+    def copy(pieces: list[_Piece]) -> int:
+        for matrix, source, rows in pieces:
+            if isinstance(source, BlockSource):
+                matrix.value.write_blocks(rows.start, source.blocks(rows), source.block.split)
+            else:
+                matrix.value.write_rows(rows.start, source.read(rows))
+        return len(pieces)
 
-    pieces = [(m, rows) for m, source in weights.matrices.items() for rows in source.pieces()]
-    total = sum(source.encoding.size(*source.shape) for source in weights.matrices.values())
+    pieces = [
+        (m, source, rows) for m, source in weights.matrices.items() for rows in source.pieces()
+    ]
+    # Each thread takes a run of neighbours. Two that touch a new huge page would each clear one.
+    run = max(len(pieces) // (_RUNS_PER_THREAD * threads), 1)
+    runs = [pieces[first : first + run] for first in range(0, len(pieces), run)]
     keep_one_heap()
-    with ThreadPoolExecutor(threads) as pool, progress("loading weights", total) as advance:
-        for size in pool.map(copy, pieces):
-            advance(size)
+    with (
+        ThreadPoolExecutor(threads) as pool,
+        progress("loading weights", len(pieces), "piece") as advance,
+    ):
+        for count in pool.map(copy, runs):
+            advance(count)
     trim_heap()
 
 
