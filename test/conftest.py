@@ -1,7 +1,10 @@
 import gc
 import os
+from copy import deepcopy
 
 import pytest
+
+from chitu.config import compose as config_compose
 
 # These are read as the libraries are imported. Threads that spin while they wait would fight the
 # other test process for the cores.
@@ -24,3 +27,24 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Spares every later collection of garbage the objects of torch and transformers."""
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def composed_configs():
+    """Hydra takes a tenth of a second, and a thousand tests start from the same few trees."""
+    compose, trees = config_compose._compose, {}
+
+    def remembering(file, folder, choices):
+        if file != config_compose.BUILT_IN or folder:
+            return compose(file, folder, choices)
+        if (key := tuple(choices.items())) not in trees:
+            trees[key] = compose(file, folder, choices)
+        return deepcopy(trees[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(config_compose, "_compose", remembering)
+        yield trees

@@ -21,6 +21,7 @@ def planned(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_deepseek_r1(planned):
     result = planned("models=DeepSeek-R1", "infer.tp_size=8", "--memory", "141GB")
     assert round(result["parameters"] / 1e9) == 671 and result["kv_bytes_per_token"] == 70272

@@ -138,14 +138,16 @@ def test_mistaken_keywords(model, overrides, message):
         config_for(model, **overrides)
 
 
-def test_a_host_program_may_use_hydra_too():
+def test_a_host_program_may_use_hydra_too(composed_configs):
+    composed_configs.clear()
     with initialize(version_base="1.2"):
         assert config_for("Qwen3-8B").models.name == "Qwen3-8B"
         assert compose(overrides=["+own=1"]) == {"own": 1}
         assert str(version.getbase()) == "1.2"
 
 
-def test_threads_may_compose_at_once():
+def test_threads_may_compose_at_once(composed_configs):
+    composed_configs.clear()
     names = ["Qwen3-8B", "Qwen3-0.6B", "Llama-3.1-8B"]
     with ThreadPoolExecutor(3) as pool:
         assert [config.models.name for config in pool.map(config_for, names)] == names

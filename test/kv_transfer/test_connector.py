@@ -57,6 +57,7 @@ def test_the_bits_are_those_of_one_engine(tmp_path, monkeypatch, family, changes
         ("deepseek_v3", {"dp_size": 2}, {"tp_size": 2}, {"mtp_size": 2}),
     ],
 )
+@pytest.mark.slow
 def test_between_different_layouts(tmp_path, family, prefill, decode, both):
     folder = save_checkpoint(tmp_path, family) if family == "llama" else save_with_mtp(tmp_path)
     expected = LocalEngine(folder, dtype="float32", **both).run(*ASKED[2:5])

@@ -52,6 +52,7 @@ def model(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.slow
 def test_the_same_answer(model, setting):
     with model.start(**SETTINGS[setting]) as engine:
         assert bits(engine.run(*OTHERS[:3], *WATCHED, *OTHERS[3:])[3:7]) == model.expected
@@ -63,6 +64,7 @@ def test_the_same_answer(model, setting):
 
 
 @pytest.mark.parametrize("right", [0, 2, 9])
+@pytest.mark.slow
 def test_rejected_drafts_leave_no_trace(model, monkeypatch, right):
     asked = WATCHED[1]
     truth = asked.prompt + model.expected[1][0]
@@ -102,6 +104,7 @@ def test_mtp_logits_match_the_reference(model, monkeypatch):
 
 
 @pytest.mark.parametrize("both", [{}, {"mtp_size": 3, "kv_cache_dtype": "fp8_e4m3"}])
+@pytest.mark.slow
 def test_a_prefill_decode_split_keeps_the_bits(model, both):
     expected = bits(model.start(**both).run(*WATCHED))
     assert (expected == model.expected) == (not both)  # the FP8 cache does round
@@ -111,6 +114,7 @@ def test_a_prefill_decode_split_keeps_the_bits(model, both):
         assert pair.decode.load.fetched_bytes and not pair.decode.load.prefilled_tokens
 
 
+@pytest.mark.slow
 def test_state_moves_between_layouts(model):
     both = {"dtype": "float32", "mtp_size": 2}
     expected = model.start(**both).run(*WATCHED[2:])

@@ -67,6 +67,7 @@ def save_quantised(folder, family, format_):
 
 @pytest.mark.parametrize("family", ["llama", *slow("deepseek_v3")])
 @pytest.mark.parametrize("format_", FORMATS)
+@pytest.mark.slow
 def test_a_format_matches_its_twin(tmp_path, family, format_):
     twin = save_quantised(tmp_path, family, format_)
     assert worst_error(tmp_path, twin) < 1e-4

@@ -93,6 +93,7 @@ def assert_reads_whole(server, key):
 
 
 @pytest.mark.parametrize("key", CLIENT_KEYS)
+@pytest.mark.slow
 def test_everyone_reaches_format_1_by_id_and_the_first_key_lists_it(server, key):
     assert_reads_whole(server, key)
     old = {record["id"] for record in (*FILES, *FINISHED, *UNFINISHED.values())}
