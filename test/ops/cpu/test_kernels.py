@@ -4,7 +4,6 @@ import time
 
 import pytest
 import torch
-from chitu.weights.source import quantized
 from torch.testing import assert_close
 
 from benchmark_kernels import Ceilings
@@ -14,7 +13,7 @@ from chitu.ops.cpu.native import choose_build, load_build, supported_builds
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.reference import Ops
 from chitu.ops.types import Routing
-from chitu.weights.source import Source
+from chitu.weights.source import Source, quantized
 from support.matrices import ENCODINGS, ROUTINGS, activations, as_source, packed, weights_in
 
 REFERENCE = Ops()
