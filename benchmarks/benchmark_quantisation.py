@@ -47,15 +47,15 @@ def chitu_logprobs(config: Config, texts: list[list[int]]) -> tuple[Tensor, int]
     load(opened.weights, ops, opened.precision, config.infer.load_threads)
     for rotary in model.rotaries:
         rotary.tabulate(plan.layout.max_seq_len, opened.precision.dtype)
-    storage = KVCache(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
+    kv_cache = KVCache(ops.device, model.states, plan.layout, 1, plan.cache_dtype)
     pages = list(range(max(map(len, texts)) // plan.layout.page_size + 1))
-    storage.prepare(
+    kv_cache.prepare(
         Step(pages=[PageTableUpdate(g, 0, 0, pages) for g in range(len(plan.layout.groups))])
     )
     rows = []
     for text in texts:
         inputs = torch.tensor([text, range(len(text)), [0] * len(text)], dtype=torch.int32)
-        rows.append(model.logits(model.forward(Batch(*inputs, storage.caches))).log_softmax(1))
+        rows.append(model.logits(model.forward(Batch(*inputs, kv_cache.caches))).log_softmax(1))
     return torch.cat(rows), plan.weights
 
 

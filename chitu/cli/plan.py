@@ -32,11 +32,11 @@ def plan(argv: list[str]) -> None:
         _parse_size(options.memory) if options.memory else memory_budget().amount // local_ranks
     )
     setup_logging("plan", config.serve.log_level)
-    from chitu.engine.memory import forecast, show
+    from chitu.engine.memory import estimate_memory, show
     from chitu.utils.machine import no_collections
 
     with no_collections():
-        result = forecast(config, memory)
+        result = estimate_memory(config, memory)
     if options.json:
         print(msgspec.json.format(msgspec.json.encode(result)).decode())
     else:

@@ -407,7 +407,7 @@ FLAGS: dict[str, Flag] = {
     "load_balance_method": variable(
         **each(sets("@balance", note="over replicas or DP ranks"), "round_robin", "shortest_queue")
     ),
-    "prefill_round_robin_balance": switch(sets("@balance", "round_robin", "on the prefill side")),
+    "prefill_round_robin_balance": switch(sets("@balance", "round_robin", "on prefill workers")),
     "nnodes": variable(sets("infer.num_nodes")),
     "node_rank": variable(sets("infer.node_rank")),
     "nccl_init_addr": variable(sets("infer.rendezvous")),

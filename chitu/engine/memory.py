@@ -343,14 +343,14 @@ class MemoryEstimate(Struct):
     layouts: list[LayoutOption]
 
 
-def forecast(config: Config, memory: int) -> MemoryEstimate:
+def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
     architecture = architecture_to_plan(config)
     layout = Layout.of(config.infer)
     ranks = _estimate_ranks(config, architecture, memory)
     alone = _with_layout(config, Layout())
     [whole] = imagine_stages(alone, architecture)
     declared = whole.model.parameters
-    tensors = {cut.name: cut.shape for matrix in declared.matrices for cut in matrix.shards}
+    tensors = {each.name: each.shape for matrix in declared.matrices for each in matrix.shards}
     return MemoryEstimate(
         model=config.models.name,
         parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),

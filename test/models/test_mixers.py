@@ -11,8 +11,8 @@ from chitu.protocol.messages import Sampling
 from chitu.runner import drafters
 from support.checkpoints import save_checkpoint
 from support.engine import GREEDY, LocalEngine, request, worst_error
+from support.mtp import BLOCKS, MTP
 from support.pair import Pair
-from support.predictors import BLOCKS, MTP
 
 RNG = random.Random(0)
 STORY = RNG.choices(range(2, 256), k=150)

@@ -9,12 +9,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from chitu.cli.preprocess import preprocess
 from chitu.compat.translation import config_for
-from chitu.engine.memory import estimate, forecast, imagine_stages
+from chitu.engine.memory import estimate, estimate_memory, imagine_stages
 from chitu.errors import ChituError
 from support import formats
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
-from support.predictors import as_v4_publishes
+from support.mtp import as_v4_publishes
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +41,10 @@ def test_qwen_inside_its_vision_language_model(tmp_path, family):
     assert worst_error(tmp_path, text) < 1e-4
     stacked = whole.state_dict()  # in memory, the experts are as published
     assert any(name.endswith("experts.gate_up_proj") for name in stacked) == ("moe" in family)
-    assert forecast(config_for(str(tmp_path / "config.json")), 1 << 32).kv_bytes_per_token == 512
+    assert (
+        estimate_memory(config_for(str(tmp_path / "config.json")), 1 << 32).kv_bytes_per_token
+        == 512
+    )
     edit_tensors(tmp_path, lambda _: stacked)
     assert worst_error(tmp_path, text, tp_size=2) < 1e-4
 
@@ -115,7 +118,7 @@ def test_gpt2_with_no_prefix_and_with_its_masks(tmp_path):
     edit_tensors(save_checkpoint(tmp_path, "gpt2"), published)
     edit_config(tmp_path, lambda config: without(config, "n_inner", "tie_word_embeddings"))
     assert worst_error(tmp_path, random_model("gpt2")) < 1e-4
-    assert forecast(config_for(str(tmp_path / "config.json")), 1 << 32).max_seq_len == 256
+    assert estimate_memory(config_for(str(tmp_path / "config.json")), 1 << 32).max_seq_len == 256
     engine = LocalEngine(tmp_path, miniature=True)
     assert len(engine.run(request(range(20), 4))[0].tokens) == 4
 

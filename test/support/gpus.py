@@ -102,11 +102,11 @@ class TapedProcessGroup:
     """A process group whose collectives go on a GPU's tape."""
 
     def __init__(self, group, gpu):
-        self._group, self._card = group, gpu
+        self._group, self._gpu = group, gpu
 
     def __getattr__(self, name):
         def start(*arguments):
-            self._card.do(lambda: getattr(self._group, name)(*arguments).wait())
+            self._gpu.do(lambda: getattr(self._group, name)(*arguments).wait())
             return self
 
         return start
