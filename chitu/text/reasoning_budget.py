@@ -38,9 +38,11 @@ class ReasoningBudgetBuilder:
             if fmt.close in tokenizer.added
             else tokenizer.encode(fmt.close, add_special_tokens=False)
         )
+        # Straight after a word, SmolLM3 takes the tag for the end of its turn and writes a user's.
+        newline = tokenizer.encode("\n", add_special_tokens=False)
         return ReasoningBudget(
             tokens=tokens,
-            closing=tuple(closing),
+            closing=(*newline, *closing),
             opening=b"" if layout.reasoning_open else opening,
             ends=tuple(ends),
             texts=texts | dict.fromkeys(unseen, b""),

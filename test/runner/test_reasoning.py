@@ -71,7 +71,8 @@ def test_where_a_budget_of_three_closes(folder, is_open, added, script, expected
         while (closing := forced()) is not None:
             output.append(closing)
         output.append(token)
-    assert b"".join(map(tokenizer.token_bytes, output)).decode() == (expected or script)
+    expected = expected.replace("</think>", "\n</think>") if expected else script
+    assert b"".join(map(tokenizer.token_bytes, output)).decode() == expected
 
 
 @pytest.mark.parametrize("name", TOOL_FORMATS)
@@ -103,7 +104,7 @@ def test_drafts_preemption_and_stages_change_nothing(folder, monkeypatch, settin
     """So hot that the noise, which drafts share, gets many accepted even from random weights."""
     tokenizer = tokenizer_of(folder)
     vocabulary = Vocabulary(256, tokenizer.to_json(), (1,))
-    grammar = LLMatcher.grammar_from_regex("[a-z龜]*</think>and then[0-9]{9}")
+    grammar = LLMatcher.grammar_from_regex("[a-z龜\n]*</think>and then[0-9]{9}")
     bans = {"allowed_tokens": tuple(b"abc"), "bad_words": (tuple(b"ab"), tuple(b"ccc"))}
 
     def asked(number, sampling=None, **fields):
@@ -115,7 +116,7 @@ def test_drafts_preemption_and_stages_change_nothing(folder, monkeypatch, settin
     requests = [asked(0), asked(5), asked(3, bans), asked(6, bans)]
     requests.append(asked(4, {"logit_bias": {ord("<"): -100}}, **bound))
     expected = LocalEngine(folder, vocabulary, jump_forward=False).run(*requests)
-    places = [bytes(output.tokens).index(b"</think>") for output in expected]
+    places = [bytes(output.tokens).index(b"\n</think>") for output in expected]
     assert all(0 <= at - 4 * n < 4 for at, n in zip(places, (0, 5, 3, 6, 4), strict=True))
     assert expected[-1].finish == "stop"
 

@@ -64,6 +64,7 @@ def test_other_apis_and_spellings(server, fields, kept):
     assert (getattr(message, "reasoning_content", ""), message.content) == (thought, "Hello.")
     response = server.openai.responses.create(model="any", input="Hi", extra_body=fields)
     assert [item.content[0].text for item in response.output] == [thought, "Hello."][not kept :]
+    newline = "\n" if kept < len(THOUGHTS) else ""  # only a forced tag has one
     for prompt, opening in (("\v", "<think>"), ("<think>", "")):
         [choice] = server.complete(prompt, **fields).choices
-        assert choice.text == f"{opening}{thought}</think>Hello."
+        assert choice.text == f"{opening}{thought}{newline}</think>Hello."
