@@ -1,6 +1,7 @@
 """Each CPU kernel's speed, as a share of what this machine's memory and arithmetic allow.
 
-The shapes are SmolLM2-360M's and Granite 1B-A400M's. CHITU_CPU_ISA picks the build.
+The shapes are SmolLM2-360M's and Granite 1B-A400M's; for GGUF's types, whose rows may have to be a
+multiple of 256, they are SmolLM2-1.7B's. CHITU_CPU_ISA picks the build.
 """
 
 import argparse
@@ -27,9 +28,11 @@ from chitu.ops.encoding import COMPRESSED
 from chitu.ops.select import select_cpu_ops
 from chitu.ops.types import Batch, PagedCache
 from chitu.utils.processes import run_command
+from chitu.weights.formats.gguf import BLOCK_TYPES, BlockSource
 from chitu.weights.source import FORMATS, Source, quantized
 
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 32, 960, 2560, 15, 5, 64, 16
+GGUF_HIDDEN, GGUF_INNER = 2048, 8192
 EXPERTS, CHOSEN, EXPERT_HIDDEN, EXPERT_INNER = 32, 8, 1024, 512
 
 
@@ -77,10 +80,11 @@ class Cases:
         self._matrices = cache(self._copies)
 
     def __iter__(self) -> Iterator[tuple[str, Callable[[], Work]]]:
-        for form, rows in product(("bf16/12", "bf16", "int8", "int4", "fp8"), (1, 16, 512)):
+        forms = ("bf16/12", "bf16", "int8", "fp8", "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
+        for form, rows in product(forms, (1, 16, 512)):
             yield f"linear {form}, rows {rows}", partial(self._linear, form, rows)
-        for rows in (1, 16, 512):
-            yield f"experts bf16/12, rows {rows}", partial(self._experts, rows)
+        for form, rows in product(("bf16/12", "Q4_K"), (1, 16, 512)):
+            yield f"experts {form}, rows {rows}", partial(self._experts, form, rows)
         for slots, rows, context in ((1, 1, 4096), (16, 1, 256), (1, 512, 1024), (1, 512, 4096)):
             name = f"attend {slots} × {rows} of {context}"
             yield name, partial(self._attend, slots, rows, context)
@@ -94,17 +98,17 @@ class Cases:
         return matrices
 
     def _linear(self, form: str, rows: int) -> Work:
-        x, shape = torch.randn(rows, HIDDEN), (INNER, HIDDEN)
-        every = self._matrices(form, shape, 2)
+        shape = (GGUF_INNER, GGUF_HIDDEN) if form in BLOCK_TYPES else (INNER, HIDDEN)
+        x, every = torch.randn(rows, shape[1]), self._matrices(form, shape, 2)
         pairs = zip(every[0::2], every[1::2], strict=False)
         calls = [partial(self._ops.linear, x, pair, activation="silu") for pair in pairs]
         size = 2 * _source(form, shape).encoding.size(*shape)
-        return Work([*calls], rows, size, 4 * rows * INNER * HIDDEN, _operand(form))
+        return Work([*calls], rows, size, 4 * rows * shape[0] * shape[1], _operand(form))
 
-    def _experts(self, rows: int) -> Work:
+    def _experts(self, form: str, rows: int) -> Work:
         shape = (EXPERT_INNER, EXPERT_HIDDEN)
-        ups = self._matrices("bf16/12", shape, 2 * EXPERTS)
-        downs = self._matrices("bf16/12", shape[::-1], EXPERTS)
+        ups = self._matrices(form, shape, 2 * EXPERTS)
+        downs = self._matrices(form, shape[::-1], EXPERTS)
         matrices = [
             each for three in zip(ups[::2], ups[1::2], downs, strict=False) for each in three
         ]
@@ -112,8 +116,9 @@ class Cases:
         run = partial(self._ops.experts, torch.randn(rows, EXPERT_HIDDEN), ids.int(), weights)
         starts = range(0, len(matrices) - 3 * EXPERTS + 1, 3 * EXPERTS)
         calls = [partial(run, matrices[i : i + 3 * EXPERTS], range(EXPERTS)) for i in starts]
-        size = 3 * len(ids.unique()) * COMPRESSED.size(*shape)
-        return Work([*calls], rows, size, 6 * rows * CHOSEN * EXPERT_INNER * EXPERT_HIDDEN)
+        size = 3 * len(ids.unique()) * _source(form, shape).encoding.size(*shape)
+        operations = 6 * rows * CHOSEN * EXPERT_INNER * EXPERT_HIDDEN
+        return Work([*calls], rows, size, operations, _operand(form))
 
     def _attend(self, slots: int, rows: int, context: int) -> Work:
         table = torch.randperm(slots * context // PAGE, dtype=torch.int32).view(slots, -1)
@@ -132,6 +137,12 @@ class Cases:
 
 
 def _source(form: str, shape: tuple[int, int]) -> Source:
+    if form in BLOCK_TYPES:
+        # As scales of any type, these bytes are normal numbers.
+        block = BLOCK_TYPES[form]
+        size = (shape[0], block.encoding.size(1, shape[1]))
+        blocks = torch.randint(0x20, 0x40, size, dtype=torch.uint8)
+        return BlockSource.of(shape, block, blocks.__getitem__)
     weights = (torch.randn(shape) / shape[1] ** 0.5).bfloat16()
     source = Source.of_floats(shape, weights.dtype, weights.__getitem__)
     if form in FORMATS:
@@ -140,7 +151,7 @@ def _source(form: str, shape: tuple[int, int]) -> Source:
 
 
 def _operand(form: str) -> torch.dtype:
-    return torch.int8 if form == "int8" else torch.bfloat16
+    return torch.int8 if form == "int8" or form in BLOCK_TYPES else torch.bfloat16
 
 
 def measure(ops: CpuOps, ceilings: Ceilings, work: Work, rounds: int) -> str:

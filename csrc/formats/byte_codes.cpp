@@ -16,6 +16,7 @@ CHITU_INLINE void prefetch_part(const void* at, int bytes_ahead) {
 
 struct Runs {
   int panel, from, end, length;
+  Prefetch& prefetch;
 };
 
 // Writes first(group, column) × its super-block's part of `second` × factor for each run.
@@ -27,6 +28,7 @@ CHITU_INLINE void multiply_levels(const Scales& s, Runs runs, const First& first
   const int32_t* const group_of = s.group_of;
   int next_block = std::numeric_limits<int>::max();  // its first group
   int64_t at = 0;
+  Prefetch ahead = runs.prefetch;
   if (second) {
     const int block = group_of[runs.from] / s.super_groups;
     at = (int64_t(runs.panel) * ceil_div(s.groups, s.super_groups) + block) * kPanel;
@@ -34,6 +36,7 @@ CHITU_INLINE void multiply_levels(const Scales& s, Runs runs, const First& first
   }
   for (int k = runs.from; k < runs.end; k += runs.length, to += sizeof(RunScales) / sizeof *to) {
     const int group = group_of[k];
+    ahead.fetch<kScaleFetches>();
     if (group >= next_block) {
       with_float(s.super_dtype, [&]<class T>(T) {
         const T* from = static_cast<const T*>(second) + at;
@@ -48,6 +51,7 @@ CHITU_INLINE void multiply_levels(const Scales& s, Runs runs, const First& first
     CHITU_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = first(group, v * kLanes);
     CHITU_UNROLL for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, values[v] * factors[v]);
   }
+  runs.prefetch = ahead;
 }
 
 // The scales or the offsets.
@@ -83,9 +87,10 @@ void unpack_part(const Scales& s, Runs runs, const void* first, int zero, const 
 
 }  // namespace
 
-void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, RunScales* to) {
+void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, RunScales* to,
+                   Prefetch& prefetch) {
   const Scales& s = w.scales;
-  const Runs runs{panel, from, from + depth, run};
+  const Runs runs{panel, from, from + depth, run, prefetch};
   unpack_part(s, runs, s.data, s.scale_zero, s.super_scales, w.byte_levels.step, to->scale);
   if (s.offsets) unpack_part(s, runs, s.offsets, 0, s.super_offsets, 1, to->offset);
   if (!s.zeros) return;
@@ -93,6 +98,7 @@ void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, Run
   for (int k = from; k < runs.end; k += run, ++to) {
     const uint8_t* zeros = s.zeros + (int64_t(panel) * s.groups + s.group_of[k]) * kPanel;
     prefetch_part(zeros, 1024);
+    if (!s.offsets) prefetch.fetch<kScaleFetches>();
     CHITU_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
       const Floats offset = load(to->scale + c) * per_level * load_zeros(zeros + c);
       store(to->offset + c, s.offsets ? offset + load(to->offset + c) : offset);

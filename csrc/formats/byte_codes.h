@@ -9,15 +9,15 @@
 #pragma once
 
 #include "formats/bit_planes.h"
+#include "simd/prefetch.h"
 
 namespace chitu {
 
-template <int kWidth, int kStored = kWidth>
+template <int kWidth, int kStored = kWidth, int kLength = kWidth < 4 || kWidth == 6 ? 16 : 32>
 struct PlainBytes {
-  static constexpr int kStoredBits = kStored, kBits = kWidth;
-  static constexpr int kRun = kBits < 4 || kBits == 6 ? 16 : 32;
+  static constexpr int kStoredBits = kStored, kBits = kWidth, kRun = kLength;
   using Unpacked =
-      std::conditional_t<kStored == 4, PlainBytes, PlainBytes<kRun == 16 ? 6 : kWidth, 8>>;
+      std::conditional_t<kStored == 4, PlainBytes, PlainBytes<kRun == 16 ? 6 : kWidth, 8, kRun>>;
 
   explicit PlainBytes(const ByteLevels&) {}
 
@@ -55,7 +55,11 @@ struct RunScales {
 
 inline bool has_offsets(const Scales& s) { return s.offsets || s.zeros; }
 
-// For each run in `depth` of a panel, from `from` on. Offsets are written only if it has them.
-void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, RunScales* to);
+constexpr int kScaleFetches = 4;
+
+// For each run in `depth` of a panel, from `from` on. Offsets are written only if it has them. It
+// prefetches kScaleFetches times for each run's scales, and as often for its offsets.
+void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, RunScales* to,
+                   Prefetch& prefetch);
 
 }  // namespace chitu

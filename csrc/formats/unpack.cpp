@@ -7,23 +7,6 @@
 namespace chitu {
 namespace {
 
-// Writes a quad as four of depth. affine(i) is for its code number i.
-template <class P, class Format, class AffineOf>
-CHITU_INLINE void unpack_quad(const Format& format, const uint32_t* chunk, int q, P* to,
-                              const AffineOf& affine) {
-  const Words quad = BitPlanes<Format::kBits>::template quad<false>(chunk, q);
-  CHITU_UNROLL for (int i = 0; i < 4; i += 2) {
-    const Floats first = affine(i)(format.level(quad, i));
-    const Floats second = affine(i + 1)(format.level(quad, i + 1));
-    P* pair = to + (4 * q + i) * kPanel;
-    if constexpr (kPaired<P>) {
-      store_bytes(pair, make_pairs(first, second));
-    } else {
-      store(pair, first), store(pair + kPanel, second);
-    }
-  }
-}
-
 // kRagged: each input may be in another group. Otherwise the group changes at most every 16.
 template <class P, class Format, bool kRagged>
 [[gnu::noinline]] void unpack_codes(const Matrix& w, int panel, int from, int depth, P* to,

@@ -8,8 +8,7 @@ namespace chitu {
 namespace {
 
 int64_t size(const RowBlock& row_block) {
-  return (row_block.tiles.rows * RowBlock::row_bytes(row_block.operand, row_block.depth) + 63) /
-         64 * 64;
+  return (row_block.tiles.rows * row_block.operand.row_bytes(row_block.depth) + 63) / 64 * 64;
 }
 
 template <class T>
@@ -24,8 +23,7 @@ void GroupedGemm::add(Rows x, const int* gather, int rows, std::span<const Matri
                       Rows y) {
   const bool gated = activation_ != Activation::none && matrices.size() == 2;
   // A row block of inputs should stay in the L2 cache while the panels pass.
-  const int64_t in_cache =
-      (512 << 10) / RowBlock::row_bytes(operand_of(matrices[0]), matrices[0].depth());
+  const int64_t in_cache = (512 << 10) / operand_of(matrices[0]).row_bytes(matrices[0].depth());
   const RowTiles row_blocks{rows, int(std::clamp<int64_t>(in_cache, kBlockRows / 3, kBlockRows))};
   for (int b = 0; b < row_blocks.count; ++b) {
     const int first = row_blocks.first_row(b), earlier = inputs_.size();

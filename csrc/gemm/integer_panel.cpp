@@ -5,8 +5,7 @@
 namespace chitu {
 namespace {
 
-constexpr int kFewDepth = 256, kManyDepth = 512, kLead = 4096, kUnpackTiles = 3;
-constexpr int kMostDepth = 1024;
+constexpr int kUnpackTiles = 4;  // the fewest row tiles that a copy of the codes in bytes pays for
 
 template <class Codes>
 void unpack_bytes(const Matrix& w, const uint32_t* chunk, int depth, uint32_t* to) {
@@ -20,34 +19,39 @@ void unpack_bytes(const Matrix& w, const uint32_t* chunk, int depth, uint32_t* t
   }
 }
 
-// The row tiles pass over blocks that stay in the L1 cache, and read their codes as Read.
+// The row tiles pass over blocks that stay in cache, and read their codes as Read.
 template <class Codes, class Read>
 void multiply_blocks(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
   constexpr bool kUnpacks = !std::is_same_v<Codes, Read>;
-  RunScales scales[kMostDepth / Codes::kRun];
-  alignas(64) uint32_t bytes[kUnpacks ? kMostDepth / 4 * kPanel : 1];
+  constexpr int kChunkBytes = kChunk * kPanel / 8 * Codes::kStoredBits;
+  RunScales scales[kBlockDepth / Codes::kRun];
+  alignas(64) uint32_t bytes[kUnpacks ? kBlockDepth / 4 * kPanel : 1];
+  // Between blocks the sums wait here: their own rows are far apart, and share few cache sets.
+  alignas(64) float waiting[kBlockRows * kPanel];
   const RowTiles& tiles = row_block.tiles;
   const int passes = tiles.count * (kPanel / integer_tile_columns(tiles.height(0)));
-  const int most = tiles.count == 1 ? kFewDepth : kManyDepth;
-  for (int k = 0; k < row_block.depth; k += most) {
-    const int depth = std::min(most, row_block.depth - k);
+  // Memory should work all the time, so every step asks for its share of what comes next.
+  const int fetches = kChunk / Codes::kRun * kScaleFetches * (1 + has_offsets(w.scales)) +
+                      passes * 2 * Read::kStoredBits;  // for each chunk
+  for (int k = 0; k < row_block.depth; k += kBlockDepth) {
+    const int depth = std::min(kBlockDepth, row_block.depth - k);
+    const int size = depth / kChunk * kChunkBytes;
+    const bool is_last = k + depth == row_block.depth;
     const uint32_t* codes = w.block<uint32_t>(panel, k);
-    // Memory should work all the time, so each pass asks for its share of what comes next.
-    const int size = depth * kPanel / 8 * w.bits;
-    Prefetch prefetch{w.block<char>(panel, k) + size - (kUnpacks ? 0 : size / passes) + kLead,
-                      ceil_div(64 * Codes::kStoredBits, passes * Read::kStoredBits)};
-    unpack_scales(w, panel, k, depth, Codes::kRun, scales);
+    Prefetch prefetch{w.block<char>(panel, k) + size - (kUnpacks ? 0 : size / passes) + kLeadBytes,
+                      ceil_div(kChunkBytes, fetches)};
+    unpack_scales(w, panel, k, depth, Codes::kRun, scales, prefetch);
     if constexpr (kUnpacks) unpack_bytes<Codes>(w, codes, depth, bytes), codes = bytes;
-    for (int s = 0, first = 0; s < tiles.count; ++s) {
-      const int height = tiles.first_row(s + 1) - first;
-      // A tile ends in a burst of stores to rows far apart, which would all miss the cache.
-      for (int r = first; r < first + height && !k; ++r) {
-        __builtin_prefetch(sums[r], 1), __builtin_prefetch(sums[r] + kPanel / 2, 1);
+    for (int s = 0; s < tiles.count; ++s) {
+      const int first = tiles.first_row(s), height = tiles.height(s);
+      float* const own = waiting + first * kPanel;
+      const Rows out = is_last ? sums.from(first) : Rows{own, kPanel, kPanel};
+      for (int r = 0; r < height && is_last; ++r) {  // or the stores would all miss at once
+        __builtin_prefetch(out[r], 1, 2), __builtin_prefetch(out[r] + kPanel / 2, 1, 2);
       }
       const IntegerTile tile{
-          row_block.packed<Int8Chunk>(s, k), codes, scales, depth, sums.from(first), k > 0};
+          row_block.packed<char>(s, k), codes, scales, depth, k ? own : nullptr, out};
       multiply_integer_tile<Read>(height, w, tile, prefetch);
-      first += height;
     }
   }
 }

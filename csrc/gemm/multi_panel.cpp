@@ -73,15 +73,16 @@ void multiply_integers(const RowBlock& row_block, const Matrix& w, MultiPanel pa
   using Product = IntegerProduct<Codes>;
   constexpr int kDepth = 256;  // whose scales are unpacked together
   const Product product(w);
-  const Int8Chunk* x = row_block.packed<Int8Chunk>(0, 0);
+  const auto* x = row_block.packed<typename Product::Input>(0, 0);
   RunScales scales[kMaxPanels][kDepth / Codes::kRun];
   for (int from = 0; from < row_block.depth; from += kDepth) {
     const int depth = std::min(kDepth, row_block.depth - from);
     for (int p = 0; p < panels.count; ++p) {
-      unpack_scales(w, panels.panel(p), from, depth, Codes::kRun, scales[p]);
+      Prefetch idle{w.block<char>(panels.panel(p), from), 0};
+      unpack_scales(w, panels.panel(p), from, depth, Codes::kRun, scales[p], idle);
     }
     for (int k = 0; k < depth; k += kChunk, ++x) {
-      for (int p = 0; p < panels.count; ++p) {
+      _Pragma("GCC unroll 1") for (int p = 0; p < panels.count; ++p) {
         const uint32_t *chunk = w.block<uint32_t>(panels.panel(p), from + k), *line = chunk;
         float* const at = out + p * kPanel;
         Floats sums[1][kPanel / kLanes];
@@ -99,7 +100,7 @@ void multiply_integers(const RowBlock& row_block, const Matrix& w, MultiPanel pa
 void multiply_panels(const RowBlock& row_block, const Matrix& w, MultiPanel panels, float* out) {
   if constexpr (kMaxPanels > 1) {
     std::fill_n(out, panels.count * row_block.tiles.rows * kPanel, 0.0f);
-    if (row_block.operand == DType::int8) {
+    if (row_block.operand.dtype == DType::int8) {
       return with_byte_codes(
           w, [&]<class Codes>() { multiply_integers<Codes>(row_block, w, panels, out); });
     }

@@ -2,6 +2,9 @@
 
 #include "gemm/row_block.h"
 
+#include "formats/formats.h"
+#include "formats/scales.h"
+
 namespace chitu {
 namespace {
 
@@ -46,12 +49,49 @@ void multiply_plain(const RowBlock& row_block, const Matrix& w, int panel, bool 
              });
 }
 
+constexpr int kFloat8Rows = 3;  // at most, that unpack FP8 as they multiply it
+
+// It has the bits of unpacking first, but the weights stay in registers.
+template <class P, int kRows>
+void multiply_float8(const P* packed, const Matrix& w, int panel, Rows out) {
+  const Scales scales = w.scales;
+  const E4M3 format(scales);
+  const uint32_t* words = w.block<uint32_t>(panel, 0);
+  Prefetch ahead{w.block<char>(panel, 0) + kLeadBytes, 64};
+  Floats sums[kRows][kPanel / kLanes] = {};
+  for (int k = 0, depth = w.depth(); k < depth; k += kChunk, packed += kRows * kChunk) {
+    Affine affines[kPanel / kLanes];
+    CHITU_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
+      affines[c / kLanes] = simple_affine(scales, panel, scales.group_of[k], c);
+    }
+    _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; i += 4, words += kPanel) {
+      alignas(64) P quad[4 * kPanel];
+      ahead.fetch<2>();
+      CHITU_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
+        unpack_quad(format, words + c, 0, quad + panel_offset<P>(0, c),
+                    [&](int) { return affines[c / kLanes]; });
+      }
+      accumulate<P>(sums, packed + i, quad);
+      accumulate<P>(sums, packed + i + 2, quad + 2 * kPanel);
+    }
+  }
+  each_sum(sums, [&](Floats& sum, int r, int c) { store(out[r] + c, sum); });
+}
+
 // Unpacks a block of the panel, which every row tile then passes. For a few row tiles the block
 // fits the L1 cache. For more it is deep, as they would spend their time loading and storing sums.
 template <class P>
 void multiply_unpacked(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
   alignas(64) P block[kBlockDepth * kPanel];
   const RowTiles& tiles = row_block.tiles;
+  if constexpr (!kPaired<P> || !kHasAmx) {  // AMX adds in another order
+    if (w.dtype == E4M3::kDType && tiles.rows <= kFloat8Rows && w.scales.run == kChunk &&
+        is_simple(w.scales)) {
+      return with_constant<kFloat8Rows>(tiles.rows, [&]<int kRows>() {
+        multiply_float8<P, kRows>(row_block.packed<P>(0, 0), w, panel, sums);
+      });
+    }
+  }
   // With few rows the tile waits on its own additions, and the next unpacking fills that time.
   const bool few = tiles.rows < 4 && w.dtype != DType::compressed;
   const int most = few ? 64 : tiles.rows <= 40 ? 512 / sizeof(P) : kBlockDepth;
@@ -88,12 +128,12 @@ void multiply_compressed(const RowBlock& row_block, const Matrix& w, int panel, 
 void multiply_panel(const RowBlock& row_block, const Matrix& w, int panel, bool followed,
                     Rows sums) {
   const RowTiles& tiles = row_block.tiles;
-  if (row_block.operand == DType::int8) {
+  if (row_block.operand.dtype == DType::int8) {
     multiply_integer_panel(row_block, w, panel, sums);
   } else if (w.dtype == DType::compressed && !needs_widening(row_block, w) &&
              tiles.count <= (kHasAmx ? 1 : 2) && tiles.height(tiles.count - 1) <= kFusedRows) {
     multiply_compressed(row_block, w, panel, sums);
-  } else if (row_block.operand == DType::bfloat16 && w.bits < 16) {
+  } else if (row_block.operand.dtype == DType::bfloat16 && w.bits < 16) {
     multiply_unpacked<PackedElement<BFloat16>>(row_block, w, panel, sums);
   } else if (w.bits < 16 || needs_widening(row_block, w)) {
     multiply_unpacked<float>(row_block, w, panel, sums);

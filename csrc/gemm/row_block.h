@@ -6,24 +6,42 @@
 
 namespace chitu {
 
-// What a matrix's inputs are rounded to on this processor.
-inline DType operand_of(const Matrix& w) {
-  if (w.coarsest == DType::int8) return DType::int8;
+// How a matrix's inputs are packed on this processor.
+struct Operand {
+  DType dtype;             // that they are rounded to
+  int run = 0, shift = 0;  // of Int8Chunks
+
+  bool operator==(const Operand&) const = default;
+
+  int64_t row_bytes(int depth) const {
+    if (dtype != DType::int8) return depth * (dtype == DType::bfloat16 ? 2 : 4);
+    return depth / kChunk * (run == kChunk ? sizeof(Int8Chunk<32>) : sizeof(Int8Chunk<16>));
+  }
+};
+
+inline Operand operand_of(const Matrix& w) {
   const bool narrow = w.coarsest != DType::float32 && w.dtype != DType::float16;
-  return kHasPairDot && narrow && w.dtype != DType::float32 ? DType::bfloat16 : DType::float32;
+  const bool paired = kHasPairDot && narrow && w.dtype != DType::float32;
+  Operand operand{paired ? DType::bfloat16 : DType::float32};
+  if (w.coarsest == DType::int8) {
+    with_byte_codes(w, [&]<class Codes>() {
+      operand = {DType::int8, Codes::kRun, ByteDot<Codes::kBits>::kBias - w.byte_levels.zero};
+    });
+  }
+  return operand;
 }
 
 constexpr int kBlockRows = 336;    // at most
 constexpr int kBlockDepth = 1024;  // of weights that stay in the L2 cache while the row tiles pass
 
 struct RowBlock {
-  DType operand;  // what the rows are packed as
+  Operand operand;
   int depth;
   RowTiles tiles;
   char* data = nullptr;
 
-  RowBlock(DType operand, int depth, int rows)
-      : operand(operand), depth(depth), tiles{rows, max_height(operand, rows)} {}
+  RowBlock(Operand operand, int depth, int rows)
+      : operand(operand), depth(depth), tiles{rows, max_height(operand.dtype, rows)} {}
 
   // Two row tiles that each expand compressed weights beat one that is too tall to.
   static int max_height(DType operand, int rows) {
@@ -32,32 +50,33 @@ struct RowBlock {
     return kLanes == 16 && rows <= kTileRows ? kFusedRows : kTileRows;
   }
 
-  static int64_t row_bytes(DType operand, int depth) {
-    if (operand == DType::int8) return depth / kChunk * sizeof(Int8Chunk);
-    return depth * (operand == DType::bfloat16 ? 2 : 4);
-  }
-
   // Row tile number s, from depth k on.
   template <class S>
   S* packed(int s, int k) const {
-    return reinterpret_cast<S*>(data + tiles.first_row(s) * row_bytes(operand, depth) +
-                                tiles.height(s) * row_bytes(operand, k));
+    return reinterpret_cast<S*>(data + tiles.first_row(s) * operand.row_bytes(depth) +
+                                tiles.height(s) * operand.row_bytes(k));
   }
 
   void fill(int s, int row, const float* from, int width) const {
     const auto as = [&]<class S>(S) {
       PackedRows<S>{packed<S>(s, 0), tiles.height(s)}.fill(row, from, width);
     };
-    operand == DType::int8       ? as(Int8Chunk{})
-    : operand == DType::bfloat16 ? as(BFloat16{})
-                                 : as(float{});
+    const auto as_int8 = [&]<class Chunk>(Chunk* to) {
+      for (int k = 0, height = tiles.height(s); k < width; k += kChunk, to += height) {
+        to[row].fill(from + k, width - k, operand.shift);
+      }
+    };
+    if (operand.dtype != DType::int8)
+      return operand.dtype == DType::bfloat16 ? as(BFloat16{}) : as(float{});
+    operand.run == kChunk ? as_int8(packed<Int8Chunk<32>>(s, 0))
+                          : as_int8(packed<Int8Chunk<16>>(s, 0));
   }
 };
 
 // Where bfloat16 has a tile of its own, that one rounds the inputs.
 inline bool needs_widening(const RowBlock& row_block, const Matrix& w) {
   const bool paired = w.dtype == DType::bfloat16 || w.dtype == DType::compressed;
-  return kHasPairDot && paired && row_block.operand != DType::bfloat16;
+  return kHasPairDot && paired && row_block.operand.dtype != DType::bfloat16;
 }
 
 // sums is 32 wide. `followed` says that the matrix's next panel is worth prefetching.
@@ -76,7 +95,7 @@ struct MultiPanel {
 };
 
 inline bool suits_multi_panel(const RowBlock& row_block, const Matrix& w) {
-  if (row_block.operand == DType::int8) return row_block.tiles.rows == 1;
+  if (row_block.operand.dtype == DType::int8) return row_block.tiles.rows == 1;
   return row_block.tiles.rows <= kMultiPanelRows && w.bits >= 12 && !needs_widening(row_block, w);
 }
 
