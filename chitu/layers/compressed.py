@@ -94,8 +94,8 @@ class CompressedAttention:
         self.by_group = []
         for g in group.shard(c.o_groups):
             rows = range(g * c.o_lora_rank, (g + 1) * c.o_lora_rank)
-            cut = parameters.shard("wo_a", (o_rank, inputs), rows)
-            self.by_group.append(parameters.part(f"wo_a.{g}", cut))
+            shard = parameters.shard("wo_a", (o_rank, inputs), rows)
+            self.by_group.append(parameters.part(f"wo_a.{g}", shard))
         out = matrix("wo_b", c.hidden_size, o_rank)
         self.out = Linear(ops, out.keep_inputs(group.shard(c.o_groups, c.o_lora_rank)))
         self.working_width = 4 * query.shape[0] + 8 * c.head_dim

@@ -134,7 +134,7 @@ class ExpandedMLA(LatentAttention):
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         self.query, self.up, self.out = (
-            Linear(self.ops, _declare(parameters, cut)) for cut in (query, up, out)
+            Linear(self.ops, _declare(parameters, shard)) for shard in (query, up, out)
         )
 
     def write_kv(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
@@ -151,7 +151,9 @@ class AbsorbedMLA(LatentAttention):
 
     def declare(self, parameters: Parameters, query: Shard, up: Shard, out: Shard) -> None:
         c = self.config
-        self.query, self.out = (Linear(self.ops, _declare(parameters, cut)) for cut in (query, out))
+        self.query, self.out = (
+            Linear(self.ops, _declare(parameters, shard)) for shard in (query, out)
+        )
         self.keys, self.values = [], []
         nope, per_head = c.qk_nope_head_dim, c.qk_nope_head_dim + c.v_head_dim
         for head in range(c.num_heads):
@@ -190,9 +192,9 @@ class PrecomputedMLA(LatentAttention):
         self.out = Linear(self.ops, parameters.made_from("out", shape, [out, up], fold_out))
 
 
-def _declare(parameters: Parameters, cut: Shard) -> MatrixParameter:
-    module = cut.name.removeprefix(parameters.prefix).removesuffix(".weight")
-    return parameters.part(module, cut)
+def _declare(parameters: Parameters, shard: Shard) -> MatrixParameter:
+    module = shard.name.removeprefix(parameters.prefix).removesuffix(".weight")
+    return parameters.part(module, shard)
 
 
 MLA_MODES: dict[str, type[ExpandedMLA | AbsorbedMLA | PrecomputedMLA]] = {  # by infer.mla_absorb
