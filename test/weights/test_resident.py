@@ -28,7 +28,7 @@ before = size("VmRSS")
 engine = start(*sys.argv[1:])
 print(size("VmHWM") - before, size("VmRSS") - before)
 """
-SMALL, WEIGHTS, TABLE = 134_515_008, 361_821_120, 49_152 * 960
+WEIGHTS, TABLE = 134_515_008, 49_152 * 576
 
 
 def measure(*overrides):
@@ -39,7 +39,7 @@ def measure(*overrides):
 @pytest.mark.parametrize("compress", [False, True])
 def test_loading_peaks_near_the_size_of_the_weights(compress):
     peak, _ = measure("models=SmolLM2-135M-Instruct", f"infer.compress_weights={compress}")
-    size = SMALL * (COMPRESSED_BITS if compress and can_compress("auto") else 16) / 8
+    size = WEIGHTS * (COMPRESSED_BITS if compress and can_compress("auto") else 16) / 8
     print(f"peak / weights: {peak / size:.3f}")
     assert 0.95 <= peak / size <= 1.2
 
@@ -49,7 +49,7 @@ def test_loading_peaks_near_the_size_of_the_weights(compress):
 )
 def test_weights_stay_low_bit(quant, bits):
     _, resident = measure(
-        "models=SmolLM2-360M-Instruct", "debug.skip_model_load=true", f"quant={quant}"
+        "models=SmolLM2-135M-Instruct", "debug.skip_model_load=true", f"quant={quant}"
     )
     stored = ((WEIGHTS - TABLE) * bits + TABLE * (6 if quant == "int4" else 8.5)) / 8
     print(f"{quant}: resident / stored: {resident / stored:.3f}")
