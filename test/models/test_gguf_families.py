@@ -7,7 +7,7 @@ from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, edit_config, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
 from support.gguf_files import convert
-from support.predictors import MTP
+from support.mtp import MTP
 
 pytestmark = pytest.mark.slow
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from support.checkpoints import edit_tensors, save_checkpoint
-from support.predictors import as_v4_publishes
+from support.mtp import as_v4_publishes
 
 ARCHITECTURES = {
     "mistral": "llama",

@@ -17,7 +17,8 @@ from support.gguf_files import add_tokenizer, finish
 
 SAMPLE = (
     "Hello, world! I'm sure THEY'LL pay $12345.678 (or ½ of 10²) on 2024-01-02.\r\n\n"
-    "\t  x = y//2;  \nGröße café cafe\u0301 Привет, мир! Ελληνικά 你好，世界。こんにちは カタカナ 안녕하세요 "
+    "\t  x = y//2;  \nGröße café cafe\u0301 Привет, мир! Ελληνικά "
+    "你好，世界。こんにちは カタカナ 안녕하세요 "
     "مرحبا ٣٤٥ שָׁלוֹם नमस्ते दुनिया สวัสดีครับ தமிழ் 🙂👩‍👩‍👧 \xa0\u3000    camelCaseURL <|end|>"
 )
 _DRAW = random.Random(0)
