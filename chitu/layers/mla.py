@@ -221,7 +221,7 @@ class Indexer:
         width = config.num_heads * config.head_dim
         self.query = Linear(ops, parameters.matrix("wq_b", width, config.q_lora_rank))
         weights = parameters.matrix(
-            "weights_proj", config.num_heads, config.hidden_size, role="router"
+            "weights_proj", config.num_heads, config.hidden_size, role="float32"
         )
         self.weights, self.working_width = Linear(ops, weights), width + config.topk
 

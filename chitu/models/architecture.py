@@ -54,6 +54,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     has_experts: ClassVar[bool] = False
     partial_rotary: ClassVar[bool] = False  # it honours partial_rotary_factor
     norm_type: ClassVar[Literal["rms", "zero_centered_rms", "layer"]] = "rms"
+    table_role: ClassVar[Literal["table", "float32"]] = "table"  # of the embedding and the head
 
     vocab_size: Count
     hidden_size: Count

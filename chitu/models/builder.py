@@ -165,7 +165,7 @@ class Builder:
         **options: Any,
     ) -> FusedMoE:
         """Experts of this intermediate size, under experts.NUMBER. `options` are FusedMoE's."""
-        gate = parameters.matrix(router, num_experts, self.config.hidden_size, role="router")
+        gate = parameters.matrix(router, num_experts, self.config.hidden_size, role="float32")
         own = self.shard("ep", num_experts, "experts").shard(num_experts)
         for number in (*range(own.start), *range(own.stop, num_experts)):
             parameters.leave(f"experts.{number}")
@@ -209,7 +209,7 @@ class Builder:
             if not needed:
                 root.leave(module)
                 return None
-            whole = root.matrix(module, size, config.hidden_size, role="table")
+            whole = root.matrix(module, size, config.hidden_size, role=config.table_role)
             return whole.keep_outputs(self.ranks.group(axis).shard(size))
 
         axis: Axis = "tp" if tied or self.infer.dp_local_head else "stage"

@@ -218,7 +218,7 @@ class _HyperConnection:
         self.ops, self.config, self.norm = norm.ops, config, norm
         n, is_head = config.hc_mult, name == "hc_head"
         count = n if is_head else n * (2 + n)
-        matrix = parameters.bare_matrix(f"{name}_fn", count, n * config.hidden_size, "router")
+        matrix = parameters.bare_matrix(f"{name}_fn", count, n * config.hidden_size, "float32")
         self.logits = Linear(self.ops, matrix)
         self.scale = parameters.vector(f"{name}_scale", 1 if is_head else 3)
         self.base = parameters.vector(f"{name}_base", count)

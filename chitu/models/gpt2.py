@@ -50,6 +50,8 @@ class GPT2Config(Architecture, frozen=True, kw_only=True):
         final_norm="ln_f",
     )
     norm_type = "layer"
+    # A few channels reach the head at over 100, so bfloat16 there would move logprobs by about 0.4.
+    table_role = "float32"
 
     hidden_size: Count = field(name="n_embd")
     intermediate_size: Count = field(name="n_inner")

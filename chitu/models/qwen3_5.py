@@ -170,7 +170,7 @@ def qwen3_5_moe(config: Qwen35MoeConfig, build: Builder) -> Decoder:
             config.moe_intermediate_size,
             Routing(chosen=config.num_experts_per_tok),
             shared=build.expert(mlp.under("shared_expert"), config.shared_expert_intermediate_size),
-            shared_gate=mlp.matrix("shared_expert_gate", 1, config.hidden_size, role="router"),
+            shared_gate=mlp.matrix("shared_expert_gate", 1, config.hidden_size, role="float32"),
         )
 
     return _decoder(config, build, moe)

@@ -84,7 +84,7 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
         )
     for matrix, source in weights.matrices.items():
         bias = matrix.bias.value if matrix.bias else None
-        coarsest = precision.coarsest(source.encoding)
+        coarsest = precision.coarsest(matrix, source.encoding)
         matrix.value = ops.matrix(matrix.shape, source.encoding, coarsest, bias)
 
     def copy(pieces: list[_Piece]) -> int:

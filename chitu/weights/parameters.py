@@ -11,9 +11,9 @@ from chitu.ops.types import Matrix
 
 Shape = tuple[int, ...]
 
-# A table is an embedding or a head. Routers stay in float32: a near-tie picks other experts.
-# A plain matrix is too small or too sensitive to be quantised.
-Role = Literal["projection", "table", "router", "plain"]
+# A table is an embedding or a head. A plain matrix is too small or too sensitive to be quantised.
+# A float32 one and its inputs are never rounded. In a router, a near-tie picks other experts.
+Role = Literal["projection", "table", "plain", "float32"]
 
 
 @dataclass(frozen=True)

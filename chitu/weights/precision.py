@@ -42,7 +42,7 @@ class Precision:
     def apply(self, parameter: MatrixParameter, source: Source) -> Source:
         if source.encoding.low_bit:
             return source
-        if parameter.role == "router":
+        if parameter.role == "float32":
             return source.converted(torch.float32)
         if self.quant and parameter.role != "plain":
             # Every token passes a table's errors straight on, so it keeps 8 bits. So do derived
@@ -55,8 +55,10 @@ class Precision:
         suits = self.compress and source.encoding == FLOATS[torch.bfloat16]
         return replace(source, encoding=COMPRESSED) if suits else source
 
-    def coarsest(self, encoding: Encoding) -> torch.dtype:
+    def coarsest(self, parameter: MatrixParameter, encoding: Encoding) -> torch.dtype:
         """What a product may round to. A back end with no integer product for it uses floats."""
+        if parameter.role == "float32" and encoding.low_bit:
+            return torch.float32
         if self.dtype == torch.float32 or not encoding.low_bit:
             return self.dtype
         if self.widen_to != "float8_e4m3fn":

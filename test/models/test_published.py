@@ -1,6 +1,7 @@
 """Models as their authors publish them: names, config keys, formats and sizes."""
 
 import re
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -108,6 +109,13 @@ def test_smollm3_with_an_interval_in_place_of_a_list(tmp_path):
     dropped = ("no_rope_layers", "layer_types", "rope_parameters", "tie_word_embeddings")
     edit_config(tmp_path, lambda config: without(config, *dropped))
     assert worst_error(tmp_path, model) < 1e-4
+
+
+def test_gpt2_in_bfloat16_with_the_large_channel_that_reaches_its_head(tmp_path):
+    model = deepcopy(random_model("gpt2"))
+    model.transformer.ln_f.bias.data[3] = 1000
+    model.save_pretrained(save_checkpoint(tmp_path, "gpt2"))
+    assert worst_error(tmp_path, model, dtype="bfloat16") < 0.1
 
 
 def test_gpt2_with_no_prefix_and_with_its_masks(tmp_path):
