@@ -8,43 +8,42 @@ namespace chitu {
 namespace {
 
 constexpr int kVectors = kPanel / kLanes;
-
-// Scales lie apart from the codes, so each part asks for its own future.
-CHITU_INLINE void prefetch_part(const void* at, int bytes_ahead) {
-  __builtin_prefetch(static_cast<const char*>(at) + bytes_ahead, 0, 2);
-}
+constexpr int kRunFloats = sizeof(RunScales) / sizeof(float);
 
 struct Runs {
-  int panel, from, end, length;
+  int from, end, length;
   Prefetch& prefetch;
 };
 
-// Writes first(group, column) × its super-block's part of `second` × factor for each run.
+// One panel's scales or offsets: (first - zero) × its super-block's second × factor.
+struct Levels {
+  const void* first;
+  int zero;
+  const void* second;  // or null
+  float factor;
+};
+
+// For any groups. first(group, column) reads the first level.
 template <class First>
-CHITU_INLINE void multiply_levels(const Scales& s, Runs runs, const First& first,
-                                  const void* second, float factor, float* to) {
+CHITU_INLINE void multiply_levels(const Scales& s, Runs runs, Levels levels, const First& first,
+                                  float* to) {
   Floats factors[kVectors];
-  std::fill_n(factors, kVectors, splat(factor));
+  std::fill_n(factors, kVectors, splat(levels.factor));
   const int32_t* const group_of = s.group_of;
   int next_block = std::numeric_limits<int>::max();  // its first group
-  int64_t at = 0;
+  int at = 0;
   Prefetch ahead = runs.prefetch;
-  if (second) {
+  if (levels.second) {
     const int block = group_of[runs.from] / s.super_groups;
-    at = (int64_t(runs.panel) * ceil_div(s.groups, s.super_groups) + block) * kPanel;
-    next_block = block * s.super_groups;
+    at = block * kPanel, next_block = block * s.super_groups;
   }
-  for (int k = runs.from; k < runs.end; k += runs.length, to += sizeof(RunScales) / sizeof *to) {
+  for (int k = runs.from; k < runs.end; k += runs.length, to += kRunFloats) {
     const int group = group_of[k];
     ahead.fetch<kScaleFetches>();
     if (group >= next_block) {
-      with_float(s.super_dtype, [&]<class T>(T) {
-        const T* from = static_cast<const T*>(second) + at;
-        prefetch_part(from, 512);
-        CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
-          factors[v] = load(from + v * kLanes) * factor;
-        }
-      });
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+        factors[v] = load_scales(levels.second, s.super_dtype, at + v * kLanes) * levels.factor;
+      }
       at += kPanel, next_block += s.super_groups;
     }
     Floats values[kVectors];
@@ -54,33 +53,56 @@ CHITU_INLINE void multiply_levels(const Scales& s, Runs runs, const First& first
   runs.prefetch = ahead;
 }
 
-// The scales or the offsets.
-void unpack_part(const Scales& s, Runs runs, const void* first, int zero, const void* second,
-                 float factor, float* to) {
-  const auto with = [&](const auto& read) { multiply_levels(s, runs, read, second, factor, to); };
-  const int64_t start = int64_t(runs.panel) * s.groups * kPanel;
+// The same for GGUF's K types, where a run is a group. Every 16 groups fill whole words, so each
+// shift is a constant.
+template <int kBits, int kSuperGroups>
+void multiply_k_levels(Runs runs, Levels levels, float* to) {
+  const int first = runs.from / runs.length;
+  const auto* words = static_cast<const uint32_t*>(levels.first) + first * kBits / 32 * kPanel;
+  const auto* second = static_cast<const Float16*>(levels.second) + first / kSuperGroups * kPanel;
+  Prefetch ahead = runs.prefetch;
+  for (int left = (runs.end - runs.from) / runs.length; left > 0; left -= 16) {
+    CHITU_UNROLL for (int block = 0; block < 16; block += kSuperGroups, second += kPanel) {
+      if (block >= left) break;
+      Floats factors[kVectors];
+      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+        factors[v] = load(second + v * kLanes) * levels.factor;
+      }
+      CHITU_UNROLL for (int i = 0; i < kSuperGroups; ++i, to += kRunFloats) {
+        ahead.fetch<kScaleFetches>();
+        CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+          const Ints own = Ints(packed_integer(words + v * kLanes, kBits, block + i)) - levels.zero;
+          store(to + v * kLanes, __builtin_convertvector(own, Floats) * factors[v]);
+        }
+      }
+    }
+    words += kBits / 2 * kPanel;
+  }
+  runs.prefetch = ahead;
+}
+
+void unpack_levels(const Scales& s, Runs runs, Levels levels, float* to) {
+  const auto with = [&](const auto& first) { multiply_levels(s, runs, levels, first, to); };
   if (s.dtype == DType::uint8) {
-    const int bits = s.bits;
-    const uint32_t* words = static_cast<const uint32_t*>(first) +
-                            int64_t(runs.panel) * ceil_div(s.groups * bits, 32) * kPanel;
-    with([&](unsigned group, int column) {
-      if (column % 16 == 0) prefetch_part(words + group * bits / 32 * kPanel + column, 2048);
-      const Words packed = packed_integer(words + column, bits, group);
-      return __builtin_convertvector(Ints(packed) - zero, Floats);
+    if (s.group_size == runs.length && s.super_dtype == DType::float16 &&
+        s.super_groups * s.group_size == 256 && runs.end % 256 == 0) {
+      if (s.bits == 6 && s.super_groups == 8) return multiply_k_levels<6, 8>(runs, levels, to);
+      if (s.bits == 8 && s.super_groups == 16) return multiply_k_levels<8, 16>(runs, levels, to);
+    }
+    with([&, bits = s.bits](unsigned group, int column) {
+      const auto* words = static_cast<const uint32_t*>(levels.first) + column;
+      const Ints own = Ints(packed_integer(words, bits, group)) - levels.zero;
+      return __builtin_convertvector(own, Floats);
     });
   } else if (s.dtype <= DType::float32) {
     with_float(s.dtype, [&]<class T>(T) {
       with([&](int group, int column) {
-        const T* from = static_cast<const T*>(first) + start + group * kPanel + column;
-        if (column * sizeof(T) % 64 == 0) prefetch_part(from, 2048);
-        return load(from);
+        return load(static_cast<const T*>(levels.first) + group * kPanel + column);
       });
     });
   } else {
     with([&, dtype = s.dtype](int group, int column) {
-      const int64_t at = start + group * kPanel + column;
-      if (column == 0) prefetch_part(static_cast<const uint8_t*>(first) + at, 2048);
-      return load_scales(first, dtype, at);
+      return load_scales(levels.first, dtype, group * kPanel + column);
     });
   }
 }
@@ -89,15 +111,14 @@ void unpack_part(const Scales& s, Runs runs, const void* first, int zero, const 
 
 void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, RunScales* to,
                    Prefetch& prefetch) {
-  const Scales& s = w.scales;
-  const Runs runs{panel, from, from + depth, run, prefetch};
-  unpack_part(s, runs, s.data, s.scale_zero, s.super_scales, w.byte_levels.step, to->scale);
-  if (s.offsets) unpack_part(s, runs, s.offsets, 0, s.super_offsets, 1, to->offset);
+  const Scales s = w.scales_of(panel);
+  const Runs runs{from, from + depth, run, prefetch};
+  unpack_levels(s, runs, {s.data, s.scale_zero, s.super_scales, w.byte_levels.step}, to->scale);
+  if (s.offsets) unpack_levels(s, runs, {s.offsets, 0, s.super_offsets, 1}, to->offset);
   if (!s.zeros) return;
   const float per_level = -1 / w.byte_levels.step;
   for (int k = from; k < runs.end; k += run, ++to) {
-    const uint8_t* zeros = s.zeros + (int64_t(panel) * s.groups + s.group_of[k]) * kPanel;
-    prefetch_part(zeros, 1024);
+    const uint8_t* zeros = s.zeros + s.group_of[k] * kPanel;
     if (!s.offsets) prefetch.fetch<kScaleFetches>();
     CHITU_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
       const Floats offset = load(to->scale + c) * per_level * load_zeros(zeros + c);

@@ -55,10 +55,12 @@ struct RunScales {
 
 inline bool has_offsets(const Scales& s) { return s.offsets || s.zeros; }
 
-constexpr int kScaleFetches = 4;
+constexpr int kScaleFetches = 2;
+constexpr int kScaleDepth = 512;
 
-// For each run in `depth` of a panel, from `from` on. Offsets are written only if it has them. It
-// prefetches kScaleFetches times for each run's scales, and as often for its offsets.
+// For each run in `depth` of a panel, from `from` on, which is a multiple of kScaleDepth. Offsets
+// are written only if it has them. It prefetches kScaleFetches times for each run's scales, and as
+// often for its offsets.
 void unpack_scales(const Matrix& w, int panel, int from, int depth, int run, RunScales* to,
                    Prefetch& prefetch);
 

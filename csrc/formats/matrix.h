@@ -11,17 +11,17 @@ constexpr int kPanel = 32;  // columns in a panel
 constexpr int kChunk = 32;  // the unit of depth, which is padded to a multiple of it
 
 // What turns the level of a low-bit code into a weight. Encoding, in chitu/ops/encoding.py, has the
-// formula. A part that a format lacks is null.
+// formula. These are the first panel's parts, and one that a format lacks is null.
 struct Scales {
-  // [panels][groups][32]. Integers are packed along the groups, into [panels][words][32] uint32.
+  // [groups][32]. Integers are packed along the groups, into [words][32] uint32.
   const void *data, *offsets;
   DType dtype;
   int bits, scale_zero;  // of integers
-  int groups;
-  const uint8_t* zeros;  // [panels][groups][32]
+  int group_size;        // or 0, if groups are scattered
+  const uint8_t* zeros;  // [groups][32]
   int zero;              // of all groups
 
-  const void *super_scales, *super_offsets;  // [panels][super-blocks][32]
+  const void *super_scales, *super_offsets;  // [super-blocks][32]
   DType super_dtype;
   int super_groups;  // in a super-block
 
@@ -38,7 +38,8 @@ struct ByteLevels {
 };
 
 // [outputs, inputs] as a checkpoint has it; each of its rows is a column of some panel. panel.h,
-// bit_planes.h and compressed.h have the panels' layouts.
+// bit_planes.h and compressed.h have the panels' layouts. A panel's scales lie just before its
+// codes, so that a product reads one run of memory.
 struct Matrix {
   const void* data;      // zeros where padded
   int64_t panel_stride;  // bytes
@@ -54,6 +55,18 @@ struct Matrix {
   int depth() const { return round_up(inputs, kChunk); }
   int panels() const { return ceil_div(outputs, kPanel); }
 
+  int64_t scale_bytes() const { return panel_stride - int64_t(depth()) * (kPanel / 8) * bits; }
+
+  Scales scales_of(int panel) const {
+    Scales s = scales;
+    const auto advance = [&]<class T>(const T*& part) {
+      if (part) part = (const T*)((const char*)part + panel * panel_stride);
+    };
+    advance(s.data), advance(s.offsets), advance(s.zeros);
+    advance(s.super_scales), advance(s.super_offsets);
+    return s;
+  }
+
   // A panel from depth k on.
   template <class T>
   const T* block(int panel, int k) const {
@@ -62,8 +75,8 @@ struct Matrix {
   }
 };
 
-// Rearranges chunks in place, from codes that are packed end to end into bit planes.
-void split_into_planes(uint32_t* words, int64_t chunks, int bits);
+// Rearranges each panel's chunks in place, from codes that are packed end to end into bit planes.
+void split_into_planes(uint32_t* words, int panels, int64_t panel_words, int chunks, int bits);
 
 // Some bits of a word of a row, on their way to an element of a panel.
 struct BitMove {
@@ -75,6 +88,7 @@ struct BitMove {
 // Codes, scales or the like: [panels][elements][32].
 struct PanelPart {
   char* data;
+  int64_t panel_stride;  // bytes
   int elements, element_bytes;
 };
 

@@ -58,8 +58,7 @@ void repack(const uint8_t* from, int64_t stride, int rows, int bytes, const BitM
       const auto fill = part.element_bytes == 4   ? fill_part<Words>
                         : part.element_bytes == 2 ? fill_part<Halves>
                                                   : fill_part<Bytes>;
-      const int64_t size = part.elements * part.element_bytes * kPanel;
-      move = fill(words, move, part.elements, part.data + panel * size);
+      move = fill(words, move, part.elements, part.data + panel * part.panel_stride);
     }
   }
 }

@@ -31,32 +31,26 @@ inline bool is_simple(const Scales& s) {
   return s.dtype <= DType::float32 && !s.offsets && !s.super_scales && !s.zero;
 }
 
-CHITU_INLINE Affine simple_affine(const Scales& s, int panel, int group, int column) {
-  const int64_t at = (int64_t(panel) * s.groups + group) * kPanel + column;
-  const Floats scale = with_float(s.dtype, [&]<class T>(T) {
-    const T* from = static_cast<const T*>(s.data) + at;
-    __builtin_prefetch(from + 512, 0, 2);
-    return load(from);
-  });
+CHITU_INLINE Affine simple_affine(const Scales& s, int group, int column) {
+  const int at = group * kPanel + column;
+  const Floats scale =
+      with_float(s.dtype, [&]<class T>(T) { return load(static_cast<const T*>(s.data) + at); });
   return {scale, s.zeros ? -scale * load_zeros(s.zeros + at) : Floats{}};
 }
 
-[[gnu::noinline]] inline Affine general_affine(const Scales& s, int panel, int group, int column) {
-  const int64_t at = (int64_t(panel) * s.groups + group) * kPanel + column;
+[[gnu::noinline]] inline Affine general_affine(const Scales& s, int group, int column) {
+  const int at = group * kPanel + column;
   const auto both_levels = [&](const void* first, int zero, const void* second) {
     Floats value;
     if (s.dtype == DType::uint8) {
-      const int64_t start = int64_t(panel) * ceil_div(s.groups * s.bits, 32) * kPanel + column;
       const Words packed =
-          packed_integer(static_cast<const uint32_t*>(first) + start, s.bits, group);
+          packed_integer(static_cast<const uint32_t*>(first) + column, s.bits, group);
       value = __builtin_convertvector(Ints(packed) - zero, Floats);
     } else {
       value = load_scales(first, s.dtype, at);
     }
     if (!second) return value;
-    const int64_t block =
-        int64_t(panel) * ceil_div(s.groups, s.super_groups) + group / s.super_groups;
-    return value * load_scales(second, s.super_dtype, block * kPanel + column);
+    return value * load_scales(second, s.super_dtype, group / s.super_groups * kPanel + column);
   };
   const Floats scale = both_levels(s.data, s.scale_zero, s.super_scales);
   const Floats offset = -scale * (s.zeros ? load_zeros(s.zeros + at) : splat(s.zero));

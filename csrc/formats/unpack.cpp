@@ -11,7 +11,7 @@ namespace {
 template <class P, class Format, bool kRagged>
 [[gnu::noinline]] void unpack_codes(const Matrix& w, int panel, int from, int depth, P* to,
                                     Prefetch& prefetch) {
-  const Scales scales = w.scales;  // a copy, which the stores can't alias
+  const Scales scales = w.scales_of(panel);
   const Format format(scales);
   const bool simple = is_simple(scales);
   const uint32_t* chunk = w.block<uint32_t>(panel, from);
@@ -22,8 +22,8 @@ template <class P, class Format, bool kRagged>
       const auto affine_at = [&](int i) __attribute__((always_inline)) {
         const int group = scales.group_of[k + i];
         if (simple) [[likely]]
-          return simple_affine(scales, panel, group, column);
-        return general_affine(w.scales, panel, group, column);
+          return simple_affine(scales, group, column);
+        return general_affine(w.scales_of(panel), group, column);
       };
       if constexpr (kRagged) {
         _Pragma("GCC unroll 1") for (int q = 0; q < kQuads; ++q) {
@@ -109,9 +109,11 @@ void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& pr
 template void unpack(const Matrix&, int, int, int, float*, Prefetch&);
 template void unpack(const Matrix&, int, int, int, BFloat16*, Prefetch&);
 
-void split_into_planes(uint32_t* words, int64_t chunks, int bits) {
+void split_into_planes(uint32_t* words, int panels, int64_t panel_words, int chunks, int bits) {
   with_constant<7>(bits, [&]<int kBits>() {  // 8-bit codes are their own plane already
-    for (int64_t i = 0; i < chunks; ++i) split_chunk<kBits>(words + i * kBits * kPanel);
+    for (; panels > 0; --panels, words += panel_words) {
+      for (int i = 0; i < chunks; ++i) split_chunk<kBits>(words + i * kBits * kPanel);
+    }
   });
 }
 

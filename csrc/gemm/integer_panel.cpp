@@ -23,7 +23,6 @@ void unpack_bytes(const Matrix& w, const uint32_t* chunk, int depth, uint32_t* t
 template <class Codes, class Read>
 void multiply_blocks(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
   constexpr bool kUnpacks = !std::is_same_v<Codes, Read>;
-  constexpr int kChunkBytes = kChunk * kPanel / 8 * Codes::kStoredBits;
   RunScales scales[kBlockDepth / Codes::kRun];
   alignas(64) uint32_t bytes[kUnpacks ? kBlockDepth / 4 * kPanel : 1];
   // Between blocks the sums wait here: their own rows are far apart, and share few cache sets.
@@ -33,13 +32,16 @@ void multiply_blocks(const RowBlock& row_block, const Matrix& w, int panel, Rows
   // Memory should work all the time, so every step asks for its share of what comes next.
   const int fetches = kChunk / Codes::kRun * kScaleFetches * (1 + has_offsets(w.scales)) +
                       passes * 2 * Read::kStoredBits;  // for each chunk
+  const int chunks = row_block.depth / kChunk,
+            chunk_bytes = w.panel_stride / chunks;  // with scales
+  const int block_bytes = std::min(chunks, kBlockDepth / kChunk) * chunk_bytes;
+  const int lead = kLeadBytes + block_bytes - (kUnpacks ? 0 : block_bytes / passes);
   for (int k = 0; k < row_block.depth; k += kBlockDepth) {
     const int depth = std::min(kBlockDepth, row_block.depth - k);
-    const int size = depth / kChunk * kChunkBytes;
     const bool is_last = k + depth == row_block.depth;
     const uint32_t* codes = w.block<uint32_t>(panel, k);
-    Prefetch prefetch{w.block<char>(panel, k) + size - (kUnpacks ? 0 : size / passes) + kLeadBytes,
-                      ceil_div(kChunkBytes, fetches)};
+    Prefetch prefetch{w.block<char>(panel, 0) + k / kChunk * chunk_bytes + lead,
+                      ceil_div(chunk_bytes, fetches)};
     unpack_scales(w, panel, k, depth, Codes::kRun, scales, prefetch);
     if constexpr (kUnpacks) unpack_bytes<Codes>(w, codes, depth, bytes), codes = bytes;
     for (int s = 0; s < tiles.count; ++s) {

@@ -26,33 +26,50 @@ struct Int8Chunk {
     int32_t start;  // of a dot product: it makes up for the weights' zero
     float sum;      // of the values, scaled: the weights' offset multiplies it
   } runs[kChunk / kRun];
+};
 
-  // Rounds up to 32 floats. A level, less the zero, is `shift` more than what ByteDot multiplies.
-  CHITU_INLINE void fill(const float* from, int count, int shift) {
-    constexpr int kVectors = kChunk / kLanes;
-    constexpr float kRounder = 0x1.8p23f;  // adding it leaves the rounded value in the low bits
-    // On the bits, so that a NaN wins.
-    const auto larger = [](Floats a, Floats b) {
-      return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
-    };
-    Floats x[kVectors], top{}, sums[kChunk / kRun] = {};
-    CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
-      x[v] = load(from + v * kLanes, count - v * kLanes);
-      top = larger(top, Floats(Words(x[v]) & 0x7fffffff));
-    }
-    const float largest = reduce(top, larger), inverse = largest > 1e-30f ? 127 / largest : 0;
-    CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats shifted = x[v] * inverse + kRounder;
-      store_bytes(values + v * kLanes, __builtin_convertvector(Words(shifted), Bytes));
-      sums[v * kLanes / kRun] += shifted - kRounder;
-    }
-    scale = largest * (1.0f / 127);
-    CHITU_UNROLL for (int run = 0; run < kChunk / kRun; ++run) {
-      const float sum = largest < kInfinity ? reduce_sum(sums[run]) : 0;
-      runs[run] = {shift * int(sum), sum * scale};
+// Rounds up to kLanes chunks of a row, which lie `stride` apart. A level, less the zero, is `shift`
+// more than what ByteDot multiplies.
+template <int kRun>
+CHITU_INLINE void round_to_int8(const float* from, int count, int shift, Int8Chunk<kRun>* to,
+                                int stride) {
+  constexpr int kRuns = kChunk / kRun;
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the rounded value in the low bits
+  // On the bits, so that a NaN wins.
+  const auto larger = [](Floats a, Floats b) {
+    return Floats(Ints(a) > Ints(b) ? Ints(a) : Ints(b));
+  };
+  const auto x = [&](int chunk, int i) {
+    return load(from + chunk * kChunk + i, count - chunk * kChunk - i);
+  };
+  const int chunks = ceil_div(count, kChunk);
+  Floats tops[kLanes], sums[kRuns][kLanes];
+  CHITU_UNROLL for (int c = 0; c < kLanes; ++c) {
+    tops[c] = Floats{};
+    CHITU_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      tops[c] = larger(tops[c], Floats(Words(x(c, i)) & 0x7fffffff));
     }
   }
-};
+  const Floats largest = reduce_each(tops, larger), scale = largest * (1.0f / 127);
+  const Floats inverse = largest > 1e-30f ? 127 / largest : Floats{};
+  CHITU_UNROLL for (int c = 0; c < kLanes; ++c) {
+    CHITU_UNROLL for (int run = 0; run < kRuns; ++run) sums[run][c] = Floats{};
+    if (c >= chunks) continue;
+    CHITU_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
+      const Floats shifted = x(c, i) * inverse[c] + kRounder;
+      store_bytes(to[c * stride].values + i, __builtin_convertvector(Words(shifted), Bytes));
+      sums[i / kRun][c] += shifted - kRounder;
+    }
+    to[c * stride].scale = scale[c];
+  }
+  CHITU_UNROLL for (int run = 0; run < kRuns; ++run) {
+    Floats sum = reduce_each(sums[run], [](Floats a, Floats b) { return a + b; });
+    sum = largest < kInfinity ? sum : Floats{};
+    const Ints start = __builtin_convertvector(sum, Ints) * shift;
+    sum *= scale;
+    for (int c = 0; c < chunks; ++c) to[c * stride].runs[run] = {start[c], sum[c]};
+  }
+}
 
 // Reads one kind of codes, and multiplies them.
 template <class Codes>

@@ -71,15 +71,16 @@ void multiply_compressed(const RowBlock& row_block, const Matrix& w, MultiPanel 
 template <class Codes>
 void multiply_integers(const RowBlock& row_block, const Matrix& w, MultiPanel panels, float* out) {
   using Product = IntegerProduct<Codes>;
-  constexpr int kDepth = 256;  // whose scales are unpacked together
+  const int fetches = kScaleFetches * (1 + has_offsets(w.scales));  // for each run
   const Product product(w);
   const auto* x = row_block.packed<typename Product::Input>(0, 0);
-  RunScales scales[kMaxPanels][kDepth / Codes::kRun];
-  for (int from = 0; from < row_block.depth; from += kDepth) {
-    const int depth = std::min(kDepth, row_block.depth - from);
+  RunScales scales[kMaxPanels][kScaleDepth / Codes::kRun];
+  for (int from = 0; from < row_block.depth; from += kScaleDepth) {
+    const int depth = std::min(kScaleDepth, row_block.depth - from);
     for (int p = 0; p < panels.count; ++p) {
-      Prefetch idle{w.block<char>(panels.panel(p), from), 0};
-      unpack_scales(w, panels.panel(p), from, depth, Codes::kRun, scales[p], idle);
+      Prefetch next = prefetch_next_scales(w, panels.panel(p), from / Codes::kRun * fetches,
+                                           row_block.depth / Codes::kRun * fetches);
+      unpack_scales(w, panels.panel(p), from, depth, Codes::kRun, scales[p], next);
     }
     for (int k = 0; k < depth; k += kChunk, ++x) {
       _Pragma("GCC unroll 1") for (int p = 0; p < panels.count; ++p) {

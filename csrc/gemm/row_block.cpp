@@ -54,7 +54,7 @@ constexpr int kFloat8Rows = 3;  // at most, that unpack FP8 as they multiply it
 // It has the bits of unpacking first, but the weights stay in registers.
 template <class P, int kRows>
 void multiply_float8(const P* packed, const Matrix& w, int panel, Rows out) {
-  const Scales scales = w.scales;
+  const Scales scales = w.scales_of(panel);
   const E4M3 format(scales);
   const uint32_t* words = w.block<uint32_t>(panel, 0);
   Prefetch ahead{w.block<char>(panel, 0) + kLeadBytes, 64};
@@ -62,7 +62,7 @@ void multiply_float8(const P* packed, const Matrix& w, int panel, Rows out) {
   for (int k = 0, depth = w.depth(); k < depth; k += kChunk, packed += kRows * kChunk) {
     Affine affines[kPanel / kLanes];
     CHITU_UNROLL for (int c = 0; c < kPanel; c += kLanes) {
-      affines[c / kLanes] = simple_affine(scales, panel, scales.group_of[k], c);
+      affines[c / kLanes] = simple_affine(scales, scales.group_of[k], c);
     }
     _Pragma("GCC unroll 1") for (int i = 0; i < kChunk; i += 4, words += kPanel) {
       alignas(64) P quad[4 * kPanel];
@@ -84,6 +84,7 @@ template <class P>
 void multiply_unpacked(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
   alignas(64) P block[kBlockDepth * kPanel];
   const RowTiles& tiles = row_block.tiles;
+  if (w.bits <= 8) prefetch_next_scales(w, panel, 0, 1).fetch_lines(1);
   if constexpr (!kPaired<P> || !kHasAmx) {  // AMX adds in another order
     if (w.dtype == E4M3::kDType && tiles.rows <= kFloat8Rows && w.scales.run == kChunk &&
         is_simple(w.scales)) {

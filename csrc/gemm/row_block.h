@@ -62,9 +62,12 @@ struct RowBlock {
       PackedRows<S>{packed<S>(s, 0), tiles.height(s)}.fill(row, from, width);
     };
     const auto as_int8 = [&]<class Chunk>(Chunk* to) {
-      for (int k = 0, height = tiles.height(s); k < width; k += kChunk, to += height) {
-        to[row].fill(from + k, width - k, operand.shift);
+      constexpr int kMost = kLanes * kChunk;
+      const int height = tiles.height(s);
+      for (to += row; width >= kMost; width -= kMost, from += kMost, to += kLanes * height) {
+        round_to_int8(from, kMost, operand.shift, to, height);
       }
+      if (width) round_to_int8(from, width, operand.shift, to, height);
     };
     if (operand.dtype != DType::int8)
       return operand.dtype == DType::bfloat16 ? as(BFloat16{}) : as(float{});
@@ -77,6 +80,12 @@ struct RowBlock {
 inline bool needs_widening(const RowBlock& row_block, const Matrix& w) {
   const bool paired = w.dtype == DType::bfloat16 || w.dtype == DType::compressed;
   return kHasPairDot && paired && row_block.operand.dtype != DType::bfloat16;
+}
+
+// Covers the scales of the panel after this one in so many steps, starting from step `first`.
+inline Prefetch prefetch_next_scales(const Matrix& w, int panel, int first, int steps) {
+  const int64_t step = ceil_div(w.scale_bytes(), steps);
+  return {w.block<char>(panel, w.depth()) + first * step, step};
 }
 
 // sums is 32 wide. `followed` says that the matrix's next panel is worth prefetching.

@@ -109,7 +109,7 @@ void bind_types(nb::module_& module) {
   bind_struct(module, "HeadRows", FIELD(HeadRows, data), FIELD(HeadRows, row_stride),
               FIELD(HeadRows, head_stride), FIELD(HeadRows, count), FIELD(HeadRows, width));
   bind_struct(module, "Scales", FIELD(Scales, data), FIELD(Scales, offsets), FIELD(Scales, dtype),
-              FIELD(Scales, bits), FIELD(Scales, scale_zero), FIELD(Scales, groups),
+              FIELD(Scales, bits), FIELD(Scales, scale_zero), FIELD(Scales, group_size),
               FIELD(Scales, zeros), FIELD(Scales, zero), FIELD(Scales, super_scales),
               FIELD(Scales, super_offsets), FIELD(Scales, super_dtype), FIELD(Scales, super_groups),
               FIELD(Scales, group_of), FIELD(Scales, run), FIELD(Scales, levels));
@@ -119,8 +119,8 @@ void bind_types(nb::module_& module) {
               FIELD(Matrix, dtype), FIELD(Matrix, bits), FIELD(Matrix, outputs),
               FIELD(Matrix, inputs), FIELD(Matrix, bias), FIELD(Matrix, coarsest),
               FIELD(Matrix, scales), FIELD(Matrix, byte_levels));
-  bind_struct(module, "PanelPart", FIELD(PanelPart, data), FIELD(PanelPart, elements),
-              FIELD(PanelPart, element_bytes));
+  bind_struct(module, "PanelPart", FIELD(PanelPart, data), FIELD(PanelPart, panel_stride),
+              FIELD(PanelPart, elements), FIELD(PanelPart, element_bytes));
   bind_struct(module, "PagedCache", FIELD(PagedCache, data), FIELD(PagedCache, dtype),
               FIELD(PagedCache, page_stride), FIELD(PagedCache, heads),
               FIELD(PagedCache, page_size), FIELD(PagedCache, width), FIELD(PagedCache, table),

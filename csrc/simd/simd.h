@@ -139,6 +139,18 @@ CHITU_INLINE float reduce_max(Floats v) {
   return reduce(v, [](Floats a, Floats b) { return max(a, b); });
 }
 
+// Lane i is the reduction of vector i, for a fraction of what each would cost alone.
+template <int kSize = kLanes / 2, class Combine>
+CHITU_INLINE Floats reduce_each(Floats (&v)[kLanes], Combine combine) {
+  CHITU_UNROLL for (int r = 0; r < kSize; ++r) {
+    const Floats a = v[r], b = v[r + kSize];
+    v[r] = combine(shuffle(a, b, [](int i) { return i & kSize ? kLanes + i - kSize : i; }),
+                   shuffle(a, b, [](int i) { return i & kSize ? kLanes + i : i + kSize; }));
+  }
+  if constexpr (kSize > 1) return reduce_each<kSize / 2>(v, combine);
+  return v[0];
+}
+
 // Swaps the off-diagonal blocks of each size in turn.
 template <int kSize = kLanes / 2>
 CHITU_INLINE void transpose(Words (&rows)[kLanes]) {

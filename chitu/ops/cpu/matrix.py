@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
 from math import prod
 from threading import Lock
 
@@ -52,7 +53,12 @@ class PackedMatrix:
         self._native, self._encoding, self._bias = native, encoding, bias
         self._panels = _allocate(slabs.zeros, shape, encoding)
         self._parts = [
-            native.PanelPart(data=address(p), elements=p.shape[1], element_bytes=p.element_size())
+            native.PanelPart(
+                data=address(p),
+                panel_stride=p.stride(0) * p.element_size(),
+                elements=p.shape[1],
+                element_bytes=p.element_size(),
+            )
             for p in self._panels.values()
         ]
         scales = self._scales() if encoding.low_bit else native.Scales()
@@ -90,7 +96,7 @@ class PackedMatrix:
             dtype=native_dtype(native, encoding.scale_dtype),
             bits=encoding.scale_bits,
             scale_zero=encoding.scale_zero,
-            groups=encoding.groups(self.inputs),
+            group_size=0 if encoding.scattered else encoding.group_size,
             zeros=address(panels.get("zeros")),
             zero=encoding.zero,
             super_scales=address(panels.get("super_scales")),
@@ -177,19 +183,22 @@ def _depth(inputs: int) -> int:
 def _allocate(
     zeros: Callable[..., Tensor], shape: tuple[int, int], encoding: Encoding
 ) -> dict[str, Tensor]:
-    """Panels for each field of `Encoded` that the encoding has."""
-
-    def allocate(row_bytes: int, unit: torch.dtype) -> Tensor:
-        return zeros((-(-shape[0] // PANEL), -(-row_bytes // unit.itemsize), PANEL), dtype=unit)
-
+    """Panels for each field of `Encoded` that the encoding has. A panel's parts lie together."""
+    parts: dict[str, tuple[int, torch.dtype]] = {}  # the bytes of a row, and its unit
     # Packed bits, and pairs of bfloat16, stay together in words of 32 bits.
-    code_unit = torch.int16 if encoding.code == "float16" else torch.int32
-    panels = {"codes": allocate(_depth(shape[1]) * encoding.bits // 8, code_unit)}
     for name, row in encoding.empty(1, shape[1])._asdict().items():
         if row is not None and name != "codes":
             packed = row.dtype == torch.uint8 and name != "zeros"
-            panels[name] = allocate(row.nbytes, torch.int32 if packed else row.dtype)
-    return panels
+            parts[name] = row.nbytes, torch.int32 if packed else row.dtype
+    code_unit = torch.int16 if encoding.code == "float16" else torch.int32
+    parts["codes"] = _depth(shape[1]) * encoding.bits // 8, code_unit
+    sizes = [-(-size // unit.itemsize) * unit.itemsize * PANEL for size, unit in parts.values()]
+    starts = [0, *accumulate(size + -size % 64 for size in sizes)]
+    memory = zeros((-(-shape[0] // PANEL), starts[-1]), dtype=torch.uint8)
+    return {
+        name: memory[:, start : start + size].view(unit).unflatten(1, (-1, PANEL))
+        for (name, (_, unit)), start, size in zip(parts.items(), starts, sizes, strict=False)
+    }
 
 
 def _write_parts(native: Native, parts: dict[str, Tensor], bits: int, rows: Encoded) -> None:
@@ -199,7 +208,8 @@ def _write_parts(native: Native, parts: dict[str, Tensor], bits: int, rows: Enco
         _write(panels, part)
     if bits < 8:
         codes = parts["codes"]
-        native.split_into_planes(address(codes), codes.numel() // (bits * PANEL), bits)
+        chunks = codes.shape[1] // bits
+        native.split_into_planes(address(codes), len(codes), codes.stride(0), chunks, bits)
 
 
 def _write(panels: Tensor, rows: Tensor) -> None:
