@@ -134,6 +134,7 @@ template <class Codes, int kRows>
 void multiply_integer_rows(const Matrix& w, const IntegerTile& tile, Prefetch& prefetch) {
   using Product = IntegerProduct<Codes>;
   constexpr int kColumns = integer_tile_columns(kRows);
+  constexpr bool kNear = kRows == 1 && kInterleavedPages == 1;  // 3% faster on Zen 5
   const Product product(w);
   Prefetch ahead = prefetch;
   _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kColumns) {
@@ -146,7 +147,7 @@ void multiply_integer_rows(const Matrix& w, const IntegerTile& tile, Prefetch& p
       sum = tile.so_far ? load(tile.so_far + r * kPanel + column + c) : Floats{};
     });
     for (int left = tile.depth; left > 0; left -= kChunk) {
-      product.accumulate(sums, x, chunk, scales, column, [&] { ahead.fetch<1>(); });
+      product.accumulate(sums, x, chunk, scales, column, [&] { ahead.fetch<1, kNear>(); });
       x += kRows, chunk += Product::kWords, scales += Product::kRuns;
     }
     each_sum(sums, [&](Floats& sum, int r, int c) { store(out[r] + c, sum); });

@@ -19,9 +19,10 @@ struct Prefetch {
   const char* at;
   int64_t step;
 
-  template <int kTimes>
+  // kNear asks for the L1 cache in place of the L2.
+  template <int kTimes, bool kNear = false>
   CHITU_INLINE void fetch() {
-    CHITU_UNROLL for (int i = 0; i < kTimes; ++i, at += step) request(at);
+    CHITU_UNROLL for (int i = 0; i < kTimes; ++i, at += step) request<kNear>(at);
   }
 
   // The same distance, asking for each line once.
@@ -31,11 +32,13 @@ struct Prefetch {
   }
 
   // Within each run of interleaved pages, the lines take turns among the pages.
+  template <bool kNear = false>
   CHITU_INLINE static void request(const char* nominal) {
     const uintptr_t within = uintptr_t(nominal) % kLeadBytes, line = within / 64;
     const uintptr_t interleaved =
         line % kInterleavedPages * kPageBytes + line / kInterleavedPages * 64;
-    __builtin_prefetch(kInterleavedPages == 1 ? nominal : nominal - within + interleaved, 0, 2);
+    __builtin_prefetch(kInterleavedPages == 1 ? nominal : nominal - within + interleaved, 0,
+                       kNear ? 3 : 2);
   }
 };
 
