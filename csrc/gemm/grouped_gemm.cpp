@@ -64,9 +64,13 @@ void GroupedGemm::run(Pool& pool) {
 void GroupedGemm::pack(const Input& input, int task) {
   const int s = task - input.first_task,
             first = input.first_row + input.row_block.tiles.first_row(s);
+  const auto row = [&](int r) { return input.x[input.gather ? input.gather[r] : r]; };
+  const int end = input.first_row + input.row_block.tiles.rows;
   for (int r = 0; r < input.row_block.tiles.height(s); ++r) {
-    input.row_block.fill(s, r, input.x[input.gather ? input.gather[first + r] : first + r],
-                         input.width);
+    if (input.gather && first + r + 1 < end) {  // the processor can't foresee the next row
+      for (int k = 0; k < input.width; k += 16) __builtin_prefetch(row(first + r + 1) + k, 0, 2);
+    }
+    input.row_block.fill(s, r, row(first + r), input.width);
   }
 }
 

@@ -57,7 +57,7 @@ CHITU_INLINE void round_to_int8(const float* from, int count, int shift, Int8Chu
     if (c >= chunks) continue;
     CHITU_UNROLL for (int i = 0; i < kChunk; i += kLanes) {
       const Floats shifted = x(c, i) * inverse[c] + kRounder;
-      store_bytes(to[c * stride].values + i, __builtin_convertvector(Words(shifted), Bytes));
+      store_bytes(to[c * stride].values + i, low_bytes(Words(shifted)));
       sums[i / kRun][c] += shifted - kRounder;
     }
     to[c * stride].scale = scale[c];

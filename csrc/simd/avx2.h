@@ -20,6 +20,13 @@ CHITU_INLINE Words widen(Bytes b) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(b))));
 }
 
+CHITU_INLINE Bytes low_bytes(Words w) {
+  const __m256i halves = _mm256_shuffle_epi8(__m256i(w), _mm256_set1_epi32(0x0c080400));
+  const __m128i both =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return Bytes(_mm_cvtsi128_si64(both));
+}
+
 CHITU_INLINE Floats from_float16(Halves h) { return _mm256_cvtph_ps(__m128i(h)); }
 
 CHITU_INLINE Halves to_float16(Floats v) {

@@ -21,6 +21,10 @@ CHITU_INLINE Words widen(Halves h) {
 
 CHITU_INLINE Words widen(Bytes b) { return Words(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(b))); }
 
+CHITU_INLINE Bytes low_bytes(Words w) {
+  return Bytes(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(w)));
+}
+
 CHITU_INLINE Floats from_float16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(h)); }
 
 CHITU_INLINE Halves to_float16(Floats v) {

@@ -17,6 +17,11 @@ CHITU_INLINE Words widen(Bytes b) {
 }
 
 template <class = void>
+CHITU_INLINE Bytes low_bytes(Words w) {
+  return __builtin_convertvector(w, Bytes);
+}
+
+template <class = void>
 CHITU_INLINE Floats from_float16(Halves h) {
   const Words sign = (widen(h) & 0x8000) << 16, rest = (widen(h) & 0x7fff) << 13;
   const Words finite = Words(Floats(rest) * 0x1p112f);

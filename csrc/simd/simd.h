@@ -51,7 +51,7 @@ CHITU_INLINE void store(Float8* to, Floats v, int count = kLanes) {
   const Words normal = (Words(size) - (120 << 23) + 0x7ffff + (Words(size) >> 20 & 1)) >> 20;
   const Words subnormal = Words(size + 0x1p14f) & 0xf;  // the add does the rounding
   const Words bits = (Words(v) >> 24 & 0x80) | (size < 0x1p-6f ? subnormal : normal);
-  store_bytes(to, __builtin_convertvector(bits, Bytes), count);
+  store_bytes(to, low_bytes(bits), count);
 }
 
 CHITU_INLINE void store(float* to, Floats v, int count = kLanes) { store_bytes(to, v, 4 * count); }
