@@ -52,7 +52,9 @@ def cache_folder(checkpoint: Checkpoint, models: ModelConfig) -> Path:
     ]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
     name = re.sub(r"[^\w.-]", "_", Path(checkpoint.location).name)[:64].lstrip(".")
-    return _cache_home() / "chitu" / f"int4-v{VERSION}" / f"{name}-{digest[:16]}"
+    parent = _cache_home() / "chitu" / f"int4-v{VERSION}"
+    # The name is only for people: a preset and a path may lead to the same files.
+    return min(parent.glob(f"*-{digest[:16]}"), default=parent / f"{name}-{digest[:16]}")
 
 
 def searched(

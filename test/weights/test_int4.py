@@ -186,6 +186,11 @@ def test_it_is_paid_for_once(llama, cache, calibrations, caplog):
     assert f"MB of int4 weights are kept in {cache}/chitu/int4-v" in caplog.text
 
 
+def test_another_name_for_the_checkpoint_finds_its_weights(llama, tmp_path, calibrations):
+    (link := tmp_path / "link").symlink_to(llama)
+    assert weights_of(llama).equal(weights_of(link)) and len(calibrations) == 1
+
+
 def test_a_changed_checkpoint_is_quantised_again(llama, tmp_path):
     folder = shutil.copytree(llama, tmp_path / "model")
     before = weights_of(folder)
