@@ -109,6 +109,8 @@ def _is_checkpoint(model: str, folder: Path | None) -> bool:
         return False
     if is_there(model) or is_hub_id(model) or is_gguf(model):
         return True
+    if model.startswith("hf.co/"):
+        raise ChituError(f"{model} is not in Ollama's store: drop hf.co/ to fetch it from the Hub")
     if "/" in model:
         raise ChituError(f"there is no folder {model}")
     if ":" in model:

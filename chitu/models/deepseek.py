@@ -10,6 +10,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
+from chitu.errors import ChituError
 from chitu.layers.blocks import Block, FeedForward, Mixer
 from chitu.layers.mla import MLA_MODES, IndexerConfig, MLAConfig, TokenIndexer
 from chitu.layers.rotary import Rotary
@@ -92,6 +93,8 @@ class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
     @classmethod
     def from_gguf(cls, keys: Json) -> Json:
         defaults = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1}
+        if (keys.get("expert_count"), keys["embedding_length"]) == (256, 7168):
+            defaults |= {"n_group": 8, "topk_group": 4}  # V3's and R1's, which older files lack
         own = pick(
             keys,
             **GGUF_KEYS,
@@ -117,6 +120,8 @@ class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
         return defaults | own
 
     def adapt_gguf(self, stored: Stored) -> Stored:
+        if any(".experts." in n for n in stored) and not any("exp_probs_b" in n for n in stored):
+            raise ChituError("the GGUF file's router has no bias: chitu does not run DeepSeek-V2")
         stored = renamed(stored, _FROM_GGUF)
         for name in [name for name in stored if ".k_b_proj." in name]:
             if values := stored.pop(name.replace(".k_b_", ".v_b_"), None):

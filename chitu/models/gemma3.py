@@ -63,6 +63,9 @@ class Gemma3Config(Architecture, frozen=True, kw_only=True):
             final_logit_softcapping="final_logit_softcapping",
         )
         own |= {"query_pre_attn_scalar": scalar, "head_dim": keys.get("attention.key_length", 256)}
+        # Ollama's own files leave out the scaling that the 4B, 12B and 27B models have.
+        if keys["block_count"] in (34, 48, 62) and "rope.scaling.factor" not in keys:
+            own["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
         pattern = keys.get("attention.sliding_window_pattern", 6)
         if isinstance(pattern, list):
             kinds = ["sliding_attention" if local else "full_attention" for local in pattern]

@@ -66,6 +66,8 @@ def build_model(architecture: Json, context: BuildContext) -> Decoder:
         for name, (dtype, *shape) in architecture["gguf_tensors"].items()
     }
     for name, tensor in config.adapt_gguf(as_torch(listed)).items():
+        if ".attn_qkv." in name:
+            raise ChituError("the GGUF file has fused q, k and v: convert it without --fuse-qkv")
         decoder.parameters.dtypes[name] = str(tensor.dtype)
     return replace(decoder, adapt=config.adapt_gguf)
 

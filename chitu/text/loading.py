@@ -8,7 +8,7 @@ import tokenizers
 
 from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import ModelConfig
-from chitu.config.sources import read_text
+from chitu.config.sources import is_gguf, read_text
 from chitu.errors import ChituError
 from chitu.text.deepseek import ENCODER_SPECS, BuiltInEncoder, CheckpointEncoder, EncoderStrings
 from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
@@ -25,6 +25,8 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer:
     checkpoint = open_checkpoint(location)
     settings = checkpoint.tokenizer_config()
     has_code = "auto_map" in settings
+    if model.tokenizer_mode == "slow" and is_gguf(location):
+        raise ChituError("a GGUF file has no slow tokenizer: set models.tokenizer_path as well")
     if model.tokenizer_mode == "slow" or (model.trust_remote_code and has_code):
         return _through_transformers(location, trust_remote_code=model.trust_remote_code)
     return FastTokenizer(checkpoint.tokenizer(), _named_tokens(settings))

@@ -7,7 +7,7 @@ from threading import RLock
 from tqdm import tqdm
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):  # type: ignore[misc]
     """Without tqdm's watching thread, or its lock between processes, which needs /dev/shm."""
 
     monitor_interval = 0

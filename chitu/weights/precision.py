@@ -6,6 +6,7 @@ import torch
 
 from chitu.config.schema import Config, Quant
 from chitu.errors import ChituError
+from chitu.ops.cpu.matrix import has_integer_tile
 from chitu.ops.encoding import COMPRESSED, FLOATS, Encoding
 from chitu.ops.select import can_compress
 from chitu.weights.formats import QuantConfig
@@ -64,4 +65,4 @@ class Precision:
         if self.widen_to != "float8_e4m3fn":
             widened: torch.dtype = getattr(torch, self.widen_to)
             return widened
-        return self.dtype if encoding.code == "float8_e4m3fn" else torch.int8
+        return torch.int8 if has_integer_tile(encoding, parameter.shape[1]) else self.dtype

@@ -108,7 +108,7 @@ class Tensors:
             )
         if shape is not None and tensor.shape != shape:
             raise ChituError(
-                f"{name} has shape {list(tensor.shape)}; config.json implies {list(shape)}"
+                f"{name} has shape {list(tensor.shape)}; the model's config implies {list(shape)}"
             )
         self._left.discard(name)
         return tensor
@@ -125,7 +125,7 @@ class Tensors:
         if left:
             more = f" and {len(left) - 3} more" if len(left) > 3 else ""
             raise ChituError(
-                f"config.json has no place for the checkpoint's {', '.join(left[:3])}{more}"
+                f"the model's config has no place for the checkpoint's {', '.join(left[:3])}{more}"
             )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from chitu.checkpoint import open_checkpoint
+from chitu.checkpoint.gguf.files import _tagged
 from chitu.compat.translation import config_for
 from chitu.errors import ChituError
 from support.gguf_files import finish
@@ -268,3 +269,10 @@ def test_a_mirror_that_serves_only_whole_files(hub, tmp_path):
     hub.has_ranges = False
     assert fetch("config", "UD-Q4_K_M") == ["3"]
     assert downloaded(tmp_path) == {"m-UD-Q4_K_M.gguf"}
+
+
+def test_a_tag_finds_a_model_that_is_also_split_or_that_names_its_imatrix():
+    whole = "m-imatrix-q4_k_m.gguf"
+    parts = [f"m-imatrix-q4_k_m-0000{i}-of-00002.gguf" for i in (1, 2)]
+    assert _tagged([*parts, whole, "imatrix.gguf"], "Q4_K_M") == [whole]
+    assert _tagged(parts, "Q4_K_M") == parts[:1]

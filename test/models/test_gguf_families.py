@@ -1,8 +1,11 @@
 """Every family as a GGUF file, against transformers on the checkpoint that it was made from."""
 
+import numpy as np
 import pytest
 
 from chitu.errors import ChituError
+from chitu.models.deepseek import DeepSeekV3Config
+from chitu.models.gemma3 import Gemma3Config
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, edit_config, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
@@ -59,6 +62,26 @@ def test_the_mtp_layer_drafts_from_the_file_or_from_its_own(tmp_path, family):
     main = convert(folder, keep=r"^(?!blk\.3\.)", name="main.gguf")
     layer = convert(folder, keep=r"^(?!blk\.[012]\.)", name="mtp.gguf")
     assert drafts(main, mtp_path=str(layer)) == expected
+
+
+def test_settings_that_published_files_lack():
+    gemma = Gemma3Config.from_gguf({"block_count": 34})
+    assert gemma["rope_scaling"] == {"rope_type": "linear", "factor": 8}
+    assert "rope_scaling" not in Gemma3Config.from_gguf({"block_count": 26})
+    sizes = {"attention.key_length": 192, "attention.value_length": 128, "rope.dimension_count": 64}
+    r1 = DeepSeekV3Config.from_gguf(sizes | {"expert_count": 256, "embedding_length": 7168})
+    assert (r1["n_group"], r1["topk_group"]) == (8, 4)
+
+
+def test_deepseek_v2_is_refused_by_name(tmp_path):
+    with pytest.raises(ChituError, match="DeepSeek-V2"):
+        LocalEngine(convert(save_checkpoint(tmp_path, "deepseek_v3"), keep="^(?!.*exp_probs)"))
+
+
+def test_fused_attention_is_refused_by_name(tmp_path):
+    fused = {"blk.0.attn_qkv.weight": np.zeros((4, 64), np.float32)}
+    with pytest.raises(ChituError, match="without --fuse-qkv"):
+        LocalEngine(convert(save_checkpoint(tmp_path, "llama"), extra=fused))
 
 
 def test_an_architecture_that_we_lack_is_refused(tmp_path):

@@ -15,7 +15,7 @@ from chitu.config.sources import is_hub_id, is_there, ollama_manifest
 from chitu.errors import ChituError
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
-_COMPANIONS = re.compile(r"mmproj|imatrix|^mtp[-_.]", re.IGNORECASE)  # of the model, in its repo
+_COMPANIONS = re.compile(r"mmproj|imatrix\.gguf$|^mtp[-_.]", re.IGNORECASE)  # of a model
 _OLLAMA_LAYER = "application/vnd.ollama.image."
 
 
@@ -185,4 +185,6 @@ def _tagged(listed: list[str], tag: str) -> list[str]:
         if ending.search(stem(name))
         and (_COMPANIONS.search(tag) or not _COMPANIONS.search(PurePosixPath(name).name))
     ]
-    return [name for name in found if not stem(name).endswith(f"ud-{stem(tag)}")] or found
+    found = [name for name in found if not stem(name).endswith(f"ud-{stem(tag)}")] or found
+    # A model may be there both whole and in parts.
+    return [name for name in found if _SPLIT.sub("", name) not in set(found) - {name}]

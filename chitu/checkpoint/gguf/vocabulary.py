@@ -14,7 +14,7 @@ _NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # Chat models end a turn with one of these, and their files often fail to say so.
 _ENDS_OF_TURN = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>",
-    "<end_of_turn>", "<eos>",
+    "<end_of_turn>", "<eos>", "<|end|>",
 }  # fmt: skip
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -160,7 +160,7 @@ class Vocabulary:
         )
         tokenizer.normalizer = spaces = normalizers.Replace(" ", "▁")
         unmarks = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._keys.get("add_space_prefix", True):
+        if self._keys.get("add_space_prefix", "<start_of_turn>" not in ids):
             unmarks.append(decoders.Strip(" ", left=1))
             # A space is added after each control token too, unless the template writes that one,
             # as Mistral's do. The file has no key for this.

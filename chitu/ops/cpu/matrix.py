@@ -232,6 +232,10 @@ def _tables(encoding: Encoding, inputs: int) -> tuple[Tensor, int, Tensor]:
     return group_of, run, torch.tensor(encoding.levels)
 
 
+def has_integer_tile(encoding: Encoding, inputs: int) -> bool:
+    return _byte_levels(encoding, inputs) is not None
+
+
 @cache
 def _byte_levels(encoding: Encoding, inputs: int) -> tuple[Tensor | None, int, float] | None:
     """The fields of a ByteLevels, if one of the kinds in csrc/formats/byte_codes.h suits."""
