@@ -18,10 +18,25 @@ from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Stored
 
+# GGUF files call Mistral 7B v0.1 a Llama, and drop its window. Later versions have another base.
+_FIRST_MISTRAL: Json = {
+    "block_count": 32,
+    "feed_forward_length": 14336,
+    "context_length": 32768,
+    "rope.freq_base": 1e4,
+}
+_FIRST_MISTRAL_WINDOW = 4096
+
 
 class LlamaConfig(Architecture, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
+    gguf_window: Count | None = None
+
+    @classmethod
+    def from_gguf(cls, keys: Json) -> Json:
+        is_mistral = _FIRST_MISTRAL.items() <= ({"rope.freq_base": 1e4} | keys).items()
+        return {"gguf_window": _FIRST_MISTRAL_WINDOW if is_mistral else None}
 
     def adapt_gguf(self, stored: Stored) -> Stored:
         return self.unpair_rotary(stored)
@@ -57,7 +72,13 @@ def llama(config: LlamaConfig, build: Builder) -> Decoder:
     rotary, bias = build.rotary(), config.attention_bias
 
     def block(layer: Parameters, _: int) -> Block:
-        attention = build.attention(layer.under("self_attn"), rotary, qkv_bias=bias, out_bias=bias)
+        attention = build.attention(
+            layer.under("self_attn"),
+            rotary,
+            window=config.gguf_window,
+            qkv_bias=bias,
+            out_bias=bias,
+        )
         mlp = build.mlp(layer.under("mlp"), bias=config.mlp_bias)
         return build.pre_norm_block(layer, attention, mlp)
 

@@ -6,6 +6,7 @@ import pytest
 from chitu.errors import ChituError
 from chitu.models.deepseek import DeepSeekV3Config
 from chitu.models.gemma3 import Gemma3Config
+from chitu.models.llama import LlamaConfig
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, edit_config, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
@@ -62,6 +63,18 @@ def test_the_mtp_layer_drafts_from_the_file_or_from_its_own(tmp_path, family):
     main = convert(folder, keep=r"^(?!blk\.3\.)", name="main.gguf")
     layer = convert(folder, keep=r"^(?!blk\.[012]\.)", name="mtp.gguf")
     assert drafts(main, mtp_path=str(layer)) == expected
+
+
+def test_the_first_mistral_gets_its_window_back(tmp_path, monkeypatch):
+    first = {"block_count": 32, "feed_forward_length": 14336, "context_length": 32768}
+    assert LlamaConfig.from_gguf(first) == {"gguf_window": 4096}
+    assert LlamaConfig.from_gguf(first | {"rope.freq_base": 1e6}) == {"gguf_window": None}
+    file = convert(save_checkpoint(tmp_path, "mistral", sliding_window=16))
+    model = random_model("mistral", sliding_window=16)
+    assert worst_error(file, model) > 0.01
+    monkeypatch.setattr("chitu.models.llama._FIRST_MISTRAL", {})
+    monkeypatch.setattr("chitu.models.llama._FIRST_MISTRAL_WINDOW", 16)
+    assert worst_error(file, model) < 1e-4
 
 
 def test_settings_that_published_files_lack():
