@@ -7,7 +7,7 @@ from zipfile import ZipFile
 
 from unearth import PackageFinder
 
-PINS = ["flashinfer-python==0.7.8", "flash-attn==2.8.3.post2", "flash-mla==1.0.0.dev0"]
+PINS = ["flashinfer-python==0.7.8", "flash-mla==1.0.0.dev0"]
 
 for pin in PINS:
     if (target := Path(sys.prefix, "share/libraries", pin)).exists():

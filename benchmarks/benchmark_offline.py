@@ -176,7 +176,7 @@ def main(argv: list[str]) -> None:
     work = config.benchmark
     if config.infer.max_seq_len != "auto":
         check_length(work, config.infer.max_seq_len, "infer.max_seq_len is")
-    if (most := max(work.num_reqs_list)) > config.infer.max_reqs:
+    if (most := max(work.num_reqs_list)) > config.infer.total_slots:
         raise ChituError(f"a batch of {most} would not run at once: add infer.max_reqs={most}")
     seed = config.infer.fixed_seed
     dialogues = read_dialogues(work.dataset_path, seed) if work.dataset_path else []

@@ -23,6 +23,8 @@ def plan(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true")
     options, rest = parser.parse_known_args(argv)
     config = parse_command_line(rest, "chitu plan", __doc__)
+    if config.infer.cpu_experts and config.infer.device == "auto":
+        config = replace(config, infer=replace(config.infer, device="cuda"))
     if config.infer.device == "cuda" and not options.memory:
         raise ChituError("a plan for GPUs needs the memory of one, as in --memory 80GiB")
     if not options.memory:  # it is for this machine's CPU, which compresses weights

@@ -344,7 +344,7 @@ FLAGS: dict[str, Flag] = {
     "num_gpu_blocks_override": Flag(sets("infer.num_blocks")),
     "swap_space": Flag(becomes({}, "no swap space, as a preempted request is computed again")),
     "cpu_offload_gb": Flag(
-        refused("use --quantization, more GPUs, or --device cpu"),
+        refused("use infer.cpu_experts, --quantization, more GPUs, or --device cpu"),
         each(always("weights stay on their device"), "0", "0.0"),
     ),
     "mem_fraction_static": variable(sets("infer.static_memory_fraction")),
@@ -445,11 +445,14 @@ FLAGS: dict[str, Flag] = {
     "attention_backend": Flag(
         choices={
             **each(sets("infer.attn_type", "triton"), "triton", "triton_attn"),
-            "flash_attn": sets("infer.attn_type"),
             "flashinfer": sets("infer.attn_type", "flash_infer"),
             "flashmla": sets("infer.attn_type", "flash_mla"),
             **each(
-                becomes({"infer.attn_type": "auto"}, "the best at hand"), "aiter", "dsv4", "fa3"
+                becomes({"infer.attn_type": "auto"}, "the best at hand"),
+                "aiter",
+                "dsv4",
+                "fa3",
+                "flash_attn",
             ),
         }
     ),

@@ -185,7 +185,7 @@ class Translation:
             chunk = values.get(chunk_key) and self.take(chunk_key, positive)
             values[chunk_key] = min(chunk or most, most)
         if slots := self.take("@slots", positive):
-            running = min(self.take("infer.max_reqs", positive) or InferConfig().max_reqs, slots)
+            running = min(self.take("infer.max_reqs", positive) or InferConfig().total_slots, slots)
             values |= {"infer.max_reqs": running, "serve.max_queue": slots - running}
 
     def _quantised(self, config: Config) -> Config:

@@ -31,7 +31,7 @@ FOREIGN = {
 }
 
 # The size of page that a library's kernels read.
-LIBRARY_PAGES = {"flash_attn": 256, "flash_mla": 64}
+LIBRARY_PAGES = {"flash_mla": 64}
 
 # Groups that describe a script's workload, and the script that reads each.
 WORKLOADS = {"benchmark": "benchmarks/benchmark_offline.sh", "request": "test/single_req_test.py"}
@@ -49,6 +49,7 @@ def apply_rules(config: Config) -> Config:
     """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
     config = apply_role(_match_library_page_size(map_legacy_keys(config)))
     _check_conflicts(config)
+    _check_gpu_settings(config.infer)
     _check_ranks(config.infer)
     _check_benchmark(config.benchmark)
     _check_support(config)
@@ -75,6 +76,8 @@ def map_legacy_keys(config: Config) -> Config:
         config = _map_to_successor(
             config, "infer.soft_fp8", "infer.raise_lower_bit_float_to", "bfloat16"
         )
+    if config.infer.attn_type == "flash_attn":  # FlashInfer has FlashAttention's kernels
+        config = _map_to_successor(config, "infer.attn_type=flash_attn", "infer.attn_type", "auto")
     section = "scheduler.pp_config"
     for phase, switch in [
         ("prefill", "prefill_num_tasks_divided_by_pp"),
@@ -186,12 +189,6 @@ def _match_library_page_size(config: Config) -> Config:
 
 
 def _check_conflicts(config: Config) -> None:
-    if not (batches := config.infer.graph_batches) or batches[0] < 1:
-        raise ChituError(
-            "infer.cuda_graph_bs takes auto, a list as in [1,2,4] or a range as in 1-128"
-        )
-    if config.infer.cuda_graph_bs != "auto" and config.infer.use_cuda_graph is False:
-        logger.warning("infer.cuda_graph_bs has no effect while infer.use_cuda_graph is false")
     if not config.models.location:
         raise ChituError("no checkpoint is named; add models.ckpt_dir=<folder or Hub id>")
     if config.infer.num_blocks == 0:
@@ -209,6 +206,28 @@ def _check_conflicts(config: Config) -> None:
         logger.warning("infer.drafter=ngram drafts nothing while infer.mtp_size is 1: try 8")
     if config.request.prompt_tokens_len == 0:
         raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
+
+
+def _check_gpu_settings(infer: InferConfig) -> None:
+    if not (batches := infer.graph_batches) or batches[0] < 1:
+        raise ChituError(
+            "infer.cuda_graph_bs takes auto, a list as in [1,2,4] or a range as in 1-128"
+        )
+    for key in ("cuda_graph_bs", "cuda_graph_tokens"):
+        if getattr(infer, key) not in ("auto", ()) and infer.use_cuda_graph is False:
+            logger.warning("infer.%s has no effect while infer.use_cuda_graph is false", key)
+    if infer.graph_tokens and not infer.can_capture_prompts:
+        raise ChituError(
+            "infer.cuda_graph_tokens needs infer.dp_size=1, and a dispatcher other than deepep-nl"
+        )
+    if infer.cpu_experts and infer.moe.two_batch_overlap:
+        raise ChituError("infer.cpu_experts can't be used with infer.moe.two_batch_overlap")
+    others = {"attn_type": ("auto", "triton"), "flashinfer_sampling": ("auto", False)}
+    for key, allowed in (others | {"torch_compile": (False,)}).items():
+        if infer.batch_invariant and getattr(infer, key) not in allowed:
+            raise ChituError(
+                f"infer.batch_invariant=true needs chitu's own kernels: leave infer.{key} unset"
+            )
 
 
 def _check_benchmark(benchmark: BenchmarkConfig) -> None:
@@ -234,7 +253,7 @@ def _check_ranks(infer: InferConfig) -> None:
     ]:
         if given is not None and len(given) != length:
             raise ChituError(f"infer.{key} has {len(given)} entries, and {layout} needs {length}")
-    if infer.max_reqs < layout.dp:
+    if infer.total_slots < layout.dp:
         raise ChituError("infer.max_reqs is a total, so it must be at least infer.dp_size")
     if layout.dp > 1 and "tp" in (moe.prefill_token_dispatcher, moe.decode_token_dispatcher):
         raise ChituError(

@@ -94,7 +94,7 @@ class MoeConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class InferConfig:
-    max_reqs: Count = 32
+    max_reqs: Auto | Count = "auto"
     max_seq_len: Auto | Annotated[int, Meta(ge=2)] = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
 
@@ -104,6 +104,7 @@ class InferConfig:
     load_threads: Count = 4
     bind_process_to_cpu: Literal["auto", "none", "one_numa_per_rank", "numa_near_device"] = "auto"
     bind_thread_to_cpu: Literal["physical_core", "logical_core", "none"] = "physical_core"
+    cpu_experts: Literal["all"] | Index = 0
 
     cache_type: Literal["paged", "skew"] = "paged"
     page_size: Auto | Count = "auto"
@@ -121,6 +122,7 @@ class InferConfig:
     cuda_graph_bs: Annotated[str, Meta(pattern=r"^(auto|\d{1,6}-\d{1,6})$")] | tuple[Count, ...] = (
         "auto"
     )
+    cuda_graph_tokens: Auto | tuple[Count, ...] = "auto"
     full_warmup: Auto | bool = "auto"
     watchdog_timeout: Positive = 300.0
     mtp_size: Count = 1
@@ -131,6 +133,7 @@ class InferConfig:
     attn_type: Attention = "auto"
     flashinfer_attention: bool = True
     flashinfer_sampling: Auto | bool = "auto"
+    batch_invariant: bool = False
     torch_compile: bool = False
     compile_cache: bool = True
     op_impl: Literal["torch", "muxi_custom_kernel"] = "torch"
@@ -186,15 +189,33 @@ class InferConfig:
         return self.mtp_size > 1 and self.drafter == "mtp"
 
     @property
+    def has_gpu_ops(self) -> bool:
+        """On a GPU, or in Triton's interpreter."""
+        return self.device == "cuda" or self.attn_type == "triton"
+
+    def experts_on_cpu(self, layer: int) -> bool:
+        """Whether a GPU rank leaves this layer's routed experts to the CPU."""
+        return self.has_gpu_ops and (self.cpu_experts == "all" or layer < self.cpu_experts)
+
+    @property
+    def total_slots(self) -> int:
+        """Requests that run at once, at most."""
+        if self.max_reqs != "auto":
+            return self.max_reqs
+        return max(256 if self.device == "cuda" and not self.cpu_experts else 32, self.dp_size)
+
+    @property
     def slots(self) -> int:
-        """Requests that a data-parallel rank runs at once, at most."""
-        return -(-self.max_reqs // self.dp_size)
+        """The same for one data-parallel rank."""
+        return -(-self.total_slots // self.dp_size)
 
     @property
     def chunk(self) -> int | None:
         """Prompt tokens that a data-parallel rank computes in a step, at most."""
         if self.prefill_chunk_size == "auto":  # more gains no throughput
-            return max(8192 // self.dp_size, 2048) if self.device == "cuda" else 512
+            if self.device != "cuda":
+                return 512
+            return 2048 if self.cpu_experts else max(8192 // self.dp_size, 2048)
         return self.prefill_chunk_size and max(self.prefill_chunk_size // self.dp_size, 1)
 
     @property
@@ -209,6 +230,19 @@ class InferConfig:
             ]
         first, last = map(int, self.cuda_graph_bs.split("-"))
         return range(first, last + 1)
+
+    @property
+    def graph_tokens(self) -> Sequence[int]:
+        """The sizes of the steps with prompt tokens that a GPU's graphs are asked for."""
+        if self.cuda_graph_tokens != "auto":
+            return self.cuda_graph_tokens
+        gains = self.device == "cuda" and not self.cpu_experts and self.can_capture_prompts
+        return (32, *range(64, 513, 64)) if gains else ()
+
+    @property
+    def can_capture_prompts(self) -> bool:
+        """Data-parallel ranks would have to agree on a graph, and deepep-nl reads sizes."""
+        return self.dp_size == 1 and self.moe.prefill_token_dispatcher != "deepep-nl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,6 +292,7 @@ class DisaggregationConfig:
     transport: Literal["zmq", "mooncake"] = "zmq"
     mooncake_protocol: Literal["rdma", "tcp"] = "rdma"
     mooncake_devices: str | None = None
+    mooncake_gpu_fraction: Annotated[float, Meta(ge=0, le=0.5)] = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,8 +51,9 @@ serve:
   log_requests: false
 
 infer:
-  # Requests that run at once, over all data-parallel ranks. The rest wait.
-  max_reqs: 32
+  # Requests that run at once, over all data-parallel ranks. The rest wait. `auto` is 256 on a GPU,
+  # and 32 on CPU or with cpu_experts.
+  max_reqs: auto
   # Prompt plus output tokens of one request. `auto` is the model's own context, as far as memory
   # allows, and those two also cap a number.
   max_seq_len: auto
@@ -76,6 +77,9 @@ infer:
   bind_process_to_cpu: auto
   # What each compute thread is pinned to: physical_core, logical_core or none.
   bind_thread_to_cpu: physical_core
+  # On a GPU, keep the routed experts of the first so many layers, or of `all`, in host memory, and
+  # compute them on the CPU.
+  cpu_experts: 0
 
   # --- KV cache
 
@@ -112,6 +116,8 @@ infer:
   # The numbers of decoding requests on a rank that get a CUDA graph: auto, a list as in [1, 2, 4],
   # or a range as in 1-128. A step is padded to the next one up.
   cuda_graph_bs: auto
+  # The same for steps with prompt tokens, by their tokens: auto, or a list, which may be empty.
+  cuda_graph_tokens: auto
   # Exercise the model before serving, for a slower start and a faster first request: true, false,
   # or auto, which is true on a GPU.
   full_warmup: auto
@@ -130,12 +136,15 @@ infer:
   # --- Kernels
 
   # `auto` takes the fastest attention at hand and `ref` the plain torch one. GPUs also have triton,
-  # flash_infer, flash_attn and flash_mla.
+  # flash_infer and flash_mla. flash_attn is taken as auto.
   attn_type: auto
   # false has attn_type=auto pass over FlashInfer.
   flashinfer_attention: true
-  # On a GPU, FlashInfer applies top-k and top-p: true, false, or auto, which is true where it attends.
+  # On a GPU, FlashInfer applies top-k and top-p: true, false, or auto, which takes chitu's kernel.
   flashinfer_sampling: auto
+  # On a GPU, give a request the same logits whatever shares its steps, at a cost in speed. A CPU
+  # always does.
+  batch_invariant: false
   # On a GPU, torch.compile makes the norm and activation kernels, in place of chitu's.
   torch_compile: false
   # false keeps no compiled GPU kernels on disk once the server ends.
@@ -286,6 +295,9 @@ dp_config:
       # Mooncake's protocol, rdma or tcp, and its devices, as in mlx5_0,mlx5_1. null finds them.
       mooncake_protocol: rdma
       mooncake_devices: null
+      # The share of a GPU's memory, after the weights, that Mooncake reads and writes directly.
+      # Transfers that don't fit in it go through host memory, as all do at 0.
+      mooncake_gpu_fraction: 0.05
     # Prefill workers, each {host, port}, with caps on the prompts that it has at once in
     # max_batch_size (32) and max_total_tokens (8192). Their batching_strategy is always `varlen`.
     prefill_schedulers: []

@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 _SYSTEM, _PCI = Path("/sys/devices/system"), Path("/sys/bus/pci/devices")
 
 _GPU_SETTINGS = (
+    "cpu_experts",
     "cuda_graph_bs",
+    "cuda_graph_tokens",
     "flashinfer_attention",
     "flashinfer_sampling",
     "torch_compile",
@@ -59,7 +61,14 @@ def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
         ops = select_cpu_ops(config.infer.attn_type, place_cpu_rank(config.infer, rank_info))
         return Hardware(config, architecture, ops, memory)
 
-    _warn_of_unused(config.infer, _CPU_SETTINGS, "on a GPU")
+    host = None
+    if config.infer.cpu_experts:
+        host = _ops_for_experts(config.infer, rank_info)
+    else:
+        _warn_of_unused(config.infer, _CPU_SETTINGS, "on a GPU without infer.cpu_experts")
+        # Only loading computes on the CPU, and it has threads of its own.
+        sharers = rank_info.sharers * config.infer.load_threads
+        torch.set_num_threads(max(cpu_budget().amount // sharers, 1))
     if not config.infer.compile_cache:  # the launcher removes its folder when it ends
         folder = tempfile.mkdtemp(prefix="kernels-", dir=rank_info.folder or None)
         os.environ.update(dict.fromkeys(_KERNEL_CACHE_VARIABLES, folder))
@@ -72,8 +81,19 @@ def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
     [stage] = imagine_stages(config, architecture, range(rank_info.rank, rank_info.rank + 1))
     model = stage.model
     [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
-    ops = select_gpu_ops(gpu, config, heads, bool(model.lookahead), model.snapshots)
+    windows = frozenset(mixer.states[0].window for mixer in model.mixers if mixer.heads)
+    ops = select_gpu_ops(gpu, config, heads, bool(model.lookahead), model.snapshots, windows)
+    ops.host = host
     return Hardware(config, architecture, ops, memory)
+
+
+def _ops_for_experts(infer: InferConfig, rank_info: RankInfo) -> Ops:
+    """The CPU kernels of a GPU rank. Its threads are placed as those of a CPU rank would be."""
+    binding = (
+        "none" if infer.bind_process_to_cpu == "numa_near_device" else infer.bind_process_to_cpu
+    )
+    on_cpu = replace(infer, device_ids=None, bind_process_to_cpu=binding)
+    return select_cpu_ops("auto", place_cpu_rank(on_cpu, rank_info))
 
 
 def _device_type(infer: InferConfig) -> Literal["cpu", "cuda"]:
@@ -89,7 +109,8 @@ def _device_type(infer: InferConfig) -> Literal["cpu", "cuda"]:
 def _open_gpu(infer: InferConfig, rank_info: RankInfo) -> Gpu | None:
     if infer.device == "cuda":
         gpu = CudaGpu(_device_index(infer, rank_info))
-        place_gpu_rank(infer, rank_info, gpu.bus_id)
+        if not infer.cpu_experts or infer.bind_process_to_cpu == "numa_near_device":
+            place_gpu_rank(infer, rank_info, gpu.bus_id)
         return gpu
     if infer.attn_type in ("auto", "ref"):
         return None

@@ -5,6 +5,7 @@ same arithmetic to compare layouts.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -55,6 +56,7 @@ class MemoryPlan:
     usable: int
     per_token: int  # of the cache
     min_cache: int
+    host_weights: int  # of experts that a GPU rank leaves to the CPU
 
     @property
     def fits(self) -> bool:
@@ -84,10 +86,29 @@ def plan_memory(
         raise ChituError(f"{problem}. Lower infer.num_blocks or infer.max_total_tokens")
     preset = _largest_preset(config, memory) if world == 1 else None
     advice = f"The largest preset that fits is models={preset}. " if preset else ""
+    if config.infer.device == "cuda":
+        advice = _offloading_advice(unloaded, plan) + advice
     raise ChituError(
         f"{problem}. {advice}`python -m chitu.plan --memory SIZE` lists the layouts that would fit "
         "devices of that size, and debug.miniature=true runs this model at toy size"
     )
+
+
+def _offloading_advice(unloaded: UnloadedModel, plan: MemoryPlan) -> str:
+    """The fewest layers whose experts, if left to the CPU, make room for a useful cache."""
+    by_layer: Counter[int] = Counter()
+    for matrix, source in unloaded.weights.matrices.items():
+        if matrix.expert_layer is not None and not matrix.on_host:
+            by_layer[matrix.expert_layer] += source.size
+    cache = max(plan.min_cache, plan.per_token * _USEFUL_CONTEXT)
+    moved, excess = 0, plan.weights + plan.working + cache - plan.usable
+    for layer, size in sorted(by_layer.items()):
+        if (moved := moved + size) >= excess:
+            return (
+                f"It fits with infer.cpu_experts={layer + 1}, which keeps "
+                f"{gib(plan.host_weights + moved)} of experts in host memory. "
+            )
+    return ""
 
 
 def rank_budget(local_ranks: int) -> ResourceLimit:
@@ -117,7 +138,12 @@ def check_fit(
 ) -> None:
     """Checks only the stages of these ranks: another node may have more memory and layers."""
     for stage in imagine_stages(config, architecture, ranks):
-        plan_memory(config, stage, memory)
+        needed = plan_memory(config, stage, memory).host_weights
+        if needed and needed > (host := rank_budget(len(ranks))).amount:
+            raise ChituError(
+                f"infer.cpu_experts={config.infer.cpu_experts} needs {gib(needed)} of host memory, "
+                f"but only {gib(host.amount)} is usable ({host.reason})"
+            )
 
 
 def estimate(
@@ -186,7 +212,10 @@ def _estimate(
     per_token = int(sum(state.elements / state.stride for state in growing) * dtype.itemsize)
     fixed = cache_bytes([s for s in model.states if s not in growing], layout, dtype.itemsize)
     least = per_token * min(longest, _MIN_CONTEXT) + fixed
-    return MemoryPlan(layout, dtype, rows, weights, cache, working, usable, per_token, least)
+    on_host = unloaded.weights.host_size
+    return MemoryPlan(
+        layout, dtype, rows, weights, cache, working, usable, per_token, least, on_host
+    )
 
 
 @dataclass(frozen=True)
@@ -322,6 +351,7 @@ class RankEstimate(Struct):
     fits: bool  # as the server judges it: the cache may still limit a request's length
     largest_batch: int  # requests of the greatest length
     max_seq_len: int  # that the server would allow
+    host_weight_bytes: int  # of experts that infer.cpu_experts leaves to the CPU
 
 
 class LayoutOption(Struct):
@@ -341,6 +371,7 @@ class MemoryEstimate(Struct):
     largest_batch: int
     ranks: list[RankEstimate]
     layouts: list[LayoutOption]
+    advice: str = ""  # for a single GPU that is too small
 
 
 def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
@@ -351,16 +382,19 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
     [whole] = imagine_stages(alone, architecture)
     declared = whole.model.parameters
     tensors = {each.name: each.shape for matrix in declared.matrices for each in matrix.shards}
+    plan = estimate(alone, whole, memory)
+    too_small = config.infer.device == "cuda" and layout.world == 1 and not plan.fits
     return MemoryEstimate(
         model=config.models.name,
         parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),
-        kv_bytes_per_token=estimate(alone, whole, memory).per_token,
+        kv_bytes_per_token=plan.per_token,
         max_seq_len=config.infer.longest(whole.model.context),
         device_bytes=memory,
         layout=layout,
         largest_batch=_largest_batch(layout, ranks),
         ranks=ranks,
         layouts=_layout_options(config, architecture, memory, whole.weights.size),
+        advice=_offloading_advice(whole, plan).strip() if too_small else "",
     )
 
 
@@ -373,13 +407,18 @@ def show(result: MemoryEstimate) -> None:
         f"{result.max_seq_len:,} tokens (infer.max_seq_len).\n"
     )
     console.print(f"{result.layout}: {_verdict(result)}")
-    table = _table("ranks", "layers", "weights", "working", "cache", "largest batch")
+    uses_host = any(rank.host_weight_bytes for rank in result.ranks)
+    columns = ["weights", "working", "cache"] + ["host memory"] * uses_host
+    table = _table("ranks", "layers", *columns, "largest batch")
     for first in result.ranks[:: result.layout.stage]:
         last = first.rank + result.layout.stage - 1
-        sizes = map(gib, (first.weight_bytes, first.working_bytes, first.cache_bytes))
+        on_device = [first.weight_bytes, first.working_bytes, first.cache_bytes]
+        sizes = map(gib, on_device + [first.host_weight_bytes] * uses_host)
         name = f"{first.rank} to {last}, each" if last > first.rank else str(last)
         table.add_row(name, str(first.layers), *sizes, f"{first.largest_batch:,}")
     console.print(table)
+    if result.advice:
+        console.print(f"{result.advice}\n")
     table = _table("devices", "largest batch", "longest request", "settings")
     for option in result.layouts:
         figures = (f"{each:,}" for each in (option.largest_batch, option.max_seq_len))
@@ -417,7 +456,8 @@ def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[R
     sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
     members = ranks.layout.members("stage", ranks.rank)
     longest = plan.layout.max_seq_len if plan.fits else 0
-    return [RankEstimate(rank, layers, *sizes, plan.fits, batch, longest) for rank in members]
+    rest = (plan.fits, batch, longest, plan.host_weights)
+    return [RankEstimate(rank, layers, *sizes, *rest) for rank in members]
 
 
 def _largest_batch(layout: Layout, ranks: list[RankEstimate]) -> int:

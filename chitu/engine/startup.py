@@ -14,7 +14,7 @@ from msgspec import structs
 
 from chitu.checkpoint import architecture_at_hand, describe
 from chitu.config.layout import RankInfo
-from chitu.config.schema import Config, InferConfig, MoeConfig
+from chitu.config.schema import Config, InferConfig
 from chitu.distributed.rendezvous import ControlChannel
 from chitu.engine.core import Engine
 from chitu.engine.executor import ControlPlane, Executor, in_background
@@ -24,10 +24,12 @@ from chitu.engine.model import UnloadedModel, open_model
 from chitu.errors import ChituError
 from chitu.kv_transfer.connector import PDConnector
 from chitu.kv_transfer.scheduler import PDSchedulerConnector
+from chitu.kv_transfer.staging import StagingBuffer, open_staging
 from chitu.kv_transfer.transports import KVExchange, KVTransport, MooncakeTransport, ZmqTransport
 from chitu.layers.mla import ExpandedMLA
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
+from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
@@ -83,6 +85,7 @@ def start_engine(
         device=infer.device,
         isa=ops.isa,
         attention=ops.attention,
+        slots=infer.total_slots,
         cache_tokens=infer.dp_size * layout.groups[0].pages * layout.page_size,
         page_size=layout.page_size,
         lookahead=layout.lookahead,
@@ -120,6 +123,10 @@ def _start_rank(
     start_heartbeat: Callable[[ControlChannel], None] | None,
 ) -> _Rank:
     config, ops = hardware.config, hardware.ops
+    if isinstance(ops.device, Gpu):
+        from chitu.engine.self_check import check_gpu  # it imports Triton
+
+        check_gpu(hardware)
     control = ControlPlane.connect(config, rank_info, hardware.architecture, ops, start_heartbeat)
     unloaded = open_model(BuildContext(ops, config, control.ranks))
     model, config = unloaded.model, _adapt_config(config, unloaded.model)
@@ -130,6 +137,8 @@ def _start_rank(
     _load_weights(config, unloaded, positions)
     vocabulary = control.all_gather(get_vocabulary(), Vocabulary | None)[0]
     assert vocabulary
+    # Before the measurement, so that the KV cache leaves room for the staging buffer.
+    transport, staging = _open_kv_transport(config, control, ops.device)
     if on_gpu:  # the measured working memory replaces the estimate
         free = _measure_free_memory(infer, model, plan, vocabulary, profiler)
         working = hardware.memory.amount - free - plan.weights
@@ -137,10 +146,10 @@ def _start_rank(
     _log_memory(hardware, model, plan)
 
     facts = _worker_facts(config, model, control) if config.dp_config.enabled else {}
-    exchange = _open_kv_exchange(config, control, facts) if config.dp_config.disaggregates else None
-    runner = build_runner(infer, model, plan, vocabulary, profiler, exchange)
+    exchange = transport and _open_kv_exchange(config, control, transport, facts)
+    runner = build_runner(infer, model, plan, vocabulary, profiler, exchange, staging)
     if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
-        _warm_up(runner, plan, infer.slots)
+        _warm_up(runner, plan, infer.slots, every_size=on_gpu)
     control.barrier()
     profiler.start(ops)
     return _Rank(config, control, model, plan.layout, runner, facts)
@@ -155,7 +164,7 @@ def _build_scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Sched
         manager(layout, prefix_cache=infer.prefix_cache),
         WaitingQueue(load_policies(settings.type, infer.fixed_seed), settings.max_wait),
         TokenBudget(infer, layout.max_seq_len),
-        slots=len(range(dp_rank, infer.max_reqs, infer.dp_size)),
+        slots=len(range(dp_rank, infer.total_slots, infer.dp_size)),
         conservativeness=settings.conservativeness,
         connector=PDSchedulerConnector() if config.dp_config.disaggregates else None,
     )
@@ -168,21 +177,26 @@ def build_runner(
     vocabulary: Vocabulary,
     profiler: Profiler,
     exchange: KVExchange | None = None,
+    staging: StagingBuffer | None = None,
 ) -> StepRunner:
     """Allocates the KV cache, records the graphs, and returns this rank's runner."""
     kv_cache = KVCache(model.ops.device, model.states, plan.layout, infer.slots, plan.cache_dtype)
     # With MTP a request always has a row for each draft. With n-grams it has them now and then.
     usual_rows = infer.mtp_size if infer.uses_mtp else 1
     buckets = _graph_buckets(infer, model, plan.max_rows, {usual_rows, infer.mtp_size})
-    build_graph = partial(GraphRunner, model, model.forward, kv_cache.caches, plan.max_rows)
+    prompt_buckets = {min(rows, plan.max_rows) for rows in infer.graph_tokens}
+    prompt_buckets = prompt_buckets if buckets and model.ops.pads else set()
+    graph = GraphRunner(
+        model, model.forward, kv_cache.caches, plan.max_rows, buckets, prompt_buckets
+    )
     runner: StepRunner
     if model.head:
         drafter = _build_drafter(infer, model, kv_cache, plan.max_rows, profiler)
-        runner = Runner(model, build_graph(buckets), kv_cache, vocabulary, drafter, profiler)
+        runner = Runner(model, graph, kv_cache, vocabulary, drafter, profiler)
     else:
-        runner = PipelineStageRunner(build_graph(buckets), kv_cache, profiler)
+        runner = PipelineStageRunner(graph, kv_cache, profiler)
     if exchange:
-        return with_connector(runner, PDConnector(model, kv_cache, exchange, profiler))
+        return with_connector(runner, PDConnector(model, kv_cache, exchange, staging, profiler))
     return runner
 
 
@@ -214,20 +228,26 @@ def _graph_buckets(
     return sorted({size * rows for size in batch_sizes for rows in rows_per_request})
 
 
-def _warm_up(runner: StepRunner, plan: MemoryPlan, slots: int) -> None:
+def _warm_up(runner: StepRunner, plan: MemoryPlan, slots: int, *, every_size: bool = False) -> None:
     """Runs the largest step, so that no request waits for page faults or for a compiler.
 
-    The page tables are still zero, so it writes only to page 0, which no request has yet.
+    A GPU picks its kernels by the size of a step, so it also runs ever more, and ever longer,
+    prompts. The page tables are still zero, so all write only to page 0, which no request has yet.
     """
-    began = time.perf_counter()
-    length = min(plan.max_rows // slots, plan.layout.max_seq_len)
+    began, longest = time.perf_counter(), min(plan.max_rows, plan.layout.max_seq_len)
+    shapes = [(slots, min(plan.max_rows // slots, longest))]  # requests, and tokens of each
+    if every_size:
+        shapes += [(1 << power, 1) for power in range(slots.bit_length())]
+        shapes += [(1, max(longest >> power, 1)) for power in range(longest.bit_length())]
     costliest = Sampling(top_k=2, top_p=0.5)
-    request = Request(id=0, prompt=[0] * length, max_tokens=1, sampling=costliest, logprobs=1)
-    step = Step(list(range(slots)), [length] * slots, has_prefill=True)
-    step.new_requests = [NewRequest(slot, request, [], 0, False) for slot in step.slots]
-    step.starts, step.tokens = [0] * slots, [request.prompt] * slots
-    runner(step).result()
-    log.info("warmed up on %d tokens in %.1f s", slots * length, time.perf_counter() - began)
+    for count, length in shapes:
+        request = Request(id=0, prompt=[0] * length, max_tokens=1, sampling=costliest, logprobs=1)
+        step = Step(list(range(count)), [length] * count, has_prefill=True)
+        step.new_requests = [NewRequest(slot, request, [], 0, False) for slot in step.slots]
+        step.starts, step.tokens = [0] * count, [request.prompt] * count
+        runner(step).result()
+    tokens = sum(count * length for count, length in shapes)
+    log.info("warmed up on %d tokens in %.1f s", tokens, time.perf_counter() - began)
 
 
 def _measure_free_memory(
@@ -275,8 +295,9 @@ def _adapt_config(config: Config, model: Decoder) -> Config:
     if config.infer.uses_mtp and not model.lookahead:
         log.warning("this model has no MTP layer, so nothing drafts: try infer.drafter=ngram")
         config = replace(config, infer=replace(config.infer, mtp_size=1))
-    if config.infer.moe != MoeConfig() and not model.has_experts:
-        log.warning("this model has no experts, so infer.moe has no effect")
+    for key in ("moe", "cpu_experts"):
+        if getattr(config.infer, key) != getattr(InferConfig(), key) and not model.has_experts:
+            log.warning("this model has no experts, so infer.%s has no effect", key)
     if config.infer.window_cache_ratio != 1 and not any(state.window for state in model.states):
         log.warning("no layer here has a window, so infer.window_cache_ratio has no effect")
     if config.debug.force_moe_balance:
@@ -292,8 +313,9 @@ def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
         cache = f"{cache}; working memory: {gib(plan.working)}, as measured"
     else:
         cache = f"up to {cache}, touched only as it is used"
+    on_host = f", and {gib(plan.host_weights)} in host memory" if plan.host_weights else ""
     log.info(
-        f"weights: {gib(plan.weights)}; {infer.cache_type} cache: {cache}; "
+        f"weights: {gib(plan.weights)}{on_host}; {infer.cache_type} cache: {cache}; "
         f"{gib(plan.usable)} usable, set by {hardware.memory.reason}"
     )
     shortened = infer.max_seq_len != "auto" and layout.max_seq_len < infer.longest(model.context)
@@ -341,12 +363,33 @@ def _worker_facts(config: Config, model: Decoder, control: ControlPlane) -> dict
     return {key: str(value) for key, value in facts.items()}
 
 
-def _open_kv_exchange(config: Config, control: ControlPlane, facts: dict[str, str]) -> KVExchange:
-    cluster, pd_config = config.dp_config, config.dp_config.router.pd_disaggregation
-    host = control.host if config.infer.num_nodes > 1 else cluster.scheduler_base_host
-    transport: KVTransport = ZmqTransport()
-    if pd_config.transport == "mooncake":
-        transport = MooncakeTransport(
-            socket.gethostname() if host in WILDCARDS else host, pd_config
-        )
+def _kv_host(config: Config, control: ControlPlane) -> str:
+    return control.host if config.infer.num_nodes > 1 else config.dp_config.scheduler_base_host
+
+
+def _open_kv_transport(
+    config: Config, control: ControlPlane, device: Device
+) -> tuple[KVTransport | None, StagingBuffer | None]:
+    host, pd_config = _kv_host(config, control), config.dp_config.router.pd_disaggregation
+    if not config.dp_config.disaggregates:
+        return None, None
+    if pd_config.transport == "zmq":
+        return ZmqTransport(), None
+    transport = MooncakeTransport(socket.gethostname() if host in WILDCARDS else host, pd_config)
+    size = _staging_size(config, device)
+    return transport, open_staging(device, transport, size) if size else None
+
+
+def _staging_size(config: Config, device: Device) -> int:
+    if not (config.infer.device == "cuda" and isinstance(device, Gpu)):
+        return 0
+    device.release()
+    fraction = config.dp_config.router.pd_disaggregation.mooncake_gpu_fraction
+    return int(fraction * device.memory().amount)
+
+
+def _open_kv_exchange(
+    config: Config, control: ControlPlane, transport: KVTransport, facts: dict[str, str]
+) -> KVExchange:
+    cluster, host = config.dp_config, _kv_host(config, control)
     return KVExchange(Sockets(cluster.key_file), host, transport, facts, cluster.timeout)

@@ -118,7 +118,7 @@ class EngineClient(Backend):
     def __init__(self, process: EngineProcess, config: InferConfig) -> None:
         super().__init__()
         self.on_report: Callable[[], None] = lambda: None  # after a step's outputs are delivered
-        self._process, self._slots, self._load = process, config.max_reqs, Load()
+        self._process, self._slots, self._load = process, config.total_slots, Load()
         self._handshake: asyncio.Queue[Fits | Ready | None] = asyncio.Queue()
         self._socket = AsyncSocket(process.socket, Notice, self._on_notice)
         seconds = config.watchdog_timeout
@@ -146,6 +146,7 @@ class EngineClient(Backend):
         ready = await self._handshake.get()
         self.check_alive()
         assert isinstance(ready, Ready)
+        self._slots = ready.slots  # which may depend on the device
         self._process.remove_folder()
         return ready
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from chitu.distributed.group import Group
 from chitu.layers.linear import Linear, all_reduce, unfuse
-from chitu.layers.norm import Norm
+from chitu.layers.norm import Norm, RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.reference import Ops
-from chitu.ops.types import AttentionSpec, Batch
+from chitu.ops.types import AttentionSpec, Batch, QKOptions
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
 
@@ -51,7 +51,7 @@ class Attention:
     ) -> None:
         """
         `scale` multiplies the scores, and is 1 / √head_dim by default. `soft_cap` bounds them.
-        `qk_norm` makes the norm of each query head, and that of each key head.
+        `qk_norm` makes the RMSNorm of each query head, and that of each key head.
         `window` is how many tokens a token sees, itself included.
         `sinks` adds a learned logit for each head to the softmax.
         With `output_gate`, each query head is followed by a sigmoid gate for that head's output.
@@ -98,14 +98,7 @@ class Attention:
         q, k, v = qkv.split_with_sizes(self.split_sizes, dim=1)
         if self.output_gate:
             q, gates = q[:, 0::2], q[:, 1::2]
-        if self.qk_norms:
-            q_norm, k_norm = self.qk_norms
-            q, k = q_norm(q), k_norm(k)
-        if self.rotary:
-            self.rotary(q[..., : self.rotary.width], batch.positions)
-            self.rotary(k[..., : self.rotary.width], batch.positions)
-        ops.write_kv(k, batch, cache, channel=0)
-        ops.write_kv(v, batch, cache, channel=self.values.start)
+        q = ops.prepare_qkv(q, k, v, self._qk_options, batch, cache)
         args = (q, batch, cache, self.values, self.scale, self.state.window)
         if self.sinks:
             attended = ops.attend_with_lse(*args, soft_cap=self.soft_cap, causal=self.causal)
@@ -115,3 +108,15 @@ class Attention:
         if self.output_gate:
             ops.apply_gate(y, gates)
         return all_reduce(ops, self.group, self.o_proj(y.flatten(1)))
+
+    @property
+    def _qk_options(self) -> QKOptions:
+        """It refers to weights, which exist only once the model is loaded."""
+        norms, eps, rotary = None, 0.0, self.rotary
+        if self.qk_norms:
+            q, k = self.qk_norms
+            assert isinstance(q, RMSNorm) and isinstance(k, RMSNorm)
+            norms, eps = (q.weight.value, k.weight.value), q.eps
+        if not rotary:
+            return QKOptions(norms, eps, None, False)
+        return QKOptions(norms, eps, rotary.table, rotary.interleaved)

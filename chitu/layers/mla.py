@@ -60,7 +60,8 @@ class LatentAttention(ABC):
         self.latent_norm = RMSNorm(ops, parameters.under("kv_a_layernorm"), c.kv_lora_rank, eps)
         self.query_norm = None
         if c.q_lora_rank:
-            down.append(parameters.matrix("q_a_proj", c.q_lora_rank, c.hidden_size))
+            # First, as the other's rows end within a block of FP8 scales.
+            down.insert(0, parameters.matrix("q_a_proj", c.q_lora_rank, c.hidden_size))
             self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), c.q_lora_rank, eps)
         self.down = Linear(ops, *down)
         self.cached = heads = self.cached_heads()
@@ -92,8 +93,8 @@ class LatentAttention(ABC):
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         c = self.config
-        sizes = [c.kv_lora_rank, c.qk_rope_head_dim, c.q_lora_rank or 0]
-        latent, key, q_lora = self.down(x).split_with_sizes(sizes, 1)
+        sizes = [c.q_lora_rank or 0, c.kv_lora_rank, c.qk_rope_head_dim]
+        q_lora, latent, key = self.down(x).split_with_sizes(sizes, 1)
         q_lora = self.query_norm(q_lora) if self.query_norm else x
         q = self.query(q_lora).unflatten(1, (c.num_heads, -1))
         self.rotary(q[..., -c.qk_rope_head_dim :], batch.positions)
@@ -166,10 +167,9 @@ class AbsorbedMLA(LatentAttention):
             self.values.append(parameters.part(f"values.{head}", v))
 
     def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
-        q_nope, q_rope = q.tensor_split([self.config.qk_nope_head_dim], 2)
-        absorbed = self.ops.linear_by_head(q_nope, [matrix.value for matrix in self.keys])
-        y = super().attend(self.ops.concat(absorbed, q_rope), batch, topk_indices)
-        return self.ops.linear_by_head(y, [matrix.value for matrix in self.values])
+        keys, values = ([matrix.value for matrix in each] for each in (self.keys, self.values))
+        cache = batch.caches[self.state.name]
+        return self.ops.attend_to_latents(q, keys, values, batch, cache, self.scale, topk_indices)
 
 
 class PrecomputedMLA(LatentAttention):

@@ -50,7 +50,7 @@ class FusedMoE:
         """
         infer, (count, hidden) = settings.infer, router.shape
         _check_routing(routing, count)
-        if shared and infer.fuse_shared_experts:
+        if shared and infer.fuse_shared_experts and not experts[0].matrices[0].on_host:
             routing, experts, shared = replace(routing, shared=True), [*experts, shared], None
         self.ops, self.ranks, self.bias = ops, ranks, bias
         self.router = Linear(ops, router, *([shared_gate] if shared_gate else []))
@@ -177,10 +177,9 @@ class _AllGatherDispatcher:
     def __call__(self, tokens: Tensor, y: Tensor, rows: Sequence[int]) -> Iterator[None]:
         gathered = self.shards.dp.all_gather(tokens, rows)
         yield
-        widths = [y.shape[1]] * self.shards.group.size
-        results = self.shards.scatter(self.run_experts(gathered()), rows, widths)
+        reduced = self.shards.reduce_scatter(self.run_experts(gathered()), rows, into=y)
         yield
-        sum_in_rank_order(results(), into=y)
+        reduced()
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ class Builder:
             raise ChituError("this model has no experts, so infer.ep_size must be 1")
         self.root = Parameters()
         self.is_last_stage = self.ranks.group("pp").index == self.infer.pp_size - 1
+        self._layer = self.config.num_hidden_layers  # that is being built; this one is MTP's
         self._rotaries: list[Rotary] = []
         self._divisions: dict[Division, None] = {}
 
@@ -58,7 +59,10 @@ class Builder:
         get an MTP layer, which needs the embedding.
         """
         config, names, root, own = self.config, self.names, self.root, self._own_layers()
-        layers = [block(root.under(f"{names.layers}.{number}"), number) for number in own]
+        layers = []
+        for self._layer in own:
+            layers.append(block(root.under(f"{names.layers}.{self._layer}"), self._layer))
+        self._layer = config.num_hidden_layers
         self.ranks.layout.check(self._divisions)
         for number in (*range(own.start), *range(own.stop, config.num_hidden_layers)):
             root.leave(f"{names.layers}.{number}")
@@ -170,6 +174,11 @@ class Builder:
         for number in (*range(own.start), *range(own.stop, num_experts)):
             parameters.leave(f"experts.{number}")
         experts = [self.expert(parameters.under(f"experts.{e}"), size, limit=limit) for e in own]
+        for matrix in (matrix for expert in experts for matrix in expert.matrices):
+            matrix.expert_layer, matrix.on_host = (
+                self._layer,
+                self.infer.experts_on_cpu(self._layer),
+            )
         self.shard("etp", size, "channels of an expert")
         if shared and not self.infer.fuse_shared_experts:
             self.shard("tp", shared.intermediate_size, "channels of the shared expert")

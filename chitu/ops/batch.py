@@ -17,20 +17,30 @@ class Span(NamedTuple):
 
 
 class AttentionMetadata:
-    """Splits a step into decode rows, and the prefill rows after them. A graph has only decode."""
+    """Splits a step into decode rows, and the prefill rows after them. A graph has one kind."""
 
-    def __init__(self, *, recorded: bool) -> None:
-        self.decode, self.prefill = AttentionPart(recorded), AttentionPart(recorded)
+    def __init__(self, *, recorded: bool, prefill_spans: int = 0) -> None:
+        """A graph with `prefill_spans` takes up to that many spans of any kind, all as prefill."""
+        self.decode = AttentionPart(recorded)
+        self.prefill = AttentionPart(recorded, max_spans=prefill_spans or None)
 
     def refill(self, spans: Sequence[Span], rows: int) -> None:
+        if self.prefill.max_spans:
+            self.prefill.refill(range(rows), spans)
+            return
         split = len(spans) if self.decode.recorded else _first_prefill(spans)
         decode_rows = rows - sum(span.rows for span in spans[split:])
         self.decode.refill(range(decode_rows), spans[:split])
         self.prefill.refill(range(decode_rows, rows), spans[split:])
 
+    def without_prefill(self) -> "AttentionMetadata":
+        result = AttentionMetadata(recorded=False)
+        result.decode = self.decode
+        return result
+
 
 def _first_prefill(spans: Sequence[Span]) -> int:
-    """Prefill kernels take positions from the host, so shifted spans always count as decode."""
+    """A library's prefill takes positions from the host, so shifted spans count as decode."""
     first = max((i + 1 for i, span in enumerate(spans) if span.shifted), default=0)
     long = (i for i in range(first, len(spans)) if spans[i].rows > _MAX_DECODE_ROWS)
     return next(long, len(spans))
@@ -50,6 +60,7 @@ class AttentionPart:
     recorded: bool  # in a graph, so neither its row count nor a plan's addresses may change
     rows: range = range(0)
     spans: Sequence[Span] = ()
+    max_spans: int | None = None  # None: as many as it has rows
     _plans: dict[Hashable, Any] = field(default_factory=dict)
 
     def plan(self, key: Hashable, make: Callable[[], _P]) -> _P:

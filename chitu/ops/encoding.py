@@ -68,6 +68,7 @@ class Encoding:
     scale_zero: int = 0  # is taken from each uint8 scale, but not from offsets
     super_size: int = 0  # inputs in a super-block, which is whole groups; 0 for one level
     super_dtype: torch.dtype = torch.float16
+    block_rows: int = 1  # with equal scales. `Encoded` repeats them, but a GPU holds them once
 
     def __post_init__(self) -> None:
         assert not (self.has_zeros and self.zero)
@@ -112,7 +113,8 @@ class Encoding:
         """In bytes. If it is compressed, what trained weights come to."""
         if self.compressed:
             return int(rows * inputs * COMPRESSED_BITS / 8)
-        return rows * sum(part[0] * part[1].itemsize for part in self._parts(inputs) if part)
+        codes, *factors = (part[0] * part[1].itemsize for part in self._parts(inputs) if part)
+        return rows * codes + -(-rows // self.block_rows) * sum(factors)
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group_size) if self.low_bit else 0

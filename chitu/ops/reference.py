@@ -24,6 +24,7 @@ from chitu.ops.types import (
     Batch,
     Matrix,
     PagedCache,
+    QKOptions,
     Replay,
     Routing,
     WithHistory,
@@ -42,11 +43,17 @@ SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Ops:
-    """A back end subclasses this, and overrides every method: none may fall back to torch."""
+    """A back end subclasses this, and overrides every method: none may fall back to torch.
+
+    The exceptions are those in COMPOSITE, which only call other ops. A back end may fuse them.
+    """
+
+    COMPOSITE = ("prepare_qkv", "attend_to_latents")
 
     device = Device()
     dtype = torch.float32  # of activations
     isa, attention = "none", "ref"  # names, for reports
+    host: "Ops | None" = None  # of a GPU rank: its `experts` also takes matrices that these made
     can_record = False
     pads = False  # a replay has all the rows that it was recorded with
 
@@ -207,6 +214,19 @@ class Ops:
             at = torch.from_numpy(places)[rows]
             cache.data[pages[rows], :, at, channels] = x[rows].to(cache.data.dtype)
 
+    def prepare_qkv(
+        self, q: Tensor, k: Tensor, v: Tensor, how: QKOptions, batch: Batch, cache: PagedCache
+    ) -> Tensor:
+        """Gives the queries, and caches [key | value]. It may overwrite q and k."""
+        if how.norms:
+            q, k = self.norm(q, how.norms[0], how.eps), self.norm(k, how.norms[1], how.eps)
+        if how.table is not None:
+            for x in (q, k):
+                self.rope(x[..., : how.table.shape[1]], batch.positions, how.table, how.interleaved)
+        self.write_kv(k, batch, cache, channel=0)
+        self.write_kv(v, batch, cache, channel=k.shape[2])
+        return q
+
     def attend(
         self,
         q: Tensor,
@@ -242,6 +262,23 @@ class Ops:
                 scores = _soft_cap(scores * scale, soft_cap).masked_fill(hidden, -torch.inf)
                 y[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
         return y
+
+    def attend_to_latents(
+        self,
+        q: Tensor,
+        keys: Sequence[Any],
+        values: Sequence[Any],
+        batch: Batch,
+        cache: PagedCache,
+        scale: float,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        """MLA on entries of [latent | rotary key]. Head h has the matrices K_hᵀ and V_h."""
+        rank, nope = keys[0].outputs, keys[0].inputs
+        absorbed = self.concat(self.linear_by_head(q[..., :nope], keys), q[..., nope:])
+        args = (absorbed, batch, cache, range(rank), scale, None)
+        y = self.attend(*args) if chosen is None else self.attend_with_lse(*args, chosen).y
+        return self.linear_by_head(y, values)
 
     def indexer_topk(
         self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, top_k: int
@@ -279,12 +316,12 @@ class Ops:
             if window:
                 seen = seen[max(0, own - window) : own - 1 + window]
             entries = _entries(cache, slot, seen if chosen is None else chosen[row, :end])
-            entries = entries.repeat_interleave(q.shape[1] // entries.shape[1], 1)
-            scores = torch.einsum("hd,khd->hk", q[row], entries[..., : q.shape[2]])
+            grouped = q[row].unflatten(0, (entries.shape[1], -1))
+            scores = torch.einsum("hgd,khd->hgk", grouped, entries[..., : q.shape[2]])
             scores = _soft_cap(scores * scale, soft_cap)
             weighed = entries[..., values.start : values.stop]
-            y[row] = torch.einsum("hk,khd->hd", scores.softmax(1), weighed)
-            lse[row] = scores.logsumexp(1)
+            y[row] = torch.einsum("hgk,khd->hgd", scores.softmax(2), weighed).flatten(0, 1)
+            lse[row] = scores.logsumexp(2).flatten()
         return AttentionState(y, lse)
 
     def merge_attention(

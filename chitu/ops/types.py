@@ -59,6 +59,15 @@ class AttentionSpec:
     causal: bool = True
 
 
+class QKOptions(NamedTuple):
+    """What is done to each head of the queries and keys: an RMSNorm, and then a rotation."""
+
+    norms: tuple[Tensor, Tensor] | None  # the weights for queries, and for keys
+    eps: float
+    table: Tensor | None  # as for the op `rope`. It rotates a head's first channels
+    interleaved: bool
+
+
 @dataclass
 class DPMetadata:
     """What the data-parallel ranks know of each other's step. Like a tensor, it is refilled."""

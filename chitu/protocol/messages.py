@@ -164,6 +164,7 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     device: str
     isa: str
     attention: str
+    slots: int = 1  # requests that can run at once
     cache_tokens: int = 0
     page_size: int = 16
     lookahead: int = 0  # as in CacheLayout

@@ -1,7 +1,7 @@
 """Runs a forward pass from static input buffers, eagerly or by replaying a recorded graph."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,12 @@ from chitu.ops.types import Batch, DPMetadata, PagedCache, Replay
 
 # The inputs of a padding row: token, position, slot, whether its output is wanted, and is real.
 _PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)
+# A step with prompt tokens takes a graph only if launching its kernels would outlast running them.
+_PROMPT_GRAPH_SPANS = 64
+_PROMPT_GRAPH_PAIRS = 1 << 21  # of a query and a key; a span has at least a tile of queries
+_TILE_ROWS = 32
+
+_Graph = tuple[AttentionMetadata, Replay]
 
 
 class InputPatch(NamedTuple):
@@ -33,18 +39,23 @@ class GraphRunner:
         caches: Mapping[str, PagedCache],
         max_rows: int,
         buckets: Sequence[int],
+        prompt_buckets: Collection[int] = (),
     ) -> None:
-        """Records a graph for each row count in `buckets`. A step uses the smallest that fits."""
+        """Records a graph for each row count in `buckets`. A step uses the smallest that fits.
+
+        Where ops pad, a step with prompt tokens takes one of `prompt_buckets`.
+        """
         self._ops, self._forward, self._caches = model.ops, forward, caches
         self._dp_group, self._dp_metadata = model.ranks.group("dp"), DPMetadata()
         self._inputs = model.ops.device.zeros((len(_PADDING), max_rows), torch.int32)
         self._eager_metadata = AttentionMetadata(recorded=False)
-        self._buckets = sorted(buckets)
+        self._buckets = {False: sorted(buckets), True: sorted(prompt_buckets)}
+        kinds = [(rows, prompts) for prompts, sizes in self._buckets.items() for rows in sizes]
         # Graphs share one memory pool, so an output that must outlast a replay is kept outside it.
-        output_rows = max(buckets, default=0) if model.ops.pads else 0
+        output_rows = max(kinds)[0] if kinds and model.ops.pads else 0
         self._output = model.ops.empty((output_rows, model.output_width))
         # The largest comes first, so that the others can reuse its memory.
-        self._graphs = {rows: self._record(rows) for rows in reversed(self._buckets)}
+        self._graphs = {kind: self._record(*kind) for kind in sorted(kinds, reverse=True)}
 
     def run(
         self,
@@ -62,20 +73,22 @@ class GraphRunner:
         """
         rows, pads = sum(span.rows for span in spans), self._ops.pads
         dp_rows = self._dp_group.all_gather_int(rows)
-        bucket = bisect_left(self._buckets, max(dp_rows))
+        prompts = pads and has_prefill
+        buckets = self._buckets[prompts]
+        bucket = bisect_left(buckets, max(dp_rows))
         metadata, replay = self._eager_metadata, None
-        if bucket < len(self._buckets) and not (pads and has_prefill):
-            metadata, replay = self._graphs[self._buckets[bucket]]
+        if bucket < len(buckets) and (not prompts or _is_light(spans)):
+            metadata, replay = self._graphs[buckets[bucket], prompts]
             if pads:
-                dp_rows = [self._buckets[bucket]] * len(dp_rows)
+                dp_rows = [buckets[bucket]] * len(dp_rows)
         padded_rows = dp_rows[self._dp_group.index]
         self._write_inputs(padded_rows, spans, tokens, first_outputs or [0] * len(spans), patch)
         metadata.refill(spans, padded_rows)
         self._dp_metadata.rows, self._dp_metadata.has_prefill = dp_rows, has_prefill
         return replay(rows) if replay else self._forward(self._batch(rows, metadata))
 
-    def _record(self, rows: int) -> tuple[AttentionMetadata, Replay]:
-        metadata = AttentionMetadata(recorded=True)
+    def _record(self, rows: int, prompts: bool) -> _Graph:
+        metadata = AttentionMetadata(recorded=True, prefill_spans=prompts * _PROMPT_GRAPH_SPANS)
 
         def forward() -> Tensor:
             y = self._forward(self._batch(rows, metadata))
@@ -83,7 +96,8 @@ class GraphRunner:
 
         self._write_inputs(rows, [], [], [], None)
         metadata.refill([], rows)
-        self._dp_metadata.rows, self._dp_metadata.has_prefill = [rows] * self._dp_group.size, False
+        self._dp_metadata.rows = [rows] * self._dp_group.size
+        self._dp_metadata.has_prefill = prompts
         return metadata, self._ops.record(forward)
 
     def _batch(self, rows: int, metadata: AttentionMetadata) -> Batch:
@@ -113,3 +127,8 @@ class GraphRunner:
             self._inputs[0, patch.rows] = patch.tokens
             if patch.shifts is not None:
                 self._inputs[1, patch.rows] += patch.shifts
+
+
+def _is_light(spans: Sequence[Span]) -> bool:
+    pairs = sum(max(span.rows, _TILE_ROWS) * (span.start + span.rows) for span in spans)
+    return len(spans) <= _PROMPT_GRAPH_SPANS and pairs <= _PROMPT_GRAPH_PAIRS

@@ -20,7 +20,7 @@ from chitu.weights.formats import QuantConfig, open_matrix
 from chitu.weights.formats.gguf import BlockSource
 from chitu.weights.parameters import MatrixParameter, Parameters, Shape, VectorParameter
 from chitu.weights.precision import Precision
-from chitu.weights.source import LARGEST_GROUP, Source, WeightReader
+from chitu.weights.source import CPU_PIECE, GPU_PIECE, LARGEST_GROUP, Source, WeightReader
 from chitu.weights.tensors import Index, Stored, StoredTensor, Tensors
 
 logger = logging.getLogger(__name__)
@@ -40,11 +40,16 @@ class Weights:
 
     @cached_property
     def size(self) -> int:
-        matrices = sum(source.encoding.size(*source.shape) for source in self.matrices.values())
+        """The bytes on the rank's device."""
+        matrices = sum(s.size for m, s in self.matrices.items() if not m.on_host)
         return matrices + 4 * sum(map(torch.numel, self.vectors.values()))
 
+    @cached_property
+    def host_size(self) -> int:
+        return sum(source.size for matrix, source in self.matrices.items() if matrix.on_host)
+
     def held_in(self, precision: Precision) -> "Weights":
-        return Weights(self.vectors, {m: precision.compressed(s) for m, s in self.matrices.items()})
+        return Weights(self.vectors, {m: precision.held(m, s) for m, s in self.matrices.items()})
 
 
 def resolve(parameters: Parameters, reader: WeightReader, precision: Precision) -> Weights:
@@ -85,7 +90,9 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
     for matrix, source in weights.matrices.items():
         bias = matrix.bias.value if matrix.bias else None
         coarsest = precision.coarsest(matrix, source.encoding)
-        matrix.value = ops.matrix(matrix.shape, source.encoding, coarsest, bias)
+        own = ops.host if matrix.on_host else ops
+        assert own
+        matrix.value = own.matrix(matrix.shape, source.encoding, coarsest, bias)
 
     def copy(pieces: list[_Piece]) -> int:
         for matrix, source, rows in pieces:
@@ -95,9 +102,8 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
                 matrix.value.write_rows(rows.start, source.read(rows))
         return len(pieces)
 
-    pieces = [
-        (m, source, rows) for m, source in weights.matrices.items() for rows in source.pieces()
-    ]
+    size = GPU_PIECE if ops.device.is_async else CPU_PIECE
+    pieces = [(m, s, rows) for m, s in weights.matrices.items() for rows in s.pieces(size)]
     # Each thread takes a run of neighbours. Two that touch a new huge page would each clear one.
     run = max(len(pieces) // (_RUNS_PER_THREAD * threads), 1)
     runs = [pieces[first : first + run] for first in range(0, len(pieces), run)]

@@ -50,6 +50,8 @@ class MatrixParameter:
     derive: Callable[..., Tensor] | None = None  # from the shards, unless it is just one
     role: Role = "projection"
     bias: VectorParameter | None = None
+    expert_layer: int | None = None  # the number of its layer, if it is a routed expert's
+    on_host: bool = False  # it is for the CPU kernels of a GPU rank
     value: Matrix = field(init=False, repr=False)
 
     def keep_outputs(self, part: range) -> Self:

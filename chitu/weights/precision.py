@@ -22,7 +22,8 @@ class Precision:
     keep: bool = False  # a float matrix stays as the checkpoint has it
     quant: Quant | None = None
     widen_to: str = "float8_e4m3fn"  # infer.raise_lower_bit_float_to
-    compress: bool = False
+    compress: bool = False  # what the CPU kernels hold
+    on_gpu: bool = False
 
     @classmethod
     def of(cls, config: Config, quant_config: QuantConfig) -> "Precision":
@@ -32,12 +33,15 @@ class Precision:
                 f"quantised ({quant_config.quant_method}); leave quant unset"
             )
         infer = config.infer
+        host_kernels = infer.attn_type if infer.device == "cpu" else None
+        host_kernels = "auto" if infer.has_gpu_ops and infer.cpu_experts else host_kernels
         return cls(
             getattr(torch, config.precision),
             config.keep_dtype_in_checkpoint,
             None if quant_config.quant else config.quant,
             infer.raise_lower_bit_float_to,
-            infer.compress_weights and infer.device == "cpu" and can_compress(infer.attn_type),
+            infer.compress_weights and host_kernels is not None and can_compress(host_kernels),
+            infer.has_gpu_ops,
         )
 
     def apply(self, parameter: MatrixParameter, source: Source) -> Source:
@@ -52,9 +56,15 @@ class Precision:
             return quantized(source, "int8" if wide else self.quant)
         return source if self.keep and not parameter.derive else source.converted(self.dtype)
 
-    def compressed(self, source: Source) -> Source:
-        suits = self.compress and source.encoding == FLOATS[torch.bfloat16]
-        return replace(source, encoding=COMPRESSED) if suits else source
+    def held(self, parameter: MatrixParameter, source: Source) -> Source:
+        """The same weights, in the encoding that says how their device holds them."""
+        if self.on_gpu and not parameter.on_host:
+            return source
+        if self.compress and source.encoding == FLOATS[torch.bfloat16]:
+            return replace(source, encoding=COMPRESSED)
+        if source.encoding.block_rows > 1:
+            return replace(source, encoding=replace(source.encoding, block_rows=1))
+        return source
 
     def coarsest(self, parameter: MatrixParameter, encoding: Encoding) -> torch.dtype:
         """What a product may round to. A back end with no integer product for it uses floats."""

@@ -40,6 +40,7 @@ class _SavedEncoding(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=T
     scale_zero: int = 0
     super_size: int = 0
     super_dtype: str = "float16"
+    block_rows: int = 1
 
     @classmethod
     def of(cls, encoding: Encoding) -> "_SavedEncoding":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Protocol
 
 import torch
@@ -12,7 +13,8 @@ from chitu.ops.encoding import E2M1, FLOATS, INTEGERS, Encoded, Encoding, join_n
 from chitu.weights.parameters import Shape, VectorParameter
 from chitu.weights.tensors import Tensors
 
-_PIECE = 1 << 19  # elements that a thread reads at a time
+# Weights that a thread reads at a time: a CPU packs them in its cache, and a GPU wants few copies.
+CPU_PIECE, GPU_PIECE = 1 << 19, 1 << 22
 _TINY = 1e-30  # the least scale, so that a group of zeros divides by something
 
 INT8 = Encoding("int8", 32, torch.bfloat16)
@@ -54,6 +56,10 @@ class Source:
         ]
         return cls(shape, encoding, lambda rows: Encoded._make(p and p.read(rows) for p in parts))
 
+    @property
+    def size(self) -> int:
+        return self.encoding.size(*self.shape)
+
     def floats(self, rows: slice) -> Tensor:
         return self.encoding.decode(self.read(rows), self.shape[1])
 
@@ -66,6 +72,7 @@ class Source:
         if (len(rows), len(columns)) == self.shape:
             return self
         encoding, narrow = self.encoding.narrow(self.shape[1], columns)
+        encoding = replace(encoding, block_rows=gcd(encoding.block_rows, rows.start))
 
         def read(within: slice) -> Encoded:
             within = slice(rows.start + within.start, rows.start + within.stop)
@@ -77,9 +84,10 @@ class Source:
         whole = self.read(rows)  # a view of the file, so far untouched
         return whole._replace(codes=self.encoding.code_columns(whole.codes, columns))
 
-    def pieces(self) -> Iterator[slice]:
+    def pieces(self, weights: int = CPU_PIECE) -> Iterator[slice]:
+        """Runs of rows that have about this many weights."""
         rows, inputs = self.shape
-        step = rows if self.whole else max(_PIECE // inputs // 32, 1) * 32
+        step = rows if self.whole else max(weights // inputs // 32, 1) * 32
         return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 

@@ -26,7 +26,8 @@ def test_a_back_end_overrides_every_op_and_keeps_its_defaults(name):
     back_end = resolve_name(name)
     for op in OPS:
         ours, theirs = getattr(back_end, op), getattr(Ops, op)
-        assert ours is not theirs and defaults(ours) == defaults(theirs), op
+        assert ours is not theirs or op in Ops.COMPOSITE, op
+        assert defaults(ours) == defaults(theirs), op
 
 
 @pytest.mark.parametrize("window", [None, 9])

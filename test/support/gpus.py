@@ -1,8 +1,9 @@
 """Stand-ins for a GPU. Each is strict about one of the ways in which a GPU is not a CPU."""
 
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from chitu.engine import hardware
+from chitu.engine import executor, hardware
 from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu, Interpreter
 from chitu.utils.machine import ResourceLimit
@@ -66,6 +67,9 @@ class Taping(Late, Interpreter):
                 Interpreter.launch(self, *arguments, **constants)
 
         self.do(call)
+
+    def call_on_host(self, work):
+        self.do(work)
 
     def capture(self, forward):
         forward()
@@ -219,7 +223,9 @@ def engines_on(make_gpu, device):
     gpus, real = [], (hardware._open_gpu, hardware._device_type)
     hardware._open_gpu = lambda *_: gpus.append(gpu := make_gpu()) or gpu
     hardware._device_type = lambda _: device
+    dataless = device == "cuda"  # so no result can be checked
     try:
-        yield gpus
+        with patch.object(executor, "check_collectives") if dataless else nullcontext():
+            yield gpus
     finally:
         hardware._open_gpu, hardware._device_type = real

@@ -58,25 +58,6 @@ def ranges(ends):
     return list(map(slice, ends[:-1].tolist(), ends[1:].tolist()))
 
 
-class FlashAttn:
-    where = ("flash-attn", "flash_attn/flash_attn_interface.py")
-
-    def flash_attn_with_kvcache(self, *args, **kwargs):
-        a = real(*self.where, "flash_attn_with_kvcache")(*args, **kwargs)
-        assert a.k_cache.shape[1] % 256 == 0 and a.cache_seqlens.dtype == torch.int32
-        how = (a.softmax_scale, a.causal, a.window_size[0], a.softcap)
-        each = zip(a.q, a.block_table, a.cache_seqlens.tolist(), strict=True)
-        return torch.stack([attention(q, a.k_cache, a.v_cache, *rest, *how) for q, *rest in each])
-
-    def flash_attn_varlen_func(self, *args, **kwargs):
-        a = real(*self.where, "flash_attn_varlen_func")(*args, **kwargs)
-        queries, lengths = ranges(a.cu_seqlens_q), a.cu_seqlens_k.diff().tolist()
-        assert (a.max_seqlen_q, a.max_seqlen_k) == (a.cu_seqlens_q.diff().max(), max(lengths))
-        how = (a.softmax_scale, a.causal, a.window_size[0], a.softcap)
-        each = zip(queries, a.block_table, lengths, strict=True)
-        return torch.cat([attention(a.q[rows], a.k, a.v, *rest, *how) for rows, *rest in each])
-
-
 class FlashMla:
     where = ("flash-mla", "flash_mla/flash_mla_interface.py")
 
@@ -128,7 +109,7 @@ class Wrapper:
         assert k.shape[1:] == v.shape[1:] == (p.page_size, p.num_kv_heads, width)
         assert (a.q.dtype, k.dtype, a.q.shape[1]) == (p.q_data_type, p.kv_data_type, p.num_qo_heads)
         how = (p.sm_scale, getattr(p, "causal", False), p.window_left, p.logits_soft_cap)
-        return self.attend(a.q, k, v, *how)
+        a.out.copy_(self.attend(a.q, k, v, *how))
 
     def attend(self, q, k, v, *how):
         each = self.sequences
@@ -174,7 +155,7 @@ class Latents(Wrapper):
         assert a.kv_cache.shape[1:] == (p.page_size, p.head_dim_ckv + p.head_dim_kpe)
         assert a.query.shape[1] == p.num_heads and a.kv_cache.dtype == p.kv_data_type
         k = a.kv_cache[:, :, None]
-        return self.attend(a.query, k, k[..., : p.head_dim_ckv], p.sm_scale, p.causal, -1)
+        a.out.copy_(self.attend(a.query, k, k[..., : p.head_dim_ckv], p.sm_scale, p.causal, -1))
 
 
 def _csr(*args, **kwargs):
@@ -202,4 +183,4 @@ class FlashInfer:
         return torch.nn.functional.normalize(a.probs * (a.probs >= ordered.gather(1, last)), 1)
 
 
-STAND_INS = {"flash_attn": FlashAttn(), "flash_mla": FlashMla(), "flashinfer": FlashInfer()}
+STAND_INS = {"flash_mla": FlashMla(), "flashinfer": FlashInfer()}

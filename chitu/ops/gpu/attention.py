@@ -1,6 +1,6 @@
 """Attention back ends on a GPU: their one signature, and adapters from it to the libraries.
 
-The libraries are FlashInfer, FlashAttention 2 and FlashMLA. None is imported until it is chosen.
+The libraries are FlashInfer and FlashMLA. Neither is imported until it is chosen.
 """
 
 from abc import ABC, abstractmethod
@@ -53,7 +53,7 @@ class AttentionArgs:
         return data[..., : self.q.shape[2]], data[..., self.values.start : self.values.stop]
 
 
-AttentionKernel = Callable[[AttentionArgs], Tensor]
+AttentionKernel = Callable[[AttentionArgs, Tensor], None]  # it writes the result to the tensor
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ class AttentionProblem:
     cache_dtype: torch.dtype
     page_size: int
     drafts_on_device: bool  # so the host does not know a decoding request's length
+    windows: frozenset[int | None] = frozenset([None])  # of its layers
 
     @property
     def is_mla(self) -> bool:
@@ -121,10 +122,10 @@ def _flashinfer_kernels(
 ) -> tuple[AttentionKernel | None, AttentionKernel]:
     workspace = problem.gpu.zeros((FLASHINFER_WORKSPACE,), torch.uint8)
 
-    def attend(kind: type[_Wrapper], by_row: bool, args: AttentionArgs) -> Tensor:
+    def attend(kind: type[_Wrapper], by_row: bool, args: AttentionArgs, y: Tensor) -> None:
         make = partial(kind, library, problem, workspace, args, by_row)
         key = ("flashinfer", args.window, args.scale, args.soft_cap)
-        return args.part.plan(key, make).run(args)
+        args.part.plan(key, make).run(args, y)
 
     decode = partial(attend, _MLAWrapper if problem.is_mla else _DecodeWrapper, True)
     prefill = partial(attend, _MLAWrapper if problem.is_mla else _PrefillWrapper, False)
@@ -211,14 +212,17 @@ class _Wrapper(ABC):
     @abstractmethod
     def _plan(self, pages: _PageLists) -> None: ...
 
-    def run(self, args: AttentionArgs) -> Tensor:
-        y: Tensor = self._wrapper.run(args.q.contiguous(), args.keys_and_values)
-        return y
+    def run(self, args: AttentionArgs, y: Tensor) -> None:
+        self._wrapper.run(args.q.contiguous(), args.keys_and_values, out=y)
 
 
 class _PrefillWrapper(_Wrapper):
     def _open(self, workspace: Tensor, buffers: _PageLists | None) -> Any:
-        return self._library.BatchPrefillWithPagedKVCacheWrapper(workspace, kv_layout="HND")
+        # Left to itself it chooses by each step's lengths, and may compile in the middle of one.
+        hopper = self._problem.gpu.capability == 90 and self._problem.cache_dtype.itemsize == 2
+        return self._library.BatchPrefillWithPagedKVCacheWrapper(
+            workspace, kv_layout="HND", backend="fa3" if hopper else "fa2"
+        )
 
     def _plan(self, pages: _PageLists) -> None:
         self._wrapper.plan(
@@ -272,81 +276,8 @@ class _MLAWrapper(_Wrapper):
             **self._options(),
         )
 
-    def run(self, args: AttentionArgs) -> Tensor:
-        y: Tensor = self._wrapper.run(query=args.q.contiguous(), kv_cache=args.cache.data[:, 0])
-        return y
-
-
-def _flash_attn_needs(problem: AttentionProblem) -> dict[str, bool]:
-    return {
-        "an NVIDIA GPU": problem.gpu.capability > 0,
-        "causal attention": problem.heads.causal,
-        "a 16-bit dtype and cache": problem.cache_dtype.itemsize == 2,
-        "keys and values of one width, which MLA lacks": problem.value_like_key,
-        "heads of up to 256 channels, in eights": problem.heads.key <= 256
-        and problem.heads.key % 8 == 0,
-        "a multiple of 256 as infer.page_size": problem.page_size % 256 == 0,
-    }
-
-
-def _flash_attn_kernels(
-    library: ModuleType, problem: AttentionProblem
-) -> tuple[AttentionKernel, AttentionKernel]:
-    return partial(_flash_attn_decode, library), partial(_flash_attn_prefill, library, problem.gpu)
-
-
-def _flash_attn_decode(library: ModuleType, args: AttentionArgs) -> Tensor:
-    """Each row is a sequence of its own, so it needs nothing from the host."""
-    y: Tensor = library.flash_attn_with_kvcache(
-        args.q[:, None],
-        *_by_token(args),
-        cache_seqlens=args.positions + 1,
-        block_table=args.cache.table[args.slots],
-        softmax_scale=args.scale,
-        softcap=args.soft_cap,
-        window_size=_window_size(args),
-    )
-    return y[:, 0]
-
-
-class _CuSeqlens:
-    """Where each prompt's queries and keys begin, were they laid end to end."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
-
-    def refill(self, part: AttentionPart) -> None:
-        counts = np.array([(0, 0), *((span.rows, span.start + span.rows) for span in part.spans)])
-        self.queries, self.keys = map(self._gpu.upload, counts.cumsum(0, np.int32).T.copy())
-        self.max_queries, self.max_keys = counts.max(0).tolist()
-        self.slots = self._gpu.upload(np.array([span.slot for span in part.spans]))
-
-
-def _flash_attn_prefill(library: ModuleType, gpu: Gpu, args: AttentionArgs) -> Tensor:
-    cu_seqlens = args.part.plan("cu_seqlens", lambda: _CuSeqlens(gpu))
-    y: Tensor = library.flash_attn_varlen_func(
-        args.q,
-        *_by_token(args),
-        cu_seqlens_q=cu_seqlens.queries,
-        cu_seqlens_k=cu_seqlens.keys,
-        max_seqlen_q=cu_seqlens.max_queries,
-        max_seqlen_k=cu_seqlens.max_keys,
-        softmax_scale=args.scale,
-        causal=True,
-        softcap=args.soft_cap,
-        window_size=_window_size(args),
-        block_table=args.cache.table[cu_seqlens.slots],
-    )
-    return y
-
-
-def _by_token(args: AttentionArgs) -> list[Tensor]:
-    """Keys and values as [pages, page_size, heads, width]."""
-    return [torch.transpose(each, 1, 2) for each in args.keys_and_values]
-
-
-def _window_size(args: AttentionArgs) -> tuple[int, int]:
-    return (args.window - 1, 0) if args.window else (-1, -1)
+    def run(self, args: AttentionArgs, y: Tensor) -> None:
+        self._wrapper.run(query=args.q.contiguous(), kv_cache=args.cache.data[:, 0], out=y)
 
 
 def _flash_mla_needs(problem: AttentionProblem) -> dict[str, bool]:
@@ -368,11 +299,11 @@ def _flash_mla_kernels(
     return partial(_flash_mla_decode, library), None
 
 
-def _flash_mla_decode(library: ModuleType, args: AttentionArgs) -> Tensor:
+def _flash_mla_decode(library: ModuleType, args: AttentionArgs, y: Tensor) -> None:
     """Each row is a sequence of its own. The schedule is made on the device, inside any graph."""
     lengths = args.positions + 1
     schedule, splits = library.get_mla_metadata(lengths, args.heads.queries, 1)
-    y: Tensor = library.flash_mla_with_kvcache(
+    result, _ = library.flash_mla_with_kvcache(
         args.q[:, None].contiguous(),
         args.cache.data[:, 0, :, None],  # [pages, page_size, one head, width]
         args.cache.table[args.slots],
@@ -381,8 +312,8 @@ def _flash_mla_decode(library: ModuleType, args: AttentionArgs) -> Tensor:
         schedule,
         splits,
         softmax_scale=args.scale,
-    )[0]
-    return y[:, 0]
+    )
+    y.copy_(result[:, 0])
 
 
 # By their names in infer.attn_type, with the best first.
@@ -398,11 +329,5 @@ LIBRARIES = {
         'pip install -e ".[flashinfer]" in the clone',
         _flashinfer_needs,
         _flashinfer_kernels,
-    ),
-    "flash_attn": AttentionLibrary(
-        "flash_attn",
-        'pip install --no-build-isolation "flash-attn>=2.8.3,<3"',
-        _flash_attn_needs,
-        _flash_attn_kernels,
     ),
 }

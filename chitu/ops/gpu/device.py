@@ -1,6 +1,7 @@
 """A GPU, and a stand-in for one on Triton's interpreter."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -12,13 +13,15 @@ from chitu.errors import ChituError
 from chitu.ops.device import Device, DeviceEvent
 from chitu.utils.machine import ResourceLimit
 
-OPTIONS = {"enable_fp_fusion": True}  # Triton means to change its default
+COUNTERS = 4096  # tiles of a product that can be split
 
 
 class Gpu(Device):
     is_async = True
     arch: str  # as in sm_90 or gfx942
     processors: int  # SMs, or compute units
+    batch_invariant = False  # kernels sum in one order, whatever the size of a step
+    on_launch: Callable[[Any], object] = id  # a check replaces it, to see each kernel
 
     @property
     def capability(self) -> int:
@@ -30,6 +33,17 @@ class Gpu(Device):
         """The kind that checkpoints have, in its matrix units. That of gfx942 is another."""
         return self.capability >= 89
 
+    @cached_property
+    def options(self) -> dict[str, bool]:
+        """Of every launch. From sm_90 on, a kernel starts while the one before it is finishing."""
+        fusion = {"enable_fp_fusion": True}  # Triton means to change its default
+        return fusion | ({"launch_pdl": True} if self.capability >= 90 else {})
+
+    @cached_property
+    def counters(self) -> Tensor:
+        """For a kernel's programs to find which of them finishes last. It leaves them at zero."""
+        return self.zeros((COUNTERS,), torch.int32)
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.torch_device)
 
@@ -37,9 +51,22 @@ class Gpu(Device):
         """Still on the host, but where the GPU can fetch it without the host's help."""
         return torch.from_numpy(array)
 
+    def copy_in(self, target: Tensor, source: Tensor) -> None:
+        """From the host. Threads may call it at once."""
+        target.copy_(source)
+
+    def host_buffer(self, size: int) -> Tensor:
+        """Of int32, which a graph can copy to and from."""
+        return torch.empty(size, dtype=torch.int32)
+
+    def call_on_host(self, work: Callable[[], None]) -> None:
+        """Calls `work` once the device has done all before it. So does every replay of a graph."""
+        work()
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         if all(grid):
-            kernel[grid](*arguments, **constants, **OPTIONS)
+            self.on_launch(kernel)
+            kernel[grid](*arguments, **constants, **self.options)
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Captures a graph, and gives the function that replays it."""
@@ -90,6 +117,8 @@ class CudaGpu(Gpu):
         )
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capturing = torch.cuda.Stream()
+        # Of the capture under way: graphs, with the host's work between them.
+        self._pieces: list[Callable[[], None]] | None = None
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.torch_device)
@@ -100,6 +129,25 @@ class CudaGpu(Gpu):
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return self.stage(array).to(self.torch_device, non_blocking=True)
+
+    def copy_in(self, target: Tensor, source: Tensor) -> None:
+        pinned = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+        target.copy_(pinned.copy_(source), non_blocking=True)
+
+    def host_buffer(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.int32, pin_memory=True)
+
+    def call_on_host(self, work: Callable[[], None]) -> None:
+        def wait_and_work() -> None:
+            torch.cuda.current_stream().synchronize()
+            work()
+
+        if self._pieces is None:
+            wait_and_work()
+            return
+        self._graph.capture_end()
+        self._pieces.append(wait_and_work)
+        self._begin_graph(self._pieces)
 
     def download(self, x: Tensor) -> Tensor:
         pinned = torch.empty(x.shape, dtype=x.dtype, pin_memory=True)
@@ -115,18 +163,31 @@ class CudaGpu(Gpu):
         torch.cuda.synchronize()
         with torch.cuda.stream(self._capturing):
             forward()
-        torch.cuda.synchronize()
-        graph, pool = torch.cuda.CUDAGraph(), next((each.pool() for each in self._graphs), None)
-        # NCCL's watchdog queries its events from a thread of its own.
-        with torch.cuda.graph(graph, pool, self._capturing, capture_error_mode="thread_local"):
-            output = forward()
-        self._graphs.add(graph)
+        self.release()  # while it captures, torch can't free what it has cached
+        self._pieces = pieces = []
+        with torch.cuda.stream(self._capturing):
+            self._begin_graph(pieces)
+            try:
+                output = forward()
+            finally:
+                self._graph.capture_end()
+                self._pieces = None
+                del self._graph
 
         def replay(_keep_alive: object = forward) -> Tensor:
-            graph.replay()
+            for piece in pieces:
+                piece()
             return output
 
         return replay
+
+    def _begin_graph(self, pieces: list[Callable[[], None]]) -> None:
+        pool = next((each.pool() for each in self._graphs), None)
+        self._graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog queries its events from a thread of its own.
+        self._graph.capture_begin(pool, capture_error_mode="thread_local")
+        self._graphs.add(self._graph)
+        pieces.append(self._graph.replay)
 
     def memory(self) -> ResourceLimit:
         return ResourceLimit(torch.cuda.mem_get_info()[0], f"the free memory of {self.name}")

@@ -1,9 +1,11 @@
-"""The ops on a GPU: Triton kernels, torch for unquantized GEMMs, and an attention back end."""
+"""The ops on a GPU: Triton kernels, cuBLAS for large products, and an attention back end."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,15 +15,20 @@ from torch import Tensor
 from chitu.ops.batch import AttentionPart
 from chitu.ops.encoding import Encoding
 from chitu.ops.gpu.attention import AttentionArgs, AttentionBackend, Phase
+from chitu.ops.gpu.cpu_experts import CpuExperts
 from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.latents import Expansion
+from chitu.ops.gpu.linear import Products
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
 from chitu.ops.reference import Ops, activate
-from chitu.ops.triton import attention, gemm, moe, pointwise, recurrent, sampling
+from chitu.ops.triton import attention, gemm, indexer, moe, pointwise, recurrent, sampling
+from chitu.ops.triton.delta_rule import delta_rule
 from chitu.ops.types import (
     Activation,
     AttentionState,
     Batch,
     PagedCache,
+    QKOptions,
     Replay,
     Routing,
     WithHistory,
@@ -42,17 +49,17 @@ class GpuOps(Ops):
         gpu: Gpu,
         dtype: torch.dtype,
         attention: AttentionBackend,
-        top_k_top_p: sampling.TopKTopP = sampling.top_k_top_p_by_sorting,
+        top_k_top_p: sampling.TopKTopP | None = None,
         *,
         fp8_products: bool,
+        block_scaled_mm: bool = False,
     ) -> None:
         self.device, self.dtype, self.isa = gpu, dtype, gpu.arch
         self.attention, self.can_record = attention.name, attention.can_record
-        self._attention, self._top_k_top_p, self._fp8_products = (
-            attention,
-            top_k_top_p,
-            fp8_products,
-        )
+        self._attention, self._top_k_top_p = attention, top_k_top_p
+        self._fp8_products = fp8_products
+        self._products = Products(gpu, dtype, block_scaled_mm=block_scaled_mm)
+        self._cpu_experts = CpuExperts(gpu)
         self._stacks: dict[tuple[GpuMatrix, ...], list[StackedWeights]] = {}
         self._moes: dict[tuple[GpuMatrix, ...], moe.GroupedExperts] = {}
 
@@ -65,7 +72,7 @@ class GpuOps(Ops):
         elif coarsest != torch.float32 and encoding.code == "float8_e4m3fn":
             usable = self._fp8_products and gemm.fits_fp8_products(encoding, shape[1])
             operand = torch.float8_e4m3fn if usable else operand
-        return GpuMatrix(self.device.torch_device, shape, encoding, operand, bias)
+        return GpuMatrix(self.device, shape, encoding, operand, bias)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return self.device.empty(shape, self.dtype)
@@ -83,20 +90,16 @@ class GpuOps(Ops):
         limit: float = inf,
         wanted: Tensor | None = None,
     ) -> Tensor:
-        """A float32 matrix, as a router is, gives float32."""
-        products = [self._matmul(x, stack) for stack in self._stacked([matrices])]
-        y = torch.cat(products, 1) if products[1:] else products[0]
-        return self._activate(y, activation, limit, len(matrices) == 2) if activation else y
+        stacks, products, gated = self._stacked([matrices]), self._products, len(matrices) == 2
+        if activation and len(stacks) == 1 and not products.by_cublas(x, stacks[0]):
+            y = self.empty((len(x), matrices[0].outputs))
+            return products.in_triton(x, stacks[0], y, activation, limit)
+        parts = [products.linear(x, stack) for stack in stacks]
+        y = torch.cat(parts, 1) if parts[1:] else parts[0]
+        return self._activate(y, activation, limit, gated) if activation else y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[GpuMatrix]) -> Tensor:
-        [stack] = self._stacked([[matrix] for matrix in matrices])
-        y = self.empty((*x.shape[:2], stack.outputs))
-        if stack.is_plain and stack.operand == x.dtype == y.dtype and stack.bias is None:
-            torch.bmm(x.transpose(0, 1), stack.parts.codes.mT, out=y.transpose(0, 1))
-        else:
-            tile = gemm.gemm_tile(self.device, stack, len(x))
-            gemm.gemm(self.device, x, stack, y, tile)
-        return y
+        return self._products.linear_by_head(x, self._by_head(matrices))
 
     def route(
         self,
@@ -118,11 +121,13 @@ class GpuOps(Ops):
         limit: float = inf,
         activation: Activation = "silu",
     ) -> Tensor:
+        if self.host and not isinstance(matrices[0], GpuMatrix):
+            how = {"matrices": matrices, "held": held, "limit": limit, "activation": activation}
+            return self._cpu_experts(partial(self.host.experts, **how), x, ids, weights)
         if (key := tuple(matrices)) not in self._moes:
             self._moes[key] = moe.GroupedExperts(self.device, matrices)
             self.device.release()
-        activate = partial(self._activate, activation=activation, limit=limit, gated=True)
-        return self._moes[key](x, ids, weights, held, activate)
+        return self._moes[key](x, ids, weights, held, activation, limit)
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = self.empty(x.shape)
@@ -156,6 +161,13 @@ class GpuOps(Ops):
     def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
         pointwise.write_kv(self.device, x, batch, cache, channel)
 
+    def prepare_qkv(
+        self, q: Tensor, k: Tensor, v: Tensor, how: QKOptions, batch: Batch, cache: PagedCache
+    ) -> Tensor:
+        y = self.empty(q.shape)
+        pointwise.prepare_qkv(self.device, (q, k, v), how, batch, cache, y)
+        return y
+
     def attend(
         self,
         q: Tensor,
@@ -167,14 +179,39 @@ class GpuOps(Ops):
         soft_cap: float = 0.0,
         causal: bool = True,
     ) -> Tensor:
-        results, options = [], (cache, values, scale, window, soft_cap, causal)
+        y = self.empty((*q.shape[:2], len(values)))
+        options = (cache, values, scale, window, soft_cap, causal)
         for phase, part, rows in _phases(batch):
             kernel = self._attention.decode if phase == "decode" else self._attention.prefill
             own, slots, positions = q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows]
-            results.append(kernel(AttentionArgs(own, slots, positions, part, *options)))
-        if not results:
-            return self.empty((*q.shape[:2], len(values)))
-        return torch.cat(results) if results[1:] else results[0]
+            kernel(AttentionArgs(own, slots, positions, part, *options), y[rows])
+        return y
+
+    def attend_to_latents(
+        self,
+        q: Tensor,
+        keys: Sequence[GpuMatrix],
+        values: Sequence[GpuMatrix],
+        batch: Batch,
+        cache: PagedCache,
+        scale: float,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        """Prompts take the expanded form where that is cheaper, unless shapes or sums are fixed."""
+        assert batch.attn_metadata
+        gpu, part, expansion = self.device, batch.attn_metadata.prefill, None
+        if part.rows and chosen is None and not (part.recorded or gpu.batch_invariant):
+            sizes = (q.shape[2], keys[0].outputs, values[0].outputs)
+            expansion = part.plan(Expansion, lambda: Expansion(gpu, cache, *sizes))
+        if not (expansion and expansion.groups):
+            return super().attend_to_latents(q, keys, values, batch, cache, scale, chosen)
+        y = self.empty((*q.shape[:2], values[0].outputs))
+        if rows := part.rows.start:
+            decoding = replace(batch, attn_metadata=batch.attn_metadata.without_prefill())
+            y[:rows] = super().attend_to_latents(q[:rows], keys, values, decoding, cache, scale)
+        to_keys, to_values = (self._products.dequantized(self._by_head(m)) for m in (keys, values))
+        expansion.attend(q, (to_keys, to_values.mT), batch.positions, cache, scale, y)
+        return y
 
     def attend_with_lse(
         self,
@@ -195,7 +232,7 @@ class GpuOps(Ops):
             own, slots, positions = q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows]
             listed = None if chosen is None else chosen[rows]
             args = AttentionArgs(own, slots, positions, part, *options, listed)
-            attention.attend(self.device, phase, args, AttentionState(y[rows], lse[rows]))
+            attention.attend(self.device, phase, args, y[rows], lse[rows])
         return AttentionState(y, lse)
 
     def merge_attention(
@@ -207,7 +244,7 @@ class GpuOps(Ops):
     def indexer_topk(
         self, q: Tensor, weights: Tensor, batch: Batch, cache: PagedCache, top_k: int
     ) -> Tensor:
-        return attention.indexer_topk(self.device, q.to(self.dtype), weights, batch, cache, top_k)
+        return indexer.indexer_topk(self.device, q.to(self.dtype), weights, batch, cache, top_k)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         y = self.empty(x.shape)
@@ -239,10 +276,10 @@ class GpuOps(Ops):
         lag: int,
     ) -> Tensor:
         y = self.empty(v.x.shape)
-        for _, part, _ in _phases(batch):
-            recurrent.delta_rule(
-                self.device, part, q, (k, v, gates), rates, batch, memories, lag, y
-            )
+        for phase, part, _ in _phases(batch):
+            in_chunks = phase == "prefill" and not self.device.batch_invariant
+            arguments = (part, q, (k, v, gates), rates, batch, memories, lag, y)
+            delta_rule(self.device, *arguments, in_chunks=in_chunks)
         return y
 
     def hyper_connection(
@@ -268,6 +305,12 @@ class GpuOps(Ops):
         replay = self.device.capture(forward)
         return lambda rows: replay()[:rows]
 
+    def with_attention(self, attention: AttentionBackend) -> Self:
+        """The same ops, but for their attention and the matrices that they have stacked."""
+        other = copy(self)
+        other._attention, other._stacks, other._moes = attention, {}, {}
+        return other
+
     def _activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
         y = self.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]))
         pointwise.activate(self.device, x, activation, limit, y)
@@ -279,15 +322,9 @@ class GpuOps(Ops):
             self.device.release()  # or torch keeps the old copies' memory from NCCL and Triton
         return self._stacks[key]
 
-    def _matmul(self, x: Tensor, stack: StackedWeights) -> Tensor:
-        if not stack.is_plain:
-            y = self.empty((len(x), stack.outputs))
-            tile = gemm.gemm_tile(self.device, stack, len(x))
-            gemm.gemm(self.device, x, stack, y, tile)
-            return y
-        bias = None if stack.bias is None else stack.bias[0]
-        y = torch.nn.functional.linear(x.to(stack.operand), stack.parts.codes[0], bias)
-        return y if stack.operand == torch.float32 else y.to(self.dtype)
+    def _by_head(self, matrices: Sequence[GpuMatrix]) -> StackedWeights:
+        [stack] = self._stacked([[matrix] for matrix in matrices])
+        return stack
 
 
 class CompiledOps(GpuOps):

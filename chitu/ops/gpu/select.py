@@ -1,6 +1,8 @@
 """Picks the ops that an engine runs on a GPU."""
 
 import logging
+import os
+import sysconfig
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -18,11 +20,12 @@ from chitu.ops.gpu.attention import (
     AttentionLibrary,
     AttentionProblem,
 )
-from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.checks import check_attention, check_block_scaled_mm
+from chitu.ops.gpu.device import CudaGpu, Gpu
 from chitu.ops.gpu.kernels import CompiledOps, GpuOps
 from chitu.ops.reference import Ops
 from chitu.ops.triton.attention import attend
-from chitu.ops.triton.sampling import TopKTopP, top_k_top_p_by_flashinfer, top_k_top_p_by_sorting
+from chitu.ops.triton.sampling import TopKTopP, top_k_top_p_by_flashinfer
 from chitu.ops.types import AttentionSpec, Batch
 
 log = logging.getLogger(__name__)
@@ -34,19 +37,20 @@ def select_gpu_ops(
     heads: AttentionSpec | None,
     drafts_on_device: bool,
     snapshots: bool = False,
+    windows: frozenset[int | None] = frozenset([None]),
 ) -> GpuOps:
-    """`heads` are those of any plain attention, which is all that a library can do."""
+    """`heads` and `windows` are those of any plain attention, which is all that a library can do."""
     infer, dtype = config.infer, getattr(torch, config.precision)
     cache_dtype = dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
-    if heads:
-        problem = AttentionProblem(
-            gpu, heads, dtype, cache_dtype, infer.page_tokens(snapshots), drafts_on_device
-        )
+    gpu.batch_invariant = infer.batch_invariant
+    if heads and not infer.batch_invariant:
+        size = infer.page_tokens(snapshots)
+        problem = AttentionProblem(gpu, heads, dtype, cache_dtype, size, drafts_on_device, windows)
         attention = choose_attention(
             infer.attn_type, problem, flashinfer=infer.flashinfer_attention
         )
     elif infer.attn_type in ("auto", "triton"):
-        attention = _triton_attention(gpu)
+        attention = triton_attention(gpu)
     else:
         raise ChituError(
             f"infer.attn_type={infer.attn_type} can't do this model's kind of attention: use auto"
@@ -54,59 +58,99 @@ def select_gpu_ops(
     fp8_products = gpu.has_fp8 and infer.raise_lower_bit_float_to == "float8_e4m3fn"
     how = "multiplied as they are" if fp8_products else "widened"
     log.info("%s kernels, with %s attention; any FP8 weights are %s", gpu.arch, attention.name, how)
-    kind = CompiledOps if infer.torch_compile else GpuOps
-    return kind(gpu, dtype, attention, _choose_filter(infer, attention), fp8_products=fp8_products)
+    return (CompiledOps if infer.torch_compile else GpuOps)(
+        gpu,
+        dtype,
+        attention,
+        _choose_filter(infer),
+        fp8_products=fp8_products,
+        block_scaled_mm=fp8_products and _has_block_scaled_mm(gpu, dtype),
+    )
 
 
 def choose_attention(
     wanted: str, problem: AttentionProblem, *, flashinfer: bool = True
 ) -> AttentionBackend:
+    """A library is taken only once it has run, and matched the reference."""
     if wanted == "ref":
         log.warning("infer.attn_type=ref: attending with the reference op, which is slow")
         return AttentionBackend("ref", _reference_attention, _reference_attention, can_record=False)
-    triton_backend = _triton_attention(problem.gpu)
     for name, library in LIBRARIES.items():
         if wanted not in ("auto", name):
             continue
+        level = logging.INFO
         try:
             if name == "flash_infer" and not flashinfer:
                 raise ChituError("needs infer.flashinfer_attention=true")
             if unmet := [need for need, met in library.needs(problem).items() if not met]:
                 raise ChituError(f"needs {'; and '.join(unmet)}")
-            kernels = library.kernels(_load(library), problem)
+            backend = _library_attention(name, library, problem)
+            log.info("trying %s, which may compile for some minutes the first time", name)
+            level = logging.WARNING
+            check_attention(backend, problem)
         except ChituError as error:
             if wanted == name:
                 raise ChituError(f"infer.attn_type={name} {error}") from None
-            log.info("skipping %s, which %s", name, error)
-            continue
-        for phase, kernel in zip(("decode", "prefill"), kernels, strict=True):
-            if not kernel:
-                log.info("%s is used with Triton's %s attention", name, phase)
-        decode, prefill = (
-            kernel and partial(_checked, kernel, problem.heads) for kernel in kernels
-        )
-        return AttentionBackend(
-            name, decode or triton_backend.decode, prefill or triton_backend.prefill
-        )
-    return triton_backend
+            log.log(level, "skipping %s, which %s", name, error)
+        else:
+            return backend
+    return triton_attention(problem.gpu)
 
 
-def _checked(kernel: AttentionKernel, declared: AttentionSpec, args: AttentionArgs) -> Tensor:
-    """A library would silently ignore an option that its fit was not checked for."""
+def _library_attention(
+    name: str, library: AttentionLibrary, problem: AttentionProblem
+) -> AttentionBackend:
+    kernels, own = library.kernels(_load(library), problem), triton_attention(problem.gpu)
+
+    def choose(
+        phase: str, kernel: AttentionKernel | None, ours: AttentionKernel
+    ) -> AttentionKernel:
+        if not kernel:
+            log.info("%s is used with Triton's %s attention", name, phase)
+        return partial(_with_library, kernel, ours, problem.heads) if kernel else ours
+
+    decode, prefill = (
+        choose("decode", kernels[0], own.decode),
+        choose("prefill", kernels[1], own.prefill),
+    )
+    return AttentionBackend(name, decode, prefill)
+
+
+def _has_block_scaled_mm(gpu: Gpu, dtype: torch.dtype) -> bool:
+    if not (isinstance(gpu, CudaGpu) and gpu.capability == 90 and dtype == torch.bfloat16):
+        return False
+    try:
+        check_block_scaled_mm(gpu, dtype, triton_attention(gpu))
+    except ChituError as error:
+        log.info("skipping cuBLAS for FP8 weights, which %s", error)
+        return False
+    return True
+
+
+def _with_library(
+    kernel: AttentionKernel,
+    own: AttentionKernel,
+    declared: AttentionSpec,
+    args: AttentionArgs,
+    y: Tensor,
+) -> None:
+    """A library would silently ignore an option that its fit was not checked for.
+
+    A graph of prompts takes our own kernel, whose grid does not depend on their lengths.
+    """
     assert (args.soft_cap, args.causal) == (declared.soft_cap, declared.causal)
-    return kernel(args)
+    (own if args.part.max_spans else kernel)(args, y)
 
 
-def _triton_attention(gpu: Gpu) -> AttentionBackend:
+def triton_attention(gpu: Gpu) -> AttentionBackend:
     return AttentionBackend(
         "triton", partial(attend, gpu, "decode"), partial(attend, gpu, "prefill")
     )
 
 
-def _choose_filter(infer: InferConfig, attention: AttentionBackend) -> TopKTopP:
-    wanted = infer.flashinfer_sampling
-    if not (attention.name == "flash_infer" if wanted == "auto" else wanted):
-        return top_k_top_p_by_sorting
+def _choose_filter(infer: InferConfig) -> TopKTopP | None:
+    if infer.flashinfer_sampling is not True:
+        return None
     try:
         return partial(top_k_top_p_by_flashinfer, _load(LIBRARIES["flash_infer"]))
     except ChituError as error:
@@ -114,6 +158,9 @@ def _choose_filter(infer: InferConfig, attention: AttentionBackend) -> TopKTopP:
 
 
 def _load(library: AttentionLibrary) -> ModuleType:
+    # FlashInfer runs ninja, which pip puts beside an interpreter that need not be on the PATH.
+    if (folder := sysconfig.get_path("scripts")) not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
     try:
         return import_module(library.module)
     except Exception as error:  # one that was built for another torch can fail in any way
@@ -122,7 +169,7 @@ def _load(library: AttentionLibrary) -> ModuleType:
         raise ChituError(f"needs {library.module} {state}: {library.install}") from None
 
 
-def _reference_attention(args: AttentionArgs) -> Tensor:
+def _reference_attention(args: AttentionArgs, y: Tensor) -> None:
     batch = Batch(args.slots, args.positions, args.slots, {})
     how = (args.cache, args.values, args.scale, args.window, args.soft_cap, args.causal)
-    return Ops().attend(args.q.float(), batch, *how).to(args.q.dtype)
+    y.copy_(Ops().attend(args.q.float(), batch, *how))

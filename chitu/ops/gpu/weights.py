@@ -1,35 +1,62 @@
 """Weights on a GPU. Matrices that are used together are stacked, for one GEMM to read them all."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from math import gcd
 
 import torch
 from torch import Tensor
 
-from chitu.ops.encoding import Encoded, Encoding
-from chitu.ops.reference import PlainMatrix
+from chitu.ops.encoding import Encoded, Encoding, Split
+from chitu.ops.gpu.device import Gpu
 
 
-class GpuMatrix(PlainMatrix):
+class GpuMatrix:
+    """Its parts are those of its encoding, with one row of scales for each block of rows."""
+
     def __init__(
         self,
-        place: torch.device,
+        gpu: Gpu,
         shape: tuple[int, int],
         encoding: Encoding,
         operand: torch.dtype,
         bias: Tensor | None,
     ) -> None:
         """`operand` is what its weights and inputs are multiplied as."""
-        with place:
-            super().__init__(shape, encoding, bias)
-        self.operand = operand
+        (self.outputs, self.inputs), self.encoding = shape, encoding
+        self.bias, self.operand, self._gpu, place = bias, operand, gpu, gpu.torch_device
+        codes, *factors = encoding.empty(*shape, device="meta")
+        blocks = -(-self.outputs // encoding.block_rows)
+        self.parts = Encoded(
+            torch.empty_like(codes, device=place),
+            *(None if p is None else torch.empty_like(p[:blocks], device=place) for p in factors),
+        )
+
+    def write_rows(self, first: int, rows: Encoded) -> None:
+        high, (codes, *factors) = self.encoding.block_rows, rows
+        self._gpu.copy_in(self.parts.codes[first : first + len(codes)], codes)
+        for whole, part in zip(self.parts[1:], factors, strict=True):
+            if whole is not None and part is not None:
+                tops = part[-first % high :: high]  # the rows that start a block
+                self._gpu.copy_in(whole[-(-first // high) :][: len(tops)], tops)
+
+    def write_blocks(self, first: int, blocks: Tensor, split: Split) -> None:
+        self.write_rows(first, split(blocks))
 
     @property
     def kind(self) -> Hashable:
         """Matrices of one kind can be entries of one stack."""
         encoding = replace(self.encoding, scattered=(0,) * bool(self.encoding.scattered))
         return self.outputs, self.inputs, encoding, self.operand
+
+    def shorten_blocks(self, high: int) -> None:
+        """Repeats the scales, for blocks of `high` rows."""
+        if (times := self.encoding.block_rows // high) > 1:
+            assert self.parts.scales is not None
+            scales = self.parts.scales.repeat_interleave(times, 0)[: -(-self.outputs // high)]
+            self.parts = self.parts._replace(scales=scales)
+            self.encoding = replace(self.encoding, block_rows=high)
 
 
 @dataclass(frozen=True)
@@ -58,7 +85,10 @@ def stack_weights(entries: Sequence[Sequence[GpuMatrix]]) -> list[StackedWeights
     """Stacks whose outputs lie side by side: just one, unless an entry mixes formats."""
 
     def formats(column: int) -> object:
-        return [(entry[column].encoding, entry[column].operand) for entry in entries]
+        return [
+            (replace(entry[column].encoding, block_rows=1), entry[column].operand)
+            for entry in entries
+        ]
 
     runs = [list(run) for _, run in groupby(range(len(entries[0])), formats)]
     return [_stack([entry[run[0] : run[-1] + 1] for entry in entries]) for run in runs]
@@ -67,11 +97,18 @@ def stack_weights(entries: Sequence[Sequence[GpuMatrix]]) -> list[StackedWeights
 def _stack(entries: Sequence[Sequence[GpuMatrix]]) -> StackedWeights:
     """The matrices become views of it, so their own memory is freed."""
     first, matrices = entries[0][0], [matrix for entry in entries for matrix in entry]
+    # No block of scales may span two matrices of an entry.
+    high = gcd(*(m.encoding.block_rows for m in matrices), *(m.outputs for m in entries[0][:-1]))
+    for matrix in matrices:
+        matrix.shorten_blocks(high)
     encoding, place = first.encoding, first.parts.codes.device
     columns = zip(*(matrix.parts for matrix in matrices), strict=True)
     whole = Encoded._make(None if parts[0] is None else _concatenate(parts) for parts in columns)
-    for matrix, rows in zip(matrices, _row_ranges(matrices), strict=True):
-        matrix.parts = whole.select(rows)
+    for field, part in whole._asdict().items():
+        if part is not None:
+            views = part.split([len(getattr(matrix.parts, field)) for matrix in matrices])
+            for matrix, view in zip(matrices, views, strict=True):
+                matrix.parts = matrix.parts._replace(**{field: view})
 
     bias = group_of = levels = None
     if any(matrix.bias is not None for matrix in matrices):
@@ -97,9 +134,3 @@ def _concatenate(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0]
     return torch.cat([part.view(torch.uint8) for part in parts]).view(parts[0].dtype)
-
-
-def _row_ranges(matrices: Sequence[GpuMatrix]) -> Iterator[slice]:
-    end = 0
-    for matrix in matrices:
-        yield slice(end, end := end + matrix.outputs)

@@ -1,17 +1,23 @@
 """What the Triton kernels share: tile sizes for each architecture, and number conversions."""
 
+import math
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 from chitu.ops.gpu.device import Gpu
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 FP8_MAX = tl.constexpr(448.0)
+SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
+# These start at any row of a buffer, and a kernel is not to be compiled anew for that.
+UNALIGNED_ROWS = {"do_not_specialize_on_alignment": ["slots", "positions", "table"]}
 
 
 class Tile(NamedTuple):
@@ -20,56 +26,101 @@ class Tile(NamedTuple):
     depth: int  # inputs that a GEMM takes at a time
     warps: int
     stages: int
+    programs: int = 0  # for each processor. With fewer, a GEMM's inputs or the keys are split
+    swapped: bool = False  # weights are the first operand, the one that must have 64 rows
 
     @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# For 16-bit operands, within each architecture's shared memory. A GEMM's tile is named by how many
-# rows it multiplies, and attention's by its phase; "wide" is for values of over 128 channels.
+ANY = 1 << 31
+# By architecture and kind, and then by the most rows that a GEMM's tile is for. Weights are "plain"
+# 16-bit floats, "packed" in fewer bits, multiplied as "fp8", or a router's float32. Attention's
+# kind is its phase, and "wide" is for values of over 128 channels. Only sm_90's have been timed.
 TILES = {
-    "sm_90": {  # 227 KiB. Its FP8 instructions take no fewer than 64 rows
-        "few": Tile(16, 32, 256, 4, 4),
-        "some": Tile(64, 64, 128, 4, 4),
-        "many": Tile(128, 128, 64, 8, 4),
-        "few fp8": Tile(64, 32, 128, 4, 5),
-        "some fp8": Tile(64, 64, 128, 4, 4),
-        "many fp8": Tile(128, 128, 128, 8, 3),
-        "decode": Tile(16, 64, 0, 4, 3),
-        "prefill": Tile(128, 64, 0, 8, 3),
-        "decode wide": Tile(16, 64, 0, 8, 2),
-        "prefill wide": Tile(32, 64, 0, 8, 2),
+    "sm_90": {  # 227 KiB. Its quickest instructions take 64 rows of the first operand
+        "plain": {
+            16: Tile(16, 64, 128, 4, 4, 2, True),
+            64: Tile(64, 64, 128, 4, 3, 2, True),
+            ANY: Tile(128, 256, 64, 8, 3),
+        },
+        "packed": {
+            16: Tile(16, 64, 128, 4, 4, 4, True),
+            64: Tile(64, 64, 128, 4, 3, 2, True),
+            ANY: Tile(128, 128, 64, 8, 3, 0, True),
+        },
+        "fp8": {
+            16: Tile(16, 64, 128, 4, 5, 4, True),
+            64: Tile(64, 64, 128, 4, 4, 2, True),
+            ANY: Tile(64, 128, 128, 4, 4),
+        },
+        "router": {64: Tile(16, 16, 128, 4, 3, 2), ANY: Tile(128, 64, 64, 4, 3, 1, True)},
+        "decode": {ANY: Tile(16, 64, 0, 4, 3, 4)},
+        "prefill": {ANY: Tile(128, 64, 0, 8, 3, 1)},
+        "decode wide": {ANY: Tile(16, 64, 0, 8, 2, 1)},
+        "prefill wide": {ANY: Tile(32, 64, 0, 8, 2, 1)},
     },
     "sm_80": {  # 99 KiB, which is all that sm_86, sm_89 and sm_120 have
-        "few": Tile(16, 32, 256, 4, 3),
-        "some": Tile(64, 64, 64, 4, 4),
-        "many": Tile(128, 128, 64, 8, 3),
-        "few fp8": Tile(16, 32, 128, 4, 4),
-        "some fp8": Tile(64, 64, 128, 4, 3),
-        "many fp8": Tile(128, 128, 128, 8, 2),
-        "decode": Tile(16, 64, 0, 4, 2),
-        "prefill": Tile(128, 32, 0, 8, 3),
-        "decode wide": Tile(16, 32, 0, 8, 2),
-        "prefill wide": Tile(32, 32, 0, 8, 2),
+        **dict.fromkeys(
+            ("plain", "packed"),
+            {
+                16: Tile(16, 32, 256, 4, 3, 2),
+                128: Tile(64, 64, 64, 4, 4, 1),
+                ANY: Tile(128, 128, 64, 8, 3),
+            },
+        ),
+        "fp8": {
+            16: Tile(16, 32, 128, 4, 4, 2),
+            128: Tile(64, 64, 128, 4, 3, 1),
+            ANY: Tile(128, 128, 128, 8, 2),
+        },
+        "router": {64: Tile(16, 16, 128, 4, 3, 2), ANY: Tile(64, 64, 64, 4, 3, 1)},
+        "decode": {ANY: Tile(16, 64, 0, 4, 2, 2)},
+        "prefill": {ANY: Tile(128, 32, 0, 8, 3, 1)},
+        "decode wide": {ANY: Tile(16, 32, 0, 8, 2, 1)},
+        "prefill wide": {ANY: Tile(32, 32, 0, 8, 2, 1)},
     },
-    "gfx942": {  # 64 KiB, and a warp of 64
-        "few": Tile(16, 64, 128, 4, 2),
-        "some": Tile(64, 64, 64, 4, 2),
-        "many": Tile(128, 128, 64, 8, 2),
-        "decode": Tile(16, 64, 0, 4, 1),
-        "prefill": Tile(128, 64, 0, 4, 1),
-        "decode wide": Tile(16, 32, 0, 4, 1),
-        "prefill wide": Tile(32, 32, 0, 4, 1),
+    "gfx942": {  # 64 KiB, and a warp of 64. No GEMM is split, as that was never tried here
+        **dict.fromkeys(
+            ("plain", "packed"),
+            {
+                16: Tile(16, 64, 128, 4, 2),
+                128: Tile(64, 64, 64, 4, 2),
+                ANY: Tile(128, 128, 64, 8, 2),
+            },
+        ),
+        "router": {64: Tile(16, 16, 128, 4, 2), ANY: Tile(64, 64, 64, 4, 2)},
+        "decode": {ANY: Tile(16, 64, 0, 4, 1, 2)},
+        "prefill": {ANY: Tile(128, 64, 0, 4, 1, 1)},
+        "decode wide": {ANY: Tile(16, 32, 0, 4, 1, 1)},
+        "prefill wide": {ANY: Tile(32, 32, 0, 4, 1, 1)},
     },
 }
-FLOAT32_TILE = Tile(16, 16, 32, 4, 1)  # for float32, which has no matrix units and is not for speed
+FLOAT32_TILE = Tile(16, 16, 32, 4, 1, 2)  # float32 has no matrix units, and is not for speed
 
 
-def tile_for(gpu: Gpu, shape: str) -> Tile:
-    if not gpu.capability:
-        return TILES["gfx942"][shape]
-    return TILES["sm_90" if gpu.capability // 10 in (9, 10) else "sm_80"][shape]
+def tile_for(gpu: Gpu, kind: str, rows: float = 0) -> Tile:
+    nvidia = "sm_90" if gpu.capability // 10 in (9, 10) else "sm_80"
+    tiles = TILES[nvidia if gpu.capability else "gfx942"][kind]
+    return next(tile for most, tile in tiles.items() if rows <= most)
+
+
+def tile_side(size: int) -> int:
+    return max(1 << (size - 1).bit_length(), 16)
+
+
+@triton.constexpr_function
+def next_power_of_2(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@triton.jit
+def await_inputs() -> None:
+    """Every kernel calls this before it touches anything but weights. See `Gpu.options`."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -92,13 +143,38 @@ def as_type(x: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_as(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(at, as_type(x, at.dtype.element_ty), mask=mask)
+    """Bytes stand for FP8."""
+    if at.dtype.element_ty == tl.uint8:
+        tl.store(at, to_fp8(x), mask=mask)
+    else:
+        tl.store(at, as_type(x, at.dtype.element_ty), mask=mask)
 
 
 @triton.jit
 def softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))  # so small, at times, that adding it to 1 would lose it
     return tl.maximum(x, 0.0) + tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))
+
+
+@triton.jit
+def activated(
+    z: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
+    """act(z), times `up` unless that is None."""
+    if LIMIT is not None:
+        z = tl.where(z > LIMIT, LIMIT, z)
+    if ACTIVATION == "silu":
+        z *= tl.sigmoid(z)
+    elif ACTIVATION == "gelu":
+        z *= 0.5 + 0.5 * tl.erf(z * 0.5**0.5)
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        z *= tl.sigmoid((z + 0.044715 * z * z * z) * SQRT_2_OVER_PI * 2)  # (1 + tanh) / 2
+    if up is not None:
+        if LIMIT is not None:
+            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
+        z *= up
+    return z
 
 
 def as_bytes_if_fp8(x: Tensor) -> Tensor:
@@ -109,16 +185,37 @@ def as_bytes_if_fp8(x: Tensor) -> Tensor:
 @triton.jit
 def from_fp8(codes: tl.tensor) -> tl.tensor:
     """As float16, which holds each exactly."""
-    bits = codes.to(tl.uint16)
-    return (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True) * 256.0
+    if not INTERPRETED and cuda_capability_geq(8, 9):
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:
+        bits = codes.to(tl.uint16)
+        values = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True) * 256.0
+    return values
 
 
 @triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """From float32, to the nearest. It saturates."""
-    size = tl.minimum(tl.abs(x), FP8_MAX)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    small = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # there, a float's step is 2^-9
-    sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
-    return (tl.where(size < 0.015625, small, normal) | sign).to(tl.uint8)
+    if not INTERPRETED and cuda_capability_geq(9):  # sm_89 would round twice
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(x), FP8_MAX)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        small = (size + 16384.0).to(tl.int32, bitcast=True) & 0xF  # there, a float's step is 2^-9
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        codes = (tl.where(size < 0.015625, small, normal) | sign).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def load_channels(
+    lines: tl.tensor, mask: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, SIDE: tl.constexpr
+) -> tl.tensor:
+    """SIDE channels of each line from FIRST on, with zeros from END on."""
+    channel = FIRST + tl.arange(0, SIDE)[None, :]
+    real = mask[:, None] & ((channel < END) | (FIRST + SIDE <= END))
+    values = tl.load(lines[:, None] + channel, mask=real, other=0)
+    if lines.dtype.element_ty == tl.uint8:
+        values = from_fp8(values)
+    return values

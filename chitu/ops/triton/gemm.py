@@ -3,31 +3,38 @@
 Weights stay packed in memory, and are dequantized a tile at a time. So is an embedding table.
 """
 
-from math import gcd
+from math import gcd, inf, isinf, prod
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from chitu.ops.encoding import E2M1, INTEGERS, Encoding
-from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.device import COUNTERS, Gpu
 from chitu.ops.gpu.weights import StackedWeights
 from chitu.ops.triton.common import (
     FLOAT32_TILE,
+    INTERPRETED,
     TYPES,
     Tile,
+    activated,
     as_type,
+    await_inputs,
     dot,
     from_fp8,
     store_as,
     tile_for,
 )
 from chitu.ops.triton.pointwise import quantize_fp8
+from chitu.ops.types import Activation
 
 # Tiles of rows that pass over the weights together, to share the L2 cache.
 SWIZZLE = tl.constexpr(8)
+MAX_SPLITS = tl.constexpr(8)
+PREFETCH = 1024
 
 
 class SortedPairs(NamedTuple):
@@ -46,14 +53,14 @@ def fits_fp8_products(encoding: Encoding, inputs: int) -> bool:
     return not (shifted or encoding.super_size or encoding.is_ragged(inputs, 32))
 
 
-def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float) -> Tile:
+def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float, inputs: torch.dtype) -> Tile:
     """The tile for multiplying this many rows by each entry of the stack."""
     if stack.operand == torch.float32:
-        return FLOAT32_TILE
-    size = "few" if rows <= 16 else "some" if rows <= 128 else "many"
+        in_parts = inputs == torch.bfloat16 and stack.is_plain
+        return tile_for(gpu, "router", rows) if in_parts else FLOAT32_TILE
     if stack.operand != torch.float8_e4m3fn:
-        return tile_for(gpu, size)
-    tile = tile_for(gpu, f"{size} fp8")
+        return tile_for(gpu, "packed" if stack.encoding.low_bit else "plain", rows)
+    tile = tile_for(gpu, "fp8", rows)
     # A scale is applied after each dot product, so a tile may not cross groups.
     return tile._replace(depth=_scale_run(stack, tile.depth))
 
@@ -65,39 +72,64 @@ def gemm(
     y: Tensor,
     tile: Tile,
     sorted_pairs: SortedPairs | None = None,
+    activation: Activation | None = None,
+    limit: float = inf,
 ) -> None:
-    """x and y are [rows, width], or have a head for each of the stack's entries."""
-    x_scales = None
+    """x and y are [rows, width], or have a head for each of the stack's entries.
+
+    With an activation, y may be half as wide as the stack: act(its first half) × its second.
+    """
+    x_scales, rows = None, len(x)
     if stack.operand == torch.float8_e4m3fn:
-        x, x_scales = quantize_fp8(gpu, x.flatten(0, -2), tile.depth)
-        x = x.view(*y.shape[:2], -1) if y.dim() == 3 else x
+        lines = x.flatten(0, -2)
+        codes, x_scales = quantize_fp8(gpu, lines, tile.depth)
+        x = codes[: len(lines)].view(x.shape)
     x, y = (each if each.dim() == 3 else each[:, None] for each in (x, y))
     tiles, order, entry_of, per_row, height = sorted_pairs or (None, None, None, 1, tile.rows)
-    row_tiles = triton.cdiv(len(x), height) if tiles is None else len(tiles)
+    row_tiles = triton.cdiv(rows, height) if tiles is None else len(tiles)
     grid = (row_tiles * triton.cdiv(stack.outputs, tile.columns), x.shape[1])
+    splits, partials = _splits(gpu, tile, prod(grid), stack.inputs), None
+    if tile.programs and not gpu.batch_invariant:
+        count = prod(grid) * splits if splits > 1 else 1
+        partials = gpu.empty((count, height * tile.columns), torch.float32)
     gpu.launch(
         _gemm,
-        grid,
-        *(x, *x.stride()[:2], x_scales, y, *y.stride()[:2]),
-        *(tiles, order, entry_of, len(x), row_tiles),
+        (*grid, splits),
+        *(x, *x.stride()[:2], x_scales, 0 if x_scales is None else x_scales.stride(0)),
+        *(y, *y.stride()[:2], tiles, order, entry_of, rows, row_tiles, partials, gpu.counters),
         *_weights_of(stack),
         stack.bias,
         **_format_of(stack, tile.depth),
         OPERAND=TYPES.get(stack.operand),
+        ACTIVATION=activation,
+        GATED=y.shape[2] < stack.outputs,
+        LIMIT=None if isinf(limit) else limit,
+        EVEN=stack.inputs % tile.depth == 0,
         PAIRS=per_row,
         ROWS=height,
         COLUMNS=tile.columns,
+        SWAPPED=tile.swapped,
+        PREFETCH=PREFETCH,
         **tile.options,
     )
 
 
+def _splits(gpu: Gpu, tile: Tile, programs: int, inputs: int) -> int:
+    """Among how many programs the inputs of each tile are divided, so as to fill the GPU."""
+    if gpu.batch_invariant or not 0 < programs <= COUNTERS:
+        return 1
+    wanted = tile.programs * gpu.processors // programs
+    return max(min(wanted, MAX_SPLITS.value, inputs // tile.depth // 4), 1)
+
+
 def embed(
-    gpu: Gpu, tokens: Tensor, table: StackedWeights, scale: float, first: int, y: Tensor
+    gpu: Gpu, tokens: Tensor | None, table: StackedWeights, scale: float, first: int, y: Tensor
 ) -> None:
+    """Without tokens, y gets every row of every entry."""
     rows, depth = 8, 256
     grid = (triton.cdiv(len(y), rows), triton.cdiv(table.inputs, depth))
     weights = _weights_of(table, as_bytes=True)
-    arguments = (tokens, first, scale, y, len(y), *weights)
+    arguments = (tokens, first, len(table.parts.codes) * table.outputs, scale, y, len(y), *weights)
     gpu.launch(_embed, grid, *arguments, **_format_of(table, depth), ROWS=rows)
 
 
@@ -135,6 +167,7 @@ def _format_of(stack: StackedWeights, depth: int) -> dict[str, Any]:
         "SCALE_ZERO": encoding.scale_zero,
         "SUPER_SIZE": encoding.super_size or 1,
         "SUPER_SCALE": str(encoding.super_dtype),
+        "BLOCK_ROWS": encoding.block_rows,
         "RUN": _scale_run(stack, depth),
         "DEPTH": depth,
     }
@@ -185,17 +218,18 @@ def _levels(
     CODE: tl.constexpr,
     BITS: tl.constexpr,
     DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
 ) -> tl.tensor:
     """The unscaled values of DEPTH codes of each row, from `first` on. Past the end, finite."""
     if BITS == 4:
         byte = first // DEPTH * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
-        packed = tl.load(rows + byte, mask=byte < width, other=0)
+        packed = tl.load(rows + byte, mask=(byte < width) | EVEN, other=0)
         stored = tl.interleave(packed & 15, packed >> 4)
     elif BITS < 8:
         stored = _unpack(rows, first + tl.arange(0, DEPTH)[None, :], width, BITS)
     else:
         k = first + tl.arange(0, DEPTH)[None, :]
-        stored = tl.load(rows + k, mask=k < width, other=0)
+        stored = tl.load(rows + k, mask=(k < width) | EVEN, other=0)
     if CODE == "int8":
         values = stored.to(tl.float32) - 128.0
     elif CODE == "float8_e4m3fn":
@@ -262,12 +296,51 @@ def _dequantize(
     return values
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles", "groups", "supers"])
+@triton.jit
+def _prefetch(rows: tl.tensor, first: tl.tensor, width: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Starts to bring some of each row into the L2 cache, while the last kernel still runs."""
+    if not INTERPRETED and cuda_capability_geq(9) and BYTES:
+        size: tl.constexpr = rows.dtype.element_ty.primitive_bitwidth // 8
+        at = rows + tl.minimum(
+            first + tl.arange(0, BYTES // 128)[None, :] * (128 // size), width - 1
+        )
+        asm: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
+        tl.inline_asm_elementwise(asm, "=r,l", [at], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _multiply(x: tl.tensor, w: tl.tensor, sums: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
+    return dot(w, tl.trans(x), sums) if SWAPPED else dot(x, tl.trans(w), sums)
+
+
+@triton.jit
+def _add_splits(sums: tl.tensor, partials: tl.tensor, counters: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The program that finishes last adds up a tile's splits, in order. It says if it is that."""
+    number, splits = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.num_programs(2)
+    cell = (
+        tl.arange(0, sums.shape[0])[:, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    )
+    size: tl.constexpr = sums.shape[0] * sums.shape[1]
+    partials += number * splits * size
+    tl.store(partials + tl.program_id(2) * size + cell, sums)
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counters + number, 1) == splits - 1
+    if is_last:
+        tl.store(counters + number, 0)
+        sums = tl.zeros_like(sums)
+        for split in tl.static_range(MAX_SPLITS):
+            at, mask = partials + split * size + cell, cell * 0 + split < splits
+            sums += tl.load(at, mask=mask, other=0.0, cache_modifier=".cg")
+    return sums, is_last
+
+
+@triton.jit(do_not_specialize=["scales_run", "rows", "row_tiles", "groups", "supers"])
 def _gemm(
     x: tl.tensor,
     x_row: tl.tensor,
     x_head: tl.tensor,
     x_scales: tl.tensor,
+    scales_run: tl.tensor,
     y: tl.tensor,
     y_row: tl.tensor,
     y_head: tl.tensor,
@@ -276,6 +349,8 @@ def _gemm(
     entry_of: tl.tensor,
     rows: tl.tensor,
     row_tiles: tl.tensor,
+    partials: tl.tensor,
+    counters: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -299,23 +374,41 @@ def _gemm(
     SCALE_ZERO: tl.constexpr,
     SUPER_SIZE: tl.constexpr,
     SUPER_SCALE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     OPERAND: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    EVEN: tl.constexpr,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     in_block = SWIZZLE * tl.cdiv(outputs, COLUMNS)
     block, within = tl.program_id(0) // in_block * SWIZZLE, tl.program_id(0) % in_block
     height = tl.minimum(row_tiles - block, SWIZZLE)
-    tile, column = block + within % height, within // height * COLUMNS + tl.arange(0, COLUMNS)
+    tile, first_column = block + within % height, within // height * COLUMNS
     head, line = tl.program_id(1).to(tl.int64), tl.arange(0, ROWS)
     # Spare rows and columns repeat real ones, so that reading them needs no mask.
+    column = tl.minimum(first_column + tl.arange(0, COLUMNS), outputs - 1)
+    if GATED:  # a gate's column is followed by that of its up projection
+        column = column // 2 + column % 2 * (outputs // 2)
+    steps = tl.cdiv(inputs, DEPTH)
+    first_step = steps * tl.program_id(2) // tl.num_programs(2)
+    last_step = steps * (tl.program_id(2) + 1) // tl.num_programs(2)
     if tiles is None:
+        if ROWS <= 64:
+            own = codes + (head * outputs + column)[:, None] * width
+            _prefetch(own, first_step * (DEPTH * BITS // 8 if BITS < 8 else DEPTH), width, PREFETCH)
+        await_inputs()
         entry, count = head, rows - tile * ROWS
         pair = tile.to(tl.int64) * ROWS + tl.minimum(line, count - 1)
     else:
+        await_inputs()
         count = tl.load(tiles + 3 * tile + 2)
         if count <= 0:
             return
@@ -324,43 +417,72 @@ def _gemm(
             return
         places = tl.load(tiles + 3 * tile + 1) + tl.minimum(line, count - 1)
         pair = tl.load(order + places).to(tl.int64)
-    source, output = pair // PAIRS, entry * outputs + tl.minimum(column, outputs - 1)
+    source, output = pair // PAIRS, entry * outputs + column
     x_rows, weight_rows = (
         x + source[:, None] * x_row + head * x_head,
         codes + output[:, None] * width,
     )
+    first_block = entry * tl.cdiv(outputs, BLOCK_ROWS)
+    scale_rows = first_block + column // BLOCK_ROWS
     if group_of is not None:
         group_of += entry * inputs
 
-    sums, steps = tl.zeros((ROWS, COLUMNS), tl.float32), tl.cdiv(inputs, DEPTH)
-    for step in range(steps):
+    sums = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
+    for step in range(first_step, last_step):
         first = step * DEPTH
         k = first + tl.arange(0, DEPTH)[None, :]
-        a = tl.load(x_rows + k, mask=k < inputs, other=0.0)
+        a = tl.load(x_rows + k, mask=(k < inputs) | EVEN, other=0.0)
         if x_scales is not None:
-            b = tl.load(weight_rows + k, mask=k < inputs, other=0.0)
-            a_scale = tl.load(x_scales + (source * tl.num_programs(1) + head) * steps + step)
-            b_scale = _factors(scales, output, first // GROUP, groups, SCALE, SCALE_BITS)
-            sums += tl.dot(a, tl.trans(b)) * a_scale[:, None] * b_scale[None, :]
+            b = tl.load(weight_rows + k, mask=(k < inputs) | EVEN, other=0.0)
+            a_scale = tl.load(x_scales + step * scales_run + source * tl.num_programs(1) + head)
+            if BLOCK_ROWS % COLUMNS == 0 and not GATED:  # the tile has one scale
+                own_block = first_block + first_column // BLOCK_ROWS
+                a_scale *= _factors(scales, own_block, first // GROUP, groups, SCALE, SCALE_BITS)
+                scale = a_scale[None, :] if SWAPPED else a_scale[:, None]
+            else:
+                b_scale = _factors(scales, scale_rows, first // GROUP, groups, SCALE, SCALE_BITS)
+                if SWAPPED:
+                    scale = b_scale[:, None] * a_scale[None, :]
+                else:
+                    scale = a_scale[:, None] * b_scale[None, :]
+            sums += (tl.dot(b, tl.trans(a)) if SWAPPED else tl.dot(a, tl.trans(b))) * scale
         else:
-            b = _levels(weight_rows, levels, first, width, CODE, BITS, DEPTH)
+            b = _levels(weight_rows, levels, first, width, CODE, BITS, DEPTH, EVEN)
             b = _dequantize(
-                b, output[:, None], first,
+                b, scale_rows[:, None], first,
                 scales, zeros, offsets, super_scales, super_offsets, group_of,
                 inputs, groups, supers,
                 ZERO, GROUP, SCALE, SCALE_BITS, SCALE_ZERO, SUPER_SIZE, SUPER_SCALE, RUN,
             )  # fmt: skip
-            sums = dot(as_type(a, OPERAND), tl.trans(as_type(b, OPERAND)), sums)
+            if OPERAND == tl.float32 and a.dtype == tl.bfloat16 and CODE == "float":
+                for _ in tl.static_range(3):  # a float32 is the sum of three bfloat16s
+                    part = as_type(b, tl.bfloat16)
+                    sums, b = _multiply(a, part, sums, SWAPPED), b - part.to(tl.float32)
+            else:
+                sums = _multiply(as_type(a, OPERAND), as_type(b, OPERAND), sums, SWAPPED)
+    if partials is not None:  # noqa: SIM102 (one is known as it compiles, and the other is not)
+        if tl.num_programs(2) > 1:
+            sums, is_last = _add_splits(sums, partials, counters)
+            count = tl.where(is_last, count, 0)
+    if SWAPPED:
+        sums = tl.trans(sums)
     if bias is not None:
         sums += tl.load(bias + output).to(tl.float32)[None, :]
-    at = y + pair[:, None] * y_row + head * y_head + column[None, :]
-    store_as(at, sums, (line < count)[:, None] & (column < outputs)[None, :])
+    if GATED:
+        sums, up = tl.split(tl.reshape(sums, (ROWS, COLUMNS // 2, 2)))
+        sums = activated(sums, up, ACTIVATION, LIMIT)
+    elif ACTIVATION is not None:
+        sums = activated(sums, None, ACTIVATION, LIMIT)
+    kept = first_column // COLUMNS * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    at = y + pair[:, None] * y_row + head * y_head + kept
+    store_as(at, sums, (line < count)[:, None] & (kept * (1 + GATED) < outputs))
 
 
-@triton.jit(do_not_specialize=["first_token", "rows"])
+@triton.jit(do_not_specialize=["first_token", "size", "rows"])
 def _embed(
     tokens: tl.tensor,
     first_token: tl.tensor,
+    size: tl.tensor,
     scale: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
@@ -386,17 +508,22 @@ def _embed(
     SCALE_ZERO: tl.constexpr,
     SUPER_SIZE: tl.constexpr,
     SUPER_SCALE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    await_inputs()
     line = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    entry = tl.load(tokens + line, mask=line < rows, other=0).to(tl.int64) - first_token
-    here, first = (entry >= 0) & (entry < outputs), tl.program_id(1) * DEPTH
+    entry = (
+        line if tokens is None else tl.load(tokens + line, mask=line < rows, other=0).to(tl.int64)
+    )
+    entry -= first_token
+    here, first = (entry >= 0) & (entry < size), tl.program_id(1) * DEPTH
     entry = tl.where(here, entry, 0)
-    values = _levels(codes + entry * width, levels, first, width, CODE, BITS, DEPTH)
+    values = _levels(codes + entry * width, levels, first, width, CODE, BITS, DEPTH, False)
     values = _dequantize(
-        values, entry, first,
+        values, entry // outputs * tl.cdiv(outputs, BLOCK_ROWS) + entry % outputs // BLOCK_ROWS, first,
         scales, zeros, offsets, super_scales, super_offsets, group_of,
         inputs, groups, supers,
         ZERO, GROUP, SCALE, SCALE_BITS, SCALE_ZERO, SUPER_SIZE, SUPER_SCALE, RUN,

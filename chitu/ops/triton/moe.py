@@ -1,12 +1,13 @@
 """Mixture of experts in Triton: routing, sorting by expert, grouped GEMMs and the weighted sum.
 
-A pair is a row and one of its experts. No shape depends on the routing, and nothing is atomic, so
+A pair is a row and one of its experts. No shape or order of sums depends on the routing, so
 a step can be captured and repeats exactly. The sorted pairs are *contiguous*, one expert's after
 another's; or *masked*, where each expert has room for every row and a count says how much is used.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +18,10 @@ from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
-from chitu.ops.triton.common import softplus, store_as
+from chitu.ops.triton.common import await_inputs, softplus, store_as
 from chitu.ops.triton.gemm import SortedPairs, gemm, gemm_tile
-from chitu.ops.types import Routing
+from chitu.ops.triton.pointwise import activate
+from chitu.ops.types import Activation, Routing
 
 EXCLUDED = tl.constexpr(float("-inf"))  # the rank of an expert that may not be chosen
 
@@ -88,23 +90,29 @@ class GroupedExperts:
         ids: Tensor,
         weights: Tensor,
         held: range,
-        activate: Callable[[Tensor], Tensor],
+        activation: Activation,
+        limit: float,
     ) -> Tensor:
         gpu, pairs, y = self._gpu, ids.numel(), self._gpu.empty(x.shape, x.dtype)
         if not pairs:
             return y
-        each = pairs / self._count  # rows of an expert, at most on average
+        # An expert gets at most this many rows on average.
+        tile_of = partial(gemm_tile, gpu, rows=pairs / self._count, inputs=x.dtype)
         stacks = [stack for kind in self._kinds for stack in (*kind.ups, kind.down)]
-        height = min(gemm_tile(gpu, stack, each).rows for stack in stacks)
+        height = min(tile_of(stack).rows for stack in stacks)
         tiles, order = _sort_by_expert(gpu, ids, held, self._count, height)
         results = gpu.empty((pairs, x.shape[1]), x.dtype)
         for entry_of, ups, down in self._kinds:
-            both = gpu.empty((pairs, 2 * down.inputs), x.dtype)
+            inner = gpu.empty((pairs, down.inputs), x.dtype)
             by_row = SortedPairs(tiles, order, entry_of, ids.shape[1], height)
-            for stack, part in zip(ups, both.split([up.outputs for up in ups], 1), strict=True):
-                gemm(gpu, x, stack, part, gemm_tile(gpu, stack, each), by_row)
-            by_pair = by_row._replace(per_row=1)
-            gemm(gpu, activate(both), down, results, gemm_tile(gpu, down, each), by_pair)
+            if len(ups) == 1:
+                gemm(gpu, x, ups[0], inner, tile_of(ups[0]), by_row, activation, limit)
+            else:
+                both = gpu.empty((pairs, 2 * down.inputs), x.dtype)
+                for stack, part in zip(ups, both.chunk(2, 1), strict=True):
+                    gemm(gpu, x, stack, part, tile_of(stack), by_row)
+                activate(gpu, both, activation, limit, inner)
+            gemm(gpu, inner, down, results, tile_of(down), by_row._replace(per_row=1))
         _sum_pairs(gpu, results, ids, weights, held, self._count, y)
         return y
 
@@ -161,7 +169,7 @@ def _keep_groups(
     return tl.where(totals == EXCLUDED, ranks, EXCLUDED)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["wanted"])
 def _route(
     logits: tl.tensor,
     logits_row: tl.tensor,
@@ -185,6 +193,7 @@ def _route(
     KEPT_GROUPS: tl.constexpr,
     BALANCED: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     expert, choice = tl.arange(0, PADDED)[None, :], tl.arange(0, PADDED_CHOICES)[None, :]
     source = tl.minimum(row, rows - 1)
@@ -264,6 +273,7 @@ def _sort_pairs(
     BLOCK: tl.constexpr,
 ) -> None:
     """A program lists one expert's pairs, and fills in its tiles."""
+    await_inputs()
     own, lane = tl.program_id(0), tl.arange(0, BLOCK)
     start = own * rows if MASKED else own * 0
     if not MASKED:
@@ -306,6 +316,7 @@ def _combine(
     HELD: tl.constexpr,
     SHARED: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     total = tl.zeros((ROWS, BLOCK), tl.float32)

@@ -4,6 +4,7 @@ They read and write each activation once. A line is one head of a row, or a row 
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -11,11 +12,20 @@ import triton.language as tl
 from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.triton.common import FP8_MAX, as_bytes_if_fp8, as_type, store_as, to_fp8
-from chitu.ops.types import Activation, Batch, PagedCache
+from chitu.ops.triton.common import (
+    FP8_MAX,
+    UNALIGNED_ROWS,
+    activated,
+    as_bytes_if_fp8,
+    as_type,
+    await_inputs,
+    next_power_of_2,
+    store_as,
+    to_fp8,
+)
+from chitu.ops.types import Activation, Batch, PagedCache, QKOptions
 
 BLOCK = 2048  # values for a program, unless one line has more
-SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
 
 
 def norm(
@@ -57,6 +67,32 @@ def write_kv(gpu: Gpu, x: Tensor, batch: Batch, cache: PagedCache, channel: int)
     arguments = (x, *x.stride()[:2], *places, data, *data.stride()[:3], lines)
     page = {"PAGE": cache.page_tokens, "ENTRIES": data.shape[2], "STRIDE": cache.stride}
     gpu.launch(_write_kv, grid, *arguments, **page, **sizes)
+
+
+def prepare_qkv(
+    gpu: Gpu, qkv: Sequence[Tensor], how: QKOptions, batch: Batch, cache: PagedCache, y: Tensor
+) -> None:
+    """Norms and rotates the queries into y, and the keys into the cache, beside their values."""
+    (q, k, v), data = qkv, as_bytes_if_fp8(cache.data)
+    (rows, queries, width), cached = q.shape, k.shape[1]
+    assert q.stride(0) == k.stride(0) == v.stride(0) and k.stride(1) == v.stride(1) == width
+    rotated = 0 if how.table is None else how.table.shape[1]
+    lines = max(BLOCK // 2 // triton.next_power_of_2(width), 1)
+    programs = triton.cdiv(rows * queries, lines) + triton.cdiv(rows * cached, lines)
+    gpu.launch(
+        _prepare_qkv,
+        (programs,),
+        *(q, k, v, *q.stride()[:2], y, rows, *(how.norms or (None, None)), how.eps, how.table),
+        *(batch.slots, batch.positions, cache.table, cache.table.stride(0)),
+        *(data, *data.stride()[:3]),
+        PAGE=cache.page_tokens,
+        QUERIES=queries,
+        CACHED=cached,
+        WIDTH=width,
+        ROTATED=rotated,
+        INTERLEAVED=how.interleaved,
+        LINES=lines,
+    )
 
 
 def activate(gpu: Gpu, x: Tensor, activation: Activation, limit: float, y: Tensor) -> None:
@@ -120,12 +156,19 @@ def mix(gpu: Gpu, streams: Tensor, weights: Tensor, update: Tensor | None, y: Te
 
 
 def quantize_fp8(gpu: Gpu, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
-    """FP8 activations, with a scale for each `run` adjacent channels of a row."""
-    runs = triton.cdiv(x.shape[1], run)
-    codes, scales = gpu.empty(x.shape, torch.uint8), gpu.empty((len(x), runs), torch.float32)
-    sizes = {"WIDTH": x.shape[1], "RUN": run, "LINES": BLOCK // run}
-    grid = (triton.cdiv(scales.numel(), BLOCK // run),)
-    gpu.launch(_quantize_fp8, grid, x, x.stride(0), codes, scales, scales.numel(), **sizes)
+    """FP8 activations, and the scales [runs, rows] of each `run` adjacent channels.
+
+    As cuBLAS needs, both have spare rows up to a multiple of 4.
+    """
+    (rows, width), each = x.shape, BLOCK // run
+    runs, padded = triton.cdiv(width, run), rows + -rows % 4
+    codes, scales = (
+        gpu.empty((padded, width), torch.uint8),
+        gpu.empty((runs, padded), torch.float32),
+    )
+    arguments = (x, x.stride(0), codes, scales, padded, rows * runs)
+    grid = (triton.cdiv(rows * runs, each),)
+    gpu.launch(_quantize_fp8, grid, *arguments, WIDTH=width, RUN=run, LINES=each)
     return codes.view(torch.float8_e4m3fn), scales
 
 
@@ -161,6 +204,7 @@ def _norm(
     PADDED: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
+    await_inputs()
     line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
     mask = (line < lines) & (channel < WIDTH)
     at = x + line // HEADS * x_row + line % HEADS * x_head + channel
@@ -179,7 +223,7 @@ def _norm(
     store_as(y + line * WIDTH + channel, values, mask)
 
 
-@triton.jit(do_not_specialize=["lines"])
+@triton.jit(do_not_specialize=["lines"], do_not_specialize_on_alignment=["positions"])
 def _rope(
     x: tl.tensor,
     x_row: tl.tensor,
@@ -195,6 +239,7 @@ def _rope(
     PADDED: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
+    await_inputs()
     line, pair = _lines(LINES), tl.arange(0, PADDED // 2)[None, :]
     mask = (line < lines) & (pair < WIDTH // 2)
     position = tl.load(positions + line // HEADS, mask=line < lines, other=0).to(tl.int64)
@@ -210,7 +255,7 @@ def _rope(
     store_as(second, b * cos + a * sin, mask)
 
 
-@triton.jit(do_not_specialize=["lines", "table_row"])
+@triton.jit(do_not_specialize=["lines", "table_row"], **UNALIGNED_ROWS)
 def _write_kv(
     x: tl.tensor,
     x_row: tl.tensor,
@@ -232,6 +277,7 @@ def _write_kv(
     PADDED: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
+    await_inputs()
     line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
     row, head = line // HEADS, line % HEADS
     slot = tl.load(slots + row, mask=line < lines, other=-1)
@@ -244,10 +290,101 @@ def _write_kv(
     values = tl.load(x + row * x_row + head * x_head + channel, mask=mask).to(tl.float32)
     at = cache + page.to(tl.int64) * cache_page + head * cache_head
     at += position % PAGE // STRIDE % ENTRIES * cache_entry
-    if cache.dtype.element_ty == tl.uint8:
-        tl.store(at + channel, to_fp8(values), mask=mask)
+    store_as(at + channel, values, mask)
+
+
+@triton.jit
+def _norm_and_rotate(
+    source: tl.tensor,
+    target: tl.tensor,
+    real: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    angles: tl.tensor,
+    position: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """A head is read as the first and second channels of its rotary pairs, and then the rest."""
+    pair = tl.arange(0, next_power_of_2(ROTATED // 2))[None, :]
+    first = 2 * pair if INTERLEAVED else pair
+    second = first + (1 if INTERLEAVED else ROTATED // 2)
+    rest = ROTATED + tl.arange(0, next_power_of_2(WIDTH - ROTATED))[None, :]
+    paired, unpaired = real & (pair < ROTATED // 2), real & (rest < WIDTH)
+    a = tl.load(source + first, mask=paired, other=0.0).to(tl.float32)
+    b = tl.load(source + second, mask=paired, other=0.0).to(tl.float32)
+    c = tl.load(source + rest, mask=unpaired, other=0.0).to(tl.float32)
+    if weight is not None:
+        factor = tl.rsqrt((tl.sum(a * a + b * b, 1) + tl.sum(c * c, 1)) / WIDTH + eps)[:, None]
+        a *= factor * tl.load(weight + first, mask=pair < ROTATED // 2)
+        b *= factor * tl.load(weight + second, mask=pair < ROTATED // 2)
+        c *= factor * tl.load(weight + rest, mask=rest < WIDTH)
+    if ROTATED:
+        angles += position.to(tl.int64) * ROTATED + pair
+        cos = tl.load(angles, mask=paired).to(tl.float32)
+        sin = tl.load(angles + ROTATED // 2, mask=paired).to(tl.float32)
+        store_as(target + first, a * cos - b * sin, paired)
+        store_as(target + second, b * cos + a * sin, paired)
+    if ROTATED < WIDTH:
+        store_as(target + rest, c, unpaired)
+
+
+@triton.jit(do_not_specialize=["rows", "table_row"], **UNALIGNED_ROWS)
+def _prepare_qkv(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    x_row: tl.tensor,
+    q_head: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    eps: tl.tensor,
+    angles: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    table_row: tl.tensor,
+    cache: tl.tensor,
+    cache_page: tl.tensor,
+    cache_head: tl.tensor,
+    cache_entry: tl.tensor,
+    PAGE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    CACHED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    """The first programs take queries, and the others keys and values."""
+    await_inputs()
+    line, query_programs = _lines(LINES), tl.cdiv(rows * QUERIES, LINES)
+    if tl.program_id(0) < query_programs:
+        row, head = line // QUERIES, line % QUERIES
+        position = tl.load(positions + row, mask=row < rows, other=0)
+        _norm_and_rotate(
+            q + row * x_row + head * q_head, y + line * WIDTH, row < rows,
+            q_weight, eps, angles, position, WIDTH, ROTATED, INTERLEAVED,
+        )  # fmt: skip
     else:
-        store_as(at + channel, values, mask)
+        line -= query_programs * LINES
+        row, head = line // CACHED, line % CACHED
+        slot = tl.load(slots + row, mask=row < rows, other=-1)
+        position = tl.load(positions + row, mask=row < rows, other=0)
+        page = tl.load(table + slot * table_row + position // PAGE, mask=slot >= 0, other=0)
+        entry = cache + page.to(tl.int64) * cache_page + head * cache_head
+        entry += position % PAGE * cache_entry
+        channel = tl.arange(0, next_power_of_2(WIDTH))[None, :]
+        mask = (slot >= 0) & (channel < WIDTH)
+        values = tl.load(v + row * x_row + head * WIDTH + channel, mask=mask).to(tl.float32)
+        _norm_and_rotate(
+            k + row * x_row + head * WIDTH, entry, slot >= 0,
+            k_weight, eps, angles, position, WIDTH, ROTATED, INTERLEAVED,
+        )  # fmt: skip
+        store_as(entry + WIDTH + channel, values, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -261,25 +398,13 @@ def _activate(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = index < rows.to(tl.int64) * WIDTH
     at = x + index // WIDTH * WIDTH + index if GATED else x + index
     z = tl.load(at, mask=mask, other=0.0).to(tl.float32)
-    if LIMIT is not None:
-        z = tl.where(z > LIMIT, LIMIT, z)
-    if ACTIVATION == "silu":
-        z *= tl.sigmoid(z)
-    elif ACTIVATION == "gelu":
-        z *= 0.5 + 0.5 * tl.erf(z * 0.5**0.5)
-    else:
-        tl.static_assert(ACTIVATION == "gelu_tanh")
-        z *= tl.sigmoid((z + 0.044715 * z * z * z) * SQRT_2_OVER_PI * 2)  # (1 + tanh) / 2
-    if GATED:
-        up = tl.load(at + WIDTH, mask=mask, other=0.0).to(tl.float32)
-        if LIMIT is not None:
-            up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        z *= up
-    store_as(y + index, z, mask)
+    up = tl.load(at + WIDTH, mask=mask, other=0.0).to(tl.float32) if GATED else None
+    store_as(y + index, activated(z, up, ACTIVATION, LIMIT), mask)
 
 
 @triton.jit(do_not_specialize=["lines"])
@@ -298,6 +423,7 @@ def _apply_gate(
     PADDED: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
+    await_inputs()
     line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
     row, head, mask = line // HEADS, line % HEADS, (line < lines) & (channel < WIDTH)
     own = gates + row * gates_row + head * gates_head + channel % GATES
@@ -307,17 +433,19 @@ def _apply_gate(
     store_as(at, tl.load(at, mask=mask, other=0.0).to(tl.float32) * factor, mask)
 
 
-@triton.jit(do_not_specialize=["lines"])
+@triton.jit(do_not_specialize=["lines", "scales_run"])
 def _quantize_fp8(
     x: tl.tensor,
     x_row: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    scales_run: tl.tensor,
     lines: tl.tensor,
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
     LINES: tl.constexpr,
 ) -> None:
+    await_inputs()
     line, runs = _lines(LINES), (WIDTH + RUN - 1) // RUN
     row, channel = line // runs, line % runs * RUN + tl.arange(0, RUN)[None, :]
     mask = (line < lines) & (channel < WIDTH)
@@ -325,7 +453,8 @@ def _quantize_fp8(
     scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values), 1), 1e-30)[:, None], FP8_MAX)
     tl.store(codes + row * WIDTH + channel, to_fp8(tl.div_rn(values, scale)), mask=mask)
     # The codes would hide a NaN or an infinity. Either one times 0 is NaN, which the scale carries.
-    tl.store(scales + line, scale + tl.sum(values * 0.0, 1)[:, None], mask=line < lines)
+    scale += tl.sum(values * 0.0, 1)[:, None]
+    tl.store(scales + line % runs * scales_run + row, scale, mask=line < lines)
 
 
 @triton.jit
@@ -356,6 +485,7 @@ def _hyper_connection(
     ROUNDS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None, None]
     source, target = tl.arange(0, PADDED)[None, :, None], tl.arange(0, PADDED)[None, None, :]
     logits, y = logits + tl.minimum(row, rows - 1) * logits_row, y + row * LINES * (N + 1)
@@ -394,6 +524,7 @@ def _mix(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, line = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[:, None]
     channel = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
     weights += row * weights_row + line * weights_line

@@ -1,23 +1,16 @@
-"""Triton kernels that continue from a slot's earlier tokens: convolution, pooling, delta rule."""
+"""Triton kernels that continue from a slot's earlier tokens: convolution and pooling."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from chitu.ops.batch import AttentionPart
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.triton.attention import QueryTiles
-from chitu.ops.triton.common import softplus, store_as
+from chitu.ops.triton.common import UNALIGNED_ROWS, await_inputs, store_as
 from chitu.ops.types import Batch, PagedCache, WithHistory
 
-WHOLE_RUNS = 1 << 30  # tokens of a tile, so that each request has just one
-UNSPECIALIZED = {
-    "do_not_specialize": ["table_row"],
-    "do_not_specialize_on_alignment": ["slots", "positions", "table"],
-}
+UNSPECIALIZED = {"do_not_specialize": ["table_row"], **UNALIGNED_ROWS}
 
 
 def causal_conv1d(gpu: Gpu, recent: WithHistory, weights: Tensor, batch: Batch, y: Tensor) -> None:
@@ -25,8 +18,14 @@ def causal_conv1d(gpu: Gpu, recent: WithHistory, weights: Tensor, batch: Batch, 
     gpu.launch(
         _causal_conv1d,
         (rows, triton.cdiv(heads * width, 1024)),
-        *(*_recent(recent), *_paging(batch, past), weights, weights.stride(0), y),
-        **_page(past),
+        *(
+            *history_arguments(recent),
+            *paging_arguments(batch, past),
+            weights,
+            weights.stride(0),
+            y,
+        ),
+        **page_sizes(past),
         TAPS=len(weights),
         HEADS=heads,
         WIDTH=width,
@@ -39,8 +38,8 @@ def compress(gpu: Gpu, recent: WithHistory, offsets: Tensor, batch: Batch, y: Te
     gpu.launch(
         _compress,
         (rows, triton.cdiv(width, 64)),
-        *(*_recent(recent), *_paging(batch, past), offsets, y),
-        **_page(past),
+        *(*history_arguments(recent), *paging_arguments(batch, past), offsets, y),
+        **page_sizes(past),
         RATIO=ratio,
         WIDTH=width,
         WIDE=wide,
@@ -49,53 +48,21 @@ def compress(gpu: Gpu, recent: WithHistory, offsets: Tensor, batch: Batch, y: Te
     )
 
 
-def delta_rule(
-    gpu: Gpu,
-    part: AttentionPart,
-    q: Tensor,
-    inputs: Sequence[WithHistory],
-    rates: tuple[Tensor, Tensor],
-    batch: Batch,
-    states: PagedCache,
-    lag: int,
-    y: Tensor,
-) -> None:
-    """`inputs` are the keys, values and gates. A program has some columns of one state."""
-    runs = part.plan(("tiles", WHOLE_RUNS), lambda: QueryTiles(gpu, WHOLE_RUNS)).tiles
-    assert runs is not None
-    (_, heads, width), data = y.shape, states.data
-    gpu.launch(
-        _delta_rule,
-        (len(runs), heads, triton.cdiv(width, 32)),
-        *(runs, part.rows.start, q, *q.stride()[:2]),
-        *(each for recent in inputs for each in _recent(recent)),
-        *(*_paging(batch, states), *rates, data, *data.stride()[:2], y),
-        **_page(inputs[0].past),
-        LAG=lag,
-        HEADS=heads,
-        GROUP=heads // q.shape[1],
-        KEY=q.shape[2],
-        PADDED_KEY=triton.next_power_of_2(q.shape[2]),
-        VALUE=width,
-        COLUMNS=32,
-    )
-
-
-def _recent(recent: WithHistory) -> tuple[Any, ...]:
+def history_arguments(recent: WithHistory) -> tuple[Any, ...]:
     x, data = recent.x, recent.past.data
     return x, *x.stride()[:2], data, data.stride(0)
 
 
-def _paging(batch: Batch, cache: PagedCache) -> tuple[Any, ...]:
+def paging_arguments(batch: Batch, cache: PagedCache) -> tuple[Any, ...]:
     return batch.slots, batch.positions, cache.table, cache.table.stride(0)
 
 
-def _page(past: PagedCache) -> dict[str, int]:
+def page_sizes(past: PagedCache) -> dict[str, int]:
     return {"PAGE": past.page_tokens, "KEPT": past.data.shape[2]}
 
 
 @triton.jit
-def _load_input(
+def load_input(
     fresh: tl.tensor,
     is_fresh: tl.tensor,
     past: tl.tensor,
@@ -140,6 +107,7 @@ def _causal_conv1d(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, index = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot, position, mask = tl.load(slots + row), tl.load(positions + row), index < HEADS * WIDTH
     head, sums = index // WIDTH, tl.zeros((BLOCK,), tl.float32)
@@ -147,7 +115,7 @@ def _causal_conv1d(
     for back in tl.static_range(TAPS):
         is_fresh = tl.load(slots + row - back, mask=row >= back, other=-2) == slot
         fresh = x + (row - back) * x_row + head * x_head
-        value = _load_input(
+        value = load_input(
             fresh,
             is_fresh,
             past,
@@ -186,6 +154,7 @@ def _compress(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot, position = tl.load(slots + row), tl.load(positions + row)
     mean = tl.zeros((BLOCK,), tl.float32)
@@ -196,10 +165,10 @@ def _compress(
         mask, earlier = counts & (column < WIDTH)[None, :], tl.where(counts, position - back, -1)
         is_fresh = tl.load(slots + row - back, mask=row >= back, other=-2) == slot
         fresh, pages = x + (row - back) * x_row, table + slot * table_row
-        values = _load_input(
+        values = load_input(
             fresh, is_fresh, past, past_page, pages, earlier, 0, channel, mask, PAGE, KEPT, 2 * WIDE
         )
-        gates = _load_input(
+        gates = load_input(
             fresh,
             is_fresh,
             past,
@@ -220,135 +189,3 @@ def _compress(
         weights = tl.exp(gates - tl.max(gates, 0)[None, :])
         mean = tl.sum(weights * values, 0) / tl.sum(weights, 0)
     store_as(y + row * WIDTH + column, mean, column < WIDTH)
-
-
-@triton.jit(
-    do_not_specialize=["table_row", "part_row"],
-    do_not_specialize_on_alignment=["slots", "positions", "table"],
-)
-def _delta_rule(
-    runs: tl.tensor,
-    part_row: tl.tensor,
-    q: tl.tensor,
-    q_row: tl.tensor,
-    q_head: tl.tensor,
-    k: tl.tensor,
-    k_row: tl.tensor,
-    k_head: tl.tensor,
-    past_k: tl.tensor,
-    k_page: tl.tensor,
-    v: tl.tensor,
-    v_row: tl.tensor,
-    v_head: tl.tensor,
-    past_v: tl.tensor,
-    v_page: tl.tensor,
-    g: tl.tensor,
-    g_row: tl.tensor,
-    g_head: tl.tensor,
-    past_g: tl.tensor,
-    g_page: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    table: tl.tensor,
-    table_row: tl.tensor,
-    rates: tl.tensor,
-    biases: tl.tensor,
-    states: tl.tensor,
-    state_page: tl.tensor,
-    state_head: tl.tensor,
-    y: tl.tensor,
-    PAGE: tl.constexpr,
-    KEPT: tl.constexpr,
-    LAG: tl.constexpr,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KEY: tl.constexpr,
-    PADDED_KEY: tl.constexpr,
-    VALUE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    rows = tl.load(runs + 3 * tl.program_id(0) + 1)
-    if rows == 0:
-        return
-    first_row = (part_row + tl.load(runs + 3 * tl.program_id(0))).to(tl.int64)
-    head, column = tl.program_id(1), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    key_head, channel, pair = head // GROUP, tl.arange(0, PADDED_KEY), tl.arange(0, 2)
-    start = tl.load(positions + first_row)
-    end = start + rows
-    committed = end - tl.minimum(LAG, rows - 1)
-    table += tl.load(slots + first_row) * table_row
-    states += head.to(tl.int64) * state_head
-    cells, counts = channel[:, None] * VALUE + column[None, :], KEY * VALUE + column
-    real = (channel < KEY)[:, None] & (column < VALUE)[None, :]
-
-    entry = states + tl.load(table + tl.maximum(start - 1, 0) // PAGE).to(tl.int64) * state_page
-    state = tl.load(entry + cells, mask=tl.where(real, start, 0) > 0, other=0.0)
-    taken = tl.max(
-        tl.load(entry + counts, mask=tl.where(column < VALUE, start, 0) > 0, other=0.0), 0
-    )
-    first = tl.minimum(tl.maximum(taken.to(tl.int32), tl.maximum(start - LAG, 0)), start)
-    rate, bias = tl.exp(tl.load(rates + head)), tl.load(biases + head)
-    for step in range(end - first):
-        position = first + step
-        row, is_fresh = first_row + position - start, position >= start
-        key = _load_input(
-            k + row * k_row + key_head * k_head,
-            is_fresh,
-            past_k,
-            k_page,
-            table,
-            position,
-            key_head,
-            channel,
-            channel < KEY,
-            PAGE,
-            KEPT,
-            KEY,
-        )
-        value = _load_input(
-            v + row * v_row + head * v_head,
-            is_fresh,
-            past_v,
-            v_page,
-            table,
-            position,
-            head,
-            column,
-            column < VALUE,
-            PAGE,
-            KEPT,
-            VALUE,
-        )
-        a, b = tl.split(
-            _load_input(
-                g + row * g_row + head * g_head,
-                is_fresh,
-                past_g,
-                g_page,
-                table,
-                position,
-                head,
-                pair,
-                pair < 2,
-                PAGE,
-                KEPT,
-                2,
-            )
-        )
-        key = (key * tl.rsqrt(tl.sum(key * key, 0) + 1e-6))[:, None]
-        state *= tl.exp(-rate * softplus(a + bias))
-        state += key * ((value - tl.sum(state * key, 0)) / (1 + tl.exp(-b)))[None, :]
-        if is_fresh:
-            at = q + row * q_row + key_head * q_head + channel
-            query = tl.load(at, mask=channel < KEY, other=0.0).to(tl.float32)
-            query *= tl.rsqrt((tl.sum(query * query, 0) + 1e-6) * KEY)
-            out = tl.sum(state * query[:, None], 0)
-            store_as(y + (row * HEADS + head) * VALUE + column, out, column < VALUE)
-            done = position + 1
-            if (done == committed) | ((done < committed) & (done % PAGE == 0)):
-                for page in range(
-                    position // PAGE, tl.where(done == committed, end - 1, position) // PAGE + 1
-                ):
-                    saved = states + tl.load(table + page).to(tl.int64) * state_page
-                    tl.store(saved + cells, state, mask=real)
-                    tl.store(saved + counts, done.to(tl.float32), mask=column < VALUE)

@@ -1,6 +1,8 @@
-"""Sampling on a GPU: top-k and top-p mask the logits, and a Gumbel-max kernel picks among the rest.
+"""Sampling on a GPU, with no sort: a token is argmax(weight / exponential noise).
 
-It takes argmax(weight / exponential noise), with the same noise as the reference op.
+The noise is the reference op's. Top-k sets a least logit. Top-p is met by rejection: while too much
+of the mass lies above the best token, the best of those above it takes its place. That finds the
+very token that filtering first would, in about 1 + ln(1 / top-p) passes over the row.
 """
 
 from collections.abc import Callable
@@ -14,70 +16,59 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
+from chitu.ops.triton.common import await_inputs, next_power_of_2
 
-FILTER_ROWS = 64  # rows that are filtered at once, which bounds the memory
 BLOCK = 2048  # logits for a program
+PASS_BLOCK = 8192  # logits that a pass over a whole row takes at a time
 
-# Takes logits, their weights (the greatest is 1), and each row's top-k and top-p. Says which
-# tokens stay: like the reference's, a filter keeps those that tie with the last one it needs.
-TopKTopP = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+# Takes weights (a row's greatest is 1), and each row's top-k and top-p. Says which tokens stay.
+TopKTopP = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def sample(
-    gpu: Gpu, top_k_top_p: TopKTopP, logits: Tensor, draws: NDArray[np.void], keys: Tensor | None
+    gpu: Gpu,
+    library_filter: TopKTopP | None,
+    logits: Tensor,
+    draws: NDArray[np.void],
+    keys: Tensor | None,
 ) -> Tensor:
-    tops = logits.amax(1)
-    if not draws["temperature"].any():
+    tops, (rows, vocabulary), warm = logits.amax(1), logits.shape, draws["temperature"] > 0
+    if not warm.any():
         return torch.where(tops.isfinite(), logits.argmax(1), -1).int()
-    temperatures, min_ps = (gpu.upload(draws[name].copy()) for name in ("temperature", "min_p"))
-    filtered = (draws["temperature"] > 0) & ((draws["top_k"] > 0) | (draws["top_p"] < 1))
-    if filtered.any():
-        logits, everything = logits.clone(), logits.shape[1]
-        for part in np.array_split(np.flatnonzero(filtered), -(-filtered.sum() // FILTER_ROWS)):
-            rows, top_k = gpu.upload(part), draws["top_k"][part]
-            top_k = np.where(top_k > 0, top_k.clip(max=everything), everything).astype(np.int32)
-            own, temperature = logits[rows], temperatures[rows, None].clamp(min=1e-30)
-            weights = ((own - tops[rows, None]) / temperature).exp().nan_to_num_(1.0)
-            kept = top_k_top_p(own, weights, gpu.upload(top_k), gpu.upload(draws["top_p"][part]))
-            logits[rows] = own.where(kept, -torch.inf)
-    keys = gpu.upload(draws["key"].astype(np.int64)) if keys is None else keys
-    return torch.where(
-        tops.isfinite(), _gumbel_sample(gpu, logits, tops, keys, temperatures, min_ps), -1
-    )
+    top_k = np.where(warm & (draws["top_k"] < vocabulary), draws["top_k"], 0)
+    top_p = np.where(warm, draws["top_p"], 1)
+    settings = gpu.upload(np.stack([draws["temperature"], draws["min_p"], top_p], 1))
+    floors = torch.full_like(tops, -torch.inf)  # the least logit of each row that top-k keeps
+    if library_filter and (top_k.any() or top_p.min() < 1):
+        weights = ((logits - tops[:, None]) / settings[:, :1].clamp(min=1e-30)).exp()
+        counts = gpu.upload(np.where(top_k, top_k, vocabulary).astype(np.int32))
+        kept = library_filter(weights.nan_to_num_(1.0), counts, settings[:, 2].contiguous())
+        logits = logits.where(kept, -torch.inf)
+        settings[:, 2].fill_(1.0)
+    elif top_k.any():
+        counts = gpu.upload(top_k.astype(np.int64))
+        best = logits.topk(int(top_k.max())).values.gather(1, (counts[:, None] - 1).clamp(min=0))
+        floors = best[:, 0].where(counts > 0, floors)
 
-
-def top_k_top_p_by_sorting(logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    ordered, order = logits.sort(1, descending=True)
-    least = ordered.gather(1, top_k[:, None].long() - 1)
-    # In integers: a GPU adds floats up in no fixed order, and a stage's ranks must all agree.
-    mass = (weights.gather(1, order) * (ordered >= least) * 2.0**40).long().cumsum(1)
-    total = mass[:, -1:]  # as a double it may round up, and the search would pass the row's end
-    enough = (total * top_p[:, None].double()).long().minimum(total)
-    return logits >= ordered.gather(1, torch.searchsorted(mass, enough)).maximum(least)
+    keys = gpu.upload(draws["key"].astype(np.int64)) if keys is None else keys.contiguous()
+    block = min(triton.next_power_of_2(vocabulary), BLOCK)
+    blocks, sizes = triton.cdiv(vocabulary, block), {"VOCABULARY": vocabulary}
+    scores, tokens = gpu.empty((rows, vocabulary), torch.float32), gpu.empty((rows,), torch.int32)
+    summaries = gpu.empty((rows, 3, blocks), torch.float32)
+    common = (logits, logits.stride(0), tops, settings, scores, summaries)
+    gpu.launch(_gumbel_scores, (rows, blocks), *common, floors, keys, **sizes, BLOCK=block)
+    sizes |= {"BLOCKS": blocks, "BLOCK": min(triton.next_power_of_2(vocabulary), PASS_BLOCK)}
+    gpu.launch(_best_in_top_p, (rows,), *common, tokens, **sizes, num_warps=16)
+    return tokens
 
 
 def top_k_top_p_by_flashinfer(
-    library: ModuleType, logits: Tensor, weights: Tensor, top_k: Tensor, top_p: Tensor
+    library: ModuleType, weights: Tensor, top_k: Tensor, top_p: Tensor
 ) -> Tensor:
-    """It sorts nothing. The draw stays ours, so a seed gives the same tokens either way."""
+    """The draw stays ours, so a seed gives the same tokens either way."""
     after_k = library.top_k_renorm_probs(weights, top_k, is_deterministic=True)
     after_p = library.top_p_renorm_probs(after_k, top_p, is_deterministic=True)
     return torch.where(top_p[:, None] < 1, after_p, after_k) > 0  # it defines no top-p of 1
-
-
-def _gumbel_sample(
-    gpu: Gpu, logits: Tensor, tops: Tensor, keys: Tensor, temperatures: Tensor, min_ps: Tensor
-) -> Tensor:
-    """`tops` has each row's greatest logit. A token that is ruled out has -inf."""
-    rows, vocabulary = logits.shape
-    block = min(triton.next_power_of_2(vocabulary), BLOCK)
-    blocks = (rows, triton.cdiv(vocabulary, block))
-    best_scores, best_tokens = gpu.empty(blocks, torch.float32), gpu.empty(blocks, torch.int32)
-    draws = (tops, keys.contiguous(), temperatures, min_ps)
-    arguments = (logits, logits.stride(0), *draws, best_scores, best_tokens, rows)
-    grid, sizes = (triton.cdiv(rows, BLOCK // block), blocks[1]), {"ROWS": BLOCK // block}
-    gpu.launch(_gumbel_max, grid, *arguments, VOCABULARY=vocabulary, BLOCK=block, **sizes)
-    return best_tokens.gather(1, best_scores.argmax(1, keepdim=True))[:, 0]
 
 
 @triton.jit
@@ -90,32 +81,81 @@ def _exponential(key: tl.tensor, token: tl.tensor) -> tl.tensor:
     return tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _gumbel_max(
+@triton.jit
+def _weights(gaps: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    return tl.where(gaps == 0, 1.0, tl.exp(gaps / tl.maximum(temperature, 1e-30)))
+
+
+@triton.jit(do_not_specialize_on_alignment=["keys"])
+def _gumbel_scores(
     logits: tl.tensor,
     logits_row: tl.tensor,
     tops: tl.tensor,
+    settings: tl.tensor,
+    scores: tl.tensor,
+    summaries: tl.tensor,
+    floors: tl.tensor,
     keys: tl.tensor,
-    temperatures: tl.tensor,
-    min_ps: tl.tensor,
-    best_scores: tl.tensor,
-    best_tokens: tl.tensor,
-    rows: tl.tensor,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
-    """A program finds the best token in one block of a few rows. Spare rows repeat the last."""
-    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), rows - 1).to(tl.int64)
-    first = tl.program_id(1) * BLOCK
-    token = (first + tl.arange(0, BLOCK))[None, :]
-    at = logits + row[:, None] * logits_row + token
-    gaps = tl.load(at, mask=token < VOCABULARY, other=float("-inf")) - tl.load(tops + row)[:, None]
-    temperature = tl.load(temperatures + row)[:, None]
-    weights = tl.where(gaps == 0, 1.0, tl.exp(gaps / tl.maximum(temperature, 1e-30)))
-    weights = tl.where(weights >= tl.load(min_ps + row)[:, None], weights, 0.0)
-    key = tl.load(keys + row).to(tl.uint64, bitcast=True)[:, None]
-    scores = tl.where(temperature == 0, gaps, weights / _exponential(key, token))
-    block = row * tl.num_programs(1) + tl.program_id(1)
-    tl.store(best_scores + block, tl.max(scores, 1))
-    tl.store(best_tokens + block, first + tl.argmax(scores, 1))
+    """Scores a block of a row, and sums it up as its best score, that token, and its mass."""
+    await_inputs()
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    token, blocks = first + tl.arange(0, BLOCK), tl.num_programs(1)
+    own = tl.load(logits + row * logits_row + token, mask=token < VOCABULARY, other=float("-inf"))
+    gaps, temperature = own - tl.load(tops + row), tl.load(settings + 3 * row)
+    weights = tl.where(own >= tl.load(floors + row), _weights(gaps, temperature), 0.0)
+    noise = _exponential(tl.load(keys + row).to(tl.uint64, bitcast=True), token)
+    score = tl.where(weights >= tl.load(settings + 3 * row + 1), weights / noise, 0.0)
+    score = tl.where(temperature == 0, gaps, score)
+    if tl.load(settings + 3 * row + 2) < 1:
+        tl.store(scores + row * VOCABULARY + token, score, mask=token < VOCABULARY)
+    summary = summaries + 3 * row * blocks + tl.program_id(1)
+    tl.store(summary, tl.max(score, 0))
+    tl.store(summary + blocks, (first + tl.argmax(score, 0)).to(tl.float32))
+    tl.store(summary + 2 * blocks, tl.sum(weights, 0))
+
+
+@triton.jit
+def _best_in_top_p(
+    logits: tl.tensor,
+    logits_row: tl.tensor,
+    tops: tl.tensor,
+    settings: tl.tensor,
+    scores: tl.tensor,
+    summaries: tl.tensor,
+    tokens: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, next_power_of_2(BLOCKS))
+    top = tl.load(tops + row)
+    if not tl.abs(top) < float("inf"):
+        tl.store(tokens + row, -1)
+        return
+    summaries += 3 * row * BLOCKS
+    bests = tl.load(summaries + block, mask=block < BLOCKS, other=float("-inf"))
+    token = tl.load(summaries + BLOCKS + tl.argmax(bests, 0)).to(tl.int32)
+    total = tl.sum(tl.load(summaries + 2 * BLOCKS + block, mask=block < BLOCKS, other=0.0), 0)
+    temperature, top_p = tl.load(settings + 3 * row), tl.load(settings + 3 * row + 2)
+    logits, scores, lane = logits + row * logits_row, scores + row * VOCABULARY, tl.arange(0, BLOCK)
+    in_doubt = top_p < 1
+    while in_doubt:
+        pivot, mass = tl.load(logits + token), tl.zeros((BLOCK,), tl.float32)
+        best, best_token = tl.full((BLOCK,), -1.0, tl.float32), tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, VOCABULARY, BLOCK):
+            real = first + lane < VOCABULARY
+            own = tl.load(logits + first + lane, mask=real, other=float("-inf"))
+            score = tl.where(
+                own > pivot, tl.load(scores + first + lane, mask=real, other=0.0), -1.0
+            )
+            mass += tl.where(own > pivot, _weights(own - top, temperature), 0.0)
+            best_token = tl.where(score > best, first + lane, best_token)
+            best = tl.maximum(score, best)
+        in_doubt = (tl.sum(mass, 0) >= top_p * total) & (pivot < top)
+        above = tl.min(tl.where(best == tl.max(best, 0), best_token, VOCABULARY), 0)
+        token = tl.where(in_doubt, above, token)
+    tl.store(tokens + row, token)

@@ -1,10 +1,11 @@
 """FP8 (e4m3) weights, with a scale for each block, each row or the whole matrix."""
 
-from math import prod
+from math import gcd, prod
 
 import torch
 from msgspec import Struct, convert
 from torch import Tensor
+from torch.nn.functional import pad
 
 from chitu.config.schema import Quant
 from chitu.errors import ChituError
@@ -69,10 +70,30 @@ class FP8Config(QuantConfig, frozen=True):
             by_row = scales[torch.arange(rows.start, rows.stop) // high]
             return Encoded(weight.read(rows).view(torch.uint8), by_row)
 
-        return module.source(Encoding("float8_e4m3fn", wide), read)
+        return module.source(_encoding(high, wide), read)
 
     def imitate(self, name: str, floats: Source) -> Source:
-        return quantized(floats, "fp8")
+        if not self.weight_block_size:
+            return quantized(floats, "fp8")
+        (high, wide), (outputs, inputs) = self.weight_block_size, floats.shape
+
+        def read(rows: slice) -> Encoded:
+            before = rows.start % high
+            whole = slice(rows.start - before, min(rows.stop + -rows.stop % high, outputs))
+            weights = floats.floats(whole)
+            padded = pad(weights.abs(), (0, -inputs % wide, 0, -len(weights) % high))
+            largest = padded.view(-1, high, padded.shape[1] // wide, wide).amax((1, 3))
+            own = slice(before, before + rows.stop - rows.start)
+            scales = (largest.clamp(min=1e-30) / 448).repeat_interleave(high, 0)[own]
+            codes = weights[own] / scales.repeat_interleave(wide, 1)[:, :inputs]
+            return Encoded(codes.to(torch.float8_e4m3fn).view(torch.uint8), scales)
+
+        return Source(floats.shape, _encoding(high, wide), read)
+
+
+def _encoding(high: int, wide: int) -> Encoding:
+    """Any part of a block has one scale too, and those of 128 rows are what kernels gain from."""
+    return Encoding("float8_e4m3fn", wide, block_rows=gcd(high, 128))
 
 
 def scale_name(module: StoredModule) -> str:

@@ -197,7 +197,8 @@ class BlockSource(Source):
         skipped = columns.start % weights
         return Source.part(wide, range(len(rows)), range(skipped, skipped + len(columns)))
 
-    def pieces(self) -> Iterator[slice]:
+    def pieces(self, weights: int = 0) -> Iterator[slice]:
+        """Blocks are only moved, not decoded, so their pieces go by bytes."""
         (rows, inputs), block = self.shape, self.block
         step = max(_PIECE_BYTES // (inputs // block.weights * block.size) // 32, 1) * 32
         return (slice(first, min(first + step, rows)) for first in range(0, rows, step))

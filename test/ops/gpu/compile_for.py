@@ -20,7 +20,6 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 from chitu.config.sources import presets
 from chitu.ops.encoding import FLOATS
 from chitu.ops.gpu.attention import AttentionBackend, AttentionProblem
-from chitu.ops.gpu.device import OPTIONS
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.select import choose_attention
 from chitu.weights.source import INT4, INT8, MXFP4
@@ -59,7 +58,7 @@ class Compiling(Dataless):
         self.compiled = {}
 
     def launch(self, kernel, grid, *arguments, **constants):
-        compiled = kernel.warmup(*arguments, grid=grid, **constants, **OPTIONS)
+        compiled = kernel.warmup(*arguments, grid=grid, **constants, **self.options)
         if compiled.hash not in self.compiled:
             self.compiled[compiled.hash] = compiled
             code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
@@ -80,7 +79,8 @@ def run_model(gpu, name, layers=None, **settings):
     with (
         TemporaryDirectory() as folder,
         engines_on(lambda: gpu, "cuda"),
-        patch("chitu.weights.source.Source.pieces", lambda _: []),
+        patch("chitu.engine.self_check.check_gpu"),
+        patch("chitu.weights.source.Source.pieces", lambda *_: []),
     ):
         Path(folder, "config.json").write_text(json.dumps(architecture))
         engine = LocalEngine(folder, skip_model_load=True, **small | settings)

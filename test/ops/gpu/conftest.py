@@ -10,10 +10,10 @@ pytest.importorskip("triton")
 
 from triton.runtime import interpreter
 
-from chitu.ops.gpu.attention import AttentionProblem
+from chitu.engine import self_check
 from chitu.ops.gpu.device import CudaGpu, Interpreter
 from chitu.ops.gpu.kernels import GpuOps
-from chitu.ops.gpu.select import choose_attention
+from chitu.ops.gpu.select import triton_attention
 from support.gpus import Taping, engines_on
 
 
@@ -52,9 +52,8 @@ def gpu(on_gpu):
 
 @pytest.fixture(scope="session")
 def gpu_ops(gpu):
-    def make(dtype, *, fp8_products=False, kind=GpuOps):
-        attention = choose_attention("triton", AttentionProblem(gpu, None, dtype, dtype, 0, False))
-        return kind(gpu, dtype, attention, fp8_products=fp8_products)
+    def make(dtype, *, fp8_products=False, kind=GpuOps, **options):
+        return kind(gpu, dtype, triton_attention(gpu), fp8_products=fp8_products, **options)
 
     return make
 
@@ -64,6 +63,12 @@ def graphs(on_gpu):
     """Engines run on the GPU, or else on a stand-in that replays as strictly."""
     with nullcontext() if on_gpu else engines_on(Taping, "cpu"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    """An engine's own check would repeat these tests for each engine. It has tests of its own."""
+    monkeypatch.setattr(self_check, "check_gpu", lambda _: None)
 
 
 @pytest.fixture(autouse=True)

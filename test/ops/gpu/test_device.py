@@ -4,7 +4,7 @@ import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import DEFAULT, patch
+from unittest.mock import DEFAULT, Mock, patch
 
 import pytest
 import torch
@@ -17,12 +17,23 @@ from chitu.errors import ChituError
 from chitu.ops.gpu.device import CudaGpu
 from chitu.ops.triton.common import TILES, tile_for
 
-CALLS = ["device_count", "set_device", "get_device_properties", "synchronize", "stream", "graph"]
+CALLS = ["device_count", "set_device", "get_device_properties", "synchronize", "stream"]
 
 
 @pytest.fixture
 def cuda():
+    log = []
+
     class Graph:
+        def capture_begin(self, pool, capture_error_mode):
+            log.append("begin, sharing" if pool else "begin")
+
+        def capture_end(self):
+            log.append("end")
+
+        def replay(self):
+            log.append("replay")
+
         def pool(self):
             return self
 
@@ -32,8 +43,8 @@ def cuda():
             name="TestGPU", major=9, minor=0, multi_processor_count=132, gcnArchName="gfx942:xnack-"
         )
         about.pci_domain_id, about.pci_bus_id, about.pci_device_id = 0, 0x1B, 0
-        with patch.multiple(torch.cuda, Stream=object, CUDAGraph=Graph):
-            yield SimpleNamespace(about=about, **mocks)
+        with patch.multiple(torch.cuda, Stream=object, CUDAGraph=Graph, current_stream=Mock()):
+            yield SimpleNamespace(about=about, log=log, **mocks)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +61,7 @@ def test_each_gpu_gets_tiles_that_fit_it(cuda, monkeypatch, version, hip, tiles,
     cuda.about.major, cuda.about.minor = version
     monkeypatch.setattr(torch.version, "hip", hip)
     gpu = CudaGpu(1)
-    assert tile_for(gpu, "many") is TILES[tiles]["many"]
+    assert tile_for(gpu, "plain", 1) is TILES[tiles]["plain"][16]
     assert (gpu.has_fp8, gpu.bus_id) == (fp8, "0000:1b:00.0")
 
 
@@ -63,17 +74,17 @@ def test_a_gpu_that_is_absent_or_too_old(cuda):
 
 
 def test_graphs_share_a_pool_for_as_long_as_one_lives(cuda):
-    def capture():
-        replay = gpu.capture(lambda: passes.append(1))
-        pools.append(cuda.graph.call_args.args[1] is not None)
-        cuda.graph.reset_mock()
-        return replay
-
-    gpu, passes, pools = CudaGpu(0), [], []
-    replays = [capture(), capture()]
+    gpu, passes = CudaGpu(0), []
+    replays = [gpu.capture(lambda: passes.append(1)) for _ in range(2)]
     replays.clear()
-    capture()
-    assert pools == [False, True, False] and len(passes) == 6
+    gpu.capture(lambda: passes.append(1))
+    assert cuda.log[::2] == ["begin", "begin, sharing", "begin"] and len(passes) == 6
+
+
+def test_the_hosts_work_cuts_a_graph_in_two(cuda):
+    gpu = CudaGpu(0)
+    gpu.capture(lambda: gpu.call_on_host(lambda: cuda.log.append("work")))()
+    assert cuda.log == ["work", "begin", "end", "begin, sharing", "end", "replay", "work", "replay"]
 
 
 def test_a_rank_stays_near_its_gpu(tmp_path, monkeypatch):

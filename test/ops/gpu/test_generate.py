@@ -1,12 +1,17 @@
 """Whole engines on the GPU ops."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from chitu.distributed.transports import TorchTransport
 from chitu.errors import ChituError
+from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.gpu.kernels import GpuOps
+from chitu.ops.triton import gemm
+from chitu.ops.triton.common import Tile
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
@@ -14,6 +19,7 @@ from support.gguf_files import quantised_llama
 from support.gpus import TapedProcessGroup
 
 SMALL = {"attn_type": "triton", "max_reqs": 4, "max_total_tokens": 512, "cuda_graph_bs": [2]}
+SMALL |= {"cuda_graph_tokens": [], "full_warmup": False}
 EXACT = SMALL | {"dtype": "float32"}
 PROMPTS = [random.Random(n).choices(range(2, 256), k=n) for n in (23, 5, 3)]
 WARM = Sampling(temperature=1.5, top_p=0.95, seed=1)  # some of a random MTP layer's drafts pass
@@ -53,6 +59,50 @@ def test_a_gguf_file_matches_transformers(graphs, tmp_path):
     file, model = quantised_llama(tmp_path, "Q4_K", "Q6_K", "Q5_0", "IQ4_XS", "MXFP4")
     [output] = LocalEngine(file, **EXACT).run(request(PROMPTS[1], 2, logprobs=256))
     assert worst_error(model, PROMPTS[1], output) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "qwen3_5_text"])
+def test_prompts_in_a_graph_beside_decoding(graphs, tmp_path, family):
+    folder, settings = save_checkpoint(tmp_path, family), {"cuda_graph_tokens": [24]}
+    engine = LocalEngine(folder, **EXACT | settings, prefill_chunk_size=20)
+    asked = [request(prompt, 2, logprobs=256, prompt_logprobs=256) for prompt in PROMPTS[1::-1]]
+    with patch.object(GpuOps, "embed", side_effect=AssertionError("a step ran eagerly")):
+        outputs = engine.run(*asked)
+    for prompt, output in zip(PROMPTS[1::-1], outputs, strict=True):
+        assert worst_error(random_model(family), prompt, output) < 1e-3
+
+
+@pytest.mark.parametrize(("cpu_experts", "layers"), [("all", 7), (3, 2)])  # the first is dense
+def test_the_r1_miniature_with_experts_on_the_cpu_matches_the_reference(
+    graphs, on_gpu, monkeypatch, cpu_experts, layers
+):
+    if not on_gpu:  # the interpreter's time goes by the number of tiles
+        monkeypatch.setattr(gemm, "FLOAT32_TILE", Tile(16, 256, 256, 4, 1))
+    shared = {"miniature": True, "fuse_shared_experts": True}
+    asked = request(PROMPTS[2], 2, logprobs=320)
+    [theirs] = LocalEngine(
+        "DeepSeek-R1", miniature=True, device="cpu", attn_type="ref", dtype="float32"
+    ).run(asked)
+    with patch.object(CpuOps, "experts", autospec=True, side_effect=CpuOps.experts) as calls:
+        settings = {"cuda_graph_bs": [1], "cpu_experts": cpu_experts}
+        engine = LocalEngine("DeepSeek-R1", **EXACT | shared | settings)
+        calls.reset_mock()
+        [ours] = engine.run(asked)
+    assert ours.tokens == theirs.tokens and calls.call_count == 2 * layers
+    assert (as_table(ours.logprobs, 320) - as_table(theirs.logprobs, 320)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "qwen3_5_text", "mistral"])
+def test_batch_invariant_logits_have_the_same_bits_under_any_load(graphs, on_gpu, tmp_path, family):
+    if not on_gpu:
+        pytest.skip("the interpreter's sums are numpy's, whose order depends on a tile's shape")
+    folder, settings = save_checkpoint(tmp_path, family), {"batch_invariant": True}
+    settings |= {"max_reqs": 40, "max_total_tokens": 8192, "cuda_graph_bs": [1, 8, 40]}
+    prompts = [random.Random(n).choices(range(2, 256), k=n) for n in (170, *range(3, 120, 3))]
+    asked = [request(prompt, 12, WARM, logprobs=256, prompt_logprobs=256) for prompt in prompts]
+    [alone] = LocalEngine(folder, **SMALL | settings).run(asked[0])
+    others = {"prefill_chunk_size": 77, "cuda_graph_tokens": [64]}
+    assert LocalEngine(folder, **SMALL | settings | others).run(*asked[::-1])[-1] == alone
 
 
 def test_mtp_drafts_are_checked_in_graphs(graphs, tmp_path):

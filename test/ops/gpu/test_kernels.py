@@ -7,7 +7,6 @@ from torch.testing import assert_close
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.gpu.kernels import CompiledOps
 from chitu.ops.reference import ACTIVATIONS, Ops
-from chitu.ops.triton.sampling import top_k_top_p_by_sorting
 from chitu.ops.types import Batch, PagedCache, Routing
 from chitu.weights.source import Source
 from support.draws import FILTERS, draws
@@ -260,13 +259,6 @@ def test_sample(gpu_ops, vocabulary):
     assert ops.sample(logits.to(place), how).cpu().equal(REFERENCE.sample(logits, how))
     got = ops.sample(logits.to(place), how, keys.to(place))
     assert got.cpu().equal(REFERENCE.sample(logits, how, keys))
-
-
-def test_a_mass_that_a_double_rounds_up_keeps_every_token(gpu):
-    weights = torch.ones(1, 1 + 2**13, device=gpu.torch_device)
-    weights[0, -1] = 3 * 2.0**-40  # the mass is 2^53 + 3
-    top_k, top_p = (torch.tensor([x], device=gpu.torch_device) for x in (weights.shape[1], 1.0))
-    assert top_k_top_p_by_sorting(weights.log(), weights, top_k, top_p).all()
 
 
 @pytest.mark.parametrize("filters", [{"temperature": 0}, {}, {"top_k": 3, "top_p": 0.5}])

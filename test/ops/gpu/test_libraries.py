@@ -1,7 +1,9 @@
 """The adapters: on a GPU with the libraries themselves, and otherwise with strict stand-ins."""
 
 import logging
+import os
 import re
+import sysconfig
 from dataclasses import replace
 from functools import partial
 from unittest.mock import Mock
@@ -22,7 +24,7 @@ from chitu.ops.reference import Ops
 from chitu.ops.types import AttentionSpec
 from support.draws import FILTERS, draws
 from support.gpus import Dataless
-from support.libraries import STAND_INS
+from support.libraries import STAND_INS, Prefill, Wrapper
 from support.sequences import Sequences
 
 F16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -50,10 +52,7 @@ def need(on_gpu, monkeypatch):
         ("flash_infer", GQA, 16, F16, None),
         ("flash_infer", GQA, 7, FP8, 50),
         ("flash_infer", MLA, 16, F16, None),
-        ("flash_attn", GQA, 256, F16, None),
-        ("flash_attn", GQA, 256, F16, 50),
         ("flash_infer", CAPPED, 16, F16, 50),
-        ("flash_attn", CAPPED, 256, F16, None),
         ("flash_mla", MLA, 64, BF16, None),
         ("ref", replace(CAPPED, causal=False), 5, F16, 50),
         ("ref", GQA, 5, FP8, 50),
@@ -89,7 +88,7 @@ def test_flashinfer_decodes_from_a_list_of_pages_on_the_device():
     library, problem = Mock(), AttentionProblem(Dataless(), GQA, F16, F16, 16, False)
     decode, _ = select.LIBRARIES["flash_infer"].kernels(library, problem)
     part, cache = AttentionPart(True, range(1), [Span(0, 20, 1)]), Mock(host_table=np.zeros((1, 2)))
-    decode(Mock(part=part, cache=cache, window=None))
+    decode(Mock(part=part, cache=cache, window=None), None)
     tables = library.BatchDecodeWithPagedKVCacheWrapper.return_value.plan.call_args.args[:3]
     assert [table.is_meta for table in tables] == [False, True, False]
 
@@ -118,10 +117,8 @@ H100 = AttentionProblem(Interpreter(), GQA, BF16, BF16, 16, False)
         (STAND_INS, {"heads": MLA, "page_size": 64}, "flash_mla", "Triton's prefill attention"),
         (STAND_INS, {"heads": MLA}, "flash_infer", "needs infer.page_size=64"),
         (STAND_INS, {"heads": MLA, "cache_dtype": FP8}, "triton", "a 16-bit cache for MLA"),
-        (["flash_attn"], {"page_size": 512}, "flash_attn", "skipping flash_infer"),
         (STAND_INS, {"heads": BIDIRECTIONAL, "page_size": 256}, "triton", "causal attention"),
         (STAND_INS, {"heads": replace(MLA, soft_cap=1.5), "page_size": 64}, "triton", "soft cap"),
-        (["flash_attn"], {}, "triton", "a multiple of 256"),
     ],
 )
 def test_auto_takes_the_best_that_is_installed_and_fits(
@@ -134,10 +131,48 @@ def test_auto_takes_the_best_that_is_installed_and_fits(
 
 
 def test_a_library_refuses_an_option_that_its_layer_did_not_declare(monkeypatch):
-    install(monkeypatch, "flash_attn")
-    backend = select.choose_attention("flash_attn", replace(H100, page_size=256))
+    install(monkeypatch, "flashinfer")
+    backend = select.choose_attention("flash_infer", H100)
     with pytest.raises(AssertionError):
-        backend.decode(Mock(soft_cap=0.0, causal=False))
+        backend.decode(Mock(soft_cap=0.0, causal=False), None)
+
+
+@pytest.mark.parametrize("fault", ["does not compile", "is wrong", "is wrong in a graph"])
+def test_a_library_that_fails_is_passed_over_with_the_reason(monkeypatch, caplog, fault):
+    def run(self, *args, out):
+        if fault == "does not compile":
+            raise FileNotFoundError("nvcc")
+        right(self, *args, out=out)
+        if fault == "is wrong" or self.made.use_cuda_graph:
+            out[-1, 0] *= -1
+
+    install(monkeypatch, "flashinfer")
+    right = Wrapper.run
+    monkeypatch.setattr(Wrapper, "run", run)
+    reason = {
+        "does not compile": "check of attention: FileNotFoundError: nvcc",
+        "is wrong": "check of attention: 2 of 438 rows differ",
+        "is wrong in a graph": "check of attention in a graph: 1 of 12 rows differ",
+    }[fault]
+    assert select.choose_attention("auto", H100).name == "triton"
+    assert f"skipping flash_infer, which failed its {reason}" in caplog.text
+    with pytest.raises(ChituError, match=f"infer.attn_type=flash_infer failed its {reason}"):
+        select.choose_attention("flash_infer", H100)
+
+
+def test_flashinfer_finds_ninja_and_keeps_one_prefill_back_end(monkeypatch):
+    def made(self, *args, **kwargs):
+        make(self, *args, **kwargs)
+        backends.append(self.made.backend)
+
+    install(monkeypatch, "flashinfer")
+    monkeypatch.setenv("PATH", "/usr/bin")
+    make, backends = Wrapper.__init__, []
+    monkeypatch.setattr(Prefill, "__init__", made)
+    for cache in (BF16, FP8):
+        select.choose_attention("flash_infer", replace(H100, cache_dtype=cache))
+    assert backends == ["fa3", "fa2"]
+    assert os.get_exec_path() == ["/usr/bin", sysconfig.get_path("scripts")]
 
 
 def test_flashinfer_attention_can_be_switched_off(monkeypatch):
@@ -151,7 +186,6 @@ def test_flashinfer_attention_can_be_switched_off(monkeypatch):
     ("settings", "heads", "message"),
     [
         ({"attn_type": "flash_infer"}, GQA, 'pip install -e ".[flashinfer]"'),
-        ({"attn_type": "flash_attn"}, GQA, "pip install --no-build-isolation"),
         ({"attn_type": "flash_mla"}, MLA, "github.com/deepseek-ai/FlashMLA"),
         ({"attn_type": "flash_mla"}, GQA, "flash_mla needs a cache of latents"),
         ({"attn_type": "flash_infer", "dtype": "float32"}, GQA, "needs a 16-bit dtype"),

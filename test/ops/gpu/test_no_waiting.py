@@ -60,7 +60,7 @@ def gpus(monkeypatch):
         return start
 
     monkeypatch.setattr(startup, "build_runner", guarded)
-    monkeypatch.setattr("chitu.weights.source.Source.pieces", lambda _: [])
+    monkeypatch.setattr("chitu.weights.source.Source.pieces", lambda *_: [])
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setattr("chitu.engine.memory.MOST_SPARE_PAGES", 100)
     with engines_on(Dataless, "cuda") as made:
@@ -154,10 +154,11 @@ def test_the_guard_catches(fault, message):
         ({"cuda_graph_bs": "2-128"}, 3),  # a rank has only 4 requests
         ({"cuda_graph_bs": [1, 3], "mtp_size": 2, "drafter": "ngram"}, 4),
         ({"use_cuda_graph": False}, 0),
+        ({"cuda_graph_bs": [1], "cuda_graph_tokens": "auto"}, 3),  # 32, and the largest step's 44
     ],
 )
 def test_buckets(gpus, settings, graphs):
-    LocalEngine("Qwen3-8B", **SMALL | settings)
+    LocalEngine("Qwen3-8B", **SMALL | {"cuda_graph_tokens": []} | settings)
     assert gpus[0].events.count("capture") == 2 * graphs  # once to be measured
 
 

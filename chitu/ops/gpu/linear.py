@@ -1,0 +1,91 @@
+"""Chooses the kernel of each matrix product on a GPU: cuBLAS where it is quicker, or ours."""
+
+from math import inf
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.weights import StackedWeights
+from chitu.ops.triton import gemm
+from chitu.ops.triton.pointwise import quantize_fp8
+from chitu.ops.types import Activation
+
+OWN_ROWS = 64  # on sm_90, our kernel is the quicker up to this many rows
+FP8_BLOCK = 128  # the side of the blocks that cuBLAS takes scales for
+
+
+class Products:
+    def __init__(self, gpu: Gpu, dtype: torch.dtype, *, block_scaled_mm: bool = False) -> None:
+        """`block_scaled_mm` says that cuBLAS can multiply FP8 blocks here."""
+        self._gpu, self._dtype, self._block_scaled_mm = gpu, dtype, block_scaled_mm
+
+    def by_cublas(self, x: Tensor, stack: StackedWeights) -> bool:
+        """cuBLAS picks its order of sums by the number of rows, so it is not batch-invariant."""
+        gpu, encoding = self._gpu, stack.encoding
+        if gpu.batch_invariant or (stack.operand, x.dtype) == (torch.float32, torch.bfloat16):
+            return False
+        if gpu.capability == 90 and len(x) <= OWN_ROWS and x.dtype != torch.float32:
+            return False
+        return stack.is_plain or (
+            self._block_scaled_mm
+            and stack.operand == torch.float8_e4m3fn
+            and encoding.block_rows == encoding.group_size == FP8_BLOCK
+            and encoding.scale_dtype == torch.float32
+            and stack.bias is None
+            and (stack.outputs % 16, stack.inputs % (4 * FP8_BLOCK)) == (0, 0)
+        )
+
+    def linear(self, x: Tensor, stack: StackedWeights) -> Tensor:
+        """A float32 matrix, as a router is, gives float32."""
+        dtype = torch.float32 if stack.is_plain and stack.operand == torch.float32 else self._dtype
+        if not self.by_cublas(x, stack):
+            return self.in_triton(x, stack, self._gpu.empty((len(x), stack.outputs), dtype))
+        if not stack.is_plain:
+            return block_scaled_mm(self._gpu, x, stack, dtype)
+        bias = None if stack.bias is None else stack.bias[0]
+        return functional.linear(x.to(stack.operand), stack.parts.codes[0], bias).to(dtype)
+
+    def linear_by_head(self, x: Tensor, stack: StackedWeights) -> Tensor:
+        y = self._gpu.empty((*x.shape[:2], stack.outputs), self._dtype)
+        if self.by_cublas(x, stack) and stack.operand == x.dtype == y.dtype and stack.bias is None:
+            torch.bmm(x.transpose(0, 1), stack.parts.codes.mT, out=y.transpose(0, 1))
+            return y
+        return self.in_triton(x, stack, y)
+
+    def in_triton(
+        self,
+        x: Tensor,
+        stack: StackedWeights,
+        y: Tensor,
+        activation: Activation | None = None,
+        limit: float = inf,
+    ) -> Tensor:
+        tile = gemm.gemm_tile(self._gpu, stack, len(x), x.dtype)
+        gemm.gemm(self._gpu, x, stack, y, tile, None, activation, limit)
+        return y
+
+    def dequantized(self, stack: StackedWeights) -> Tensor:
+        """[entries, outputs, inputs]."""
+        if stack.is_plain:
+            return stack.parts.codes.to(self._dtype)
+        y = self._gpu.empty((*stack.parts.codes.shape[:2], stack.inputs), self._dtype)
+        gemm.embed(self._gpu, None, stack, 1.0, 0, y.flatten(0, 1))
+        return y
+
+
+def block_scaled_mm(gpu: Gpu, x: Tensor, stack: StackedWeights, dtype: torch.dtype) -> Tensor:
+    codes, scales = quantize_fp8(gpu, x, FP8_BLOCK)
+    weights, weight_scales, *_ = stack.parts
+    assert weight_scales is not None
+    y = functional.scaled_mm(
+        codes,
+        weights[0].view(codes.dtype).T,
+        scales.T,
+        functional.ScalingType.BlockWise1x128,
+        weight_scales[0].T,
+        functional.ScalingType.BlockWise128x128,
+        output_dtype=dtype,
+    )
+    return y[: len(x)]
