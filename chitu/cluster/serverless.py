@@ -5,6 +5,7 @@ RunPod's SDK and aiohttp are extras, so they are imported only where they are us
 
 import json
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -29,6 +30,8 @@ from chitu.utils.sockets import WILDCARDS, address
 Json = dict[str, Any]
 
 _SERVER_EXIT_SECONDS = 10.0
+_FITNESS_MODULE = "runpod.serverless.modules.rp_fitness"
+_FITNESS_SCRIPT = f"import asyncio, {_FITNESS_MODULE} as sdk; asyncio.run(sdk.run_fitness_checks())"
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,9 @@ def run_runpod(
     if serve.ssl_certfile or not serve.port:
         raise ChituError("--runpod calls its own server, so that needs a fixed port, and no TLS")
     listen(serve.host, serve.port).close()  # or jobs would go to whatever else listens there
+    sys.argv[1:] = sdk_argv  # where the SDK reads its options
+    if _is_production(sdk_argv):
+        _run_fitness_checks()
     server, stopping = start_server(deployment), threading.Event()
 
     def exit_with_server(error: str) -> None:
@@ -107,7 +113,6 @@ def run_runpod(
 
     server.on_exit(exit_with_server)
     try:
-        sys.argv[1:] = sdk_argv  # where the SDK reads its options
         import runpod
 
         url = f"http://{address(WILDCARDS.get(serve.host, serve.host), serve.port)}"
@@ -126,6 +131,26 @@ def run_runpod(
     finally:
         stopping.set()
         stop_children([server], _SERVER_EXIT_SECONDS)
+
+
+def _is_production(sdk_argv: list[str]) -> bool:
+    """Whether the SDK will take jobs from RunPod's queue. Only then does it check the machine."""
+    local = any(each == "--rp_serve_api" or each.startswith("--test_input=") for each in sdk_argv)
+    realtime = int(os.environ.get("RUNPOD_REALTIME_PORT", "0"))
+    return "RUNPOD_WEBHOOK_GET_JOB" in os.environ and not (local or realtime)
+
+
+def _run_fitness_checks() -> None:
+    """They need free memory on every GPU and free disk, so they can't wait for the model to load.
+
+    They have a process of their own, because the CUDA contexts that they open last as long as it.
+    """
+    if not find_spec(_FITNESS_MODULE):  # an older SDK has none
+        return
+    command = [sys.executable, "-P", "-c", _FITNESS_SCRIPT]
+    if status := subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
+        raise ChituError(f"RunPod's fitness checks failed with status {status}: see their log")
+    os.environ.update(RUNPOD_SKIP_AUTO_SYSTEM_CHECKS="true", RUNPOD_SKIP_GPU_CHECK="true")
 
 
 def _wait_until_healthy(url: str) -> None:
