@@ -1,12 +1,14 @@
 """How ranks find each other, through a torch.distributed store, and exchange control messages."""
 
 import logging
+import os
 import socket
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -35,10 +37,7 @@ def rendezvous_with(
     """Waits for every rank, and checks that all have the same `facts`."""
     deadline, at = time.monotonic() + timeout, rank_info.rendezvous
     try:
-        if at:
-            store = _tcp_store(at, rank_info.rank, deadline)
-        else:
-            store = dist.FileStore(f"{rank_info.folder}/store", -1)
+        store = _tcp_store(at, rank_info.rank, deadline) if at else _file_store(rank_info.folder)
         store.set_timeout(timedelta(seconds=timeout))
         _check_facts(store, rank_info.rank, world, facts, deadline)
     except dist.DistError as error:
@@ -48,6 +47,18 @@ def rendezvous_with(
         ) from None
     host = address_towards(at.host, at.port) if at and rank_info.local_size < world else "127.0.0.1"
     return Rendezvous(rank_info, store, host)
+
+
+def _file_store(folder: str) -> dist.Store:
+    """It outlives the folder, which the launcher removes once the ranks are ready.
+
+    NCCL goes on polling the store, and a FileStore opens its path at every call. So the path is
+    that of a descriptor, which is never closed: a later file could take its number.
+    """
+    path = f"{folder}/store"
+    if Path("/proc/self/fd").is_dir():  # wherever there is NCCL
+        path = f"/proc/self/fd/{os.open(path, os.O_RDWR | os.O_CREAT, 0o600)}"
+    return dist.FileStore(path, -1)
 
 
 def _tcp_store(at: RendezvousAddress, rank: int, deadline: float) -> dist.Store:

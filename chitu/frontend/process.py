@@ -52,7 +52,7 @@ class RankLauncher:
             self._start_next()
 
     def remove_folder(self) -> None:
-        """Connected sockets no longer need their paths. From here on, SIGKILL leaves no file."""
+        """Connected sockets and the open store need no path. After this, SIGKILL leaves no file."""
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def wait(self) -> str:
