@@ -1,13 +1,12 @@
 """Process groups for tensor, data, expert and pipeline parallelism, and their collectives."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.functional import pad
 
 from chitu.config.layout import Axis, Layout
 from chitu.distributed.rendezvous import Rendezvous
@@ -18,14 +17,11 @@ from chitu.distributed.transports import (
     TorchTransport,
     Transport,
 )
-from chitu.errors import ChituError
 from chitu.ops.cpu.native import load_build
 from chitu.ops.device import Device
 
-log = logging.getLogger(__name__)
-
 # From this many values on, an all-reduce is a reduce-scatter and an all-gather, which move less.
-_TWO_SHOT_SIZE = 1 << 13
+TWO_SHOT_SIZE = 1 << 13
 _COMMUNICATING_AXES: tuple[Axis, ...] = ("tp", "dp", "stage", "pp")  # the others only shard weights
 
 
@@ -38,6 +34,17 @@ class Group:
     torch_transport: TorchTransport | None = None
     transport: Transport | None = None  # for all-to-alls: shared memory where possible
     cpu_transport: Transport | None = None  # for CPU tensors, where the others link GPUs
+
+    @property
+    def reducer(self) -> TorchTransport | None:
+        """The transport that does the sums itself, unless they must be in rank order."""
+        link = self.torch_transport
+        return link if link and link.sums_in_any_order else None
+
+    @property
+    def _gpu_transport(self) -> TorchTransport | None:
+        link = self.torch_transport
+        return link if link and link.on_gpus else None
 
     def shard(self, total: int, unit: int = 1, *, of: int | None = None) -> range:
         """A rank's part of `total` items, each `unit` wide. Too few items are replicated."""
@@ -52,9 +59,21 @@ class Group:
         return self.transport.exchange(parts, shapes)
 
     def all_gather(self, x: Tensor, rows: Sequence[int]) -> Pending[Tensor]:
-        """Every rank's rows, in rank order."""
+        """Every rank's rows, in rank order. NCCL's own takes only equal parts, as a graph has."""
+        if self._gpu_transport and min(rows) == max(rows):
+            return self._gpu_transport.all_gather(x)
         pending = self.exchange([x] * self.size, [(count, x.shape[1]) for count in rows])
         return lambda: torch.cat(pending())
+
+    def all_gather_columns(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Every rank's columns, in rank order. The widths are nearly equal."""
+        if not self._gpu_transport:
+            shapes = [(len(x), width) for width in widths]
+            return torch.cat(self.exchange([x] * self.size, shapes)(), dim=1)
+        if short := max(widths) - x.shape[1]:
+            x = pad(x, (0, short))
+        parts = self._gpu_transport.all_gather(x)().view(self.size, *x.shape)
+        return torch.cat([part[:, :n] for part, n in zip(parts, widths, strict=True)], dim=1)
 
     def all_gather_int(self, number: int) -> list[int]:
         """Every rank's number. It does not wait for a GPU."""
@@ -65,10 +84,12 @@ class Group:
         return [int(each) for each in numbers()]
 
     def all_reduce(self, x: Tensor) -> None:
-        """In place. On CPU, both algorithms give the same bits."""
-        if self.torch_transport and self.torch_transport.on_gpus:
-            self.torch_transport.all_reduce(x)
-        elif self.size == 2 or x.numel() < _TWO_SHOT_SIZE:
+        """In place. Both algorithms that sum in rank order give the same bits."""
+        if self._gpu_transport and not x.numel():
+            return
+        if self.reducer:
+            self.reducer.all_reduce(x)()
+        elif self.size == 2 or x.numel() < TWO_SHOT_SIZE:
             sum_in_rank_order(self.exchange([x] * self.size, [x.shape] * self.size)(), into=x)
         else:
             parts = x.view(-1).tensor_split(self.size)
@@ -95,11 +116,32 @@ class ShardGroup:
 
     group: Group
     dp: Group  # the data-parallel ranks whose tokens it serves
+    tp: Group  # those of its ranks that have the same tokens as this one
 
-    def scatter(
+    def gather_outputs(self, y: Tensor, rows: Sequence[int], widths: Sequence[int]) -> Tensor:
+        """Undoes `dp.all_gather`: the shards' outputs for this rank's own tokens, side by side."""
+        if self.dp.size == 1:
+            return self.group.all_gather_columns(y, widths)
+        return torch.cat(self._scatter(y, rows, widths)(), dim=1)
+
+    def reduce_scatter(self, y: Tensor, rows: Sequence[int], *, into: Tensor) -> Pending[object]:
+        """Undoes `dp.all_gather`: the sum of the shards' outputs for this rank's own tokens.
+
+        It may overwrite y.
+        """
+        if self.dp.size == 1 and self.group.reducer:
+            total = self.group.reducer.all_reduce(y.contiguous())
+            return lambda: into.copy_(total())
+        if self.dp.reducer and min(rows) == max(rows):
+            own = self.dp.reducer.reduce_scatter(y, into)
+            return own if self.tp.size == 1 else lambda: self.tp.all_reduce(own())
+        parts = self._scatter(y, rows, [y.shape[1]] * self.group.size)
+        return lambda: sum_in_rank_order(parts(), into=into)
+
+    def _scatter(
         self, y: Tensor, rows: Sequence[int], widths: Sequence[int]
     ) -> Pending[list[Tensor]]:
-        """Undoes `dp.all_gather`: gives each shard's output for this rank's own tokens.
+        """Gives each shard's output for this rank's own tokens.
 
         y is this shard's output for all tokens. `rows` is by DP rank, and `widths` by shard.
         """
@@ -131,7 +173,9 @@ class Ranks:
         return self.groups.get(members) or Group(members.index(self.rank), len(members))
 
     def shard_group(self, axis: Axis) -> ShardGroup:
-        return ShardGroup(self.group(axis), self.group("dp" if axis == "stage" else "one"))
+        if axis == "stage":
+            return ShardGroup(self.group(axis), self.group("dp"), self.group("tp"))
+        return ShardGroup(self.group(axis), self.group("one"), self.group(axis))
 
 
 def init_process_groups(
@@ -167,24 +211,3 @@ def init_process_groups(
         on_cpu = connect("cpu", members, Device()) if device.is_async and axis == "dp" else None
         groups[members] = Group(index, size, torch_transport, fastest, on_cpu)
     return Ranks(layout, rank, groups)
-
-
-def check_p2p(ranks: Ranks, device: Device) -> None:
-    """Sends a megabyte both ways over every link, and checks that it arrives whole."""
-
-    def pattern(source: int, target: int) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(source * ranks.layout.world + target)
-        return torch.rand(1 << 18, generator=generator).to(device.torch_device)
-
-    for members, group in ranks.groups.items():
-        sent = [pattern(ranks.rank, other) for other in members]
-        for transport in dict.fromkeys(
-            cast(list[Transport], [group.torch_transport, group.transport])
-        ):
-            received = transport.exchange(sent, [part.shape for part in sent])()
-            for other, part in zip(members, received, strict=True):
-                if not part.equal(pattern(other, ranks.rank)):
-                    raise ChituError(
-                        f"infer.p2p_check: data from rank {other} reached rank {ranks.rank} damaged"
-                    )
-    log.info("infer.p2p_check: every link of rank %d carries data whole", ranks.rank)

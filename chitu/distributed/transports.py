@@ -1,4 +1,4 @@
-"""All-to-all exchanges, of which the other collectives are made: by torch or by shared memory."""
+"""Links between ranks: torch's collectives, and an all-to-all through shared memory."""
 
 import mmap
 import os
@@ -18,6 +18,7 @@ from torch import Tensor
 from chitu.errors import ChituError, PeerLostError
 from chitu.ops.cpu.native import Native
 from chitu.ops.device import Device
+from chitu.ops.gpu.device import Gpu
 
 T = TypeVar("T")
 Pending = Callable[[], T]  # waits, and gives the result
@@ -53,7 +54,7 @@ class TorchTransport:
         device: Device,
         seconds: float,
     ) -> None:
-        self._size, self.on_gpus = size, device.is_async
+        self._size, self._device, self.on_gpus = size, device, device.is_async
         self._sending: deque[tuple[Any, Tensor]] = deque()
         timeout = timedelta(seconds=seconds)
         backends: Any = dist
@@ -70,6 +71,11 @@ class TorchTransport:
                 options._devices = [backends.ProcessGroupGloo.create_device(hostname=host)]
                 self._group = backends.ProcessGroupGloo(store, index, size, options)
 
+    @property
+    def sums_in_any_order(self) -> bool:
+        """Whether the library may do the sums. It picks their order by the tensor's size."""
+        return self.on_gpus and not (isinstance(self._device, Gpu) and self._device.batch_invariant)
+
     def exchange(self, parts: Sequence[Tensor], shapes: Sequence[Shape]) -> Pending[list[Tensor]]:
         sent = torch.cat([part.flatten() for part in parts])
         sizes = [prod(shape) for shape in shapes]
@@ -85,11 +91,18 @@ class TorchTransport:
 
         return wait
 
-    def all_reduce(self, x: Tensor) -> None:
-        """In place, and in whatever order is quickest."""
-        if x.numel():
-            with _as_peer_lost():
-                self._group.allreduce([x]).wait()
+    def all_gather(self, x: Tensor) -> Pending[Tensor]:
+        """[rows, ...] on every rank to [ranks × rows, ...]."""
+        gathered = x.new_empty(self._size * len(x), *x.shape[1:])
+        return self._start(gathered, self._group._allgather_base, gathered, x.contiguous())
+
+    def reduce_scatter(self, x: Tensor, into: Tensor) -> Pending[Tensor]:
+        """[ranks × rows, ...] to the sum of this rank's [rows, ...], in any order."""
+        return self._start(into, self._group._reduce_scatter_base, into, x.contiguous())
+
+    def all_reduce(self, x: Tensor) -> Pending[Tensor]:
+        """In place, and in any order."""
+        return self._start(x, self._group.allreduce, [x])
 
     def send(self, x: Tensor, to: int) -> None:
         """Returns at once, so that a stage can start its next step while its successor is busy."""
@@ -105,6 +118,19 @@ class TorchTransport:
     def receive(self, into: Tensor, source: int) -> None:
         with _as_peer_lost():
             self._group.recv([into], source, 0).wait()
+
+    def _start(self, result: Tensor, call: Callable[..., Any], *arguments: Any) -> Pending[Tensor]:
+        if not result.numel():  # then it is empty on every rank
+            return lambda: result
+        with _as_peer_lost():
+            work = call(*arguments)
+
+        def wait(_keep_alive: object = arguments) -> Tensor:
+            with _as_peer_lost():
+                work.wait()
+            return result
+
+        return wait
 
 
 @contextmanager

@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 from chitu.checkpoint import describe
 from chitu.config.layout import Layout, RankInfo
 from chitu.config.schema import Config, settings
-from chitu.distributed.group import Ranks, check_p2p, init_process_groups
+from chitu.distributed.checks import check_collectives, check_p2p
+from chitu.distributed.group import Ranks, init_process_groups
 from chitu.distributed.rendezvous import ControlChannel, rendezvous_with
 from chitu.ops.cpu.kernels import CpuOps
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.reference import Ops
 from chitu.protocol.step import Step, StepFuture, StepResult, StepRunner
 
@@ -126,6 +128,13 @@ class ControlPlane:
         ranks = init_process_groups(
             rendezvous, layout, ops.device, timeout, has_kernels=isinstance(ops, CpuOps)
         )
+        if isinstance(ops.device, Gpu):
+            dispatchers = {infer.moe.prefill_token_dispatcher, infer.moe.decode_token_dispatcher}
+            check_collectives(
+                *(ranks, ops.device, ops.dtype),
+                all_to_all=bool(dispatchers & {"deepep-nl", "deepep-ll"}),
+                graphs=bool(infer.use_cuda_graph),
+            )
         if infer.p2p_check:
             check_p2p(ranks, ops.device)
         return cls(ranks, ControlChannel(rendezvous, "steps"), rendezvous.host)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from chitu.distributed.group import Group, ShardGroup
@@ -46,7 +45,7 @@ class LMHead:
             return self.ops.linear(hidden, [self.table.value])
         rows = self.shards.dp.all_gather_int(len(hidden))
         logits = self.ops.linear(self.shards.dp.all_gather(hidden, rows)(), [self.table.value])
-        return torch.cat(self.shards.scatter(logits, rows, self.shard_sizes)(), dim=1)
+        return self.shards.gather_outputs(logits, rows, self.shard_sizes)
 
 
 def all_reduce(ops: Ops, group: Group, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Self
 
 from torch import Tensor
 
-from chitu.distributed.group import Group, ShardGroup, sum_in_rank_order
+from chitu.distributed.group import Group, ShardGroup
 from chitu.layers.linear import all_reduce, unfuse
 from chitu.ops.reference import Ops
 from chitu.ops.types import Activation, Batch, DPMetadata
@@ -82,5 +82,4 @@ class ParallelMLP:
     def _across_dp(self, dp_metadata: DPMetadata, x: Tensor, y: Tensor) -> None:
         shards, rows = self.shards, dp_metadata.rows
         outputs = self.mlp(shards.dp.all_gather(x, rows)())
-        parts = shards.scatter(outputs, rows, [y.shape[1]] * shards.group.size)
-        sum_in_rank_order(parts(), into=y)
+        shards.reduce_scatter(outputs, rows, into=y)()
