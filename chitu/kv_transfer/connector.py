@@ -6,16 +6,27 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from chitu.kv_transfer.transports import Bytes, HeadRead, KVExchange, KVSlice, TransferError
+from chitu.kv_transfer.staging import StagingBuffer
+from chitu.kv_transfer.transports import (
+    AbandonedReadError,
+    Buffer,
+    DeviceBytes,
+    HeadRead,
+    KVExchange,
+    KVSlice,
+    TransferError,
+)
 from chitu.models.base import Decoder
 from chitu.ops.device import DeviceEvent
 from chitu.protocol.cache import PagedState
+from chitu.protocol.messages import KVHandle
 from chitu.protocol.step import KVFetch, KVTransfers, StepFuture, StepResult
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.profiler import Profiler
@@ -24,38 +35,68 @@ log = logging.getLogger(__name__)
 
 _FETCH_THREADS = 8
 
+_Packed = tuple[Tensor | DeviceBytes, list[KVSlice]]  # a tensor is on the host
+
+
+class _Part(NamedTuple):
+    """One paged state in a fetch's buffer."""
+
+    state: PagedState
+    page_range: range
+    written: range  # the entries that are fetched
+    offset: int
+    shape: tuple[int, int, int]  # heads, entries of whole pages, bytes of an entry
+
 
 @dataclass(frozen=True)
 class _Incoming:
-    fetch: KVFetch
+    slot: int
+    parts: list[_Part]
+    buffer: Buffer
     cancelled: threading.Event
-    future: Future[tuple[int, list[Bytes]]]  # its size, and [heads, entries, bytes] by state
+    future: Future[int]  # the bytes that were fetched
+
+    def is_idle(self) -> bool:
+        """Whether no more bytes can arrive. After an abandoned read, that is never certain."""
+        if self.future.cancelled():
+            return True
+        return self.future.done() and not isinstance(self.future.exception(), AbandonedReadError)
 
 
 class PDConnector:
-    """A KVConnector. Fetches run on threads, into host buffers, and a step unpacks them."""
+    """A KVConnector. Fetches run on threads, into buffers, and a step unpacks them.
+
+    A buffer is a block of `staging` while that has room, and otherwise host memory.
+    """
 
     def __init__(
-        self, model: Decoder, kv_cache: KVCache, exchange: KVExchange, profiler: Profiler
+        self,
+        model: Decoder,
+        kv_cache: KVCache,
+        exchange: KVExchange,
+        staging: StagingBuffer | None,
+        profiler: Profiler,
     ) -> None:
+        self._staging = staging
         self._caches, self._exchange, self._profiler = kv_cache.caches, exchange, profiler
         self._device, self._states, self._rank = model.ops.device, model.states, model.ranks.rank
         self._page_size = self._caches[self._states[0].name].page_tokens
         self._incoming: dict[int, _Incoming] = {}
-        self._packing: set[int] = set()  # and not released since
+        # The blocks of requests that were packed, and not released since. One may be packed twice.
+        self._packing: dict[int, list[DeviceBytes]] = {}
         self._fetchers = ThreadPoolExecutor(_FETCH_THREADS, "fetcher")
 
     def before_step(self, transfers: KVTransfers) -> None:
         for request_id in transfers.release:
-            self._packing.discard(request_id)
-            self._exchange.discard(request_id)
+            self._exchange.discard(request_id)  # first, so that a reader of a reused block fails
+            for block in self._packing.pop(request_id, ()):
+                self._free(block)
             if incoming := self._incoming.pop(request_id, None):
                 incoming.cancelled.set()
                 incoming.future.cancel()
+                self._free(incoming.buffer, incoming.is_idle)
         for fetch in transfers.fetch:
-            cancelled = threading.Event()
-            future = self._fetchers.submit(self._fetch, fetch, cancelled)
-            self._incoming[fetch.request_id] = _Incoming(fetch, cancelled, future)
+            self._incoming[fetch.request_id] = self._start_fetch(fetch)
         for request_id in transfers.unpack:
             with self._profiler.span("unpacking"):
                 self._unpack(self._incoming.pop(request_id))
@@ -64,27 +105,25 @@ class PDConnector:
         packed = {}
         for request_id, slot, positions in transfers.pack:
             with self._profiler.span("packing"):
-                packed[request_id] = self._pack(slot, positions)
-        self._packing |= packed.keys()
+                packed[request_id] = self._pack(request_id, slot, positions)
         return _TransferFuture(
             future, self._device.record_event(), lambda own: self._report(own, packed)
         )
 
-    def _report(
-        self, own: StepResult, packed: dict[int, tuple[Tensor, list[KVSlice]]]
-    ) -> StepResult:
+    def _report(self, own: StepResult, packed: dict[int, _Packed]) -> StepResult:
         """Exports what the step packed, and adds the state of every fetch to its result."""
-        for request_id in self._packing & packed.keys():
+        for request_id in self._packing.keys() & packed.keys():
             buffer, slices = packed[request_id]
+            exported = buffer.numpy() if isinstance(buffer, Tensor) else buffer
             try:
-                self._exchange.export(request_id, buffer.numpy(), slices)
+                self._exchange.export(request_id, exported, slices)
             except TransferError as error:  # the decode worker's fetch will fail and report it
                 log.error("a prompt's cache can't be exported: %s", error)
         result = replace(own, fetched={}, fetch_errors={}, kv_addresses=[self._exchange.address])
         for request_id, incoming in self._incoming.items():
             try:
                 if incoming.future.done():
-                    result.fetched[request_id] = incoming.future.result()[0]
+                    result.fetched[request_id] = incoming.future.result()
             except TransferError as error:
                 message = f"The prompt's cache could not be fetched: {error}."
                 result.fetch_errors[request_id] = message
@@ -108,43 +147,81 @@ class PDConnector:
     def _pages(self, state: PagedState, slot: int, page_range: range) -> Tensor:
         return self._caches[state.name].table[slot, page_range.start : page_range.stop]
 
-    def _pack(self, slot: int, end: int) -> tuple[Tensor, list[KVSlice]]:
-        """Queues the copy of a slot's first `end` positions to one host buffer."""
-        parts, slices, offset = [], [], 0
+    def _allocate(self, size: int) -> DeviceBytes | None:
+        return self._staging.allocate(size) if self._staging else None
+
+    def _on_device(self, buffer: Buffer) -> Tensor:
+        if not isinstance(buffer, DeviceBytes):
+            return self._device.upload(buffer)
+        assert self._staging
+        return self._staging.tensor(buffer)
+
+    def _free(self, buffer: Buffer, is_idle: Callable[[], bool] = lambda: True) -> None:
+        if self._staging and isinstance(buffer, DeviceBytes):
+            self._staging.free(buffer, is_idle)
+
+    def _pack(self, request_id: int, slot: int, end: int) -> _Packed:
+        """Queues the copy of a slot's first `end` positions to one buffer."""
+        slices, offset = [], 0
         for state in self._states:
-            page_range = self._page_range(state, 0, end)
-            written = self._entry_range(state, page_range, end)
-            pages = self._pages(state, slot, page_range)
-            entries = self._bytes(state)[pages].transpose(0, 1).flatten(1, 2)[:, : len(written)]
-            heads, count, size = entries.shape
+            written = self._entry_range(state, self._page_range(state, 0, end), end)
+            _, heads, _, size = self._bytes(state).shape
+            count = len(written)
             slices.append(
                 KVSlice(state.name, state.first_head, heads, written.start, count, size, offset)
             )
-            parts.append(entries.flatten())
-            offset += prod(entries.shape)
-        return self._device.download(torch.cat(parts)), slices
+            offset += heads * count * size
 
-    def _fetch(self, fetch: KVFetch, cancelled: threading.Event) -> tuple[int, list[Bytes]]:
-        end, buffers, reads = fetch.kv_handle.positions, [], []
+        def entries(state: PagedState, count: int) -> Tensor:
+            pages = self._pages(state, slot, self._page_range(state, 0, end))
+            return self._bytes(state)[pages].transpose(0, 1).flatten(1, 2)[:, :count]
+
+        blocks = self._packing.setdefault(request_id, [])
+        parts = (entries(state, s.count) for state, s in zip(self._states, slices, strict=True))
+        if not (block := self._allocate(offset)):
+            return self._device.download(torch.cat([part.flatten() for part in parts])), slices
+        blocks.append(block)
+        for kv_slice, part in zip(slices, parts, strict=True):
+            self._on_device(block[kv_slice.offset :][: part.numel()]).view(part.shape).copy_(part)
+        return block, slices
+
+    def _start_fetch(self, fetch: KVFetch) -> _Incoming:
+        parts, end, offset = [], fetch.kv_handle.positions, 0
         for state in self._states:
             _, heads, each, size = self._bytes(state).shape
             page_range = self._page_range(state, fetch.start, end)
+            shape = (heads, len(page_range) * each, size)
             written = self._entry_range(state, page_range, end)
-            buffers.append(np.zeros((heads, len(page_range) * each, size), np.uint8))
-            for head, entries in enumerate(buffers[-1] if written else (), state.first_head):
-                into = entries[: len(written)].reshape(-1)
-                reads.append(HeadRead(state.name, head, written.start, into))
+            parts.append(_Part(state, page_range, written, offset, shape))
+            offset += prod(shape)
+        buffer = self._allocate(offset) or np.empty(offset, np.uint8)
+        cancelled = threading.Event()
+        future = self._fetchers.submit(self._fetch, fetch.kv_handle, parts, buffer, cancelled)
+        return _Incoming(fetch.slot, parts, buffer, cancelled, future)
+
+    def _fetch(
+        self, kv_handle: KVHandle, parts: list[_Part], buffer: Buffer, cancelled: threading.Event
+    ) -> int:
+        reads = []
+        for state, _, written, offset, (heads, entries, size) in parts:
+            for head in range(heads if written else 0):
+                into = buffer[offset + head * entries * size :][: len(written) * size]
+                reads.append(HeadRead(state.name, state.first_head + head, written.start, into))
         if reads:
-            self._exchange.fetch(fetch.kv_handle, reads, self._rank, cancelled)
-        return sum(len(read.into) for read in reads), buffers
+            self._exchange.fetch(kv_handle, reads, self._rank, cancelled)
+        return sum(len(read.into) for read in reads)
 
     def _unpack(self, incoming: _Incoming) -> None:
-        fetch = incoming.fetch
-        for state, buffer in zip(self._states, incoming.future.result()[1], strict=True):
-            page_range = self._page_range(state, fetch.start, fetch.kv_handle.positions)
-            shape = (len(page_range), state.entries(self._page_size))
-            entries = self._device.upload(buffer).unflatten(1, shape)
-            self._bytes(state)[self._pages(state, fetch.slot, page_range)] = entries.transpose(0, 1)
+        incoming.future.result()
+        for state, page_range, written, offset, shape in incoming.parts:
+            if not page_range:
+                continue
+            entries = self._on_device(incoming.buffer[offset : offset + prod(shape)]).view(shape)
+            entries[:, len(written) :].zero_()  # the rest of the last page has stale bytes
+            pages = entries.unflatten(1, (len(page_range), state.entries(self._page_size)))
+            table = self._pages(state, incoming.slot, page_range)
+            self._bytes(state)[table] = pages.transpose(0, 1)
+        self._free(incoming.buffer)
 
 
 @dataclass(frozen=True)

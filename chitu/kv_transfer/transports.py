@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
@@ -32,9 +33,31 @@ class TransferError(ChituError):
     pass
 
 
+class AbandonedReadError(TransferError):
+    """Mooncake does not cancel a read that it gives up on, so bytes may still arrive."""
+
+
+@dataclass(frozen=True)
+class DeviceBytes:
+    """Registered GPU memory. It is not a tensor, so the fetch threads make no call to CUDA."""
+
+    address: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, part: slice) -> "DeviceBytes":
+        offsets = range(self.size)[part]
+        return DeviceBytes(self.address + offsets.start, len(offsets))
+
+
+Buffer = Bytes | DeviceBytes  # only Mooncake takes the second
+
+
 class ByteRange(NamedTuple):
     offset: int  # in the buffer
-    into: Bytes
+    into: Buffer
 
 
 class KVSource(NamedTuple):
@@ -44,10 +67,10 @@ class KVSource(NamedTuple):
 
 
 class KVTransport(Protocol):
-    def register(self, buffer: Bytes) -> tuple[int, int]:
+    def register(self, buffer: Buffer) -> tuple[int, int]:
         """Makes a buffer readable by other ranks, and returns the handle that they need."""
 
-    def unregister(self, buffer: Bytes) -> None: ...
+    def unregister(self, buffer: Buffer) -> None: ...
 
     def read(self, source: KVSource, ranges: Sequence[ByteRange]) -> None:
         """Fills each range from the source's buffer, or raises TransferError."""
@@ -83,7 +106,7 @@ class HeadRead(NamedTuple):
     state: str
     head: int
     start: int
-    into: Bytes
+    into: Buffer
 
 
 class KVExchange:
@@ -100,12 +123,12 @@ class KVExchange:
         """A fetch fails if a source is silent for `seconds`. Both must have the same `facts`."""
         self._sockets, self._transport = sockets, transport
         self._facts, self._seconds = facts, seconds
-        self._exports: dict[int, tuple[Bytes, bytes]] = {}  # with their manifests
+        self._exports: dict[int, tuple[Buffer, bytes]] = {}  # with their manifests
         listener = sockets.listen(zmq.ROUTER, host, 0, "dp_config.scheduler_base_host")
         self.address = (host, port_of(listener))
         threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
 
-    def export(self, request_id: int, buffer: Bytes, slices: list[KVSlice]) -> None:
+    def export(self, request_id: int, buffer: Buffer, slices: list[KVSlice]) -> None:
         self.discard(request_id)  # if it was preempted, and packed again
         manifest = _Manifest(WIRE_VERSION, self._facts, slices, self._transport.register(buffer))
         self._exports[request_id] = buffer, msgspec.msgpack.encode(manifest)
@@ -183,30 +206,33 @@ class KVExchange:
             reply = [b"", b""]
             if kept := self._exports.get(query.request_id):
                 (buffer, manifest), extents = kept, query.extents
-                parts = (buffer[at : at + size].data for at, size in extents or ())
-                reply = [b"found", manifest if extents is None else b"".join(parts)]
+                if not extents:
+                    reply = [b"found", manifest if extents is None else b""]
+                elif not isinstance(buffer, DeviceBytes):
+                    reply = [b"found", b"".join(buffer[at : at + n].data for at, n in extents)]
             listener.send_multipart([caller, *reply], copy=False)
 
 
 class ZmqTransport:
     """Sends the bytes over the same socket as the queries."""
 
-    def register(self, buffer: Bytes) -> tuple[int, int]:
+    def register(self, buffer: Buffer) -> tuple[int, int]:
         return 0, 0
 
-    def unregister(self, buffer: Bytes) -> None:
+    def unregister(self, buffer: Buffer) -> None:
         pass
 
     def read(self, source: KVSource, ranges: Sequence[ByteRange]) -> None:
-        replies: list[list[ByteRange]] = [[]]
+        replies: list[list[tuple[int, Bytes]]] = [[]]
         room = MAX_REPLY_BYTES
         for offset, into in ranges:
+            assert not isinstance(into, DeviceBytes)
             for first in range(0, len(into), MAX_REPLY_BYTES):
                 part = into[first : first + MAX_REPLY_BYTES]
                 if len(part) > room:
                     replies.append([])
                     room = MAX_REPLY_BYTES
-                replies[-1].append(ByteRange(offset + first, part))
+                replies[-1].append((offset + first, part))
                 room -= len(part)
         for reply in replies:
             data = np.frombuffer(source.ask([(at, len(into)) for at, into in reply]), np.uint8)
@@ -220,13 +246,15 @@ class MooncakeTransport:
 
     def __init__(self, host: str, config: DisaggregationConfig) -> None:
         try:
-            from mooncake.engine import TransferEngine
+            from mooncake import engine
         except ImportError as error:
             raise ChituError(
                 f"the transport mooncake fails to load ({error}): install libibverbs, and then "
                 "pip install mooncake-transfer-engine, or mooncake-transfer-engine-non-cuda"
             ) from None
-        self._engine: Any = TransferEngine()
+        self._engine: Any = engine.TransferEngine()
+        self._host, self._protocol = host, config.mooncake_protocol
+        self._has_gpus = any(getattr(engine, f"SUPPORT_{kind}", False) for kind in ("CUDA", "HIP"))
         protocol, devices = config.mooncake_protocol, config.mooncake_devices or ""
         if self._engine.initialize(host, "P2PHANDSHAKE", protocol, devices):
             raise ChituError(
@@ -234,26 +262,56 @@ class MooncakeTransport:
                 "dp_config.router.pd_disaggregation.mooncake_protocol"
             )
 
-    def register(self, buffer: Bytes) -> tuple[int, int]:
+    def require_gpu_direct(self) -> None:
+        """Raises TransferError unless it can be given GPU memory, and gains by that."""
+        if self._protocol != "rdma":
+            raise TransferError("only mooncake_protocol=rdma reaches GPU memory directly")
+        if not self._has_gpus:
+            raise TransferError("this build of Mooncake declares no support for CUDA or HIP")
+
+    def register_device_memory(self, memory: DeviceBytes) -> None:
+        """Every DeviceBytes that it is given later must lie within such memory."""
+        if self._engine.register_memory(memory.address, memory.size):
+            raise TransferError("Mooncake can't register GPU memory, which needs GPUDirect RDMA")
+
+    def unregister_device_memory(self, memory: DeviceBytes) -> None:
+        self._engine.unregister_memory(memory.address)
+
+    def register(self, buffer: Buffer) -> tuple[int, int]:
+        if isinstance(buffer, DeviceBytes):
+            return self._engine.get_rpc_port(), buffer.address
         if self._engine.register_memory(buffer.ctypes.data, buffer.nbytes):
             raise TransferError(f"Mooncake can't register {buffer.nbytes} bytes")
         return self._engine.get_rpc_port(), buffer.ctypes.data
 
-    def unregister(self, buffer: Bytes) -> None:
-        self._engine.unregister_memory(buffer.ctypes.data)
+    def unregister(self, buffer: Buffer) -> None:
+        if not isinstance(buffer, DeviceBytes):
+            self._engine.unregister_memory(buffer.ctypes.data)
+
+    def copy(self, source: DeviceBytes, into: DeviceBytes) -> None:
+        """Reads from this rank as it would from another."""
+        peer = address(self._host, self._engine.get_rpc_port())
+        self._read(peer, [into.address], [source.address], [source.size])
 
     def read(self, source: KVSource, ranges: Sequence[ByteRange]) -> None:
+        """The ranges are all on the GPU, or all on the host. The source's buffer may be either."""
         (port, base), sizes = source.handle, [len(into) for _, into in ranges]
-        staging = np.empty(sum(sizes), np.uint8)  # one region, as each must be registered
+        peer, sources = address(source.host, port), [base + offset for offset, _ in ranges]
+        if targets := [into.address for _, into in ranges if isinstance(into, DeviceBytes)]:
+            self._read(peer, targets, sources, sizes)
+            return
+        region = np.empty(sum(sizes), np.uint8)  # just one, as each must be registered
         ends = np.cumsum(sizes).tolist()
-        _, start = self.register(staging)
+        _, start = self.register(region)
         targets = [start + end - size for end, size in zip(ends, sizes, strict=True)]
-        sources = [base + offset for offset, _ in ranges]
         try:
-            peer = address(source.host, port)
-            if self._engine.batch_transfer_sync_read(peer, targets, sources, sizes) < 0:
-                raise TransferError(f"Mooncake could not read from {peer}")
+            self._read(peer, targets, sources, sizes)
         finally:
-            self.unregister(staging)
+            self.unregister(region)
         for (_, into), end in zip(ranges, ends, strict=True):
-            into[:] = staging[end - len(into) : end]
+            assert not isinstance(into, DeviceBytes)
+            into[:] = region[end - len(into) : end]
+
+    def _read(self, peer: str, targets: list[int], sources: list[int], sizes: list[int]) -> None:
+        if self._engine.batch_transfer_sync_read(peer, targets, sources, sizes) < 0:
+            raise AbandonedReadError(f"Mooncake could not read from {peer}")
