@@ -1,9 +1,12 @@
 """What every kind of checkpoint gives, in Hugging Face's names and conventions."""
 
 import mmap
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +14,9 @@ from chitu.errors import ChituError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+_LARGEST_COPY = 1 << 19  # bytes. Up to here, copying costs less than mapping and unmapping
+_OPEN_FILES = 32
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class RawTensor:
     shape: tuple[int, ...]  # in elements, outermost dimension first
     dtype: str  # safetensors' name, such as BF16, or else the checkpoint's own, such as Q4_K
     data: Callable[[], memoryview]  # its bytes, row after row. Called for every read
+    part: Callable[[int, int], memoryview] | None = None  # data()[start:stop], for less work
 
 
 # Opens a file that torch.save wrote. Only torch can, so whoever has torch passes this in.
@@ -88,11 +95,43 @@ class Checkpoint(ABC):
         return {}
 
 
-def map_bytes(path: Path, start: int, stop: int) -> memoryview:
-    """A private mapping, which leaves resident memory as soon as the result is dropped."""
-    if start == stop:
-        return memoryview(b"")
-    first = start - start % mmap.ALLOCATIONGRANULARITY
-    with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), stop - first, offset=first, access=mmap.ACCESS_COPY)
-    return memoryview(mapped)[start - first :]
+class TensorFiles:
+    """Reads tensors from a checkpoint's files, and keeps the last few of those open.
+
+    That spares each read an `open`, and lets the kernel see that reads follow on, and read ahead.
+    Advising it, with WILLNEED or HUGEPAGE, was measured to be slower.
+    """
+
+    def __init__(self) -> None:
+        self._open = lru_cache(_OPEN_FILES)(_OpenFile)
+
+    def tensor(
+        self, path: Path, shape: tuple[int, ...], dtype: str, start: int, stop: int
+    ) -> RawTensor:
+        part = partial(self._read, path, start)
+        return RawTensor(shape, dtype, partial(part, 0, stop - start), part)
+
+    def _read(self, path: Path, base: int, start: int, stop: int) -> memoryview:
+        """The result is private, and leaves resident memory as soon as it is dropped."""
+        file, size = self._open(path), stop - start
+        if size > _LARGEST_COPY:
+            return file.map(base + start, size)
+        copy = memoryview(bytearray(size))
+        if size and os.preadv(file.descriptor, [copy], base + start) < size:
+            raise ChituError(f"{path} is truncated: it has changed since it was opened")
+        return copy
+
+
+class _OpenFile:
+    """It closes once no thread holds it."""
+
+    def __init__(self, path: Path) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+
+    def map(self, start: int, size: int) -> memoryview:
+        before = start % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(
+            self.descriptor, before + size, offset=start - before, access=mmap.ACCESS_COPY
+        )
+        return memoryview(mapped)[before:]

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from chitu.checkpoint.base import Checkpoint, RawTensor, Unpickle, map_bytes
+from chitu.checkpoint.base import Checkpoint, RawTensor, TensorFiles, Unpickle
 from chitu.config.sources import is_hub_id, read_text
 from chitu.errors import ChituError
 
@@ -114,9 +114,10 @@ class HFCheckpoint(Checkpoint):
         shards = self.weight_files()
         _warn_of_two_saves(shards)
         tensors: dict[str, RawTensor] = {}
+        files = TensorFiles()
         for shard in shards:
             with _checked_shard(shard):
-                found = unpickle(shard) if shard.suffix == ".bin" else _safetensors(shard)[0]
+                found = unpickle(shard) if shard.suffix == ".bin" else _safetensors(shard, files)[0]
             if twice := found.keys() & tensors.keys():
                 raise ChituError(f"the tensor {min(twice)} is in {shard} and in another file too")
             tensors |= found
@@ -157,7 +158,7 @@ class HFCheckpoint(Checkpoint):
 def open_safetensors(path: Path) -> tuple[dict[str, RawTensor], dict[str, str]]:
     """One file's tensors, and its metadata."""
     with _checked_shard(path):
-        return _safetensors(path)
+        return _safetensors(path, TensorFiles())
 
 
 def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
@@ -244,17 +245,18 @@ def _checked_shard(path: Path) -> Iterator[None]:
         raise ChituError(f"{path} is truncated or damaged: {cause}") from None
 
 
-def _safetensors(path: Path) -> tuple[dict[str, RawTensor], dict[str, str]]:
+def _safetensors(path: Path, files: TensorFiles) -> tuple[dict[str, RawTensor], dict[str, str]]:
     """The library would parse the whole header for each read, so it only checks the file."""
     with safe_open(path, "numpy"), path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         data = file.tell()
     metadata = header.pop("__metadata__", None) or {}
     tensors = {
-        name: RawTensor(
+        name: files.tensor(
+            path,
             tuple(entry["shape"]),
             entry["dtype"],
-            partial(map_bytes, path, *(data + offset for offset in entry["data_offsets"])),
+            *(data + offset for offset in entry["data_offsets"]),
         )
         for name, entry in header.items()
     }

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from math import prod
 from pathlib import Path
 from types import EllipsisType
 
@@ -130,11 +131,18 @@ class Tensors:
 
 
 def _read(raw: RawTensor, index: Index) -> Tensor:
-    """The bytes are mapped anew for each read, so that a file leaves our memory as loading goes."""
-    dtype = _DTYPES.get(raw.dtype, torch.uint8)
-    if not (data := raw.data()):
-        return torch.empty(raw.shape, dtype=dtype)[index]
-    shape = raw.shape if raw.dtype in _DTYPES else (*raw.shape[:-1], -1)
+    """No bytes are kept between reads, so that a file leaves our memory as loading goes."""
+    dtype, shape = _DTYPES.get(raw.dtype, torch.uint8), raw.shape
+    rows, *rest = index if isinstance(index, tuple) else (index,)
+    if raw.part and raw.dtype in _DTYPES and isinstance(rows, slice) and rows.step is None:
+        wanted, row = range(shape[0])[rows], prod(shape[1:]) * dtype.itemsize
+        data = raw.part(wanted.start * row, (wanted.start + len(wanted)) * row)
+        shape, index = (len(wanted), *shape[1:]), (slice(None), *rest)
+    else:
+        data = raw.data()
+    if not data:
+        return torch.empty(shape, dtype=dtype)[index]
+    shape = shape if raw.dtype in _DTYPES else (*shape[:-1], -1)
     whole = torch.frombuffer(data, dtype=dtype).view(shape)
     return whole[index].clone() if whole.data_ptr() % dtype.itemsize else whole[index]
 

@@ -8,14 +8,14 @@ import json
 import re
 from array import array
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from chitu.checkpoint.base import Checkpoint, RawTensor, Unpickle, map_bytes
+from chitu.checkpoint.base import Checkpoint, RawTensor, TensorFiles, Unpickle
 from chitu.checkpoint.gguf.files import File, find_files
 from chitu.checkpoint.gguf.header import Strings, TensorInfo
 from chitu.errors import ChituError
@@ -159,10 +159,9 @@ class GGUFCheckpoint(Checkpoint):
 
     def tensors(self, unpickle: Unpickle) -> dict[str, RawTensor]:
         paths = dict(zip(self._files, self.weight_files(), strict=True))
+        files = TensorFiles()
         return {
-            name: RawTensor(
-                info.shape, info.dtype, partial(map_bytes, paths[file], info.start, info.stop)
-            )
+            name: files.tensor(paths[file], info.shape, info.dtype, info.start, info.stop)
             for name, file, info in self._translated()
         }
 
