@@ -35,6 +35,7 @@ struct ByteLevels {
   const uint8_t* table;  // the bytes of the 16 nibbles; or null, if a code is its own
   int zero;
   float step;
+  bool on_amx;  // many rows are multiplied there, and not by the vectors
 };
 
 // [outputs, inputs] as a checkpoint has it; each of its rows is a column of some panel. panel.h,

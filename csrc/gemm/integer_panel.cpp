@@ -20,7 +20,7 @@ void unpack_bytes(const Matrix& w, const uint32_t* chunk, int depth, uint32_t* t
 }
 
 // The row tiles pass over blocks that stay in cache, and read their codes as Read.
-template <class Codes, class Read>
+template <class Codes, class Read, bool kOnAmx = false>
 void multiply_blocks(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
   constexpr bool kUnpacks = !std::is_same_v<Codes, Read>;
   RunScales scales[kBlockDepth / Codes::kRun];
@@ -28,7 +28,8 @@ void multiply_blocks(const RowBlock& row_block, const Matrix& w, int panel, Rows
   // Between blocks the sums wait here: their own rows are far apart, and share few cache sets.
   alignas(64) float waiting[kBlockRows * kPanel];
   const RowTiles& tiles = row_block.tiles;
-  const int passes = tiles.count * (kPanel / integer_tile_columns(tiles.height(0)));
+  const int passes =
+      tiles.count * (kPanel / (kOnAmx ? kLanes : integer_tile_columns(tiles.height(0))));
   // Memory should work all the time, so every step asks for its share of what comes next.
   const int fetches = kChunk / Codes::kRun * kScaleFetches * (1 + has_offsets(w.scales)) +
                       passes * 2 * Read::kStoredBits;  // for each chunk
@@ -53,7 +54,11 @@ void multiply_blocks(const RowBlock& row_block, const Matrix& w, int panel, Rows
       }
       const IntegerTile tile{
           row_block.packed<char>(s, k), codes, scales, depth, k ? own : nullptr, out};
-      multiply_integer_tile<Read>(height, w, tile, prefetch);
+      if constexpr (kOnAmx) {
+        multiply_integer_tile_on_amx<Read::kRun>(height, w, tile, prefetch);
+      } else {
+        multiply_integer_tile<Read>(height, w, tile, prefetch);
+      }
     }
   }
 }
@@ -62,6 +67,11 @@ void multiply_blocks(const RowBlock& row_block, const Matrix& w, int panel, Rows
 
 void multiply_integer_panel(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
   with_byte_codes(w, [&]<class Codes>() {
+    if constexpr (kHasAmx) {
+      using Bytes = PlainBytes<Codes::kBits, 8, Codes::kRun>;
+      if (row_block.tiles.max_height == kAmxRows)
+        return multiply_blocks<Codes, Bytes, true>(row_block, w, panel, sums);
+    }
     if (row_block.tiles.count < kUnpackTiles)
       return multiply_blocks<Codes, Codes>(row_block, w, panel, sums);
     multiply_blocks<Codes, typename Codes::Unpacked>(row_block, w, panel, sums);

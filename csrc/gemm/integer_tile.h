@@ -71,6 +71,10 @@ CHITU_INLINE void round_to_int8(const float* from, int count, int shift, Int8Chu
   }
 }
 
+CHITU_INLINE Floats add_scaled(Floats sum, Ints dot, Floats weight_scales, float input_scale) {
+  return multiply_add(__builtin_convertvector(dot, Floats), weight_scales * input_scale, sum);
+}
+
 // Reads one kind of codes, and multiplies them.
 template <class Codes>
 class IntegerProduct {
@@ -106,8 +110,8 @@ class IntegerProduct {
         });
       }
       each_sum(sums, [&](Floats& sum, int r, int c) {
-        const Floats dot = __builtin_convertvector(dots[r][c / kLanes].sum(), Floats);
-        sum = multiply_add(dot, load(scales[run].scale + column + c) * x[r].scale, sum);
+        sum = add_scaled(sum, dots[r][c / kLanes].sum(), load(scales[run].scale + column + c),
+                         x[r].scale);
       });
       if (!has_offsets_) continue;
       each_sum(sums, [&](Floats& sum, int r, int c) {
@@ -161,6 +165,61 @@ void multiply_integer_tile(int rows, const Matrix& w, const IntegerTile& tile, P
     return std::array{multiply_integer_rows<Codes, i + 1>...};
   }(std::make_integer_sequence<int, kIntegerTileRows>());
   kByRows[rows - 1](w, tile, prefetch);
+}
+
+// The same bits from AMX, for up to 16 rows and codes that are whole bytes. It finds each run's
+// exact products, and meanwhile the vectors scale and add those of an earlier run.
+template <int kRun>
+void multiply_integer_tile_on_amx(int rows, const Matrix& w, const IntegerTile& tile,
+                                  Prefetch& prefetch) {
+  constexpr int kRuns = kChunk / kRun, kLag = 3;  // a write takes two runs' time to reach memory
+  const AmxByteProducts<kRun> unit(rows);
+  const auto* const x = static_cast<const Int8Chunk<kRun>*>(tile.packed);
+  const int runs = tile.depth / kRun;
+  const bool offsets = has_offsets(w.scales);
+  Prefetch ahead = prefetch;
+  Ints dots[kLag + 1][kAmxRows];
+  for (int column = 0; column < kPanel; column += kLanes) {
+    Floats sums[kAmxRows];
+    const auto each_row = [&](const auto& f) {
+      CHITU_UNROLL for (int r = 0; r < kAmxRows; ++r) {
+        if (r < rows) f(sums[r], r);
+      }
+    };
+    CHITU_UNROLL for (int r = 0; r < kAmxRows; ++r) {
+      sums[r] = tile.so_far && r < rows ? load(tile.so_far + r * kPanel + column) : Floats{};
+    }
+    for (int pair = 0; pair < runs + kLag; pair += 2) {
+      CHITU_UNROLL for (int run = pair; run < pair + 2; ++run) {
+        if (run < runs) {
+          const int8_t* inputs = x[run / kRuns * rows].values + run % kRuns * kRun;
+          const uint32_t* codes = tile.codes + run * kRun / 4 * kPanel + column;
+          run == pair ? unit.template start<0>(inputs, sizeof *x, codes)
+                      : unit.template start<1>(inputs, sizeof *x, codes);
+          ahead.fetch<kRun / 2>();
+        }
+        if (run > 0 && run <= runs) {
+          Ints* to = dots[(run - 1) % (kLag + 1)];
+          run == pair ? unit.template finish<1>(to) : unit.template finish<0>(to);
+        }
+        if (run < kLag || run >= runs + kLag) continue;
+        const unsigned done = run - kLag;
+        const Int8Chunk<kRun>* own = x + done / kRuns * rows;
+        const Floats scale = load(tile.scales[done].scale + column);
+        each_row([&](Floats& sum, int r) {
+          const Ints dot = dots[done % (kLag + 1)][r] + own[r].runs[done % kRuns].start;
+          sum = add_scaled(sum, dot, scale, own[r].scale);
+        });
+        if (!offsets) continue;
+        const Floats offset = load(tile.scales[done].offset + column);
+        each_row([&](Floats& sum, int r) {
+          sum = multiply_add(offset, splat(own[r].runs[done % kRuns].sum), sum);
+        });
+      }
+    }
+    each_row([&](Floats& sum, int r) { store(tile.sums[r] + column, sum); });
+  }
+  prefetch = ahead;
 }
 
 }  // namespace chitu

@@ -10,6 +10,7 @@ namespace chitu {
 struct Operand {
   DType dtype;             // that they are rounded to
   int run = 0, shift = 0;  // of Int8Chunks
+  bool on_amx = false;     // where they are many
 
   bool operator==(const Operand&) const = default;
 
@@ -25,7 +26,8 @@ inline Operand operand_of(const Matrix& w) {
   Operand operand{paired ? DType::bfloat16 : DType::float32};
   if (w.coarsest == DType::int8) {
     with_byte_codes(w, [&]<class Codes>() {
-      operand = {DType::int8, Codes::kRun, ByteDot<Codes::kBits>::kBias - w.byte_levels.zero};
+      operand = {DType::int8, Codes::kRun, ByteDot<Codes::kBits>::kBias - w.byte_levels.zero,
+                 kHasAmx && w.byte_levels.on_amx};
     });
   }
   return operand;
@@ -41,12 +43,14 @@ struct RowBlock {
   char* data = nullptr;
 
   RowBlock(Operand operand, int depth, int rows)
-      : operand(operand), depth(depth), tiles{rows, max_height(operand.dtype, rows)} {}
+      : operand(operand), depth(depth), tiles{rows, max_height(operand, rows)} {}
 
   // Two row tiles that each expand compressed weights beat one that is too tall to.
-  static int max_height(DType operand, int rows) {
-    if (operand == DType::int8) return kIntegerTileRows;
-    if (operand == DType::bfloat16 && kHasAmx) return kPackedRows<BFloat16>;
+  static int max_height(Operand operand, int rows) {
+    if (operand.dtype == DType::int8) {
+      return operand.on_amx && rows >= 2 * kIntegerTileRows ? kAmxRows : kIntegerTileRows;
+    }
+    if (operand.dtype == DType::bfloat16 && kHasAmx) return kPackedRows<BFloat16>;
     return kLanes == 16 && rows <= kTileRows ? kFusedRows : kTileRows;
   }
 

@@ -114,7 +114,7 @@ void bind_types(nb::module_& module) {
               FIELD(Scales, super_offsets), FIELD(Scales, super_dtype), FIELD(Scales, super_groups),
               FIELD(Scales, group_of), FIELD(Scales, run), FIELD(Scales, levels));
   bind_struct(module, "ByteLevels", FIELD(ByteLevels, table), FIELD(ByteLevels, zero),
-              FIELD(ByteLevels, step));
+              FIELD(ByteLevels, step), FIELD(ByteLevels, on_amx));
   bind_struct(module, "Matrix", FIELD(Matrix, data), FIELD(Matrix, panel_stride),
               FIELD(Matrix, dtype), FIELD(Matrix, bits), FIELD(Matrix, outputs),
               FIELD(Matrix, inputs), FIELD(Matrix, bias), FIELD(Matrix, coarsest),

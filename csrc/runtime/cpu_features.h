@@ -17,7 +17,7 @@ inline bool request_amx() {
 #ifdef CHITU_AMX_BUILT
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d & 1 << 22 &&  // AMX-BF16
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d & 1 << 22 && d & 1 << 25 &&  // BF16 and INT8
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;

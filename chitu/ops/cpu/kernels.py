@@ -33,6 +33,7 @@ class CpuOps(Ops):
     def __init__(self, build: str, cpus: Sequence[Sequence[int]]) -> None:
         """`cpus` has an entry for each thread: where it may run, or nothing for anywhere."""
         self.isa = build.partition("_")[0]
+        self.integers_on_amx = self.isa == "amx"  # for the matrices that are made from now on
         self._native = load_build(build)
         self._pool = self._native.Pool(cpus)
         self._slabs = SlabAllocator()
@@ -61,7 +62,8 @@ class CpuOps(Ops):
             coarsest = torch.float32
         if encoding.compressed:
             return CompressedMatrix(self._native, self._slabs, shape, coarsest, bias)
-        return PackedMatrix(self._native, self._slabs, shape, encoding, coarsest, bias)
+        how = (self._native, self._slabs, shape, encoding, coarsest, bias)
+        return PackedMatrix(*how, integers_on_amx=self.integers_on_amx)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return self._recording.arena.empty(shape) if self._recording else torch.empty(shape)

@@ -48,6 +48,8 @@ class PackedMatrix:
         encoding: Encoding,
         coarsest: torch.dtype,
         bias: Tensor | None,
+        *,
+        integers_on_amx: bool,
     ) -> None:
         self.outputs, self.inputs = shape
         self._native, self._encoding, self._bias = native, encoding, bias
@@ -65,7 +67,9 @@ class PackedMatrix:
         levels = native.ByteLevels()
         if coarsest == torch.int8 and (found := _byte_levels(encoding, self.inputs)):
             table, zero, step = found
-            levels = native.ByteLevels(table=address(table), zero=zero, step=step)
+            levels = native.ByteLevels(
+                table=address(table), zero=zero, step=step, on_amx=integers_on_amx
+            )
         elif coarsest == torch.int8:
             coarsest = torch.bfloat16
         codes = self._panels["codes"]

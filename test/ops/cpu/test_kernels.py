@@ -1,7 +1,10 @@
 """Each native kernel against its reference op, on shapes that fit no vector, in every build."""
 
+import logging
 import time
 from dataclasses import replace
+from itertools import accumulate, cycle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch.testing import assert_close
 
 from benchmark_kernels import Ceilings
 from chitu.errors import ChituError
+from chitu.ops import select
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.native import choose_build, load_build, supported_builds
 from chitu.ops.encoding import Encoded, Encoding
@@ -108,6 +112,37 @@ def test_integer_products(native, one_thread, format_, outputs, inputs):
     every = native.linear(x, matrices)
     assert_close(every, rounded @ source.floats(slice(0, outputs)).T, **TIGHT)
     assert all(one_thread.linear(x[:rows], matrices).equal(every[:rows]) for rows in range(1, 20))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format_", INTEGER_FORMATS)
+def test_amx_multiplies_integers_to_the_same_bits_as_vnni(amx_emulator, format_):
+    amx, vnni = CpuOps("amx", [[]] * 2), CpuOps("avx512_vnni", [[]])
+    for rows, outputs, inputs in [(12, 1, 1), (16, 33, 96), (45, 40, 1312)]:
+        x, source = activations(rows, inputs), weights_in(format_, outputs, inputs)
+        before = amx_emulator and amx_emulator.count_byte_products()
+        ours, theirs = (o.linear(x, [packed(o, source, None, torch.int8)]) for o in (amx, vnni))
+        assert ours.equal(theirs)
+        assert not amx_emulator or amx_emulator.count_byte_products() > before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 16, 29])
+def test_amx_multiplies_bfloat16(amx_emulator, rows):
+    ops, x, source = CpuOps("amx", [[]]), activations(rows, 70), weights_in(torch.bfloat16, 40, 70)
+    expected = REFERENCE.linear(x, [packed(REFERENCE, source)])
+    assert_close(ops.linear(x, [packed(ops, source)]), expected, **TIGHT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("amx_seconds", "unit"), [(1, "AMX"), (4, "VNNI")])
+def test_the_quicker_unit_multiplies_integers(amx_emulator, monkeypatch, caplog, amx_seconds, unit):
+    ticks = accumulate(cycle([0, amx_seconds, 0, 2]))
+    monkeypatch.setattr(select, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    caplog.set_level(logging.INFO)
+    select.choose_integer_unit(ops := CpuOps("amx", [[]]))
+    assert ops.integers_on_amx == (unit == "AMX")
+    assert f"use {unit}, as AMX runs at {2 / amx_seconds:.2f} times" in caplog.text
 
 
 @pytest.mark.parametrize("format_", INTEGER_FORMATS)
