@@ -109,14 +109,16 @@ class _StandIn:
         return self.source.shape[0]
 
     @property
+    def gives_float32(self) -> bool:
+        return self.coarsest == torch.float32 and not self.source.encoding.low_bit
+
+    @property
+    def inputs(self) -> int:
+        return self.source.shape[1]
+
+    @property
     def kind(self) -> Hashable:
-        return (
-            self.source.shape[1],
-            self.source.encoding,
-            self.coarsest,
-            self.bias is None,
-            self.on_host,
-        )
+        return self.inputs, self.source.encoding, self.coarsest, self.bias is None, self.on_host
 
     def cut(self, outputs: int | None = _SLICE, inputs: int | None = None) -> "_StandIn":
         rows, columns = map(range, self.source.shape)
@@ -152,7 +154,7 @@ class _CheckedOps:
             compare(self._ops.embed(some, ours, scale), expected, TOLERANCES[self.dtype])
 
         self._once("embed", table.kind, check)
-        return self._noise(len(tokens), table.source.shape[1])
+        return self._noise(len(tokens), table.inputs)
 
     def linear(
         self,
@@ -171,7 +173,7 @@ class _CheckedOps:
         y = self._noise(
             len(x), matrices[0].outputs if activation else sum(m.outputs for m in matrices)
         )
-        return y.float() if matrices[0].source.encoding.code == "float32" else y
+        return y.float() if matrices[0].gives_float32 else y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[_StandIn]) -> Tensor:
         def check() -> None:
@@ -264,7 +266,9 @@ class _CheckedOps:
             )
             result = getattr(self._ops, op)(*args, **options)
             # An op that gives nothing works in place. Any op may write to a cache.
-            ours, theirs = ((args, options), given) if result is None else (result, expected)
+            count = 1 if op == "prepare_latents" else None  # it leaves its key undefined
+            in_place = (args[:count], options), (given[0][:count], given[1])
+            ours, theirs = in_place if result is None else (result, expected)
             for pair in zip(_tensors(ours), _tensors(theirs), strict=True):
                 exact = not pair[0].is_floating_point()
                 compare(*pair, 0 if exact else TOLERANCES[self.dtype], near_ties=op in _CHOICES)

@@ -146,7 +146,7 @@ def _start_rank(
     _log_memory(hardware, model, plan)
 
     facts = _worker_facts(config, model, control) if config.dp_config.enabled else {}
-    exchange = transport and _open_kv_exchange(config, control, transport, facts)
+    exchange = _open_kv_exchange(config, control, transport, facts) if transport else None
     runner = build_runner(infer, model, plan, vocabulary, profiler, exchange, staging)
     if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
         _warm_up(runner, plan, infer.slots, every_size=on_gpu)

@@ -97,9 +97,7 @@ class LatentAttention(ABC):
         q_lora, latent, key = self.down(x).split_with_sizes(sizes, 1)
         q_lora = self.query_norm(q_lora) if self.query_norm else x
         q = self.query(q_lora).unflatten(1, (c.num_heads, -1))
-        self.rotary(q[..., -c.qk_rope_head_dim :], batch.positions)
-        self.rotary(key[:, None], batch.positions)
-        self.write_kv(self.latent_norm(latent), key[:, None], batch)
+        self.rotate_and_cache(q[..., -c.qk_rope_head_dim :], latent, key, batch)
         y = self.attend(q, batch, self.indexer(x, q_lora, batch) if self.indexer else None)
         return all_reduce(self.ops, self.group, self.out(y.flatten(1)))
 
@@ -114,10 +112,10 @@ class LatentAttention(ABC):
             c.num_heads, 1, c.kv_lora_rank + c.qk_rope_head_dim, range(c.kv_lora_rank)
         )
 
-    def write_kv(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
-        cache, rank = batch.caches[self.state.name], self.config.kv_lora_rank
-        self.ops.write_kv(latent[:, None], batch, cache, channel=0)
-        self.ops.write_kv(key, batch, cache, channel=rank)
+    def rotate_and_cache(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> None:
+        norm = (self.latent_norm.weight.value, self.latent_norm.eps)
+        rotary, cache = (self.rotary.table, self.rotary.interleaved), batch.caches[self.state.name]
+        self.ops.prepare_latents(q, latent, key, norm, rotary, batch, cache)
 
     def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
         args = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
@@ -138,9 +136,11 @@ class ExpandedMLA(LatentAttention):
             Linear(self.ops, _declare(parameters, shard)) for shard in (query, up, out)
         )
 
-    def write_kv(self, latent: Tensor, key: Tensor, batch: Batch) -> None:
+    def rotate_and_cache(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> None:
         c, cache, values = self.config, batch.caches[self.state.name], self.cached.values
-        kv = self.up(latent).unflatten(1, (c.num_heads, -1))
+        self.rotary(q, batch.positions)
+        self.rotary(key := key[:, None], batch.positions)
+        kv = self.up(self.latent_norm(latent)).unflatten(1, (c.num_heads, -1))
         k, v = kv.split_with_sizes([c.qk_nope_head_dim, c.v_head_dim], 2)
         self.ops.write_kv(k, batch, cache, channel=0)
         self.ops.write_kv(key.expand(-1, c.num_heads, -1), batch, cache, channel=c.qk_nope_head_dim)

@@ -48,7 +48,7 @@ class Ops:
     The exceptions are those in COMPOSITE, which only call other ops. A back end may fuse them.
     """
 
-    COMPOSITE = ("prepare_qkv", "attend_to_latents")
+    COMPOSITE = ("prepare_qkv", "prepare_latents", "attend_to_latents")
 
     device = Device()
     dtype = torch.float32  # of activations
@@ -226,6 +226,26 @@ class Ops:
         self.write_kv(k, batch, cache, channel=0)
         self.write_kv(v, batch, cache, channel=k.shape[2])
         return q
+
+    def prepare_latents(
+        self,
+        q: Tensor,
+        latent: Tensor,
+        key: Tensor,
+        norm: tuple[Tensor, float],
+        rotary: tuple[Tensor, bool],
+        batch: Batch,
+        cache: PagedCache,
+    ) -> None:
+        """Rotates the queries in place, and caches [the latent's norm | the rotated key].
+
+        `norm` is a weight and eps, and `rotary` a table and whether its pairs are interleaved.
+        It may overwrite the key.
+        """
+        self.rope(q, batch.positions, *rotary)
+        self.rope(key[:, None], batch.positions, *rotary)
+        self.write_kv(self.norm(latent, *norm)[:, None], batch, cache, channel=0)
+        self.write_kv(key[:, None], batch, cache, channel=latent.shape[1])
 
     def attend(
         self,

@@ -48,7 +48,9 @@ class Precision:
         if source.encoding.low_bit:
             return source
         if parameter.role == "float32":
-            return source.converted(torch.float32)
+            # A GPU's products of two bfloat16s are exact, and are summed in float32.
+            exact = self.on_gpu and source.encoding == FLOATS[self.dtype] == FLOATS[torch.bfloat16]
+            return source if exact else source.converted(torch.float32)
         if self.quant and parameter.role != "plain":
             # Every token passes a table's errors straight on, so it keeps 8 bits. So do derived
             # matrices, which are all that an Int4Reader leaves in floats.
@@ -68,7 +70,7 @@ class Precision:
 
     def coarsest(self, parameter: MatrixParameter, encoding: Encoding) -> torch.dtype:
         """What a product may round to. A back end with no integer product for it uses floats."""
-        if parameter.role == "float32" and encoding.low_bit:
+        if parameter.role == "float32":
             return torch.float32
         if self.dtype == torch.float32 or not encoding.low_bit:
             return self.dtype

@@ -122,9 +122,9 @@ def check_attention(backend: AttentionBackend, problem: AttentionProblem) -> Non
 def check_block_scaled_mm(gpu: Gpu, dtype: torch.dtype, backend: AttentionBackend) -> None:
     """cuBLAS multiplies FP8 blocks only on some GPUs, and only from CUDA 12.9 on."""
     ops = GpuOps(gpu, dtype, backend, fp8_products=True, block_scaled_mm=True)
-    shape, random = (2 * FP8_BLOCK + 64, 8 * FP8_BLOCK), torch.Generator()
+    shape, random = (3 * FP8_BLOCK, 8 * FP8_BLOCK), torch.Generator()
     codes = torch.randn(shape, generator=random).to(torch.float8_e4m3fn).view(torch.uint8)
-    scales = torch.rand(3, 8, generator=random).repeat_interleave(FP8_BLOCK, 0)[: shape[0]]
+    scales = torch.rand(3, 8, generator=random).repeat_interleave(FP8_BLOCK, 0)
     encoding = Encoding("float8_e4m3fn", FP8_BLOCK, block_rows=FP8_BLOCK)
     x = torch.randn(301, shape[1], generator=random).to(dtype)
     with checking(gpu, "a product"):

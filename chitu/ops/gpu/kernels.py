@@ -21,7 +21,7 @@ from chitu.ops.gpu.latents import Expansion
 from chitu.ops.gpu.linear import Products
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
 from chitu.ops.reference import Ops, activate
-from chitu.ops.triton import attention, gemm, indexer, moe, pointwise, recurrent, sampling
+from chitu.ops.triton import attention, caching, gemm, indexer, moe, pointwise, recurrent, sampling
 from chitu.ops.triton.delta_rule import delta_rule
 from chitu.ops.types import (
     Activation,
@@ -159,14 +159,26 @@ class GpuOps(Ops):
         pointwise.rope(self.device, x, positions, table, interleaved, back, undo)
 
     def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
-        pointwise.write_kv(self.device, x, batch, cache, channel)
+        caching.write_kv(self.device, x, batch, cache, channel)
 
     def prepare_qkv(
         self, q: Tensor, k: Tensor, v: Tensor, how: QKOptions, batch: Batch, cache: PagedCache
     ) -> Tensor:
         y = self.empty(q.shape)
-        pointwise.prepare_qkv(self.device, (q, k, v), how, batch, cache, y)
+        caching.prepare_qkv(self.device, (q, k, v), how, batch, cache, y)
         return y
+
+    def prepare_latents(
+        self,
+        q: Tensor,
+        latent: Tensor,
+        key: Tensor,
+        norm: tuple[Tensor, float],
+        rotary: tuple[Tensor, bool],
+        batch: Batch,
+        cache: PagedCache,
+    ) -> None:
+        caching.prepare_latents(self.device, q, latent, key, norm, rotary, batch, cache)
 
     def attend(
         self,

@@ -34,12 +34,11 @@ class Products:
             and encoding.block_rows == encoding.group_size == FP8_BLOCK
             and encoding.scale_dtype == torch.float32
             and stack.bias is None
-            and (stack.outputs % 16, stack.inputs % (4 * FP8_BLOCK)) == (0, 0)
+            and (stack.outputs % FP8_BLOCK, stack.inputs % (4 * FP8_BLOCK)) == (0, 0)
         )
 
     def linear(self, x: Tensor, stack: StackedWeights) -> Tensor:
-        """A float32 matrix, as a router is, gives float32."""
-        dtype = torch.float32 if stack.is_plain and stack.operand == torch.float32 else self._dtype
+        dtype = torch.float32 if stack.gives_float32 else self._dtype
         if not self.by_cublas(x, stack):
             return self.in_triton(x, stack, self._gpu.empty((len(x), stack.outputs), dtype))
         if not stack.is_plain:

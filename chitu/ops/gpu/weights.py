@@ -76,6 +76,11 @@ class StackedWeights:
         return self.parts.codes.shape[1]
 
     @property
+    def gives_float32(self) -> bool:
+        """As a router does, whatever the dtype of its inputs."""
+        return self.operand == torch.float32 and not self.encoding.low_bit
+
+    @property
     def is_plain(self) -> bool:
         """Whether torch can multiply it as it is."""
         return self.parts.codes.dtype == self.operand

@@ -27,6 +27,7 @@ from chitu.ops.triton.common import (
     await_inputs,
     dot,
     load_channels,
+    load_entries,
     store_as,
     tile_for,
     tile_side,
@@ -108,13 +109,11 @@ def attend(
     width, group, tile = len(heads.values), heads.queries // heads.cached, _tile(gpu, phase, args)
     tile_heads, top_k = min(group, tile.rows), 0 if args.chosen is None else args.chosen.shape[1]
     sets = heads.cached * triton.cdiv(group, tile_heads)
-    budget = 0 if gpu.batch_invariant else tile.programs * gpu.processors // sets
-    how = (
-        1 if top_k else tile.rows // tile_heads,
-        budget,
-        cache.stride,
-        top_k or args.window or ANY,
-    )
+    channels = min(tile_side(width), tile.depth or ANY)  # of the values, for a program
+    programs = sets * triton.cdiv(width, channels)
+    budget = 0 if gpu.batch_invariant else tile.programs * gpu.processors // programs
+    tokens, reach = (1, top_k) if top_k else (tile.rows // tile_heads, args.window or ANY)
+    how = (tokens, budget, cache.stride, reach)
     schedule = args.part.plan(how, lambda: Schedule(gpu, *how))
     parts = gpu.empty((schedule.parts + 1, heads.queries, width), torch.float32)
     part_lse = gpu.empty(parts.shape[:2], torch.float32)
@@ -124,7 +123,7 @@ def attend(
     data, results = as_bytes_if_fp8(cache.data), (y, y.stride(0), lse, parts, part_lse)
     gpu.launch(
         _attend,
-        (len(schedule.tiles) * sets,),
+        (len(schedule.tiles) * sets, triton.cdiv(width, channels)),
         *(q, *q.stride()[:2], args.slots, args.positions, schedule.tiles),
         *(cache.table, cache.table.stride(0), data, *data.stride()[:3], *results),
         *(heads.queries, args.scale * math.log2(math.e), args.chosen),
@@ -134,7 +133,8 @@ def attend(
         CAP=args.soft_cap * math.log2(math.e),
         CAUSAL=args.causal,
         # Most of a prompt's keys are seen by all rows of a tile, and are spared the masks.
-        TWO_LOOPS=phase == "prefill" and not (args.window or gpu.batch_invariant),
+        # Wide values leave no registers for a second loop.
+        TWO_LOOPS=phase == "prefill" and width <= 128 and not (args.window or gpu.batch_invariant),
         PAGE=data.shape[2],
         GROUP=group,
         TILE_HEADS=tile_heads,
@@ -143,7 +143,7 @@ def attend(
         BACK=tile_side(heads.key - front) if heads.key > front else 0,
         VALUES_FROM=heads.values.start,
         VALUE=width,
-        PADDED_VALUE=tile_side(width),
+        CHANNELS=channels,
         ROWS=tile.rows,
         KEYS=tile.columns,
         **tile.options,
@@ -210,7 +210,7 @@ def _attend(
     BACK: tl.constexpr,
     VALUES_FROM: tl.constexpr,
     VALUE: tl.constexpr,
-    PADDED_VALUE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -253,8 +253,9 @@ def _attend(
     middle = low
     if TWO_LOOPS:
         middle = tl.maximum(tl.minimum((start + 1) // STRIDE, high) // KEYS * KEYS, low)
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     top, total = tl.full((ROWS,), LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
-    sums = tl.zeros((ROWS, PADDED_VALUE), tl.float32)
+    sums = tl.zeros((ROWS, CHANNELS), tl.float32)
     for MASKED in tl.static_range(1 - TWO_LOOPS, 2):
         for first in range(middle if MASKED else low, high if MASKED else middle, KEYS):
             seen = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
@@ -287,18 +288,20 @@ def _attend(
                 scores = tl.where(visible, scores, float("-inf"))
             new_top = tl.maximum(top, tl.max(scores, 1) * factor)
             weights, decay = tl.exp2(scores * factor - new_top[:, None]), tl.exp2(top - new_top)
-            if VALUES_FROM == 0 and VALUE == FRONT:  # a latent is its own value
+            if (
+                VALUES_FROM == 0 and VALUE == FRONT and CHANNELS == FRONT
+            ):  # a latent is its own value
                 values = keys
             else:
-                values = load_channels(
-                    entries, held, VALUES_FROM, VALUES_FROM + VALUE, PADDED_VALUE
+                at = entries[:, None] + VALUES_FROM + channel
+                values = load_entries(
+                    at, held[:, None] & ((channel < VALUE) | (VALUE % CHANNELS == 0))
                 )
             sums = dot(as_type(weights, TYPE), as_type(values, TYPE), sums * decay[:, None])
             top, total = new_top, total * decay + tl.sum(weights, 1)
 
     total = tl.where(total == 0, 1.0, total)  # a row with no key in this split: its lse is LOWEST
     sums, logarithm = sums / total[:, None], top * LN_2 + tl.log(total)
-    channel = tl.arange(0, PADDED_VALUE)[None, :]
     mask = real[:, None] & (channel < VALUE)
     if splits == 1:
         store_as(y + (row * y_row + head * VALUE)[:, None] + channel, sums, mask)

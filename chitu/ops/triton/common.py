@@ -23,7 +23,7 @@ UNALIGNED_ROWS = {"do_not_specialize_on_alignment": ["slots", "positions", "tabl
 class Tile(NamedTuple):
     rows: int
     columns: int  # outputs of a GEMM, or keys of attention
-    depth: int  # inputs that a GEMM takes at a time
+    depth: int  # inputs that a GEMM takes at a time, or a program's channels of a value (0: all)
     warps: int
     stages: int
     programs: int = 0  # for each processor. With fewer, a GEMM's inputs or the keys are split
@@ -56,10 +56,10 @@ TILES = {
             ANY: Tile(64, 128, 128, 4, 4),
         },
         "router": {64: Tile(16, 16, 128, 4, 3, 2), ANY: Tile(128, 64, 64, 4, 3, 1, True)},
-        "decode": {ANY: Tile(16, 64, 0, 4, 3, 4)},
-        "prefill": {ANY: Tile(128, 64, 0, 8, 3, 1)},
-        "decode wide": {ANY: Tile(16, 64, 0, 8, 2, 1)},
-        "prefill wide": {ANY: Tile(32, 64, 0, 8, 2, 1)},
+        "decode": {ANY: Tile(16, 64, 0, 4, 5, 3)},
+        "prefill": {ANY: Tile(128, 64, 0, 8, 5, 1)},
+        "decode wide": {ANY: Tile(16, 32, 0, 4, 5, 2)},
+        "prefill wide": {ANY: Tile(64, 32, 256, 8, 3, 1)},
     },
     "sm_80": {  # 99 KiB, which is all that sm_86, sm_89 and sm_120 have
         **dict.fromkeys(
@@ -209,13 +209,19 @@ def to_fp8(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_entries(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Bytes stand for FP8."""
+    values = tl.load(at, mask=mask, other=0)
+    if at.dtype.element_ty == tl.uint8:
+        values = from_fp8(values)
+    return values
+
+
+@triton.jit
 def load_channels(
     lines: tl.tensor, mask: tl.tensor, FIRST: tl.constexpr, END: tl.constexpr, SIDE: tl.constexpr
 ) -> tl.tensor:
     """SIDE channels of each line from FIRST on, with zeros from END on."""
     channel = FIRST + tl.arange(0, SIDE)[None, :]
     real = mask[:, None] & ((channel < END) | (FIRST + SIDE <= END))
-    values = tl.load(lines[:, None] + channel, mask=real, other=0)
-    if lines.dtype.element_ty == tl.uint8:
-        values = from_fp8(values)
-    return values
+    return load_entries(lines[:, None] + channel, real)

@@ -15,7 +15,7 @@ from chitu.ops.triton.recurrent import history_arguments, load_input, page_sizes
 from chitu.ops.types import Batch, PagedCache, WithHistory
 
 WHOLE_SPANS = 1 << 30  # tokens of a tile, so that each request has just one
-CHUNK, COLUMNS, WARPS = 32, 32, 4
+CHUNK, COLUMNS, WARPS = 16, 32, 4
 
 
 def delta_rule(

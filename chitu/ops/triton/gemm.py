@@ -56,8 +56,8 @@ def fits_fp8_products(encoding: Encoding, inputs: int) -> bool:
 def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float, inputs: torch.dtype) -> Tile:
     """The tile for multiplying this many rows by each entry of the stack."""
     if stack.operand == torch.float32:
-        in_parts = inputs == torch.bfloat16 and stack.is_plain
-        return tile_for(gpu, "router", rows) if in_parts else FLOAT32_TILE
+        in_bfloat16 = inputs == torch.bfloat16 and stack.gives_float32
+        return tile_for(gpu, "router", rows) if in_bfloat16 else FLOAT32_TILE
     if stack.operand != torch.float8_e4m3fn:
         return tile_for(gpu, "packed" if stack.encoding.low_bit else "plain", rows)
     tile = tile_for(gpu, "fp8", rows)
@@ -455,9 +455,11 @@ def _gemm(
                 ZERO, GROUP, SCALE, SCALE_BITS, SCALE_ZERO, SUPER_SIZE, SUPER_SCALE, RUN,
             )  # fmt: skip
             if OPERAND == tl.float32 and a.dtype == tl.bfloat16 and CODE == "float":
-                for _ in tl.static_range(3):  # a float32 is the sum of three bfloat16s
+                # Any float is the sum of three bfloat16s, whose products with another are exact.
+                for _ in tl.static_range(1 if b.dtype == tl.bfloat16 else 3):
                     part = as_type(b, tl.bfloat16)
-                    sums, b = _multiply(a, part, sums, SWAPPED), b - part.to(tl.float32)
+                    sums = _multiply(a, part, sums, SWAPPED)
+                    b = b.to(tl.float32) - part.to(tl.float32)
             else:
                 sums = _multiply(as_type(a, OPERAND), as_type(b, OPERAND), sums, SWAPPED)
     if partials is not None:  # noqa: SIM102 (one is known as it compiles, and the other is not)

@@ -4,7 +4,6 @@ They read and write each activation once. A line is one head of a row, or a row 
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 import triton
@@ -14,16 +13,13 @@ from torch import Tensor
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.triton.common import (
     FP8_MAX,
-    UNALIGNED_ROWS,
     activated,
-    as_bytes_if_fp8,
     as_type,
     await_inputs,
-    next_power_of_2,
     store_as,
     to_fp8,
 )
-from chitu.ops.types import Activation, Batch, PagedCache, QKOptions
+from chitu.ops.types import Activation
 
 BLOCK = 2048  # values for a program, unless one line has more
 
@@ -40,7 +36,7 @@ def norm(
 ) -> None:
     """RMSNorm, or LayerNorm with a bias. First, in place, x += scale × update (without heads)."""
     x = x if x.dim() == 3 else x[:, None]
-    grid, lines, sizes = _line_grid(x)
+    grid, lines, sizes = line_grid(x)
     step = 0 if update is None else update.stride(0)
     arguments = (x, *x.stride()[:2], update, step, scale, weight, bias, eps, y, lines)
     gpu.launch(_norm, grid, *arguments, **sizes)
@@ -55,44 +51,9 @@ def rope(
     back: int,
     undo: bool,
 ) -> None:
-    grid, lines, sizes = _line_grid(x)
+    grid, lines, sizes = line_grid(x)
     arguments = (x, *x.stride()[:2], positions, table, lines)
     gpu.launch(_rope, grid, *arguments, INTERLEAVED=interleaved, BACK=back, UNDO=undo, **sizes)
-
-
-def write_kv(gpu: Gpu, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
-    data = as_bytes_if_fp8(cache.data)[..., channel:]
-    grid, lines, sizes = _line_grid(x)
-    places = (batch.slots, batch.positions, cache.table, cache.table.stride(0))
-    arguments = (x, *x.stride()[:2], *places, data, *data.stride()[:3], lines)
-    page = {"PAGE": cache.page_tokens, "ENTRIES": data.shape[2], "STRIDE": cache.stride}
-    gpu.launch(_write_kv, grid, *arguments, **page, **sizes)
-
-
-def prepare_qkv(
-    gpu: Gpu, qkv: Sequence[Tensor], how: QKOptions, batch: Batch, cache: PagedCache, y: Tensor
-) -> None:
-    """Norms and rotates the queries into y, and the keys into the cache, beside their values."""
-    (q, k, v), data = qkv, as_bytes_if_fp8(cache.data)
-    (rows, queries, width), cached = q.shape, k.shape[1]
-    assert q.stride(0) == k.stride(0) == v.stride(0) and k.stride(1) == v.stride(1) == width
-    rotated = 0 if how.table is None else how.table.shape[1]
-    lines = max(BLOCK // 2 // triton.next_power_of_2(width), 1)
-    programs = triton.cdiv(rows * queries, lines) + triton.cdiv(rows * cached, lines)
-    gpu.launch(
-        _prepare_qkv,
-        (programs,),
-        *(q, k, v, *q.stride()[:2], y, rows, *(how.norms or (None, None)), how.eps, how.table),
-        *(batch.slots, batch.positions, cache.table, cache.table.stride(0)),
-        *(data, *data.stride()[:3]),
-        PAGE=cache.page_tokens,
-        QUERIES=queries,
-        CACHED=cached,
-        WIDTH=width,
-        ROTATED=rotated,
-        INTERLEAVED=how.interleaved,
-        LINES=lines,
-    )
 
 
 def activate(gpu: Gpu, x: Tensor, activation: Activation, limit: float, y: Tensor) -> None:
@@ -111,7 +72,7 @@ def activate(gpu: Gpu, x: Tensor, activation: Activation, limit: float, y: Tenso
 
 def apply_gate(gpu: Gpu, x: Tensor, gates: Tensor, silu: bool) -> None:
     x, gates = (each if each.dim() == 3 else each[:, None] for each in (x, gates))
-    grid, lines, sizes = _line_grid(x)
+    grid, lines, sizes = line_grid(x)
     arguments = (x, *x.stride()[:2], gates, *gates.stride()[:2], lines)
     gpu.launch(_apply_gate, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
 
@@ -172,7 +133,7 @@ def quantize_fp8(gpu: Gpu, x: Tensor, run: int) -> tuple[Tensor, Tensor]:
     return codes.view(torch.float8_e4m3fn), scales
 
 
-def _line_grid(x: Tensor) -> tuple[tuple[int], int, dict[str, int]]:
+def line_grid(x: Tensor) -> tuple[tuple[int], int, dict[str, int]]:
     rows, heads, width = x.shape
     padded = triton.next_power_of_2(width)
     lines = max(BLOCK // padded, 1)
@@ -182,7 +143,7 @@ def _line_grid(x: Tensor) -> tuple[tuple[int], int, dict[str, int]]:
 
 
 @triton.jit
-def _lines(LINES: tl.constexpr) -> tl.tensor:
+def own_lines(LINES: tl.constexpr) -> tl.tensor:
     return (tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES))[:, None]
 
 
@@ -205,7 +166,7 @@ def _norm(
     LINES: tl.constexpr,
 ) -> None:
     await_inputs()
-    line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
+    line, channel = own_lines(LINES), tl.arange(0, PADDED)[None, :]
     mask = (line < lines) & (channel < WIDTH)
     at = x + line // HEADS * x_row + line % HEADS * x_head + channel
     values = tl.load(at, mask=mask, other=0.0).to(tl.float32)
@@ -240,7 +201,7 @@ def _rope(
     LINES: tl.constexpr,
 ) -> None:
     await_inputs()
-    line, pair = _lines(LINES), tl.arange(0, PADDED // 2)[None, :]
+    line, pair = own_lines(LINES), tl.arange(0, PADDED // 2)[None, :]
     mask = (line < lines) & (pair < WIDTH // 2)
     position = tl.load(positions + line // HEADS, mask=line < lines, other=0).to(tl.int64)
     position = tl.maximum(position - BACK, 0)
@@ -253,138 +214,6 @@ def _rope(
     a, b = tl.load(first, mask=mask).to(tl.float32), tl.load(second, mask=mask).to(tl.float32)
     store_as(first, a * cos - b * sin, mask)
     store_as(second, b * cos + a * sin, mask)
-
-
-@triton.jit(do_not_specialize=["lines", "table_row"], **UNALIGNED_ROWS)
-def _write_kv(
-    x: tl.tensor,
-    x_row: tl.tensor,
-    x_head: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    table: tl.tensor,
-    table_row: tl.tensor,
-    cache: tl.tensor,
-    cache_page: tl.tensor,
-    cache_head: tl.tensor,
-    cache_entry: tl.tensor,
-    lines: tl.tensor,
-    PAGE: tl.constexpr,
-    ENTRIES: tl.constexpr,
-    STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    LINES: tl.constexpr,
-) -> None:
-    await_inputs()
-    line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
-    row, head = line // HEADS, line % HEADS
-    slot = tl.load(slots + row, mask=line < lines, other=-1)
-    position = tl.load(positions + row, mask=slot >= 0, other=0)
-    page = tl.load(table + slot * table_row + position // PAGE, mask=slot >= 0, other=0)
-    mask = (slot >= 0) & ((position + 1) % STRIDE == 0) & (channel < WIDTH)
-    if ENTRIES * STRIDE < PAGE:  # a ring buffer: of the rows that share an entry, the last wins
-        lapped = (position % PAGE + ENTRIES < PAGE) & (line + ENTRIES * HEADS < lines)
-        mask &= tl.load(slots + row + ENTRIES, mask=lapped, other=-1) != slot
-    values = tl.load(x + row * x_row + head * x_head + channel, mask=mask).to(tl.float32)
-    at = cache + page.to(tl.int64) * cache_page + head * cache_head
-    at += position % PAGE // STRIDE % ENTRIES * cache_entry
-    store_as(at + channel, values, mask)
-
-
-@triton.jit
-def _norm_and_rotate(
-    source: tl.tensor,
-    target: tl.tensor,
-    real: tl.tensor,
-    weight: tl.tensor,
-    eps: tl.tensor,
-    angles: tl.tensor,
-    position: tl.tensor,
-    WIDTH: tl.constexpr,
-    ROTATED: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> None:
-    """A head is read as the first and second channels of its rotary pairs, and then the rest."""
-    pair = tl.arange(0, next_power_of_2(ROTATED // 2))[None, :]
-    first = 2 * pair if INTERLEAVED else pair
-    second = first + (1 if INTERLEAVED else ROTATED // 2)
-    rest = ROTATED + tl.arange(0, next_power_of_2(WIDTH - ROTATED))[None, :]
-    paired, unpaired = real & (pair < ROTATED // 2), real & (rest < WIDTH)
-    a = tl.load(source + first, mask=paired, other=0.0).to(tl.float32)
-    b = tl.load(source + second, mask=paired, other=0.0).to(tl.float32)
-    c = tl.load(source + rest, mask=unpaired, other=0.0).to(tl.float32)
-    if weight is not None:
-        factor = tl.rsqrt((tl.sum(a * a + b * b, 1) + tl.sum(c * c, 1)) / WIDTH + eps)[:, None]
-        a *= factor * tl.load(weight + first, mask=pair < ROTATED // 2)
-        b *= factor * tl.load(weight + second, mask=pair < ROTATED // 2)
-        c *= factor * tl.load(weight + rest, mask=rest < WIDTH)
-    if ROTATED:
-        angles += position.to(tl.int64) * ROTATED + pair
-        cos = tl.load(angles, mask=paired).to(tl.float32)
-        sin = tl.load(angles + ROTATED // 2, mask=paired).to(tl.float32)
-        store_as(target + first, a * cos - b * sin, paired)
-        store_as(target + second, b * cos + a * sin, paired)
-    if ROTATED < WIDTH:
-        store_as(target + rest, c, unpaired)
-
-
-@triton.jit(do_not_specialize=["rows", "table_row"], **UNALIGNED_ROWS)
-def _prepare_qkv(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    x_row: tl.tensor,
-    q_head: tl.tensor,
-    y: tl.tensor,
-    rows: tl.tensor,
-    q_weight: tl.tensor,
-    k_weight: tl.tensor,
-    eps: tl.tensor,
-    angles: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    table: tl.tensor,
-    table_row: tl.tensor,
-    cache: tl.tensor,
-    cache_page: tl.tensor,
-    cache_head: tl.tensor,
-    cache_entry: tl.tensor,
-    PAGE: tl.constexpr,
-    QUERIES: tl.constexpr,
-    CACHED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTATED: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    LINES: tl.constexpr,
-) -> None:
-    """The first programs take queries, and the others keys and values."""
-    await_inputs()
-    line, query_programs = _lines(LINES), tl.cdiv(rows * QUERIES, LINES)
-    if tl.program_id(0) < query_programs:
-        row, head = line // QUERIES, line % QUERIES
-        position = tl.load(positions + row, mask=row < rows, other=0)
-        _norm_and_rotate(
-            q + row * x_row + head * q_head, y + line * WIDTH, row < rows,
-            q_weight, eps, angles, position, WIDTH, ROTATED, INTERLEAVED,
-        )  # fmt: skip
-    else:
-        line -= query_programs * LINES
-        row, head = line // CACHED, line % CACHED
-        slot = tl.load(slots + row, mask=row < rows, other=-1)
-        position = tl.load(positions + row, mask=row < rows, other=0)
-        page = tl.load(table + slot * table_row + position // PAGE, mask=slot >= 0, other=0)
-        entry = cache + page.to(tl.int64) * cache_page + head * cache_head
-        entry += position % PAGE * cache_entry
-        channel = tl.arange(0, next_power_of_2(WIDTH))[None, :]
-        mask = (slot >= 0) & (channel < WIDTH)
-        values = tl.load(v + row * x_row + head * WIDTH + channel, mask=mask).to(tl.float32)
-        _norm_and_rotate(
-            k + row * x_row + head * WIDTH, entry, slot >= 0,
-            k_weight, eps, angles, position, WIDTH, ROTATED, INTERLEAVED,
-        )  # fmt: skip
-        store_as(entry + WIDTH + channel, values, mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -424,7 +253,7 @@ def _apply_gate(
     LINES: tl.constexpr,
 ) -> None:
     await_inputs()
-    line, channel = _lines(LINES), tl.arange(0, PADDED)[None, :]
+    line, channel = own_lines(LINES), tl.arange(0, PADDED)[None, :]
     row, head, mask = line // HEADS, line % HEADS, (line < lines) & (channel < WIDTH)
     own = gates + row * gates_row + head * gates_head + channel % GATES
     gate = tl.load(own, mask=mask, other=0.0).to(tl.float32)
@@ -446,7 +275,7 @@ def _quantize_fp8(
     LINES: tl.constexpr,
 ) -> None:
     await_inputs()
-    line, runs = _lines(LINES), (WIDTH + RUN - 1) // RUN
+    line, runs = own_lines(LINES), (WIDTH + RUN - 1) // RUN
     row, channel = line // runs, line % runs * RUN + tl.arange(0, RUN)[None, :]
     mask = (line < lines) & (channel < WIDTH)
     values = tl.load(x + row * x_row + channel, mask=mask, other=0.0).to(tl.float32)
