@@ -1,16 +1,20 @@
 """A model's decode and prefill rates, as shares of what its GPU is measured to do.
 
-python benchmarks/benchmark_gpu.py models=Qwen3-8B debug.skip_model_load=true
+python benchmarks/benchmark_gpu.py models=Qwen3-8B debug.skip_model_load=true [--json FILE]
 """
 
 import gc
+import json
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from itertools import count
+from argparse import ArgumentParser
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count, islice
 from math import prod
+from pathlib import Path
 
 import torch
 
@@ -26,6 +30,7 @@ from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
 from chitu.utils.processes import run_command, setup_logging
 
 PROMPT, OUTPUT, ROUNDS = 4096, 128, 3
+GREEDY = Sampling(temperature=0)
 BUFFER, SIDE = 2 << 30, 8192  # bytes to copy, and the side of a matrix
 
 
@@ -63,39 +68,56 @@ def needs(config: Config) -> tuple[int, int]:
     return size, 2 * PROMPT * sum(prod(m.shape) for m in layers) + pair * PROMPT * (PROMPT + 1)
 
 
-def generate(engine: Engine, number: int, prompt: int, output: int) -> None:
-    tokens = random.Random(number).choices(range(256), k=prompt)  # so that no prefix is cached
-    request = Request(id=number, prompt=tokens, max_tokens=output, sampling=Sampling(temperature=0))
-    engine.scheduler.add(request, time.monotonic())
+def generate(engine: Engine, numbers: Iterator[int], users: int, prompt: int, output: int) -> None:
+    for number in islice(numbers, users):
+        tokens = random.Random(number).choices(range(256), k=prompt)  # so that none is cached
+        request = Request(id=number, prompt=tokens, max_tokens=output, sampling=GREEDY)
+        engine.scheduler.add(request, time.monotonic())
     while not engine.scheduler.idle:
         engine.step()
 
 
-def times(config: Config) -> tuple[Ready, float, float]:
-    """The seconds that a decoded token takes, and a prompt."""
+def times(config: Config) -> tuple[Ready, float, float, float]:
+    """The seconds of a decoding step for one user, and for a full server; and of a prompt."""
     engine, ready = start_engine(config, lambda: None, lambda: Vocabulary(1 << 30))
-    numbers = count()
-    first = seconds(lambda: generate(engine, next(numbers), 4, 1))
-    rest = seconds(lambda: generate(engine, next(numbers), 4, 1 + OUTPUT)) - first
-    return ready, rest / OUTPUT, seconds(lambda: generate(engine, next(numbers), PROMPT, 1))
+    run = partial(generate, engine, count())
+
+    def step(users: int) -> float:
+        first = seconds(partial(run, users, 4, 1))
+        return (seconds(partial(run, users, 4, 1 + OUTPUT)) - first) / OUTPUT
+
+    return ready, step(1), step(ready.slots), seconds(partial(run, 1, PROMPT, 1))
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(["infer.device=cuda", *argv], "benchmark_gpu.py", __doc__)
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--json", type=Path)
+    options, rest = parser.parse_known_args(argv)
+    config = parse_command_line(["infer.device=cuda", *rest], "benchmark_gpu.py", __doc__)
     setup_logging("benchmark", config.serve.log_level)
     if Layout.of(config.infer).world > 1:
         raise ChituError("this measures one GPU")
     size, operations = needs(config)
-    ready, token, prompt = times(config)
+    ready, token, full_step, prompt = times(config)
     gc.collect()  # the cache has had all the memory
     bandwidth, rate = ceilings(torch.device("cuda"))
 
+    read, multiplied = size / token / bandwidth, operations / prompt / rate
     print(f"{torch.cuda.get_device_name()} ({ready.isa}), {ready.attention} attention")
-    print(f"GPU:     {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s")
-    share = size / token / bandwidth
-    print(f"decode:  {1 / token:,.1f} tokens/s at batch 1, {share:.0%} of bandwidth (aim: 75%)")
-    share = operations / prompt / rate
-    print(f"prefill: {PROMPT / prompt:,.0f} tokens/s, {share:.0%} of the matrix rate (aim: 60%)")
+    print(f"GPU:       {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s")
+    print(f"one user:  {1 / token:,.1f} tokens/s, {read:.0%} of bandwidth (aim: 80%)")
+    print(f"{ready.slots} users: {ready.slots / full_step:,.0f} tokens/s")
+    print(f"a prompt:  {PROMPT / prompt:,.0f} tokens/s, {multiplied:.0%} of the rate (aim: 65%)")
+    if options.json:
+        figures = {
+            "attention": ready.attention,
+            "copied_bytes_per_second": bandwidth,
+            "operations_per_second": rate,
+            "one_user": {"tokens_per_second": 1 / token, "share": read},
+            "all_users": {"tokens_per_second": ready.slots / full_step, "users": ready.slots},
+            "prompt": {"tokens_per_second": PROMPT / prompt, "share": multiplied},
+        }
+        options.json.write_text(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -223,7 +223,9 @@ def _check_gpu_settings(infer: InferConfig) -> None:
     if infer.cpu_experts and infer.moe.two_batch_overlap:
         raise ChituError("infer.cpu_experts can't be used with infer.moe.two_batch_overlap")
     others = {"attn_type": ("auto", "triton"), "flashinfer_sampling": ("auto", False)}
-    for key, allowed in (others | {"torch_compile": (False,)}).items():
+    for key, allowed in (
+        others | dict.fromkeys(["flashinfer_experts", "torch_compile"], (False,))
+    ).items():
         if infer.batch_invariant and getattr(infer, key) not in allowed:
             raise ChituError(
                 f"infer.batch_invariant=true needs chitu's own kernels: leave infer.{key} unset"

@@ -132,6 +132,7 @@ class InferConfig:
 
     attn_type: Attention = "auto"
     flashinfer_attention: bool = True
+    flashinfer_experts: bool = False
     flashinfer_sampling: Auto | bool = "auto"
     batch_invariant: bool = False
     torch_compile: bool = False

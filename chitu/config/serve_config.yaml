@@ -140,6 +140,8 @@ infer:
   attn_type: auto
   # false has attn_type=auto pass over FlashInfer.
   flashinfer_attention: true
+  # On an sm_90 GPU, FlashInfer computes the FP8 experts of large steps.
+  flashinfer_experts: false
   # On a GPU, FlashInfer applies top-k and top-p: true, false, or auto, which takes chitu's kernel.
   flashinfer_sampling: auto
   # On a GPU, give a request the same logits whatever shares its steps, at a cost in speed. A CPU

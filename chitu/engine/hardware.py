@@ -29,6 +29,7 @@ _GPU_SETTINGS = (
     "cuda_graph_bs",
     "cuda_graph_tokens",
     "flashinfer_attention",
+    "flashinfer_experts",
     "flashinfer_sampling",
     "torch_compile",
     "compile_cache",
@@ -76,13 +77,14 @@ def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
         raise ChituError(
             'the GPU kernels need Triton: in the clone, run pip install -e ".[triton]"'
         )
-    from chitu.ops.gpu.select import select_gpu_ops  # it imports Triton
+    from chitu.ops.gpu.select import ModelTraits, select_gpu_ops  # it imports Triton
 
     [stage] = imagine_stages(config, architecture, range(rank_info.rank, rank_info.rank + 1))
     model = stage.model
     [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
     windows = frozenset(mixer.states[0].window for mixer in model.mixers if mixer.heads)
-    ops = select_gpu_ops(gpu, config, heads, bool(model.lookahead), model.snapshots, windows)
+    traits = ModelTraits(heads, windows, bool(model.lookahead), model.snapshots, model.has_experts)
+    ops = select_gpu_ops(gpu, config, traits)
     ops.host = host
     return Hardware(config, architecture, ops, memory)
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,6 +7,9 @@ import psutil
 import pytest
 
 from chitu.cli.plan import plan
+from chitu.compat.translation import config_for
+from chitu.engine.memory import check_fit
+from chitu.errors import ChituError
 from chitu.utils.machine import ResourceLimit
 from support.checkpoints import random_model, save_checkpoint
 from support.server import Server
@@ -76,3 +80,31 @@ def test_the_plan_is_near_measured_memory(planned, layout):
     runtime, measured = resident(*settings, "debug.miniature=true"), resident(*settings)
     for number, rank in enumerate(planned(*settings)["ranks"]):
         assert 0.95 < (measured[number] - runtime[number]) / rank["weight_bytes"] < 1.05
+
+
+@pytest.mark.slow
+def test_a_model_too_large_for_its_gpu_is_told_of_experts_on_the_cpu(planned, capsys):
+    words = ["Qwen3-30B-A3B", "infer.device=cuda", "--memory", "24GiB"]
+    whole = planned(*words)
+    layers = int(re.search(r"fits with infer.cpu_experts=(\d+)", whole["advice"])[1])
+    [before], [after] = whole["ranks"], planned(*words, f"infer.cpu_experts={layers}")["ranks"]
+    moved = layers * 128 * 3 * 768 * 2048 * 2
+    assert after["fits"] and not before["fits"] and not before["host_weight_bytes"]
+    assert before["weight_bytes"] - after["weight_bytes"] == moved
+    assert 0.75 * moved < after["host_weight_bytes"] <= moved  # if it is held in 12 bits
+    plan(["Qwen3-30B-A3B", "infer.cpu_experts=all", "--memory", "24GiB"])
+    assert "host memory" in capsys.readouterr().out
+
+
+def test_the_server_names_the_memory_that_is_short_of_experts(monkeypatch):
+    def check(cpu_experts, gpu):
+        config = config_for("granite-3.1-1b-a400m-instruct", device="cuda", cpu_experts=cpu_experts)
+        check_fit(config, config.models.architecture, ResourceLimit(gpu, "the GPU"), range(1))
+
+    monkeypatch.setattr("chitu.engine.memory.memory_budget", lambda: ResourceLimit(1 << 30, "RAM"))
+    with pytest.raises(ChituError, match=r"It fits with infer.cpu_experts=\d+, which keeps"):
+        check(0, 3 << 30)
+    with pytest.raises(
+        ChituError, match=r"cpu_experts=all needs [\d.]+ GiB of host memory, but only 1.00"
+    ):
+        check("all", 3 << 30)

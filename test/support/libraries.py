@@ -1,4 +1,4 @@
-"""Stand-ins for the attention libraries, in plain torch.
+"""Stand-ins for the GPU libraries, in plain torch.
 
 A call is bound to the signature in the library's own package, and its tables are read as the
 library documents them.
@@ -9,6 +9,7 @@ import sys
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -34,7 +35,7 @@ def real(package, path, name):
     for parameter in ast.walk(node.args):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None
-    scope = {"SimpleNamespace": SimpleNamespace}
+    scope = {"SimpleNamespace": SimpleNamespace, "ActivationType": Mock(), "_UNSET": None}
     exec(f"def bind({ast.unparse(node.args)}): return SimpleNamespace(**locals())", scope)
     return scope["bind"]
 
@@ -170,6 +171,24 @@ class FlashInfer:
         BatchMLAPagedAttentionWrapper=Latents, MLAPlanMetadata=SimpleNamespace(csr=_csr)
     )
     where = ("flashinfer-python", "flashinfer/sampling.py")
+
+    def cutlass_fused_moe(self, *args, **kwargs):
+        path = "flashinfer/fused_moe/core.py"
+        a = real("flashinfer-python", path, "cutlass_fused_moe")(*args, **kwargs)
+        ids, stacks = a.token_selected_experts, (a.fc1_expert_weights, a.fc2_expert_weights)
+        assert a.use_deepseek_fp8_block_scale and ids.dtype == torch.int32
+        assert all(
+            x.is_contiguous()
+            for x in (a.input, ids, a.token_final_scales, *stacks, *a.quant_scales)
+        )
+        assert ids.min() >= 0 and ids.max() < a.ep_size * len(stacks[0]) and a.ep_rank == 0
+        first, second = (
+            codes.float() * scales.repeat_interleave(128, 1).repeat_interleave(128, 2)
+            for codes, scales in zip(stacks, a.quant_scales, strict=True)
+        )
+        up, gate = (a.input.float() @ first.mT).chunk(2, 2)
+        shares = ((ids == torch.arange(len(first))[:, None, None]) * a.token_final_scales).sum(2)
+        a.output.copy_(((up * gate * gate.sigmoid()) @ second.mT * shares[..., None]).sum(0))
 
     def top_k_renorm_probs(self, *args, **kwargs):
         a = real(*self.where, "top_k_renorm_probs")(*args, **kwargs)

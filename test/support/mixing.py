@@ -10,9 +10,9 @@ from chitu.runner.kv_cache import KVCache
 PAGE, PAGES = 12, 130
 
 
-def steps(ops, states, plan, dtype=torch.float32):
+def steps(ops, states, plan, dtype=torch.float32, page=PAGE):
     """A batch for each {slot: (start, end)}, on scattered pages that start as NaN."""
-    layout = CacheLayout(PAGE, (PageGroup(None, 2 * PAGES, PAGES),), PAGE * PAGES - 1)
+    layout = CacheLayout(page, (PageGroup(None, 2 * PAGES, PAGES),), page * PAGES - 1)
     caches = KVCache(ops.device, states, layout, 2, dtype).caches
     for cache in caches.values():
         cache.data.fill_(torch.nan)
@@ -70,6 +70,21 @@ def delta_rule(ops):
             ops.write_kv(recent.x, batch, recent.past, 0)
 
 
+def delta_rule_on_prompts(ops):
+    """In chunks, where a GPU has them. Keys that are nearly alike make a chunk's system stiff."""
+    shapes = {"k": (1, 11), "v": (2, 5), "gates": (2, 2)}
+    states = [PagedState(name, shape, kept=3) for name, shape in shapes.items()]
+    plan = [{0: (0, 70)}, {1: (0, 33), 0: (68, 100)}, {0: (100, 101), 1: (31, 32)}]
+    rates = (noise(ops, 2) - 4, noise(ops, 2))
+    for batch in steps(ops, [*states, PagedState("memory", (2, 12 * 5), kept=1)], plan, page=40):
+        rows, caches = len(batch.slots), batch.caches
+        inputs = [WithHistory(noise(ops, rows, *shapes[name]), caches[name]) for name in shapes]
+        inputs[0].x.add_(5)
+        yield ops.delta_rule(noise(ops, rows, 1, 11), *inputs, rates, batch, caches["memory"], 3)
+        for recent in inputs:
+            ops.write_kv(recent.x, batch, recent.past, 0)
+
+
 def sparse_attention(ops):
     """Whole numbers make the scores exact, and give ties."""
     for stride, most, far in [(1, 150, 1300), (3, 2, 40)]:
@@ -115,7 +130,15 @@ def small_ones(ops):
     yield from ops.route(9 * noise(ops, 3, 11), None, routing, None, (numbers, table))
 
 
-CASES = [convolution, compression, delta_rule, sparse_attention, hyper_connections, small_ones]
+CASES = [
+    convolution,
+    compression,
+    delta_rule,
+    delta_rule_on_prompts,
+    sparse_attention,
+    hyper_connections,
+    small_ones,
+]
 
 
 def results(case, ops):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from chitu.errors import ChituError
 from chitu.ops.batch import AttentionMetadata, Span
-from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.encoding import FLOATS, Encoded, Encoding
 from chitu.ops.gpu.attention import AttentionBackend, AttentionProblem
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.kernels import GpuOps
@@ -106,7 +106,7 @@ def check_attention(backend: AttentionBackend, problem: AttentionProblem) -> Non
             fresh = batch_of(gpu, spans, metadata, {})
             batch.positions.copy_(fresh.positions)
             batch.slots.copy_(fresh.slots)
-            expected = Ops().attend(*for_reference((q, batch, cache)), *how)
+            expected = Ops().attend(*for_reference((q, batch, cache, *how)))
             compare(replay(), expected, TOLERANCES[problem.dtype])
 
     for window in problem.windows:
@@ -119,16 +119,41 @@ def check_attention(backend: AttentionBackend, problem: AttentionProblem) -> Non
                 run(window, AttentionMetadata(recorded=True), *steps)
 
 
-def check_block_scaled_mm(gpu: Gpu, dtype: torch.dtype, backend: AttentionBackend) -> None:
+def check_block_scaled_mm(ops: GpuOps) -> None:
     """cuBLAS multiplies FP8 blocks only on some GPUs, and only from CUDA 12.9 on."""
-    ops = GpuOps(gpu, dtype, backend, fp8_products=True, block_scaled_mm=True)
-    shape, random = (3 * FP8_BLOCK, 8 * FP8_BLOCK), torch.Generator()
-    codes = torch.randn(shape, generator=random).to(torch.float8_e4m3fn).view(torch.uint8)
-    scales = torch.rand(3, 8, generator=random).repeat_interleave(FP8_BLOCK, 0)
-    encoding = Encoding("float8_e4m3fn", FP8_BLOCK, block_rows=FP8_BLOCK)
-    x = torch.randn(301, shape[1], generator=random).to(dtype)
-    with checking(gpu, "a product"):
-        matrix = ops.matrix(shape, encoding, dtype, None)
-        matrix.write_rows(0, rows := Encoded(codes, scales))
-        expected = x.float() @ encoding.decode(rows, shape[1]).T
-        compare(ops.linear(x.to(gpu.torch_device), [matrix]), expected, TOLERANCES[matrix.operand])
+    with checking(ops.device, "a product"):
+        x, matrices = _small_problem(ops, [(384, 1024)], fp8=True)
+        ours, theirs = (own.linear(x[i], matrices[i]) for i, own in enumerate((ops, Ops())))
+        compare(ours, theirs, TOLERANCES[torch.float8_e4m3fn])
+
+
+def check_expert_library(ops: GpuOps, *, fp8: bool) -> None:
+    """With an expert that gets no row, and rows that are for another rank's, or for none."""
+    with checking(ops.device, "a layer of experts"):
+        x, matrices = _small_problem(ops, [(256, 512), (256, 512), (512, 256)] * 3, fp8=fp8)
+        ids = torch.tensor([[2, 4], [4, 0], [-1, -1], [5, 2]], dtype=torch.int32).repeat(75, 1)
+        weights, place = torch.linspace(0.1, 1, ids.numel()).view_as(ids), ops.device.torch_device
+        ours = ops.experts(x[0], ids.to(place), weights.to(place), matrices[0], range(2, 5))
+        theirs = Ops().experts(x[1], ids, weights, matrices[1], range(2, 5))
+        compare(ours, theirs, TOLERANCES[torch.float8_e4m3fn if fp8 else ops.dtype])
+
+
+def _small_problem(
+    ops: GpuOps, shapes: Sequence[tuple[int, int]], *, fp8: bool
+) -> tuple[tuple[Tensor, Tensor], tuple[list[Any], list[Any]]]:
+    """300 rows of inputs, and matrices. Each comes for the GPU, and then for the reference."""
+    random, matrices = torch.Generator(), (list[Any](), list[Any]())
+    blocks = Encoding("float8_e4m3fn", FP8_BLOCK, block_rows=FP8_BLOCK)
+    for outputs, inputs in shapes:
+        weights = torch.randn(outputs, inputs, generator=random)
+        scales = torch.rand(outputs // FP8_BLOCK, inputs // FP8_BLOCK, generator=random) / 10
+        rows = Encoded((weights / 20).to(ops.dtype))
+        if fp8:
+            codes = weights.to(torch.float8_e4m3fn).view(torch.uint8)
+            rows = Encoded(codes, scales.repeat_interleave(FP8_BLOCK, 0))
+        for own, made in zip((ops, Ops()), matrices, strict=True):
+            encoding = blocks if fp8 else FLOATS[ops.dtype]
+            made.append(own.matrix((outputs, inputs), encoding, ops.dtype, None))
+            made[-1].write_rows(0, rows)
+    x = torch.randn(300, shapes[0][1], generator=random).to(ops.dtype)
+    return (x.to(ops.device.torch_device), x.float()), matrices

@@ -164,7 +164,8 @@ class CudaGpu(Gpu):
         with torch.cuda.stream(self._capturing):
             forward()
         self.release()  # while it captures, torch can't free what it has cached
-        self._pieces = pieces = []
+        pieces: list[Callable[[], None]] = []
+        self._pieces = pieces
         with torch.cuda.stream(self._capturing):
             self._begin_graph(pieces)
             try:

@@ -1,4 +1,4 @@
-"""The ops on a GPU: Triton kernels, cuBLAS for large products, and an attention back end."""
+"""The ops on a GPU: Triton kernels, cuBLAS and other libraries where they fit, and attention."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -17,6 +17,7 @@ from chitu.ops.encoding import Encoding
 from chitu.ops.gpu.attention import AttentionArgs, AttentionBackend, Phase
 from chitu.ops.gpu.cpu_experts import CpuExperts
 from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.experts import ExpertLibrary, GroupedExperts, Routed
 from chitu.ops.gpu.latents import Expansion
 from chitu.ops.gpu.linear import Products
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
@@ -53,15 +54,16 @@ class GpuOps(Ops):
         *,
         fp8_products: bool,
         block_scaled_mm: bool = False,
+        expert_libraries: Sequence[ExpertLibrary] = (),
     ) -> None:
         self.device, self.dtype, self.isa = gpu, dtype, gpu.arch
         self.attention, self.can_record = attention.name, attention.can_record
         self._attention, self._top_k_top_p = attention, top_k_top_p
-        self._fp8_products = fp8_products
+        self._fp8_products, self._expert_libraries = fp8_products, expert_libraries
         self._products = Products(gpu, dtype, block_scaled_mm=block_scaled_mm)
         self._cpu_experts = CpuExperts(gpu)
         self._stacks: dict[tuple[GpuMatrix, ...], list[StackedWeights]] = {}
-        self._moes: dict[tuple[GpuMatrix, ...], moe.GroupedExperts] = {}
+        self._moes: dict[tuple[GpuMatrix, ...], GroupedExperts] = {}
 
     def matrix(
         self, shape: tuple[int, int], encoding: Encoding, coarsest: torch.dtype, bias: Tensor | None
@@ -93,7 +95,7 @@ class GpuOps(Ops):
         stacks, products, gated = self._stacked([matrices]), self._products, len(matrices) == 2
         if activation and len(stacks) == 1 and not products.by_cublas(x, stacks[0]):
             y = self.empty((len(x), matrices[0].outputs))
-            return products.in_triton(x, stacks[0], y, activation, limit)
+            return products.in_triton(x, stacks[0], y, gemm.Epilogue(activation, limit))
         parts = [products.linear(x, stack) for stack in stacks]
         y = torch.cat(parts, 1) if parts[1:] else parts[0]
         return self._activate(y, activation, limit, gated) if activation else y
@@ -125,9 +127,11 @@ class GpuOps(Ops):
             how = {"matrices": matrices, "held": held, "limit": limit, "activation": activation}
             return self._cpu_experts(partial(self.host.experts, **how), x, ids, weights)
         if (key := tuple(matrices)) not in self._moes:
-            self._moes[key] = moe.GroupedExperts(self.device, matrices)
+            self._moes[key] = GroupedExperts(
+                self.device, matrices, activation, limit, self._expert_libraries
+            )
             self.device.release()
-        return self._moes[key](x, ids, weights, held, activation, limit)
+        return self._moes[key](Routed(x, ids, weights, held))
 
     def norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         y = self.empty(x.shape)

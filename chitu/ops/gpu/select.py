@@ -3,6 +3,9 @@
 import logging
 import os
 import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
@@ -20,8 +23,9 @@ from chitu.ops.gpu.attention import (
     AttentionLibrary,
     AttentionProblem,
 )
-from chitu.ops.gpu.checks import check_attention, check_block_scaled_mm
+from chitu.ops.gpu.checks import check_attention, check_block_scaled_mm, check_expert_library
 from chitu.ops.gpu.device import CudaGpu, Gpu
+from chitu.ops.gpu.experts import CutlassFusedMoe, ExpertLibrary, GroupedMm
 from chitu.ops.gpu.kernels import CompiledOps, GpuOps
 from chitu.ops.reference import Ops
 from chitu.ops.triton.attention import attend
@@ -31,40 +35,67 @@ from chitu.ops.types import AttentionSpec, Batch
 log = logging.getLogger(__name__)
 
 
-def select_gpu_ops(
-    gpu: Gpu,
-    config: Config,
-    heads: AttentionSpec | None,
-    drafts_on_device: bool,
-    snapshots: bool = False,
-    windows: frozenset[int | None] = frozenset([None]),
-) -> GpuOps:
-    """`heads` and `windows` are those of any plain attention, which is all that a library can do."""
+@dataclass(frozen=True)
+class ModelTraits:
+    """What decides which libraries can serve a model."""
+
+    heads: AttentionSpec | None  # of any plain attention, which is all that a library can do
+    windows: frozenset[int | None] = frozenset([None])  # of that attention
+    drafts_on_device: bool = False
+    snapshots: bool = False
+    has_experts: bool = False
+
+
+def select_gpu_ops(gpu: Gpu, config: Config, model: ModelTraits) -> GpuOps:
     infer, dtype = config.infer, getattr(torch, config.precision)
-    cache_dtype = dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
     gpu.batch_invariant = infer.batch_invariant
-    if heads and not infer.batch_invariant:
-        size = infer.page_tokens(snapshots)
-        problem = AttentionProblem(gpu, heads, dtype, cache_dtype, size, drafts_on_device, windows)
-        attention = choose_attention(
-            infer.attn_type, problem, flashinfer=infer.flashinfer_attention
-        )
-    elif infer.attn_type in ("auto", "triton"):
-        attention = triton_attention(gpu)
-    else:
-        raise ChituError(
-            f"infer.attn_type={infer.attn_type} can't do this model's kind of attention: use auto"
-        )
+    attention = _attention_for(gpu, infer, dtype, model)
     fp8_products = gpu.has_fp8 and infer.raise_lower_bit_float_to == "float8_e4m3fn"
     how = "multiplied as they are" if fp8_products else "widened"
     log.info("%s kernels, with %s attention; any FP8 weights are %s", gpu.arch, attention.name, how)
+
+    trial = partial(GpuOps, gpu, dtype, attention, fp8_products=fp8_products)
+    # These are built for Hopper. The interpreter only pretends to be one.
+    hopper = gpu.capability == 90 and dtype == torch.bfloat16 and not infer.batch_invariant
+    in_torch = hopper and isinstance(gpu, CudaGpu)
+    block_scaled_mm = (
+        in_torch
+        and fp8_products
+        and _passes("cuBLAS for FP8", partial(check_block_scaled_mm, trial(block_scaled_mm=True)))
+    )
+    libraries: list[ExpertLibrary] = []
+    if in_torch and model.has_experts:
+        check = partial(check_expert_library, trial(expert_libraries=[GroupedMm(gpu)]), fp8=False)
+        libraries += [GroupedMm(gpu)] * _passes("torch's grouped_mm", check)
+    if infer.flashinfer_experts:
+        with _named("infer.flashinfer_experts=true"):
+            if not (hopper and fp8_products and model.has_experts):
+                raise ChituError("needs an sm_90 GPU, bfloat16, and experts multiplied in FP8")
+            libraries.append(CutlassFusedMoe(_load(LIBRARIES["flash_infer"])))
+            check_expert_library(trial(expert_libraries=libraries[-1:]), fp8=True)
     return (CompiledOps if infer.torch_compile else GpuOps)(
         gpu,
         dtype,
         attention,
         _choose_filter(infer),
         fp8_products=fp8_products,
-        block_scaled_mm=fp8_products and _has_block_scaled_mm(gpu, dtype),
+        block_scaled_mm=block_scaled_mm,
+        expert_libraries=libraries,
+    )
+
+
+def _attention_for(
+    gpu: Gpu, infer: InferConfig, dtype: torch.dtype, model: ModelTraits
+) -> AttentionBackend:
+    if model.heads and not infer.batch_invariant:
+        cache_dtype = dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+        rest = (infer.page_tokens(model.snapshots), model.drafts_on_device, model.windows)
+        problem = AttentionProblem(gpu, model.heads, dtype, cache_dtype, *rest)
+        return choose_attention(infer.attn_type, problem, flashinfer=infer.flashinfer_attention)
+    if infer.attn_type in ("auto", "triton"):
+        return triton_attention(gpu)
+    raise ChituError(
+        f"infer.attn_type={infer.attn_type} can't do this model's kind of attention: use auto"
     )
 
 
@@ -116,15 +147,22 @@ def _library_attention(
     return AttentionBackend(name, decode, prefill)
 
 
-def _has_block_scaled_mm(gpu: Gpu, dtype: torch.dtype) -> bool:
-    if not (isinstance(gpu, CudaGpu) and gpu.capability == 90 and dtype == torch.bfloat16):
-        return False
+def _passes(library: str, check: Callable[[], None]) -> bool:
     try:
-        check_block_scaled_mm(gpu, dtype, triton_attention(gpu))
+        check()
     except ChituError as error:
-        log.info("skipping cuBLAS for FP8 weights, which %s", error)
+        log.warning("skipping %s, which %s", library, error)
         return False
     return True
+
+
+@contextmanager
+def _named(setting: str) -> Iterator[None]:
+    """A library that a setting asks for by name is not passed over."""
+    try:
+        yield
+    except ChituError as error:
+        raise ChituError(f"{setting} {error}") from None
 
 
 def _with_library(
@@ -151,10 +189,8 @@ def triton_attention(gpu: Gpu) -> AttentionBackend:
 def _choose_filter(infer: InferConfig) -> TopKTopP | None:
     if infer.flashinfer_sampling is not True:
         return None
-    try:
+    with _named("infer.flashinfer_sampling=true"):
         return partial(top_k_top_p_by_flashinfer, _load(LIBRARIES["flash_infer"]))
-    except ChituError as error:
-        raise ChituError(f"infer.flashinfer_sampling=true {error}") from None
 
 
 def _load(library: AttentionLibrary) -> ModuleType:

@@ -35,17 +35,12 @@ class Tile(NamedTuple):
 
 
 ANY = 1 << 31
-# By architecture and kind, and then by the most rows that a GEMM's tile is for. Weights are "plain"
-# 16-bit floats, "packed" in fewer bits, multiplied as "fp8", or a router's float32. Attention's
-# kind is its phase, and "wide" is for values of over 128 channels. Only sm_90's have been timed.
+# By architecture and kind, and then by the most rows that a GEMM's tile is for. A GEMM multiplies
+# 16-bit "floats" or "fp8", or gives a "router" its float32. Attention's kind is its phase, and
+# "wide" is for values of over 128 channels. They come from the compiler's reports, not timings.
 TILES = {
     "sm_90": {  # 227 KiB. Its quickest instructions take 64 rows of the first operand
-        "plain": {
-            16: Tile(16, 64, 128, 4, 4, 2, True),
-            64: Tile(64, 64, 128, 4, 3, 2, True),
-            ANY: Tile(128, 256, 64, 8, 3),
-        },
-        "packed": {
+        "floats": {
             16: Tile(16, 64, 128, 4, 4, 4, True),
             64: Tile(64, 64, 128, 4, 3, 2, True),
             ANY: Tile(128, 128, 64, 8, 3, 0, True),
@@ -62,14 +57,11 @@ TILES = {
         "prefill wide": {ANY: Tile(64, 32, 256, 8, 3, 1)},
     },
     "sm_80": {  # 99 KiB, which is all that sm_86, sm_89 and sm_120 have
-        **dict.fromkeys(
-            ("plain", "packed"),
-            {
-                16: Tile(16, 32, 256, 4, 3, 2),
-                128: Tile(64, 64, 64, 4, 4, 1),
-                ANY: Tile(128, 128, 64, 8, 3),
-            },
-        ),
+        "floats": {
+            16: Tile(16, 32, 256, 4, 3, 2),
+            128: Tile(64, 64, 64, 4, 4, 1),
+            ANY: Tile(128, 128, 64, 8, 3),
+        },
         "fp8": {
             16: Tile(16, 32, 128, 4, 4, 2),
             128: Tile(64, 64, 128, 4, 3, 1),
@@ -81,15 +73,12 @@ TILES = {
         "decode wide": {ANY: Tile(16, 32, 0, 8, 2, 1)},
         "prefill wide": {ANY: Tile(32, 32, 0, 8, 2, 1)},
     },
-    "gfx942": {  # 64 KiB, and a warp of 64. No GEMM is split, as that was never tried here
-        **dict.fromkeys(
-            ("plain", "packed"),
-            {
-                16: Tile(16, 64, 128, 4, 2),
-                128: Tile(64, 64, 64, 4, 2),
-                ANY: Tile(128, 128, 64, 8, 2),
-            },
-        ),
+    "gfx942": {  # 64 KiB, and a warp of 64
+        "floats": {
+            16: Tile(16, 64, 128, 4, 2),
+            128: Tile(64, 64, 64, 4, 2),
+            ANY: Tile(128, 128, 64, 8, 2),
+        },
         "router": {64: Tile(16, 16, 128, 4, 2), ANY: Tile(64, 64, 64, 4, 2)},
         "decode": {ANY: Tile(16, 64, 0, 4, 1, 2)},
         "prefill": {ANY: Tile(128, 64, 0, 4, 1, 1)},

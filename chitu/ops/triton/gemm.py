@@ -3,7 +3,7 @@
 Weights stay packed in memory, and are dequantized a tile at a time. So is an embedding table.
 """
 
-from math import gcd, inf, isinf, prod
+from math import gcd, isinf, prod
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ from chitu.ops.types import Activation
 # Tiles of rows that pass over the weights together, to share the L2 cache.
 SWIZZLE = tl.constexpr(8)
 MAX_SPLITS = tl.constexpr(8)
-PREFETCH = 1024
+PREFETCHED_LINES = tl.constexpr(8)  # of 128 bytes, for each row of weights
 
 
 class SortedPairs(NamedTuple):
@@ -45,6 +45,14 @@ class SortedPairs(NamedTuple):
     entry_of: Tensor  # int32 [experts]: each one's entry in the stack, or -1 if it is in another
     per_row: int  # pairs that share a row of x
     height: int  # of a tile
+
+
+class Epilogue(NamedTuple):
+    """y = act(the product). Or, if y is half as wide: act(its gate half) × its other half."""
+
+    activation: Activation
+    limit: float
+    gate_half: int = 0
 
 
 def fits_fp8_products(encoding: Encoding, inputs: int) -> bool:
@@ -59,7 +67,7 @@ def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float, inputs: torch.dtype)
         in_bfloat16 = inputs == torch.bfloat16 and stack.gives_float32
         return tile_for(gpu, "router", rows) if in_bfloat16 else FLOAT32_TILE
     if stack.operand != torch.float8_e4m3fn:
-        return tile_for(gpu, "packed" if stack.encoding.low_bit else "plain", rows)
+        return tile_for(gpu, "floats", rows)
     tile = tile_for(gpu, "fp8", rows)
     # A scale is applied after each dot product, so a tile may not cross groups.
     return tile._replace(depth=_scale_run(stack, tile.depth))
@@ -72,13 +80,9 @@ def gemm(
     y: Tensor,
     tile: Tile,
     sorted_pairs: SortedPairs | None = None,
-    activation: Activation | None = None,
-    limit: float = inf,
+    epilogue: Epilogue | None = None,
 ) -> None:
-    """x and y are [rows, width], or have a head for each of the stack's entries.
-
-    With an activation, y may be half as wide as the stack: act(its first half) × its second.
-    """
+    """x and y are [rows, width], or have a head for each of the stack's entries."""
     x_scales, rows = None, len(x)
     if stack.operand == torch.float8_e4m3fn:
         lines = x.flatten(0, -2)
@@ -101,15 +105,15 @@ def gemm(
         stack.bias,
         **_format_of(stack, tile.depth),
         OPERAND=TYPES.get(stack.operand),
-        ACTIVATION=activation,
-        GATED=y.shape[2] < stack.outputs,
-        LIMIT=None if isinf(limit) else limit,
+        WIDENED=TYPES[_widened(stack)],
+        ACTIVATION=epilogue and epilogue.activation,
+        GATE_HALF=epilogue.gate_half if epilogue and y.shape[2] < stack.outputs else None,
+        LIMIT=epilogue.limit if epilogue and not isinf(epilogue.limit) else None,
         EVEN=stack.inputs % tile.depth == 0,
         PAIRS=per_row,
         ROWS=height,
         COLUMNS=tile.columns,
         SWAPPED=tile.swapped,
-        PREFETCH=PREFETCH,
         **tile.options,
     )
 
@@ -140,6 +144,16 @@ def _scale_run(stack: StackedWeights, depth: int) -> int:
     return (
         gcd(stack.encoding.group_size, depth) if stack.encoding.groups(stack.inputs) > 1 else depth
     )
+
+
+def _widened(stack: StackedWeights) -> torch.dtype:
+    """What 4-bit codes are scaled in: the operand's own type, if only the result is rounded."""
+    encoding, operand = stack.encoding, stack.operand
+    powers = (encoding.scale_dtype, operand) == (torch.float8_e8m0fnu, torch.bfloat16)
+    one_scale = not (encoding.has_offsets or encoding.super_size)
+    exact = one_scale and (encoding.scale_dtype == operand or powers)
+    computes = operand == torch.float16 or not INTERPRETED  # which can't compute in bfloat16
+    return operand if exact and computes and encoding.levels in (INTEGERS, E2M1) else torch.float32
 
 
 def _weights_of(stack: StackedWeights, *, as_bytes: bool = False) -> tuple[Any, ...]:
@@ -219,6 +233,7 @@ def _levels(
     BITS: tl.constexpr,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
+    TYPE: tl.constexpr,
 ) -> tl.tensor:
     """The unscaled values of DEPTH codes of each row, from `first` on. Past the end, finite."""
     if BITS == 4:
@@ -234,10 +249,17 @@ def _levels(
         values = stored.to(tl.float32) - 128.0
     elif CODE == "float8_e4m3fn":
         values = from_fp8(stored).to(tl.float32)
-    elif CODE == "e2m1":  # the bits of a float16 that is 2^14 times smaller
+    elif CODE == "e2m1":  # its bits are those of a much smaller float, and so need no conversion
         bits = stored.to(tl.uint16)
-        halves = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
-        values = halves.to(tl.float32) * 16384.0
+        if TYPE == tl.bfloat16:
+            small = (((bits & 7) << 6) | ((bits & 8) << 12)).to(TYPE, bitcast=True)
+            values = small * tl.full((), 2.0**126, TYPE)
+        else:
+            small = (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True)
+            values = small.to(TYPE) * 2.0**14
+    elif TYPE != tl.float32:  # as the last bits of a float whose steps are 1
+        base = tl.full((), 128.0 if TYPE == tl.bfloat16 else 1024.0, TYPE)
+        values = (stored | base.to(tl.uint16, bitcast=True)).to(TYPE, bitcast=True) - base
     elif CODE == "nibble":
         values = tl.load(levels + stored.to(tl.int32))
     elif BITS < 8:
@@ -278,7 +300,7 @@ def _dequantize(
         group = k // GROUP if group_of is None else tl.load(group_of + k)
         runs = tl.reshape(values, (ROWS, DEPTH // RUN, RUN))
         if zeros is not None:
-            runs -= tl.load(zeros + row * groups + group).to(tl.float32)[:, :, None]
+            runs -= tl.load(zeros + row * groups + group).to(values.dtype)[:, :, None]
         if ZERO:
             runs -= ZERO
         scale = _factors(scales, row, group, groups, SCALE, SCALE_BITS)
@@ -286,7 +308,7 @@ def _dequantize(
             scale -= SCALE_ZERO
         if super_scales is not None:
             scale *= _factors(super_scales, row, k // SUPER_SIZE, supers, SUPER_SCALE, 8)
-        runs *= scale[:, :, None]
+        runs *= scale.to(values.dtype)[:, :, None]
         if offsets is not None:
             offset = _factors(offsets, row, group, groups, SCALE, SCALE_BITS)
             if super_offsets is not None:
@@ -297,13 +319,11 @@ def _dequantize(
 
 
 @triton.jit
-def _prefetch(rows: tl.tensor, first: tl.tensor, width: tl.tensor, BYTES: tl.constexpr) -> None:
+def _prefetch(rows: tl.tensor, first: tl.tensor, width: tl.tensor) -> None:
     """Starts to bring some of each row into the L2 cache, while the last kernel still runs."""
-    if not INTERPRETED and cuda_capability_geq(9) and BYTES:
-        size: tl.constexpr = rows.dtype.element_ty.primitive_bitwidth // 8
-        at = rows + tl.minimum(
-            first + tl.arange(0, BYTES // 128)[None, :] * (128 // size), width - 1
-        )
+    if not INTERPRETED and cuda_capability_geq(9):
+        line: tl.constexpr = 128 * 8 // rows.dtype.element_ty.primitive_bitwidth
+        at = rows + tl.minimum(first + tl.arange(0, PREFETCHED_LINES)[None, :] * line, width - 1)
         asm: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
         tl.inline_asm_elementwise(asm, "=r,l", [at], tl.int32, is_pure=False, pack=1)
 
@@ -378,16 +398,17 @@ def _gemm(
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
     OPERAND: tl.constexpr,
+    WIDENED: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr,
+    GATE_HALF: tl.constexpr,
     LIMIT: tl.constexpr,
     EVEN: tl.constexpr,
     PAIRS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SWAPPED: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
+    GATED: tl.constexpr = GATE_HALF is not None
     in_block = SWIZZLE * tl.cdiv(outputs, COLUMNS)
     block, within = tl.program_id(0) // in_block * SWIZZLE, tl.program_id(0) % in_block
     height = tl.minimum(row_tiles - block, SWIZZLE)
@@ -396,14 +417,14 @@ def _gemm(
     # Spare rows and columns repeat real ones, so that reading them needs no mask.
     column = tl.minimum(first_column + tl.arange(0, COLUMNS), outputs - 1)
     if GATED:  # a gate's column is followed by that of its up projection
-        column = column // 2 + column % 2 * (outputs // 2)
+        column = column // 2 + (column + GATE_HALF) % 2 * (outputs // 2)
     steps = tl.cdiv(inputs, DEPTH)
     first_step = steps * tl.program_id(2) // tl.num_programs(2)
     last_step = steps * (tl.program_id(2) + 1) // tl.num_programs(2)
     if tiles is None:
         if ROWS <= 64:
             own = codes + (head * outputs + column)[:, None] * width
-            _prefetch(own, first_step * (DEPTH * BITS // 8 if BITS < 8 else DEPTH), width, PREFETCH)
+            _prefetch(own, first_step * (DEPTH * BITS // 8 if BITS < 8 else DEPTH), width)
         await_inputs()
         entry, count = head, rows - tile * ROWS
         pair = tile.to(tl.int64) * ROWS + tl.minimum(line, count - 1)
@@ -447,7 +468,7 @@ def _gemm(
                     scale = a_scale[:, None] * b_scale[None, :]
             sums += (tl.dot(b, tl.trans(a)) if SWAPPED else tl.dot(a, tl.trans(b))) * scale
         else:
-            b = _levels(weight_rows, levels, first, width, CODE, BITS, DEPTH, EVEN)
+            b = _levels(weight_rows, levels, first, width, CODE, BITS, DEPTH, EVEN, WIDENED)
             b = _dequantize(
                 b, scale_rows[:, None], first,
                 scales, zeros, offsets, super_scales, super_offsets, group_of,
@@ -523,9 +544,12 @@ def _embed(
     entry -= first_token
     here, first = (entry >= 0) & (entry < size), tl.program_id(1) * DEPTH
     entry = tl.where(here, entry, 0)
-    values = _levels(codes + entry * width, levels, first, width, CODE, BITS, DEPTH, False)
+    values = _levels(
+        codes + entry * width, levels, first, width, CODE, BITS, DEPTH, False, tl.float32
+    )
+    scale_rows = entry // outputs * tl.cdiv(outputs, BLOCK_ROWS) + entry % outputs // BLOCK_ROWS
     values = _dequantize(
-        values, entry // outputs * tl.cdiv(outputs, BLOCK_ROWS) + entry % outputs // BLOCK_ROWS, first,
+        values, scale_rows, first,
         scales, zeros, offsets, super_scales, super_offsets, group_of,
         inputs, groups, supers,
         ZERO, GROUP, SCALE, SCALE_BITS, SCALE_ZERO, SUPER_SIZE, SUPER_SCALE, RUN,

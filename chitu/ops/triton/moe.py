@@ -1,27 +1,18 @@
-"""Mixture of experts in Triton: routing, sorting by expert, grouped GEMMs and the weighted sum.
+"""Mixture of experts in Triton: routing, sorting by expert, and the weighted sum.
 
 A pair is a row and one of its experts. No shape or order of sums depends on the routing, so
 a step can be captured and repeats exactly. The sorted pairs are *contiguous*, one expert's after
 another's; or *masked*, where each expert has room for every row and a count says how much is used.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
 from chitu.ops.triton.common import await_inputs, softplus, store_as
-from chitu.ops.triton.gemm import SortedPairs, gemm, gemm_tile
-from chitu.ops.triton.pointwise import activate
-from chitu.ops.types import Activation, Routing
+from chitu.ops.types import Routing
 
 EXCLUDED = tl.constexpr(float("-inf"))  # the rank of an expert that may not be chosen
 
@@ -59,65 +50,7 @@ def route(
     return ids, weights
 
 
-class _ExpertKind(NamedTuple):
-    """Experts of one size and number format. Usually only a shared expert differs."""
-
-    entry_of: Tensor
-    ups: list[StackedWeights]  # the gate and up projections
-    down: StackedWeights
-
-
-class GroupedExperts:
-    """A layer's experts: two grouped GEMMs for each kind of expert that it has."""
-
-    def __init__(self, gpu: Gpu, matrices: Sequence[GpuMatrix]) -> None:
-        """`matrices` has each expert's gate, up and down."""
-        self._gpu, self._count = gpu, len(matrices) // 3
-        alike = defaultdict(list)
-        for expert in range(self._count):
-            alike[tuple(matrix.kind for matrix in matrices[3 * expert :][:3])].append(expert)
-        self._kinds = []
-        for experts in alike.values():
-            entry_of = np.full(self._count, -1, np.int32)
-            entry_of[experts] = range(len(experts))
-            ups = stack_weights([matrices[3 * expert :][:2] for expert in experts])
-            [down] = stack_weights([matrices[3 * expert + 2 :][:1] for expert in experts])
-            self._kinds.append(_ExpertKind(gpu.upload(entry_of), ups, down))
-
-    def __call__(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        held: range,
-        activation: Activation,
-        limit: float,
-    ) -> Tensor:
-        gpu, pairs, y = self._gpu, ids.numel(), self._gpu.empty(x.shape, x.dtype)
-        if not pairs:
-            return y
-        # An expert gets at most this many rows on average.
-        tile_of = partial(gemm_tile, gpu, rows=pairs / self._count, inputs=x.dtype)
-        stacks = [stack for kind in self._kinds for stack in (*kind.ups, kind.down)]
-        height = min(tile_of(stack).rows for stack in stacks)
-        tiles, order = _sort_by_expert(gpu, ids, held, self._count, height)
-        results = gpu.empty((pairs, x.shape[1]), x.dtype)
-        for entry_of, ups, down in self._kinds:
-            inner = gpu.empty((pairs, down.inputs), x.dtype)
-            by_row = SortedPairs(tiles, order, entry_of, ids.shape[1], height)
-            if len(ups) == 1:
-                gemm(gpu, x, ups[0], inner, tile_of(ups[0]), by_row, activation, limit)
-            else:
-                both = gpu.empty((pairs, 2 * down.inputs), x.dtype)
-                for stack, part in zip(ups, both.chunk(2, 1), strict=True):
-                    gemm(gpu, x, stack, part, tile_of(stack), by_row)
-                activate(gpu, both, activation, limit, inner)
-            gemm(gpu, inner, down, results, tile_of(down), by_row._replace(per_row=1))
-        _sum_pairs(gpu, results, ids, weights, held, self._count, y)
-        return y
-
-
-def _sort_by_expert(
+def sort_by_expert(
     gpu: Gpu, ids: Tensor, held: range, experts: int, height: int
 ) -> tuple[Tensor, Tensor]:
     """`tiles` and `order` of SortedPairs. `experts` counts those held, and a shared one."""
@@ -133,14 +66,21 @@ def _sort_by_expert(
     return tiles, order
 
 
-def _sum_pairs(
-    gpu: Gpu, results: Tensor, ids: Tensor, weights: Tensor, held: range, experts: int, y: Tensor
+def sum_pairs(
+    gpu: Gpu,
+    results: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    held: range,
+    experts: int,
+    y: Tensor,
+    places: Tensor | None = None,
 ) -> None:
-    """`results` has a row for each pair."""
+    """`results` has a row for each pair: at its own number, or else at `places` of that."""
     rows, width = y.shape
     block = min(triton.next_power_of_2(width), 1024)
     grid = (triton.cdiv(rows, 1024 // block), triton.cdiv(width, block))
-    arguments = (results, ids, weights, weights.stride(0), y, held.start, rows)
+    arguments = (results, places, ids, weights, weights.stride(0), y, held.start, rows)
     sizes = {"WIDTH": width, "BLOCK": block, "ROWS": 1024 // block}
     gpu.launch(_combine, grid, *arguments, **sizes, **_counts(ids, held, experts))
 
@@ -303,6 +243,7 @@ def _sort_pairs(
 @triton.jit(do_not_specialize=["first_held", "rows"])
 def _combine(
     results: tl.tensor,
+    places: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     weights_row: tl.tensor,
@@ -324,6 +265,9 @@ def _combine(
         pair = row * PAIRS + turn
         here = _expert_of(ids, pair, first_held, rows, PAIRS, HELD, SHARED) >= 0
         weight = tl.load(weights + row * weights_row + turn, mask=here, other=0.0)
-        result = tl.load(results + pair * WIDTH + channel, mask=here & (channel < WIDTH), other=0.0)
+        place = pair if places is None else tl.load(places + pair, mask=here, other=0)
+        result = tl.load(
+            results + place * WIDTH + channel, mask=here & (channel < WIDTH), other=0.0
+        )
         total += weight * result.to(tl.float32)
     store_as(y + row * WIDTH + channel, total, (row < rows) & (channel < WIDTH))

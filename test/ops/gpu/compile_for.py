@@ -4,7 +4,6 @@ Each kernel's name, shared memory and matrix instructions are printed as a line 
 """
 
 import json
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -13,10 +12,10 @@ from unittest.mock import patch
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+sys.path.extend(str(Path(__file__).parents[3] / folder) for folder in ("test", "benchmarks"))
 
+from benchmark_gpu_kernels import Driver, facts_of
 from chitu.config.sources import presets
 from chitu.ops.encoding import FLOATS
 from chitu.ops.gpu.attention import AttentionBackend, AttentionProblem
@@ -29,25 +28,6 @@ from support.matrices import ENCODINGS
 from support.sequences import Sequences
 
 NF4 = replace(MXFP4, group_size=64, scale_dtype=torch.float32, levels=(0.5,) * 16)
-MATRIX_INSTRUCTIONS = r"wgmma\.mma_async\S+|mma\.sync\S+|v_mfma\S+"
-
-
-class Driver:
-    """As much of one as compiling needs."""
-
-    def __init__(self, arch):
-        self._arch = arch
-
-    def get_current_target(self):
-        if self._arch.startswith("gfx"):
-            return GPUTarget("hip", self._arch, 64)
-        return GPUTarget("cuda", int(self._arch[3:]), 32)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, _):
-        return 0
 
 
 class Compiling(Dataless):
@@ -61,14 +41,7 @@ class Compiling(Dataless):
         compiled = kernel.warmup(*arguments, grid=grid, **constants, **self.options)
         if compiled.hash not in self.compiled:
             self.compiled[compiled.hash] = compiled
-            code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
-            facts = {
-                "name": compiled.name,
-                "constants": {key: str(value) for key, value in constants.items()},
-                "shared": compiled.metadata.shared,
-                "instructions": sorted(set(re.findall(MATRIX_INSTRUCTIONS, code))),
-            }
-            print(json.dumps(facts), flush=True)
+            print(json.dumps(facts_of(compiled, constants)), flush=True)
 
 
 def run_model(gpu, name, layers=None, **settings):
@@ -76,6 +49,7 @@ def run_model(gpu, name, layers=None, **settings):
     architecture = presets()[name].architecture | {"num_hidden_layers": 1}
     architecture |= {"first_k_dense_replace": 1} | (layers or {})
     small = {"max_reqs": 1, "max_total_tokens": 4096, "attn_type": "triton"}
+    small |= {"full_warmup": False, "cuda_graph_tokens": []}
     with (
         TemporaryDirectory() as folder,
         engines_on(lambda: gpu, "cuda"),

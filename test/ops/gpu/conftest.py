@@ -2,6 +2,7 @@ import os
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ pytest.importorskip("triton")
 
 from triton.runtime import interpreter
 
-from chitu.engine import self_check
+from chitu.engine import self_check, startup
+from chitu.engine.self_check import check_gpu
 from chitu.ops.gpu.device import CudaGpu, Interpreter
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.select import triton_attention
+from support.engine import LocalEngine
 from support.gpus import Taping, engines_on
 
 
@@ -75,3 +78,21 @@ def unchecked(monkeypatch):
 def seeded_and_quiet():
     torch.manual_seed(0)
     warnings.simplefilter("ignore", RuntimeWarning)  # numpy's, of the interpreter's spare lanes
+
+
+@pytest.fixture
+def run_check(graphs, on_gpu, monkeypatch):
+    """Starts an engine, with its check, as far as the point where it would download."""
+
+    class Passed(Exception):
+        pass
+
+    def start(model, **settings):
+        with pytest.raises(Passed):
+            LocalEngine(model, attn_type="triton", **settings)
+
+    monkeypatch.setattr(self_check, "check_gpu", check_gpu)
+    monkeypatch.setattr(startup, "open_model", Mock(side_effect=Passed))
+    if not on_gpu:
+        monkeypatch.setattr(self_check, "_ROW_COUNTS", (1, 17))
+    return start

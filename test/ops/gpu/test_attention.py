@@ -1,11 +1,18 @@
 """The Triton attention against the reference."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from chitu.ops.batch import AttentionMetadata
+from chitu.ops.batch import AttentionMetadata, AttentionPart, Span
+from chitu.ops.gpu import latents
+from chitu.ops.gpu.checks import batch_of, for_reference
 from chitu.ops.reference import Ops
+from chitu.ops.triton.attention import Schedule
+from chitu.ops.types import PagedCache, QKOptions
+from support.matrices import packed, weights_in
 from support.sequences import Sequences
 
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -60,3 +67,67 @@ def test_soft_caps_and_bidirectional_attention(gpu_ops, window, soft_cap, causal
     for spans in [{0: (0, 5), 1: (0, 35)}, {1: (35, 45)}]:  # the second one's context is split
         expected = theirs.step(Ops(), spans)
         assert_close(ours.step(gpu_ops(F32), spans), expected, atol=2e-5, rtol=0)
+
+
+def step_on(ops, spans, heads, entry, dtype):
+    """A batch, and a cache of noise on scattered pages."""
+    torch.manual_seed(0)
+    table = torch.randperm(3 * 40, dtype=torch.int32).view(3, -1)
+    data, place = torch.randn(table.numel(), heads, 8, entry).to(dtype), ops.device.torch_device
+    cache = PagedCache(data.to(place), table.to(place), table.numpy())
+    return batch_of(ops.device, spans, AttentionMetadata(recorded=False), {}), cache
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("rotated", "interleaved"), [(0, False), (6, True), (22, False)])
+@pytest.mark.parametrize("cache_dtype", [F32, FP8])
+def test_queries_and_keys_are_prepared_in_one_kernel(
+    gpu_ops, normed, rotated, interleaved, cache_dtype
+):
+    ops = gpu_ops(F32)
+    batch, cache = step_on(ops, [Span(2, 70, 1), Span(0, 5, 40)], 2, 44, cache_dtype)
+    noise = partial(torch.randn, device=ops.device.torch_device)
+    q, k, v = noise(41, 10, 22).split([6, 2, 2], 1)
+    norms, table = (noise(22), noise(22)), noise(80, rotated)
+    how = QKOptions(norms if normed else None, 0.1, table if rotated else None, interleaved)
+    given = for_reference(args := (q[:, ::2], k, v, how, batch, cache))
+    assert_close(ops.prepare_qkv(*args).cpu(), Ops().prepare_qkv(*given))
+    assert_close(cache.data.cpu().float(), given[-1].data.float())
+
+
+@pytest.mark.parametrize(
+    ("spans", "expands"),
+    [
+        ([Span(1, 300, 1), Span(0, 0, 50), Span(2, 13, 70)], True),
+        ([Span(0, 300, 17)], False),  # too few queries to pay for expanding so many keys
+    ],
+)
+@pytest.mark.parametrize(("format_", "cache_dtype"), [(F32, F32), ("int8", FP8)])
+def test_prompts_attend_to_expanded_latents(
+    gpu_ops, monkeypatch, spans, expands, format_, cache_dtype
+):
+    monkeypatch.setattr(latents, "MAX_TOKENS", 100)  # each prompt apart, and two heads at a time
+    monkeypatch.setattr(latents, "MAX_EXPANDED", 180)
+    ops = gpu_ops(F32)
+    batch, cache = step_on(ops, spans, 1, 48 + 6, cache_dtype)
+    q = torch.randn(len(batch.slots), 3, 16 + 6, device=ops.device.torch_device)
+    sources = [[weights_in(format_, *shape) for _ in range(3)] for shape in [(48, 16), (12, 48)]]
+    ours, theirs = (
+        [[packed(o, s, None, F32) for s in each] for each in sources] for o in (ops, Ops())
+    )
+    expected = Ops().attend_to_latents(
+        for_reference(q), *theirs, *for_reference((batch, cache)), 0.2
+    )
+    got = ops.attend_to_latents(q, *ours, batch, cache, 0.2)
+    assert_close(got.cpu(), expected, atol=2e-5, rtol=0)
+    assert len(batch.attn_metadata.prefill.plan(latents.Expansion, None).groups) == 2 * expands
+
+
+def test_a_context_is_split_by_its_length_at_each_step(gpu):
+    """In a graph, whose tables can't grow."""
+    schedule = Schedule(gpu, tokens=4, budget=16)
+    for lengths, expected in [([9000, 10, 1000], [14, 1, 1]), ([10, 20], [1, 1]), ([300], [2])]:
+        schedule.refill(AttentionPart(True, range(3), [Span(0, n - 1, 1) for n in lengths]))
+        first_rows = [tile[0] for tile in schedule.tiles.tolist() if tile[1]]
+        assert [first_rows.count(row) for row in range(len(lengths))] == expected
+        assert schedule.tiles.shape == (3 + 16, 6)

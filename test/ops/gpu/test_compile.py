@@ -49,9 +49,28 @@ def test_the_kernels_of_qwen3_and_deepseek(compilers, arch):
     for kernel in kernels:
         constants, instructions = kernel["constants"], " ".join(kernel["instructions"])
         assert kernel["shared"] <= SHARED_MEMORY[arch], kernel
+        assert kernel["awaits_inputs"] == (arch == "sm_90"), kernel  # or it would race the last one
         if kernel["name"] in ("_gemm", "_attend", "_indexer_scores"):
             fp8 = has_fp8 and constants.get("CODE") == "float8_e4m3fn"
             assert ("e4m3" if fp8 else "bf16") in instructions, kernel
             assert (
                 arch != "sm_90" or int(constants.get("ROWS", 0)) < 64 or "wgmma" in instructions
             ), kernel
+
+
+def test_what_r1_asks_of_an_h100(on_gpu):
+    if on_gpu:
+        pytest.skip("it needs no GPU, and a GPU's time is short")
+    command = [sys.executable, Path(__file__).parents[3] / "benchmarks/benchmark_gpu_kernels.py"]
+    output = subprocess.check_output(
+        [*command, "--json"], env=os.environ | {"TRITON_INTERPRET": "0"}
+    )
+    qwen, r1 = json.loads(output).values()
+    assert qwen["attention"] == 32 * 2 * 128 * 8192 * 8193
+    assert r1["attention"] < 0.35 * r1["absorbed_attention"]
+    assert r1["weight_bytes"] < 635 << 30
+    assert qwen["launches"]["1 user"] <= 10 and r1["launches"]["1 user"] <= 31
+    for kernel in qwen["kernels"] + r1["kernels"]:
+        assert not kernel["spilled"], kernel
+        if int(kernel["constants"].get("ROWS", 0)) > 16:
+            assert "wgmma" in " ".join(kernel["instructions"]), kernel

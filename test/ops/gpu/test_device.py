@@ -61,7 +61,7 @@ def test_each_gpu_gets_tiles_that_fit_it(cuda, monkeypatch, version, hip, tiles,
     cuda.about.major, cuda.about.minor = version
     monkeypatch.setattr(torch.version, "hip", hip)
     gpu = CudaGpu(1)
-    assert tile_for(gpu, "plain", 1) is TILES[tiles]["plain"][16]
+    assert tile_for(gpu, "floats", 1) is TILES[tiles]["floats"][16]
     assert (gpu.has_fp8, gpu.bus_id) == (fp8, "0000:1b:00.0")
 
 

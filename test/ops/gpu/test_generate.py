@@ -6,12 +6,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
+pytest.importorskip("transformers")
+pytest.importorskip("gguf")
+
 from chitu.distributed.transports import TorchTransport
 from chitu.errors import ChituError
-from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.gpu.kernels import GpuOps
-from chitu.ops.triton import gemm
-from chitu.ops.triton.common import Tile
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
@@ -72,26 +72,6 @@ def test_prompts_in_a_graph_beside_decoding(graphs, tmp_path, family):
         assert worst_error(random_model(family), prompt, output) < 1e-3
 
 
-@pytest.mark.parametrize(("cpu_experts", "layers"), [("all", 7), (3, 2)])  # the first is dense
-def test_the_r1_miniature_with_experts_on_the_cpu_matches_the_reference(
-    graphs, on_gpu, monkeypatch, cpu_experts, layers
-):
-    if not on_gpu:  # the interpreter's time goes by the number of tiles
-        monkeypatch.setattr(gemm, "FLOAT32_TILE", Tile(16, 256, 256, 4, 1))
-    shared = {"miniature": True, "fuse_shared_experts": True}
-    asked = request(PROMPTS[2], 2, logprobs=320)
-    [theirs] = LocalEngine(
-        "DeepSeek-R1", miniature=True, device="cpu", attn_type="ref", dtype="float32"
-    ).run(asked)
-    with patch.object(CpuOps, "experts", autospec=True, side_effect=CpuOps.experts) as calls:
-        settings = {"cuda_graph_bs": [1], "cpu_experts": cpu_experts}
-        engine = LocalEngine("DeepSeek-R1", **EXACT | shared | settings)
-        calls.reset_mock()
-        [ours] = engine.run(asked)
-    assert ours.tokens == theirs.tokens and calls.call_count == 2 * layers
-    assert (as_table(ours.logprobs, 320) - as_table(theirs.logprobs, 320)).abs().max() < 1e-3
-
-
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "qwen3_5_text", "mistral"])
 def test_batch_invariant_logits_have_the_same_bits_under_any_load(graphs, on_gpu, tmp_path, family):
     if not on_gpu:
@@ -150,32 +130,6 @@ def test_collectives_are_inside_the_graphs(graphs, on_gpu, tmp_path, monkeypatch
     ) as engine:
         [output] = engine.run(request(PROMPTS[2], 2, logprobs=256))
     assert worst_error(random_model("deepseek_v3", **sizes), PROMPTS[2], output) < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("name", "formats", "close"),
-    [
-        ("DeepSeek-R1", {"dtype": "float32"}, 1e-3),
-        ("DeepSeek-R1-0528-MXFP4", {"dtype": "float32"}, 1e-3),
-        # Rounding sends a random router to other experts, so 16 and 8 bits are tried without one.
-        # The interpreter gives 0.009 and 0.13, and unrelated logprobs differ by about 1.
-        ("Qwen3-8B", {}, 0.03),
-        ("Qwen3-8B", {"quant": "fp8", "kv_cache_dtype": "fp8_e4m3"}, 0.3),
-    ],
-)
-def test_a_miniature_in_its_own_formats_stays_near_the_cpu(on_gpu, name, formats, close):
-    if not on_gpu:
-        pytest.skip("eight layers are too many for the interpreter")
-    settings = {"miniature": True, "max_reqs": 4, "max_total_tokens": 512, "mtp_size": 2}
-    asked = request(PROMPTS[0], 8, prompt_logprobs=0)
-    ours, theirs = (
-        torch.tensor([entry.value for entry in engine.run(asked)[0].prompt_logprobs])
-        for engine in (
-            LocalEngine(name, **settings, **formats),
-            LocalEngine(name, **settings, device="cpu", dtype="float32"),
-        )
-    )
-    assert (ours - theirs).abs().mean() < close
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,14 @@ import torch
 from torch.testing import assert_close
 
 from chitu.ops.encoding import Encoded, Encoding
+from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.kernels import CompiledOps
 from chitu.ops.reference import ACTIVATIONS, Ops
 from chitu.ops.types import Batch, PagedCache, Routing
+from chitu.weights.formats.fp8 import FP8Config
 from chitu.weights.source import Source
 from support.draws import FILTERS, draws
-from support.matrices import ENCODINGS, ROUTINGS, activations, packed, weights_in
+from support.matrices import ENCODINGS, ROUTINGS, activations, as_source, packed, weights_in
 
 REFERENCE = Ops()
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -71,9 +73,52 @@ def test_activations(gpu_ops, dtype, formats, activation, limit):
     check(ops, ops.linear(on(ops, x), ours, activation, limit), expected)
 
 
-def test_a_router_stays_in_float32(gpu_ops):
-    ops, x, router = gpu_ops(BF16), activations(5, 50), torch.randn(7, 50)
-    assert_close(ops.linear(on(ops, x), [packed(ops, router)]).cpu(), x @ router.T)
+@pytest.mark.parametrize("stored", [F32, BF16])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_a_router_stays_in_float32(gpu_ops, dtype, stored):
+    ops, x, router = gpu_ops(dtype), activations(5, 50).to(dtype), torch.randn(7, 50).to(stored)
+    got = ops.linear(on(ops, x), [packed(ops, router, None, F32)])
+    assert_close(got.cpu(), x.float() @ router.float().T)
+
+
+@pytest.mark.parametrize("format_", ["Q4_0", "MXFP4", "int4"])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_four_bit_weights_are_rounded_only_once(gpu_ops, dtype, format_):
+    ops, source = gpu_ops(dtype), weights_in(format_, 40, 64)
+    got = ops.linear(on(ops, torch.eye(64)), [packed(ops, source, None, dtype)])
+    assert got.cpu().T.equal(source.floats(slice(0, 40)).to(dtype))
+
+
+def test_a_deep_product_is_split_unless_sums_must_keep_their_order(gpu, gpu_ops, monkeypatch):
+    def noting(self, kernel, grid, *arguments, **constants):
+        splits.append(grid[2])
+        launch(self, kernel, grid, *arguments, **constants)
+
+    ops, x, splits, launch = gpu_ops(F16), activations(3, 4099), [], Gpu.launch
+    sources = [weights_in("int8", 20, 4099) for _ in range(2)]
+    ours, theirs = ([packed(each, s, None, F16) for s in sources] for each in (ops, REFERENCE))
+    monkeypatch.setattr(Gpu, "launch", noting)
+    for invariant in (False, False, True):  # the second finds the counters as the first left them
+        monkeypatch.setattr(gpu, "batch_invariant", invariant)
+        check(ops, ops.linear(on(ops, x), ours, "silu"), REFERENCE.linear(x, theirs, "silu"))
+    assert splits[0] == splits[1] > splits[2] == 1 or not gpu.capability
+
+
+@pytest.mark.parametrize("fp8_products", [False, True])
+@pytest.mark.parametrize(
+    "rows", [[(0, 256), (0, 70)], [(0, 70), (0, 256)], [(32, 300), (128, 300)]]
+)
+def test_fp8_blocks_hold_one_scale_each(gpu, gpu_ops, rows, fp8_products):
+    """Stacked, even where a matrix starts or ends within a block."""
+    ops, x = gpu_ops(F16, fp8_products=fp8_products and gpu.has_fp8), activations(5, 200)
+    weights = torch.randn(300, 200) * torch.logspace(-2, -1, 300)[:, None]
+    whole = FP8Config(weight_block_size=(128, 128)).imitate("", as_source(weights))
+    sources = [whole.part(range(*own), range(200)) for own in rows]
+    ours, theirs = ([packed(each, s, None, F16) for s in sources] for each in (ops, REFERENCE))
+    held = [sum(part.nbytes for part in matrix.parts[:2]) for matrix in ours]
+    assert held == [source.size for source in sources] and whole.size == 300 * 200 + 3 * 2 * 4
+    rounded = rounded_to_fp8(x, 128) if ours[0].operand == FP8 else x
+    check(ops, ops.linear(on(ops, x), ours), REFERENCE.linear(rounded, theirs))
 
 
 def rounded_to_fp8(x, run):

@@ -6,11 +6,13 @@ import re
 import sysconfig
 from dataclasses import replace
 from functools import partial
-from unittest.mock import Mock
+from importlib.util import find_spec
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from torch.testing import assert_close
 
 from chitu.compat.translation import config_for
@@ -18,17 +20,23 @@ from chitu.errors import ChituError
 from chitu.ops.batch import AttentionMetadata, AttentionPart, Span
 from chitu.ops.gpu import select
 from chitu.ops.gpu.attention import AttentionProblem
+from chitu.ops.gpu.checks import check_block_scaled_mm, check_expert_library
 from chitu.ops.gpu.device import Interpreter
+from chitu.ops.gpu.experts import CutlassFusedMoe, GroupedMm
 from chitu.ops.gpu.kernels import GpuOps
+from chitu.ops.gpu.select import ModelTraits
 from chitu.ops.reference import Ops
-from chitu.ops.types import AttentionSpec
+from chitu.ops.types import AttentionSpec, Routing
+from chitu.weights.formats.fp8 import FP8Config
 from support.draws import FILTERS, draws
 from support.gpus import Dataless
 from support.libraries import STAND_INS, Prefill, Wrapper
+from support.matrices import packed, weights_in
 from support.sequences import Sequences
 
 F16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 GQA, MLA = AttentionSpec(6, 2, 64, range(64, 128)), AttentionSpec(3, 1, 576, range(512))
+BLOCKS = FP8Config(weight_block_size=(128, 128))
 CAPPED, BIDIRECTIONAL = replace(GQA, soft_cap=1.5), replace(GQA, causal=False)
 
 
@@ -98,11 +106,69 @@ def test_flashinfers_filters_give_the_same_tokens(gpu, need, filters):
     need("flashinfer")
     config = config_for("Qwen3-8B", attn_type="triton", flashinfer_sampling=True)
     ops, logits, how = (
-        select.select_gpu_ops(gpu, config, GQA, False),
+        select.select_gpu_ops(gpu, config, ModelTraits(GQA)),
         torch.randn(70, 50),
         draws(70, **filters),
     )
     assert ops.sample(logits.to(gpu.torch_device), how).cpu().equal(Ops().sample(logits, how))
+
+
+def experts_with(ops, fp8, rows, shared):
+    """The relative error, with experts that are idle, another rank's, or shared."""
+    x, held = torch.randn(rows, 128).bfloat16(), range(1, 4)
+    logits = torch.randn(rows, 5) + torch.tensor([0, 0, -9, 0, 0])
+    wanted = (torch.arange(rows) % 4 != 3).int()
+    ids, weights = Ops().route(logits, None, Routing(chosen=2, shared=shared), wanted)
+    sources = [weights_in(BF16, 128, 128) for _ in range(3 * (len(held) + shared))]
+    sources = [BLOCKS.imitate("", source) for source in sources] if fp8 else sources
+    ours, theirs = ([packed(each, s) for s in sources] for each in (ops, Ops()))
+    got = ops.experts(*(each.to(ops.device.torch_device) for each in (x, ids, weights)), ours, held)
+    expected = Ops().experts(x.float(), ids, weights, theirs, held)
+    return (got.cpu() - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_torch_takes_the_bfloat16_experts_of_a_large_step(gpu, gpu_ops, shared):
+    ops = gpu_ops(BF16, expert_libraries=[GroupedMm(gpu)])
+    with patch.object(functional, "grouped_mm", side_effect=functional.grouped_mm) as grouped_mm:
+        assert experts_with(ops, False, 9, shared) < 0.01 and not grouped_mm.called
+        assert experts_with(ops, False, 130, shared) < 0.01 and grouped_mm.called
+    check_expert_library(ops, fp8=False)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_flashinfer_takes_the_fp8_experts_of_a_large_step(gpu, need, on_gpu, shared):
+    if on_gpu and not find_spec("flashinfer_jit_cache"):
+        pytest.skip("without flashinfer-jit-cache, its experts take too long to compile")
+    need("flashinfer")
+    config = config_for("DeepSeek-R1", attn_type="triton", flashinfer_experts=True)
+    ops = select.select_gpu_ops(gpu, config, ModelTraits(None, has_experts=True))
+    kind, call = CutlassFusedMoe, CutlassFusedMoe.__call__
+    with patch.object(kind, "__call__", autospec=True, side_effect=call) as library:
+        assert experts_with(ops, True, 9, shared) < 0.06 and not library.called
+        assert experts_with(ops, True, 130, shared) < 0.06 and library.called
+
+
+def test_cublas_takes_fp8_blocks_in_the_layout_that_torch_asks_for(
+    gpu, gpu_ops, on_gpu, monkeypatch
+):
+    def by_hand(a, b, a_scales, a_kind, b_scales, b_kind, **options):
+        meta = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+            for x in (a, b, a_scales, b_scales)
+        ]
+        scaled_mm(*meta[:3], a_kind, meta[3], b_kind, **options)  # torch's own checks
+        b_scales = b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return ((a.float() * a_scales.repeat_interleave(128, 1)) @ (b.float() * b_scales)).to(BF16)
+
+    if gpu.arch != "sm_90":
+        pytest.skip("it is for sm_90")
+    scaled_mm = functional.scaled_mm
+    monkeypatch.setattr(
+        functional, "scaled_mm", spy := Mock(side_effect=scaled_mm if on_gpu else by_hand)
+    )
+    check_block_scaled_mm(gpu_ops(BF16, fp8_products=True, block_scaled_mm=True))
+    assert spy.called
 
 
 H100 = AttentionProblem(Interpreter(), GQA, BF16, BF16, 16, False)
@@ -189,10 +255,11 @@ def test_flashinfer_attention_can_be_switched_off(monkeypatch):
         ({"attn_type": "flash_mla"}, MLA, "github.com/deepseek-ai/FlashMLA"),
         ({"attn_type": "flash_mla"}, GQA, "flash_mla needs a cache of latents"),
         ({"attn_type": "flash_infer", "dtype": "float32"}, GQA, "needs a 16-bit dtype"),
+        ({"flashinfer_experts": True}, GQA, "infer.flashinfer_experts=true needs an sm_90 GPU"),
         ({"flashinfer_sampling": True}, GQA, "infer.flashinfer_sampling=true needs flashinfer"),
     ],
 )
 def test_one_that_is_missing_or_unfit_is_refused(monkeypatch, settings, heads, message):
     install(monkeypatch)
     with pytest.raises(ChituError, match=re.escape(message)):
-        select.select_gpu_ops(Interpreter(), config_for("Qwen3-8B", **settings), heads, False)
+        select.select_gpu_ops(Interpreter(), config_for("Qwen3-8B", **settings), ModelTraits(heads))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import random
 import re
 from unittest.mock import patch
 
@@ -154,12 +155,41 @@ def test_the_guard_catches(fault, message):
         ({"cuda_graph_bs": "2-128"}, 3),  # a rank has only 4 requests
         ({"cuda_graph_bs": [1, 3], "mtp_size": 2, "drafter": "ngram"}, 4),
         ({"use_cuda_graph": False}, 0),
-        ({"cuda_graph_bs": [1], "cuda_graph_tokens": "auto"}, 3),  # 32, and the largest step's 44
+        ({"cuda_graph_bs": [1], "cuda_graph_tokens": "auto"}, 4),  # and 32, 64 and the largest, 76
     ],
 )
 def test_buckets(gpus, settings, graphs):
     LocalEngine("Qwen3-8B", **SMALL | {"cuda_graph_tokens": []} | settings)
     assert gpus[0].events.count("capture") == 2 * graphs  # once to be measured
+
+
+@pytest.mark.parametrize("model", ["Qwen3-8B", "DeepSeek-R1", "Qwen3.5-397B-A17B-FP8"])
+def test_the_warm_up_meets_every_kernel_that_requests_do(gpus, monkeypatch, model):
+    def note(_, kernel, grid, *arguments, **constants):
+        types = tuple(getattr(each, "dtype", each is None) for each in arguments)
+        seen.update([(kernel, types, *constants.items())] * all(grid))
+
+    seen = set()
+    monkeypatch.setattr(Dataless, "launch", note)
+    settings = {
+        "max_reqs": 20,
+        "max_seq_len": 1024,
+        "prefill_chunk_size": 512,
+        "cuda_graph_bs": [1],
+    }
+    engine = LocalEngine(model, miniature=True, cuda_graph_tokens=[], **settings)
+    warm = set(seen)
+    for lengths in [(3,), (30,), (90,), (200,), (1000,), (900, 20, 5), (7,) * 20]:
+        engine.run(*(request(random.choices(range(256), k=n), 3, PENALIZED) for n in lengths))
+    assert not seen - warm
+
+
+def test_a_step_with_a_long_context_runs_eagerly(gpus):
+    settings = {"max_seq_len": 9000, "prefill_chunk_size": 512, "cuda_graph_bs": [1]}
+    engine = LocalEngine("Qwen3-8B", **SMALL | settings, cuda_graph_tokens=[512], full_warmup=False)
+    gpus[0].events.clear()
+    engine.run(request([5] * 16 * 512, 1))
+    assert gpus[0].events.count("replay") == 8
 
 
 @pytest.mark.parametrize("peak", [1 << 30, 3 << 30])
