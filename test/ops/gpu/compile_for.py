@@ -28,6 +28,7 @@ from support.matrices import ENCODINGS
 from support.sequences import Sequences
 
 NF4 = replace(MXFP4, group_size=64, scale_dtype=torch.float32, levels=(0.5,) * 16)
+MINOR = ("PAIRS", "EVEN", "LIMIT", "BLOCK_ROWS", "PAGE", "GROUP", "TILE_HEADS", "STRIDE")
 
 
 class Compiling(Dataless):
@@ -35,13 +36,21 @@ class Compiling(Dataless):
 
     def __init__(self, arch):
         super().__init__(arch)
-        self.compiled = {}
+        self.compiled = set()
 
     def launch(self, kernel, grid, *arguments, **constants):
-        compiled = kernel.warmup(*arguments, grid=grid, **constants, **self.options)
-        if compiled.hash not in self.compiled:
-            self.compiled[compiled.hash] = compiled
+        """Compiling is slow, so calls that differ only in what can't matter count as one."""
+        ignored = MINOR if "num_stages" in constants else [k for k, v in constants.items() if is_size(v)]
+        kind = (kernel, *(item for item in constants.items() if item[0] not in ignored))
+        kind += tuple(getattr(each, "dtype", each is None) for each in arguments)
+        if kind not in self.compiled:
+            self.compiled.add(kind)
+            compiled = kernel.warmup(*arguments, grid=grid, **constants, **self.options)
             print(json.dumps(facts_of(compiled, constants)), flush=True)
+
+
+def is_size(value):
+    return type(value) is int and value > 1
 
 
 def run_model(gpu, name, layers=None, **settings):

@@ -16,6 +16,8 @@ from chitu.engine.self_check import check_gpu
 from chitu.ops.gpu.device import CudaGpu, Interpreter
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.ops.gpu.select import triton_attention
+from chitu.ops.triton import gemm
+from chitu.ops.triton.common import Tile
 from support.engine import LocalEngine
 from support.gpus import Taping, engines_on
 
@@ -62,8 +64,10 @@ def gpu_ops(gpu):
 
 
 @pytest.fixture
-def graphs(on_gpu):
+def graphs(on_gpu, monkeypatch):
     """Engines run on the GPU, or else on a stand-in that replays as strictly."""
+    if not on_gpu:  # the interpreter's time goes by the number of tiles
+        monkeypatch.setattr(gemm, "FLOAT32_TILE", Tile(16, 256, 256, 4, 1))
     with nullcontext() if on_gpu else engines_on(Taping, "cpu"):
         yield
 

@@ -7,8 +7,6 @@ import pytest
 import torch
 
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.triton import gemm
-from chitu.ops.triton.common import Tile
 from chitu.protocol.messages import Sampling
 from support.engine import LocalEngine, as_table, request
 
@@ -55,11 +53,9 @@ def test_a_miniature_in_its_own_formats_stays_near_the_cpu(on_gpu, name, formats
 
 @pytest.mark.parametrize(("cpu_experts", "layers"), [("all", 7), (3, 2)])  # the first is dense
 def test_the_r1_miniature_with_experts_on_the_cpu_matches_the_reference(
-    graphs, on_gpu, monkeypatch, cpu_experts, layers
+    graphs, cpu_experts, layers
 ):
     pytest.importorskip("chitu.ops.cpu._native_generic", reason="chitu has no CPU kernels here")
-    if not on_gpu:  # the interpreter's time goes by the number of tiles
-        monkeypatch.setattr(gemm, "FLOAT32_TILE", Tile(16, 256, 256, 4, 1))
     shared = {"miniature": True, "fuse_shared_experts": True}
     asked = request(PROMPTS[2], 2, logprobs=320)
     [theirs] = LocalEngine(
