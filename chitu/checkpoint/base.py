@@ -95,6 +95,12 @@ class Checkpoint(ABC):
         return {}
 
 
+def identity_of(files: list[Path]) -> list[tuple[str, int, int, int]]:
+    """Changes if the files do. It has their sizes and times, since hashing would read them all."""
+    stats = [(path.resolve(), path.stat()) for path in files]
+    return [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
+
+
 class TensorFiles:
     """Reads tensors from a checkpoint's files, and keeps the last few of those open.
 

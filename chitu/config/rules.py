@@ -195,6 +195,13 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("infer.num_blocks must be positive, or -1 to size the cache by memory")
     if config.infer.num_blocks > 0 and config.infer.max_total_tokens is not None:
         raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
+    if config.infer.prefix_cache_dir and not config.infer.prefix_cache:
+        raise ChituError("infer.prefix_cache_dir needs infer.prefix_cache=true")
+    if config.infer.prefix_cache_dir and config.dp_config.disaggregates:
+        raise ChituError("infer.prefix_cache_dir can't be used on a prefill or decode worker")
+    limited = config.infer.prefix_cache_gib != InferConfig().prefix_cache_gib
+    if limited and not config.infer.prefix_cache_dir:
+        logger.warning("infer.prefix_cache_gib has no effect without infer.prefix_cache_dir")
     if config.infer.mtp_path and not config.infer.uses_mtp:
         raise ChituError("infer.mtp_path needs infer.drafter=mtp, and infer.mtp_size above 1")
     if config.skip_preprocess and config.debug.skip_model_load:

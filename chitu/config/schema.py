@@ -109,6 +109,8 @@ class InferConfig:
     cache_type: Literal["paged", "skew"] = "paged"
     page_size: Auto | Count = "auto"
     prefix_cache: bool = True
+    prefix_cache_dir: str | None = None
+    prefix_cache_gib: Positive = 20.0
     kv_cache_dtype: Literal["auto", "fp8_e4m3"] = "auto"
     memory_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.98
     static_memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None

@@ -89,6 +89,10 @@ infer:
   page_size: auto
   # Keep computed pages, so that a prompt that starts like an earlier one skips that part.
   prefix_cache: true
+  # Keep those pages in this folder too, so that they outlast a restart. They are traces of prompts.
+  prefix_cache_dir: null
+  # The most that they take there. The least recently used are removed.
+  prefix_cache_gib: 20.0
   # `auto` stores keys and values in the model's precision, `fp8_e4m3` in 8 bits.
   kv_cache_dtype: auto
   # The share of usable memory for weights, activations and cache together. The cache gets what is

@@ -21,8 +21,11 @@ from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
 from chitu.engine.memory import MemoryPlan, gib, plan_memory
 from chitu.engine.model import UnloadedModel, open_model
+from chitu.engine.page_files import open_page_files
 from chitu.errors import ChituError
 from chitu.kv_transfer.connector import PDConnector
+from chitu.kv_transfer.disk import DiskConnector, PageFiles
+from chitu.kv_transfer.disk_scheduler import DiskSchedulerConnector
 from chitu.kv_transfer.scheduler import PDSchedulerConnector
 from chitu.kv_transfer.staging import StagingBuffer, open_staging
 from chitu.kv_transfer.transports import KVExchange, KVTransport, MooncakeTransport, ZmqTransport
@@ -38,13 +41,13 @@ from chitu.runner.drafters import DrafterChain, JumpForwardDrafter, MtpDrafter, 
 from chitu.runner.graph import GraphRunner
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.profiler import Profiler
-from chitu.runner.runner import PipelineStageRunner, Runner, with_connector
+from chitu.runner.runner import KVConnector, PipelineStageRunner, Runner, with_connector
 from chitu.runner.sampler import PROMPT_LOGITS_ROWS
 from chitu.runner.state import Drafter
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
 from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
-from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler
+from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler, SchedulerConnector
 from chitu.utils.sockets import WILDCARDS, Sockets
 from chitu.weights.loader import load
 
@@ -68,7 +71,7 @@ def start_engine(
     rank = _start_rank(hardware, rank_info, profiler, get_vocabulary, start_heartbeat)
     infer, layout, ops = rank.config.infer, rank.layout, hardware.ops
 
-    schedulers = [_build_scheduler(rank.config, layout, i) for i in range(infer.dp_size)]
+    schedulers = [_build_scheduler(rank, i) for i in range(infer.dp_size)]
     # On CPU, auto means no overlap: the scheduler would only take time from a compute thread.
     overlap = ops.device.is_async if infer.schedule_overlap == "auto" else infer.schedule_overlap
     runner = in_background(rank.runner) if overlap and not ops.device.is_async else rank.runner
@@ -113,6 +116,7 @@ class _Rank:
     layout: CacheLayout
     runner: StepRunner
     facts: dict[str, str]
+    page_files: PageFiles | None
 
 
 def _start_rank(
@@ -133,6 +137,9 @@ def _start_rank(
     infer, on_gpu = config.infer, config.infer.device == "cuda"
 
     plan = _agree_on_memory(hardware, unloaded, control)
+    files = None
+    if infer.prefix_cache_dir:
+        files = open_page_files(config, hardware, plan.layout, rank_info.rank)
     positions = infer.longest(model.context) if on_gpu else plan.layout.max_seq_len
     _load_weights(config, unloaded, positions)
     vocabulary = control.all_gather(get_vocabulary(), Vocabulary | None)[0]
@@ -146,27 +153,38 @@ def _start_rank(
     _log_memory(hardware, model, plan)
 
     facts = _worker_facts(config, model, control) if config.dp_config.enabled else {}
-    exchange = _open_kv_exchange(config, control, transport, facts) if transport else None
-    runner = build_runner(infer, model, plan, vocabulary, profiler, exchange, staging)
+    connect: Callable[[KVCache], KVConnector] | None = None
+    if transport:
+        exchange = _open_kv_exchange(config, control, transport, facts)
+        connect = partial(PDConnector, model, exchange=exchange, staging=staging, profiler=profiler)
+    elif files:
+        connect = partial(DiskConnector, ops.device, files=files)
+    runner = build_runner(infer, model, plan, vocabulary, profiler, connect)
     if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
         _warm_up(runner, plan, infer.slots, every_size=on_gpu)
     control.barrier()
     profiler.start(ops)
-    return _Rank(config, control, model, plan.layout, runner, facts)
+    return _Rank(config, control, model, plan.layout, runner, facts, files)
 
 
-def _build_scheduler(config: Config, layout: CacheLayout, dp_rank: int) -> Scheduler:
-    infer, settings = config.infer, config.scheduler
-    manager = SkewBlockManager if infer.cache_type == "skew" else BlockManager
+def _build_scheduler(rank: _Rank, dp_rank: int) -> Scheduler:
+    infer, settings, layout = rank.config.infer, rank.config.scheduler, rank.layout
+    kind = SkewBlockManager if infer.cache_type == "skew" else BlockManager
+    manager = kind(layout, prefix_cache=infer.prefix_cache)
+    connector: SchedulerConnector | None = None
+    if rank.config.dp_config.disaggregates:
+        connector = PDSchedulerConnector()
+    elif rank.page_files:
+        connector = DiskSchedulerConnector(manager, rank.page_files.has, settings.max_wait)
     pipelined = partial(PipelineScheduler, stages=infer.pp_size, config=settings.pp_config)
     build: Callable[..., Scheduler] = pipelined if infer.pp_size > 1 else Scheduler
     return build(
-        manager(layout, prefix_cache=infer.prefix_cache),
+        manager,
         WaitingQueue(load_policies(settings.type, infer.fixed_seed), settings.max_wait),
         TokenBudget(infer, layout.max_seq_len),
         slots=len(range(dp_rank, infer.total_slots, infer.dp_size)),
         conservativeness=settings.conservativeness,
-        connector=PDSchedulerConnector() if config.dp_config.disaggregates else None,
+        connector=connector,
     )
 
 
@@ -176,8 +194,7 @@ def build_runner(
     plan: MemoryPlan,
     vocabulary: Vocabulary,
     profiler: Profiler,
-    exchange: KVExchange | None = None,
-    staging: StagingBuffer | None = None,
+    connect: Callable[[KVCache], KVConnector] | None = None,
 ) -> StepRunner:
     """Allocates the KV cache, records the graphs, and returns this rank's runner."""
     kv_cache = KVCache(model.ops.device, model.states, plan.layout, infer.slots, plan.cache_dtype)
@@ -195,9 +212,7 @@ def build_runner(
         runner = Runner(model, graph, kv_cache, vocabulary, drafter, profiler)
     else:
         runner = PipelineStageRunner(graph, kv_cache, profiler)
-    if exchange:
-        return with_connector(runner, PDConnector(model, kv_cache, exchange, staging, profiler))
-    return runner
+    return with_connector(runner, connect(kv_cache)) if connect else runner
 
 
 def _build_drafter(

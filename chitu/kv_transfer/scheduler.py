@@ -42,7 +42,7 @@ class PDSchedulerConnector:
         insort(self._waiting, seq, key=lambda each: -each.request.priority)
         return True
 
-    def schedule_loads(self, scheduler: Scheduler, step: Step) -> None:
+    def schedule_loads(self, scheduler: Scheduler, step: Step, now: float) -> None:
         transfers = KVTransfers(release=self._released, unpack=list(self._fetched))
         for seq in self._fetched.values():
             scheduler.start(seq, seq.num_expected - 1, step)

@@ -53,6 +53,7 @@ class Ops:
     device = Device()
     dtype = torch.float32  # of activations
     isa, attention = "none", "ref"  # names, for reports
+    build = ""  # of the CPU kernels. Those of one instruction set may round differently
     host: "Ops | None" = None  # of a GPU rank: its `experts` also takes matrices that these made
     can_record = False
     pads = False  # a replay has all the rows that it was recorded with

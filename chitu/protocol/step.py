@@ -5,7 +5,7 @@ in which they were scheduled, so a slot or a page may be reassigned while a pend
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct, field
 
@@ -48,6 +48,15 @@ class KVFetch(Struct, frozen=True):
     start: int  # earlier positions are in the prefix cache
 
 
+class DiskPage(NamedTuple):
+    """A page of the KV cache, and its file."""
+
+    name: str
+    group: int
+    page: int
+    stamp: float  # the time at which a file that is written counts as last used
+
+
 class KVTransfers(Struct):
     """Work for a KV connector, by request id and in this order. `pack` follows the forward pass."""
 
@@ -55,6 +64,10 @@ class KVTransfers(Struct):
     fetch: list[KVFetch] = field(default_factory=list)  # these continue in the background
     unpack: list[int] = field(default_factory=list)  # fetched by every rank: write it to the pages
     pack: list[tuple[int, int, int]] = field(default_factory=list)  # (id, slot, positions)
+    # For the prefix cache on disk, where a load's own number takes the place of a request's id.
+    write: list[DiskPage] = field(default_factory=list)
+    flush: list[str] = field(default_factory=list)  # owners' folders
+    read: dict[int, list[DiskPage]] = field(default_factory=dict)
 
 
 class Step(Struct):

@@ -21,7 +21,8 @@ class KVCache:
         dtype: torch.dtype,
     ) -> None:
         self.caches: dict[str, PagedCache] = {}
-        self._device, self._pages = device, []
+        self.pages: list[torch.Tensor] = []  # for each group, uint8 [pages, bytes of a page]
+        self._device = device
         size = layout.page_size
         shape = (len(layout.groups), slots, layout.max_seq_len // size + 1)
         self._tables, self._host_tables = (
@@ -39,7 +40,7 @@ class KVCache:
                 data = part[:, :length].view(torch.float32 if state.kept else dtype)
                 data = data.unflatten(1, (*outer, state.entries(size), width))
                 self.caches[state.name] = PagedCache(data, table, host, state.stride, size)
-            self._pages.append(pages)
+            self.pages.append(pages)
 
     def prepare(self, step: Step) -> None:
         """Applies the step's page table updates and page copies."""
@@ -48,9 +49,9 @@ class KVCache:
         # Copies go page by page, so a source that is also a target is cloned first.
         written = {(copy.group, copy.target) for copy in step.copies}
         overlap = written & {(c.group, c.source) for c in step.copies if c.source != c.target}
-        cloned = {(group, page): self._pages[group][page].clone() for group, page in overlap}
+        cloned = {(group, page): self.pages[group][page].clone() for group, page in overlap}
         for copy in step.copies:
-            pages = self._pages[copy.group]
+            pages = self.pages[copy.group]
             pages[copy.target] = cloned.get((copy.group, copy.source), pages[copy.source])
 
     def _update_tables(self, entries: list[PageTableUpdate]) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -48,6 +49,16 @@ class BlockTable:
         self.writing = range(0)  # pages of the path that others may be waiting for
 
 
+class PageListener(Protocol):
+    """Is told how the prefix cache changes. A page keeps its content until the next step."""
+
+    def published(self, table: BlockTable, index: int, group: int, page: int) -> None: ...
+
+    def evicted(self, node: PrefixNode, group: int, page: int) -> None: ...
+
+    def flushed(self, owner: str) -> None: ...
+
+
 class BlockManager:
     def __init__(self, layout: CacheLayout, *, prefix_cache: bool) -> None:
         self.page_size = layout.page_size
@@ -58,6 +69,10 @@ class BlockManager:
     @property
     def usage(self) -> float:
         return max(len(pool.ref_counts) / pool.group.pages for pool in self.pools)
+
+    def listen(self, listener: PageListener) -> None:
+        for pool in self.pools:
+            pool.listener = listener
 
     def add(self, prompt: list[int], extra_keys: tuple[str, ...]) -> BlockTable:
         """Enters a new request in the prefix tree. It has no pages yet."""
@@ -71,6 +86,12 @@ class BlockManager:
 
         None means that it should wait: a running request is about to compute more of them.
         """
+        path, cached = table.path[: limit // self.page_size], self.cached_length(table, limit)
+        index = cached // self.page_size
+        return None if index < len(path) and path[index].writers else cached
+
+    def cached_length(self, table: BlockTable, limit: int) -> int:
+        """The same, as the prefix cache is now."""
         path = table.path[: limit // self.page_size]
         cached = 0
         intact_from = [0] * len(self.pools)  # in each group, no page is absent from here on
@@ -86,7 +107,7 @@ class BlockManager:
                 for pool in self.pools
             ):
                 cached = length
-        return None if cached < len(path) and path[cached].writers else cached * self.page_size
+        return cached * self.page_size
 
     def allocate(
         self,
@@ -161,6 +182,8 @@ class BlockManager:
             for pool, held, first in zip(self.pools, table.pages, table.first, strict=True):
                 for index in range(max(table.published, first), complete):
                     pool.publish(held[index - first], table.path[index])
+                    if pool.listener:
+                        pool.listener.published(table, index, pool.index, held[index - first])
             table.published = complete
             self._stop_writing(table, complete)
         if self._has_windows:
@@ -188,6 +211,8 @@ class BlockManager:
     def flush(self, owner: str) -> None:
         for pool in self.pools:
             pool.forget(owner)
+        if listener := self.pools[0].listener:
+            listener.flushed(owner)
 
     def _reserve(self, table: BlockTable, sign: int) -> None:
         """Reserves (+1) or gives up (-1) the pages that a request lacks for reserved_len."""
@@ -234,6 +259,7 @@ class PagePool:
         self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self.ref_counts: dict[int, int] = {}  # by page, if above zero
         self.reserved = 0  # available pages that running requests are expected to need
+        self.listener: PageListener | None = None
         self._nodes: dict[int, PrefixNode] = {}  # of the pages that the prefix tree points to
 
     @property
@@ -257,6 +283,8 @@ class PagePool:
     def claim(self, page: int) -> None:
         """Takes a particular unreferenced page, and evicts its content from the prefix cache."""
         if node := self._nodes.pop(page, None):
+            if self.listener:
+                self.listener.evicted(node, self.index, page)
             del self.cached[page]
             node.pages[self.index] = NO_PAGE
             node.prune()

@@ -79,7 +79,7 @@ class Scheduler:
         self._step_number += 1
         step = Step()
         if self._connector:
-            self._connector.schedule_loads(self, step)
+            self._connector.schedule_loads(self, step, now)
         scheduled = self._schedule_decodes()
         self._grammars.begin_step(scheduled)
         budget = self._budget.tokens(decoding=bool(scheduled))
@@ -332,7 +332,7 @@ class SchedulerConnector(Protocol):
     def claim(self, seq: Sequence) -> bool:
         """Whether it will load this new sequence's KV. If so, the sequence skips the queue."""
 
-    def schedule_loads(self, scheduler: Scheduler, step: Step) -> None:
+    def schedule_loads(self, scheduler: Scheduler, step: Step, now: float) -> None:
         """Comes first in a step. Calls `allocate` to begin a load, and `start` when it is done."""
 
     def schedule_saves(self, scheduled: Scheduled, step: Step) -> None:

@@ -118,7 +118,11 @@ def _engine_metrics(client: Client) -> Iterator[Metric]:
         ("generated_tokens", "Tokens generated.", load.generated_tokens),
         ("mtp_proposed_tokens", "Draft tokens put to the model.", load.proposed_drafts),
         ("mtp_accepted_tokens", "Draft tokens that the model agreed with.", load.accepted_drafts),
-        ("kv_transfer_bytes", "Cache that decode workers have fetched.", load.fetched_bytes),
+        (
+            "kv_transfer_bytes",
+            "Cache fetched from prefill workers, or from disk.",
+            load.fetched_bytes,
+        ),
     ):
         yield CounterMetricFamily(f"chitu_{name}_total", description, total)
 

@@ -24,7 +24,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
-from chitu.checkpoint.base import Checkpoint
+from chitu.checkpoint.base import Checkpoint, identity_of
 from chitu.checkpoint.hf import open_safetensors
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
@@ -44,10 +44,8 @@ Importance = Mapping[str, Tensor]  # by the name of a matrix
 
 
 def cache_folder(checkpoint: Checkpoint, models: ModelConfig) -> Path:
-    """A checkpoint is known by its files' sizes and times, since hashing them would read it all."""
-    files = [(path.resolve(), path.stat()) for path in checkpoint.weight_files()]
     identity = [
-        [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in files],
+        identity_of(checkpoint.weight_files()),
         [checkpoint.config(), models.type, models.tokenizer_path],
     ]
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()

@@ -32,7 +32,7 @@ class CpuOps(Ops):
 
     def __init__(self, build: str, cpus: Sequence[Sequence[int]]) -> None:
         """`cpus` has an entry for each thread: where it may run, or nothing for anywhere."""
-        self.isa = build.partition("_")[0]
+        self.isa, self.build = build.partition("_")[0], build
         self.integers_on_amx = self.isa == "amx"  # for the matrices that are made from now on
         self._native = load_build(build)
         self._pool = self._native.Pool(cpus)

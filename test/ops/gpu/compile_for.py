@@ -40,7 +40,9 @@ class Compiling(Dataless):
 
     def launch(self, kernel, grid, *arguments, **constants):
         """Compiling is slow, so calls that differ only in what can't matter count as one."""
-        ignored = MINOR if "num_stages" in constants else [k for k, v in constants.items() if is_size(v)]
+        ignored = (
+            MINOR if "num_stages" in constants else [k for k, v in constants.items() if is_size(v)]
+        )
         kind = (kernel, *(item for item in constants.items() if item[0] not in ignored))
         kind += tuple(getattr(each, "dtype", each is None) for each in arguments)
         if kind not in self.compiled:
