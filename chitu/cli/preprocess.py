@@ -54,5 +54,5 @@ def preprocess(config: Config, target: Path) -> None:
 def _save_rank(config: Config, rank: int, folder: Path) -> None:
     ops = Ops()
     opened = open_model(BuildContext(ops, config, Ranks(Layout.of(config.infer), rank)))
-    load(opened.weights, ops, opened.precision, config.infer.load_threads)
+    load(opened.portable, ops, opened.precision, config.infer.load_threads)
     preprocessed.save(opened.model.parameters, config, folder / preprocessed.FILE.format(rank))

@@ -195,6 +195,8 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("infer.num_blocks must be positive, or -1 to size the cache by memory")
     if config.infer.num_blocks > 0 and config.infer.max_total_tokens is not None:
         raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
+    if config.infer.cpu_experts and config.infer.fuse_shared_experts:
+        raise ChituError("infer.fuse_shared_experts can't be used with infer.cpu_experts")
     if config.infer.prefix_cache_dir and not config.infer.prefix_cache:
         raise ChituError("infer.prefix_cache_dir needs infer.prefix_cache=true")
     if config.infer.prefix_cache_dir and config.dp_config.disaggregates:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from chitu.errors import ChituError
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model
-from chitu.ops.encoding import FLOATS
+from chitu.ops.encoding import FLOATS, Encoding
 from chitu.weights import preprocessed
 from chitu.weights.formats import QuantConfig, check_format
 from chitu.weights.int4 import Int4Reader
@@ -31,12 +32,18 @@ from chitu.weights.tensors import open_tensors
 
 log = logging.getLogger(__name__)
 
+_REPEATED_SCALES = Encoding("float8_e4m3fn", 128)  # FP8 blocks that lack their height
+
 
 @dataclass(frozen=True)
 class UnloadedModel:
     model: Decoder
-    weights: Weights
+    portable: Weights  # for any device, and so for a preprocessed checkpoint
     precision: Precision
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self.portable.held_in(self.precision)
 
 
 def imagine_model(architecture: dict[str, Any], target: BuildContext) -> UnloadedModel:
@@ -51,7 +58,7 @@ def imagine_model(architecture: dict[str, Any], target: BuildContext) -> Unloade
     if precision.quant == "int4":  # noise has nothing to calibrate for
         reader = Int4Reader(reader, model.parameters)
     weights = resolve(model.parameters, reader, precision)
-    return UnloadedModel(model, weights.held_in(precision), precision)
+    return UnloadedModel(model, weights, precision)
 
 
 def open_model(target: BuildContext) -> UnloadedModel:
@@ -70,9 +77,12 @@ def open_model(target: BuildContext) -> UnloadedModel:
         weights = preprocessed.open_preprocessed(
             model.parameters, config, checkpoint, target.ranks.rank
         )
+        encodings = {source.encoding for source in weights.matrices.values()}
+        if precision.on_gpu and quant_config.quant and _REPEATED_SCALES in encodings:
+            log.warning("%s repeats its FP8 scales, which is slow: preprocess it again", checkpoint)
     else:
         weights = _open_published(config, checkpoint, draft, model, quant_config, precision)
-    return UnloadedModel(model, weights.held_in(precision), precision)
+    return UnloadedModel(model, weights, precision)
 
 
 def _open_draft(config: Config) -> Checkpoint | None:

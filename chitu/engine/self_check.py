@@ -43,6 +43,7 @@ _SLICE = 256  # rows of a matrix that are checked
 _EXPERTS = 4
 _CONTEXT = 4400  # tokens: enough that sparse attention has to choose among them
 _CHOICES = ("route", "indexer_topk")  # ops whose results a near tie can change
+_SET_TOLERANCE = 0.3  # about one entry in 22 is another
 _REFERENCE = Ops()
 
 
@@ -81,9 +82,9 @@ def _check_model(hardware: Hardware, ops: GpuOps) -> int:
     )
 
     rows = min(20, context // 3)
-    steps = (
+    steps = (  # a slot only moves forward, since a recurrent state counts its tokens
+        [Span(0, 2 * rows, 1), Span(1, 0, 2 * rows)],
         [Span(0, context - 1, 1), Span(1, min(context - rows, 270), rows)],
-        [Span(1, 0, 2 * rows)],
     )
     for spans in steps:
         batch = batch_of(gpu, spans, AttentionMetadata(recorded=False), caches)
@@ -170,10 +171,9 @@ class _CheckedOps:
         kind = (*(matrix.kind for matrix in matrices), activation, limit)
         cut = (matrix.cut() for matrix in matrices)
         self._once("linear", kind, lambda: self._check_product(multiply, x.shape[1:], list(cut)))
-        y = self._noise(
-            len(x), matrices[0].outputs if activation else sum(m.outputs for m in matrices)
-        )
-        return y.float() if matrices[0].gives_float32 else y
+        width = matrices[0].outputs if activation else sum(m.outputs for m in matrices)
+        # A router's logits have all 24 bits. With 8, many would tie.
+        return self._noise(len(x), width, exact=matrices[0].gives_float32)
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[_StandIn]) -> Tensor:
         def check() -> None:
@@ -272,6 +272,8 @@ class _CheckedOps:
             for pair in zip(_tensors(ours), _tensors(theirs), strict=True):
                 exact = not pair[0].is_floating_point()
                 compare(*pair, 0 if exact else TOLERANCES[self.dtype], near_ties=op in _CHOICES)
+            if op == "indexer_topk":  # few rows have to choose, so none of them may be far off
+                compare(_as_sets(result), _as_sets(expected), _SET_TOLERANCE)
             for cache, expected in zip(_caches((args, options)), _caches(given), strict=True):
                 coarsest = max(TOLERANCES[self.dtype], TOLERANCES[cache.data.dtype])
                 compare(cache.data, expected.data, coarsest)
@@ -292,12 +294,13 @@ class _CheckedOps:
         row: Sequence[int],
         matrices: Sequence[_StandIn],
     ) -> None:
-        """For every number of rows that has a kernel of its own. The fewest also run in a graph."""
+        """For every number of rows that has a kernel of its own, and then in graphs."""
         ours, theirs, tolerance = self._load(matrices)
         x = self._noise(max(_ROW_COUNTS), *row)
         expected = multiply(_REFERENCE, for_reference(x), theirs)
         results = [multiply(self._ops, x[:rows], ours) for rows in _ROW_COUNTS]
-        results.append(self.device.capture(lambda: multiply(self._ops, x[:1], ours))())
+        for some in (x[:1], x):
+            results.append(self.device.capture(partial(multiply, self._ops, some, ours))().clone())
         for result in results:
             compare(result.flatten(1), expected[: len(result)].flatten(1), tolerance)
             if self.device.batch_invariant and not result[0].equal(results[0][0]):
@@ -322,8 +325,14 @@ class _CheckedOps:
             tolerance = max(tolerance, TOLERANCES[getattr(ours[-1], "operand", matrix.coarsest)])
         return ours, theirs, tolerance
 
-    def _noise(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._random).to(self.device.torch_device, self.dtype)
+    def _noise(self, *shape: int, exact: bool = False) -> Tensor:
+        noise = torch.randn(shape, generator=self._random)
+        return noise.to(self.device.torch_device, None if exact else self.dtype)
+
+
+def _as_sets(chosen: Tensor) -> Tensor:
+    """Lists of entries, padded with -1, as a 1 for each entry that is listed."""
+    return torch.zeros(len(chosen), 1 + _CONTEXT).scatter_(1, 1 + chosen.cpu().long(), 1)[:, 1:]
 
 
 def _kind_of(value: Any) -> Hashable:

@@ -50,7 +50,7 @@ class FusedMoE:
         """
         infer, (count, hidden) = settings.infer, router.shape
         _check_routing(routing, count)
-        if shared and infer.fuse_shared_experts and not experts[0].matrices[0].on_host:
+        if shared and infer.fuse_shared_experts:
             routing, experts, shared = replace(routing, shared=True), [*experts, shared], None
         self.ops, self.ranks, self.bias = ops, ranks, bias
         self.router = Linear(ops, router, *([shared_gate] if shared_gate else []))

@@ -48,8 +48,8 @@ class Precision:
         if source.encoding.low_bit:
             return source
         if parameter.role == "float32":
-            # A GPU's products of two bfloat16s are exact, and are summed in float32.
-            exact = self.on_gpu and source.encoding == FLOATS[self.dtype] == FLOATS[torch.bfloat16]
+            # Products of two bfloat16s are exact, and a GPU sums them in float32.
+            exact = source.encoding == FLOATS[self.dtype] == FLOATS[torch.bfloat16]
             return source if exact else source.converted(torch.float32)
         if self.quant and parameter.role != "plain":
             # Every token passes a table's errors straight on, so it keeps 8 bits. So do derived
@@ -62,6 +62,8 @@ class Precision:
         """The same weights, in the encoding that says how their device holds them."""
         if self.on_gpu and not parameter.on_host:
             return source
+        if parameter.role == "float32" and source.encoding == FLOATS[torch.bfloat16]:
+            return source.converted(torch.float32)
         if self.compress and source.encoding == FLOATS[torch.bfloat16]:
             return replace(source, encoding=COMPRESSED)
         if source.encoding.block_rows > 1:

@@ -1,5 +1,6 @@
 """script/preprocess_and_save.py, and loading what it saves."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,18 @@ def test_it_loads_to_the_same_bits(original, saved):
     assert (saved / "rank-0.chitu").stat().st_size < (
         original / "model.safetensors"
     ).stat().st_size / 3
+
+
+def test_it_keeps_what_a_gpu_holds_compactly_and_a_cpu_gets_the_same_bits(tmp_path):
+    settings = {"dtype": "bfloat16", "max_seq_len": 64}
+    config = config_for("DeepSeek-R1", miniature=True, **settings)
+    preprocess.preprocess(config, tmp_path / "saved")
+    with safe_open(tmp_path / "saved/rank-0.chitu", "pt") as file:
+        encodings = json.loads(file.metadata()["header"])["encodings"]
+    kinds = {(name.rsplit(".", 2)[1], each.get("block_rows")) for name, each in encodings.items()}
+    assert ("up_proj", 128) in kinds and ("up_proj", None) not in kinds
+    expected = answer("DeepSeek-R1", miniature=True, **settings)
+    assert answer(tmp_path / "saved", skip_preprocess=True, **settings) == expected
 
 
 def test_format_version_1_opens():

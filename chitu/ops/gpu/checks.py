@@ -117,14 +117,16 @@ def check_attention(backend: AttentionBackend, problem: AttentionProblem) -> Non
             with checking(gpu, "attention in a graph"):
                 steps = [Span(0, 5, 1), Span(1, 0, 1)], [Span(2, 590, 1), Span(0, 17, 1)]
                 run(window, AttentionMetadata(recorded=True), *steps)
+                steps = [Span(0, 0, 12)], [Span(2, 590, 1), Span(0, 17, 4), Span(1, 0, 7)]
+                run(window, AttentionMetadata(recorded=True, prefill_spans=4), *steps)
 
 
 def check_block_scaled_mm(ops: GpuOps) -> None:
     """cuBLAS multiplies FP8 blocks only on some GPUs, and only from CUDA 12.9 on."""
     with checking(ops.device, "a product"):
         x, matrices = _small_problem(ops, [(384, 1024)], fp8=True)
-        ours, theirs = (own.linear(x[i], matrices[i]) for i, own in enumerate((ops, Ops())))
-        compare(ours, theirs, TOLERANCES[torch.float8_e4m3fn])
+        replay = ops.device.capture(partial(ops.linear, x[0], matrices[0]))
+        compare(replay(), Ops().linear(x[1], matrices[1]), TOLERANCES[torch.float8_e4m3fn])
 
 
 def check_expert_library(ops: GpuOps, *, fp8: bool) -> None:
@@ -133,9 +135,10 @@ def check_expert_library(ops: GpuOps, *, fp8: bool) -> None:
         x, matrices = _small_problem(ops, [(256, 512), (256, 512), (512, 256)] * 3, fp8=fp8)
         ids = torch.tensor([[2, 4], [4, 0], [-1, -1], [5, 2]], dtype=torch.int32).repeat(75, 1)
         weights, place = torch.linspace(0.1, 1, ids.numel()).view_as(ids), ops.device.torch_device
-        ours = ops.experts(x[0], ids.to(place), weights.to(place), matrices[0], range(2, 5))
+        given = (x[0], ids.to(place), weights.to(place), matrices[0], range(2, 5))
+        replay = ops.device.capture(partial(ops.experts, *given))
         theirs = Ops().experts(x[1], ids, weights, matrices[1], range(2, 5))
-        compare(ours, theirs, TOLERANCES[torch.float8_e4m3fn if fp8 else ops.dtype])
+        compare(replay(), theirs, TOLERANCES[torch.float8_e4m3fn if fp8 else ops.dtype])
 
 
 def _small_problem(

@@ -119,6 +119,7 @@ class CudaGpu(Gpu):
         self._capturing = torch.cuda.Stream()
         # Of the capture under way: graphs, with the host's work between them.
         self._pieces: list[Callable[[], None]] | None = None
+        self._graph: torch.cuda.CUDAGraph | None = None  # begun, and not ended
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.torch_device)
@@ -145,7 +146,7 @@ class CudaGpu(Gpu):
         if self._pieces is None:
             wait_and_work()
             return
-        self._graph.capture_end()
+        self._end_graph()
         self._pieces.append(wait_and_work)
         self._begin_graph(self._pieces)
 
@@ -160,9 +161,12 @@ class CudaGpu(Gpu):
 
     def capture(self, forward: Callable[[], Tensor]) -> Callable[[], Tensor]:
         # A graph can hold no compiling, stacking or NCCL set-up, so a warm-up pass comes first.
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._capturing):
-            forward()
+        # It takes another stream, as a graph frees the cuBLAS workspace of its own when it goes.
+        if self._graph:
+            raise ChituError(
+                "torch can't go on after a failed capture: turn off the library that the log names"
+            )
+        forward()
         self.release()  # while it captures, torch can't free what it has cached
         pieces: list[Callable[[], None]] = []
         self._pieces = pieces
@@ -171,9 +175,8 @@ class CudaGpu(Gpu):
             try:
                 output = forward()
             finally:
-                self._graph.capture_end()
                 self._pieces = None
-                del self._graph
+                self._end_graph()
 
         def replay(_keep_alive: object = forward) -> Tensor:
             for piece in pieces:
@@ -187,8 +190,13 @@ class CudaGpu(Gpu):
         self._graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog queries its events from a thread of its own.
         self._graph.capture_begin(pool, capture_error_mode="thread_local")
-        self._graphs.add(self._graph)
         pieces.append(self._graph.replay)
+
+    def _end_graph(self) -> None:
+        assert self._graph
+        self._graph.capture_end()
+        self._graphs.add(self._graph)
+        self._graph = None
 
     def memory(self) -> ResourceLimit:
         return ResourceLimit(torch.cuda.mem_get_info()[0], f"the free memory of {self.name}")

@@ -80,6 +80,7 @@ class Expansion:
                 how = (PagedCache(paged, table, cache.host_table), values, scale, None, 0.0, True)
                 args = AttentionArgs(q[rows, heads], slots, positions[rows], part, *how)
                 attend(self._gpu, "prefill", args, y[rows, heads])
+                del expanded, own, paged, how, args  # before the next heads' are made
 
     def _lay_out(self, spans: Sequence[Span], row: int) -> _Prompts:
         size, upload = self._cache.page_tokens, self._gpu.upload

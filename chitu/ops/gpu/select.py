@@ -125,7 +125,11 @@ def choose_attention(
             log.log(level, "skipping %s, which %s", name, error)
         else:
             return backend
-    return triton_attention(problem.gpu)
+    own = triton_attention(problem.gpu)
+    if isinstance(problem.gpu, CudaGpu):  # the interpreter has no graphs, and the rest comes later
+        with _named("the GPU"):
+            check_attention(own, problem)
+    return own
 
 
 def _library_attention(

@@ -65,6 +65,7 @@ def gemm_tile(gpu: Gpu, stack: StackedWeights, rows: float, inputs: torch.dtype)
     """The tile for multiplying this many rows by each entry of the stack."""
     if stack.operand == torch.float32:
         in_bfloat16 = inputs == torch.bfloat16 and stack.gives_float32
+        rows = 1 if gpu.batch_invariant else rows  # a tile's depth orders a router's sums
         return tile_for(gpu, "router", rows) if in_bfloat16 else FLOAT32_TILE
     if stack.operand != torch.float8_e4m3fn:
         return tile_for(gpu, "floats", rows)

@@ -3,6 +3,7 @@
 import logging
 
 import pytest
+import torch
 import triton.language as tl
 
 pytest.importorskip("transformers")
@@ -10,6 +11,7 @@ pytest.importorskip("gguf")
 
 from chitu.errors import ChituError
 from chitu.ops.gpu.device import Gpu
+from chitu.ops.gpu.kernels import GpuOps
 from support.checkpoints import FAMILIES, save_checkpoint
 from support.gguf_files import quantised_llama
 
@@ -21,6 +23,23 @@ def test_every_family_passes(run_check, on_gpu, tmp_path, caplog, family):
     caplog.set_level(logging.INFO)
     run_check(save_checkpoint(tmp_path, family))
     assert "GPU ops match the reference" in caplog.text
+
+
+def test_many_experts_do_not_tie_in_bfloat16(run_check, tmp_path):
+    folder = save_checkpoint(tmp_path, "qwen3_moe", num_experts=256, num_experts_per_tok=10)
+    run_check(folder, dtype="bfloat16")
+
+
+def test_an_indexer_that_ignores_its_scores_is_found(run_check, monkeypatch, tmp_path):
+    def wrong_in_one_row(ops, q, *rest):
+        chosen = right(ops, q, *rest)
+        chosen[0] = torch.arange(chosen.shape[1])
+        return chosen
+
+    right = GpuOps.indexer_topk
+    monkeypatch.setattr(GpuOps, "indexer_topk", wrong_in_one_row)
+    with pytest.raises(ChituError, match=r"check of the op indexer_topk.*: 1 of \d+ rows differ"):
+        run_check(save_checkpoint(tmp_path, "glm_moe_dsa"))
 
 
 def test_a_gguf_file_passes(run_check, tmp_path):
