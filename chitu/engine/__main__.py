@@ -32,6 +32,9 @@ log = logging.getLogger("chitu.engine")
 
 _HEARTBEAT_TIMEOUT = 10.0  # seconds, at most
 _BEATS_PER_TIMEOUT = 20
+_WRITING_SECONDS = (
+    1.0  # for which a rank runs on after a shutdown, so its last pages reach the disk
+)
 
 
 def main() -> NoReturn:
@@ -103,6 +106,8 @@ class ParentPipe:
         with suppress(OSError):
             message = self._reader.read()
         error = message.decode().strip()
+        if message and not error and self.args.config.infer.prefix_cache_dir:
+            time.sleep(_WRITING_SECONDS)
         if not message:
             error = f"The launcher of rank {rank_info.rank} died."
             shutil.rmtree(rank_info.folder, ignore_errors=True)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from chitu import LLM, SamplingParams
 from chitu.errors import ChituError
 from chitu.kv_transfer import disk
 from chitu.kv_transfer.disk import PageFiles
@@ -148,6 +149,16 @@ def test_others_go_on_while_pages_are_read_and_a_reader_can_hang_up(start, monke
     scheduler.remove(100)
     go.set()
     assert answer(engine.run(ASKED)[0]) == answer(first) and engine.load.cache_usage == 0
+
+
+@pytest.mark.slow
+def test_the_last_pages_are_written_though_the_program_ends_at_once(model, tmp_path):
+    cached = []
+    for _ in range(2):
+        with LLM(model, prefix_cache_dir=str(tmp_path), page_size=16) as llm:
+            [result] = llm.generate({"prompt_token_ids": PROMPT}, SamplingParams(max_tokens=1))
+        cached.append(result.num_cached_tokens)
+    assert cached == [0, 96]
 
 
 def test_the_files_are_private(start, tmp_path):
