@@ -77,7 +77,8 @@ def map_legacy_keys(config: Config) -> Config:
             config, "infer.soft_fp8", "infer.raise_lower_bit_float_to", "bfloat16"
         )
     if config.infer.attn_type == "flash_attn":  # FlashInfer has FlashAttention's kernels
-        config = _map_to_successor(config, "infer.attn_type=flash_attn", "infer.attn_type", "auto")
+        logger.warning("flash_attn has no back end of its own; taking it as infer.attn_type=auto")
+        config = _set(config, "infer.attn_type", "auto")
     section = "scheduler.pp_config"
     for phase, switch in [
         ("prefill", "prefill_num_tasks_divided_by_pp"),

@@ -4,6 +4,7 @@ Start-up uses this to size the cache and to refuse a model that does not fit. `c
 same arithmetic to compare layouts.
 """
 
+import logging
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -32,6 +33,8 @@ from chitu.protocol.cache import CacheLayout, PagedState, PageGroup
 from chitu.runner.sampler import PROMPT_LOGITS_ROWS
 from chitu.scheduler.budget import TokenBudget
 from chitu.utils.machine import ResourceLimit, memory_budget
+
+log = logging.getLogger(__name__)
 
 _RUNTIME_BYTES = 256 << 20  # by which the front end and the interpreter will still grow
 _MIN_CONTEXT = 256  # a cache that holds less is of no use
@@ -95,7 +98,7 @@ def plan_memory(
 
 
 def _offloading_advice(unloaded: UnloadedModel, plan: MemoryPlan) -> str:
-    """The fewest layers whose experts, if left to the CPU, make room for a useful cache."""
+    """Enough layers' experts, left to the CPU, to make room for a useful cache."""
     by_layer: Counter[int] = Counter()
     for matrix, source in unloaded.weights.matrices.items():
         if matrix.expert_layer is not None and not matrix.on_host:
@@ -105,7 +108,7 @@ def _offloading_advice(unloaded: UnloadedModel, plan: MemoryPlan) -> str:
     for layer, size in sorted(by_layer.items()):
         if (moved := moved + size) >= excess:
             return (
-                f"It fits with infer.cpu_experts={layer + 1}, which keeps "
+                f"It fits with infer.cpu_experts={layer + 1}, which keeps up to "
                 f"{gib(plan.host_weights + moved)} of experts in host memory. "
             )
     return ""
@@ -380,6 +383,8 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
     ranks = _estimate_ranks(config, architecture, memory)
     alone = _with_layout(config, Layout())
     [whole] = imagine_stages(alone, architecture)
+    if config.infer.cpu_experts and not (whole.model.has_experts and config.infer.has_gpu_ops):
+        log.warning("infer.cpu_experts has no effect without a GPU and a model that has experts")
     declared = whole.model.parameters
     tensors = {each.name: each.shape for matrix in declared.matrices for each in matrix.shards}
     plan = estimate(alone, whole, memory)

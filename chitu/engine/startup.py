@@ -253,6 +253,7 @@ def _warm_up(runner: StepRunner, plan: MemoryPlan, slots: int, *, every_size: bo
     shapes = [(slots, min(plan.max_rows // slots, longest))]  # requests, and tokens of each
     if every_size:
         shapes += [(1 << power, 1) for power in range(slots.bit_length())]
+        shapes += [(slots, size) for size in (1, 2, 4) if size < shapes[0][1]]  # as with drafts
         shapes += [(1, max(longest >> power, 1)) for power in range(longest.bit_length())]
     costliest = Sampling(top_k=2, top_p=0.5)
     for count, length in shapes:

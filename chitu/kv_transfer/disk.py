@@ -7,6 +7,7 @@ ranks of a replica. A file is a header and then the page. Its time says how soon
 There is no index, so several ranks and servers can share a folder.
 """
 
+import errno
 import logging
 import os
 import shutil
@@ -14,7 +15,7 @@ import struct
 import uuid
 import zlib
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,18 +51,14 @@ class PageFiles:
         self._folder, self._limit, self._writers = self._root / model, limit, writers
         self._room = 0  # bytes that it may write before it looks at the folder again
         try:
-            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if self._root.stat().st_uid != os.geteuid():
-                raise ChituError(f"infer.prefix_cache_dir: {self._root} belongs to another user")
-            self._root.chmod(0o700)
-            self._folder.mkdir(mode=0o700, exist_ok=True)
+            self._make_folder()
         except OSError as error:
             raise ChituError(
                 f"infer.prefix_cache_dir: can't use {error.filename} ({error.strerror})"
             ) from None
 
     def has(self, name: str) -> bool:
-        return self._path(name).exists()
+        return os.path.exists(self._path(name))  # noqa: PTH110 (pathlib raises some errors)
 
     def read(self, name: str, size: int) -> Bytes | None:
         """None if the file is missing or damaged. A damaged one is removed."""
@@ -83,11 +80,12 @@ class PageFiles:
 
     def write(self, name: str, page: Bytes, stamp: float) -> None:
         """Raises OSError. A file appears whole or not at all."""
+        self._make_folder()  # the user may have deleted it
         if (size := _HEADER.size + len(page)) > self._room:
             self._room = self._make_room(size)
         self._room -= size
         path = self._path(name)
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(mode=0o700, exist_ok=True)
         unfinished = path.with_name(uuid.uuid4().hex)
         try:
             unfinished.touch(mode=0o600)
@@ -106,8 +104,20 @@ class PageFiles:
             return False
         return True
 
-    def remove(self, owner: str) -> None:
-        shutil.rmtree(self._folder / owner, ignore_errors=True)
+    def withdraw(self, owner: str) -> list[Path]:
+        """Renames an owner's folders, of any model, which is quick. The caller removes them."""
+        withdrawn = []
+        for folder in list(self._root.glob(f"*/{owner}")):
+            with suppress(FileNotFoundError):  # another rank has done it
+                withdrawn.append(folder.rename(folder.with_name(uuid.uuid4().hex)))
+        return withdrawn
+
+    def _make_folder(self) -> None:
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self._root.stat().st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, "it belongs to another user", str(self._root))
+        self._root.chmod(0o700)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
 
     def _path(self, name: str) -> Path:
         return self._folder / f"{name}-{self._shard}"
@@ -118,7 +128,7 @@ class PageFiles:
         return _HEADER.pack(_MAGIC, zlib.crc32(page.data, zlib.crc32(place)))
 
     def _make_room(self, size: int) -> int:
-        """Removes the oldest pages of any model. Gives this rank's share of the room then left."""
+        """Removes the oldest pages of any model. Gives the bytes that this rank may write."""
         files = []
         for path in self._root.glob("*/*/*"):
             with suppress(FileNotFoundError):  # another rank has removed it
@@ -132,7 +142,8 @@ class PageFiles:
                 break
             path.unlink(missing_ok=True)
             used -= length
-        return (limit - used) // self._writers
+        # Other servers may be filling the folder too, so it looks again before long.
+        return max(min(limit - used, round((1 - _KEPT_SHARE) * limit)) // self._writers, size)
 
 
 @dataclass
@@ -160,8 +171,7 @@ class DiskConnector:
         """Pages are copied out first, since this very step may reuse them."""
         self._save(transfers.write)
         for owner in transfers.flush:
-            self._writer.submit(self._files.remove, owner)  # after the pages that are queued
-            self._writing.clear()
+            self._flush(owner)
         for number in transfers.release:
             self._failed.discard(number)
             if load := self._loads.pop(number, None):
@@ -190,6 +200,16 @@ class DiskConnector:
 
     def _size(self, page: DiskPage) -> int:
         return self._pages[page.group].shape[1]
+
+    def _flush(self, owner: str) -> None:
+        names = [name for name in self._writing if name.startswith(owner)]
+        writes = [self._writing.pop(name)[0] for name in names]
+        wait([write for write in writes if not write.cancel()])  # at most one is under way
+        try:
+            for folder in self._files.withdraw(owner):
+                self._writer.submit(shutil.rmtree, folder, ignore_errors=True)
+        except OSError as error:
+            log.warning("can't flush infer.prefix_cache_dir: %s", error)
 
     def _read_ahead(self) -> None:
         queued = sum(self._size(page) for load in self._loads.values() for page, _ in load.reading)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from math import inf
 
 from chitu.protocol.cache import root_key
 from chitu.protocol.messages import Output
@@ -40,6 +41,8 @@ class DiskSchedulerConnector:
         self.loaded_bytes, self._manager = 0, manager
         self._on_disk, self._max_wait = on_disk, max_wait
         self._claims: dict[int, _Claim] = {}  # by request id
+        # Requests in the queue that count on cached pages. Loads could evict those, so they wait.
+        self._queued: dict[int, Sequence] = {}
         self._stamps: dict[BlockTable, float] = {}  # when each request came, by the wall clock
         self._next, self._numbers = KVTransfers(), count(1)
         manager.listen(self)
@@ -67,19 +70,26 @@ class DiskSchedulerConnector:
         if seq.needs_prompt_logprobs or _folder_of(seq.request.extra_keys[0]) in self._next.flush:
             return False
         cached = self._manager.cached_length(seq.block_table, seq.num_expected - 1)
-        if self._stored_length(seq, cached) == cached:
-            return False
-        self._claims[seq.request.id] = _Claim(seq)
-        return True
+        # Behind other loads, even what is in memory now may be gone by its turn.
+        if self._stored_length(seq, cached) > cached or (cached and self._claims):
+            self._claims[seq.request.id] = _Claim(seq)
+        elif cached:
+            self._queued[seq.request.id] = seq
+        return seq.request.id in self._claims
 
     def schedule_loads(self, scheduler: Scheduler, step: Step, now: float) -> None:
         loads = sum(claim.load > 0 for claim in self._claims.values())
-        for claim in [claim for claim in self._claims.values() if not claim.load]:
-            started = self._start(claim, step) if loads < _MAX_LOADS else None
+        self._queued = {key: s for key, s in self._queued.items() if s.block_table.slot == NO_SLOT}
+        ahead = max((seq.request.priority for seq in self._queued.values()), default=-inf)
+        ready = [c for c in self._claims.values() if not c.load and c.seq.request.priority > ahead]
+        may_load = True
+        for claim in sorted(ready, key=lambda claim: -claim.seq.request.priority):
+            started = self._start(claim, step, may_load=may_load and loads < _MAX_LOADS)
             loads += bool(started)
-            overdue = not loads and now - claim.seq.arrival > self._max_wait
+            overdue = may_load and not loads and now - claim.seq.arrival > self._max_wait
             if started is False or (started is None and overdue):
-                scheduler.waiting.add(self._claims.pop(claim.seq.request.id).seq)
+                self._enqueue(scheduler, claim.seq)
+                may_load = False
         if loads or self.busy:
             step.transfers = self._next
 
@@ -101,21 +111,28 @@ class DiskSchedulerConnector:
             self._next.release.append(claim.load)
             claim.load = 0
             if not failed or claim.tries == _TRIES:
-                scheduler.waiting.add(self._claims.pop(seq.request.id).seq)
+                self._enqueue(scheduler, seq)
         return []
 
     def release(self, seq: Sequence) -> None:
         del self._stamps[seq.block_table]
+        self._queued.pop(seq.request.id, None)
         if (claim := self._claims.pop(seq.request.id, None)) and claim.load:
             self._next.release.append(claim.load)
 
-    def _start(self, claim: _Claim, step: Step) -> bool | None:
+    def _enqueue(self, scheduler: Scheduler, seq: Sequence) -> None:
+        self._queued[seq.request.id] = self._claims.pop(seq.request.id).seq
+        scheduler.waiting.add(seq)
+
+    def _start(self, claim: _Claim, step: Step, *, may_load: bool) -> bool | None:
         """Whether there is anything to read, which it then asks for. None: it has to wait."""
         seq, manager, table = claim.seq, self._manager, claim.seq.block_table
         if (cached := manager.match(table, seq.num_expected - 1)) is None:
             return None
         if (end := self._stored_length(seq, cached)) == cached:
             return False
+        if not may_load:
+            return None
         # It has no slot, so its pages go into no page table.
         if not manager.allocate(table, NO_SLOT, cached, end, end, end, Step(copies=step.copies)):
             return None

@@ -62,7 +62,7 @@ int64_t multiply_in_registers(Pool& pool, DType operand, int steps) {
     // Where it takes several instructions, none of them may be the same for every chain.
     return run_chains<Ints>(pool, steps, 8, [&](Ints sum) {
       if constexpr (kHasQuadDot) return quad_dot_add(Words(x), Words(x), sum);
-      return sum + add_pairs(unsigned_byte_pairs(Words(x), Words(sum)));
+      return Ints(Words(sum) + Words(add_pairs(unsigned_byte_pairs(Words(x), Words(sum)))));
     });
   }
   if (kHasAmx && operand == DType::bfloat16) return run_amx(pool, steps / 4);

@@ -32,8 +32,8 @@ def start(model, tmp_path, monkeypatch):
     """A request's pages are on disk by the time that it has ended."""
 
     class Writer(ThreadPoolExecutor):
-        def submit(self, *work):
-            future = super().submit(*work)
+        def submit(self, *work, **options):
+            future = super().submit(*work, **options)
             return future.result() or future if self._thread_name_prefix == "writer" else future
 
     monkeypatch.setattr(disk, "ThreadPoolExecutor", Writer)
@@ -111,6 +111,32 @@ def test_a_flush_removes_the_callers_files(start):
     engine.engine.scheduler.flush_cache("ann")
     engine.run()
     assert [output.cached_tokens for output in start().run(*asked)] == [0, 96]
+
+
+def test_a_flush_holds_for_the_next_request_and_for_other_settings(start):
+    start(quant="int8").run(ASKED)
+    (engine := start()).run(ASKED)
+    engine.engine.scheduler.flush_cache(ASKED.extra_keys[0])
+    engine.engine.step()
+    assert (
+        engine.run(ASKED)[0].cached_tokens == start(quant="int8").run(ASKED)[0].cached_tokens == 0
+    )
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_queue_longer_than_memory_does_not_evict_its_own_loads(start, overlap):
+    engine = start(max_total_tokens=352, max_seq_len=128, max_reqs=2, schedule_overlap=overlap)
+    asked = [request([first, *PROMPT], 3) for first in range(2, 10)]
+    engine.run(*asked)
+    assert [output.cached_tokens for output in engine.run(*asked)] == [96] * 8
+
+
+def test_the_folder_may_be_deleted_at_any_time(start, tmp_path):
+    engine = start()
+    shutil.rmtree(tmp_path / "kept")
+    engine.run(ASKED)
+    assert len(files_in(tmp_path)) == 6
+    assert stat.S_IMODE((tmp_path / "kept/pages-1").stat().st_mode) == 0o700
 
 
 def test_the_folder_keeps_to_its_limit_and_to_the_starts_of_recent_prompts(start, tmp_path):

@@ -181,7 +181,7 @@ def test_the_warm_up_meets_every_kernel_that_requests_do(gpus, monkeypatch, mode
     warm = set(seen)
     for lengths in [(3,), (30,), (90,), (200,), (1000,), (900, 20, 5), (7,) * 20]:
         engine.run(*(request(random.choices(range(256), k=n), 3, PENALIZED) for n in lengths))
-    assert not seen - warm
+    assert not [(kernel.fn.__name__, *rest) for kernel, *rest in seen - warm]
 
 
 def test_a_step_with_a_long_context_runs_eagerly(gpus):

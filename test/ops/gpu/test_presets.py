@@ -56,14 +56,13 @@ def test_the_r1_miniature_with_experts_on_the_cpu_matches_the_reference(
     graphs, cpu_experts, layers
 ):
     pytest.importorskip("chitu.ops.cpu._native_generic", reason="chitu has no CPU kernels here")
-    shared = {"miniature": True, "fuse_shared_experts": True}
     asked = request(PROMPTS[2], 2, logprobs=320)
     [theirs] = LocalEngine(
         "DeepSeek-R1", miniature=True, device="cpu", attn_type="ref", dtype="float32"
     ).run(asked)
     with patch.object(CpuOps, "experts", autospec=True, side_effect=CpuOps.experts) as calls:
         settings = {"cuda_graph_bs": [1], "cpu_experts": cpu_experts}
-        engine = LocalEngine("DeepSeek-R1", **EXACT | shared | settings)
+        engine = LocalEngine("DeepSeek-R1", miniature=True, **EXACT | settings)
         calls.reset_mock()
         [ours] = engine.run(asked)
     assert ours.tokens == theirs.tokens and calls.call_count == 2 * layers
