@@ -60,13 +60,14 @@ class PageFiles:
     def has(self, name: str) -> bool:
         return os.path.exists(self._path(name))  # noqa: PTH110 (pathlib raises some errors)
 
-    def read(self, name: str, size: int) -> Bytes | None:
-        """None if the file is missing or damaged. A damaged one is removed."""
-        path, page = self._path(name), np.empty(size, np.uint8)
+    def read(self, name: str, page: Bytes) -> Bytes | None:
+        """Fills `page`, and gives it. None if the file is missing, or damaged and so removed."""
+        path = self._path(name)
         try:
             with path.open("rb") as file:
                 header, count = file.read(_HEADER.size), file.readinto(page.data)
-            if count == size and header == self._header(name, page):
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # we now hold it
+            if count == len(page) and header == self._header(name, page):
                 return page
             log.warning("%s is damaged, so its tokens are computed again", path)
             path.unlink()
@@ -76,6 +77,7 @@ class PageFiles:
             log.warning(
                 "can't read %s (%s), so its tokens are computed again", path, error.strerror
             )
+        page[:] = 0  # a NaN would outlast attention's mask
         return None
 
     def write(self, name: str, page: Bytes, stamp: float) -> None:
@@ -154,7 +156,7 @@ class _Load:
 
 
 class DiskConnector:
-    """A KVConnector. Threads read and write the files, and only a step touches the pages."""
+    """A KVConnector. Threads read and write the files, so that steps go on meanwhile."""
 
     def __init__(self, device: Device, kv_cache: KVCache, files: PageFiles) -> None:
         self._device, self._pages, self._files = device, kv_cache.pages, files
@@ -175,8 +177,7 @@ class DiskConnector:
         for number in transfers.release:
             self._failed.discard(number)
             if load := self._loads.pop(number, None):
-                for _, future in load.reading:
-                    future.cancel()
+                wait([read for _, read in load.reading if not read.cancel()])  # before any reuse
         for number, load in self._loads.items():
             while load.reading and load.reading[0][1].done():
                 (_, group, page, _), future = load.reading.popleft()
@@ -184,12 +185,13 @@ class DiskConnector:
                     self._failed.add(number)
                     load.waiting.clear()
                 else:
-                    self._pages[group][page] = self._device.upload(data)
+                    if self._device.is_async:
+                        self._pages[group][page] = self._device.upload(data)
                     load.size += len(data)
         self._loads |= {key: _Load(deque(pages)) for key, pages in transfers.read.items()}
-        self._read_ahead()
 
     def after_step(self, transfers: KVTransfers, future: StepFuture) -> StepFuture:
+        self._read_ahead()  # only now, since the step may have copied from a new load's pages
         errors = dict.fromkeys(self._failed, "a file is missing or damaged")
         done = {
             number: load.size
@@ -216,7 +218,9 @@ class DiskConnector:
         for load in self._loads.values():
             while load.waiting and queued < _QUEUED_BYTES:
                 size = self._size(page := load.waiting.popleft())
-                load.reading.append((page, self._reader.submit(self._files.read, page.name, size)))
+                own = self._pages[page.group][page.page]  # which no step uses until it is loaded
+                into = np.empty(size, np.uint8) if self._device.is_async else own.numpy()
+                load.reading.append((page, self._reader.submit(self._files.read, page.name, into)))
                 queued += size
 
     def _save(self, pages: list[DiskPage]) -> None:

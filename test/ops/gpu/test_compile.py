@@ -19,7 +19,8 @@ SHARED_MEMORY = {"sm_80": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx9
 def compilers(on_gpu):
     if on_gpu:
         pytest.skip("it needs no GPU, and a GPU's time is short")
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    quicker = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | quicker
     command = [sys.executable, Path(__file__).with_name("compile_for.py")]
     running = {
         arch: subprocess.Popen([*command, arch], env=environment, stdout=subprocess.PIPE, text=True)
