@@ -198,6 +198,12 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
     if config.infer.cpu_experts and config.infer.fuse_shared_experts:
         raise ChituError("infer.fuse_shared_experts can't be used with infer.cpu_experts")
+    if config.infer.symmetric_memory and (
+        config.infer.tp_size not in (2, 4, 8) or config.precision == "float16"
+    ):
+        raise ChituError(
+            "infer.symmetric_memory=true needs infer.tp_size of 2, 4 or 8, and not float16"
+        )
     if config.infer.prefix_cache_dir and not config.infer.prefix_cache:
         raise ChituError("infer.prefix_cache_dir needs infer.prefix_cache=true")
     if config.infer.prefix_cache_dir and config.dp_config.disaggregates:
@@ -234,7 +240,8 @@ def _check_gpu_settings(infer: InferConfig) -> None:
         raise ChituError("infer.cpu_experts can't be used with infer.moe.two_batch_overlap")
     others = {"attn_type": ("auto", "triton"), "flashinfer_sampling": ("auto", False)}
     for key, allowed in (
-        others | dict.fromkeys(["flashinfer_experts", "torch_compile"], (False,))
+        others
+        | dict.fromkeys(["flashinfer_experts", "symmetric_memory", "torch_compile"], (False,))
     ).items():
         if infer.batch_invariant and getattr(infer, key) not in allowed:
             raise ChituError(

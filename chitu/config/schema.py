@@ -160,6 +160,7 @@ class InferConfig:
     rendezvous: str | None = None
     rendezvous_timeout: Positive = 600.0
     p2p_check: bool = False
+    symmetric_memory: bool = False
 
     # Legacy keys. Composing maps them to their successors, so nothing else reads them.
     do_load: bool = True

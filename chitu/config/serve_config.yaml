@@ -211,6 +211,8 @@ infer:
   rendezvous_timeout: 600.0
   # Send test data over every link between ranks before loading.
   p2p_check: false
+  # On GPUs with NVLink, sum a TP group's smaller steps with torch's kernels in place of NCCL's.
+  symmetric_memory: false
 
   # --- Legacy
 

@@ -71,6 +71,9 @@ def _collectives(ranks: Ranks, all_to_all: bool) -> Iterator[_Collective]:
     if layout.tp > 1:
         yield _all_reduce(ranks, "small all-reduce", slice(1))
         yield _all_reduce(ranks, "all-reduce", slice(None))
+        if (link := ranks.group("tp").torch_transport) and link.symmetric:
+            yield _all_reduce(ranks, "two-shot all-reduce", slice(8), times=16)
+            yield _all_reduce(ranks, "large all-reduce", slice(8), times=520)  # left to NCCL
         yield _all_gather(ranks, "all-gather", "tp", [2] * layout.tp)
     if layout.dp > 1:
         uneven = [rank % 3 for rank in range(layout.dp)]  # an idle rank has no rows
@@ -83,14 +86,16 @@ def _collectives(ranks: Ranks, all_to_all: bool) -> Iterator[_Collective]:
         yield _send_and_receive(ranks)
 
 
-def _all_reduce(ranks: Ranks, name: str, rows: slice) -> _Collective:
+def _all_reduce(ranks: Ranks, name: str, rows: slice, times: int = 1) -> _Collective:
     members = ranks.layout.members("tp", ranks.rank)
 
     def run(x: Tensor) -> Tensor:
-        ranks.group("tp").all_reduce(y := x[rows].clone())
+        ranks.group("tp").all_reduce(y := x[rows].repeat(times, 1))
         return y
 
-    return _Collective(name, members, run, lambda inputs: _sum(inputs, members)[rows])
+    return _Collective(
+        name, members, run, lambda inputs: _sum(inputs, members)[rows].repeat(times, 1)
+    )
 
 
 def _all_gather(ranks: Ranks, name: str, axis: Axis, rows: list[int]) -> _Collective:

@@ -17,6 +17,7 @@ from chitu.distributed.transports import (
     TorchTransport,
     Transport,
 )
+from chitu.errors import ChituError
 from chitu.ops.cpu.native import load_build
 from chitu.ops.device import Device
 
@@ -179,11 +180,17 @@ class Ranks:
 
 
 def init_process_groups(
-    rendezvous: Rendezvous, layout: Layout, device: Device, seconds: float, *, has_kernels: bool
+    rendezvous: Rendezvous,
+    layout: Layout,
+    device: Device,
+    seconds: float,
+    *,
+    has_kernels: bool,
+    symmetric: bool = False,
 ) -> Ranks:
     """Connects this rank's groups. Collectives time out after `seconds`.
 
-    Shared memory needs the native CPU kernels.
+    Shared memory needs the native CPU kernels. `symmetric` is for the GPUs of a TP group.
     """
     rank, local_size = rendezvous.place.rank, rendezvous.place.local_size
 
@@ -208,6 +215,15 @@ def init_process_groups(
             store = dist.PrefixStore(f"shared {members}", rendezvous.store)
             native = load_build("generic")
             fastest = SharedMemoryTransport(store, index, size, native=native, seconds=seconds)
+        if symmetric and axis == "tp":
+            from chitu.distributed.symmetric import SymmetricAllReduce  # a slow import
+
+            if not one_node:
+                raise ChituError("infer.symmetric_memory=true needs each TP group on one node")
+            store = dist.PrefixStore(f"symmetric {members}", rendezvous.store)
+            torch_transport.symmetric = SymmetricAllReduce(
+                store, f"tp{members[0]}", index, size, device
+            )
         on_cpu = connect("cpu", members, Device()) if device.is_async and axis == "dp" else None
         groups[members] = Group(index, size, torch_transport, fastest, on_cpu)
     return Ranks(layout, rank, groups)

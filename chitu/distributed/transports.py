@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from math import prod
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -19,6 +19,9 @@ from chitu.errors import ChituError, PeerLostError
 from chitu.ops.cpu.native import Native
 from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu
+
+if TYPE_CHECKING:
+    from chitu.distributed.symmetric import SymmetricAllReduce
 
 T = TypeVar("T")
 Pending = Callable[[], T]  # waits, and gives the result
@@ -55,6 +58,7 @@ class TorchTransport:
         seconds: float,
     ) -> None:
         self._size, self._device, self.on_gpus = size, device, device.is_async
+        self.symmetric: SymmetricAllReduce | None = None  # takes the smaller all-reduces
         self._sending: deque[tuple[Any, Tensor]] = deque()
         timeout = timedelta(seconds=seconds)
         backends: Any = dist
@@ -102,6 +106,9 @@ class TorchTransport:
 
     def all_reduce(self, x: Tensor) -> Pending[Tensor]:
         """In place, and in any order."""
+        if self.symmetric and self.symmetric.takes(x):
+            self.symmetric(x)
+            return lambda: x
         return self._start(x, self._group.allreduce, [x])
 
     def send(self, x: Tensor, to: int) -> None:

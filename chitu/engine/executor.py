@@ -126,7 +126,12 @@ class ControlPlane:
         # Longer than the front end's watchdog, for every stage that a step may wait behind.
         timeout = (layout.pp + 1) * max(infer.watchdog_timeout, 30)
         ranks = init_process_groups(
-            rendezvous, layout, ops.device, timeout, has_kernels=isinstance(ops, CpuOps)
+            rendezvous,
+            layout,
+            ops.device,
+            timeout,
+            has_kernels=isinstance(ops, CpuOps),
+            symmetric=infer.symmetric_memory and infer.device == "cuda",
         )
         if isinstance(ops.device, Gpu):
             dispatchers = {infer.moe.prefill_token_dispatcher, infer.moe.decode_token_dispatcher}

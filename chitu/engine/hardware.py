@@ -31,6 +31,7 @@ _GPU_SETTINGS = (
     "flashinfer_attention",
     "flashinfer_experts",
     "flashinfer_sampling",
+    "symmetric_memory",
     "torch_compile",
     "compile_cache",
 )

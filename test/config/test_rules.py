@@ -16,6 +16,7 @@ from chitu.errors import ChituError
         ("request.prompt_tokens_len=0", "must be positive, or -1"),
         ("infer.cpu_experts=all infer.fuse_shared_experts=true", "can't be used with infer.cpu_e"),
         ("infer.prefix_cache_dir=kept infer.prefix_cache=false", "needs infer.prefix_cache=true"),
+        ("infer.symmetric_memory=true infer.tp_size=3", "needs infer.tp_size of 2, 4 or 8"),
         ("infer.num_blocks=8 infer.max_total_tokens=128", "both size the cache"),
         ("infer.attn_type=npu", "use infer.attn_type=auto"),
         ("infer.op_impl=muxi_custom_kernel", "use infer.op_impl=torch"),

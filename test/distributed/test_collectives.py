@@ -1,11 +1,14 @@
 """The collectives of GPU ranks, with gloo in NCCL's place, and their check at start."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from chitu.config.layout import Layout, RankInfo
+from chitu.distributed import symmetric
 from chitu.distributed.checks import check_collectives
 from chitu.distributed.group import TWO_SHOT_SIZE, init_process_groups
 from chitu.distributed.rendezvous import rendezvous_with
@@ -50,14 +53,16 @@ class Job:
 
         monkeypatch.setattr(TorchTransport, "__init__", watched)
 
-    def run(self, layout, work, make_device=Taping):
+    def run(self, layout, work, make_device=Taping, **options):
         """Gives each rank's result, or its error."""
         folder = str(self._folders.mktemp("job"))
 
         def rank(number):
             place = RankInfo(number, layout.world, folder=folder)
             rendezvous, device = rendezvous_with(place, layout.world, {}, 20), make_device()
-            ranks = init_process_groups(rendezvous, layout, device, 20, has_kernels=False)
+            ranks = init_process_groups(
+                rendezvous, layout, device, 20, has_kernels=False, **options
+            )
             try:
                 return ranks, work(ranks, device)  # its links stay open until all are done
             except ChituError as error:
@@ -98,6 +103,39 @@ def noise(rank, *shape):
 def test_a_layout_passes_its_check_with_just_its_own_collectives(job, layout, gpu, calls):
     assert job.run(layout, check, gpu) == [None] * layout.world
     assert job.calls == set(calls.split())
+
+
+@pytest.mark.parametrize("wrong", [None, "two_shot_all_reduce_out"])
+def test_symmetric_memory_takes_the_smaller_all_reduces_and_is_checked(job, monkeypatch, wrong):
+    """Stand-ins for torch's CUDA kernels are called through its own schemas."""
+    buffers, barrier = [], threading.Barrier(2, timeout=20)
+
+    def reduce(name, shared, out):
+        job.calls.add(name)
+        assert any(shared.data_ptr() == buffer.data_ptr() for buffer in buffers)
+        barrier.wait()
+        parts = [buffer[: out.nbytes].view(out.dtype).view(out.shape) for buffer in buffers]
+        out.copy_(shared if name == wrong else sum(parts))
+        barrier.wait()
+        return out
+
+    one, two = "one_shot_all_reduce_copy_out", "two_shot_all_reduce_out"
+    monkeypatch.setattr(symmetric.symmetric_memory, "empty", torch.empty)
+    monkeypatch.setattr(symmetric.symmetric_memory, "rendezvous", lambda x, _: buffers.append(x))
+    monkeypatch.setattr(symmetric, "c10d", Mock())  # a process has one group of each name
+    with torch.library._scoped_library("symm_mem", "IMPL") as kernels:
+        kernels.impl(one, lambda shared, x, op, _, out: reduce(one, shared.copy_(x), out), "CPU")
+        kernels.impl(two, lambda shared, op, _, out: reduce(two, shared, out), "CPU")
+        results = job.run(Layout(tp=2), check, symmetric=True)
+    if wrong:
+        assert all("two-shot all-reduce" in str(error) for error in results)
+    else:
+        assert results == [None, None] and job.calls == {one, two, "allreduce", "_allgather_base"}
+
+
+def test_symmetric_memory_that_cannot_be_had_stops_the_start():
+    with pytest.raises(ChituError, match="symmetric_memory=true needs GPUs that can map"):
+        symmetric.SymmetricAllReduce(torch.distributed.HashStore(), "none", 0, 2, Device())
 
 
 def test_equal_parts_need_no_all_to_all(job):

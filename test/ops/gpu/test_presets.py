@@ -88,7 +88,15 @@ def test_a_miniature_with_batch_invariant_sums_has_the_same_bits_under_load(on_g
     assert LocalEngine(name, **settings, prefill_chunk_size=77).run(*asked[::-1])[-1] == alone
 
 
-@pytest.mark.parametrize("layout", [{"tp_size": 2}, {"pp_size": 2}, {"dp_size": 2, "ep_size": 2}])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tp_size": 2},
+        {"tp_size": 2, "symmetric_memory": True},
+        {"pp_size": 2},
+        {"dp_size": 2, "ep_size": 2},
+    ],
+)
 def test_two_gpus_give_what_one_does(on_gpu, layout):
     if not on_gpu or torch.cuda.device_count() < 2:
         pytest.skip("it needs two GPUs")
