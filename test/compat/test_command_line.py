@@ -27,7 +27,7 @@ def test_help_lists_the_presets(capsys):
 def test_the_printed_tree_loads_back_as_a_file(capsys, tmp_path):
     overrides = ["models=Llama-3.1-8B", "models.ckpt_dir=模型 #1", "serve.cors_origins=[1e5]"]
     text = printed(capsys, "--cfg", "job", *overrides)
-    assert "\n  max_reqs: 32\n" in text
+    assert "\n  max_reqs: auto\n" in text
     (tmp_path / "saved.yaml").write_text(text, encoding="utf-8")
     assert parse("--config-dir", str(tmp_path), "--config-name", "saved") == parse(*overrides)
 

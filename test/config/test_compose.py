@@ -81,9 +81,9 @@ def test_later_overrides_win_and_sections_merge():
         ("models=/data/it's (1)", "there is no folder /data/it's (1)"),
         ("request=mine", "request must be default, not 'mine'"),
         ("Qwen3-8B", "not of the form key=value"),
-        ("infer.max_reqs=0", "infer.max_reqs must be an integer >= 1, not '0'"),
-        ("infer.max_reqs=true", "must be an integer"),
-        ("infer.max_reqs=1.5", "must be an integer"),
+        ("infer.max_reqs=0", "infer.max_reqs must be auto or an integer >= 1, not '0'"),
+        ("infer.max_reqs=true", "must be auto or an integer"),
+        ("infer.max_reqs=1.5", "must be auto or an integer"),
         ("serve.port=65536", "an integer >= 0 and <= 65535"),
         ("infer.watchdog_timeout=inf", "must be a number > 0"),
         ("infer.memory_utilization=nan", "a number > 0 and <= 1"),
@@ -130,7 +130,7 @@ def test_a_model_may_be_a_folder_or_a_hub_id(tmp_path):
         ("/no/such/folder", {}, "there is no folder /no/such/folder"),
         ("Qwen3-8B", {"enabled": True}, "write dp_config.enabled or dp_config.router"),
         ("Qwen3-8B", {"max_req": 1}, "did you mean infer.max_reqs?"),
-        ("Qwen3-8B", {"max_reqs": True}, "must be an integer"),
+        ("Qwen3-8B", {"max_reqs": True}, "must be auto or an integer"),
     ],
 )
 def test_mistaken_keywords(model, overrides, message):

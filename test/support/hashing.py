@@ -141,7 +141,7 @@ def build(
         cache,
         WaitingQueue(load_policies(policy, seed=0), max_wait),
         TokenBudget(config, layout.max_seq_len),
-        slots=config.max_reqs,
+        slots=config.total_slots,
         conservativeness=conservativeness,
     )
     return scheduler, cache, HashingRunner(layout, config.mtp_size - 1)

@@ -4,6 +4,7 @@ Each kernel's name, shared memory and matrix instructions are printed as a line 
 """
 
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -95,22 +96,26 @@ def run_options(gpu):
             sequences.whole(ops)
 
 
-def run_all(gpu):
-    run_model(gpu, "DeepSeek-R1", mtp_size=2)
-    if gpu.arch == "sm_89":  # it differs from sm_80 only in its FP8 products
-        return
-    run_model(gpu, "Qwen3-8B")
-    run_model(gpu, "Qwen3-8B", kv_cache_dtype="fp8_e4m3")
-    run_model(gpu, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")
-    run_model(gpu, "DeepSeek-R1", mla_absorb="none")
-    run_model(gpu, "Qwen3-30B-A3B")
-    run_formats(gpu)
-    run_options(gpu)
-    run_model(gpu, "GLM-5-FP8")
-    run_model(gpu, "Qwen3.5-397B-A17B-FP8", {"layer_types": ["linear_attention"]}, mtp_size=2)
-    run_model(gpu, "DeepSeek-V4-Pro", {"num_hidden_layers": 2, "compress_ratios": [128, 4]})
+def run_all(gpu, everything):
+    """`everything` takes several minutes. Without it, only sm_90 gets every kernel."""
+    everything &= gpu.arch != "sm_89"  # it differs from sm_80 only in its FP8 products
+    if everything or gpu.has_fp8:
+        run_model(gpu, "DeepSeek-R1", mtp_size=2)
+    if gpu.arch != "sm_89":
+        run_model(gpu, "Qwen3-8B")
+    if everything or gpu.arch == "sm_90":
+        run_model(gpu, "GLM-5-FP8")
+        run_model(gpu, "Qwen3.5-397B-A17B-FP8", {"layer_types": ["linear_attention"]}, mtp_size=2)
+        run_model(gpu, "DeepSeek-V4-Pro", {"num_hidden_layers": 2, "compress_ratios": [128, 4]})
+    if everything:
+        run_model(gpu, "Qwen3-8B", kv_cache_dtype="fp8_e4m3")
+        run_model(gpu, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")
+        run_model(gpu, "DeepSeek-R1", mla_absorb="none")
+        run_model(gpu, "Qwen3-30B-A3B")
+        run_formats(gpu)
+        run_options(gpu)
 
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver(sys.argv[1]))
-    run_all(Compiling(sys.argv[1]))
+    run_all(Compiling(sys.argv[1]), bool(os.environ.get("COMPILE_EVERYTHING")))

@@ -45,7 +45,9 @@ def test_the_kernels_of_qwen3_and_deepseek(compilers, arch):
     has_fp8 = arch in ("sm_89", "sm_90")
     unused = set() if has_fp8 else {"_quantize_fp8"}
     names = {kernel["name"] for kernel in kernels}
-    assert "_quantize_fp8" in names if arch == "sm_89" else names == launched_kernels() - unused
+    assert {"_gemm", "_attend"} <= names and ("_quantize_fp8" in names) == has_fp8
+    if arch == "sm_90" or (os.environ.get("COMPILE_EVERYTHING") and arch != "sm_89"):
+        assert names == launched_kernels() - unused
 
     for kernel in kernels:
         constants, instructions = kernel["constants"], " ".join(kernel["instructions"])
