@@ -73,9 +73,9 @@ def run_model(gpu, name, layers=None, **settings):
         engine.run(request(range(100), 3))
 
 
-def run_formats(gpu):
+def run_formats(gpu, *encodings):
     """Qwen3-8B's widest product, in each format and for each size of tile."""
-    for encoding in (INT8, INT4, MXFP4, NF4, *map(ENCODINGS.get, ("Q4_K", "Q6_K", "NVFP4"))):
+    for encoding in encodings:
         ops = GpuOps(gpu, torch.bfloat16, AttentionBackend("", None, None), fp8_products=False)
         matrix = ops.matrix((4096, 12288), encoding, torch.bfloat16, None)
         for rows in (1, 64, 1024):
@@ -103,6 +103,7 @@ def run_all(gpu, everything):
         run_model(gpu, "DeepSeek-R1", mtp_size=2)
     if gpu.arch != "sm_89":
         run_model(gpu, "Qwen3-8B")
+        run_formats(gpu, INT4)
     if everything or gpu.arch == "sm_90":
         run_model(gpu, "GLM-5-FP8")
         run_model(gpu, "Qwen3.5-397B-A17B-FP8", {"layer_types": ["linear_attention"]}, mtp_size=2)
@@ -112,7 +113,7 @@ def run_all(gpu, everything):
         run_model(gpu, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")
         run_model(gpu, "DeepSeek-R1", mla_absorb="none")
         run_model(gpu, "Qwen3-30B-A3B")
-        run_formats(gpu)
+        run_formats(gpu, INT8, MXFP4, NF4, *map(ENCODINGS.get, ("Q4_K", "Q6_K", "NVFP4")))
         run_options(gpu)
 
 
