@@ -34,7 +34,7 @@ def plan(argv: list[str]) -> None:
         _parse_size(options.memory) if options.memory else memory_budget().amount // local_ranks
     )
     setup_logging("plan", config.serve.log_level)
-    from chitu.engine.memory import estimate_memory, show
+    from chitu.engine.plan import estimate_memory, show
     from chitu.utils.machine import no_collections
 
     with no_collections():

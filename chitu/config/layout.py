@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from chitu.config.schema import Config, InferConfig
 from chitu.errors import ChituError
@@ -189,3 +189,9 @@ def _from_torchrun(infer: InferConfig, layout: Layout, environment: Mapping[str,
         environment.get("TORCHELASTIC_RESTART_COUNT", "0"),
     )
     return RankInfo(rank, local_size, rendezvous)
+
+
+def with_layout(config: Config, layout: Layout) -> Config:
+    sizes: dict[str, Any] = {f"{axis}_size": size for axis, size in vars(layout).items()}
+    infer = replace(config.infer, **sizes, pp_layer_partition=None)
+    return replace(config, infer=infer)

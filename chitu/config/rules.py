@@ -32,6 +32,13 @@ FOREIGN = {
 
 # The size of page that a library's kernels read.
 LIBRARY_PAGES = {"flash_mla": 64}
+_BATCH_INVARIANT_VALUES = {
+    "attn_type": ("auto", "triton"),
+    "flashinfer_sampling": ("auto", False),
+    "flashinfer_experts": (False,),
+    "symmetric_memory": (False,),
+    "torch_compile": (False,),
+}
 
 # Groups that describe a script's workload, and the script that reads each.
 WORKLOADS = {"benchmark": "benchmarks/benchmark_offline.sh", "request": "test/single_req_test.py"}
@@ -49,7 +56,7 @@ def apply_rules(config: Config) -> Config:
     """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
     config = apply_role(_match_library_page_size(map_legacy_keys(config)))
     _check_conflicts(config)
-    _check_gpu_settings(config.infer)
+    _check_gpu_settings(config.infer, config.precision)
     _check_ranks(config.infer)
     _check_benchmark(config.benchmark)
     _check_support(config)
@@ -196,14 +203,6 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("infer.num_blocks must be positive, or -1 to size the cache by memory")
     if config.infer.num_blocks > 0 and config.infer.max_total_tokens is not None:
         raise ChituError("infer.num_blocks and infer.max_total_tokens both size the cache; set one")
-    if config.infer.cpu_experts and config.infer.fuse_shared_experts:
-        raise ChituError("infer.fuse_shared_experts can't be used with infer.cpu_experts")
-    if config.infer.symmetric_memory and (
-        config.infer.tp_size not in (2, 4, 8) or config.precision == "float16"
-    ):
-        raise ChituError(
-            "infer.symmetric_memory=true needs infer.tp_size of 2, 4 or 8, and not float16"
-        )
     if config.infer.prefix_cache_dir and not config.infer.prefix_cache:
         raise ChituError("infer.prefix_cache_dir needs infer.prefix_cache=true")
     if config.infer.prefix_cache_dir and config.dp_config.disaggregates:
@@ -224,7 +223,7 @@ def _check_conflicts(config: Config) -> None:
         raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
 
 
-def _check_gpu_settings(infer: InferConfig) -> None:
+def _check_gpu_settings(infer: InferConfig, precision: str) -> None:
     if not (batches := infer.graph_batches) or batches[0] < 1:
         raise ChituError(
             "infer.cuda_graph_bs takes auto, a list as in [1,2,4] or a range as in 1-128"
@@ -238,11 +237,13 @@ def _check_gpu_settings(infer: InferConfig) -> None:
         )
     if infer.cpu_experts and infer.moe.two_batch_overlap:
         raise ChituError("infer.cpu_experts can't be used with infer.moe.two_batch_overlap")
-    others = {"attn_type": ("auto", "triton"), "flashinfer_sampling": ("auto", False)}
-    for key, allowed in (
-        others
-        | dict.fromkeys(["flashinfer_experts", "symmetric_memory", "torch_compile"], (False,))
-    ).items():
+    if infer.cpu_experts and infer.fuse_shared_experts:
+        raise ChituError("infer.fuse_shared_experts can't be used with infer.cpu_experts")
+    if infer.symmetric_memory and (infer.tp_size not in (2, 4, 8) or precision == "float16"):
+        raise ChituError(
+            "infer.symmetric_memory=true needs infer.tp_size of 2, 4 or 8, and not float16"
+        )
+    for key, allowed in _BATCH_INVARIANT_VALUES.items():
         if infer.batch_invariant and getattr(infer, key) not in allowed:
             raise ChituError(
                 f"infer.batch_invariant=true needs chitu's own kernels: leave infer.{key} unset"

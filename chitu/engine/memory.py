@@ -4,23 +4,16 @@ Start-up uses this to size the cache and to refuse a model that does not fit. `c
 same arithmetic to compare layouts.
 """
 
-import logging
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from math import lcm, prod
+from math import lcm
 from typing import Any
 
 import torch
-from msgspec import Struct
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from chitu.checkpoint import architecture_to_plan
 from chitu.config.layout import Layout
 from chitu.config.schema import Config, InferConfig
 from chitu.distributed.group import Ranks
@@ -34,13 +27,10 @@ from chitu.runner.sampler import PROMPT_LOGITS_ROWS
 from chitu.scheduler.budget import TokenBudget
 from chitu.utils.machine import ResourceLimit, memory_budget
 
-log = logging.getLogger(__name__)
-
 _RUNTIME_BYTES = 256 << 20  # by which the front end and the interpreter will still grow
 _MIN_CONTEXT = 256  # a cache that holds less is of no use
 
-_DEVICES_PER_NODE = 8  # devices; a tensor-parallel group seldom spans more
-_USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
+USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
 _MIN_SKEW_CONTEXT = 10240  # tokens. Below this, a skew cache gives up slots and not context
 _PAGES_PER_SNAPSHOT = 8  # where memory is short. Pages and snapshots then take about equal shares
@@ -90,20 +80,20 @@ def plan_memory(
     preset = _largest_preset(config, memory) if world == 1 else None
     advice = f"The largest preset that fits is models={preset}. " if preset else ""
     if config.infer.device == "cuda":
-        advice = _offloading_advice(unloaded, plan) + advice
+        advice = offloading_advice(unloaded, plan) + advice
     raise ChituError(
         f"{problem}. {advice}`python -m chitu.plan --memory SIZE` lists the layouts that would fit "
         "devices of that size, and debug.miniature=true runs this model at toy size"
     )
 
 
-def _offloading_advice(unloaded: UnloadedModel, plan: MemoryPlan) -> str:
+def offloading_advice(unloaded: UnloadedModel, plan: MemoryPlan) -> str:
     """Enough layers' experts, left to the CPU, to make room for a useful cache."""
     by_layer: Counter[int] = Counter()
     for matrix, source in unloaded.weights.matrices.items():
         if matrix.expert_layer is not None and not matrix.on_host:
             by_layer[matrix.expert_layer] += source.size
-    cache = max(plan.min_cache, plan.per_token * _USEFUL_CONTEXT)
+    cache = max(plan.min_cache, plan.per_token * USEFUL_CONTEXT)
     moved, excess = 0, plan.weights + plan.working + cache - plan.usable
     for layer, size in sorted(by_layer.items()):
         if (moved := moved + size) >= excess:
@@ -342,167 +332,3 @@ def _largest_preset(config: Config, memory: ResourceLimit) -> str | None:
         if (plan := estimate(other, model, memory.amount)).fits:
             sizes[preset.name] = plan.weights
     return max(sizes, key=sizes.__getitem__, default=None)
-
-
-class RankEstimate(Struct):
-    rank: int
-    layers: int
-    weight_bytes: int
-    working_bytes: int
-    cache_bytes: int  # what is left, or what the settings fix
-    kv_bytes_per_token: int
-    fits: bool  # as the server judges it: the cache may still limit a request's length
-    largest_batch: int  # requests of the greatest length
-    max_seq_len: int  # that the server would allow
-    host_weight_bytes: int  # of experts that infer.cpu_experts leaves to the CPU
-
-
-class LayoutOption(Struct):
-    devices: int
-    layout: Layout
-    largest_batch: int  # over all data-parallel ranks
-    max_seq_len: int
-
-
-class MemoryEstimate(Struct):
-    model: str
-    parameters: int
-    kv_bytes_per_token: int
-    max_seq_len: int
-    device_bytes: int
-    layout: Layout
-    largest_batch: int
-    ranks: list[RankEstimate]
-    layouts: list[LayoutOption]
-    advice: str = ""  # for a single GPU that is too small
-
-
-def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
-    architecture = architecture_to_plan(config)
-    layout = Layout.of(config.infer)
-    ranks = _estimate_ranks(config, architecture, memory)
-    alone = _with_layout(config, Layout())
-    [whole] = imagine_stages(alone, architecture)
-    if config.infer.cpu_experts and not (whole.model.has_experts and config.infer.has_gpu_ops):
-        log.warning("infer.cpu_experts has no effect without a GPU and a model that has experts")
-    declared = whole.model.parameters
-    tensors = {each.name: each.shape for matrix in declared.matrices for each in matrix.shards}
-    plan = estimate(alone, whole, memory)
-    too_small = config.infer.device == "cuda" and layout.world == 1 and not plan.fits
-    return MemoryEstimate(
-        model=config.models.name,
-        parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),
-        kv_bytes_per_token=plan.per_token,
-        max_seq_len=config.infer.longest(whole.model.context),
-        device_bytes=memory,
-        layout=layout,
-        largest_batch=_largest_batch(layout, ranks),
-        ranks=ranks,
-        layouts=_layout_options(config, architecture, memory, whole.weights.size),
-        advice=_offloading_advice(whole, plan).strip() if too_small else "",
-    )
-
-
-def show(result: MemoryEstimate) -> None:
-    console = Console(highlight=False, markup=False, soft_wrap=True)
-    console.print(
-        f"{result.model}: {result.parameters / 1e9:,.2f} billion parameters, and "
-        f"{result.kv_bytes_per_token:,} cache bytes a token.\n"
-        f"A device has {gib(result.device_bytes)}. A batch counts requests of "
-        f"{result.max_seq_len:,} tokens (infer.max_seq_len).\n"
-    )
-    console.print(f"{result.layout}: {_verdict(result)}")
-    uses_host = any(rank.host_weight_bytes for rank in result.ranks)
-    columns = ["weights", "working", "cache"] + ["host memory"] * uses_host
-    table = _table("ranks", "layers", *columns, "largest batch")
-    for first in result.ranks[:: result.layout.stage]:
-        last = first.rank + result.layout.stage - 1
-        on_device = [first.weight_bytes, first.working_bytes, first.cache_bytes]
-        sizes = map(gib, on_device + [first.host_weight_bytes] * uses_host)
-        name = f"{first.rank} to {last}, each" if last > first.rank else str(last)
-        table.add_row(name, str(first.layers), *sizes, f"{first.largest_batch:,}")
-    console.print(table)
-    if result.advice:
-        console.print(f"{result.advice}\n")
-    table = _table("devices", "largest batch", "longest request", "settings")
-    for option in result.layouts:
-        figures = (f"{each:,}" for each in (option.largest_batch, option.max_seq_len))
-        table.add_row(str(option.devices), *figures, str(option.layout))
-    console.print("The smallest layouts that fit:" if result.layouts else "No layout fits.")
-    if result.layouts:
-        console.print(table)
-
-
-def _verdict(result: MemoryEstimate) -> str:
-    if result.largest_batch:
-        return f"a batch of {result.largest_batch:,}"
-    longest = _longest(result.ranks)
-    return f"fits only shorter requests, of up to {longest:,} tokens" if longest else "does not fit"
-
-
-def _table(*columns: str) -> Table:
-    return Table(*columns, box=box.SIMPLE)
-
-
-def _estimate_ranks(
-    config: Config, architecture: dict[str, Any], memory: int
-) -> list[RankEstimate]:
-    stages = imagine_stages(config, architecture)
-    return [rank for stage in stages for rank in _estimate_stage(config, stage, memory)]
-
-
-def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankEstimate]:
-    infer, plan = config.infer, estimate(config, stage, memory)
-    free = max(plan.usable - plan.weights - plan.working, 0)
-    cache = plan.cache if infer.num_blocks > 0 or infer.max_total_tokens else free
-    needs = replace(infer, num_blocks=-1, max_total_tokens=None, prefix_cache=False)
-    per_request = estimate(replace(config, infer=needs), stage, 1 << 62).cache // infer.slots
-    layers, batch = len(stage.model.stack.layers), cache // per_request if plan.fits else 0
-    sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
-    members = ranks.layout.members("stage", ranks.rank)
-    longest = plan.layout.max_seq_len if plan.fits else 0
-    rest = (plan.fits, batch, longest, plan.host_weights)
-    return [RankEstimate(rank, layers, *sizes, *rest) for rank in members]
-
-
-def _largest_batch(layout: Layout, ranks: list[RankEstimate]) -> int:
-    return layout.dp * min(rank.largest_batch for rank in ranks)
-
-
-def _longest(ranks: list[RankEstimate]) -> int:
-    return min(rank.max_seq_len for rank in ranks)
-
-
-def _layout_options(
-    config: Config, architecture: dict[str, Any], memory: int, size: int
-) -> list[LayoutOption]:
-    """The usual shapes that fit, on the two least powers of two that have any."""
-    options: list[LayoutOption] = []
-    for devices in (1 << power for power in range(11)):
-        if len({option.devices for option in options}) == 2:
-            break
-        for layout in _usual_layouts(devices) if devices * memory > size else ():
-            with suppress(ChituError):  # it doesn't divide
-                ranks = _estimate_ranks(_with_layout(config, layout), architecture, memory)
-                batch, longest = _largest_batch(layout, ranks), _longest(ranks)
-                if batch or (config.infer.max_seq_len == "auto" and longest >= _USEFUL_CONTEXT):
-                    options.append(LayoutOption(devices, layout, batch, longest))
-    return options
-
-
-def _usual_layouts(devices: int) -> Iterator[Layout]:
-    tp = min(devices, _DEVICES_PER_NODE)
-    yield Layout(tp=tp, pp=devices // tp)
-    if devices > 1:
-        yield Layout(dp=devices, ep=devices)
-        yield (
-            Layout(pp=devices)
-            if devices <= _DEVICES_PER_NODE
-            else Layout(tp, devices // tp, ep=devices)
-        )
-
-
-def _with_layout(config: Config, layout: Layout) -> Config:
-    sizes: dict[str, Any] = {f"{axis}_size": size for axis, size in vars(layout).items()}
-    infer = replace(config.infer, **sizes, pp_layer_partition=None)
-    return replace(config, infer=infer)

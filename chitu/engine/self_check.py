@@ -20,6 +20,7 @@ from msgspec import structs
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from chitu.config.layout import Layout, with_layout
 from chitu.config.schema import MoeConfig
 from chitu.distributed.group import Ranks
 from chitu.engine.hardware import Hardware
@@ -65,8 +66,7 @@ def check_gpu(hardware: Hardware) -> None:
 
 def _check_model(hardware: Hardware, ops: GpuOps) -> int:
     # One rank that holds everything calls every op. A library's attention was checked as chosen.
-    sizes: dict[str, Any] = {f"{axis}_size": 1 for axis in ("tp", "pp", "dp", "ep")}
-    infer = replace(hardware.config.infer, **sizes, pp_layer_partition=None, moe=MoeConfig())
+    infer = replace(with_layout(hardware.config, Layout()).infer, moe=MoeConfig())
     config, gpu = replace(hardware.config, infer=infer), ops.device
     checked = _CheckedOps(ops.with_attention(triton_attention(gpu)))
     unloaded = imagine_model(

@@ -10,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from chitu.cli.preprocess import preprocess
 from chitu.compat.translation import config_for
-from chitu.engine.memory import estimate, estimate_memory, imagine_stages
+from chitu.engine.memory import estimate, imagine_stages
+from chitu.engine.plan import estimate_memory
 from chitu.errors import ChituError
 from support import formats
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
