@@ -22,7 +22,17 @@ from chitu.ops.gpu.latents import Expansion
 from chitu.ops.gpu.linear import Products
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights, stack_weights
 from chitu.ops.reference import Ops, activate
-from chitu.ops.triton import attention, caching, gemm, indexer, moe, pointwise, recurrent, sampling
+from chitu.ops.triton import (
+    attention,
+    caching,
+    dequantize,
+    gemm,
+    indexer,
+    moe,
+    pointwise,
+    recurrent,
+    sampling,
+)
 from chitu.ops.triton.delta_rule import delta_rule
 from chitu.ops.types import (
     Activation,
@@ -81,7 +91,7 @@ class GpuOps(Ops):
 
     def embed(self, tokens: Tensor, table: GpuMatrix, scale: float = 1.0, first: int = 0) -> Tensor:
         [stack], y = self._stacked([[table]]), self.empty((len(tokens), table.inputs))
-        gemm.embed(self.device, tokens, stack, float(scale), first, y)
+        dequantize.embed(self.device, tokens, stack, float(scale), first, y)
         return y
 
     def linear(

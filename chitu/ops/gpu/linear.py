@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from chitu.ops.gpu.device import Gpu
 from chitu.ops.gpu.weights import GpuMatrix, StackedWeights
-from chitu.ops.triton import gemm
+from chitu.ops.triton import dequantize, gemm
 from chitu.ops.triton.pointwise import quantize_fp8
 
 FP8_BLOCK = 128  # the side of the blocks that libraries take scales for
@@ -64,7 +64,7 @@ class Products:
         if stack.is_plain:
             return stack.parts.codes.to(self._dtype)
         y = self._gpu.empty((*stack.parts.codes.shape[:2], stack.inputs), self._dtype)
-        gemm.embed(self._gpu, None, stack, 1.0, 0, y.flatten(0, 1))
+        dequantize.embed(self._gpu, None, stack, 1.0, 0, y.flatten(0, 1))
         return y
 
     def _scaled_mm(self, x: Tensor, stack: StackedWeights) -> Tensor:
