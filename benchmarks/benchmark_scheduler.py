@@ -17,6 +17,7 @@ from chitu.protocol.messages import Request
 from chitu.protocol.step import StepResult
 from chitu.scheduler.block_manager import BlockManager
 from chitu.scheduler.budget import TokenBudget
+from chitu.scheduler.drafting import DraftBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import Scheduler
 from chitu.utils.machine import defer_full_collections
@@ -27,10 +28,12 @@ LOADS = [(256, 0), (256, 2500), (1024, 10_000), (4096, 40_000)]
 def measure(running: int, waiting: int, policy: str, steps: int) -> tuple[list[float], float]:
     """Each step's milliseconds, and the mean number of requests in a step."""
     layout = CacheLayout(16, (PageGroup(None, 32 * running, 32),), 512)
+    infer = InferConfig(prefill_chunk_size=8 * running, mtp_size=1)
     scheduler = Scheduler(
         BlockManager(layout, prefix_cache=True),
         WaitingQueue(load_policies(policy, 0), max_wait=30),
-        TokenBudget(InferConfig(prefill_chunk_size=8 * running), 512),
+        TokenBudget(infer, 512),
+        DraftBudget(infer),
         slots=running,
         conservativeness=0.3,
     )

@@ -130,8 +130,10 @@ def speculation(text: str) -> dict[str, Any]:
         settings: dict[str, Any] = {"infer.drafter": "ngram"}
     elif options.get("method") and method.rpartition("_")[2] == "mtp":
         settings = {"infer.drafter": "mtp"} | ({"infer.mtp_path": model} if model else {})
+    elif model and options.get("method") in (None, "draft_model"):
+        settings = {"infer.drafter": "model", "infer.draft_model": model}
     else:
-        raise ValueError('its "method" must be "ngram" or "mtp"')
+        raise ValueError('its "method" must be "ngram", "mtp", or "draft_model" with a "model"')
     if (drafts := options.get("num_speculative_tokens")) is not None:
         settings["infer.mtp_size"] = tokens_in_a_step(drafts)
     return settings
@@ -470,19 +472,25 @@ FLAGS: dict[str, Flag] = {
     "speculative_config": Flag(
         becomes(
             {"@speculation": "{}"},
-            "infer.drafter and infer.mtp_size; chitu chooses the lengths that ngram looks up",
+            "infer.drafter, draft_model and mtp_size; chitu chooses the lengths that ngram matches",
         ),
         read=speculation,
     ),
     "speculative_algorithm": Flag(
-        choices={"nextn": sets("infer.drafter", "mtp"), "ngram": sets("infer.drafter", "ngram")}
+        choices={
+            "nextn": sets("infer.drafter", "mtp"),
+            "standalone": sets("infer.drafter", "model"),
+            "ngram": sets("infer.drafter", "ngram"),
+        }
     ),
     "speculative_num_steps": Flag(
         sets("infer.mtp_size", note="one more than this"), read=tokens_in_a_step
     ),
     "speculative_num_draft_tokens": Flag(sets("infer.mtp_size")),
     "speculative_eagle_topk": Flag(refused("use 1"), {"1": always("drafts are a chain")}),
-    "speculative_draft_model_path": Flag(sets("infer.mtp_path")),
+    "speculative_draft_model_path": Flag(
+        becomes({"@draft_path": "{}"}, "infer.mtp_path, or infer.draft_model under standalone")
+    ),
     "speculative_attention_mode": Flag(always("the decoding kernel checks drafts")),
 }
 
@@ -523,6 +531,7 @@ SETTLED = {
     "@expert_parallel": "infer.ep_size",
     "@balance": "scheduler.dp_balance",
     "@speculation": "infer.drafter",
+    "@draft_path": "infer.draft_model",
 }
 
 

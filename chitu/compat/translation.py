@@ -35,7 +35,6 @@ METHODS = {
 QUANTS = {name: name for name in ("fp8", "int8", "int4", "mxfp4")} | dict.fromkeys(
     ("awq", "gptq", "marlin", "awq_marlin", "gptq_marlin", "bitsandbytes"), "int4"
 )
-MTP_SIZES = {"mtp": 2, "ngram": 8}  # for a flag that names a drafter, and no number of drafts
 AFTER_COMPOSING = ("@quantization", "@expert_parallel")
 
 
@@ -146,8 +145,9 @@ class Translation:
                 self.notes[f"{self._spellings['@names']} is translated: {note}"] = None
         for key, value in (self.take("@speculation", dict) or {}).items():
             self._set(key, value, "@speculation")
-        if drafter := self.values.get("infer.drafter"):
-            self.values.setdefault("infer.mtp_size", MTP_SIZES[drafter])
+        if path := self.take("@draft_path", str):
+            key = "draft_model" if self.values.get("infer.drafter") == "model" else "mtp_path"
+            self._set(f"infer.{key}", path, "@draft_path")
         if (caution := self.take("@caution", float)) is not None:
             usual = SchedulerConfig().conservativeness
             self._set("scheduler.conservativeness", caution * usual, "@caution")

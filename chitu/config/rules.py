@@ -55,6 +55,7 @@ NEEDS_RANKS = {
 def apply_rules(config: Config) -> Config:
     """The config as the engine should see it. Raises ChituError if it cannot be honoured."""
     config = apply_role(_match_library_page_size(map_legacy_keys(config)))
+    config = _name_drafter(config)
     _check_conflicts(config)
     _check_gpu_settings(config.infer, config.precision)
     _check_ranks(config.infer)
@@ -196,6 +197,25 @@ def _match_library_page_size(config: Config) -> Config:
     return _set(config, "infer.page_size", size)
 
 
+def _name_drafter(config: Config) -> Config:
+    """Giving a drafter's weights chooses that drafter."""
+    for key, drafter in [("mtp_path", "mtp"), ("draft_model", "model")]:
+        if getattr(config.infer, key) and config.infer.drafter == "auto":
+            config = _set(config, "infer.drafter", drafter)
+    infer = config.infer
+    if infer.draft_model and infer.drafter != "model":
+        raise ChituError(f"infer.draft_model is for infer.drafter=model, not {infer.drafter}")
+    if infer.drafter == "model" and not (infer.draft_model or config.models.draft):
+        raise ChituError(
+            "infer.drafter=model needs a small model with the same tokenizer in infer.draft_model"
+        )
+    if infer.mtp_path and not infer.uses_mtp:
+        raise ChituError("infer.mtp_path needs infer.drafter=mtp, and infer.mtp_size other than 1")
+    if infer.drafter not in ("auto", "mtp") and infer.mtp_size == 1:
+        logger.warning("infer.drafter=%s drafts nothing while infer.mtp_size is 1", infer.drafter)
+    return config
+
+
 def _check_conflicts(config: Config) -> None:
     if not config.models.location:
         raise ChituError("no checkpoint is named; add models.ckpt_dir=<folder or Hub id>")
@@ -210,15 +230,11 @@ def _check_conflicts(config: Config) -> None:
     limited = config.infer.prefix_cache_gib != InferConfig().prefix_cache_gib
     if limited and not config.infer.prefix_cache_dir:
         logger.warning("infer.prefix_cache_gib has no effect without infer.prefix_cache_dir")
-    if config.infer.mtp_path and not config.infer.uses_mtp:
-        raise ChituError("infer.mtp_path needs infer.drafter=mtp, and infer.mtp_size above 1")
     if config.skip_preprocess and config.debug.skip_model_load:
         logger.warning("skip_preprocess=true loads what was saved, despite debug.skip_model_load")
     reads_none = config.skip_preprocess or config.debug.skip_model_load or config.debug.miniature
     if config.infer.mtp_path and reads_none:
         logger.warning("infer.mtp_path is not read, as these weights are preprocessed or random")
-    if config.infer.drafter == "ngram" and config.infer.mtp_size == 1:
-        logger.warning("infer.drafter=ngram drafts nothing while infer.mtp_size is 1: try 8")
     if config.request.prompt_tokens_len == 0:
         raise ChituError("request.prompt_tokens_len must be positive, or -1 for built-in prompts")
 

@@ -25,6 +25,7 @@ Positive = Annotated[float, Meta(gt=0)]
 NonNegative = Annotated[float, Meta(ge=0)]
 
 JUMP = 8  # tokens forced by a grammar that one step takes
+_AUTO_MTP_DRAFTS = 3  # the layer is trained for one, and each further one is right less often
 MASKED_KEY = "<hidden>"  # in place of an API key, wherever a config is shown
 
 
@@ -34,6 +35,7 @@ class ModelConfig:
     type: str | None = None  # the family; None takes config.json's model_type
     source: str | None = None
     ckpt_dir: str | None = None
+    draft: str | None = None
     load_format: Literal["auto", "safetensors", "bin"] = "auto"
     tokenizer_path: str | None = None
     tokenizer_mode: Literal["auto", "slow", "none"] = "auto"
@@ -127,8 +129,9 @@ class InferConfig:
     cuda_graph_tokens: Auto | tuple[Count, ...] = "auto"
     full_warmup: Auto | bool = "auto"
     watchdog_timeout: Positive = 300.0
-    mtp_size: Count = 1
-    drafter: Literal["mtp", "ngram"] = "mtp"
+    mtp_size: Auto | Count = "auto"
+    drafter: Literal["auto", "mtp", "model", "self", "ngram"] = "auto"
+    draft_model: str | None = None
     mtp_path: str | None = None
     jump_forward: bool = True
 
@@ -184,13 +187,22 @@ class InferConfig:
         return (256 if snapshots else 16) if self.page_size == "auto" else self.page_size
 
     @property
+    def max_drafts(self) -> int:
+        """That the drafter gives a request in one step."""
+        if self.mtp_size == "auto":
+            return _AUTO_MTP_DRAFTS if self.drafter == "mtp" else JUMP
+        return self.mtp_size - 1
+
+    @property
     def rewind(self) -> int:
         """A step's last rows that may yet be rejected, at most."""
-        return max(self.mtp_size - 1, JUMP)
+        return max(self.max_drafts, JUMP)
 
     @property
     def uses_mtp(self) -> bool:
-        return self.mtp_size > 1 and self.drafter == "mtp"
+        """Until the drafter is chosen, a number of drafts also asks for the MTP layer."""
+        asked = self.drafter == "mtp" or (self.drafter == "auto" and self.mtp_size != "auto")
+        return asked and self.max_drafts > 0
 
     @property
     def has_gpu_ops(self) -> bool:

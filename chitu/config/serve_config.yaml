@@ -128,10 +128,13 @@ infer:
   # Seconds that one step may take before the engine is given up as stuck.
   watchdog_timeout: 300.0
   # Tokens that a request may gain in a step: one from the model and the rest drafted. 1 drafts none.
-  mtp_size: 1
-  # What drafts: `mtp` is the model's multi-token prediction layer; `ngram` looks for repeats in the
-  # request's own text.
-  drafter: mtp
+  # `auto` drafts at each step as far as it pays, and a number drafts that far whatever the load.
+  mtp_size: auto
+  # What drafts. `mtp` is the model's multi-token prediction layer, `model` a small model, `self` a
+  # 4-bit copy of the model, and `ngram` a search for repeats. `auto` takes the first that suits.
+  drafter: auto
+  # For `model`: a preset, folder, Hub id or GGUF model that has the same tokenizer.
+  draft_model: null
   # A folder, Hub id or GGUF file with the MTP layer, in place of the checkpoint's own.
   mtp_path: null
   # In structured output, compute the tokens that the grammar forces together, in one step.

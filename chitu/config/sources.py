@@ -27,10 +27,14 @@ def preset_names() -> list[str]:
 
 def presets() -> dict[str, ModelConfig]:
     """Every preset by name. `auto` is among them, with no source and no architecture."""
-    return {
-        name: convert(read_yaml(_PRESETS / f"{name}.yaml"), ModelConfig, "models")
-        for name in preset_names()
-    }
+    return {name: named_model(name) for name in preset_names()}
+
+
+def named_model(name: str) -> ModelConfig:
+    """A preset, or else the checkpoint at that location."""
+    if name in preset_names():
+        return convert(read_yaml(_PRESETS / f"{name}.yaml"), ModelConfig, "models")
+    return ModelConfig(name=name, ckpt_dir=name)
 
 
 def is_hub_id(location: str) -> bool:

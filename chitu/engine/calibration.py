@@ -33,9 +33,7 @@ from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.native import choose_build
 from chitu.ops.reference import Ops
 from chitu.ops.types import Batch, Matrix
-from chitu.protocol.cache import CacheLayout, PageGroup
-from chitu.protocol.step import PageTableUpdate, Step
-from chitu.runner.kv_cache import KVCache
+from chitu.runner.kv_cache import KVCache, unshared_layout
 from chitu.utils.machine import cpu_budget
 from chitu.utils.progress import progress
 from chitu.weights.formats import QuantConfig
@@ -109,16 +107,8 @@ def run_once(
     longest, size = max(map(len, texts)), infer.page_tokens(model.snapshots)
     for rotary in model.rotaries:
         rotary.tabulate(longest, dtype)
-    each, windows = longest // size + 1, dict.fromkeys(state.window for state in model.states)
-    groups = tuple(PageGroup(window, each * len(texts), each) for window in windows)
-    layout = CacheLayout(size, groups, longest)
-    cache = KVCache(model.ops.device, model.states, layout, len(texts), cache_dtype)
-    tables = [
-        PageTableUpdate(group, slot, 0, list(range(slot * each, (slot + 1) * each)))
-        for group in range(len(groups))
-        for slot in range(len(texts))
-    ]
-    cache.prepare(Step(pages=tables))
+    layout = unshared_layout(model.states, len(texts), longest, size)
+    cache = KVCache.unshared(model.ops.device, model.states, layout, cache_dtype)
     rows = [(token, at, slot) for slot, text in enumerate(texts) for at, token in enumerate(text)]
     tokens, positions, slots = torch.tensor(rows, dtype=torch.int32).T.contiguous()
     return model.forward(Batch(tokens, positions, slots, cache.caches))

@@ -23,7 +23,8 @@ _SHARED_SETTINGS = (
     *("infer.", "debug.", "dtype", "quant", "float_16", "use_float32", "keep_", "skip_"),
 )
 _NODE_SETTINGS = {
-    *("node_rank", "rendezvous", "rendezvous_timeout", "mtp_path", "memory_utilization"),
+    *("node_rank", "rendezvous", "rendezvous_timeout", "memory_utilization"),
+    *("mtp_path", "draft_model"),
     *("num_threads", "load_threads", "bind_process_to_cpu", "bind_thread_to_cpu", "compile_cache"),
 }
 

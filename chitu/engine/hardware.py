@@ -13,6 +13,7 @@ import torch
 from chitu.checkpoint import architecture_at_hand
 from chitu.config.layout import RankInfo
 from chitu.config.schema import Config, InferConfig
+from chitu.engine.drafting import candidates
 from chitu.engine.memory import check_fit, imagine_stages, rank_budget
 from chitu.errors import ChituError
 from chitu.ops.gpu.device import CudaGpu, Gpu, Interpreter
@@ -80,7 +81,8 @@ def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
         )
     from chitu.ops.gpu.select import ModelTraits, select_gpu_ops  # it imports Triton
 
-    [stage] = imagine_stages(config, architecture, range(rank_info.rank, rank_info.rank + 1))
+    best = next(candidates(config))  # the kernels must suit any drafter that may be chosen
+    [stage] = imagine_stages(best, architecture, range(rank_info.rank, rank_info.rank + 1))
     model = stage.model
     [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
     windows = frozenset(mixer.states[0].window for mixer in model.mixers if mixer.heads)

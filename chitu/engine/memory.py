@@ -20,12 +20,17 @@ from chitu.distributed.group import Ranks
 from chitu.distributed.transports import SLOTS
 from chitu.engine.model import UnloadedModel, imagine_model
 from chitu.errors import ChituError
+from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
+from chitu.ops.cpu.drafting import COPY_ENCODING
 from chitu.ops.reference import Ops
 from chitu.protocol.cache import CacheLayout, PagedState, PageGroup
+from chitu.runner.drafters.models import CATCH_UP_ROWS, DRAFT_CONTEXT, MAX_REQUESTS
+from chitu.runner.kv_cache import unshared_layout
 from chitu.runner.sampler import PROMPT_LOGITS_ROWS
 from chitu.scheduler.budget import TokenBudget
 from chitu.utils.machine import ResourceLimit, memory_budget
+from chitu.weights.parameters import MatrixParameter
 
 _RUNTIME_BYTES = 256 << 20  # by which the front end and the interpreter will still grow
 _MIN_CONTEXT = 256  # a cache that holds less is of no use
@@ -50,10 +55,16 @@ class MemoryPlan:
     per_token: int  # of the cache
     min_cache: int
     host_weights: int  # of experts that a GPU rank leaves to the CPU
+    drafter: int  # a draft model with its cache, or the 4-bit copy. An MTP layer is in `weights`
+
+    @property
+    def spare(self) -> int:
+        """What is left for the cache."""
+        return self.usable - self.weights - self.drafter - self.working
 
     @property
     def fits(self) -> bool:
-        return self.weights + self.working + max(self.cache, self.min_cache) <= self.usable
+        return max(self.cache, self.min_cache) <= self.spare
 
 
 def plan_memory(
@@ -69,13 +80,14 @@ def plan_memory(
         return plan
     world = ranks.layout.world
     where = "" if world == 1 else f", on rank {ranks.rank} of {world}"
+    drafter = f"{gib(plan.drafter)} for its drafter, " if plan.drafter else ""
     problem = (
-        f"{config.models.name} needs {gib(plan.weights)} for its weights, "
+        f"{config.models.name} needs {gib(plan.weights)} for its weights, {drafter}"
         f"{gib(max(plan.cache, plan.min_cache))} for the cache and {gib(plan.working)} to work "
         f"in{where}, but only {gib(plan.usable)} is usable "
         f"({memory.reason} × infer.memory_utilization)"
     )
-    if plan.weights + plan.working + plan.min_cache <= plan.usable:
+    if plan.min_cache <= plan.spare:
         raise ChituError(f"{problem}. Lower infer.num_blocks or infer.max_total_tokens")
     preset = _largest_preset(config, memory) if world == 1 else None
     advice = f"The largest preset that fits is models={preset}. " if preset else ""
@@ -94,7 +106,7 @@ def offloading_advice(unloaded: UnloadedModel, plan: MemoryPlan) -> str:
         if matrix.expert_layer is not None and not matrix.on_host:
             by_layer[matrix.expert_layer] += source.size
     cache = max(plan.min_cache, plan.per_token * USEFUL_CONTEXT)
-    moved, excess = 0, plan.weights + plan.working + cache - plan.usable
+    moved, excess = 0, cache - plan.spare
     for layer, size in sorted(by_layer.items()):
         if (moved := moved + size) >= excess:
             return (
@@ -186,7 +198,8 @@ def _estimate(
             + 4 * (logits + longest * sum(each.width for each in model.rotaries))
         )
 
-    usable = int(memory * infer.memory_utilization)
+    usable, drafter = int(memory * infer.memory_utilization), _drafter_bytes(infer, unloaded)
+    static = min(usable - working, int(memory * (infer.static_memory_fraction or 1)))
     layout = plan_cache(
         model.states,
         infer,
@@ -196,7 +209,7 @@ def _estimate(
         lookahead=model.lookahead,
         snapshots=model.snapshots,
         itemsize=dtype.itemsize,
-        memory=min(usable - working, int(memory * (infer.static_memory_fraction or 1))) - weights,
+        memory=static - weights - drafter,
     )
     cache = cache_bytes(model.states, layout, dtype.itemsize)
     # Windowed layers count in full, as their pool starts with as many pages as the others'.
@@ -207,8 +220,36 @@ def _estimate(
     least = per_token * min(longest, _MIN_CONTEXT) + fixed
     on_host = unloaded.weights.host_size
     return MemoryPlan(
-        layout, dtype, rows, weights, cache, working, usable, per_token, least, on_host
+        layout, dtype, rows, weights, cache, working, usable, per_token, least, on_host, drafter
     )
+
+
+def copied_matrices(unloaded: UnloadedModel) -> list[MatrixParameter]:
+    """Those of which infer.drafter=self makes a 4-bit copy. It shares the others."""
+    model = unloaded.model
+    head = model.head.table if model.head else None
+    return [
+        matrix
+        for matrix, source in unloaded.weights.matrices.items()
+        if (matrix.role == "projection" or (matrix is head and matrix.role == "table"))
+        and source.size > COPY_ENCODING.size(*matrix.shape)
+    ]
+
+
+def draft_cache_layout(draft: Decoder) -> CacheLayout:
+    longest, size = min(DRAFT_CONTEXT, draft.context), InferConfig().page_tokens(draft.snapshots)
+    return unshared_layout(draft.states, MAX_REQUESTS, longest, size)
+
+
+def _drafter_bytes(infer: InferConfig, unloaded: UnloadedModel) -> int:
+    if infer.drafter == "self" and infer.max_drafts:
+        return sum(COPY_ENCODING.size(*matrix.shape) for matrix in copied_matrices(unloaded))
+    if not (draft := unloaded.draft):
+        return 0
+    model, itemsize = draft.model, draft.precision.dtype.itemsize
+    working = CATCH_UP_ROWS * model.stack.working_width + 3 * MAX_REQUESTS * model.vocab_size
+    cache = cache_bytes(model.states, draft_cache_layout(model), itemsize)
+    return draft.weights.size + cache + 4 * working
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,11 @@ _REPEATED_SCALES = Encoding("float8_e4m3fn", 128)  # FP8 blocks that lack their 
 
 @dataclass(frozen=True)
 class UnloadedModel:
+    architecture: dict[str, Any]
     model: Decoder
     portable: Weights  # for any device, and so for a preprocessed checkpoint
     precision: Precision
+    draft: "UnloadedModel | None" = None  # under infer.drafter=model
 
     @cached_property
     def weights(self) -> Weights:
@@ -58,7 +60,7 @@ def imagine_model(architecture: dict[str, Any], target: BuildContext) -> Unloade
     if precision.quant == "int4":  # noise has nothing to calibrate for
         reader = Int4Reader(reader, model.parameters)
     weights = resolve(model.parameters, reader, precision)
-    return UnloadedModel(model, weights, precision)
+    return UnloadedModel(architecture, model, weights, precision)
 
 
 def open_model(target: BuildContext) -> UnloadedModel:
@@ -69,7 +71,7 @@ def open_model(target: BuildContext) -> UnloadedModel:
         return imagine_model(architecture_at_hand(config), target)
     checkpoint = open_checkpoint(config.models.location, config.models.load_format)
     check_format(checkpoint)
-    draft = _open_draft(config)
+    draft = _open_mtp_path(config)
     architecture = checkpoint.config()
     model, quant_config = build_model(architecture, target), QuantConfig.of(architecture)
     precision = Precision.of(config, quant_config)
@@ -82,10 +84,10 @@ def open_model(target: BuildContext) -> UnloadedModel:
             log.warning("%s repeats its FP8 scales, which is slow: preprocess it again", checkpoint)
     else:
         weights = _open_published(config, checkpoint, draft, model, quant_config, precision)
-    return UnloadedModel(model, weights, precision)
+    return UnloadedModel(architecture, model, weights, precision)
 
 
-def _open_draft(config: Config) -> Checkpoint | None:
+def _open_mtp_path(config: Config) -> Checkpoint | None:
     """The checkpoint of the MTP layer, checked before any weights are downloaded."""
     if not config.infer.mtp_path or config.skip_preprocess:
         return None

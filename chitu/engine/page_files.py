@@ -23,6 +23,7 @@ _HARMLESS = (
     *("max_", "seed", "device_ids", "num_", "load_", "bind_", "cache_type", "prefix_cache"),
     *("memory_", "static_", "window_", "prefill_", "schedule_", "use_cuda", "cuda_graph", "full_"),
     *("watchdog", "jump_", "compile_", "compress_", "node_", "rendezvous", "p2p_"),
+    *("mtp_size", "draft"),
 )
 
 
@@ -41,6 +42,7 @@ def open_page_files(
         "architecture": hardware.architecture,
         "kernels": [ops.isa, ops.build, ops.attention, ops.host and ops.host.build],
         "pages": [layout.page_size, layout.lookahead, [group.window for group in layout.groups]],
+        "rewind": infer.rewind,
         "code": _code(),
     }
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()

@@ -12,9 +12,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from chitu.checkpoint import architecture_to_plan
+from chitu.checkpoint import architecture_at_hand, architecture_to_plan
 from chitu.config.layout import Layout, with_layout
 from chitu.config.schema import Config
+from chitu.engine.drafting import DrafterChoice, choose_drafter
 from chitu.engine.memory import USEFUL_CONTEXT, estimate, gib, imagine_stages, offloading_advice
 from chitu.engine.model import UnloadedModel
 from chitu.errors import ChituError
@@ -35,6 +36,7 @@ class RankEstimate(Struct):
     largest_batch: int  # requests of the greatest length
     max_seq_len: int  # that the server would allow
     host_weight_bytes: int  # of experts that infer.cpu_experts leaves to the CPU
+    drafter_bytes: int  # a draft model with its cache, or the 4-bit copy
 
 
 class LayoutOption(Struct):
@@ -53,14 +55,18 @@ class MemoryEstimate(Struct):
     layout: Layout
     largest_batch: int
     ranks: list[RankEstimate]
-    layouts: list[LayoutOption]
+    layouts: list[LayoutOption]  # with no drafter unless one is named: `auto` gives way
+    drafter: str | None
     advice: str = ""  # for a single GPU that is too small
 
 
 def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
     architecture = architecture_to_plan(config)
     layout = Layout.of(config.infer)
-    ranks = _estimate_ranks(config, architecture, memory)
+    choice = _choose(config, architecture, memory)
+    ranks = _estimate_ranks(choice, memory)
+    if config.infer.drafter == "auto" and config.infer.mtp_size == "auto":
+        config = replace(config, infer=replace(config.infer, mtp_size=1))
     alone = with_layout(config, Layout())
     [whole] = imagine_stages(alone, architecture)
     if config.infer.cpu_experts and not (whole.model.has_experts and config.infer.has_gpu_ops):
@@ -79,6 +85,7 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
         largest_batch=_largest_batch(layout, ranks),
         ranks=ranks,
         layouts=_layout_options(config, architecture, memory, whole.weights.size),
+        drafter=choice.name,
         advice=offloading_advice(whole, plan).strip() if too_small else "",
     )
 
@@ -90,15 +97,18 @@ def show(result: MemoryEstimate) -> None:
         f"{result.kv_bytes_per_token:,} cache bytes a token.\n"
         f"A device has {gib(result.device_bytes)}. A batch counts requests of "
         f"{result.max_seq_len:,} tokens (infer.max_seq_len).\n"
+        f"The drafter is {result.drafter or 'off'}.\n"
     )
     console.print(f"{result.layout}: {_verdict(result)}")
     uses_host = any(rank.host_weight_bytes for rank in result.ranks)
-    columns = ["weights", "working", "cache"] + ["host memory"] * uses_host
+    drafts = any(rank.drafter_bytes for rank in result.ranks)
+    columns = ["weights", *["drafter"] * drafts, "working", "cache", *["host memory"] * uses_host]
     table = _table("ranks", "layers", *columns, "largest batch")
     for first in result.ranks[:: result.layout.stage]:
         last = first.rank + result.layout.stage - 1
-        on_device = [first.weight_bytes, first.working_bytes, first.cache_bytes]
-        sizes = map(gib, on_device + [first.host_weight_bytes] * uses_host)
+        static = [first.weight_bytes, *[first.drafter_bytes] * drafts]
+        rest = [first.working_bytes, first.cache_bytes, *[first.host_weight_bytes] * uses_host]
+        sizes = map(gib, static + rest)
         name = f"{first.rank} to {last}, each" if last > first.rank else str(last)
         table.add_row(name, str(first.layers), *sizes, f"{first.largest_batch:,}")
     console.print(table)
@@ -124,16 +134,22 @@ def _table(*columns: str) -> Table:
     return Table(*columns, box=box.SIMPLE)
 
 
-def _estimate_ranks(
-    config: Config, architecture: dict[str, Any], memory: int
-) -> list[RankEstimate]:
-    stages = imagine_stages(config, architecture)
-    return [rank for stage in stages for rank in _estimate_stage(config, stage, memory)]
+def _choose(config: Config, architecture: dict[str, Any], memory: int) -> DrafterChoice:
+    def imagine_draft(draft: Config) -> UnloadedModel:
+        return next(imagine_stages(draft, architecture_at_hand(draft)))
+
+    return choose_drafter(
+        config, memory, lambda choice: list(imagine_stages(choice, architecture)), imagine_draft
+    )
+
+
+def _estimate_ranks(choice: DrafterChoice, memory: int) -> list[RankEstimate]:
+    return [rank for s in choice.stages for rank in _estimate_stage(choice.config, s, memory)]
 
 
 def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[RankEstimate]:
     infer, plan = config.infer, estimate(config, stage, memory)
-    free = max(plan.usable - plan.weights - plan.working, 0)
+    free = max(plan.spare, 0)
     cache = plan.cache if infer.num_blocks > 0 or infer.max_total_tokens else free
     needs = replace(infer, num_blocks=-1, max_total_tokens=None, prefix_cache=False)
     per_request = estimate(replace(config, infer=needs), stage, 1 << 62).cache // infer.slots
@@ -141,7 +157,7 @@ def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[R
     sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
     members = ranks.layout.members("stage", ranks.rank)
     longest = plan.layout.max_seq_len if plan.fits else 0
-    rest = (plan.fits, batch, longest, plan.host_weights)
+    rest = (plan.fits, batch, longest, plan.host_weights, plan.drafter)
     return [RankEstimate(rank, layers, *sizes, *rest) for rank in members]
 
 
@@ -163,7 +179,8 @@ def _layout_options(
             break
         for layout in _usual_layouts(devices) if devices * memory > size else ():
             with suppress(ChituError):  # it doesn't divide
-                ranks = _estimate_ranks(with_layout(config, layout), architecture, memory)
+                choice = _choose(with_layout(config, layout), architecture, memory)
+                ranks = _estimate_ranks(choice, memory)
                 batch, longest = _largest_batch(layout, ranks), _longest(ranks)
                 if batch or (config.infer.max_seq_len == "auto" and longest >= USEFUL_CONTEXT):
                     options.append(LayoutOption(devices, layout, batch, longest))

@@ -15,11 +15,13 @@ from msgspec import structs
 from chitu.checkpoint import architecture_at_hand, describe
 from chitu.config.layout import RankInfo
 from chitu.config.schema import Config, InferConfig
+from chitu.distributed.group import Ranks
 from chitu.distributed.rendezvous import ControlChannel
 from chitu.engine.core import Engine
+from chitu.engine.drafting import check_same_tokens, choose_drafter, host_drafter
 from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
-from chitu.engine.memory import MemoryPlan, gib, plan_memory
+from chitu.engine.memory import MemoryPlan, draft_cache_layout, gib, plan_memory
 from chitu.engine.model import UnloadedModel, open_model
 from chitu.engine.page_files import open_page_files
 from chitu.errors import ChituError
@@ -37,7 +39,8 @@ from chitu.ops.gpu.device import Gpu
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
 from chitu.protocol.step import NewRequest, Step, StepRunner
-from chitu.runner.drafters import DrafterChain, JumpForwardDrafter, MtpDrafter, NgramDrafter
+from chitu.runner.drafters.chain import DrafterChain, JumpForwardDrafter
+from chitu.runner.drafters.mtp import MtpDrafter
 from chitu.runner.graph import GraphRunner
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.profiler import Profiler
@@ -46,6 +49,7 @@ from chitu.runner.sampler import PROMPT_LOGITS_ROWS
 from chitu.runner.state import Drafter
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
 from chitu.scheduler.budget import TokenBudget
+from chitu.scheduler.drafting import DraftBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler, SchedulerConnector
 from chitu.utils.sockets import WILDCARDS, Sockets
@@ -110,7 +114,7 @@ def start_follower(
 
 @dataclass(frozen=True)
 class _Rank:
-    config: Config  # as adapted to the hardware and the model
+    config: Config  # with its device and its drafter decided
     control: ControlPlane
     model: Decoder
     layout: CacheLayout
@@ -132,9 +136,10 @@ def _start_rank(
 
         check_gpu(hardware)
     control = ControlPlane.connect(config, rank_info, hardware.architecture, ops, start_heartbeat)
-    unloaded = open_model(BuildContext(ops, config, control.ranks))
-    model, config = unloaded.model, _adapt_config(config, unloaded.model)
+    config, unloaded = _open_with_drafter(hardware, control)
+    hardware, model = replace(hardware, config=config), unloaded.model
     infer, on_gpu = config.infer, config.infer.device == "cuda"
+    _warn_of_unused(config, model)
 
     plan = _agree_on_memory(hardware, unloaded, control)
     files = None
@@ -142,12 +147,14 @@ def _start_rank(
         files = open_page_files(config, hardware, plan.layout, rank_info.rank)
     positions = infer.longest(model.context) if on_gpu else plan.layout.max_seq_len
     _load_weights(config, unloaded, positions)
+    if draft := unloaded.draft:
+        _load_weights(config, draft, draft_cache_layout(draft.model).max_seq_len)
     vocabulary = control.all_gather(get_vocabulary(), Vocabulary | None)[0]
     assert vocabulary
     # Before the measurement, so that the KV cache leaves room for the staging buffer.
     transport, staging = _open_kv_transport(config, control, ops.device)
     if on_gpu:  # the measured working memory replaces the estimate
-        free = _measure_free_memory(infer, model, plan, vocabulary, profiler)
+        free = _measure_free_memory(config, unloaded, plan, vocabulary, profiler)
         working = hardware.memory.amount - free - plan.weights
         plan = _agree_on_memory(hardware, unloaded, control, working)
     _log_memory(hardware, model, plan)
@@ -159,12 +166,31 @@ def _start_rank(
         connect = partial(PDConnector, model, exchange=exchange, staging=staging, profiler=profiler)
     elif files:
         connect = partial(DiskConnector, ops.device, files=files)
-    runner = build_runner(infer, model, plan, vocabulary, profiler, connect)
+    runner = build_runner(config, unloaded, plan, vocabulary, profiler, connect)
     if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
         _warm_up(runner, plan, infer.slots, every_size=on_gpu)
     control.barrier()
     profiler.start(ops)
     return _Rank(config, control, model, plan.layout, runner, facts, files)
+
+
+def _open_with_drafter(hardware: Hardware, control: ControlPlane) -> tuple[Config, UnloadedModel]:
+    """The config names the drafter that was chosen. A collective."""
+
+    def open_draft(draft: Config) -> UnloadedModel:
+        check_same_tokens(hardware.config, draft)
+        return open_model(BuildContext(hardware.ops, draft, Ranks()))
+
+    choice = choose_drafter(
+        hardware.config,
+        hardware.memory.amount,
+        lambda config: [open_model(BuildContext(hardware.ops, config, control.ranks))],
+        open_draft,
+        lambda problem: control.all_gather(problem, str | None),
+    )
+    refused = hardware.config.infer.drafter == "mtp" and choice.passed_over
+    log.log(logging.WARNING if refused else logging.INFO, "drafter: %s", choice)
+    return choice.config, choice.stages[0]
 
 
 def _build_scheduler(rank: _Rank, dp_rank: int) -> Scheduler:
@@ -182,6 +208,7 @@ def _build_scheduler(rank: _Rank, dp_rank: int) -> Scheduler:
         manager,
         WaitingQueue(load_policies(settings.type, infer.fixed_seed), settings.max_wait),
         TokenBudget(infer, layout.max_seq_len),
+        DraftBudget(infer),
         slots=len(range(dp_rank, infer.total_slots, infer.dp_size)),
         conservativeness=settings.conservativeness,
         connector=connector,
@@ -189,18 +216,20 @@ def _build_scheduler(rank: _Rank, dp_rank: int) -> Scheduler:
 
 
 def build_runner(
-    infer: InferConfig,
-    model: Decoder,
+    config: Config,
+    unloaded: UnloadedModel,
     plan: MemoryPlan,
     vocabulary: Vocabulary,
     profiler: Profiler,
     connect: Callable[[KVCache], KVConnector] | None = None,
 ) -> StepRunner:
     """Allocates the KV cache, records the graphs, and returns this rank's runner."""
+    infer, model = config.infer, unloaded.model
     kv_cache = KVCache(model.ops.device, model.states, plan.layout, infer.slots, plan.cache_dtype)
-    # With MTP a request always has a row for each draft. With n-grams it has them now and then.
-    usual_rows = infer.mtp_size if infer.uses_mtp else 1
-    buckets = _graph_buckets(infer, model, plan.max_rows, {usual_rows, infer.mtp_size})
+    # With MTP and a fixed number, a request always has a row for each draft.
+    most_rows = 1 + infer.max_drafts
+    usual_rows = most_rows if infer.uses_mtp and infer.mtp_size != "auto" else 1
+    buckets = _graph_buckets(infer, model, plan.max_rows, {usual_rows, most_rows})
     prompt_buckets = {min(rows, plan.max_rows) for rows in infer.graph_tokens}
     prompt_buckets = prompt_buckets if buckets and model.ops.pads else set()
     graph = GraphRunner(
@@ -208,7 +237,9 @@ def build_runner(
     )
     runner: StepRunner
     if model.head:
-        drafter = _build_drafter(infer, model, kv_cache, plan.max_rows, profiler)
+        drafter = _build_drafter(
+            config, unloaded, kv_cache, plan.max_rows, vocabulary.size, profiler
+        )
         runner = Runner(model, graph, kv_cache, vocabulary, drafter, profiler)
     else:
         runner = PipelineStageRunner(graph, kv_cache, profiler)
@@ -216,15 +247,20 @@ def build_runner(
 
 
 def _build_drafter(
-    infer: InferConfig, model: Decoder, kv_cache: KVCache, max_rows: int, profiler: Profiler
+    config: Config,
+    unloaded: UnloadedModel,
+    kv_cache: KVCache,
+    max_rows: int,
+    vocab_size: int,
+    profiler: Profiler,
 ) -> Drafter:
-    max_drafts = infer.mtp_size - 1
+    infer, model, max_drafts = config.infer, unloaded.model, config.infer.max_drafts
     drafters: list[Drafter] = [JumpForwardDrafter()] if infer.jump_forward else []
     if model.mtp:
-        buckets = _graph_buckets(infer, model, max_rows, {1, infer.mtp_size})
+        buckets = _graph_buckets(infer, model, max_rows, {1, 1 + max_drafts})
         drafters.append(MtpDrafter(model, kv_cache.caches, max_rows, buckets, max_drafts, profiler))
     elif max_drafts:
-        drafters.append(NgramDrafter(max_drafts, profiler))
+        drafters.append(host_drafter(config, unloaded, kv_cache, vocab_size))
     return DrafterChain(drafters)
 
 
@@ -267,14 +303,19 @@ def _warm_up(runner: StepRunner, plan: MemoryPlan, slots: int, *, every_size: bo
 
 
 def _measure_free_memory(
-    infer: InferConfig, model: Decoder, plan: MemoryPlan, vocabulary: Vocabulary, profiler: Profiler
+    config: Config,
+    unloaded: UnloadedModel,
+    plan: MemoryPlan,
+    vocabulary: Vocabulary,
+    profiler: Profiler,
 ) -> int:
     """The bytes that a GPU has free with its graphs captured and the largest step at its peak."""
+    infer, model = config.infer, unloaded.model
     gpu = model.ops.device
     assert isinstance(gpu, Gpu)
     groups = tuple(PageGroup(group.window, 1, 1) for group in plan.layout.groups)
     no_cache = replace(plan, layout=structs.replace(plan.layout, groups=groups))
-    runner = build_runner(infer, model, no_cache, vocabulary, profiler)
+    runner = build_runner(config, unloaded, no_cache, vocabulary, profiler)
     for _ in range(2):  # the first run also fuses matrices, which happens only once
         gpu.release()
         _warm_up(runner, plan, infer.slots)
@@ -306,11 +347,8 @@ def _load_weights(config: Config, unloaded: UnloadedModel, positions: int) -> No
     log.info("loaded the weights in %.1f s", time.perf_counter() - began)
 
 
-def _adapt_config(config: Config, model: Decoder) -> Config:
-    """Warns of settings that do nothing for this model, and turns MTP off if it has none."""
-    if config.infer.uses_mtp and not model.lookahead:
-        log.warning("this model has no MTP layer, so nothing drafts: try infer.drafter=ngram")
-        config = replace(config, infer=replace(config.infer, mtp_size=1))
+def _warn_of_unused(config: Config, model: Decoder) -> None:
+    """Of the settings that do nothing for this model."""
     for key in ("moe", "cpu_experts"):
         if getattr(config.infer, key) != getattr(InferConfig(), key) and not model.has_experts:
             log.warning("this model has no experts, so infer.%s has no effect", key)
@@ -318,7 +356,6 @@ def _adapt_config(config: Config, model: Decoder) -> Config:
         log.warning("no layer here has a window, so infer.window_cache_ratio has no effect")
     if config.debug.force_moe_balance:
         log.warning("debug.force_moe_balance: routers are overruled, so the text means nothing")
-    return config
 
 
 def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
@@ -330,8 +367,9 @@ def _log_memory(hardware: Hardware, model: Decoder, plan: MemoryPlan) -> None:
     else:
         cache = f"up to {cache}, touched only as it is used"
     on_host = f", and {gib(plan.host_weights)} in host memory" if plan.host_weights else ""
+    drafter = f"; drafter: {gib(plan.drafter)}" if plan.drafter else ""
     log.info(
-        f"weights: {gib(plan.weights)}{on_host}; {infer.cache_type} cache: {cache}; "
+        f"weights: {gib(plan.weights)}{on_host}{drafter}; {infer.cache_type} cache: {cache}; "
         f"{gib(plan.usable)} usable, set by {hardware.memory.reason}"
     )
     shortened = infer.max_seq_len != "auto" and layout.max_seq_len < infer.longest(model.context)

@@ -19,12 +19,17 @@ log = logging.getLogger(__name__)
 _TIMED_ROUNDS = 10
 
 
-def can_compress(attn_type: str) -> bool:
-    """Whether the ops that will be picked gain from compressed weights."""
+def has_native_kernels(attn_type: str) -> bool:
+    """Whether the ops that will be picked on CPU are the native ones."""
     try:
-        return attn_type == "auto" and load_build(_build()).expands_quickly
+        return attn_type == "auto" and bool(_build())
     except ImportError:
         return False
+
+
+def can_compress(attn_type: str) -> bool:
+    """Whether they gain from compressed weights."""
+    return has_native_kernels(attn_type) and load_build(_build()).expands_quickly
 
 
 def _build() -> str:

@@ -70,6 +70,17 @@ class KVTransfers(Struct):
     read: dict[int, list[DiskPage]] = field(default_factory=dict)
 
 
+class DraftCosts(Struct, frozen=True):
+    """What drafting costs in a step, in tokens that the step would make in that time without it.
+
+    The scheduler measures them, so that all ranks draft alike. At 0, drafters go to their limit.
+    """
+
+    row: float = 0.0  # of verifying one draft
+    forward: float = 0.0  # of one forward pass of the drafter, for all the requests in it
+    excluded: frozenset[int] = frozenset()  # slots whose grammars make a draft too costly
+
+
 class Step(Struct):
     """Computes up to `counts[i]` more positions of `slots[i]`, and samples after the last token.
 
@@ -83,6 +94,9 @@ class Step(Struct):
     pages: list[PageTableUpdate] = field(default_factory=list)
     copies: list[PageCopy] = field(default_factory=list)
     has_prefill: bool = False  # on any data-parallel rank
+    draft_costs: DraftCosts | None = None  # None: the step is too busy for speculation
+    released: list[int] = field(default_factory=list)  # slots whose requests have left
+    flushed: list[str] = field(default_factory=list)  # owners whose text must be forgotten
     # For the pipeline stages that don't sample: each slot's first position, and its tokens.
     starts: list[int] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)
@@ -97,14 +111,18 @@ class StepResult(Struct):
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)
-    drafts: dict[int, list[int]] = field(default_factory=dict)  # for the next step to verify
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # for a pipeline's next step
     errors: dict[int, str] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)  # errors that are the request's fault
     grammar_seconds: dict[int, float] = field(default_factory=dict)  # of CPU time
     # For the whole step.
     proposed_drafts: int = 0
     accepted_drafts: int = 0
+    rows: int = 0
     seconds: float = 0.0
+    draft_seconds: float = 0.0  # of those
+    draft_passes: int = 0  # that the drafter made in that time; 0 if it did other work too
+    drafter_ready: bool = True  # False while it needs more steps to load, if only empty ones
     # By grammar id, reported once: the CPU time that one of its first masks may take.
     compiled: dict[int, float] = field(default_factory=dict)
     # By request id.

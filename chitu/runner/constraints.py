@@ -60,6 +60,10 @@ class Grammar:
         following.advance(token)
         return following
 
+    def untimed(self) -> "Grammar":
+        """A copy whose time does not count against the request."""
+        return Grammar(self._matcher.deep_copy())
+
     def take_seconds(self) -> float:
         """The CPU time that it and its copies have taken since the last call."""
         seconds, self._timer.seconds = self._timer.seconds, 0.0

@@ -5,7 +5,7 @@ import torch
 
 from chitu.ops.device import Device
 from chitu.ops.types import PagedCache
-from chitu.protocol.cache import CacheLayout, PagedState
+from chitu.protocol.cache import CacheLayout, PagedState, PageGroup
 from chitu.protocol.step import PageTableUpdate, Step
 
 
@@ -42,6 +42,22 @@ class KVCache:
                 self.caches[state.name] = PagedCache(data, table, host, state.stride, size)
             self.pages.append(pages)
 
+    @classmethod
+    def unshared(
+        cls, device: Device, states: list[PagedState], layout: CacheLayout, dtype: torch.dtype
+    ) -> "KVCache":
+        """For an `unshared_layout`, with every slot's pages in its table. It needs no scheduler."""
+        each = layout.groups[0].max_per_request
+        slots = layout.groups[0].pages // each
+        cache = cls(device, states, layout, slots, dtype)
+        tables = [
+            PageTableUpdate(group, slot, 0, list(range(slot * each, (slot + 1) * each)))
+            for group in range(len(layout.groups))
+            for slot in range(slots)
+        ]
+        cache.prepare(Step(pages=tables))
+        return cache
+
     def prepare(self, step: Step) -> None:
         """Applies the step's page table updates and page copies."""
         if step.pages:
@@ -63,3 +79,11 @@ class KVCache:
             changed.append(np.arange(first, first + len(entry.pages)))
         indices, upload = np.concatenate(changed), self._device.upload
         self._tables.view(-1)[upload(indices)] = upload(host[indices])
+
+
+def unshared_layout(
+    states: list[PagedState], slots: int, longest: int, page_size: int
+) -> CacheLayout:
+    """Gives each slot pages of its own for `longest` tokens."""
+    each, windows = longest // page_size + 1, dict.fromkeys(state.window for state in states)
+    return CacheLayout(page_size, tuple(PageGroup(w, each * slots, each) for w in windows), longest)

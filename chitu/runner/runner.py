@@ -1,7 +1,10 @@
-"""Runs a step on one rank: the forward pass, sampling, and drafts for the next step."""
+"""Runs a step on one rank: drafting, the forward pass and sampling."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
@@ -9,7 +12,7 @@ from torch import Tensor
 from chitu.models.base import Decoder
 from chitu.ops.batch import Span
 from chitu.protocol.messages import Vocabulary
-from chitu.protocol.step import KVTransfers, Step, StepFuture, StepResult, StepRunner
+from chitu.protocol.step import DraftCosts, KVTransfers, Step, StepFuture, StepResult, StepRunner
 from chitu.runner.constraints import GrammarCache
 from chitu.runner.graph import GraphRunner
 from chitu.runner.kv_cache import KVCache
@@ -36,7 +39,7 @@ class Runner:
         profiler: Profiler,
     ) -> None:
         self._device, self._graph, self._kv_cache = model.ops.device, graph, kv_cache
-        self._drafter, self._profiler = drafter, profiler
+        self._drafter, self._drafter_ready, self._profiler = drafter, False, profiler
         self._vocab_size = min(vocabulary.size, model.vocab_size)  # the embedding may be padded
         self._sampler = Sampler(model, self._vocab_size, profiler)
         self._grammars = GrammarCache(vocabulary, model.vocab_size)
@@ -45,34 +48,87 @@ class Runner:
 
     def __call__(self, step: Step) -> StepFuture:
         with self._profiler.step(step):
-            began, previous = time.perf_counter(), self._previous
-            if previous and previous.drafts_on_host:
-                previous.result()
-            self._prepare(step)
+            began, previous, result = time.perf_counter(), self._previous, StepResult()
+            released = self._prepare(step)
+            draft = partial(self._draft_on_host, costs=step.draft_costs, result=result)
+            # A pipeline's first stage needs the drafts, so there they go out with the result.
+            if not step.tokens:
+                self._load_drafter(step, result)
+                draft(self._decoding(step), wait_for=previous)
             batch = StepBatch.of(step, self._states, previous)
             hidden = self._forward(batch, previous)
             if previous:
                 previous.result()
+                began = max(began, previous.finished or began)
             batch.mark_computed()
+            self._tell_drafter(released, step.flushed)
 
             samples = self._sampler(batch, hidden)
-            next_inputs = self._drafter.draft_on_device(batch, hidden, samples.tokens)
+            with self._timing_drafter(result):
+                next_inputs = self._drafter.draft_on_device(
+                    batch, hidden, samples.tokens, step.draft_costs
+                )
+            result.rows, result.compiled = batch.rows, self._grammars.take_compiled()
             self._previous = PendingStep(
                 self._device,
                 self._drafter,
                 samples,
                 next_inputs or NextInputs.without_drafts(samples),
-                self._grammars.take_compiled(),
+                result,
                 began,
+                draft if step.tokens else None,
             )
             return self._previous
 
-    def _prepare(self, step: Step) -> None:
+    def _prepare(self, step: Step) -> list[RequestState]:
+        """Returns the requests that have left."""
         self._grammars.update(step.grammars)
+        released = [state for slot in step.released if (state := self._states.pop(slot, None))]
         for new in step.new_requests:
             state = RequestState.of(new, self._grammars, self._device, self._vocab_size)
             self._states[new.slot] = state
         self._kv_cache.prepare(step)
+        return released
+
+    def _decoding(self, step: Step) -> list[RequestState]:
+        """The requests that have room for drafts."""
+        states = (self._states[slot] for slot in step.slots)
+        return [s for s, n in zip(states, step.counts, strict=True) if n > 1 and s.is_decoding]
+
+    def _load_drafter(self, step: Step, result: StepResult) -> None:
+        if not self._drafter_ready and (step.draft_costs or not step.slots):
+            with self._timing_drafter(result):
+                self._drafter_ready = self._drafter.load_some(len(step.slots))
+        result.drafter_ready = self._drafter_ready
+
+    def _draft_on_host(
+        self,
+        states: list[RequestState],
+        costs: DraftCosts | None,
+        result: StepResult,
+        wait_for: PendingStep | None = None,
+    ) -> None:
+        if not (states and self._drafter.needs_host(states, costs)):
+            return
+        if wait_for:
+            wait_for.result()
+        with self._timing_drafter(result), self._profiler.span("drafting", requests=len(states)):
+            for state, draft in self._drafter.draft_on_host(states, costs).items():
+                state.store_drafts(draft.tokens, speculative=draft.speculative)
+
+    def _tell_drafter(self, released: list[RequestState], flushed: list[str]) -> None:
+        """Only once the previous step is read, when all ranks know the same of each request."""
+        for state in released:
+            self._drafter.release(state)
+        for owner in flushed:
+            self._drafter.forget(owner)
+
+    @contextmanager
+    def _timing_drafter(self, result: StepResult) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        result.draft_seconds += time.perf_counter() - began
+        result.draft_passes += self._drafter.take_passes()
 
     def _forward(self, batch: StepBatch, previous: PendingStep | None) -> Tensor:
         every_row = self._drafter.needs_hidden_states

@@ -59,10 +59,9 @@ class Sampler:
         top_ns = [point.state.request.logprobs for point in points]
         asking = {row: top_n for row, top_n in enumerate(top_ns) if top_n is not None}
         logprobs = device.select(logits, list(asking)).log_softmax(1) if asking else None
-        _apply_penalties(device, logits, points)
-        _apply_constraints(device, logits, points)
+        edit_logits(device, logits, points)
         params = np.array(
-            [_sampling_params(state, length) for state, length, _ in points], SAMPLING_ROW
+            [sampling_params(state, length) for state, length, _ in points], SAMPLING_ROW
         )
         tokens = self._model.ops.sample(logits[:, : self._vocab_size], params)
         if logprobs is None:
@@ -138,7 +137,7 @@ def sample_drafts(
     hashes every possible position.
     """
     cases = range(1 + max((state.num_drafts for state in states), default=0))
-    rows = [_sampling_params(s, s.length + 1 + n + depth) for s in states for n in cases]
+    rows = [sampling_params(s, s.length + 1 + n + depth) for s in states for n in cases]
     params = np.array(rows, SAMPLING_ROW).reshape(len(states), len(cases))
     keys = ops.device.upload(params["key"].astype(np.int64)).gather(1, accepted[:, None].long())
     return ops.sample(logits, params[:, 0].copy(), keys[:, 0]).clamp(min=0)
@@ -153,12 +152,27 @@ def _sample_points(state: RequestState, span: Span) -> list[SamplePoint]:
     return points
 
 
-def _sampling_params(state: RequestState, length: int) -> tuple[int, float, float, float, int]:
+def sampling_params(state: RequestState, length: int) -> tuple[int, float, float, float, int]:
     sampling = state.request.sampling
     counter = struct.pack("<3Q", sampling.seed, sampling.choice, length)
     key = int.from_bytes(blake2b(counter, digest_size=8).digest(), "little")
     temperature = min(sampling.temperature, _FLOAT32_MAX)
     return key, temperature, sampling.top_p, sampling.min_p, sampling.top_k
+
+
+def has_edits(state: RequestState) -> bool:
+    """Whether `edit_logits` may change this request's logits."""
+    request, sampling = state.request, state.request.sampling
+    penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
+    too_short = state.length - len(request.prompt) < request.min_tokens
+    constrained = state.grammar or state.token_filter or state.reasoning or too_short
+    return bool(penalized or sampling.repetition_penalty != 1 or constrained)
+
+
+def edit_logits(device: Device, logits: Tensor, points: Sequence[SamplePoint]) -> None:
+    """Applies each point's penalties and constraints to its row."""
+    _apply_penalties(device, logits, points)
+    _apply_constraints(device, logits, points)
 
 
 def _apply_penalties(device: Device, logits: Tensor, points: Sequence[SamplePoint]) -> None:
@@ -176,9 +190,9 @@ def _apply_penalties(device: Device, logits: Tensor, points: Sequence[SamplePoin
             seen, counts = np.unique(state.output(length), return_counts=True)
             amounts = sampling.presence_penalty + sampling.frequency_penalty * counts
             penalties.append((row, seen, amounts))
-    _edit_logits(device, logits, biases, lambda old, bias: old + bias.float())
-    _edit_logits(device, logits, repeats, _penalize_repeats)
-    _edit_logits(device, logits, penalties, torch.sub)
+    _scatter(device, logits, biases, lambda old, bias: old + bias.float())
+    _scatter(device, logits, repeats, _penalize_repeats)
+    _scatter(device, logits, penalties, torch.sub)
 
 
 def _penalize_repeats(logits: Tensor, penalties: Tensor) -> Tensor:
@@ -206,7 +220,7 @@ def _apply_constraints(device: Device, logits: Tensor, points: Sequence[SamplePo
             _apply_mask(logits[row, : len(token_filter.mask)], token_filter.mask)
         if (token_filter or state.request.min_tokens) and (banned := point.banned_tokens()):
             assignments.append((row, banned, -np.inf))
-    _edit_logits(device, logits, assignments, lambda _, value: value)
+    _scatter(device, logits, assignments, lambda _, value: value)
 
 
 def _apply_mask(logits: Tensor, allowed: Tensor) -> None:
@@ -214,7 +228,7 @@ def _apply_mask(logits: Tensor, allowed: Tensor) -> None:
     logits.clamp_(max=allowed.float().sub_(0.5).mul_(torch.inf))
 
 
-def _edit_logits(
+def _scatter(
     device: Device, logits: Tensor, edits: list[_Edit], apply: Callable[[Tensor, Tensor], Tensor]
 ) -> None:
     """Edits all rows together, to keep kernel launches few."""

@@ -2,14 +2,15 @@
 
 Only this module writes a RequestState's tokens, drafts and `computed`. A step goes through it so:
 
+    RequestState.store_drafts takes the host's drafts
     StepBatch.of              lays out the rows, perhaps before the previous step's tokens are known
     StepBatch.mark_computed   moves `computed` past those rows
     PendingStep               takes the drafts' rows back, until it is known which were accepted
-    PendingStep.result        appends the tokens, and stores drafts for the next step
+    PendingStep.result        appends the tokens, and stores the device's drafts for the next step
 """
 
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, islice, repeat
 from typing import NamedTuple, Protocol
@@ -22,7 +23,7 @@ from chitu.ops.batch import Span
 from chitu.ops.device import Device
 from chitu.protocol.matcher import STEP_SECONDS, TOO_COMPLEX
 from chitu.protocol.messages import Request, TokenLogprob
-from chitu.protocol.step import NewRequest, Step, StepResult
+from chitu.protocol.step import DraftCosts, NewRequest, Step, StepResult
 from chitu.runner.constraints import Grammar, GrammarCache, ReasoningTracker, TokenFilter
 from chitu.runner.graph import InputPatch
 
@@ -36,13 +37,14 @@ _ALL_FILTERED = (
 )
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class RequestState:
     slot: int
     request: Request
     buffer: NDArray[np.int32]  # the tokens, then any drafts, then room for the rest of the output
     length: int  # tokens that the host knows
     computed: int  # positions whose KV is in the cache
+    cached: int  # of those, how many it found there
     grammar: Grammar | None = None
     prompt_logprobs: list[TokenLogprob] | None = None  # so far; None if there are none to compute
     token_filter: TokenFilter | None = None
@@ -57,7 +59,7 @@ class RequestState:
         request, tokens = new.request, new.request.prompt + new.generated
         buffer = np.zeros(len(request.prompt) + request.max_tokens + 1, np.int32)
         buffer[: len(tokens)] = tokens
-        state = cls(new.slot, request, buffer, len(tokens), new.cached)
+        state = cls(new.slot, request, buffer, len(tokens), new.cached, new.cached)
         if request.grammar:
             state.grammar = grammars.start(request.grammar, new.generated)
         if new.needs_prompt_logprobs:
@@ -72,6 +74,11 @@ class RequestState:
     def tokens(self) -> NDArray[np.int32]:
         return self.buffer[: self.length]
 
+    @property
+    def is_decoding(self) -> bool:
+        """The same before and after the previous step's result is read."""
+        return self.computed >= self.length - 1
+
     def output(self, length: int) -> NDArray[np.int32]:
         """What follows the prompt in the first `length` tokens, which may include drafts."""
         return self.buffer[len(self.request.prompt) : length]
@@ -79,6 +86,11 @@ class RequestState:
     def draft_room(self, length: int) -> int:
         """How many drafts fit after `length` tokens. The last token of all is never computed."""
         return max(len(self.buffer) - length - 2, 0)
+
+    def store_drafts(self, tokens: NDArray[np.int32] | list[int], *, speculative: bool) -> None:
+        self.num_drafts = count = min(len(tokens), self.draft_room(self.length))
+        self.buffer[self.length : self.length + count] = tokens[:count]
+        self.speculative = speculative
 
     def num_samples(self, span: Span) -> int:
         """A span samples once if it reaches the last token, and once more for each draft."""
@@ -191,27 +203,48 @@ class Draft(NamedTuple):
 
 
 class Drafter(Protocol):
-    """Proposes tokens for the next step to verify. A wrong draft costs time and changes nothing.
+    """Proposes tokens for a step to verify. A wrong draft costs time and changes nothing.
 
     It may draft on the device, before the host has seen a step's tokens, or on the host afterwards.
     It may give a request any number of drafts up to the scheduler's limit. The defaults give none.
+    Every rank must draft alike, so it may read no clock. `costs` is None in a step that is too busy
+    for drafts that may be wrong.
     """
 
     needs_hidden_states: bool = False  # of every row, and not only of the sampled ones
 
     def draft_on_device(
-        self, batch: StepBatch, hidden: Tensor, sampled: Tensor
+        self, batch: StepBatch, hidden: Tensor, sampled: Tensor, costs: DraftCosts | None
     ) -> NextInputs | None:
         """Sees every step. `sampled` has a token for each of `batch.sampled_rows()`."""
         return None
 
-    def needs_host(self, states: Collection[RequestState]) -> bool:
+    def needs_host(self, states: Collection[RequestState], costs: DraftCosts | None) -> bool:
         """Whether `draft_on_host` may draft for any of these. If so, steps do not overlap."""
         return False
 
-    def draft_on_host(self, states: Sequence[RequestState]) -> dict[RequestState, Draft]:
+    def draft_on_host(
+        self, states: Sequence[RequestState], costs: DraftCosts | None
+    ) -> dict[RequestState, Draft]:
         """Drafts that replace the device's, for some of these requests."""
         return {}
+
+    def observe(self, state: RequestState, proposed: int, accepted: int) -> None:
+        """Is told how a request's speculative drafts fared, whoever made them."""
+
+    def release(self, state: RequestState) -> None:
+        """Is told of a request that has ended or been preempted."""
+
+    def forget(self, owner: str) -> None:
+        """Drops all that it has kept of this owner's earlier requests."""
+
+    def load_some(self, decoding: int) -> bool:
+        """Does a part of any loading that the start left over. Returns whether it is ready."""
+        return True
+
+    def take_passes(self) -> int:
+        """Its forward passes since the last call, or 0 if other work would distort their time."""
+        return 0
 
 
 class PendingStep:
@@ -223,15 +256,18 @@ class PendingStep:
         drafter: Drafter,
         samples: Samples,
         next_inputs: NextInputs,
-        compiled_grammars: dict[int, float],
+        result: StepResult,
         began: float,
+        draft_next: Callable[[list[RequestState]], None] | None = None,
     ) -> None:
+        """`result` has what is known so far. With `draft_next`, it will have the next drafts."""
         self._device, self._drafter, self._samples = device, drafter, samples
-        self._next_inputs, self._compiled, self._began = next_inputs, compiled_grammars, began
+        self._next_inputs, self._result, self._draft_next = next_inputs, result, draft_next
+        self._began = began
+        self.finished: float | None = None  # when its result was read
         self._host_tokens = device.download(samples.tokens)
         self._host_next_tokens = device.download(next_inputs.tokens)
         self._event = device.record_event()
-        self._result: StepResult | None = None
         # The requests whose newest token the host has not read, with their rows in `next_inputs`.
         self.unread = {state: row for row, state in enumerate(next_inputs.states)}
         for state, num_drafts in zip(next_inputs.states, next_inputs.num_drafts, strict=True):
@@ -241,15 +277,12 @@ class PendingStep:
         return self._event.query()
 
     def result(self) -> StepResult:
-        if self._result is None:
+        if self.finished is None:
             self._event.synchronize()
-            self._result = self._read_result()
+            self._read_result()
+            self.unread, self.finished = {}, time.perf_counter()
+            self._result.seconds = self.finished - self._began
         return self._result
-
-    @property
-    def drafts_on_host(self) -> bool:
-        """Whether the next step must wait for this one's result, to know its drafts."""
-        return self._drafter.needs_host(self.unread)
 
     @property
     def may_accept_drafts(self) -> bool:
@@ -272,8 +305,8 @@ class PendingStep:
         shifts = None if accepted is None else accepted[sources]
         return InputPatch(rows, tokens.clamp(min=0), shifts)
 
-    def _read_result(self) -> StepResult:
-        result, samples = StepResult(compiled=self._compiled), self._samples
+    def _read_result(self) -> None:
+        result, samples = self._result, self._samples
         for state, logprob in samples.prompt_logprobs:
             assert state.prompt_logprobs is not None
             state.prompt_logprobs.append(logprob)
@@ -285,33 +318,36 @@ class PendingStep:
             logprobs = repeat(None) if state.request.logprobs is None else samples.logprobs
             drawn = zip(points, islice(tokens, count), islice(logprobs, count), strict=True)
             stopped = _accept_tokens(state, list(drawn), result)
-            if state.speculative:
-                result.proposed_drafts += count - 1
-                result.accepted_drafts += len(result.tokens[state.slot]) - 1
+            proposed = count - 1 if state.speculative else 0
+            if proposed:
+                accepted = len(result.tokens[state.slot]) - 1
+                result.proposed_drafts += proposed
+                result.accepted_drafts += accepted
+                self._drafter.observe(state, proposed, accepted)
+            if state.grammar:
+                _report_grammar_time(state, state.grammar.take_seconds() / (1 + proposed), result)
             if state.prompt_logprobs is not None:
                 result.prompt_logprobs[state.slot] = state.prompt_logprobs
                 state.prompt_logprobs = None
-            state.computed, state.speculative = state.length - 1, not stopped
+            state.computed = state.length - 1
             if state.num_drafts:
-                _store_drafts(state, next_tokens[self.unread[state], 1 : 1 + state.num_drafts])
+                drafts = next_tokens[self.unread[state], 1 : 1 + state.num_drafts]
+                state.store_drafts(drafts, speculative=not stopped)
             if not stopped:
                 running.append(state)
 
-        for state, draft in self._drafter.draft_on_host(running).items():
-            _store_drafts(state, draft.tokens[: state.draft_room(state.length)])
-            state.speculative = draft.speculative
-        for points in samples.points:
-            state = points[0].state
-            if state.num_drafts:
+        if self._draft_next:
+            self._draft_next(running)
+            for state in running:
                 drafts = state.buffer[state.length : state.length + state.num_drafts]
                 result.drafts[state.slot] = drafts.tolist()
-            if state.grammar:
-                # Ranks measure different times, so they only report. The scheduler ends it for all.
-                result.grammar_seconds[state.slot] = seconds = state.grammar.take_seconds()
-                if seconds > STEP_SECONDS:
-                    result.refusals[state.slot] = _CANNOT_GO_ON.format(TOO_COMPLEX)
-        self.unread, result.seconds = {}, time.perf_counter() - self._began
-        return result
+
+
+def _report_grammar_time(state: RequestState, seconds: float, result: StepResult) -> None:
+    """Ranks measure different times, so they only report. The scheduler ends a request for all."""
+    result.grammar_seconds[state.slot] = seconds
+    if seconds > STEP_SECONDS:
+        result.refusals[state.slot] = _CANNOT_GO_ON.format(TOO_COMPLEX)
 
 
 def _accept_tokens(
@@ -345,8 +381,3 @@ def _accept_tokens(
         if token != draft:
             break
     return stopped
-
-
-def _store_drafts(state: RequestState, tokens: NDArray[np.int32] | list[int]) -> None:
-    state.num_drafts = len(tokens)
-    state.buffer[state.length : state.length + len(tokens)] = tokens

@@ -24,7 +24,8 @@ class TokenBudget:
 
     def __init__(self, config: InferConfig, max_seq_len: int) -> None:
         setting = config.prefill_chunk_size
-        self._drafter_drafts = config.mtp_size - 1
+        self._drafter_drafts = config.max_drafts
+        self.write_ahead = config.max_drafts if config.uses_mtp else 0  # positions past a step's
         self.max_drafts = max(self._drafter_drafts, JUMP if config.jump_forward else 0)
         self.chunked = setting is not None  # whether a prompt may take several steps
         self.max_tokens = config.chunk or max_seq_len
@@ -72,11 +73,15 @@ class GrammarBudget:
         """Whether steps must go on even if empty, since their results say what is compiled."""
         return bool(self._compiling)
 
+    @property
+    def costly(self) -> list[Sequence]:
+        return [seq for seq, seconds in self._costs.items() if seconds > CHEAP_MASK_SECONDS]
+
     def begin_step(self, scheduled: dict[Sequence, int]) -> None:
         """Removes from `scheduled` the costly sequences whose turn it is not."""
         self._admitted_cost = spent = 0.0
         costs = self._costs
-        costly = [seq for seq in costs if costs[seq] > CHEAP_MASK_SECONDS and seq in scheduled]
+        costly = [seq for seq in self.costly if seq in scheduled]
         for seq in sorted(costly, key=attrgetter("served")):
             if spent and spent + costs[seq] > MASK_BUDGET_SECONDS:
                 del scheduled[seq]

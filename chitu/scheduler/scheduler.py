@@ -18,6 +18,7 @@ from chitu.protocol.messages import Load, Output, Request
 from chitu.protocol.step import NewRequest, Step, StepResult
 from chitu.scheduler.block_manager import NO_SLOT, BlockManager
 from chitu.scheduler.budget import GrammarBudget, TokenBudget
+from chitu.scheduler.drafting import DraftBudget
 from chitu.scheduler.policies import WaitingQueue
 from chitu.scheduler.sequence import Sequence
 
@@ -39,6 +40,7 @@ class Scheduler:
         block_manager: BlockManager,
         waiting: WaitingQueue,
         budget: TokenBudget,
+        drafting: DraftBudget,
         slots: int,
         conservativeness: float,
         connector: "SchedulerConnector | None" = None,
@@ -49,6 +51,9 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}  # all unfinished ones, by request id
         self.free_slots = list(reversed(range(slots)))
         self._budget, self._grammars, self._connector = budget, GrammarBudget(), connector
+        self._drafting = drafting
+        self._released: list[int] = []  # slots, since the last step
+        self._flushed: list[str] = []  # owners, likewise
         self._conservativeness = min(conservativeness, 1.0)
         self._max_prefills = slots  # in a step
         self._pending: deque[_ScheduledStep] = deque()  # whose results are not back yet
@@ -74,6 +79,11 @@ class Scheduler:
             if seq.request.grammar:
                 self._grammars.release(seq, seq.request.grammar)
 
+    def flush_cache(self, owner: str) -> None:
+        self.block_manager.flush(owner)
+        if owner not in self._flushed:
+            self._flushed.append(owner)
+
     def schedule(self, now: float, *, admit: bool = True) -> Step | None:
         """The next step, or None if there is nothing to do until a result or a request comes."""
         self._step_number += 1
@@ -84,14 +94,18 @@ class Scheduler:
         self._grammars.begin_step(scheduled)
         budget = self._budget.tokens(decoding=bool(scheduled))
         prefills = self._schedule_prefills(budget, admit, now, step)
+        self._plan_drafts(scheduled, prefills, step)
         scheduled |= prefills
         self._allocate_pages(scheduled, step)
-        if not (scheduled or step.new_requests or step.transfers or self._grammars.compiling):
+        waits = self._grammars.compiling or self._drafting.loading  # for what a result will say
+        if not (scheduled or step.new_requests or step.transfers or waits):
             return None
 
         if self._connector:
             self._connector.schedule_saves(scheduled, step)
         step.has_prefill, step.grammars = bool(prefills), self._grammars.take_updates()
+        step.released, step.flushed = self._released, self._flushed
+        self._released, self._flushed = [], []
         self._fill_step(scheduled, now, step)
         prefill_tokens = sum(tokens for seq, tokens in prefills.items() if seq in scheduled)
         self._pending.append(_ScheduledStep(self._step_number, scheduled, prefill_tokens))
@@ -101,6 +115,7 @@ class Scheduler:
         """Applies the result of the oldest pending step."""
         step = self._pending.popleft()
         self._budget.observe(step.prefill_tokens, result.seconds)
+        self._drafting.observe(0 if step.prefill_tokens else len(step.scheduled), result)
         self._grammars.observe(result, step.scheduled)
         self._prefilled_tokens += step.prefill_tokens
         self._proposed_drafts += result.proposed_drafts
@@ -164,7 +179,8 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
-        return not (self.sequences or self._pending or (self._connector and self._connector.busy))
+        background = self._drafting.loading or (self._connector and self._connector.busy)
+        return not (self.sequences or self._pending or background)
 
     def load(self) -> Load:
         connector = self._connector
@@ -189,6 +205,14 @@ class Scheduler:
             for seq in self.running
             if seq.num_scheduled + 1 == seq.num_expected < seq.max_len
         }
+
+    def _plan_drafts(self, decodes: Scheduled, prefills: Scheduled, step: Step) -> None:
+        """Says what drafts would cost in this step, or takes back the room for them."""
+        tight = any(pool.available < 2 * len(decodes) for pool in self.block_manager.pools)
+        costly = frozenset(seq.block_table.slot for seq in self._grammars.costly)
+        step.draft_costs = self._drafting.costs(len(decodes), costly, busy=tight or bool(prefills))
+        if not step.draft_costs:
+            decodes.update((seq, 1) for seq in decodes if not seq.request.grammar)
 
     def _schedule_prefills(self, budget: int, admit: bool, now: float, step: Step) -> Scheduled:
         """Spends the budget on prompts in the policies' order, and admits sequences on the way.
@@ -243,14 +267,15 @@ class Scheduler:
 
     def _allocate_pages(self, scheduled: Scheduled, step: Step) -> None:
         """Preempts until every scheduled sequence has its pages, or has left the step."""
+        ahead = self._budget.write_ahead
         growing = [
             seq
             for seq, positions in scheduled.items()
-            if seq.num_scheduled + positions + seq.max_drafts > seq.block_table.capacity
+            if seq.num_scheduled + positions + ahead > seq.block_table.capacity
         ]
         for seq in growing:
             while seq in scheduled and not self.block_manager.grow(
-                seq.block_table, seq.capacity_needed(scheduled[seq]), step
+                seq.block_table, seq.capacity_needed(scheduled[seq], ahead), step
             ):
                 # The oldest is never preempted, so there is always progress.
                 _, *younger = sorted(self.running, key=attrgetter("arrival_order"))
@@ -308,6 +333,7 @@ class Scheduler:
     def _free_slot(self, seq: Sequence) -> None:
         if seq.block_table.slot != NO_SLOT:
             self.running.pop(seq, None)
+            self._released.append(seq.block_table.slot)
             self.free_slots.append(seq.block_table.slot)
             self.block_manager.free(seq.block_table)
             seq.reset()
@@ -399,7 +425,7 @@ class DPScheduler:
 
     def flush_cache(self, owner: str) -> None:
         for each in self.schedulers:
-            each.block_manager.flush(owner)
+            each.flush_cache(owner)
 
     def schedule(self, now: float) -> list[Step] | None:
         unbalanced = bool(self._config.prefill_delay) and self._prefill_is_unbalanced()

@@ -74,9 +74,9 @@ class Sequence:
         self.num_scheduled -= rejected
         self.num_expected -= rejected
 
-    def capacity_needed(self, count: int) -> int:
-        """The positions that need pages if it computes `count` more. A drafter writes ahead."""
+    def capacity_needed(self, count: int, write_ahead: int) -> int:
+        """The positions that need pages if it computes `count` more. MTP writes past them."""
         end = self.num_scheduled + count
-        if self.max_drafts and end >= self.num_expected:
-            return min(end + self.max_drafts, self.max_len - 1)
+        if write_ahead and end >= self.num_expected:
+            return min(end + write_ahead, self.max_len - 1)
         return end

@@ -87,6 +87,22 @@ struct SamplingRow {
   int32_t top_k;
 };
 
+constexpr int kGrades = 8;  // of a drafter's confidence
+
+// One round of drafting for a few requests. chitu/ops/cpu/drafting.py says what the fields are.
+struct DraftRound {
+  int32_t *tokens, *positions;  // the forward pass's inputs
+  Rows logits;                  // and its output
+  float logit_scale, soft_cap;
+  int width;                  // of the three arrays that have an entry for each draft
+  const SamplingRow* params;  // [rows][width]
+  int32_t *drafts, *grades;   // [rows][width]
+  const int32_t* limits;      // [rows], descending
+  const float* chances;       // [rows][kGrades + 1]: by grade, and then of a draft not yet made
+  float* reach;               // [rows]
+  float row_cost, forward_cost;
+};
+
 // A row that is not wanted gets its product or zeros. `wanted` may be null, for all.
 void linear(Step step, Rows x, const std::vector<Matrix>& matrices, Activation activation,
             float limit, const int32_t* wanted, Rows y);
@@ -177,6 +193,17 @@ void mix(Step step, HeadRows streams, Rows update, HeadRows weights, HeadRows y)
 
 // A row without a finite top logit gets -1.
 void sample(Step step, Rows logits, const SamplingRow* params, int32_t* tokens);
+
+// Samples each row's draft number `depth`, and makes it the forward pass's next input. Returns how
+// many rows that pass should have: none, if it is not likely to pay.
+int sample_drafts(Step step, DraftRound round, int depth);
+
+// logits = cap * tanh(logits * scale / cap), or just the product if the cap is 0.
+void scale_logits(Step step, Rows logits, float scale, float cap);
+
+// Rounds the panels [first, first + step.rows) of any matrix to 4 bits. `to` has the same shape,
+// and a float16 scale and offset for each group.
+void requantize(Step step, Matrix from, Matrix to, int first);
 
 // Each thread reads its share of `bytes`, in this many runs at once.
 void read_memory(Step step, const char* data, int64_t bytes, int streams);

@@ -72,10 +72,21 @@ struct Candidates {
   }
 };
 
-int sample_row(const float* logits, int count, const SamplingRow& params, Scratch& scratch) {
+struct Sampled {
+  int token;
+  float margin;  // by how much the runner-up's logit would have to rise, to be sampled instead
+};
+
+template <bool kMargin>
+Sampled sample_row(const float* logits, int count, const SamplingRow& params, Scratch& scratch) {
   const float top = top_logit(logits, count);
-  if (!std::isfinite(top)) return -1;
-  if (params.temperature == 0) return std::find(logits, logits + count, top) - logits;
+  if (!std::isfinite(top)) return {-1, 0};
+  if (params.temperature == 0) {
+    const int best = std::find(logits, logits + count, top) - logits;
+    if (!kMargin) return {best, 0};
+    const float before = top_logit(logits, best);
+    return {best, top - std::max(before, top_logit(logits + best + 1, count - best - 1))};
+  }
 
   const int padded = round_up(count, Candidates::kStride);
   float* memory = scratch.get<float>(3 * padded);
@@ -97,14 +108,21 @@ int sample_row(const float* logits, int count, const SamplingRow& params, Scratc
   // Gumbel-max sampling, in its exponential form: the token with the least -log(1 - u) / weight is
   // a fair sample. That is at least u / weight, which rules out nearly all without a logarithm.
   int sampled = -1;
-  double least = kInfinity;
+  double least = kInfinity, second = kInfinity;
   for (int i = 0; i < all.count && all.weights[i] > 0; ++i) {
     const double weight = all.weights[i], u = noise(params.key, all.tokens[i]);
-    if (u >= least * weight || all.gaps[i] > gap) continue;
+    if (u >= (kMargin ? second : least) * weight || all.gaps[i] > gap) continue;
     const double score = -std::log1p(-u) / weight;
+    second = std::min(second, std::max(score, least));
     if (score < least) least = score, sampled = all.tokens[i];
   }
-  return sampled;
+  return {sampled, kMargin ? params.temperature * float(std::log(second / least)) : 0};
+}
+
+// The grades end at margins of 0.2, 0.5, 0.9, 1.5, 2.3, 3.5 and 5.2.
+int grade_of(float margin) {
+  const float grade = 2 * std::log2(1 + 2 * margin);
+  return grade < kGrades - 1 ? int(grade) : kGrades - 1;
 }
 
 }  // namespace
@@ -112,7 +130,34 @@ int sample_row(const float* logits, int count, const SamplingRow& params, Scratc
 void sample(Step step, Rows logits, const SamplingRow* params, int32_t* tokens) {
   step.pool.run(step.rows, [&](Task task) {
     const int row = task.index;
-    tokens[row] = sample_row(logits[row], logits.width, params[row], task.scratch);
+    tokens[row] = sample_row<false>(logits[row], logits.width, params[row], task.scratch).token;
+  });
+}
+
+int sample_drafts(Step step, DraftRound round, int depth) {
+  step.pool.run(step.rows, [&](Task task) {
+    const int row = task.index, at = row * round.width + depth;
+    const auto [token, margin] =
+        sample_row<true>(round.logits[row], round.logits.width, round.params[at], task.scratch);
+    round.drafts[at] = token, round.grades[at] = grade_of(margin);
+    round.reach[row] *= token < 0 ? 0 : round.chances[row * (kGrades + 1) + round.grades[at]];
+    round.tokens[row] = std::max(token, 0), ++round.positions[row];
+  });
+  int rows = 0;
+  float gain = 0;  // in tokens, from one more draft for each row that has room
+  for (; rows < step.rows && round.limits[rows] > depth + 1; ++rows) {
+    const float chance = round.reach[rows] * round.chances[rows * (kGrades + 1) + kGrades];
+    gain += std::max(chance - round.row_cost, 0.0f);
+  }
+  return gain > round.forward_cost || round.forward_cost + round.row_cost == 0 ? rows : 0;
+}
+
+void scale_logits(Step step, Rows logits, float scale, float cap) {
+  step.each_row(logits.width, [&](int row) {
+    for (int i = 0, left = logits.width; left > 0; i += kLanes, left -= kLanes) {
+      const Floats x = load(logits[row] + i, left) * scale;
+      store(logits[row] + i, cap ? cap * tanh(x / cap) : x, left);
+    }
   });
 }
 

@@ -79,6 +79,18 @@ void replay(TimedPool& pool, const Tape& tape, int rows) {
   }
 }
 
+// Drafts [depth, stop) from the logits that are there. Returns the rows whose next logits are
+// ready.
+int draft(TimedPool& pool, const Tape& forward, DraftRound round, int rows, int depth, int stop) {
+  for (; rows && depth < stop; ++depth) {
+    replay(pool, forward, rows = sample_drafts({pool, rows}, round, depth));
+    if (rows && (round.logit_scale != 1 || round.soft_cap)) {
+      scale_logits({pool, rows}, round.logits, round.logit_scale, round.soft_cap);
+    }
+  }
+  return rows;
+}
+
 void bind_types(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("bfloat16", DType::bfloat16)
@@ -129,6 +141,12 @@ void bind_types(nb::module_& module) {
               FIELD(AttentionRange, causal), FIELD(AttentionRange, indices),
               FIELD(AttentionRange, top_k));
   bind_struct(module, "WithHistory", FIELD(WithHistory, x), FIELD(WithHistory, past));
+  bind_struct(module, "DraftRound", FIELD(DraftRound, tokens), FIELD(DraftRound, positions),
+              FIELD(DraftRound, logits), FIELD(DraftRound, logit_scale),
+              FIELD(DraftRound, soft_cap), FIELD(DraftRound, width), FIELD(DraftRound, params),
+              FIELD(DraftRound, drafts), FIELD(DraftRound, grades), FIELD(DraftRound, limits),
+              FIELD(DraftRound, chances), FIELD(DraftRound, reach), FIELD(DraftRound, row_cost),
+              FIELD(DraftRound, forward_cost));
   bind_struct(module, "Routing", FIELD(Routing, top_k), FIELD(Routing, scoring),
               FIELD(Routing, normalize), FIELD(Routing, scale), FIELD(Routing, groups),
               FIELD(Routing, kept_groups), FIELD(Routing, shared), FIELD(Routing, balanced));
@@ -139,6 +157,7 @@ void bind_kernels(nb::module_& module) {
   nb::class_<TimedPool> pools(module, "Pool");
   tapes.def(nb::init<>());
   pools.def(nb::init<std::vector<std::vector<int>>>()).def("replay", replay, Unlocked());
+  pools.def("draft", draft, Unlocked());
   pools.def("start_timing", [](TimedPool& pool) { pool.timer.start(); });
   pools.def("take_timings", [](TimedPool& pool) { return pool.timer.take(); });
   pools.def("multiply_in_registers", [](TimedPool& pool, DType operand, int steps) {
@@ -166,6 +185,7 @@ void bind_kernels(nb::module_& module) {
   bind_kernel(pools, tapes, "hyper_connection", hyper_connection);
   bind_kernel(pools, tapes, "mix", mix);
   bind_kernel(pools, tapes, "sample", sample);
+  bind_kernel(pools, tapes, "requantize", requantize);
   bind_kernel(pools, tapes, "read_memory", read_memory);
 }
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from chitu.kv_transfer import transports
 from chitu.protocol.messages import Sampling
-from chitu.runner import drafters
+from chitu.runner.drafters import mtp
 from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import LocalEngine, join, nothing_yet, request
 from support.pair import Pair, continued
@@ -70,14 +70,14 @@ def test_between_different_layouts(tmp_path, family, prefill, decode, both):
 
 def test_the_mtp_layers_cache_moves_too(tmp_path, monkeypatch):
     """Its drafts after the transfer are those that one engine makes at the same places."""
-    drafts, sample_drafts = [{}, {}], drafters.sample_drafts
+    drafts, sample_drafts = [{}, {}], mtp.sample_drafts
 
     def spy(ops, logits, states, accepted, depth):
         for state in states:
             drafts[-1][state.length + int(accepted), depth] = logits.clone()
         return sample_drafts(ops, logits, states, accepted, depth)
 
-    monkeypatch.setattr(drafters, "sample_drafts", spy)
+    monkeypatch.setattr(mtp, "sample_drafts", spy)
     asked = request(range(30, 100), 9)
     LocalEngine(save_with_mtp(tmp_path), mtp_size=2).run(asked)
     drafts.reverse()

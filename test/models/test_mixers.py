@@ -8,7 +8,7 @@ import torch
 
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
-from chitu.runner import drafters
+from chitu.runner.drafters import mtp
 from support.checkpoints import save_checkpoint
 from support.engine import GREEDY, LocalEngine, request, worst_error
 from support.mtp import BLOCKS, MTP
@@ -73,7 +73,7 @@ def test_rejected_drafts_leave_no_trace(model, monkeypatch, right):
         token = truth[slots[0].length + 1 + int(accepted) + ahead]
         return torch.tensor([(token + (ahead >= right)) % 256])
 
-    monkeypatch.setattr(drafters, "sample_drafts", scripted)
+    monkeypatch.setattr(mtp, "sample_drafts", scripted)
     engine = model.start(mtp_size=10)
     assert bits(engine.run(asked)) == model.expected[1:2]
     accepted, proposed = engine.load.accepted_drafts, engine.load.proposed_drafts
@@ -85,7 +85,7 @@ def test_rejected_drafts_leave_no_trace(model, monkeypatch, right):
 
 
 def test_mtp_logits_match_the_reference(model, monkeypatch):
-    rounds, sample_drafts = {}, drafters.sample_drafts
+    rounds, sample_drafts = {}, mtp.sample_drafts
 
     def spy(ops, logits, slots, accepted, ahead):
         tokens = sample_drafts(ops, logits, slots, accepted, ahead)
@@ -94,7 +94,7 @@ def test_mtp_logits_match_the_reference(model, monkeypatch):
             rounds.setdefault(place, []).append((logits[0].clone(), int(tokens)))
         return tokens
 
-    monkeypatch.setattr(drafters, "sample_drafts", spy)
+    monkeypatch.setattr(mtp, "sample_drafts", spy)
     model.start(dtype="float32", mtp_size=4, prefill_chunk_size=29).run(request(STORY[:45], 6))
     assert max(map(len, rounds.values())) == 3
     for (slot, length), seen in rounds.items():

@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 from chitu.engine import startup
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling, Vocabulary
-from chitu.runner import drafters
+from chitu.runner.drafters import mtp
 from chitu.runner.state import Draft, Drafter
 from support.checkpoints import (
     edit_tensors,
@@ -49,7 +49,7 @@ def reference_drafts(scratch, tokens, drafts):
 @pytest.mark.parametrize("mla_absorb", ["none", "absorb-without-precomp", "absorb"])
 def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absorb):
     """Cold in chunks, and then on a cached prefix whose next token differs."""
-    rounds, sample_drafts = {}, drafters.sample_drafts
+    rounds, sample_drafts = {}, mtp.sample_drafts
 
     def spy(ops, logits, states, accepted, depth):
         tokens = sample_drafts(ops, logits, states, accepted, depth)
@@ -58,7 +58,7 @@ def test_mtp_logits_match_the_reference(folder, tmp_path, monkeypatch, mla_absor
             rounds.setdefault(place, []).append((logits[0].clone(), int(tokens)))
         return tokens
 
-    monkeypatch.setattr(drafters, "sample_drafts", spy)
+    monkeypatch.setattr(mtp, "sample_drafts", spy)
     settings = {"mtp_size": 4, "prefill_chunk_size": 29, "mla_absorb": mla_absorb}
     engine = LocalEngine(folder, dtype="float32", **settings)
     engine.run(request(PROMPT, 7))
@@ -82,7 +82,7 @@ def test_accepting_none_some_or_all(folder, monkeypatch, sampling, overlap, righ
         token = truth[states[0].length + 1 + int(accepted) + depth]
         return torch.tensor([(token + (depth >= right)) % 256])
 
-    monkeypatch.setattr(drafters, "sample_drafts", scripted)
+    monkeypatch.setattr(mtp, "sample_drafts", scripted)
     engine = LocalEngine(folder, mtp_size=4, schedule_overlap=overlap)
     assert engine.run(asked) == [expected]
     assert engine.load.accepted_drafts == 40 * right // (right + 1)
@@ -157,7 +157,7 @@ def test_an_mtp_layer_from_a_path_of_its_own(folder, tmp_path, monkeypatch):
     edit_tensors(tmp_path / "draft", lambda _: tensors)
 
     seen = []
-    monkeypatch.setattr(drafters, "sample_drafts", lambda ops, logits, *_: seen.append(logits) or 0)
+    monkeypatch.setattr(mtp, "sample_drafts", lambda ops, logits, *_: seen.append(logits) or 0)
     LocalEngine(main, mtp_size=2, mtp_path=str(tmp_path / "draft")).run(request(PROMPT, 3))
     LocalEngine(folder, mtp_size=2).run(request(PROMPT, 3))
     assert len(seen) == 2 and seen[0].equal(seen[1])

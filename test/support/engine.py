@@ -30,7 +30,10 @@ class LocalEngine:
 
     def __init__(self, model, vocabulary=WHOLE, **overrides):
         # A bound thread would pass its one CPU on to every server that a later test starts.
-        config = config_for(str(model), **{"bind_thread_to_cpu": "none"} | overrides)
+        defaults = {"bind_thread_to_cpu": "none"}
+        if not overrides.keys() & {"drafter", "draft_model"}:  # it is what drafts are compared with
+            defaults["mtp_size"] = 1
+        config = config_for(str(model), **defaults | overrides)
         world, self._folder = Layout.of(config.infer).world, tempfile.TemporaryDirectory()
         first, *others = (RankInfo(rank, world, folder=self._folder.name) for rank in range(world))
         self._threads = [

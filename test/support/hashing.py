@@ -13,6 +13,7 @@ from chitu.protocol.messages import TokenLogprob
 from chitu.protocol.step import StepResult
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
 from chitu.scheduler.budget import TokenBudget
+from chitu.scheduler.drafting import DraftBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import PipelineScheduler, Scheduler
 
@@ -124,13 +125,10 @@ def build(
     **settings,
 ):
     """A scheduler, its cache, and a hashing model with a layer for each window."""
-    config = InferConfig(**{"max_seq_len": 10240} | settings)
+    config = InferConfig(**{"max_seq_len": 10240, "mtp_size": 1} | settings)
     states = [PagedState(f"layer {window}", (1,), window) for window in windows]
-    chunk = (
-        max(TokenBudget(config, config.max_seq_len).max_tokens, config.mtp_size)
-        + config.mtp_size
-        - 1
-    )
+    most = TokenBudget(config, config.max_seq_len).max_tokens
+    chunk = max(most, 1 + config.max_drafts) + config.max_drafts
     layout = plan_cache(
         states, config, context=1 << 20, max_chunk=chunk, itemsize=1, memory=1 << 40
     )
@@ -141,7 +139,8 @@ def build(
         cache,
         WaitingQueue(load_policies(policy, seed=0), max_wait),
         TokenBudget(config, layout.max_seq_len),
+        DraftBudget(config),
         slots=config.total_slots,
         conservativeness=conservativeness,
     )
-    return scheduler, cache, HashingRunner(layout, config.mtp_size - 1)
+    return scheduler, cache, HashingRunner(layout, config.max_drafts)

@@ -1,6 +1,7 @@
 # A base model with no chat template, in a gated repo: the download needs HF_TOKEN.
 name: Llama-3.1-8B
 source: meta-llama/Llama-3.1-8B
+draft: Llama-3.2-1B
 architecture:
   model_type: llama
   vocab_size: 128256

@@ -1,5 +1,6 @@
 name: Qwen3-30B-A3B
 source: Qwen/Qwen3-30B-A3B
+draft: Qwen3-0.6B
 architecture:
   model_type: qwen3_moe
   vocab_size: 151936

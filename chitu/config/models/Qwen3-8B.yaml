@@ -1,5 +1,6 @@
 name: Qwen3-8B
 source: Qwen/Qwen3-8B
+draft: Qwen3-0.6B
 architecture:
   model_type: qwen3
   vocab_size: 151936

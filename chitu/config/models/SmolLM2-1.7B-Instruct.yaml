@@ -1,5 +1,6 @@
 name: SmolLM2-1.7B-Instruct
 source: HuggingFaceTB/SmolLM2-1.7B-Instruct
+draft: SmolLM2-135M-Instruct
 architecture:
   model_type: llama
   vocab_size: 49152

@@ -9,6 +9,8 @@ type: null
 source: null
 # A folder, Hub id or GGUF model to load in place of `source`.
 ckpt_dir: null
+# The small model that usually drafts for `source`. infer.draft_model overrides it.
+draft: null
 # The files to read: safetensors, bin, or auto, which prefers the first.
 load_format: auto
 # A folder or Hub id with the tokenizer, if the checkpoint's own is not wanted.

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, SlabAllocator
+from chitu.ops.cpu.drafting import DraftLoop
+from chitu.ops.cpu.matrix import PANEL, CompressedMatrix, NativeMatrix, PackedMatrix, SlabAllocator
 from chitu.ops.cpu.native import Native, OnlyViews, Recording, load_build, native_dtype
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
@@ -323,12 +324,7 @@ class CpuOps(Ops):
 
     def record(self, forward: Callable[[], Tensor]) -> Replay:
         """`forward` is given the most rows that a replay will have. Nothing is computed yet."""
-        self._recording = recording = Recording(self._native)
-        try:
-            with OnlyViews():  # type: ignore[no-untyped-call]
-                output = forward()
-        finally:
-            self._recording = None
+        recording, output = self._record(forward)
 
         def replay(rows: int, _keep_alive: object = forward) -> Tensor:
             assert rows <= len(output)
@@ -336,6 +332,27 @@ class CpuOps(Ops):
             return output[:rows]
 
         return replay
+
+    def record_drafting(self, logits_of: Callable[[Tensor], Tensor], rows: int) -> DraftLoop:
+        """`logits_of` takes int32 [3, rows]: tokens, positions and slots."""
+        inputs = torch.zeros((3, rows), dtype=torch.int32)
+        recording, logits = self._record(lambda: logits_of(inputs))
+        return DraftLoop(self._native, self._pool, recording, inputs, logits)
+
+    def requantize(self, matrix: NativeMatrix, into: NativeMatrix, outputs: range) -> None:
+        """Writes these rows of a matrix into one that is encoded as drafting.COPY_ENCODING."""
+        assert (matrix.outputs, matrix.inputs) == (into.outputs, into.inputs)
+        assert outputs.start % PANEL == 0 and outputs.stop <= matrix.outputs
+        panels = -(-len(outputs) // PANEL)
+        self._pool.requantize(panels, matrix.handle, into.handle, outputs.start // PANEL)
+
+    def _record(self, forward: Callable[[], Tensor]) -> tuple[Recording, Tensor]:
+        self._recording = recording = Recording(self._native)
+        try:
+            with OnlyViews():  # type: ignore[no-untyped-call]
+                return recording, forward()
+        finally:
+            self._recording = None
 
     @property
     def _calls(self) -> Native:

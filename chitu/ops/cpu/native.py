@@ -64,6 +64,10 @@ class Recording:
         self.arena, self.tape = _Arena(), native.Tape()
         self._earlier: list[tuple[Native, Callable[..., None], list[Tensor]]] = []
 
+    @property
+    def is_interrupted(self) -> bool:
+        return bool(self._earlier)
+
     def interrupt(self, work: Callable[..., None], tensors: Sequence[Tensor]) -> None:
         self._earlier.append((self.tape, work, [self.arena.alias(x) for x in tensors]))
         self.tape = self._native.Tape()

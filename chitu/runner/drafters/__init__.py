@@ -1,0 +1,1 @@
+"""Drafters for speculative decoding. state.Drafter is their protocol."""
