@@ -1,11 +1,13 @@
 """Each CPU kernel's speed, as a share of what this machine's memory and arithmetic allow.
 
 The shapes are SmolLM2-360M's and Granite 1B-A400M's; for GGUF's types, whose rows may have to be a
-multiple of 256, they are SmolLM2-1.7B's. CHITU_CPU_ISA picks the build.
+multiple of 256, and in the cases named large, they are SmolLM2-1.7B's. CHITU_CPU_ISA picks the
+build.
 """
 
 import argparse
 import re
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -32,7 +34,7 @@ from chitu.weights.formats.gguf import BLOCK_TYPES, BlockSource
 from chitu.weights.source import FORMATS, Source, quantized
 
 LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 32, 960, 2560, 15, 5, 64, 16
-GGUF_HIDDEN, GGUF_INNER = 2048, 8192
+LARGE_HIDDEN, LARGE_INNER = 2048, 8192
 EXPERTS, CHOSEN, EXPERT_HIDDEN, EXPERT_INNER = 32, 8, 1024, 512
 
 
@@ -45,6 +47,11 @@ class Work:
     bytes: int  # that a call must read from memory
     operations: int
     operand: torch.dtype = torch.bfloat16
+
+    def forward(self) -> Tensor:
+        for call in self.calls:
+            y = call()
+        return y
 
 
 class Ceilings:
@@ -83,6 +90,8 @@ class Cases:
         forms = ("bf16/12", "bf16", "int8", "fp8", "Q4_0", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
         for form, rows in product(forms, (1, 16, 512)):
             yield f"linear {form}, rows {rows}", partial(self._linear, form, rows)
+        for form in ("bf16/12", "bf16", "int8", "Q4_K"):
+            yield f"large {form}, rows 128", partial(self._linear, form, 128, large=True)
         for form, rows in product(("bf16/12", "Q4_K"), (1, 16, 512)):
             yield f"experts {form}, rows {rows}", partial(self._experts, form, rows)
         for slots, rows, context in ((1, 1, 4096), (16, 1, 256), (1, 512, 1024), (1, 512, 4096)):
@@ -97,8 +106,8 @@ class Cases:
             matrices[-1].write_rows(0, rows)
         return matrices
 
-    def _linear(self, form: str, rows: int) -> Work:
-        shape = (GGUF_INNER, GGUF_HIDDEN) if form in BLOCK_TYPES else (INNER, HIDDEN)
+    def _linear(self, form: str, rows: int, large: bool = False) -> Work:
+        shape = (LARGE_INNER, LARGE_HIDDEN) if large or form in BLOCK_TYPES else (INNER, HIDDEN)
         x, every = torch.randn(rows, shape[1]), self._matrices(form, shape, 2)
         pairs = zip(every[0::2], every[1::2], strict=False)
         calls = [partial(self._ops.linear, x, pair, activation="silu") for pair in pairs]
@@ -156,13 +165,7 @@ def _operand(form: str) -> torch.dtype:
 
 def measure(ops: CpuOps, ceilings: Ceilings, work: Work, rounds: int) -> str:
     """The kernel and the ceilings take turns, as a machine's speed drifts. Each has its best."""
-
-    def forward() -> Tensor:
-        for call in work.calls:
-            y = call()
-        return y
-
-    replay, times, reads, rates = ops.record(forward), [], [], []
+    replay, times, reads, rates = ops.record(work.forward), [], [], []
     for _ in range(rounds):
         reads.append(ceilings.read_rate())
         rates.append(ceilings.arithmetic_rate(work.operand))
@@ -177,11 +180,29 @@ def measure(ops: CpuOps, ceilings: Ceilings, work: Work, rounds: int) -> str:
     )
 
 
+def compare_rows(ops: CpuOps, work: Work, counts: list[int], rounds: int) -> str:
+    """The time of each count of rows over the first's. They take turns, and each has its median."""
+    if not 1 <= min(counts) <= max(counts) <= work.rows:
+        raise ChituError(f"--rows must be from 1 to this case's {work.rows}")
+    replay = ops.record(work.forward)
+
+    def seconds(rows: int) -> float:
+        began = time.perf_counter()
+        replay(rows)
+        return (time.perf_counter() - began) / len(work.calls)
+
+    times = [[seconds(rows) for rows in counts] for _ in range(rounds)]
+    first = statistics.median(turn[0] for turn in times)
+    ratios = [statistics.median(turn[i] / turn[0] for turn in times) for i in range(len(counts))]
+    return f"{1e6 * first:9.0f}" + "".join(f"{ratio:7.2f}" for ratio in ratios)
+
+
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the names")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--mib", type=int, default=512, help="to read: well over the largest cache")
+    parser.add_argument("--rows", type=int, nargs="+", help="compare these counts of rows instead")
     args = parser.parse_args(argv)
     if min(args.rounds, args.mib) < 1:
         parser.error("--rounds and --mib must be at least 1")
@@ -196,10 +217,14 @@ def main(argv: list[str]) -> None:
     if not cases:
         raise ChituError(f"{args.pattern!r} matches none of: {'; '.join(every)}")
     torch.manual_seed(0)
+    title = f"{f'{ops.isa}, threads: {len(cpus)}':28}{'µs':>9}"
+    if args.rows:
+        print(title + "".join(f"{rows:7}" for rows in args.rows))
+        for name, make in cases.items():
+            print(f"{name:28}{compare_rows(ops, make(), args.rows, args.rounds)}", flush=True)
+        return
     ceilings = Ceilings(ops, args.mib << 20)
-    print(
-        f"{f'{ops.isa}, threads: {len(cpus)}':28}{'µs':>9}{'GB/s / most':>15}{'GOP/s / most':>15}"
-    )
+    print(f"{title}{'GB/s / most':>15}{'GOP/s / most':>15}")
     for name, make in cases.items():
         print(f"{name:28}{measure(ops, ceilings, make(), args.rounds)}", flush=True)
 

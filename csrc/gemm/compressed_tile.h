@@ -11,6 +11,19 @@ constexpr int kFusedRows = kHasAmx       ? kPackedRows<BFloat16>
                            : kHasPairDot ? 12
                                          : std::min(10, kTileRows * 2 * kLanes / kPanel);
 
+// The most row tiles that each expand the weights for themselves. More share one plain copy. Beside
+// dot products of pairs the expanding is nearly free, while a copy is made with no products to hide
+// it.
+constexpr int kFusedTiles = kHasAmx ? 1 : kHasPairDot ? 12 : 2;
+
+struct CompressedTile {
+  const PackedElement<BFloat16>* packed;
+  const Expander& weights;
+  int depth;
+  Rows sums;
+  bool resume;  // add to the sums, rather than start from zero
+};
+
 // Advances the sums by one group.
 template <int kRows>
 CHITU_INLINE void accumulate_group(Floats (&sums)[kRows][kPanel / kLanes],
@@ -21,14 +34,17 @@ CHITU_INLINE void accumulate_group(Floats (&sums)[kRows][kPanel / kLanes],
   accumulate<BFloat16>(sums, packed + 2, group + 2 * kPanel);
 }
 
-// One row tile times a whole panel, which goes from memory to the sums without a stop.
+// One row tile times a block of a panel, which goes from memory to the sums without a stop.
 template <int kRows>
-void multiply_compressed_rows(const PackedElement<BFloat16>* packed, const uint8_t* panel,
-                              int depth, Rows out, Prefetch& prefetch) {
+[[gnu::noinline]] void multiply_compressed_rows(const CompressedTile& tile, Prefetch& prefetch) {
   Prefetch ahead = prefetch;
-  Expander weights(panel, depth, 0);
-  Floats sums[kRows][kPanel / kLanes] = {};
-  for (; depth > 0; depth -= kChunk, packed += kRows * kChunk) {
+  Expander weights = tile.weights;
+  const auto* packed = tile.packed;
+  const Rows out = tile.sums;
+  Floats sums[kRows][kPanel / kLanes];
+  each_sum(sums,
+           [&](Floats& sum, int r, int c) { sum = tile.resume ? load(out[r] + c) : Floats{}; });
+  for (int left = tile.depth; left > 0; left -= kChunk, packed += kRows * kChunk) {
     weights.begin_chunk();
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += kGroupDepth) {
       ahead.fetch<kGroupBytes / 64>();
@@ -41,15 +57,15 @@ void multiply_compressed_rows(const PackedElement<BFloat16>* packed, const uint8
 
 // The same on AMX, which reads only from memory and waits for what was just stored there. So the
 // expanding keeps a chunk ahead.
-inline void multiply_compressed_on_amx(int rows, const PackedElement<BFloat16>* packed,
-                                       const uint8_t* panel, int depth, Rows out,
-                                       Prefetch& prefetch) {
+inline void multiply_compressed_on_amx(int rows, const CompressedTile& tile, Prefetch& prefetch) {
   with_amx_sums(rows, [&](auto sums) {
     alignas(64) BFloat16 chunks[2][kChunk * kPanel];
     Prefetch ahead = prefetch;
-    Expander weights(panel, depth, 0);
-    sums.clear();
-    for (int i = 0, count = depth / kChunk; i <= count; ++i) {
+    Expander weights = tile.weights;
+    const auto* packed = tile.packed;
+    const Rows out = tile.sums;
+    tile.resume ? sums.load(out.data, out.stride) : sums.clear();
+    for (int i = 0, count = tile.depth / kChunk; i <= count; ++i) {
       if (i < count) weights.begin_chunk();
       for (int k = 0; k < kChunk && i < count; k += kGroupDepth) {
         ahead.fetch<kGroupBytes / 64>();
@@ -62,12 +78,14 @@ inline void multiply_compressed_on_amx(int rows, const PackedElement<BFloat16>* 
   });
 }
 
-template <class... Args>
-CHITU_INLINE void multiply_compressed_tile(int rows, Args&&... args) {
+template <int kMostRows = kFusedRows>  // a template, so that AMX compiles no vector tiles
+CHITU_INLINE void multiply_compressed_tile(int rows, const CompressedTile& tile,
+                                           Prefetch& prefetch) {
   if constexpr (kHasAmx) {
-    multiply_compressed_on_amx(rows, args...);
+    multiply_compressed_on_amx(rows, tile, prefetch);
   } else {
-    with_constant<kFusedRows>(rows, [&]<int kRows>() { multiply_compressed_rows<kRows>(args...); });
+    with_constant<kMostRows>(rows,
+                             [&]<int kRows>() { multiply_compressed_rows<kRows>(tile, prefetch); });
   }
 }
 

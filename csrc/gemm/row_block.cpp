@@ -16,6 +16,13 @@ Prefetch pace_prefetch(const Matrix& w, int panel, int k, int depth, int passes)
   return {w.block<char>(panel, k) + bytes - bytes / passes + kLeadBytes, ceil_div(64, passes)};
 }
 
+// A tile ends in a burst of stores to rows far apart, which would all miss the cache.
+CHITU_INLINE void prefetch_sums(Rows sums, int rows) {
+  for (int r = 0; r < rows; ++r) {
+    __builtin_prefetch(sums[r], 1), __builtin_prefetch(sums[r] + kPanel / 2, 1);
+  }
+}
+
 // Calls run(tile, k, depth, prefetch) over blocks that stay in cache while the row tiles pass.
 template <class Run>
 CHITU_INLINE void each_block(const RowBlock& row_block, const Matrix& w, int panel, int passes,
@@ -25,10 +32,7 @@ CHITU_INLINE void each_block(const RowBlock& row_block, const Matrix& w, int pan
     Prefetch prefetch = pace_prefetch(w, panel, k, depth, passes);
     for (int s = 0; s < row_block.tiles.count; ++s) {
       if (s > 0 && k + depth == row_block.depth && !followed) prefetch.step = 0;
-      // A tile ends in a burst of stores to rows far apart, which would all miss the cache.
-      for (int r = row_block.tiles.first_row(s); r < row_block.tiles.first_row(s + 1) && !k; ++r) {
-        __builtin_prefetch(sums[r], 1), __builtin_prefetch(sums[r] + kPanel / 2, 1);
-      }
+      if (k == 0) prefetch_sums(sums.from(row_block.tiles.first_row(s)), row_block.tiles.height(s));
       run(s, k, depth, prefetch);
     }
   }
@@ -116,11 +120,20 @@ void multiply_unpacked(const RowBlock& row_block, const Matrix& w, int panel, Ro
 // Each row tile expands the weights for itself, and memory is kept busy all the while.
 void multiply_compressed(const RowBlock& row_block, const Matrix& w, int panel, Rows sums) {
   const RowTiles& tiles = row_block.tiles;
-  Prefetch prefetch = pace_prefetch(w, panel, 0, row_block.depth, tiles.count);
-  for (int s = 0; s < tiles.count; ++s) {
-    multiply_compressed_tile(tiles.height(s), row_block.packed<PackedElement<BFloat16>>(s, 0),
-                             w.block<uint8_t>(panel, 0), row_block.depth,
-                             sums.from(tiles.first_row(s)), prefetch);
+  const int most = tiles.count > 2 ? 2 * kBlockDepth : row_block.depth;
+  // With more rows, a core has no time to spare for catching up after a slow read.
+  const int extra_lead = tiles.rows >= 4 && !kHasAmx ? kLeadBytes : 0;
+  for (int k = 0; k < row_block.depth; k += most) {
+    const int depth = std::min(most, row_block.depth - k);
+    const Expander weights(w.block<uint8_t>(panel, 0), row_block.depth, k);
+    Prefetch prefetch = pace_prefetch(w, panel, k, depth, tiles.count);
+    prefetch.at += extra_lead;
+    for (int s = 0; s < tiles.count; ++s) {
+      const Rows out = sums.from(tiles.first_row(s));
+      if (k == 0) prefetch_sums(out, tiles.height(s));
+      const auto* packed = row_block.packed<PackedElement<BFloat16>>(s, k);
+      multiply_compressed_tile(tiles.height(s), {packed, weights, depth, out, k > 0}, prefetch);
+    }
   }
 }
 
@@ -132,7 +145,7 @@ void multiply_panel(const RowBlock& row_block, const Matrix& w, int panel, bool 
   if (row_block.operand.dtype == DType::int8) {
     multiply_integer_panel(row_block, w, panel, sums);
   } else if (w.dtype == DType::compressed && !needs_widening(row_block, w) &&
-             tiles.count <= (kHasAmx ? 1 : 2) && tiles.height(tiles.count - 1) <= kFusedRows) {
+             tiles.count <= kFusedTiles && tiles.height(tiles.count - 1) <= kFusedRows) {
     multiply_compressed(row_block, w, panel, sums);
   } else if (row_block.operand.dtype == DType::bfloat16 && w.bits < 16) {
     multiply_unpacked<PackedElement<BFloat16>>(row_block, w, panel, sums);

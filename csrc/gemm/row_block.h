@@ -8,9 +8,10 @@ namespace chitu {
 
 // How a matrix's inputs are packed on this processor.
 struct Operand {
-  DType dtype;             // that they are rounded to
-  int run = 0, shift = 0;  // of Int8Chunks
-  bool on_amx = false;     // where they are many
+  DType dtype;              // that they are rounded to
+  int run = 0, shift = 0;   // of Int8Chunks
+  bool on_amx = false;      // where they are many
+  bool compressed = false;  // the weights are, and the row tiles may expand them
 
   bool operator==(const Operand&) const = default;
 
@@ -24,6 +25,7 @@ inline Operand operand_of(const Matrix& w) {
   const bool narrow = w.coarsest != DType::float32 && w.dtype != DType::float16;
   const bool paired = kHasPairDot && narrow && w.dtype != DType::float32;
   Operand operand{paired ? DType::bfloat16 : DType::float32};
+  operand.compressed = paired && w.dtype == DType::compressed;
   if (w.coarsest == DType::int8) {
     with_byte_codes(w, [&]<class Codes>() {
       operand = {DType::int8, Codes::kRun, ByteDot<Codes::kBits>::kBias - w.byte_levels.zero,
@@ -45,12 +47,13 @@ struct RowBlock {
   RowBlock(Operand operand, int depth, int rows)
       : operand(operand), depth(depth), tiles{rows, max_height(operand, rows)} {}
 
-  // Two row tiles that each expand compressed weights beat one that is too tall to.
+  // Row tiles that each expand compressed weights beat fewer that are too tall to.
   static int max_height(Operand operand, int rows) {
     if (operand.dtype == DType::int8) {
       return operand.on_amx && rows >= 2 * kIntegerTileRows ? kAmxRows : kIntegerTileRows;
     }
     if (operand.dtype == DType::bfloat16 && kHasAmx) return kPackedRows<BFloat16>;
+    if (operand.compressed && rows <= kFusedTiles * kFusedRows) return kFusedRows;
     return kLanes == 16 && rows <= kTileRows ? kFusedRows : kTileRows;
   }
 

@@ -29,11 +29,20 @@ def test_every_bfloat16_comes_back(native):
 
 @pytest.mark.parametrize("kind", ["normal", "outliers", "scattered", "pruned"])
 @pytest.mark.parametrize("coarsest", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 1500), (1000, 77)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (70, 2100), (1000, 77)])
 def test_products_are_those_of_plain_weights(native, kind, coarsest, outputs, inputs):
-    weights, x = weights_like(kind, outputs, inputs), torch.randn(130, inputs)
+    weights, x = weights_like(kind, outputs, inputs), torch.randn(150, inputs)
     plain, small = (packed(native, w, None, coarsest) for w in (weights, compressed(weights)))
     expected = native.linear(x, [plain])
-    for rows in [*range(1, 18), 130]:
+    for rows in [*range(1, 18), 25, 100, 144, 150]:
         assert native.linear(x[:rows], [small]).equal(expected[:rows])
     assert native.embed(torch.arange(outputs).int(), small).equal(weights.float())
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_one_product_takes_plain_and_compressed_weights(native, activation):
+    weights, x = weights_like("outliers", 64, 4200), torch.randn(40, 4200)
+    plain, small = (packed(native, w, None, torch.bfloat16) for w in (weights, compressed(weights)))
+    expected = native.linear(x, [plain, plain], activation=activation)
+    for matrices in ([plain, small], [small, plain]):
+        assert native.linear(x, matrices, activation=activation).equal(expected)
