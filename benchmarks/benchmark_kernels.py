@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -33,9 +33,24 @@ from chitu.utils.processes import run_command
 from chitu.weights.formats.gguf import BLOCK_TYPES, BlockSource
 from chitu.weights.source import FORMATS, Source, quantized
 
-LAYERS, HIDDEN, INNER, HEADS, KV_HEADS, WIDTH, PAGE = 32, 960, 2560, 15, 5, 64, 16
+
+class Heads(NamedTuple):
+    queries: int
+    cached: int
+    width: int
+
+
+HIDDEN, INNER, PAGE = 960, 2560, 16
 LARGE_HIDDEN, LARGE_INNER = 2048, 8192
 EXPERTS, CHOSEN, EXPERT_HIDDEN, EXPERT_INNER = 32, 8, 1024, 512
+HEADS = Heads(15, 5, 64)
+OTHER_HEADS = {"SmolLM2-1.7B": Heads(32, 32, 64), "Qwen3-0.6B": Heads(16, 8, 128)}
+# Slots, the rows of each, and its context: decoding, checking drafts, and prompts.
+ATTENTION_STEPS = (
+    *((1, 1, 4096), (1, 1, 20_000), (16, 1, 256)),
+    *((1, 4, 4096), (1, 4, 20_000), (1, 9, 20_000)),
+    *((1, 512, 1024), (1, 512, 4096)),
+)
 
 
 @dataclass(frozen=True)
@@ -94,9 +109,15 @@ class Cases:
             yield f"large {form}, rows 128", partial(self._linear, form, 128, large=True)
         for form, rows in product(("bf16/12", "Q4_K"), (1, 16, 512)):
             yield f"experts {form}, rows {rows}", partial(self._experts, form, rows)
-        for slots, rows, context in ((1, 1, 4096), (16, 1, 256), (1, 512, 1024), (1, 512, 4096)):
+        for slots, rows, context in ATTENTION_STEPS:
             name = f"attend {slots} × {rows} of {context}"
             yield name, partial(self._attend, slots, rows, context)
+        for context, shared in ((1280, 1024), (20_224, 20_000)):
+            name = f"attend 8 × 1 of {context}, {shared} shared"
+            yield name, partial(self._attend, 8, 1, context, shared)
+        for (model, heads), context in product(OTHER_HEADS.items(), (4096, 20_000)):
+            name = f"attend 1 × 1 of {context}, {model}"
+            yield name, partial(self._attend, 1, 1, context, heads=heads)
 
     def _copies(self, form: str, shape: tuple[int, int], least: int) -> list[NativeMatrix]:
         source = _source(form, shape)
@@ -129,20 +150,25 @@ class Cases:
         operations = 6 * rows * CHOSEN * EXPERT_INNER * EXPERT_HIDDEN
         return Work([*calls], rows, size, operations, _operand(form))
 
-    def _attend(self, slots: int, rows: int, context: int) -> Work:
-        table = torch.randperm(slots * context // PAGE, dtype=torch.int32).view(slots, -1)
-        pages = torch.randn(table.numel(), KV_HEADS, PAGE, 2 * WIDTH).bfloat16()
+    def _attend(
+        self, slots: int, rows: int, context: int, shared: int = 0, heads: Heads = HEADS
+    ) -> Work:
+        """The slots have their first `shared` tokens in the same pages, which count once."""
+        common, own, width = shared // PAGE, (context - shared) // PAGE, heads.width
+        order = torch.randperm(common + slots * own, dtype=torch.int32)
+        table = torch.cat([order[:common].expand(slots, -1), order[common:].view(slots, -1)], 1)
+        pages = torch.randn(len(order), heads.cached, PAGE, 2 * width).bfloat16()
         # As in the engine, a page has all the layers.
-        layers = LAYERS * max(self._span // (LAYERS * pages.nbytes), 1)
+        layers = max(self._span // pages.nbytes, 2)
         every = untouched_zeros((len(pages), layers, *pages.shape[1:]), pages.dtype)
-        caches = every.copy_(pages[:, None]).unbind(1)[: None if rows == 1 else 4]
+        caches = every.copy_(pages[:, None]).unbind(1)[: None if rows <= 16 else 4]
         positions = torch.arange(context - rows, context).repeat(slots).int()
         batch = Batch(positions, positions, torch.arange(slots).repeat_interleave(rows).int(), {})
-        run = partial(self._ops.attend, torch.randn(slots * rows, HEADS, WIDTH), batch)
-        how = (range(WIDTH, 2 * WIDTH), WIDTH**-0.5, None)
+        run = partial(self._ops.attend, torch.randn(slots * rows, heads.queries, width), batch)
+        how = (range(width, 2 * width), width**-0.5, None)
         calls = [partial(run, PagedCache(data, table, table.numpy()), *how) for data in caches]
         seen = int((positions + 1).sum())
-        return Work([*calls], slots * rows, pages.nbytes, 4 * seen * HEADS * WIDTH)
+        return Work([*calls], slots * rows, pages.nbytes, 4 * seen * heads.queries * width)
 
 
 def _source(form: str, shape: tuple[int, int]) -> Source:
@@ -217,16 +243,16 @@ def main(argv: list[str]) -> None:
     if not cases:
         raise ChituError(f"{args.pattern!r} matches none of: {'; '.join(every)}")
     torch.manual_seed(0)
-    title = f"{f'{ops.isa}, threads: {len(cpus)}':28}{'µs':>9}"
+    title = f"{f'{ops.isa}, threads: {len(cpus)}':38}{'µs':>9}"
     if args.rows:
         print(title + "".join(f"{rows:7}" for rows in args.rows))
         for name, make in cases.items():
-            print(f"{name:28}{compare_rows(ops, make(), args.rows, args.rounds)}", flush=True)
+            print(f"{name:38}{compare_rows(ops, make(), args.rows, args.rounds)}", flush=True)
         return
     ceilings = Ceilings(ops, args.mib << 20)
     print(f"{title}{'GB/s / most':>15}{'GOP/s / most':>15}")
     for name, make in cases.items():
-        print(f"{name:28}{measure(ops, ceilings, make(), args.rounds)}", flush=True)
+        print(f"{name:38}{measure(ops, ceilings, make(), args.rounds)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,15 @@
 // A query meets each block of positions by itself, which gives a partial softmax, and its partials
 // are merged in order. So the result is the same however the work is cut into steps and tasks.
 
+#include <atomic>
 #include <vector>
 
+#include "ops/attention_plan.h"
 #include "ops/kv_block.h"
 #include "simd/functions.h"
 
 namespace chitu {
 namespace {
-
-constexpr int kUnitQueries = 192;  // at most this many queries share the packing of a block
 
 // A softmax over some positions: [width] weighted values, a vector of sums of weights, and the top
 // score in every lane of another. Nothing crosses lanes until the end.
@@ -23,6 +23,10 @@ struct PartialSoftmax {
   float* totals() const { return data + width; }
   float* top() const { return data + width + kLanes; }
   void clear() const { std::fill_n(data, width + kLanes, 0.0f), store(top(), splat(-kInfinity)); }
+
+  CHITU_INLINE void assign(const PartialSoftmax other) const {
+    for (int i = 0, end = size(width); i < end; i += kLanes) store(data + i, load(other.data + i));
+  }
 
   CHITU_INLINE void merge(const PartialSoftmax other) const {
     const Floats own = load(top()), rise = load(other.top()) - own, decay = exp2(-max(rise, -rise));
@@ -47,41 +51,22 @@ class Attention {
         channels_{q.width, value_start, y.width},
         scale_(scale * kLog2E),
         cap_(soft_cap > 0 ? soft_cap / scale : 0),
-        causal_(range.causal),
-        window_(range.window),
-        indices_(range.indices),
-        top_k_(range.indices ? range.top_k : std::numeric_limits<int>::max()) {}
+        range_(range) {}
 
-  void run(Step step, const int32_t* slots, const int32_t* positions) const {
-    const std::vector<Unit> units = cut_into_units(step.rows, slots, positions);
-    const int threads = step.pool.threads();
-    const bool few = threads > 1 && int(units.size()) < 4 * threads && step.rows <= 8;
-    if (few && units[0].end_block() - first_block(units[0]) > 2) {
-      return run_by_blocks(step.pool, units);
-    }
-    step.pool.run(units.size(), [&](Task task) {
-      const Unit& unit = units[task.index];
-      const Workspace space = prepare(unit, task.scratch);
-      for (int i = 0; i < queries(unit); ++i) partial(space.merged, i).clear();
-      attend(
-          unit, units[task.index + task.followed], first_block(unit), unit.end_block(), space,
-          [&](int query, int, const PartialSoftmax& p) { partial(space.merged, query).merge(p); });
-      for (int i = 0; i < queries(unit); ++i) finish(unit, i, partial(space.merged, i));
-    });
+  void run(Step step, const int32_t* slots, const int32_t* positions) {
+    const int size = PartialSoftmax::size(width_);
+    const AttentionPlan plan(step, slots, positions, cache_, range_, group_, size * sizeof(float));
+    const bool carries = plan.stages.size() > 1 || plan.partials;
+    const int64_t carried = carries ? int64_t(step.rows) * q_.count : 0;
+    tokens_ = plan.tokens.data();
+    carried_ = step.pool.shared_scratch().get<float>((carried + plan.partials) * size);
+    stored_ = carried_ + carried * size;
+    for (const Stage& stage : plan.stages) run_stage(step.pool, stage);
   }
 
  private:
   using P = PanelElement<T>;
   using S = PackedElement<P>;
-
-  // Consecutive tokens of one slot, with all the query heads of one cache head.
-  struct Unit {
-    int row, tokens, slot, position, head;
-    int last;     // the position of its slot's last row
-    int end = 0;  // entries that its last token sees
-
-    int end_block() const { return ceil_div(end, kBlock); }
-  };
 
   struct Workspace {
     S *queries, *weights;  // packed rows
@@ -91,81 +76,80 @@ class Attention {
   };
 
   int queries(const Unit& unit) const { return unit.tokens * group_; }
-  int first_seen(int position) const {
-    return window_ ? std::max(cache_.count(position) - window_, 0) : 0;
+  const Token& token(const Unit& unit, int query) const {
+    return tokens_[unit.first_token + query / group_];
   }
-  int end_seen(const Unit& unit, int position) const {
-    const int end = std::min(candidates(unit, position), top_k_);
-    return causal_ || !window_ ? end : std::min(end, cache_.count(position) - 1 + window_);
+  int head(const Unit& unit, int query) const { return unit.head * group_ + query % group_; }
+  float* locate(const HeadRows& heads, const Unit& unit, int query) const {
+    return heads.at(token(unit, query).row, head(unit, query));
   }
-  int candidates(const Unit& unit, int position) const {
-    return cache_.count(causal_ ? position : unit.last);
-  }
-  bool has_own_list(const Unit& unit, int position) const {
-    return candidates(unit, position) > top_k_;
-  }
-  int first_block(const Unit& unit) const { return first_seen(unit.position) / kBlock; }
+
   PartialSoftmax partial(float* all, int64_t i) const {
     return {all + i * PartialSoftmax::size(width_), width_};
   }
-
-  float* locate(const HeadRows& heads, const Unit& unit, int query) const {
-    return heads.at(unit.row + query / group_, unit.head * group_ + query % group_);
+  PartialSoftmax carried(const Unit& unit, int query) const {
+    return partial(carried_, int64_t(token(unit, query).row) * q_.count + head(unit, query));
+  }
+  PartialSoftmax stored(const Unit& unit, int64_t query, int block) const {
+    return partial(stored_,
+                   unit.first_partial + query * (unit.end - unit.begin) + block - unit.begin);
   }
 
-  std::vector<Unit> cut_into_units(int rows, const int32_t* slots, const int32_t* positions) const {
-    std::vector<Unit> units;
-    const int most = std::max(kUnitQueries / group_, 1);
-    for (int head = 0; head < cache_.heads; ++head) {
-      for (int row = 0, end = 0, slot_end = 0; row < rows; row = end) {
-        while (slot_end < rows && slots[slot_end] == slots[row]) ++slot_end;
-        Unit unit{row, 0, slots[row], positions[row], head, positions[slot_end - 1]};
-        const int stop = std::min(slot_end, row + most);
-        do ++end;
-        while (end < stop && !has_own_list(unit, positions[end]));
-        unit.tokens = end - row, unit.end = end_seen(unit, positions[end - 1]);
-        units.push_back(unit);
+  // A piece merges as it goes if all before it in its unit are merged, as when one thread runs them
+  // in turn. Otherwise it stores its partials, and they are merged once the stage is over.
+  void run_stage(Pool& pool, const Stage& stage) const {
+    std::vector<std::atomic<int>> merged_blocks(stage.units.size());
+    pool.run(stage.pieces.size(), [&](Task task) {
+      const Piece& piece = stage.pieces[task.index];
+      const Piece* following = task.followed ? &piece + 1 : nullptr;
+      const Unit& unit = stage.units[piece.unit];
+      const Workspace space = prepare(unit, task.scratch);
+      const bool whole = piece.begin == unit.begin && piece.end == unit.end;
+      std::atomic<int>& done = merged_blocks[piece.unit];
+      if (!whole && unit.begin + done.load(std::memory_order_acquire) < piece.begin) {
+        return attend(stage, piece, following, space, [&](int query, int block, PartialSoftmax p) {
+          stored(unit, query, block).assign(p);
+        });
       }
+      for (int i = 0; i < queries(unit); ++i) {
+        const bool resumed = piece.begin > unit.begin || token(unit, i).resumed;
+        resumed ? partial(space.merged, i).assign(carried(unit, i))
+                : partial(space.merged, i).clear();
+      }
+      attend(stage, piece, following, space,
+             [&](int query, int, PartialSoftmax p) { partial(space.merged, query).merge(p); });
+      for (int i = 0; i < queries(unit); ++i) {
+        const PartialSoftmax merged = partial(space.merged, i);
+        unit.last&& piece.end == unit.end ? finish(unit, i, merged)
+                                          : carried(unit, i).assign(merged);
+      }
+      if (!whole) done.store(piece.end - unit.begin, std::memory_order_release);
+    });
+
+    std::vector<std::pair<int, int>> unmerged;  // a unit and a query
+    for (const Piece& piece : stage.pieces) {
+      const Unit& unit = stage.units[piece.unit];
+      if (piece.begin == unit.begin || piece.begin != unit.begin + merged_blocks[piece.unit])
+        continue;
+      for (int i = 0; i < queries(unit); ++i) unmerged.emplace_back(piece.unit, i);
     }
-    return units;
+    if (unmerged.empty()) return;
+    pool.run(unmerged.size(), [&](Task task) {
+      const auto [u, query] = unmerged[task.index];
+      merge_stored(stage.units[u], query, stage.units[u].begin + merged_blocks[u], task.scratch);
+    });
   }
 
-  // Too few units to keep the threads busy: they share out the blocks, and the merge comes after.
-  void run_by_blocks(Pool& pool, const std::vector<Unit>& units) const {
-    int blocks = 0, most = 0;
-    for (const Unit& unit : units) {
-      blocks = std::max(blocks, unit.end_block() - first_block(unit));
-      most = std::max(most, queries(unit));
+  // Merges a query's stored partials, from the block `begin` on.
+  void merge_stored(const Unit& unit, int query, int begin, Scratch& scratch) const {
+    const Token& own = token(unit, query);
+    const PartialSoftmax merged = partial(scratch.get<float>(PartialSoftmax::size(width_)), 0);
+    const int end = std::min(unit.end, ceil_div(own.to, kBlock));
+    merged.assign(carried(unit, query));
+    for (int block = std::max(begin, own.from / kBlock); block < end; ++block) {
+      merged.merge(stored(unit, query, block));
     }
-    const int64_t count = int64_t(units.size()) * most * blocks;
-    float* const all = pool.shared_scratch().get<float>(count * PartialSoftmax::size(width_));
-    const auto partial_of = [&](int64_t u, int query, int block) {
-      return partial(all, (u * most + query) * blocks + block - first_block(units[u]));
-    };
-    const int pieces = std::min(blocks, std::max(pool.threads(), blocks / 8));
-    pool.run(units.size() * pieces, [&](Task task) {
-      const int u = task.index / pieces, piece = task.index % pieces;
-      const int first = first_block(units[u]), span = units[u].end_block() - first;
-      attend(units[u], units[(task.index + task.followed) / pieces], first + span * piece / pieces,
-             first + span * (piece + 1) / pieces, prepare(units[u], task.scratch),
-             [&](int query, int block, const PartialSoftmax& p) {
-               std::copy_n(p.data, PartialSoftmax::size(width_), partial_of(u, query, block).data);
-             });
-    });
-    pool.run(units.size(), [&](Task task) {
-      const Unit& unit = units[task.index];
-      const PartialSoftmax merged =
-          partial(task.scratch.get<float>(PartialSoftmax::size(width_)), 0);
-      for (int query = 0; query < queries(unit); ++query) {
-        const int position = unit.position + query / group_;
-        merged.clear();
-        const int end = ceil_div(end_seen(unit, position), kBlock);
-        for (int block = first_seen(position) / kBlock; block < end; ++block) {
-          merged.merge(partial_of(task.index, query, block));
-        }
-        finish(unit, query, merged);
-      }
-    });
+    unit.last ? finish(unit, query, merged) : carried(unit, query).assign(merged);
   }
 
   // Lays out a thread's scratch memory, and packs the unit's queries into it.
@@ -196,60 +180,74 @@ class Attention {
     return space;
   }
 
-  // Calls emit(query, block, partial) for each query and each of these blocks that it sees.
-  // `following` is the unit that this thread is likely to do next.
+  // Calls emit(query, block, partial) for each query and each of the piece's blocks that it sees.
+  // `following`, unless null, is the piece that this thread is likely to do next.
   template <class Emit>
-  void attend(const Unit& unit, const Unit& following, int begin, int end, const Workspace& space,
-              const Emit& emit) const {
+  void attend(const Stage& stage, const Piece& piece, const Piece* following,
+              const Workspace& space, const Emit& emit) const {
+    const Unit& unit = stage.units[piece.unit];
     const RowTiles tiles{queries(unit), kPackedRows<S>};
     KVBlock<T> blocks[] = {{cache_, channels_, space.zeros}, {cache_, channels_, space.zeros}};
     const auto locate = [&](KVBlock<T>& into, const Unit& of, int block) {
-      if (has_own_list(of, of.position)) {
-        into.locate(of.slot, of.head, block, indices_ + int64_t(of.row) * top_k_, top_k_);
+      if (const Token& first = token(of, 0); first.listed) {
+        const int32_t* list = range_.indices + int64_t(first.row) * range_.top_k;
+        into.locate(of.slot, of.head, block, list, range_.top_k);
       } else {
-        into.locate(of.slot, of.head, block, first_seen(of.position), of.end);
+        into.locate(of.slot, of.head, block, of.from, of.to);
       }
     };
-    locate(blocks[begin % 2], unit, begin);
-    for (int block = begin; block < end; ++block) {
+    // Memory stays busy if the next block's prefetches are spread over all the work on this one.
+    const int products = std::max(tiles.rows, 3);  // fewer rows are no faster
+    const float while_packing = float(kBlock) * kPackingCost / (kPackingCost + products);
+    const float per_tile = (kBlock - while_packing) / tiles.count;
+    locate(blocks[piece.begin % 2], unit, piece.begin);
+    for (int block = piece.begin; block < piece.end; ++block) {
       KVBlock<T>& next = blocks[(block + 1) % 2];
-      const bool more = block + 1 < unit.end_block();
-      more ? locate(next, unit, block + 1) : locate(next, following, first_block(following));
-      blocks[block % 2].pack(space.keys, space.values, next);
+      if (block + 1 < piece.end) {
+        locate(next, unit, block + 1);
+      } else if (following) {
+        locate(next, stage.units[following->unit], following->begin);
+      }
+      blocks[block % 2].pack(space.keys, space.values, next, while_packing);
       for (int s = 0; s < tiles.count; ++s) {
-        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, next, emit);
+        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, next, per_tile, emit);
       }
       next.prefetch(kBlock);
     }
   }
 
+  // Meanwhile it prefetches `entries` of the next block.
   template <class Emit>
   void attend_tile(const Unit& unit, int block, int first, int height, const Workspace& space,
-                   KVBlock<T>& next, const Emit& emit) const {
+                   KVBlock<T>& next, float entries, const Emit& emit) const {
     int from[kPackedRows<S>], to[kPackedRows<S>];  // what each query sees of the block
+    int begin = kBlock, end = 0;
     for (int r = 0; r < height; ++r) {
-      const int position = unit.position + (first + r) / group_;
-      from[r] = std::clamp(first_seen(position) - block * kBlock, 0, kBlock);
-      to[r] = std::clamp(end_seen(unit, position) - block * kBlock, 0, kBlock);
+      const Token& own = token(unit, first + r);
+      from[r] = std::clamp(own.from - block * kBlock, 0, kBlock);
+      to[r] = std::clamp(own.to - block * kBlock, 0, kBlock);
+      begin = std::min(begin, from[r]), end = std::max(end, to[r]);
     }
+    if (begin >= end) return;
     // Positions outside [begin, end) would only add zeros.
-    const int begin = from[0] / kPanel * kPanel, end = round_up(to[height - 1], kPanel);
-    if (from[0] >= to[height - 1]) return;
+    begin = begin / kPanel * kPanel, end = round_up(end, kPanel);
+    const float per_product = entries / (kBlock / kPanel + width_ / kPanel * 2 + 2);
 
     Prefetch none{reinterpret_cast<const char*>(space.keys), 0};
     for (int i = begin; i < end; i += kPanel) {
       const S* packed = space.queries + first * depth_;
       const P* panel = space.keys + i * depth_;
-      next.prefetch(kBlock / 32);
+      next.prefetch(per_product);
       multiply_tile<P, 0>(height, {packed, panel, depth_, space.scores + i, kBlock, false}, none);
     }
+    next.prefetch(2 * per_product);
     if (cap_) cap_scores(space.scores, height, begin, end);
     weigh(space, height, from, to, begin, end);
     for (int c = 0; c < width_; c += kPanel) {
       const S* packed = space.weights + begin * height;
       const P* panel = space.values + c * kBlock + begin * kPanel;
       const int stride = PartialSoftmax::size(width_);
-      next.prefetch(kBlock / 16);
+      next.prefetch(2 * per_product);
       multiply_tile<P, 0>(height, {packed, panel, end - begin, space.partials + c, stride, false},
                           none);
     }
@@ -312,8 +310,7 @@ class Attention {
     const float total = reduce_sum(load(merged.totals()));
     const float scale = total ? 1 / total : 0;  // it may have seen nothing
     if (lse_.data) {
-      lse_[unit.row + query / group_][unit.head * group_ + query % group_] =
-          *merged.top() / kLog2E + std::log(total);
+      lse_[token(unit, query).row][head(unit, query)] = *merged.top() / kLog2E + std::log(total);
     }
     for (int i = 0; i < y_.width; i += kLanes) {
       store(y + i, load(merged.data + i) * scale, y_.width - i);
@@ -326,12 +323,12 @@ class Attention {
   const Channels channels_;
   const float scale_;  // gives scores in base 2
   const float cap_;    // of unscaled scores, or 0
-  const bool causal_;
-  const int window_;
-  const int32_t* const indices_;
-  const int top_k_;
+  const AttentionRange range_;
   const int group_ = q_.count / cache_.heads;  // query heads per cache head
   const int depth_ = round_up(q_.width, kChunk), width_ = round_up(y_.width, kPanel);
+  const Token* tokens_ = nullptr;
+  float* carried_ = nullptr;  // [rows][heads] merged so far, from one piece or stage to the next
+  float* stored_ = nullptr;   // partials that wait for their turn to be merged
 };
 
 }  // namespace

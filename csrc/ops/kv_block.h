@@ -8,6 +8,9 @@ namespace chitu {
 
 constexpr int kBlock = 128;  // positions in a block; blocks start at its multiples
 
+// Packing a block takes about as long as this many queries take to meet it.
+constexpr int kPackingCost = 6;
+
 template <class F>
 CHITU_INLINE void with_entries(const PagedCache& cache, const F& f) {
   cache.dtype == DType::float8_e4m3fn ? f(Float8{}) : with_float(cache.dtype, f);
@@ -38,7 +41,7 @@ class KVBlock {
   // Finds the positions [from, to) of the slot, as far as they are in this block.
   void locate(int slot, int head, int block, int from, int to) {
     const int start = block * kBlock, size = cache_.page_size;
-    fetched_ = begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
+    due_ = fetched_ = begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
     std::fill_n(entries_, kBlock, zeros_);
     for (int i = begin_; i < end_;) {
       const T* entry = cache_.entry<T>(slot, head, start + i);
@@ -50,7 +53,7 @@ class KVBlock {
 
   // The same for a list of entries, which takes the place of the slot's own.
   void locate(int slot, int head, int block, const int32_t* indices, int count) {
-    fetched_ = begin_ = 0, end_ = std::min(count - block * kBlock, kBlock);
+    due_ = fetched_ = begin_ = 0, end_ = std::min(count - block * kBlock, kBlock);
     for (int i = 0; i < kBlock; ++i) {
       entries_[i] = i < end_ ? cache_.entry<T>(slot, head, indices[block * kBlock + i]) : zeros_;
     }
@@ -58,11 +61,11 @@ class KVBlock {
 
   // Keys become [kBlock / 32] panels, whose columns are positions and whose depth is channels.
   // Values become [width / 32] panels, whose columns are channels and whose depth is positions.
-  void pack(P* keys, P* values, KVBlock& next) const {
+  // Meanwhile it prefetches `entries` of the next block, evenly: a burst would stall the core.
+  void pack(P* keys, P* values, KVBlock& next, float entries = kBlock * 3 / 4) const {
     const auto [key_width, value_start, value_width] = channels_;
     const int depth = round_up(key_width, kChunk);
-    // Three quarters of the next block, evenly: a burst of prefetches stalls the core.
-    const int pace = ceil_div(kLanes * 3 / 4 * kChannels, depth + value_width);
+    const float pace = entries * kLanes * kChannels / (kBlock * (depth + value_width));
     for (int i = 0; i < kBlock; i += kLanes) {
       if (i < begin_ / kChunk * kChunk || i >= round_up(end_, kChunk)) continue;
 
@@ -82,14 +85,14 @@ class KVBlock {
     }
   }
 
-  // As many entries more, if there are any.
-  CHITU_INLINE void prefetch(int count) {
-    const int bytes = cache_.width * sizeof(T), stop = std::min(fetched_ + count, end_);
+  // As many entries more, if there are any. Fractions add up.
+  CHITU_INLINE void prefetch(float count) {
+    const int bytes = cache_.width * sizeof(T), stop = std::min(int(due_ += count), end_);
     for (int i = fetched_; i < stop; ++i) {
       const char* entry = reinterpret_cast<const char*>(entries_[i]);
       for (int at = 0; at < bytes; at += 64) __builtin_prefetch(entry + at);
     }
-    fetched_ += count;
+    fetched_ = stop;
   }
 
  private:
@@ -129,6 +132,7 @@ class KVBlock {
   const T* zeros_;
   const T* entries_[kBlock];
   int begin_ = 0, end_ = 0, fetched_ = 0;  // from the block's start
+  float due_ = 0;                          // how far the prefetches should have come
 };
 
 }  // namespace chitu

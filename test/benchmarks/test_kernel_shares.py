@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/benchmark_kernels.py"
-ROW = r"(.{28}) +\d+ +(\S+) / *(\S+) +(\d+) / *(\d+) +(\d+)% of (memory|arithmetic)"
+ROW = r"(.{38}) +\d+ +(\S+) / *(\S+) +(\d+) / *(\d+) +(\d+)% of (memory|arithmetic)"
 
 
 def test_a_share_is_that_of_the_nearer_ceiling():

@@ -74,6 +74,62 @@ def test_chunks_leave_the_bits_of_capped_scores_alone(native, chunk):
     assert torch.cat(steps).equal(expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "heads", "values", "page", "options"),
+    [
+        (torch.bfloat16, (6, 2), range(40, 80), 16, {}),
+        (torch.bfloat16, (2, 2), range(40, 80), 1, {"soft_cap": 2.0}),
+        (torch.bfloat16, (6, 2), range(40, 80), 16, {"window": 300}),
+        (torch.bfloat16, (17, 1), range(32), 16, {}),  # latents
+        (torch.bfloat16, (6, 1), range(32), 16, {"top_k": 600}),
+        (torch.float8_e4m3fn, (6, 2), range(40, 80), 7, {}),
+        (torch.float16, (6, 2), range(40, 80), 200, {}),
+        (torch.float32, (6, 2), range(40, 80), 16, {"causal": False}),
+        (torch.float32, (6, 2), range(40, 80), 7, {"causal": False, "window": 300}),
+    ],
+)
+def test_shared_pages_leave_the_bits_alone(native, one_thread, dtype, heads, values, page, options):
+    # For each slot: its length, its rows, an earlier slot, and the tokens that it has from that.
+    requests = [
+        (900, 1, 0, 0),
+        (530, 1, 1, 0),
+        (910, 48, 0, 850),
+        (700, 4, 0, 300),
+        (512, 1, 1, 512),  # it has no block of its own
+        (905, 9, 2, 890),
+        (590, 30, 1, 520),
+        (400, 1, 7, 0),
+        (580, 200, 0, 380),
+        (300, 2, 0, 120),  # less than a block
+        (560, 1, 3, 500),
+    ]
+    torch.manual_seed(0)
+    per_slot, options = 910 // page + 1, dict(options)
+    table = torch.randperm(len(requests) * per_slot, dtype=torch.int32).view(-1, per_slot)
+    for slot, (_, _, parent, tokens) in enumerate(requests):
+        table[slot, : tokens // page] = table[parent, : tokens // page]
+    data = torch.randn(table.numel(), heads[1], page, max(values.stop, 40)).to(dtype)
+    cache = PagedCache(data, table, table.numpy())
+    rows = [(slot, at) for slot, (n, new, *_) in enumerate(requests) for at in range(n - new, n)]
+    slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
+    q, chosen = torch.randn(len(rows), heads[0], 40), None
+    if top_k := options.pop("top_k", None):
+        lists = [torch.randperm(max(at + 1, top_k))[:top_k].sort().values for _, at in rows]
+        chosen = torch.stack(lists).int()
+
+    def attend(ops, which):
+        batch = Batch(slots[which], positions[which], slots[which], {})
+        own = None if chosen is None else chosen[which]
+        y, lse = ops.attend_with_lse(q[which], batch, cache, values, 0.2, chosen=own, **options)
+        return torch.cat([y, lse[..., None]], -1)
+
+    alone = torch.cat([attend(one_thread, slots == slot) for slot in range(len(requests))])
+    decoding = torch.tensor([requests[slot][1] == 1 for slot, _ in rows])
+    for ops in (native, one_thread):
+        for which in (slots >= 0, decoding):
+            assert attend(ops, which).equal(alone[which])
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn])
 def test_the_cache_rounds_as_torch_does(native, dtype):
     torch.manual_seed(0)
