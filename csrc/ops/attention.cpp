@@ -198,8 +198,9 @@ class Attention {
     };
     // Memory stays busy if the next block's prefetches are spread over all the work on this one.
     const int products = std::max(tiles.rows, 3);  // fewer rows are no faster
-    const float while_packing = float(kBlock) * kPackingCost / (kPackingCost + products);
-    const float per_tile = (kBlock - while_packing) / tiles.count;
+    const int while_packing = kBlockShares * kPackingCost / (kPackingCost + products);
+    const int per_step = (kBlockShares - while_packing) /
+                         (tiles.count * (kBlock / kPanel + width_ / kPanel * 2 + 2));
     locate(blocks[piece.begin % 2], unit, piece.begin);
     for (int block = piece.begin; block < piece.end; ++block) {
       KVBlock<T>& next = blocks[(block + 1) % 2];
@@ -210,44 +211,45 @@ class Attention {
       }
       blocks[block % 2].pack(space.keys, space.values, next, while_packing);
       for (int s = 0; s < tiles.count; ++s) {
-        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, next, per_tile, emit);
+        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, next, per_step, emit);
       }
-      next.prefetch(kBlock);
+      next.prefetch(kBlockShares);
     }
   }
 
-  // Meanwhile it prefetches `entries` of the next block.
+  // It prefetches `pace` shares of the next block for each panel of keys, and twice as many for the
+  // softmax and for each panel of values.
   template <class Emit>
   void attend_tile(const Unit& unit, int block, int first, int height, const Workspace& space,
-                   KVBlock<T>& next, float entries, const Emit& emit) const {
+                   KVBlock<T>& next, int pace, const Emit& emit) const {
     int from[kPackedRows<S>], to[kPackedRows<S>];  // what each query sees of the block
     int begin = kBlock, end = 0;
-    for (int r = 0; r < height; ++r) {
-      const Token& own = token(unit, first + r);
-      from[r] = std::clamp(own.from - block * kBlock, 0, kBlock);
-      to[r] = std::clamp(own.to - block * kBlock, 0, kBlock);
+    const Token* own = &token(unit, first);
+    for (int r = 0, head = first % group_; r < height; ++r) {
+      from[r] = std::clamp(own->from - block * kBlock, 0, kBlock);
+      to[r] = std::clamp(own->to - block * kBlock, 0, kBlock);
       begin = std::min(begin, from[r]), end = std::max(end, to[r]);
+      if (++head == group_) head = 0, ++own;
     }
     if (begin >= end) return;
     // Positions outside [begin, end) would only add zeros.
     begin = begin / kPanel * kPanel, end = round_up(end, kPanel);
-    const float per_product = entries / (kBlock / kPanel + width_ / kPanel * 2 + 2);
 
     Prefetch none{reinterpret_cast<const char*>(space.keys), 0};
     for (int i = begin; i < end; i += kPanel) {
       const S* packed = space.queries + first * depth_;
       const P* panel = space.keys + i * depth_;
-      next.prefetch(per_product);
+      next.prefetch(pace);
       multiply_tile<P, 0>(height, {packed, panel, depth_, space.scores + i, kBlock, false}, none);
     }
-    next.prefetch(2 * per_product);
+    next.prefetch(2 * pace);
     if (cap_) cap_scores(space.scores, height, begin, end);
     weigh(space, height, from, to, begin, end);
     for (int c = 0; c < width_; c += kPanel) {
       const S* packed = space.weights + begin * height;
       const P* panel = space.values + c * kBlock + begin * kPanel;
       const int stride = PartialSoftmax::size(width_);
-      next.prefetch(2 * per_product);
+      next.prefetch(2 * pace);
       multiply_tile<P, 0>(height, {packed, panel, end - begin, space.partials + c, stride, false},
                           none);
     }

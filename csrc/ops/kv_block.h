@@ -11,6 +11,9 @@ constexpr int kBlock = 128;  // positions in a block; blocks start at its multip
 // Packing a block takes about as long as this many queries take to meet it.
 constexpr int kPackingCost = 6;
 
+// Prefetches are paced in shares of a block, and a whole block has this many.
+constexpr int kEntryShares = 256, kBlockShares = kBlock * kEntryShares;
+
 template <class F>
 CHITU_INLINE void with_entries(const PagedCache& cache, const F& f) {
   cache.dtype == DType::float8_e4m3fn ? f(Float8{}) : with_float(cache.dtype, f);
@@ -41,7 +44,8 @@ class KVBlock {
   // Finds the positions [from, to) of the slot, as far as they are in this block.
   void locate(int slot, int head, int block, int from, int to) {
     const int start = block * kBlock, size = cache_.page_size;
-    due_ = fetched_ = begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
+    fetched_ = begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
+    due_ = begin_ * kEntryShares;
     std::fill_n(entries_, kBlock, zeros_);
     for (int i = begin_; i < end_;) {
       const T* entry = cache_.entry<T>(slot, head, start + i);
@@ -61,11 +65,11 @@ class KVBlock {
 
   // Keys become [kBlock / 32] panels, whose columns are positions and whose depth is channels.
   // Values become [width / 32] panels, whose columns are channels and whose depth is positions.
-  // Meanwhile it prefetches `entries` of the next block, evenly: a burst would stall the core.
-  void pack(P* keys, P* values, KVBlock& next, float entries = kBlock * 3 / 4) const {
+  // Meanwhile it prefetches `share` of the next block, evenly: a burst would stall the core.
+  void pack(P* keys, P* values, KVBlock& next, int share = kBlockShares * 3 / 4) const {
     const auto [key_width, value_start, value_width] = channels_;
     const int depth = round_up(key_width, kChunk);
-    const float pace = entries * kLanes * kChannels / (kBlock * (depth + value_width));
+    const int pace = share * kChannels / (kBlock / kLanes * (depth + value_width));
     for (int i = 0; i < kBlock; i += kLanes) {
       if (i < begin_ / kChunk * kChunk || i >= round_up(end_, kChunk)) continue;
 
@@ -85,12 +89,19 @@ class KVBlock {
     }
   }
 
-  // As many entries more, if there are any. Fractions add up.
-  CHITU_INLINE void prefetch(float count) {
-    const int bytes = cache_.width * sizeof(T), stop = std::min(int(due_ += count), end_);
+  // Asks for `share` more of the block, if there is any left.
+  CHITU_INLINE void prefetch(int share) {
+    const int stop = std::min((due_ += share) / kEntryShares, end_);
+    if (stop <= fetched_) return;
+    const int bytes = cache_.width * sizeof(T);
     for (int i = fetched_; i < stop; ++i) {
       const char* entry = reinterpret_cast<const char*>(entries_[i]);
-      for (int at = 0; at < bytes; at += 64) __builtin_prefetch(entry + at);
+      int at = 0;
+      for (; at + 256 <= bytes; at += 256) {
+        CHITU_UNROLL for (int line = 0; line < 256; line += 64)
+            __builtin_prefetch(entry + at + line);
+      }
+      for (; at < bytes; at += 64) __builtin_prefetch(entry + at);
     }
     fetched_ = stop;
   }
@@ -132,7 +143,7 @@ class KVBlock {
   const T* zeros_;
   const T* entries_[kBlock];
   int begin_ = 0, end_ = 0, fetched_ = 0;  // from the block's start
-  float due_ = 0;                          // how far the prefetches should have come
+  int due_ = 0;                            // the share that has been asked for
 };
 
 }  // namespace chitu
