@@ -199,8 +199,8 @@ class Attention {
     // Memory stays busy if the next block's prefetches are spread over all the work on this one.
     const int products = std::max(tiles.rows, 3);  // fewer rows are no faster
     const int while_packing = kBlockShares * kPackingCost / (kPackingCost + products);
-    const int per_step = (kBlockShares - while_packing) /
-                         (tiles.count * (kBlock / kPanel + width_ / kPanel * 2 + 2));
+    const int steps = tiles.count * (kBlock / kPanel + width_ / kPanel * 2 + 2);
+    const int per_step = (kBlockShares - while_packing) / steps;
     locate(blocks[piece.begin % 2], unit, piece.begin);
     for (int block = piece.begin; block < piece.end; ++block) {
       KVBlock<T>& next = blocks[(block + 1) % 2];
@@ -209,9 +209,13 @@ class Attention {
       } else if (following) {
         locate(next, stage.units[following->unit], following->begin);
       }
-      blocks[block % 2].pack(space.keys, space.values, next, while_packing);
+      const KVBlock<T>& own = blocks[block % 2];
+      // Either block may be short.
+      const float ratio = float(next.entries()) / round_up(std::max(own.entries(), 1), kPanel);
+      const int pace = per_step * ratio;
+      own.pack(space.keys, space.values, next, while_packing * ratio);
       for (int s = 0; s < tiles.count; ++s) {
-        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, next, per_step, emit);
+        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, next, pace, emit);
       }
       next.prefetch(kBlockShares);
     }

@@ -89,6 +89,8 @@ class KVBlock {
     }
   }
 
+  int entries() const { return std::max(end_ - begin_, 0); }
+
   // Asks for `share` more of the block, if there is any left.
   CHITU_INLINE void prefetch(int share) {
     const int stop = std::min((due_ += share) / kEntryShares, end_);
