@@ -9,7 +9,7 @@ namespace chitu {
 constexpr int kBlock = 128;  // positions in a block; blocks start at its multiples
 
 // Packing a block takes about as long as this many queries take to meet it.
-constexpr int kPackingCost = 6;
+constexpr int kPackingCost = 8;
 
 // Prefetches are paced in shares of a block, and a whole block has this many.
 constexpr int kEntryShares = 256, kBlockShares = kBlock * kEntryShares;
@@ -49,6 +49,7 @@ class KVBlock {
     std::fill_n(entries_, kBlock, zeros_);
     for (int i = begin_; i < end_;) {
       const T* entry = cache_.entry<T>(slot, head, start + i);
+      __builtin_prefetch(entry);  // so that its address is translated before the rest is asked for
       for (const int stop = std::min(end_, i + size - (start + i) % size); i < stop; ++i) {
         entries_[i] = entry, entry += cache_.width;
       }
