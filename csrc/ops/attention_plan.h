@@ -183,11 +183,12 @@ class AttentionPlan {
     for (int head = 0; head < cache_.heads; ++head) {
       for (Unit unit : units) {
         const int64_t blocks = unit.end - unit.begin, own = blocks * unit.tokens * group_;
-        // A piece should be at most a quarter of a thread's share.
-        const int64_t least = cost(unit) * 4 * threads_ / (total + 1) + 1;
+        // A piece should be at most a quarter of a thread's share; or a half, with many tokens,
+        // whose partials cost more to store.
+        const bool few = unit.tokens <= kFewTokens;
+        const int64_t least = cost(unit) * (few ? 4 : 2) * threads_ / (total + 1) + 1;
         const bool large = threads_ > 1 && blocks > 2 && least > 1;
-        const bool fits =
-            unit.tokens <= kFewTokens || (stored + own) * partial_bytes_ <= kPartialBytes;
+        const bool fits = few || (stored + own) * partial_bytes_ <= kPartialBytes;
         const int count =
             large && fits ? std::clamp(blocks / kPieceBlocks, std::min(least, blocks), blocks) : 1;
         const auto edge = [&](int i) { return int(unit.begin + blocks * i / count); };
