@@ -10,7 +10,6 @@ import torch
 from chitu.checkpoint import architecture_at_hand, open_checkpoint
 from chitu.checkpoint.base import Checkpoint
 from chitu.config.schema import Config
-from chitu.engine.calibration import search_int4
 from chitu.errors import ChituError
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
@@ -124,6 +123,8 @@ def _open_published(
     weights = resolve(model.parameters, reader, precision)
     reader.check_all_taken()
     if precision.quant == "int4":
+        from chitu.engine.calibration import search_int4  # it imports Jinja, which is slow
+
         int4 = Int4Reader(reader, model.parameters)
         # The MTP layer is only rounded: it may be another checkpoint's, and its drafts are checked.
         mtp = model.mtp.prefix if model.mtp else ()
