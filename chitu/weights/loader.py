@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from chitu.errors import ChituError
+from chitu.ops.encoding import COMPRESSED
 from chitu.ops.reference import Ops
 from chitu.utils.machine import keep_one_heap, trim_heap
 from chitu.utils.progress import progress
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 _SEEDED_ROWS = 32  # rows with a seed of their own, so that a weight is the same however it is cut
 _RUNS_PER_THREAD = 24
+_COMPRESSED_PIECE = 4 * CPU_PIECE  # its kernel takes a panel at a time, so it needn't fit a cache
 
 _Piece = tuple[MatrixParameter, Source, slice]  # some rows of a matrix
 
@@ -102,8 +104,12 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
                 matrix.value.write_rows(rows.start, source.read(rows))
         return len(pieces)
 
-    size = GPU_PIECE if ops.device.is_async else CPU_PIECE
-    pieces = [(m, s, rows) for m, s in weights.matrices.items() for rows in s.pieces(size)]
+    def size(source: Source) -> int:
+        if ops.device.is_async:
+            return GPU_PIECE
+        return _COMPRESSED_PIECE if source.encoding == COMPRESSED else CPU_PIECE
+
+    pieces = [(m, s, rows) for m, s in weights.matrices.items() for rows in s.pieces(size(s))]
     # Each thread takes a run of neighbours. Two that touch a new huge page would each clear one.
     run = max(len(pieces) // (_RUNS_PER_THREAD * threads), 1)
     runs = [pieces[first : first + run] for first in range(0, len(pieces), run)]

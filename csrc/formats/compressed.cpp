@@ -54,9 +54,16 @@ int64_t compressed_bytes(int depth) {
   return header_bytes(depth) + depth / kGroupDepth * kGroupBytes;
 }
 
-int64_t compress_panels(const uint16_t* plain, int panels, int depth, uint8_t* to, uint8_t* spill) {
+int64_t compress_rows(const uint8_t* from, int64_t stride, int rows, int inputs, uint8_t* to,
+                      uint8_t* spill) {
+  const int depth = round_up(inputs, kChunk);
+  Scratch scratch;
+  uint16_t* const panel = scratch.get<uint16_t>(depth * kPanel);       // stays in the cache
+  std::fill_n(panel + (depth - kChunk) * kPanel, kChunk * kPanel, 0);  // a vector may pad less
   int64_t used = 0;
-  for (; panels > 0; --panels) {
+  for (; rows > 0; rows -= kPanel, from += kPanel * stride) {
+    transpose_rows(from, stride, std::min(rows, kPanel), 2 * inputs, (uint32_t*)panel);
+    const uint16_t* plain = panel;
     CompressedHeader header{};
     choose_high_bytes(plain, depth * kPanel, header.high_bytes);
     store_bytes(to, header);

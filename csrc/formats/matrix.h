@@ -101,10 +101,14 @@ void repack(const uint8_t* from, int64_t stride, int rows, int bytes, const BitM
 // The size of one compressed panel.
 int64_t compressed_bytes(int depth);
 
-// Compresses plain panels into zeroed memory. `spill` needs room for every group, and this gives
-// the bytes of it that were used. The panels can be read once `attach_spill` has said where those
-// are.
-int64_t compress_panels(const uint16_t* plain, int panels, int depth, uint8_t* to, uint8_t* spill);
+// Compresses rows of bfloat16, `stride` bytes apart, into zeroed panels. `spill` needs room for
+// every group, and this gives the bytes of it that were used. The panels can be read once
+// `attach_spill` has said where those are.
+int64_t compress_rows(const uint8_t* from, int64_t stride, int rows, int inputs, uint8_t* to,
+                      uint8_t* spill);
 void attach_spill(uint8_t* panel, int panels, int depth, const uint8_t* spill);
+
+// Up to a panel's rows become columns of words [round_up(words, kLanes)][32], padded with zeros.
+void transpose_rows(const uint8_t* from, int64_t stride, int rows, int bytes, uint32_t* to);
 
 }  // namespace chitu

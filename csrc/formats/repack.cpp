@@ -8,23 +8,6 @@
 namespace chitu {
 namespace {
 
-// Up to a panel's rows become columns of words [round_up(words, kLanes)][32], padded with zeros.
-void transpose_rows(const uint8_t* from, int64_t stride, int rows, int bytes, uint32_t* to) {
-  for (int column = 0; column < kPanel; column += kLanes) {
-    for (int at = 0; at < bytes; at += sizeof(Words)) {
-      Words square[kLanes];
-      CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
-        const int row = std::min(column + r, rows - 1);
-        square[r] = load_bytes<Words>(from + row * stride + at, row == column + r ? bytes - at : 0);
-      }
-      transpose(square);
-      CHITU_UNROLL for (int i = 0; i < kLanes; ++i) {
-        store_bytes(to + (at / 4 + i) * kPanel + column, square[i]);
-      }
-    }
-  }
-}
-
 // Writes one panel of a part whose elements make vectors of V. Gives the moves that are left.
 template <class V>
 const BitMove* fill_part(const uint32_t* words, const BitMove* move, int elements, char* to) {
@@ -46,6 +29,22 @@ const BitMove* fill_part(const uint32_t* words, const BitMove* move, int element
 }
 
 }  // namespace
+
+void transpose_rows(const uint8_t* from, int64_t stride, int rows, int bytes, uint32_t* to) {
+  for (int column = 0; column < kPanel; column += kLanes) {
+    for (int at = 0; at < bytes; at += sizeof(Words)) {
+      Words square[kLanes];
+      CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
+        const int row = std::min(column + r, rows - 1);
+        square[r] = load_bytes<Words>(from + row * stride + at, row == column + r ? bytes - at : 0);
+      }
+      transpose(square);
+      CHITU_UNROLL for (int i = 0; i < kLanes; ++i) {
+        store_bytes(to + (at / 4 + i) * kPanel + column, square[i]);
+      }
+    }
+  }
+}
 
 void repack(const uint8_t* from, int64_t stride, int rows, int bytes, const BitMove* moves,
             const std::vector<PanelPart>& parts, int panel) {

@@ -199,7 +199,7 @@ void bind_all(nb::module_& module) {
   bind_function(module, "split_into_planes", split_into_planes);
   bind_function(module, "repack", repack);
   bind_function(module, "compressed_bytes", compressed_bytes);
-  bind_function(module, "compress_panels", compress_panels);
+  bind_function(module, "compress_rows", compress_rows);
   bind_function(module, "attach_spill", attach_spill);
 }
 

@@ -138,12 +138,11 @@ class CompressedMatrix:
         count, depth = -(-len(rows.codes) // PANEL), _depth(self.inputs)
         panels = self._panels[first // PANEL :][:count]
         assert first % PANEL == 0 and len(panels) == count and rows.codes.dtype == torch.bfloat16
-        plain = torch.empty((count, depth // 2, PANEL), dtype=torch.int32)
-        _write(plain, rows.codes)
-        room = torch.empty(plain.numel(), dtype=torch.uint8)  # 4 bits for each weight
-        used = self._native.compress_panels(
-            address(plain), count, depth, address(panels), address(room)
-        )
+        codes = rows.codes if rows.codes.stride(1) == 1 else rows.codes.contiguous()
+        assert codes.shape[1] == self.inputs
+        source = (address(codes), codes.stride(0) * codes.element_size(), *codes.shape)
+        room = torch.empty(count * depth * PANEL // 2, dtype=torch.uint8)  # 4 bits for each weight
+        used = self._native.compress_rows(*source, address(panels), address(room))
         self._spills.append(spill := self._slabs.zeros((used,), torch.uint8).copy_(room[:used]))
         self._native.attach_spill(address(panels), count, depth, address(spill))
 
