@@ -8,7 +8,6 @@ import argparse
 import sys
 from importlib import import_module
 
-from chitu.compat.command_line import add_version
 from chitu.utils.processes import run_command
 
 # Each command is the function of that name, with _ for -, in its module.
@@ -25,6 +24,14 @@ _SERVERS = ("serve", "cluster", "recipe", "worker")
 
 
 def main() -> None:
+    words = sys.argv[1:2]
+    run(words[0] if words and words[0] in _COMMANDS else _parse_command(words), sys.argv[2:])
+
+
+def _parse_command(words: list[str]) -> str:
+    """Prints the help, the version or an error. `serve` starts its engine without this import."""
+    from chitu.compat.command_line import add_version
+
     parser = argparse.ArgumentParser(
         prog="chitu",
         description="Serve a model over HTTP, chat with one in the terminal, run a file of "
@@ -34,7 +41,7 @@ def main() -> None:
     )
     parser.add_argument("command", choices=_COMMANDS)
     add_version(parser)
-    run(parser.parse_args(sys.argv[1:2]).command, sys.argv[2:])
+    return str(parser.parse_args(words).command)
 
 
 def run(name: str, argv: list[str]) -> None:

@@ -1,4 +1,7 @@
-"""Serving one model: `chitu serve`, and `chitu worker`, whose settings are variables."""
+"""Serving one model: `chitu serve`, and `chitu worker`, whose settings are variables.
+
+The engine's imports take longest, so its process starts before the config's libraries are imported.
+"""
 
 import argparse
 import logging
@@ -6,13 +9,13 @@ import os
 from contextlib import closing
 from typing import TYPE_CHECKING
 
-from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
-from chitu.config.schema import Config
-from chitu.server.preflight import check_keys, listen, tls_context
+from chitu.frontend.rank_process import early_rank_process
+from chitu.utils.machine import long_lived_objects
 from chitu.utils.processes import ChildProcess, attach_to_parent, setup_logging
 
 if TYPE_CHECKING:
     from chitu.cluster.serverless import Deployment
+    from chitu.config.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +27,26 @@ With --runpod it is a serverless worker too, and takes the options of RunPod's S
 
 
 def serve(argv: list[str], *, needs_model: bool = True) -> None:
-    args = parse_arguments(argv, "chitu serve", "Serve a model with OpenAI's API.")
-    config = compose_arguments(args, args.overrides)
-    if needs_model:
-        require_model(args, "chitu serve")
-    serve_config(config)
+    with early_rank_process() as early:
+        with long_lived_objects():
+            from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
+
+            args = parse_arguments(argv, "chitu serve", "Serve a model with OpenAI's API.")
+            config = compose_arguments(args, args.overrides)
+        if needs_model:
+            require_model(args, "chitu serve")
+        serve_config(config, early)
 
 
-def serve_config(config: Config) -> None:
-    """Runs a router, a cluster's worker, a node without rank 0, or a standalone server."""
+def serve_config(config: "Config", early: ChildProcess | None = None) -> None:
+    """Runs a router, a cluster's worker, a node without rank 0, or a standalone server.
+
+    The last two run their first rank in `early`.
+    """
     from chitu.frontend.process import is_headless, run_headless
 
+    if early and (config.dp_config.router.is_router or config.dp_config.enabled):
+        early.reap(0)
     if config.dp_config.router.is_router:
         from chitu.cluster.launch import run_router
 
@@ -46,29 +58,31 @@ def serve_config(config: Config) -> None:
     else:
         setup_logging("server", config.serve.log_level)
         if is_headless(config):
-            run_headless(config)
+            run_headless(config, early)
         else:
-            _run_standalone(config)
+            _run_standalone(config, early)
 
 
-def _run_standalone(config: Config) -> None:
+def _run_standalone(config: "Config", early: ChildProcess | None) -> None:
     from chitu.frontend.process import EngineProcess
+    from chitu.server.preflight import check_keys, listen, tls_context
 
     check_keys(config.serve)
     tls_context(config.serve)
     with (
         listen(config.serve.host, config.serve.port) as listener,
-        closing(EngineProcess(config)) as process,
+        closing(EngineProcess(config, early=early)) as process,
     ):
-        # These imports are slow, and now run while the engine loads.
-        from chitu.frontend.backend import EngineClient
-        from chitu.server.run import run
+        with long_lived_objects():  # these imports are slow, and now run while the engine loads
+            from chitu.frontend.backend import EngineClient
+            from chitu.server.run import run
 
         run(config, listener, lambda _: EngineClient(process, config.infer))
 
 
 def worker(argv: list[str]) -> None:
     from chitu.cluster.serverless import Deployment, read_environment, run_runpod, split_sdk_options
+    from chitu.compat.command_line import parse_arguments
 
     if argv == ["--child"]:  # the server of a --runpod worker
         _deploy(attach_to_parent(Deployment))

@@ -137,6 +137,11 @@ class RankInfo:
         return self.local_size + self.other_ranks
 
     @property
+    def engine_address(self) -> str:
+        """Of the socket between the front end and rank 0."""
+        return f"ipc://{self.folder}/engine"
+
+    @property
     def neighbours(self) -> range:
         """The ranks on this node."""
         first = self.rank - self.local_rank

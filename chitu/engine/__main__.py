@@ -1,7 +1,8 @@
 """The process of one rank: how it starts, and every way in which it ends.
 
 This module must not import torch at the top. That import takes seconds, and a rank has to notice
-at once if its launcher exits. chitu/protocol/messages.py describes the launch.
+at once if its launcher exits. The launcher may send the config only while that import runs.
+chitu/protocol/messages.py describes the launch.
 """
 
 import gc
@@ -9,11 +10,12 @@ import logging
 import os
 import shutil
 import signal
-import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
@@ -41,7 +43,14 @@ def main() -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM):  # the launcher gets them too, and it decides
         signal.signal(number, signal.SIG_IGN)
     keep_one_heap()
+    gc.disable()  # start-up makes only long-lived objects, and scanning them takes 0.3 s
     parent = ParentPipe()
+    try:
+        import_module("chitu.engine.startup")
+    except Exception as error:
+        traceback.print_exc()
+        parent.exit(f"engine failed: {error!r}")
+    parent.launched.wait()
     config, rank_info = parent.args.config, parent.args.place
     name = f"rank {rank_info.rank}" if Layout.of(config.infer).world > 1 else "engine"
     worker = f"worker {worker_port(config.dp_config)}, " if config.dp_config.enabled else ""
@@ -61,7 +70,6 @@ def main() -> NoReturn:
 
 
 def _run_rank(parent: "ParentPipe") -> NoReturn:
-    gc.disable()  # start-up makes only long-lived objects, and scanning them takes 0.3 s
     from chitu.engine.core import FrontendSocket, StatsLogger, run_engine, run_follower
     from chitu.engine.startup import start_engine, start_follower
 
@@ -70,7 +78,7 @@ def _run_rank(parent: "ParentPipe") -> NoReturn:
         executor = start_follower(config, rank_info, parent.heartbeat.start)
         resume_collections()  # with no queue and no prefix tree, even full ones are quick
         run_follower(executor)
-    frontend = FrontendSocket(sys.argv[1])
+    frontend = FrontendSocket(rank_info.engine_address)
     engine, ready = start_engine(
         config,
         lambda: frontend.send(Fits()),
@@ -86,10 +94,12 @@ def _run_rank(parent: "ParentPipe") -> NoReturn:
 class ParentPipe:
     """Standard input, a socket to the launcher. When either end exits, so does the other."""
 
+    args: LaunchArgs  # these two are set once `launched` is
+    heartbeat: "Heartbeat"
+
     def __init__(self) -> None:
         self._reader = open(0, "rb")  # noqa: SIM115 (open for the life of the process)
-        self.args = msgspec.json.decode(self._reader.readline(), type=LaunchArgs)
-        self.heartbeat = Heartbeat(self.args, self.exit)
+        self.launched = threading.Event()
         self._exiting = threading.Lock()
         threading.Thread(target=self._watch_launcher, daemon=True).start()
 
@@ -98,10 +108,17 @@ class ParentPipe:
         self._exiting.acquire()
         with suppress(OSError):
             os.write(0, error.encode(errors="replace"))
-        self.heartbeat.stop(error if tell_peers else None)
+        if self.launched.is_set():
+            self.heartbeat.stop(error if tell_peers else None)
         os._exit(1 if error else 0)
 
     def _watch_launcher(self) -> NoReturn:
+        try:
+            self.args = msgspec.json.decode(self._reader.readline(), type=LaunchArgs)
+        except (OSError, msgspec.DecodeError) as cause:  # as when the launcher has died
+            self.exit(f"The engine could not read its config: {cause}")
+        self.heartbeat = Heartbeat(self.args, self.exit)
+        self.launched.set()
         rank_info, message = self.args.place, b""
         with suppress(OSError):
             message = self._reader.read()

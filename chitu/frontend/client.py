@@ -16,12 +16,13 @@ from msgspec import Struct
 
 from chitu.config.rules import warn_of_workloads
 from chitu.config.schema import Config, ServeConfig
+from chitu.config.sources import is_there
 from chitu.frontend.admission import Admission, AdmittedPrompt, Metadata, needs_grammar
 from chitu.frontend.backend import Backend
 from chitu.frontend.errors import EngineError, RequestError, naming_prompt
 from chitu.frontend.prompts import Prompt
 from chitu.frontend.request import SamplingParams
-from chitu.protocol.messages import ANONYMOUS, Output, Ready
+from chitu.protocol.messages import ANONYMOUS, Output, Ready, Vocabulary
 from chitu.text.conversation import Conversation, Event, join
 from chitu.text.pipeline import OutputParser, OutputPipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer, Tokenizer
@@ -128,12 +129,23 @@ class Client:
 async def handshake(config: Config, engine: Backend) -> tuple[Ready, Metadata]:
     """Waits for the engine to load, and meanwhile reads the tokenizer and its like."""
     warn_of_workloads(config)
+    models = config.models
+
+    def read() -> tuple[Metadata, Vocabulary]:
+        metadata = (Metadata.miniature if config.debug.miniature else Metadata.load)(models)
+        return metadata, metadata.vocabulary()
+
+    # Nothing is downloaded for a model that is refused. Local files are read at once, as a core
+    # is idle while the engine imports torch, and none is while it packs the weights.
+    is_local = all(map(is_there, (models.location, models.tokenizer_path or models.location)))
+    early = asyncio.create_task(asyncio.to_thread(read)) if is_local else None
     try:
-        await engine.wait_until_fits()  # nothing is downloaded for a model that is refused
-        load = Metadata.miniature if config.debug.miniature else Metadata.load
-        metadata = await asyncio.to_thread(load, config.models)
-        return await engine.wait_until_ready(metadata.vocabulary()), metadata
+        await engine.wait_until_fits()
+        metadata, vocabulary = await (early or asyncio.to_thread(read))
+        return await engine.wait_until_ready(vocabulary), metadata
     except BaseException:
+        if early:
+            early.cancel()  # this also drops its error, as the engine's comes first
         engine.close()
         raise
 

@@ -18,7 +18,7 @@ import zmq
 from chitu.config.layout import LaunchArgs, Layout, places, under_torchrun
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.utils.machine import compact_heap_variables
+from chitu.frontend.rank_process import start_rank_process
 from chitu.utils.processes import STOP_SIGNALS, ChildProcess, stop_children
 
 log = logging.getLogger(__name__)
@@ -34,22 +34,35 @@ class RankLauncher:
         """A cluster's other workers on this node have `other_ranks` ranks in all, and
         `ranks_before` of those take their devices first."""
         self._config = config
-        self._unstarted = [
-            replace(rank_info, ranks_before=ranks_before, other_ranks=other_ranks)
-            for rank_info in places(config.infer, os.environ)
-        ]
+        ranks = places(config.infer, os.environ)
         # A socket's whole path must fit in about 100 bytes, and TMPDIR can be longer than that.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) < 70 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="chitu-", dir=parent))  # mode 0700
+        self._unstarted = [
+            replace(
+                each, folder=str(self.folder), ranks_before=ranks_before, other_ranks=other_ranks
+            )
+            for each in ranks
+        ]
         self._ranks: list[ChildProcess] = []
         self._exits: SimpleQueue[str] = SimpleQueue()
         self._error = ""
         if under_torchrun(os.environ):
             threading.Thread(target=self._watch_torchrun, args=(os.getppid(),), daemon=True).start()
 
+    def start_next(self, process: ChildProcess | None = None) -> None:
+        """In `process`, if it is given one from `early_rank_process`."""
+        rank_info, process = self._unstarted.pop(0), process or start_rank_process()
+        alone = Layout.of(self._config.infer).world == 1
+        name = "The engine" if alone else f"Rank {rank_info.rank}"
+        process.launch(name, LaunchArgs(self._config, rank_info))
+        self._ranks.append(process)
+        # A rank tells its parent before its peers, so the first error is the root cause.
+        process.on_exit(self._exits.put)
+
     def start_remaining(self) -> None:
         while self._unstarted:
-            self._start_next()
+            self.start_next()
 
     def remove_folder(self) -> None:
         """Connected sockets and the open store need no path. After this, SIGKILL leaves no file."""
@@ -72,20 +85,6 @@ class RankLauncher:
         self.remove_folder()
         stop_children(self._ranks, _EXIT_SECONDS, self._error)
 
-    def _start_next(self, *arguments: str) -> None:
-        rank_info = replace(self._unstarted.pop(0), folder=str(self.folder))
-        alone = Layout.of(self._config.infer).world == 1
-        child = ChildProcess(
-            "The engine" if alone else f"Rank {rank_info.rank}",
-            "chitu.engine",
-            *arguments,
-            launch_args=LaunchArgs(self._config, rank_info),
-            variables=compact_heap_variables(),
-        )
-        self._ranks.append(child)
-        # A rank tells its parent before its peers, so the first error is the root cause.
-        child.on_exit(self._exits.put)
-
     def _watch_torchrun(self, pid: int) -> None:
         """torchrun puts its workers in new sessions, so they get no signal if it is killed."""
         while os.getppid() == pid:
@@ -96,17 +95,22 @@ class RankLauncher:
 class EngineProcess(RankLauncher):
     """Starts rank 0, with a socket to it. The other ranks start once the model is known to fit."""
 
-    def __init__(self, config: Config, ranks_before: int = 0, other_ranks: int = 0) -> None:
+    def __init__(
+        self,
+        config: Config,
+        ranks_before: int = 0,
+        other_ranks: int = 0,
+        early: ChildProcess | None = None,
+    ) -> None:
         if is_headless(config):
             raise ChituError(
                 "only rank 0 takes requests: run `python -m chitu.serve` for the others"
             )
         super().__init__(config, ranks_before, other_ranks)
-        address = f"ipc://{self.folder}/engine"
         self.socket = zmq.Context().socket(zmq.DEALER)
         self.socket.sndhwm = 0  # sending never blocks: the watchdog catches a stuck engine
-        self.socket.bind(address)
-        self._start_next(address)
+        self.socket.bind(self._unstarted[0].engine_address)
+        self.start_next(early)
 
     def close(self) -> None:
         super().close()
@@ -118,7 +122,7 @@ def is_headless(config: Config) -> bool:
     return places(config.infer, os.environ)[0].rank != 0
 
 
-def run_headless(config: Config) -> None:
+def run_headless(config: Config, early: ChildProcess | None = None) -> None:
     """Runs this node's ranks until rank 0 shuts down. Raises ChituError if any rank fails."""
 
     def drain(*_: object) -> None:
@@ -130,6 +134,7 @@ def run_headless(config: Config) -> None:
         signal.setitimer(signal.ITIMER_REAL, seconds)
 
     with closing(RankLauncher(config)) as launcher:
+        launcher.start_next(early)
         launcher.start_remaining()
         for number in STOP_SIGNALS:
             signal.signal(number, drain)

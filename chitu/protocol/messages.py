@@ -1,6 +1,6 @@
 """The messages between processes, as msgpack over ZeroMQ.
 
-The front end binds an address and starts rank 0, `python -m chitu.engine ADDRESS`. Every rank's
+The front end binds an address and starts rank 0, `python -m chitu.engine`. Every rank's
 standard input is a socket to its launcher, which sends LaunchArgs as a line of JSON. Whichever of
 the two exits first sends its error, if it has one, and closes the socket; the other then exits too.
 

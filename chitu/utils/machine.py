@@ -124,6 +124,16 @@ def no_collections() -> Iterator[None]:
         gc.enable()
 
 
+@contextmanager
+def long_lived_objects() -> Iterator[None]:
+    """For a program's imports. No collection visits what they make, either now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        resume_collections()
+
+
 def resume_collections() -> None:
     """Collects only the objects that are made from now on."""
     gc.freeze()

@@ -54,7 +54,8 @@ def run_command(
 class ChildProcess:
     """The parent's handle on `python -m module arguments`. `name` begins its error messages.
 
-    With `new_session`, the terminal's Ctrl-C reaches only the parent.
+    Without `launch_args`, it waits for `launch`. With `new_session`, the terminal's Ctrl-C reaches
+    only the parent.
     """
 
     def __init__(
@@ -71,6 +72,11 @@ class ChildProcess:
             self._process = start_module(
                 module, *arguments, variables=variables, stdin=stdin, start_new_session=new_session
             )
+        self.name = name
+        if launch_args is not None:
+            self.launch(name, launch_args)
+
+    def launch(self, name: str, launch_args: object) -> None:
         self.name = f"{name} (pid {self._process.pid})"
         with suppress(OSError):  # it has died already, which `wait` reports
             self._socket.sendall(msgspec.json.encode(launch_args) + b"\n")

@@ -11,6 +11,7 @@ SLOW = {"torch", "numpy", "fastapi", "uvicorn", "tokenizers", "llguidance", "aio
 @pytest.mark.parametrize(
     ("modules", "also_unwanted"),
     [
+        ("chitu.serve", {"hydra", "yaml", "zmq", "chitu.config.schema"}),
         ("chitu.serve, chitu.frontend.process", {"asyncio"}),
         ("chitu.cli.chat, chitu.cli.plan, chitu.cli.cluster, chitu.cluster.serverless", set()),
     ],

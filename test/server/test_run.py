@@ -120,7 +120,7 @@ def test_from_a_read_only_folder_with_a_long_tmpdir_until_two_ctrl_cs(checkpoint
         assert wait_until(server.health) == 503
         with pytest.raises(openai.InternalServerError, match="still loading"):
             server.complete("Hi")
-        address = Path(engine.cmdline()[-1].removeprefix("ipc://"))
+        [address] = {Path(s.laddr) for s in engine.parent().net_connections("unix") if s.laddr}
         assert address.parent.stat().st_mode & 0o777 == 0o700
         engine.resume()
 
@@ -146,6 +146,8 @@ def test_a_port_in_use(checkpoint):
 def test_a_mistyped_key(checkpoint):
     with Server(checkpoint, "infer.max_req=4") as server:
         assert_one_error(server, "max_reqs")
+        with pytest.raises(ProcessLookupError):  # the engine's process had been started
+            os.killpg(server.process.pid, 0)
 
 
 def test_a_model_that_the_engine_refuses(tmp_path, scratch):
