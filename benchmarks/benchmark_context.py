@@ -17,12 +17,13 @@ from chitu.config.layout import RankInfo
 from chitu.engine.startup import start_engine
 from chitu.protocol.messages import Request, Sampling, Vocabulary
 from chitu.utils.processes import run_command
+from harness.settings import drafts_only_if_named
 
 CONTEXTS, STEPS = (2_000, 20_000), 100
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(argv, "benchmark_context.py", __doc__)
+    config = drafts_only_if_named(parse_command_line(argv, "benchmark_context.py", __doc__))
     infer = replace(config.infer, max_reqs=1, max_seq_len=max(CONTEXTS) + STEPS)
     config = replace(config, infer=infer)
     engine, _ = start_engine(config, lambda: None, lambda: Vocabulary(256), RankInfo(0, 1))

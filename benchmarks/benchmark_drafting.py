@@ -1,9 +1,9 @@
-"""One user's speed with the drafter of these settings and without, in turns.
+"""Speed with the drafter of these settings and without, in turns.
 
-For example: models=SmolLM2-1.7B-Instruct infer.drafter=ngram infer.mtp_size=8
+For example: SmolLM2-1.7B-Instruct infer.drafter=self
 """
 
-import statistics
+import argparse
 import sys
 import time
 from dataclasses import replace
@@ -25,43 +25,57 @@ CODE = '''def summarise(orders):
     ranked = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
     return [(customer, round(total, 2)) for customer, total in ranked]
 '''
+TOPICS = [
+    "the tides",
+    "inflation",
+    "sourdough",
+    "chess openings",
+    "vaccines",
+    "jazz",
+    "glaciers",
+    "tea",
+]
+ASKS = ["Explain {} to a child.", "List five facts about {}."]
+USERS = [ask.format(topic) for ask in ASKS for topic in TOPICS]
+# Each task is some batches of questions, and the tokens of an answer.
 TASKS = {
-    "copy and edit": [
-        f"Rename the variable `totals` to `sums`. Reply with only the code.\n\n{CODE}"
-    ],
-    "chat": [
-        "Why is the sky blue?",
-        "Suggest a plan for a weekend in Lisbon.",
-        "What is inflation?",
-    ],
+    "copy and edit": ([[f"Rename `totals` to `sums`. Reply with only the code.\n\n{CODE}"]], 128),
+    "chat": ([[question] for question in USERS[::5]], 64),
+    "16 users": ([USERS], 32),
 }
-ROUNDS = 3
 
 
-def answer(llm: LLM, question: str, max_tokens: int) -> tuple[list[int], float]:
+def answer(llm: LLM, questions: list[str], params: SamplingParams) -> tuple[list[list[int]], float]:
     began = time.perf_counter()
-    params = SamplingParams(temperature=0, max_tokens=max_tokens)
-    [result] = llm.chat([{"role": "user", "content": question}], params)
-    return result.outputs[0].token_ids, time.perf_counter() - began
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    results = llm.chat(chats, params, use_tqdm=False)
+    return [result.outputs[0].token_ids for result in results], time.perf_counter() - began
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(argv, "benchmark_drafting.py", __doc__)
-    infer = replace(config.infer, prefix_cache=False)  # so that every round reads its prompt
-    plain = replace(config, infer=replace(infer, mtp_size=1, mtp_path=None))
-    with LLM(plain) as without, LLM(replace(config, infer=infer)) as drafting:
-        for task, questions in TASKS.items():
-            gains = []
-            for question in questions * ROUNDS:
-                limit = 256 // len(questions)
-                (tokens, slow), (same, fast) = (
-                    answer(llm, question, limit) for llm in (without, drafting)
-                )
-                if tokens != same:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--rounds", type=int, default=2)
+    options, rest = parser.parse_known_args(argv)
+    config = parse_command_line(rest, "benchmark_drafting.py", __doc__)
+    # So that every round reads its prompt, and recalls no earlier answer.
+    infer = replace(config.infer, prefix_cache=False)
+    plain = replace(infer, mtp_size=1, drafter="auto", mtp_path=None, draft_model=None)
+    with (
+        LLM(replace(config, infer=infer)) as drafting,
+        LLM(replace(config, infer=plain)) as without,
+    ):
+        for task in options.tasks:
+            (batches, tokens), seconds = TASKS[task], {without: 0.0, drafting: 0.0}
+            params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+            for turn, questions in enumerate(batches * options.rounds):
+                answers = []
+                for llm in list(seconds)[:: 1 if turn % 2 else -1]:
+                    answers.append(result := answer(llm, questions, params))
+                    seconds[llm] += result[1]
+                if answers[0][0] != answers[1][0]:
                     sys.exit("drafting changed the answer")
-                gains.append(slow / fast)
-            spread = f"{min(gains):.2f} to {max(gains):.2f}"
-            print(f"{task}: {statistics.median(gains):.2f} times as fast ({spread})")
+            print(f"{task}: {seconds[without] / seconds[drafting]:.2f} times as fast", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from chitu.engine.startup import start_engine
 from chitu.errors import ChituError
 from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
 from chitu.utils.processes import run_command, setup_logging
+from harness.settings import drafts_only_if_named
 
 PROMPT, OUTPUT, ROUNDS = 4096, 128, 3
 GREEDY = Sampling(temperature=0)
@@ -93,7 +94,9 @@ def main(argv: list[str]) -> None:
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--json", type=Path)
     options, rest = parser.parse_known_args(argv)
-    config = parse_command_line(["infer.device=cuda", *rest], "benchmark_gpu.py", __doc__)
+    config = drafts_only_if_named(
+        parse_command_line(["infer.device=cuda", *rest], "benchmark_gpu.py", __doc__)
+    )
     setup_logging("benchmark", config.serve.log_level)
     if Layout.of(config.infer).world > 1:
         raise ChituError("this measures one GPU")

@@ -24,6 +24,7 @@ from chitu.frontend.request import SamplingParams, checked_params
 from chitu.protocol.messages import ANONYMOUS
 from chitu.text.tokenizer import Tokenizer
 from chitu.utils.processes import run_command, setup_logging
+from harness.settings import drafts_only_if_named
 from harness.sharegpt import Dialogue, read_dialogues
 
 log = logging.getLogger("chitu.benchmark")
@@ -172,7 +173,7 @@ def warn_of_server_settings(config: Config) -> None:
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(argv, "benchmark_offline.sh", __doc__)
+    config = drafts_only_if_named(parse_command_line(argv, "benchmark_offline.sh", __doc__))
     work = config.benchmark
     if config.infer.max_seq_len != "auto":
         check_length(work, config.infer.max_seq_len, "infer.max_seq_len is")

@@ -14,6 +14,7 @@ from dataclasses import replace
 from chitu import LLM, SamplingParams
 from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
+from harness.settings import drafts_only_if_named
 
 USERS, REQUESTS, ROUNDS = 16, 24, 3
 LAYOUTS = {"one rank": {}, "TP 2": {"tp_size": 2}, "PP 2": {"pp_size": 2}}
@@ -31,7 +32,7 @@ def throughput(llm: LLM, seed: int) -> float:
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(argv, "benchmark_ranks.py", __doc__)
+    config = drafts_only_if_named(parse_command_line(argv, "benchmark_ranks.py", __doc__))
     infer = replace(config.infer, max_reqs=USERS, max_seq_len=512)
     speeds: dict[str, list[float]] = {name: [] for name in LAYOUTS}
     with ExitStack() as stack:

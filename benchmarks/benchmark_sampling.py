@@ -12,6 +12,7 @@ from dataclasses import replace
 from chitu import LLM, SamplingParams, StructuredOutputsParams
 from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
+from harness.settings import drafts_only_if_named
 
 USERS, TOKENS, ROUNDS = 16, 64, 9
 PERSON = {
@@ -33,7 +34,7 @@ KINDS = {
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(argv, "benchmark_sampling.py", __doc__)
+    config = drafts_only_if_named(parse_command_line(argv, "benchmark_sampling.py", __doc__))
     prompts = [f"The people of town number {user}, in JSON:" for user in range(USERS)]
     speeds: dict[str, list[float]] = {kind: [] for kind in KINDS}
     with LLM(replace(config, infer=replace(config.infer, jump_forward=False))) as llm:

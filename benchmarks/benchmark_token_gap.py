@@ -10,12 +10,13 @@ from itertools import pairwise
 from chitu import LLM, SamplingParams
 from chitu.compat.command_line import parse_command_line
 from chitu.utils.processes import run_command
+from harness.settings import drafts_only_if_named
 
 LONG = 8000
 
 
 def main(argv: list[str]) -> None:
-    config = parse_command_line(argv, "benchmark_token_gap.py", __doc__)
+    config = drafts_only_if_named(parse_command_line(argv, "benchmark_token_gap.py", __doc__))
     rng = random.Random(0)
     with LLM(config) as llm, ThreadPoolExecutor() as pool:
 

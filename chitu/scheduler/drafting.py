@@ -1,36 +1,46 @@
 """Measures what speculation costs on this machine, at each load, from the steps that it serves."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from chitu.config.schema import InferConfig
 from chitu.protocol.step import DraftCosts, StepResult
 
 _FREE_ROWS = 16  # until it is measured, reading the weights is taken to cost as much as so many
-_PRIOR_WEIGHT = 8.0  # of that guess, in squared rows
-_MEMORY = 0.98  # of a measurement, from one step to the next
+_LEAST_WEIGHT = 4.0  # of the estimate of a row's cost against a measurement, in squared rows
+_MEMORY = 0.98  # of that weight, from one step to the next
 _FORWARD_WEIGHT = 0.25  # of the latest time of a drafter's pass
-_FORWARD_DECAY = (
-    0.995  # in a step with no pass, so that a slow spell does not end drafting for good
-)
+_DECAY = 0.998  # of a cost that a step does not measure, so that a slow spell is forgotten
 _MIN_ROW_COST = 0.02  # noise may make a row seem free
 _MAX_ROW_COST = 0.85  # from here on no draft is sure enough to pay
 
 
 @dataclass(slots=True)
-class _Measured:
-    """For steps with about one number of requests. Costs are in tokens, as DraftCosts has them."""
+class _Costs:
+    """Of steps with about one number of requests: in tokens, as DraftCosts has them."""
 
-    # The sums of a regression through 0, of the change in a step's cost on the change in its rows.
-    # Changes from one step to the next are free of drift in the machine's speed and in the context.
-    squares: float = 0.0
-    products: float = 0.0
+    row: float
     forward: float = 0.0
+    weight: float = _LEAST_WEIGHT
 
-    def row(self, requests: int) -> float:
-        guess = requests / (requests + _FREE_ROWS)
-        fit = (self.products + _PRIOR_WEIGHT * guess) / (self.squares + _PRIOR_WEIGHT)
-        return max(fit, _MIN_ROW_COST)
+    def observe_rows(self, rows: int, tokens: float) -> None:
+        """A step had so many rows more than the one before, and took so many tokens' time more.
+
+        Such differences are free of drift in the machine's speed and in the context's length.
+        """
+        self.weight = max(_MEMORY * self.weight, _LEAST_WEIGHT) + rows**2
+        if rows:
+            slope = min(max(tokens / rows, -1), 2)  # a stall is not the rows' cost
+            self.row += rows**2 / self.weight * (slope - self.row)
+        else:
+            self.row *= _DECAY
+
+    def observe_pass(self, tokens: float | None) -> None:
+        if tokens is None:
+            self.forward *= _DECAY
+        elif self.forward:
+            self.forward += _FORWARD_WEIGHT * min(tokens - self.forward, self.forward)
+        else:
+            self.forward = tokens
 
 
 class DraftBudget:
@@ -39,35 +49,30 @@ class DraftBudget:
     def __init__(self, config: InferConfig) -> None:
         self._drafts, self._adaptive = config.max_drafts > 0, config.mtp_size == "auto"
         self.loading = self._drafts and config.drafter == "self"  # it needs steps for that
-        self._measured: defaultdict[int, _Measured] = defaultdict(_Measured)
+        self._by_load: dict[int, _Costs] = {}
         self._previous = (0, 0, 0.0)  # a step's requests, rows, and seconds without its drafting
 
     def costs(self, requests: int, excluded: frozenset[int], *, busy: bool) -> DraftCosts | None:
         """For a step that decodes so many. A `busy` one has no arithmetic or pages to spare."""
         if not self._adaptive:
             return DraftCosts(excluded=excluded) if self._drafts else None
-        measured = self._measured[requests.bit_length()]
-        if busy or (row := measured.row(requests)) > _MAX_ROW_COST:
+        if busy or not requests or (costs := self._costs(requests)).row > _MAX_ROW_COST:
             return None
-        return DraftCosts(row, measured.forward, excluded)
+        return DraftCosts(max(costs.row, _MIN_ROW_COST), costs.forward, excluded)
 
     def observe(self, requests: int, result: StepResult) -> None:
         """`requests` is 0 for a step that did more than decode."""
         self.loading &= not result.drafter_ready
-        seconds = result.seconds - result.draft_seconds
-        earlier, self._previous = self._previous, (requests, result.rows, seconds)
+        rows, seconds = result.rows, result.seconds - result.draft_seconds
+        earlier, self._previous = self._previous, (requests, rows, seconds)
         if not (self._adaptive and requests and seconds > 0):
             return
-        measured = self._measured[requests.bit_length()]
-        token = seconds / (requests + measured.row(requests) * (result.rows - requests))  # seconds
-        measured.squares *= _MEMORY
-        measured.products *= _MEMORY
-        if earlier[0] == requests and (rows := result.rows - earlier[1]):
-            slope = (seconds - earlier[2]) / token / rows
-            measured.squares += rows**2
-            measured.products += rows**2 * min(max(slope, -1), 2)  # a stall is not the rows' cost
-        if result.draft_passes:
-            latest, usual = result.draft_seconds / result.draft_passes / token, measured.forward
-            measured.forward += _FORWARD_WEIGHT * min(latest - usual, usual) if usual else latest
-        else:
-            measured.forward *= _FORWARD_DECAY
+        costs, passes = self._costs(requests), result.draft_passes
+        token = seconds / (requests + max(costs.row, 0) * (rows - requests))  # its seconds
+        if earlier[0] == requests:
+            costs.observe_rows(rows - earlier[1], (seconds - earlier[2]) / token)
+        costs.observe_pass(result.draft_seconds / passes / token if passes else None)
+
+    def _costs(self, requests: int) -> _Costs:
+        guess = requests / (requests + _FREE_ROWS)
+        return self._by_load.setdefault(requests.bit_length(), _Costs(guess))

@@ -77,7 +77,12 @@ def parse(line):
             """--speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'""",
             "infer={drafter:ngram,mtp_size:5}",
         ),
-        ("--speculative-algorithm NEXTN", "infer.mtp_size=2"),
+        ("--speculative-algorithm NEXTN", "infer.drafter=mtp"),
+        (
+            "--speculative-algorithm STANDALONE --speculative-draft-model-path Qwen3-0.6B",
+            "infer.draft_model=Qwen3-0.6B",
+        ),
+        ("""--speculative-config {"model":"Qwen3-0.6B"}""", "infer.draft_model=Qwen3-0.6B"),
     ],
 )
 def test_flags_give_what_settings_give(line, same):

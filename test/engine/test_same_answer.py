@@ -33,6 +33,8 @@ SETTINGS = {
     "preempted with overlap": CRAMPED | {"schedule_overlap": True, "prefill_chunk_size": 48},
     "no replay": {"use_cuda_graph": False, "full_warmup": True},
     "n-gram drafts": {"drafter": "ngram", "mtp_size": 5, "schedule_overlap": True},
+    "drafts by default": {"mtp_size": "auto"},
+    "preempted with a 4-bit copy": CRAMPED | {"drafter": "self", "schedule_overlap": True},
     "preempted with MTP": CRAMPED | {"mtp_size": 3, "schedule_overlap": True},
     "one thread, uncompressed": {"num_threads": 1, "compress_weights": False},
 }

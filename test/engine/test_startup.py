@@ -24,6 +24,7 @@ PUBLISHED_PARAMETERS = {
     "Qwen3-0.6B": 596_049_920,
     "Qwen3-8B": 8_190_735_360,
     "Llama-3.1-8B": 8_030_261_248,
+    "Llama-3.2-1B": 1_235_814_400,
     "SmolLM2-135M-Instruct": 134_515_008,
     "SmolLM2-360M-Instruct": 361_821_120,
     "SmolLM2-1.7B-Instruct": 1_711_376_384,

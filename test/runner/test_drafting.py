@@ -100,10 +100,10 @@ def test_the_runner_takes_any_drafter(tmp_path, monkeypatch, overlap):
     truth = PROMPT + expected.tokens
 
     class Oracle(Drafter):
-        def needs_host(self, states):
+        def needs_host(self, states, costs):
             return True
 
-        def draft_on_host(self, states):
+        def draft_on_host(self, states, costs):
             return {state: Draft(truth[state.length :][:3]) for state in states}
 
     monkeypatch.setattr(startup, "_build_drafter", lambda *_: Oracle())
@@ -150,7 +150,7 @@ def test_mtp_drafts_between_forced_tokens_in_a_small_pool(folder, overlap):
 def test_an_mtp_layer_from_a_path_of_its_own(folder, tmp_path, monkeypatch):
     main = save_checkpoint(tmp_path / "main", "deepseek_v3")
     with pytest.raises(ChituError, match=r"lacks its MTP layer .* infer\.mtp_path"):
-        LocalEngine(main, mtp_size=2)
+        LocalEngine(main, drafter="mtp")
     with pytest.raises(ChituError, match="holds no MTP layer"):
         LocalEngine(main, mtp_size=2, mtp_path=str(main))
     tensors, _ = mtp_layer(tmp_path / "draft", number=0)
@@ -164,13 +164,13 @@ def test_an_mtp_layer_from_a_path_of_its_own(folder, tmp_path, monkeypatch):
 
 
 def test_a_model_without_mtp_says_so(tmp_path, caplog):
-    engine = LocalEngine(save_checkpoint(tmp_path, "llama"), mtp_size=3)
+    engine = LocalEngine(save_checkpoint(tmp_path, "llama"), drafter="mtp", mtp_size=3)
     engine.run(request([7] * 30, 20))
     assert engine.load.proposed_drafts == 0 and "no MTP layer" in caplog.text
 
 
 def test_a_drafter_with_no_room_says_so(folder, caplog):
-    LocalEngine(folder, drafter="ngram")
+    LocalEngine(folder, drafter="ngram", mtp_size=1)
     assert "drafts nothing" in caplog.text
 
 
@@ -181,3 +181,24 @@ def test_ngram_drafts_copy_a_repeat():
     engine = LocalEngine(SMOL, drafter="ngram", mtp_size=10)
     assert engine.run(asked) == LocalEngine(SMOL).run(asked)
     assert engine.steps == 5
+
+
+def test_ngram_recalls_only_what_the_same_key_and_salt_asked(tmp_path):
+    engine = LocalEngine(save_checkpoint(tmp_path, "llama"), drafter="ngram", mtp_size=5)
+
+    def accepted(*keys):
+        before = engine.load.accepted_drafts
+        engine.run(request(PROMPT, 41, SEEDED, extra_keys=keys))
+        return engine.load.accepted_drafts - before
+
+    assert accepted("ann") < 3 and accepted("ann") > 28
+    assert accepted("bob") < 3 and accepted("ann", "salt") < 3
+    engine.engine.scheduler.flush_cache("ann")
+    assert accepted("ann") < 3 and accepted("ann", "salt") < 3 and accepted("bob") > 28
+
+
+def test_ngram_recalls_nothing_without_a_prefix_cache(tmp_path):
+    engine = LocalEngine(save_checkpoint(tmp_path, "llama"), drafter="ngram", prefix_cache=False)
+    for _ in range(2):
+        engine.run(request(PROMPT, 41, SEEDED))
+    assert engine.load.accepted_drafts < 3

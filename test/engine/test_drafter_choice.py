@@ -1,0 +1,68 @@
+"""Which drafter `auto` takes, and that its memory is counted."""
+
+import logging
+from dataclasses import replace
+
+import pytest
+
+from chitu.compat.translation import config_for
+from chitu.engine.plan import _choose, _estimate_ranks
+from support.checkpoints import edit_config, save_checkpoint, save_with_mtp
+from support.engine import LocalEngine
+
+GIB = 1 << 30
+
+
+def choose(model, gib, **settings):
+    config = config_for(model, **{"device": "cpu"} | settings)
+    return _choose(config, config.models.architecture, int(gib * GIB))
+
+
+@pytest.mark.parametrize(
+    ("model", "gib", "settings", "drafter"),
+    [
+        ("SmolLM2-1.7B-Instruct", 16, {}, "model"),
+        ("SmolLM2-1.7B-Instruct", 16, {"ckpt_dir": "/my/fine-tune"}, "self"),
+        ("SmolLM2-1.7B-Instruct", 7, {"ckpt_dir": "/my/fine-tune"}, "ngram"),
+        ("SmolLM2-1.7B-Instruct", 16, {"ckpt_dir": "/my/fine-tune", "quant": "int4"}, "ngram"),
+        ("SmolLM2-1.7B-Instruct", 4.4, {}, "ngram"),
+        ("SmolLM2-1.7B-Instruct", 16, {"mtp_size": 1}, None),
+        ("SmolLM2-1.7B-Instruct", 16, {"device": "cuda"}, None),
+        ("SmolLM2-1.7B-Instruct", 16, {"device": "cuda", "mtp_size": 4}, "ngram"),
+        ("SmolLM2-360M-Instruct", 16, {}, "self"),
+        ("granite-3.1-1b-a400m-instruct", 64, {}, "ngram"),
+        ("Qwen3.5-27B", 80, {"device": "cuda"}, "mtp"),
+        ("Llama-3.1-8B", 64, {}, "model"),
+    ],
+)
+def test_auto_takes_the_best_that_suits(model, gib, settings, drafter):
+    assert choose(model, gib, **settings).name == drafter
+
+
+@pytest.mark.parametrize(
+    ("drafter", "size"), [("self", 1.711e9 * 4.5 / 8), ("model", 143e6 + 380e6)]
+)
+def test_the_plan_takes_a_drafters_memory_from_the_cache(drafter, size):
+    """The draft model has 8 caches of 2,048 tokens beside its weights."""
+    [plain], [drafting] = (
+        _estimate_ranks(choose("SmolLM2-1.7B-Instruct", 16, **settings), 16 * GIB)
+        for settings in [{"mtp_size": 1}, {"drafter": drafter}]
+    )
+    assert drafting.drafter_bytes == pytest.approx(size, rel=0.05) and not plain.drafter_bytes
+    assert plain.cache_bytes - drafting.cache_bytes == drafting.drafter_bytes
+
+
+def test_mtp_is_taken_only_if_the_checkpoint_has_its_tensors(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    assert LocalEngine(save_with_mtp(tmp_path / "whole"), drafter="auto").ready.lookahead
+    stripped = save_checkpoint(tmp_path / "stripped", "deepseek_v3")
+    edit_config(stripped, lambda config: config | {"num_nextn_predict_layers": 1})
+    assert not LocalEngine(stripped, drafter="auto").ready.lookahead
+    assert "drafter: ngram; not mtp: the checkpoint lacks its MTP layer" in caplog.text
+
+
+def test_a_presets_draft_model_that_cannot_be_had_is_passed_over():
+    config = config_for("SmolLM2-1.7B-Instruct", device="cpu")
+    config = replace(config, models=replace(config.models, draft="/nowhere/at/all"))
+    choice = _choose(config, config.models.architecture, 16 * GIB)
+    assert choice.name == "self" and "not model: " in str(choice)
