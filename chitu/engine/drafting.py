@@ -81,7 +81,7 @@ def choose_drafter(
         return [replace(stage, draft=draft) if stage.model.head else stage for stage in stages]
 
     *better, last = candidates(config)
-    passed_over = []
+    passed_over: list[str] = []
     for choice in better:
         try:
             stages = open_with(choice)

@@ -157,8 +157,8 @@ def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[R
     sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
     members = ranks.layout.members("stage", ranks.rank)
     longest = plan.layout.max_seq_len if plan.fits else 0
-    rest = (plan.fits, batch, longest, plan.host_weights, plan.drafter)
-    return [RankEstimate(rank, layers, *sizes, *rest) for rank in members]
+    rest = (plan.fits, batch, longest, plan.host_weights)
+    return [RankEstimate(rank, layers, *sizes, *rest, plan.drafter) for rank in members]
 
 
 def _largest_batch(layout: Layout, ranks: list[RankEstimate]) -> int:
