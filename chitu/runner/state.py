@@ -231,15 +231,15 @@ class Drafter(Protocol):
 
     def observe(self, state: RequestState, proposed: int, accepted: int) -> None:
         """Is told how a request's speculative drafts fared, whoever made them."""
-        return None
+        return
 
     def release(self, state: RequestState) -> None:
         """Is told of a request that has ended or been preempted."""
-        return None
+        return
 
     def forget(self, owner: str) -> None:
         """Drops all that it has kept of this owner's earlier requests."""
-        return None
+        return
 
     def load_some(self, decoding: int) -> bool:
         """Does a part of any loading that the start left over. Returns whether it is ready."""
