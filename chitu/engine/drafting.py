@@ -17,7 +17,7 @@ from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model
 from chitu.ops.cpu.drafting import COPY_ENCODING
 from chitu.ops.select import has_native_kernels
-from chitu.runner.drafters.models import SelfDrafter, SmallModelDrafter
+from chitu.runner.drafters.models import SelfDrafter, SmallModelDrafter, TargetVocabulary
 from chitu.runner.drafters.ngram import NgramDrafter
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.state import Drafter
@@ -172,7 +172,7 @@ def _draft_config(config: Config) -> Config:
 
 def check_same_tokens(target: Config, draft: Config) -> None:
     """Added tokens are left out: models of one family name their spare ones differently."""
-    if draft.debug.skip_model_load or target.models.tokenizer_mode != "auto":
+    if draft.debug.skip_model_load or target.models.tokenizer_mode == "none":
         return
     vocabularies, added = [], set[int]()
     for models in (target.models, draft.models):
@@ -194,7 +194,10 @@ def host_drafter(
     """For any drafter but MTP. The weights have been loaded, a draft model's too."""
     infer, target = config.infer, unloaded.model
     models: list[Drafter] = []
-    common = (infer.max_drafts, min(vocab_size, target.vocab_size))
+    common = (
+        infer.max_drafts,
+        TargetVocabulary(min(vocab_size, target.vocab_size), target.vocab_size),
+    )
     if unloaded.draft:
         draft = unloaded.draft.model
         layout = draft_cache_layout(draft)

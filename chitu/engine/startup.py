@@ -149,6 +149,7 @@ def _start_rank(
     _load_weights(config, unloaded, positions)
     if draft := unloaded.draft:
         _load_weights(config, draft, draft_cache_layout(draft.model).max_seq_len)
+    _check_same_draft(unloaded, control)
     vocabulary = control.all_gather(get_vocabulary(), Vocabulary | None)[0]
     assert vocabulary
     # Before the measurement, so that the KV cache leaves room for the staging buffer.
@@ -392,11 +393,23 @@ def _context_reason(infer: InferConfig, model: Decoder, layout: CacheLayout) -> 
     )
 
 
+def _checksum(model: Decoder) -> int | None:
+    """Fine-tunes of one model share a config.json, but their final norms differ."""
+    norm = model.stack.final_norm
+    return zlib.crc32(norm.weight.value.cpu().numpy().tobytes()) if norm else None
+
+
+def _check_same_draft(unloaded: UnloadedModel, control: ControlPlane) -> None:
+    """Each node names its own copy, and ranks that drafted differently would hang. A collective."""
+    draft = unloaded.draft
+    own = f"{_checksum(draft.model)} {draft.weights.size}" if draft else None
+    if len(set(control.all_gather(own, str | None)) - {None}) > 1:
+        raise ChituError("the nodes have different draft models: check infer.draft_model on each")
+
+
 def _worker_facts(config: Config, model: Decoder, control: ControlPlane) -> dict[str, str]:
     """What a router's workers must agree on, to continue each other's requests. A collective."""
-    infer, norm = config.infer, model.stack.final_norm
-    # Fine-tunes of one model share a config.json, but their final norms differ.
-    checksum = zlib.crc32(norm.weight.value.cpu().numpy().tobytes()) if norm else None
+    infer, checksum = config.infer, _checksum(model)
     windows = any(control.all_gather(any(state.window for state in model.states), bool))
     facts = describe(architecture_at_hand(config)) | {
         "a checksum of the weights": control.all_gather(checksum, int | None)[-1],

@@ -122,12 +122,16 @@ def test_other_families_draft_for_themselves(tmp_path, family):
         assert engine.run(asked) == expected and rate(engine) > 0.55
 
 
-def test_a_draft_model_with_fewer_padding_tokens(folder, tmp_path):
+def test_a_draft_model_that_is_padded_differently(folder, tmp_path):
     padded = save_checkpoint(tmp_path, "qwen2", vocab_size=320)
-    for target, draft in [(padded, folder), (folder, padded)]:
-        asked = [request(PROMPT, 20, how) for how in (SEEDED, PENALISED)]
-        engine = LocalEngine(target, draft_model=str(draft), mtp_size=3)
-        assert engine.run(*asked) == LocalEngine(target).run(*asked) and engine.load.proposed_drafts
+    vocabulary = Vocabulary(256, (folder / "tokenizer.json").read_text(), (1,))
+    grammar = LLMatcher.grammar_from_regex("[a-z]{30}")
+    for target, draft, last in [(padded, folder, 300), (folder, padded, 200)]:
+        asked = [request([*PROMPT, last], 20, how) for how in (SEEDED, PENALISED)]
+        asked.append(request(PROMPT, 20, grammar=grammar))
+        engine = LocalEngine(target, vocabulary, draft_model=str(draft), mtp_size=3)
+        assert engine.run(*asked) == LocalEngine(target, vocabulary).run(*asked)
+        assert engine.load.proposed_drafts
 
 
 def test_the_copy_is_made_in_empty_steps_after_the_start(start, monkeypatch):

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -42,15 +43,22 @@ _COPY_RATES = (0.5, 0.65, 0.8, 0.9, 0.96, 0.99, 0.99, 0.99)
 Tokens = NDArray[np.int32]
 
 
+class TargetVocabulary(NamedTuple):
+    """A draft model with the same tokenizer may be padded to another width."""
+
+    size: int  # tokens that can be sampled
+    padded: int  # the width of the target's logits
+
+
 class _ModelDrafter(Drafter):
     """A draft gets the noise, penalties and constraints of the sample that will verify it."""
 
     def __init__(
-        self, model: Decoder, max_drafts: int, vocab_size: int, rates: Sequence[float]
+        self, model: Decoder, max_drafts: int, vocabulary: TargetVocabulary, rates: Sequence[float]
     ) -> None:
         assert isinstance(model.ops, CpuOps)
         self._model, self._ops = model, model.ops
-        self._max_drafts, self._vocab_size = max_drafts, vocab_size
+        self._max_drafts, self._vocabulary = max_drafts, vocabulary
         self._acceptance, self._passes = Acceptance(rates), 0
 
     @abstractmethod
@@ -146,7 +154,7 @@ class _ModelDrafter(Drafter):
             chances=np.array([acceptance.chances(state, rates) for state in states], np.float32),
             row_cost=row_cost,
             forward_cost=forward_cost,
-            vocab_size=self._vocab_size,
+            vocab_size=self._vocabulary.size,
             logit_scale=model.logit_scale,
             soft_cap=model.logit_soft_cap or 0.0,
         )
@@ -156,9 +164,11 @@ class _ModelDrafter(Drafter):
         points = [SamplePoint(s, s.length, s.grammar and s.grammar.untimed()) for s in states]
         for depth in range(round.limits[0]):
             own = self._loop.logits[: len(points)]
-            logits = torch.nn.functional.pad(own, (0, max(self._vocab_size - own.shape[1], 0)))
+            logits = own.new_zeros(len(points), self._vocabulary.padded)  # as the edits expect
+            common = slice(min(own.shape[1], self._vocabulary.padded))
+            logits[:, common] = own[:, common]
             edit_logits(self._ops.device, logits, points)
-            own.copy_(logits[:, : own.shape[1]])
+            own[:, common] = logits[:, common]
             points = points[: self._loop.run(round, len(points), range(depth, depth + 1))]
             if not points:
                 break
@@ -206,13 +216,13 @@ class SmallModelDrafter(_ModelDrafter):
         model: Decoder,
         caches: Mapping[str, PagedCache],
         max_drafts: int,
-        vocab_size: int,
+        vocabulary: TargetVocabulary,
         *,
         remembers: bool,
     ) -> None:
         """The caches have MAX_REQUESTS slots. If it `remembers`, a key's requests reuse them."""
         self._context, self._remembers = min(DRAFT_CONTEXT, model.context), remembers
-        super().__init__(model, min(max_drafts, self._context // 4), vocab_size, _SMALL_MODEL_RATES)
+        super().__init__(model, min(max_drafts, self._context // 4), vocabulary, _SMALL_MODEL_RATES)
         self._slots = [_DraftSlot(index) for index in range(MAX_REQUESTS)]
         self._record(caches, CATCH_UP_ROWS + 2 * MAX_REQUESTS)
 
@@ -283,6 +293,8 @@ class SmallModelDrafter(_ModelDrafter):
         own = [slot for slot in self._slots if slot.state is state]
         spare = own or [slot for slot in self._slots if slot.state not in drafting]
         slot = max(spare, key=lambda slot: (slot.state is None, known(slot)))
+        self._slots.remove(slot)
+        self._slots.append(slot)  # so that a tie goes to the least recently used
         return slot, known(slot)
 
     def _pays_to_catch_up(self, state: RequestState, rows: int, costs: DraftCosts) -> bool:
@@ -301,12 +313,12 @@ class SelfDrafter(_ModelDrafter):
         copied: Collection[MatrixParameter],
         caches: Mapping[str, PagedCache],
         max_drafts: int,
-        vocab_size: int,
+        vocabulary: TargetVocabulary,
     ) -> None:
         """`twin` was built as `target` was, and is not loaded. It shares what is not `copied`."""
         # A tied embedding stays exact, although the head is rounded.
         super().__init__(
-            replace(twin, embedding=target.embedding), max_drafts, vocab_size, _COPY_RATES
+            replace(twin, embedding=target.embedding), max_drafts, vocabulary, _COPY_RATES
         )
         self._caches = caches
         self._uncopied: deque[tuple[NativeMatrix, NativeMatrix, range]] = deque()
