@@ -182,8 +182,7 @@ class Generation:
         self._changed = asyncio.Event()
 
     def __enter__(self) -> None:
-        receiver = self._receive if self._serve.stream_interval == 1 else self._buffer
-        self._engine.submit([request for _, request in self._choices], receiver)
+        self._engine.submit([request for _, request in self._choices], self._take)
         for index, (prompt, request) in enumerate(self._choices):
             self._timers.append(timer := _ChoiceTimer(self._observers))
             self._unfinished[request.id] = self._pipeline(index, prompt), timer
@@ -234,6 +233,12 @@ class Generation:
             params.min_tokens,
             OutputParser(prompt.layout) if markup else None,
         )
+
+    def _take(self, output: Output) -> None:
+        """Token by token, so that a stream has the same chunks however many drafts were right."""
+        receive = self._receive if self._serve.stream_interval == 1 else self._buffer
+        for each in output.by_token():
+            receive(each)
 
     def _receive(self, output: Output) -> None:
         self._outputs.append((output, time.monotonic()))

@@ -22,7 +22,7 @@ _TIMED_ROUNDS = 10
 def has_native_kernels(attn_type: str) -> bool:
     """Whether the ops that will be picked on CPU are the native ones."""
     try:
-        return attn_type == "auto" and bool(_build())
+        return attn_type == "auto" and bool(load_build(_build()))
     except ImportError:
         return False
 

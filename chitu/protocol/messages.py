@@ -112,6 +112,20 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     refused: bool = False  # the error was the request's own
     kv_handle: KVHandle | None = None
 
+    def by_token(self) -> "list[Output]":
+        """As if each token had taken a step."""
+        if len(self.tokens) < 2:
+            return [self]
+        parts = [
+            Output(id=self.id, tokens=self.tokens[i : i + 1], logprobs=self.logprobs[i : i + 1])
+            for i in range(len(self.tokens))
+        ]
+        first, last = parts[0], parts[-1]
+        first.prompt_logprobs, first.cached_tokens = self.prompt_logprobs, self.cached_tokens
+        first.queued, last.finish, last.kv_handle = self.queued, self.finish, self.kv_handle
+        last.error, last.retryable, last.refused = self.error, self.retryable, self.refused
+        return parts
+
 
 class Load(Struct, frozen=True, kw_only=True):
     running: int = 0

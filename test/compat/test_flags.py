@@ -82,7 +82,7 @@ def parse(line):
             "--speculative-algorithm STANDALONE --speculative-draft-model-path Qwen3-0.6B",
             "infer.draft_model=Qwen3-0.6B",
         ),
-        ("""--speculative-config {"model":"Qwen3-0.6B"}""", "infer.draft_model=Qwen3-0.6B"),
+        ("""-sc '{"model": "Qwen3-0.6B"}'""", "infer.draft_model=Qwen3-0.6B"),
     ],
 )
 def test_flags_give_what_settings_give(line, same):
@@ -114,7 +114,7 @@ def test_flags_give_what_settings_give(line, same):
         ("--max-concurrency 3", "can't be used here"),
         ("--tp 4 --dp 3 --enable-dp-attention", "as a multiple of"),
         ("DeepSeek-R1 -q awq", "-q is awq, and the checkpoint is fp8"),
-        ("""-sc '{"method": "eagle"}'""", 'must be "ngram" or "mtp"'),
+        ("""-sc '{"method": "eagle"}'""", 'must be "ngram", "mtp"'),
         ("--speculative-config.method ngram", "one object in JSON"),
         ("infer.tensor_parallel_size=2", "did you mean infer.tp_size?"),
         ("infer.tensor_paralel_size=2", "did you mean infer.tp_size?"),
@@ -175,7 +175,7 @@ def test_a_workers_flags_win_over_its_variables():
 def test_serve_needs_a_model(line, file, serves, tmp_path, monkeypatch):
     (tmp_path / "mine.yaml").write_text(file)
     argv, served = line.split() + (["-cd", str(tmp_path), "-cn", "mine"] if file else []), []
-    monkeypatch.setattr(serve, "serve_config", served.append)
+    monkeypatch.setattr(serve, "serve_config", lambda config, _: served.append(config))
     if not serves:
         with pytest.raises(ChituError, match="name a model"):
             serve.serve(argv)
