@@ -11,7 +11,7 @@ _MEMORY = 0.95  # of a request's record, from one draft to the next
 _PRIOR_DRAFTS = 3.0  # what the record of recent requests counts for in a new one's
 _MOST_TRUST, _MOST_CHANCE = 1.2, 0.99
 _MARGIN = 1.1  # a round must promise this speed-up, since its costs are only estimates
-_PROBING_SHARE = 0.008  # of its time, that a request spends on drafts which are not likely to pay
+_PROBING_SHARE = 0.005  # of its time, that a request spends on drafts which are not likely to pay
 
 
 @dataclass(slots=True)

@@ -121,19 +121,18 @@ class _ModelDrafter(Drafter):
         self, states: Sequence[RequestState], costs: DraftCosts
     ) -> tuple[dict[RequestState, int], float]:
         """The most drafts for each request that should get any, and the speed-up to expect."""
-        acceptance, cost = self._acceptance, costs.row + costs.forward / len(states)
-        limits, speeds = {}, []
-        for state in states:
-            room = min(self._max_drafts, state.draft_room(state.length))
-            count, speed = best_round(
-                acceptance.chances(state, [acceptance.mean_rate] * room), cost
-            )
-            if count:
-                limits[state] = room
-                speeds.append(speed)
-            elif room and acceptance.probes(state, acceptance.mean_rate, costs.row + costs.forward):
-                limits[state] = 1
-        return limits, sum(speeds) / len(speeds) if speeds else 0.0
+        acceptance, rate = self._acceptance, self._acceptance.mean_rate
+        most = 1 if costs.row and not costs.forward else self._max_drafts  # until a pass is timed
+        rooms = {s: room for s in states if (room := min(most, s.draft_room(s.length)))}
+        paying = list(rooms)
+        while paying:  # those that stay share the cost of a pass
+            cost = costs.row + costs.forward / len(paying)
+            rounds = {s: best_round(acceptance.chances(s, [rate] * rooms[s]), cost) for s in paying}
+            if all(count for count, _ in rounds.values()):
+                speed_up = sum(speed for _, speed in rounds.values()) / len(rounds)
+                return {state: rooms[state] for state in paying}, speed_up
+            paying = [state for state, (count, _) in rounds.items() if count]
+        return {s: 1 for s in rooms if acceptance.probes(s, rate, costs.row + costs.forward)}, 0.0
 
     def _new_round(
         self,
