@@ -10,6 +10,7 @@ from chitu.errors import ChituError
 from chitu.ops.cpu.drafting import DraftLoop
 from chitu.protocol.messages import Sampling, Vocabulary
 from chitu.runner.drafters import models
+from chitu.scheduler.drafting import DraftBudget
 from support.checkpoints import edit_tensors, save_checkpoint
 from support.engine import GREEDY, LocalEngine, request
 
@@ -165,3 +166,17 @@ def test_another_tokenizer_is_refused(folder, start, tmp_path):
 def test_a_named_drafter_that_cannot_run_is_refused(tmp_path, family, settings, error):
     with pytest.raises(ChituError, match=error):
         LocalEngine(save_checkpoint(tmp_path, family), **settings)
+
+
+@pytest.mark.parametrize("drafter", ["model", "self"])
+def test_the_first_round_is_not_timed(start, drafter, monkeypatch):
+    steps, observe = [], DraftBudget.observe
+
+    def spy(budget, requests, result):
+        steps.append(result)
+        observe(budget, requests, result)
+
+    monkeypatch.setattr(DraftBudget, "observe", spy)
+    start(drafter, mtp_size=2).run(request([5], 12))
+    first, *later = [step.draft_passes for step in steps if step.rows == 2]
+    assert (first, later[-1]) == (0, 1)

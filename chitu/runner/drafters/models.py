@@ -60,6 +60,7 @@ class _ModelDrafter(Drafter):
         self._model, self._ops = model, model.ops
         self._max_drafts, self._vocabulary = max_drafts, vocabulary
         self._acceptance, self._passes = Acceptance(rates), 0
+        self._warm = False
 
     @abstractmethod
     def _unread(
@@ -101,6 +102,9 @@ class _ModelDrafter(Drafter):
         else:
             self._loop.run(round, len(states), range(round.limits[0]))
         self._passes += int((round.drafts >= 0).sum(1).max())
+        if not self._warm:  # it touched new memory, and a cost that high would end all drafting
+            self._warm = True
+            self._spoil_timing()
         return self._worth_verifying(round, states)
 
     def needs_host(self, states: Collection[RequestState], costs: DraftCosts | None) -> bool:
@@ -122,7 +126,7 @@ class _ModelDrafter(Drafter):
     ) -> tuple[dict[RequestState, int], float]:
         """The most drafts for each request that should get any, and the speed-up to expect."""
         acceptance, rate = self._acceptance, self._acceptance.mean_rate
-        most = 1 if costs.row and not costs.forward else self._max_drafts  # until a pass is timed
+        most = 1 if costs.row and not costs.forward else self._max_drafts  # until it is timed
         rooms = {s: room for s in states if (room := min(most, s.draft_room(s.length)))}
         paying = list(rooms)
         while paying:  # those that stay share the cost of a pass
