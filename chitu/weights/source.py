@@ -99,12 +99,16 @@ class WeightReader(Protocol):
     def matrix(self, name: str, shape: Shape) -> Source: ...
 
 
-def quantized(source: Source, quant: Quant, group_size: int | None = None) -> Source:
+def quantized(
+    source: Source, quant: Quant, group_size: int | None = None, like: Encoding | None = None
+) -> Source:
     """Rounds each weight to the nearest level of a low-bit format.
 
+    `like` is that format with its scales in another type.
     "int4" is AWQ's and GPTQ's form here. The setting quant=int4 does better: see int4.py.
     """
     encoding, round_groups = FORMATS[quant]
+    encoding = like or encoding
     if group_size:
         encoding = replace(encoding, group_size=group_size)
     inputs, size = source.shape[1], encoding.group_size

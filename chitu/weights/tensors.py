@@ -29,16 +29,23 @@ _DTYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
-# Old checkpoints saved rotary frequencies. The others are static scales for activations.
+# Old checkpoints saved rotary frequencies. The others are static scales for activations and the KV
+# cache, and the zeros that go with them.
 _NOT_NEEDED = (
     "rotary_emb.inv_freq",
+    ".activation_scale",
     ".input_scale",
+    ".input_global_scale",
     ".q_scale",
     ".k_scale",
     ".v_scale",
     ".kv_scale",
     ".output_scale",
     ".prob_output_scale",
+    *(f".{of}_zero_point" for of in ("input", "output", "q", "k", "v")),
+    *(f".{of}_global_scale" for of in ("output", "q", "k", "v")),
+    "k_proj.k_bias",  # ModelOpt's, which centre a cache's entries
+    "v_proj.v_bias",
 )
 
 Index = slice | tuple[slice, ...] | EllipsisType

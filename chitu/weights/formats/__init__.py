@@ -161,6 +161,12 @@ def require(fields: Fields, **allowed: list[Any]) -> None:
             raise unreadable(f"{fields['quant_method']} and {key}={fields[key]}")
 
 
+def wildcards(patterns: object) -> list[str]:
+    """As entries of `exclude`. A module that one names takes those within it along."""
+    escaped = map(re.escape, msgspec.convert(patterns, list[str]))
+    return ["re:" + pattern.replace(r"\*", ".*") + r"(\.|$)" for pattern in escaped]
+
+
 def unreadable(what: str) -> ChituError:
     *titles, last = (format_.title for format_ in _formats())
     return ChituError(
