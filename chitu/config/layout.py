@@ -90,11 +90,19 @@ class Layout:
         return None
 
 
-def split_layers(infer: InferConfig, layers: int, head: float) -> list[range]:
-    """Each stage's layers. The last also runs the head, which costs as much as `head` layers."""
-    stages, counts = infer.pp_size, infer.pp_layer_partition
-    if stages > layers:
-        raise ChituError(f"infer.pp_size={stages} is too many stages: 1 to {layers} would do")
+def split_layers(infer: InferConfig, layers: int, head: float, together: int = 1) -> list[range]:
+    """Each stage's layers. The last also runs the head, which costs as much as `head` layers.
+
+    The last `together` layers can't be parted.
+    """
+    stages, counts, most = infer.pp_size, infer.pp_layer_partition, layers - together + 1
+    if stages > most:
+        raise ChituError(f"infer.pp_size={stages} is too many stages: 1 to {most} would do")
+    if counts and counts[-1] < together:
+        raise ChituError(
+            f"infer.pp_layer_partition must end with at least {together}: "
+            "those layers share their keys and values"
+        )
     if counts and sum(counts) != layers:
         raise ChituError(
             f"infer.pp_layer_partition has {sum(counts)} layers, and the model {layers}"
@@ -103,6 +111,7 @@ def split_layers(infer: InferConfig, layers: int, head: float) -> list[range]:
     for stage in range(stages - 1):
         left, after = layers - edges[-1], stages - stage - 1
         even = min(max(round((left + head) / (after + 1)), 1), left - after)
+        even = min(even, max((left - together) // after, 1)) if together > 1 else even
         edges.append(edges[-1] + (counts[stage] if counts else even))
     return list(map(range, edges, [*edges[1:], layers]))
 

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import mode
 from typing import Any, Literal
 
 import torch
@@ -84,8 +85,9 @@ def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
     best = next(candidates(config))  # the kernels must suit any drafter that may be chosen
     [stage] = imagine_stages(best, architecture, range(rank_info.rank, rank_info.rank + 1))
     model = stage.model
-    [heads] = {mixer.heads for mixer in model.mixers if mixer.heads} or [None]
-    windows = frozenset(mixer.states[0].window for mixer in model.mixers if mixer.heads)
+    # A library takes the commonest shape of attention, and Triton any other.
+    heads = mode([mixer.heads for mixer in model.mixers if mixer.heads] or [None])
+    windows = frozenset(m.states[0].window for m in model.mixers if heads and m.heads == heads)
     traits = ModelTraits(heads, windows, bool(model.lookahead), model.snapshots, model.has_experts)
     ops = select_gpu_ops(gpu, config, traits)
     ops.host = host

@@ -11,6 +11,7 @@ from chitu.config.layout import Layout
 from chitu.config.schema import Config, settings
 from chitu.engine.hardware import Hardware
 from chitu.kv_transfer.disk import PageFiles
+from chitu.models.base import Decoder
 from chitu.protocol.cache import CacheLayout
 from chitu.weights.preprocessed import FILE
 
@@ -28,7 +29,7 @@ _HARMLESS = (
 
 
 def open_page_files(
-    config: Config, hardware: Hardware, layout: CacheLayout, rank: int
+    config: Config, hardware: Hardware, model: Decoder, layout: CacheLayout, rank: int
 ) -> PageFiles:
     infer, ops, ranks = config.infer, hardware.ops, Layout.of(config.infer)
     assert infer.prefix_cache_dir
@@ -42,6 +43,7 @@ def open_page_files(
         "architecture": hardware.architecture,
         "kernels": [ops.isa, ops.build, ops.attention, ops.host and ops.host.build],
         "pages": [layout.page_size, layout.lookahead, [group.window for group in layout.groups]],
+        "ropes": model.ropes,
         "rewind": infer.rewind,
         "code": _code(),
     }

@@ -193,21 +193,23 @@ class _CheckedOps:
         held: range,
         limit: float = inf,
         activation: Activation = "silu",
+        gated: bool = True,
     ) -> Tensor:
-        count, shared = min(len(held), _EXPERTS), matrices[3 * len(held) :]
+        each, how = 2 + gated, (limit, activation, gated)
+        count, shared = min(len(held), _EXPERTS), matrices[each * len(held) :]
 
         def multiply(ops: Ops, x: Tensor, own: Sequence[Any]) -> Tensor:
             row = torch.arange(len(x), device=x.device)[:, None]
             chosen = (row + torch.arange(min(count, 2), device=x.device)) % count
             chosen = torch.cat([chosen, *[row * 0 + count] * bool(shared)], 1).int()
-            return ops.experts(x, chosen, 1 / (2 + chosen), own, range(count), limit, activation)
+            return ops.experts(x, chosen, 1 / (2 + chosen), own, range(count), *how)
 
         def check() -> None:
-            some = enumerate([*matrices[: 3 * count], *shared])
-            cut = [m.cut(None, _SLICE) if i % 3 == 2 else m.cut() for i, m in some]
+            some = enumerate([*matrices[: each * count], *shared], 1)
+            cut = [m.cut() if i % each else m.cut(None, _SLICE) for i, m in some]
             self._check_product(multiply, x.shape[1:], cut)
 
-        self._once("experts", (frozenset(m.kind for m in matrices), limit, activation), check)
+        self._once("experts", (frozenset(m.kind for m in matrices), *how), check)
         return self._noise(*x.shape)
 
     def attend_to_latents(

@@ -144,7 +144,7 @@ def _start_rank(
     plan = _agree_on_memory(hardware, unloaded, control)
     files = None
     if infer.prefix_cache_dir:
-        files = open_page_files(config, hardware, plan.layout, rank_info.rank)
+        files = open_page_files(config, hardware, model, plan.layout, rank_info.rank)
     positions = infer.longest(model.context) if on_gpu else plan.layout.max_seq_len
     _load_weights(config, unloaded, positions)
     if draft := unloaded.draft:
@@ -418,12 +418,13 @@ def _worker_facts(config: Config, model: Decoder, control: ControlPlane) -> dict
         "keep_dtype_in_checkpoint": config.keep_dtype_in_checkpoint,
         "use_float32_rotary": config.use_float32_rotary,
         "infer.kv_cache_dtype": infer.kv_cache_dtype,
+        "the rotary scaling, which infer.max_seq_len may choose": model.ropes,
     }
     if config.dp_config.disaggregates:
         facts |= {
             "the transport": config.dp_config.router.pd_disaggregation.transport,
             "whether MTP drafts": infer.uses_mtp,
-            "whether latents are expanded": isinstance(model.mixers[0], ExpandedMLA),
+            "whether latents are expanded": any(isinstance(m, ExpandedMLA) for m in model.mixers),
             "the most drafts, for running state": model.snapshots and infer.rewind,
             "infer.page_size, for a sliding window": windows and infer.page_tokens(model.snapshots),
         }

@@ -2,18 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
+from math import inf
 
 from torch import Tensor
 
 from chitu.distributed.group import Group
+from chitu.errors import ChituError
 from chitu.layers.linear import Linear, all_reduce, unfuse
 from chitu.layers.norm import Norm, RMSNorm
 from chitu.layers.rotary import Rotary
 from chitu.ops.reference import Ops
-from chitu.ops.types import AttentionSpec, Batch, QKOptions
+from chitu.ops.types import AttentionSpec, Batch, PagedCache, QKOptions
 from chitu.protocol.cache import PagedState
 from chitu.weights.parameters import Parameters
+
+QKV = tuple[Tensor, Tensor, Tensor]  # each is [rows, heads, head_dim]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +53,9 @@ class Attention:
         qkv_bias: bool = False,
         out_bias: bool = False,
         output_gate: bool = False,
+        value_is_key: bool = False,
+        edit_qkv: Callable[[QKV, Batch], QKV] | None = None,
+        kv_scales: bool = False,
     ) -> None:
         """
         `scale` multiplies the scores, and is 1 / √head_dim by default. `soft_cap` bounds them.
@@ -55,20 +63,23 @@ class Attention:
         `window` is how many tokens a token sees, itself included.
         `sinks` adds a learned logit for each head to the softmax.
         With `output_gate`, each query head is followed by a sigmoid gate for that head's output.
+        With `value_is_key`, the key's projection serves for the value too.
+        `edit_qkv` comes straight after the projections, before any QK norm and the rotation.
+        `kv_scales` says that the checkpoint may have scales for an FP8 cache.
         """
         self.ops, self.group, self.head_dim, self.rotary = ops, group, head_dim, rotary
         self.scale, self.soft_cap = scale or head_dim**-0.5, soft_cap or 0.0
-        self.causal, self.output_gate = causal, output_gate
+        self.causal, self.output_gate, self.edit_qkv = causal, output_gate, edit_qkv
 
         query = (num_heads, 2 * head_dim if output_gate else head_dim)
-        shapes = [query, (num_kv_heads, head_dim), (num_kv_heads, head_dim)]
+        shapes = [query, *[(num_kv_heads, head_dim)] * (2 - value_is_key)]
         sizes = [count * width for count, width in shapes]
         if isinstance(names.qkv, str):
             ends = accumulate(sizes)
             parts = [range(end - size, end) for end, size in zip(ends, sizes, strict=True)]
             qkv = unfuse(parameters, names.qkv, (sum(sizes), hidden_size), parts, qkv_bias)
         else:
-            named = zip(names.qkv, sizes, strict=True)
+            named = zip(names.qkv, sizes, strict=False)
             qkv = [parameters.matrix(name, n, hidden_size, bias=qkv_bias) for name, n in named]
         for matrix, shape in zip(qkv, shapes, strict=True):
             matrix.keep_outputs(group.shard(*shape))
@@ -80,6 +91,12 @@ class Attention:
         own, own_kv = group.shard(num_heads), group.shard(num_kv_heads)
         self.qk_norms = qk_norm and [qk_norm(parameters.under(n), head_dim) for n in names.qk_norms]
         self.sinks = parameters.vector(names.sinks, num_heads, part=own) if sinks else None
+        self.stored_scales = [
+            parameters.scale(
+                f"{x}_scale", f"{x}_proj.{x}_scale", f"{x}_proj.output_scale", "kv_scale"
+            )
+            for x in ("kv" if kv_scales else "")
+        ]
         self.values = range(head_dim, 2 * head_dim)  # a cache entry is [key | value]
         self.heads = (
             None
@@ -95,28 +112,82 @@ class Attention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         ops, cache = self.ops, batch.caches[self.state.name]
         qkv = self.qkv_proj(x).unflatten(1, (-1, self.head_dim))
-        q, k, v = qkv.split_with_sizes(self.split_sizes, dim=1)
+        q, k, *rest = qkv.split_with_sizes(self.split_sizes, dim=1)
+        v = rest[0] if rest else k
         if self.output_gate:
             q, gates = q[:, 0::2], q[:, 1::2]
-        q = ops.prepare_qkv(q, k, v, self._qk_options, batch, cache)
-        args = (q, batch, cache, self.values, self.scale, self.state.window)
+        if self.edit_qkv:
+            q, k, v = self.edit_qkv((q, k, v), batch)
+        y = self.attend(ops.prepare_qkv(q, k, v, self._qk_options(cache), batch, cache), batch)
+        if self.output_gate:
+            ops.apply_gate(y, gates, "sigmoid")
+        return all_reduce(ops, self.group, self.o_proj(y.flatten(1)))
+
+    def attend(self, q: Tensor, batch: Batch) -> Tensor:
+        """To this layer's cache, which has the step's own tokens already."""
+        ops, cache = self.ops, batch.caches[self.state.name]
+        k_scale, v_scale = self._kv_scales(cache)
+        args = (q, batch, cache, self.values, self.scale * k_scale, self.state.window)
         if self.sinks:
             attended = ops.attend_with_lse(*args, soft_cap=self.soft_cap, causal=self.causal)
             y = ops.merge_attention(attended, None, self.sinks.value)
         else:
             y = ops.attend(*args, soft_cap=self.soft_cap, causal=self.causal)
-        if self.output_gate:
-            ops.apply_gate(y, gates)
-        return all_reduce(ops, self.group, self.o_proj(y.flatten(1)))
+        if v_scale != 1:
+            ops.apply_gate(y, self.stored_scales[1].value.expand(*y.shape[:2], 1))
+        return y
 
-    @property
-    def _qk_options(self) -> QKOptions:
+    def _qk_options(self, cache: PagedCache) -> QKOptions:
         """It refers to weights, which exist only once the model is loaded."""
         norms, eps, rotary = None, 0.0, self.rotary
         if self.qk_norms:
             q, k = self.qk_norms
             assert isinstance(q, RMSNorm) and isinstance(k, RMSNorm)
             norms, eps = (q.weight.value, k.weight.value), q.eps
-        if not rotary:
-            return QKOptions(norms, eps, None, False)
-        return QKOptions(norms, eps, rotary.table, rotary.interleaved)
+        rotation = (rotary.table, rotary.interleaved) if rotary else (None, False)
+        return QKOptions(norms, eps, *rotation, self._kv_scales(cache))
+
+    def _kv_scales(self, cache: PagedCache) -> tuple[float, float]:
+        return self._fp8_scales if self.stored_scales and cache.data.itemsize == 1 else (1.0, 1.0)
+
+    @cached_property
+    def _fp8_scales(self) -> tuple[float, float]:
+        """They are read from the device once, at the first step."""
+        [k_scale], [v_scale] = (each.value.tolist() for each in self.stored_scales)
+        if not (0 < k_scale < inf and 0 < v_scale < inf):
+            raise ChituError(
+                f"{self.state.name}k_scale and v_scale are {k_scale} and {v_scale}, which an FP8 "
+                "cache can't use: leave infer.kv_cache_dtype unset"
+            )
+        return k_scale, v_scale
+
+
+class SharedKVAttention:
+    """Has queries of its own, for the keys and values that an earlier layer has cached."""
+
+    heads = None  # the source speaks for both
+
+    def __init__(
+        self,
+        parameters: Parameters,
+        source: Attention,
+        *,
+        hidden_size: int,
+        num_heads: int,
+        q_norm: Norm,
+    ) -> None:
+        self.source, self.q_norm = source, q_norm
+        size, own = num_heads * source.head_dim, source.group.shard(num_heads, source.head_dim)
+        self.q_proj = parameters.matrix("q_proj", size, hidden_size).keep_outputs(own)
+        self.o_proj = parameters.matrix("o_proj", hidden_size, size).keep_inputs(own)
+        self.states: list[PagedState] = []
+        self.working_width = 3 * len(own)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        source, ops = self.source, self.source.ops
+        q = ops.linear(x, [self.q_proj.value], wanted=batch.wanted)
+        q = self.q_norm(q.unflatten(1, (-1, source.head_dim)))
+        if source.rotary:
+            source.rotary(q[..., : source.rotary.width], batch.positions)
+        y = ops.linear(source.attend(q, batch).flatten(1), [self.o_proj.value], wanted=batch.wanted)
+        return all_reduce(ops, source.group, y)

@@ -53,7 +53,8 @@ class Mixer(Protocol):
 class FeedForward(Protocol):
     """The part of a block that takes each token alone: a dense MLP, or experts."""
 
-    working_width: int
+    @property
+    def working_width(self) -> int: ...
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """It may skip the rows that `batch.wanted` leaves out."""
@@ -84,6 +85,20 @@ class PreNormBlock:
     def __call__(self, h: Residual, batch: Batch) -> None:
         h.add(self.mixer(h.normed(self.mixer_norm), batch), self.scale)
         h.add(self.mlp(h.normed(self.mlp_norm), batch), self.scale)
+
+
+@dataclass(frozen=True)
+class SingleBlock:
+    """h += f(norm(h)), where f is a mixer or an MLP, as in Nemotron-H."""
+
+    norm: Norm
+    mixer: Mixer | None = None
+    mlp: FeedForward | None = None
+
+    def __call__(self, h: Residual, batch: Batch) -> None:
+        part = self.mixer or self.mlp
+        assert part
+        h.add(part(h.normed(self.norm), batch))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,13 +40,14 @@ class FusedMoE:
         *,
         bias: VectorParameter | None = None,
         hash_table: VectorParameter | None = None,
+        expert_scales: VectorParameter | None = None,
         shared: MLP | None = None,
         shared_gate: MatrixParameter | None = None,
     ) -> None:
         """`experts` are this rank's. `bias` corrects the router's scores when it picks experts.
 
-        `hash_table` gives each token id its experts. `shared` takes every token, with a weight of 1
-        or the sigmoid of `shared_gate`.
+        `hash_table` gives each token id its experts, and `expert_scales` each expert's weight a
+        factor. `shared` takes every token, with a weight of 1 or the sigmoid of `shared_gate`.
         """
         infer, (count, hidden) = settings.infer, router.shape
         _check_routing(routing, count)
@@ -54,8 +55,9 @@ class FusedMoE:
             routing, experts, shared = replace(routing, shared=True), [*experts, shared], None
         self.ops, self.ranks, self.bias = ops, ranks, bias
         self.router = Linear(ops, router, *([shared_gate] if shared_gate else []))
-        self.num_experts, self.hash_table = count, hash_table
+        self.num_experts, self.hash_table, self.expert_scales = count, hash_table, expert_scales
         self.limit, self.activation = experts[0].limit, experts[0].activation
+        self.gated = len(experts[0].matrices) == 3
         self.routing = replace(routing, balanced=settings.debug.force_moe_balance)
         self.local_experts = ranks.group("ep").shard(count)
         etp = ranks.group("etp")
@@ -66,14 +68,16 @@ class FusedMoE:
         per_slot = 2 * (experts[-1].intermediate_size + hidden)
         self.working_width = (routing.chosen + 1) * per_slot * infer.dp_size
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
         ops, tp = self.ops, self.ranks.group("tp")
         bias = self.bias.value if self.bias else None
         hashed = (batch.tokens, self.hash_table.value) if self.hash_table else None
-        logits, gate = self.router(x).tensor_split([self.num_experts], 1)
-        ids, weights = ops.route(logits, bias, self.routing, batch.wanted, hashed)
+        scales = self.expert_scales.value if self.expert_scales else None
+        logits = self.router(x if router_input is None else router_input)
+        logits, gate = logits.tensor_split([self.num_experts], 1)
+        ids, weights = ops.route(logits, bias, self.routing, batch.wanted, hashed, scales)
         if self.routing.shared and gate.shape[1]:
-            ops.apply_gate(weights[:, -1:], gate)
+            ops.apply_gate(weights[:, -1:], gate, "sigmoid")
         if not self.dispatchers:
             y = self._experts(x, ids, weights)
             if self.shared:
@@ -89,7 +93,7 @@ class FusedMoE:
         assert self.shared
         y = self.shared(x)
         if gate.shape[1]:
-            self.ops.apply_gate(y, gate)
+            self.ops.apply_gate(y, gate, "sigmoid")
         return y
 
     def _choose_dispatchers(self, infer: InferConfig) -> list[_Dispatcher]:
@@ -148,7 +152,7 @@ class FusedMoE:
     def _experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         matrices = [matrix.value for matrix in self.matrices]
         return self.ops.experts(
-            x, ids, weights, matrices, self.local_experts, self.limit, self.activation
+            x, ids, weights, matrices, self.local_experts, self.limit, self.activation, self.gated
         )
 
 

@@ -5,6 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from chitu.distributed.group import Group
 from chitu.ops.reference import Ops
 from chitu.weights.parameters import Parameters, VectorParameter
 
@@ -18,11 +19,19 @@ class Norm(Protocol):
 
 class RMSNorm:
     def __init__(
-        self, ops: Ops, parameters: Parameters, width: int, eps: float, offset: float = 0.0
+        self,
+        ops: Ops,
+        parameters: Parameters,
+        width: int,
+        eps: float,
+        *,
+        offset: float = 0.0,
+        gain: float = 1.0,
+        name: str = "weight",
     ) -> None:
-        """`offset` is added to the stored weights."""
+        """Its weights are gain × (the stored ones + offset)."""
         self.ops = ops
-        self.weight = parameters.vector("weight", width, prepare=lambda weight: weight + offset)
+        self.weight = parameters.vector(name, width, prepare=lambda w: gain * (w + offset))
         self.eps = eps
 
     def __call__(self, x: Tensor, add: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -39,6 +48,37 @@ class WeightlessNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.norm(x, self.ones, self.eps)
+
+
+class ShardedRMSNorm:
+    """Of channels that tensor-parallel ranks divide, in `groups` runs that are normed apart."""
+
+    def __init__(
+        self,
+        ops: Ops,
+        parameters: Parameters,
+        width: int,
+        eps: float,
+        tp: Group,
+        groups: int = 1,
+    ) -> None:
+        self.ops, self.tp, self.width, self.groups = ops, tp, width, groups
+        self.norm, self.own = WeightlessNorm(ops, width // groups, eps), tp.shard(width)
+        self.weight = parameters.vector("weight", width, part=self.own)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """x is [rows, this rank's channels]."""
+        first = 0
+        if self.groups % self.tp.size:  # a group spans ranks
+            own, x, first = x, self.ops.empty((len(x), self.width)), self.own.start
+            self.ops.on_host(self._gather, own, x)
+        y = self.norm(x.unflatten(1, (-1, self.width // self.groups))).flatten(1)
+        y = y[:, first : first + len(self.own)]
+        self.ops.apply_gate(y, self.weight.value.expand_as(y))
+        return y
+
+    def _gather(self, own: Tensor, whole: Tensor) -> None:
+        whole.copy_(self.tp.all_gather_columns(own.contiguous(), [len(self.own)] * self.tp.size))
 
 
 class LayerNorm:

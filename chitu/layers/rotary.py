@@ -27,6 +27,14 @@ class Rope(Struct, frozen=True, kw_only=True, tag_field="rope_type"):
     def scaled(self, frequencies: Tensor) -> Tensor:
         return frequencies
 
+    def width(self, head_dim: int) -> int:
+        """How many of a head's channels it rotates."""
+        return int(head_dim * self.partial_rotary_factor)
+
+    def serving(self, longest: int) -> "Rope":
+        """The one for a server whose requests may be this long."""
+        return self
+
     def attention_scaling(self) -> float:
         return 1.0
 
@@ -63,14 +71,55 @@ class Llama3Rope(Rope, frozen=True, kw_only=True, tag="llama3"):
 
 
 class DividedRope(Rope, frozen=True, kw_only=True, tag="divided"):
-    """Llama 3's scaling as a GGUF file has it."""
+    """A divisor for each frequency, which is how a GGUF file has Llama 3's scaling."""
 
     divisors: list[Positive]
+    attention_factor: float = 1.0
 
     def scaled(self, frequencies: Tensor) -> Tensor:
         if len(self.divisors) != len(frequencies):
-            raise ChituError(f"rope_freqs has {len(self.divisors)} values, not {len(frequencies)}")
+            raise ChituError(
+                f"the rotary scaling has {len(self.divisors)} factors, not {len(frequencies)}"
+            )
         return frequencies / torch.tensor(self.divisors)
+
+    def attention_scaling(self) -> float:
+        return self.attention_factor
+
+
+class LongRope(Rope, frozen=True, kw_only=True, tag="longrope"):
+    """transformers changes its factors when a text outgrows the original context. That would make
+    the text's cached keys stale, so here the served context chooses them once."""
+
+    short_factor: list[Positive]
+    long_factor: list[Positive]
+    original_max_position_embeddings: Annotated[int, Meta(gt=1)]
+    max_position_embeddings: Positive
+    factor: Positive | None = None
+    attention_factor: float | None = None
+
+    def serving(self, longest: int) -> Rope:
+        original = self.original_max_position_embeddings
+        factor = max(self.factor or self.max_position_embeddings / original, 1)
+        return DividedRope(
+            rope_theta=self.rope_theta,
+            partial_rotary_factor=self.partial_rotary_factor,
+            divisors=self.long_factor if longest > original else self.short_factor,
+            attention_factor=self.attention_factor or math.sqrt(1 + math.log(factor, original)),
+        )
+
+
+class ProportionalRope(Rope, frozen=True, kw_only=True, tag="proportional"):
+    """Its pairs span the whole head, but only the first partial_rotary_factor of them turn."""
+
+    factor: Positive = 1.0
+
+    def width(self, head_dim: int) -> int:
+        return head_dim
+
+    def scaled(self, frequencies: Tensor) -> Tensor:
+        turning = int(self.partial_rotary_factor * len(frequencies))
+        return frequencies / self.factor * (torch.arange(len(frequencies)) < turning)
 
 
 class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
@@ -112,7 +161,9 @@ class YarnRope(Rope, frozen=True, kw_only=True, tag="yarn"):
         return max(stated, int(self.original_max_position_embeddings * self.factor))
 
 
-AnyRope = DefaultRope | LinearRope | Llama3Rope | DividedRope | YarnRope
+AnyRope = (
+    DefaultRope | LinearRope | Llama3Rope | DividedRope | YarnRope | LongRope | ProportionalRope
+)
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

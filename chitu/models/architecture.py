@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from math import inf
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
@@ -18,7 +19,7 @@ from chitu.weights.tensors import Stored
 Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=1)]
 Eps = Annotated[float, Meta(ge=0)]
-HiddenAct = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh"]
+HiddenAct = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu2"]
 
 _ACTIVATIONS: dict[HiddenAct, Activation] = {
     "silu": "silu",
@@ -26,6 +27,7 @@ _ACTIVATIONS: dict[HiddenAct, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
 
 
@@ -69,6 +71,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     hidden_act: HiddenAct = "silu"
     tie_word_embeddings: bool = False
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    quantization_config: Json | None = None
 
     def __post_init__(self) -> None:
         if self.num_attention_heads % self.num_kv_heads:
@@ -116,6 +119,16 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return result
 
     @property
+    def is_moe(self) -> bool:
+        """A family whose models may or may not have experts overrides this."""
+        return self.has_experts
+
+    @property
+    def unparted_layers(self) -> int:
+        """How many of the last layers have to be on one pipeline stage."""
+        return 1
+
+    @property
     def num_kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 
@@ -144,12 +157,20 @@ class Architecture(Struct, frozen=True, kw_only=True):
         }
         for key, limit in limits.items():
             small[key] = (value := getattr(self, key)) and min(value, limit)
-        last = self.num_hidden_layers - 1
-        samples = [i * last // (MINIATURE_LAYERS - 1) for i in range(MINIATURE_LAYERS)]
         for key, value in msgspec.structs.asdict(self).items():
             if isinstance(value, list) and len(value) == self.num_hidden_layers:
-                small[key] = [value[i] for i in samples]
+                small[key] = _sampled(value)
         return msgspec.structs.replace(self, **small)
+
+
+def _sampled(layers: list[Any]) -> list[Any]:
+    """Evenly spaced ones. A kind that those would miss replaces one of the commonest."""
+    last = len(layers) - 1
+    samples = [layers[i * last // (MINIATURE_LAYERS - 1)] for i in range(MINIATURE_LAYERS)]
+    for kind in layers:
+        if kind not in samples:
+            samples[samples.index(max(samples, key=samples.count), 1)] = kind
+    return samples
 
 
 def section(raw: Json, key: str) -> Json:
@@ -172,12 +193,21 @@ def centre_norms(stored: Stored, pattern: str) -> Stored:
     }
 
 
+def mamba_layers(raw: Json, kinds: Any) -> list[str]:
+    """A Mamba hybrid's kinds of layer, by their newer names. It refuses a limit on time steps."""
+    if (limit := raw.get("time_step_limit")) and limit not in ([0, inf], [0, None]):
+        raise msgspec.ValidationError("time_step_limit must be [0, Infinity]")
+    newer = {"mamba": "linear_attention", "attention": "full_attention"}
+    return [newer.get(kind, kind) for kind in msgspec.convert(kinds, list[str])]
+
+
 def split_ropes(raw: Json, sliding_theta: float) -> Json:
     """Splits rope_parameters: the full layers' stay there, and the others' go to sliding_rope."""
     ropes = section(raw, "rope_parameters")
     plain = {"rope_type": "default", "rope_theta": sliding_theta}
     sliding = plain | section(ropes, "sliding_attention")
-    return raw | {"rope_parameters": ropes.get("full_attention"), "sliding_rope": sliding}
+    full = ropes if "rope_type" in ropes else ropes.get("full_attention")
+    return raw | {"rope_parameters": full, "sliding_rope": sliding}
 
 
 def _rope_parameters(raw: Json) -> Json:
@@ -191,5 +221,6 @@ def _rope_parameters(raw: Json) -> Json:
         "rope_theta": newer.get("rope_theta", raw.get("rope_theta", 1e4)),
         "partial_rotary_factor": raw.get("partial_rotary_factor") or 1,
         "original_max_position_embeddings": raw.get("max_position_embeddings"),
+        "max_position_embeddings": raw.get("max_position_embeddings"),
     }
     return older | rope

@@ -1,6 +1,7 @@
 """The skeleton of every model: an embedding, blocks on a residual stream, and an LM head."""
 
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -28,13 +29,16 @@ class LayerStack:
     width: int  # of the residual stream
 
     def __call__(self, stream: Tensor, batch: Batch) -> Tensor:
-        h, every_row = Residual(self.ops, stream), replace(batch, wanted=batch.real)
-        *earlier, last = self.layers
-        for block in earlier:
-            block(h, every_row)
-        # Only the model's last block may skip rows: a later one would cache state for them all.
-        last(h, batch if self.final_norm else every_row)
+        h, every_row = self.residual(stream, batch), replace(batch, wanted=batch.real)
+        # A block may skip rows only if no later one caches state for them all.
+        caching = [i for i, block in enumerate(self.layers) if block.mixer and block.mixer.states]
+        first_to_skip = max(caching, default=0) if self.final_norm else len(self.layers)
+        for i, block in enumerate(self.layers):
+            block(h, every_row if i < first_to_skip else batch)
         return self.output(h)
+
+    def residual(self, stream: Tensor, batch: Batch) -> Residual:
+        return Residual(self.ops, stream)
 
     def input(self, embedding: Tensor) -> Tensor:
         """The residual stream before the model's first block."""
@@ -120,6 +124,11 @@ class Decoder:
         return self.stack.output_width
 
     @property
+    def ropes(self) -> str:
+        """A digest of the rotary scaling, which may depend on the served context."""
+        return f"{zlib.crc32(repr([rotary.rope for rotary in self.rotaries]).encode()):08x}"
+
+    @property
     def stacks(self) -> list[LayerStack]:
         return [self.stack, self.mtp.stack] if self.mtp else [self.stack]
 
@@ -140,9 +149,9 @@ class Decoder:
 
 
 def language_model_only(stored: Stored) -> Stored:
-    """An `adapt` for checkpoints in LLaVA's layout, old or new. Their vision tower goes unread."""
+    """An `adapt` for checkpoints in LLaVA's layout, old or new. Their towers go unread."""
     return {
         re.sub(r"^language_model\.|(?<=^model\.)language_model\.", "", name): tensor
         for name, tensor in stored.items()
-        if not re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", name)
+        if not re.match(r"(model\.)?(\w+_tower|multi_modal_projector|embed_(vision|audio))\.", name)
     }

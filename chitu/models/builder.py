@@ -14,9 +14,10 @@ from chitu.errors import ChituError
 from chitu.layers.attention import Attention
 from chitu.layers.blocks import Block, FeedForward, Mixer, PreNormBlock
 from chitu.layers.linear import Embedding, Linear, LMHead
-from chitu.layers.mlp import MLP, ParallelMLP
+from chitu.layers.mlp import MLP, MLPNames, ParallelMLP
 from chitu.layers.moe import FusedMoE
 from chitu.layers.norm import LayerNorm, Norm, RMSNorm
+from chitu.layers.recurrent import Mamba2, MambaConfig
 from chitu.layers.rotary import Rope, Rotary
 from chitu.models.architecture import Architecture
 from chitu.models.base import Decoder, LayerStack
@@ -42,23 +43,28 @@ class Builder:
             context.settings.infer,
             context.ranks,
         )
-        if self.infer.ep_size > 1 and not config.has_experts:
+        if self.infer.ep_size > 1 and not config.is_moe:
             raise ChituError("this model has no experts, so infer.ep_size must be 1")
         self.root = Parameters()
         self.is_last_stage = self.ranks.group("pp").index == self.infer.pp_size - 1
+        self.own_layers = self._own_layers()
         self._layer = self.config.num_hidden_layers  # that is being built; this one is MTP's
         self._rotaries: list[Rotary] = []
         self._divisions: dict[Division, None] = {}
 
     def decoder(
-        self, block: Callable[[Parameters, int], Block], *, mtp: bool = False, **fields: Any
+        self,
+        block: Callable[[Parameters, int], Block],
+        *,
+        mtp: bool = False,
+        **fields: Any,
     ) -> Decoder:
         """This pipeline stage's part of the model. `fields` are Decoder's optional ones.
 
         `block` is given a layer's parameters and its number. `mtp` says that the last stage will
         get an MTP layer, which needs the embedding.
         """
-        config, names, root, own = self.config, self.names, self.root, self._own_layers()
+        config, names, root, own = self.config, self.names, self.root, self.own_layers
         layers = []
         for self._layer in own:
             layers.append(block(root.under(f"{names.layers}.{self._layer}"), self._layer))
@@ -82,7 +88,7 @@ class Builder:
             head=head,
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
-            has_experts=config.has_experts,
+            has_experts=config.is_moe,
             context=config.rope_parameters.context(config.max_position_embeddings),
             lookahead=int(mtp),
             **fields,
@@ -108,7 +114,8 @@ class Builder:
     ) -> Rotary:
         """By default of rope_parameters. Each has a table, so make it once for all its layers."""
         rope = rope or self.config.rope_parameters
-        width = width or int(self.config.head_size * rope.partial_rotary_factor)
+        rope = rope.serving(self.infer.longest(self.config.max_position_embeddings))
+        width = width or rope.width(self.config.head_size)
         if width % 2 or not width:
             raise ChituError(
                 f"config.json is not supported: a head_dim of {width} can't be rotated in pairs"
@@ -116,42 +123,66 @@ class Builder:
         self._rotaries.append(Rotary(self.ops, rope, width, interleaved))
         return self._rotaries[-1]
 
-    def attention(self, parameters: Parameters, rotary: Rotary | None, **options: Any) -> Attention:
-        """`options` are Attention's."""
-        config = self.config
+    def attention(
+        self,
+        parameters: Parameters,
+        rotary: Rotary | None,
+        *,
+        head_dim: int | None = None,
+        num_kv_heads: int | None = None,
+        **options: Any,
+    ) -> Attention:
+        """Its sizes are by default the config's. `options` are Attention's."""
+        config, num_kv_heads = self.config, num_kv_heads or self.config.num_kv_heads
         self.shard("tp", config.num_attention_heads, "attention heads")
         return Attention(
             self.ops,
             parameters,
-            self.shard("tp", config.num_kv_heads, "key-value heads", repeats=True),
+            self.shard("tp", num_kv_heads, "key-value heads", repeats=True),
             hidden_size=config.hidden_size,
             num_heads=config.num_attention_heads,
-            num_kv_heads=config.num_kv_heads,
-            head_dim=config.head_size,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim or config.head_size,
             names=self.names.attention,
             rotary=rotary,
+            kv_scales=bool(config.quantization_config),
             **options,
         )
 
-    def mlp(self, parameters: Parameters, *, bias: bool = False) -> ParallelMLP:
-        size = self.config.intermediate_size
-        axis: Axis = "stage" if self.config.has_experts else "tp"
+    def mamba(self, parameters: Parameters, sizes: MambaConfig) -> Mamba2:
+        if sizes.num_heads % sizes.num_groups:
+            raise ChituError("config.json is not supported: Mamba's groups must divide its heads")
+        self.shard("tp", sizes.num_heads, "Mamba heads")
+        tp = self.shard("tp", sizes.num_groups, "groups of Mamba heads", repeats=True)
+        return Mamba2(self.ops, parameters, tp, sizes, self.config.norm_eps, self.infer.rewind)
+
+    def mlp(self, parameters: Parameters, size: int | None = None, **options: Any) -> ParallelMLP:
+        """By default of intermediate_size. `options` are those of `expert`."""
+        size = size or self.config.intermediate_size
+        axis: Axis = "stage" if self.config.is_moe else "tp"
         axis = "one" if self.infer.replicate_dense_mlp else axis
         self.shard(axis, size, "channels of an MLP")
-        mlp = self.expert(parameters, size, bias=bias)
+        mlp = self.expert(parameters, size, **options)
         return ParallelMLP(self.ops, mlp, self.ranks.shard_group(axis))
 
     def expert(
-        self, parameters: Parameters, size: int, *, bias: bool = False, limit: float = inf
+        self,
+        parameters: Parameters,
+        size: int,
+        *,
+        bias: bool = False,
+        limit: float = inf,
+        names: MLPNames | None = None,
+        hidden_size: int | None = None,
     ) -> MLP:
         """An MLP that is not sharded yet."""
         return MLP(
             self.ops,
             parameters,
-            self.config.hidden_size,
+            hidden_size or self.config.hidden_size,
             size,
             activation=self.config.activation,
-            names=self.names.mlp,
+            names=names or self.names.mlp,
             bias=bias,
             limit=limit,
         )
@@ -164,17 +195,22 @@ class Builder:
         routing: Routing,
         *,
         router: str = "gate",
-        limit: float = inf,
+        router_bias: bool = False,
+        expert: Callable[[Parameters, int], MLP] | None = None,
         shared: MLP | None = None,
         **options: Any,
     ) -> FusedMoE:
-        """Experts of this intermediate size, under experts.NUMBER. `options` are FusedMoE's."""
-        gate = parameters.matrix(router, num_experts, self.config.hidden_size, role="float32")
+        """Experts of this intermediate size, under experts.NUMBER. `options` are FusedMoE's.
+
+        `expert` makes each one, and is by default the method of that name.
+        """
+        shape, expert = (num_experts, self.config.hidden_size), expert or self.expert
+        gate = parameters.matrix(router, *shape, bias=router_bias, role="float32")
         own = self.shard("ep", num_experts, "experts").shard(num_experts)
         for number in (*range(own.start), *range(own.stop, num_experts)):
             parameters.leave(f"experts.{number}")
-        experts = [self.expert(parameters.under(f"experts.{e}"), size, limit=limit) for e in own]
-        for matrix in (matrix for expert in experts for matrix in expert.matrices):
+        experts = [expert(parameters.under(f"experts.{e}"), size) for e in own]
+        for matrix in (matrix for mlp in experts for matrix in mlp.matrices):
             matrix.expert_layer, matrix.on_host = (
                 self._layer,
                 self.infer.experts_on_cpu(self._layer),
@@ -207,7 +243,7 @@ class Builder:
         config = self.config
         layer = 4 * config.hidden_size + 3 * config.intermediate_size  # roughly, over hidden_size
         head = config.vocab_size / layer / 2  # half, as prompts don't pass through it
-        stages = split_layers(self.infer, config.num_hidden_layers, head)
+        stages = split_layers(self.infer, config.num_hidden_layers, head, config.unparted_layers)
         return stages[self.ranks.group("pp").index]
 
     def _embedding_and_head(self, *, embeds: bool) -> tuple[Embedding | None, LMHead | None]:

@@ -1,11 +1,11 @@
-"""DeepSeek-V3 and R1: latent attention, grouped routing with a shared expert, and an MTP layer.
+"""DeepSeek-V3, R1 and Kimi K2: latent attention, grouped routing, a shared expert and an MTP layer.
 
 DeepSeek-V3.2 and GLM-5 make the attention sparse, with an indexer.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch import Tensor
 from chitu.errors import ChituError
 from chitu.layers.blocks import Block, FeedForward, Mixer
 from chitu.layers.mla import MLA_MODES, IndexerConfig, MLAConfig, TokenIndexer
+from chitu.layers.moe import FusedMoE
 from chitu.layers.rotary import Rotary
 from chitu.models.architecture import (
     Architecture,
@@ -52,34 +53,19 @@ _FROM_GGUF = {
 }
 
 
-class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
+class SigmoidRouted(Architecture, frozen=True, kw_only=True):
+    """The keys of DeepSeek-V3's router, which other families have taken over."""
+
     miniature_limits: ClassVar[Json] = {
-        "q_lora_rank": 128,
-        "kv_lora_rank": 64,
-        "qk_nope_head_dim": 32,
-        "qk_rope_head_dim": 16,
-        "v_head_dim": 32,
-        "first_k_dense_replace": 1,
         "moe_intermediate_size": 256,
         "n_routed_experts": 16,
         "num_experts_per_tok": 3,
         "n_group": 4,
         "topk_group": 2,
     }
-    unsupported = ("attention_bias",)
-    has_experts = True
 
-    q_lora_rank: Count | None
-    kv_lora_rank: Count
-    qk_nope_head_dim: Count
-    qk_rope_head_dim: Count
-    v_head_dim: Count
-    rope_interleave: bool = True
-
-    first_k_dense_replace: int
     moe_intermediate_size: Count
     n_routed_experts: Count
-    n_shared_experts: int
     num_experts_per_tok: Count
     n_group: Count
     topk_group: Count
@@ -87,8 +73,50 @@ class DeepSeekV3Config(Architecture, frozen=True, kw_only=True):
     norm_topk_prob: bool = True
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    def moe(self, build: Builder, mlp: Parameters, **options: Any) -> FusedMoE:
+        """`options` are those of `Builder.moe`."""
+        routing = Routing(
+            chosen=self.num_experts_per_tok,
+            scoring="sigmoid",
+            normalize=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+            groups=self.n_group,
+            kept_groups=self.topk_group,
+        )
+        count, size = self.n_routed_experts, self.moe_intermediate_size
+        bias = mlp.vector("gate.e_score_correction_bias", count)
+        return build.moe(mlp, count, size, routing, bias=bias, **options)
+
+
+class DeepSeekMoeConfig(SigmoidRouted, frozen=True, kw_only=True):
+    """All of DeepSeek-V3 but its attention."""
+
+    miniature_limits = SigmoidRouted.miniature_limits | {"first_k_dense_replace": 1}
+    has_experts = True
+
+    first_k_dense_replace: int
+    n_shared_experts: int
     moe_layer_freq: Literal[1] = 1
     num_nextn_predict_layers: int = 1
+
+
+class DeepSeekV3Config(DeepSeekMoeConfig, frozen=True, kw_only=True):
+    miniature_limits = DeepSeekMoeConfig.miniature_limits | {
+        "q_lora_rank": 128,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 32,
+    }
+    unsupported = ("attention_bias",)
+
+    q_lora_rank: Count | None
+    kv_lora_rank: Count
+    qk_nope_head_dim: Count
+    qk_rope_head_dim: Count
+    v_head_dim: Count
+    rope_interleave: bool = True
 
     @classmethod
     def from_gguf(cls, keys: Json) -> Json:
@@ -171,7 +199,7 @@ class Glm5Config(DeepSeekV32Config, frozen=True, kw_only=True):
     defaults: ClassVar[Json] = {"indexer_rope_interleave": True, "rms_norm_eps": 1e-5}
 
 
-@family(DeepSeekV3Config, "deepseek_v3", gguf="deepseek2")
+@family(DeepSeekV3Config, "deepseek_v3", "kimi_k2", gguf="deepseek2")
 def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
     rotary = build.rotary(width=config.qk_rope_head_dim, interleaved=config.rope_interleave)
     mla = MLAConfig(
@@ -184,32 +212,28 @@ def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
         v_head_dim=config.v_head_dim,
     )
     scale = mla.qk_head_dim**-0.5 * rotary.rope.softmax_mscale()
-    routing = Routing(
-        chosen=config.num_experts_per_tok,
-        scoring="sigmoid",
-        normalize=config.norm_topk_prob,
-        scale=config.routed_scaling_factor,
-        groups=config.n_group,
-        kept_groups=config.topk_group,
-    )
 
     def attention(own: Parameters) -> Mixer:
         tp = build.shard("tp", mla.num_heads, "attention heads")
         mode, indexer = MLA_MODES[build.infer.mla_mode], config.indexer(build.ops, own, rotary)
         return mode(build.ops, own, rotary, tp, mla, scale, config.norm_eps, indexer)
 
+    return moe_decoder(config, build, attention)
+
+
+deepseek_v32 = family(DeepSeekV32Config, "deepseek_v32", gguf="deepseek32")(deepseek_v3.build)
+glm_moe_dsa = family(Glm5Config, "glm_moe_dsa", gguf="glm-dsa")(deepseek_v3.build)
+
+
+def moe_decoder(
+    config: DeepSeekMoeConfig, build: Builder, attention: Callable[[Parameters], Mixer]
+) -> Decoder:
     def feed_forward(mlp: Parameters, i: int) -> FeedForward:
         if i < config.first_k_dense_replace:
             return build.mlp(mlp)
-        shared_size = config.n_shared_experts * config.moe_intermediate_size
-        return build.moe(
-            mlp,
-            config.n_routed_experts,
-            config.moe_intermediate_size,
-            routing,
-            bias=mlp.vector("gate.e_score_correction_bias", config.n_routed_experts),
-            shared=build.expert(mlp.under("shared_experts"), shared_size) if shared_size else None,
-        )
+        size = config.n_shared_experts * config.moe_intermediate_size
+        shared = build.expert(mlp.under("shared_experts"), size) if size else None
+        return config.moe(build, mlp, shared=shared)
 
     def block(layer: Parameters, i: int) -> Block:
         mixer = attention(layer.under("self_attn"))
@@ -221,10 +245,6 @@ def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
     for extra in range(holds_mtp, config.num_nextn_predict_layers):
         build.root.leave(f"model.layers.{config.num_hidden_layers + extra}")
     return replace(decoder, mtp=_mtp(build, block)) if holds_mtp else decoder
-
-
-deepseek_v32 = family(DeepSeekV32Config, "deepseek_v32", gguf="deepseek32")(deepseek_v3.build)
-glm_moe_dsa = family(Glm5Config, "glm_moe_dsa", gguf="glm-dsa")(deepseek_v3.build)
 
 
 def _mtp(build: Builder, block: Callable[[Parameters, int], Block]) -> MTP:

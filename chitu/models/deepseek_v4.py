@@ -336,7 +336,7 @@ def _moe(config: DeepSeekV4Config, build: Builder, ffn: Parameters, hashed: bool
         count,
         size,
         routing,
-        limit=limit,
+        expert=partial(build.expert, limit=limit),
         bias=None if hashed else ffn.vector("gate.bias", count),
         hash_table=ffn.vector("gate.tid2eid", *table_shape, choices=count) if hashed else None,
         shared=build.expert(

@@ -1,15 +1,18 @@
-"""GraniteMoE: experts stacked in two tensors, and a multiplier at four places."""
+"""Granite: Llama with a multiplier at four places. It may have experts, and Mamba-2 layers."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
-from chitu.layers.blocks import Block
+from chitu.layers.blocks import Block, FeedForward, Mixer
 from chitu.layers.mlp import MLPNames
-from chitu.layers.rotary import Positive
+from chitu.layers.recurrent import MambaConfig
+from chitu.layers.rotary import Positive, Rotary
 from chitu.models.architecture import (
     Architecture,
     Count,
     Json,
     ModuleNames,
+    mamba_layers,
     pick,
 )
 from chitu.models.base import Decoder
@@ -21,18 +24,15 @@ from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Stored
 
 _STACKS = {
-    r"\.input_linear\.weight$": ".experts.gate_up_proj",
-    r"\.output_linear\.weight$": ".experts.down_proj",
+    r"moe\.input_linear\.weight$": "moe.experts.gate_up_proj",
+    r"moe\.output_linear\.weight$": "moe.experts.down_proj",
+    r"router\.weight$": "router.layer.weight",
 }
+_SHARED = MLPNames("input_linear", "input_linear", "output_linear")
 
 
-class GraniteMoeConfig(Architecture, frozen=True, kw_only=True):
-    names = ModuleNames(mlp=MLPNames("gate", "up", "down"))  # as preprocessed checkpoints have them
-    miniature_limits: ClassVar[Json] = {"num_local_experts": 8, "num_experts_per_tok": 3}
-    has_experts = True
-
-    num_local_experts: Count
-    num_experts_per_tok: Count
+class GraniteConfig(Architecture, frozen=True, kw_only=True):
+    mlp_bias: bool = False
     attention_bias: bool = False
     attention_multiplier: Positive = 1.0
     embedding_multiplier: float = 1.0
@@ -49,30 +49,130 @@ class GraniteMoeConfig(Architecture, frozen=True, kw_only=True):
             logits_scaling="logit_scale",
         )
 
+
+class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
+    names = ModuleNames(mlp=MLPNames("gate", "up", "down"))  # as preprocessed checkpoints have them
+    miniature_limits: ClassVar[Json] = {"num_local_experts": 8, "num_experts_per_tok": 3}
+    has_experts = True
+
+    num_local_experts: Count
+    num_experts_per_tok: Count
+
     def adapt_gguf(self, stored: Stored) -> Stored:
         names = {r"mlp\.gate\.": "mlp.router.layer.", "mlp": "block_sparse_moe"}
         return _by_expert(renamed(self.unpair_rotary(stored), names))
 
+    def moe(self, build: Builder, layer: Parameters, **options: Any) -> FeedForward:
+        own, routing = layer.under("block_sparse_moe"), Routing(chosen=self.num_experts_per_tok)
+        sizes = (self.num_local_experts, self.intermediate_size)
+        return build.moe(own, *sizes, routing, router="router.layer", **options)
+
+
+class GraniteHybridConfig(GraniteMoeConfig, frozen=True, kw_only=True):
+    """Granite 4. Despite its model_type, it may have no experts, or no Mamba."""
+
+    miniature_limits = GraniteMoeConfig.miniature_limits | {
+        "shared_intermediate_size": 256,
+        "mamba_n_heads": 16,
+        "mamba_d_state": 16,
+    }
+
+    layer_types: list[Literal["linear_attention", "full_attention"]]  # type: ignore[assignment]
+    num_local_experts: int = 8
+    num_experts_per_tok: int = 2
+    shared_intermediate_size: Count = 1024
+    position_embedding_type: Literal["rope", "nope"] | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    mamba_expand: Count = 2
+    mamba_n_heads: Count = 128
+    mamba_n_groups: Count = 1
+    mamba_d_state: Count = 256
+    mamba_d_conv: Count = 4
+    mamba_conv_bias: bool = True
+    mamba_proj_bias: bool = False
+
+    @classmethod
+    def normalize(cls, raw: Json) -> Json:
+        kinds = raw.get("layer_types") or raw.get("layers_block_type")
+        return raw | {"layer_types": mamba_layers(raw, kinds)}
+
+    @property
+    def is_moe(self) -> bool:
+        return self.num_local_experts > 0
+
+
+@family(GraniteConfig, "granite")
+def granite(config: GraniteConfig, build: Builder) -> Decoder:
+    def mlp(layer: Parameters) -> FeedForward:
+        return build.mlp(layer.under("mlp"), bias=config.mlp_bias)
+
+    return _decoder(config, build, _attention(config, build, build.rotary()), mlp)
+
 
 @family(GraniteMoeConfig, "granitemoe", gguf="granitemoe")
 def granitemoe(config: GraniteMoeConfig, build: Builder) -> Decoder:
-    rotary, bias, scale = build.rotary(), config.attention_bias, config.attention_multiplier
-    count, size = config.num_local_experts, config.intermediate_size
-    routing = Routing(chosen=config.num_experts_per_tok)
+    attention = _attention(config, build, build.rotary())
+    return _decoder(config, build, attention, lambda layer: config.moe(build, layer))
 
-    def block(layer: Parameters, _: int) -> Block:
-        attention = build.attention(
-            layer.under("self_attn"), rotary, scale=scale, qkv_bias=bias, out_bias=bias
-        )
-        moe = build.moe(
-            layer.under("block_sparse_moe"), count, size, routing, router="router.layer"
-        )
-        return build.pre_norm_block(layer, attention, moe, scale=config.residual_multiplier)
+
+@family(GraniteHybridConfig, "granitemoehybrid")
+def granitemoehybrid(config: GraniteHybridConfig, build: Builder) -> Decoder:
+    rotary = build.rotary() if config.position_embedding_type == "rope" else None
+    attention, snapshots = (
+        _attention(config, build, rotary),
+        "linear_attention" in config.layer_types,
+    )
+    mamba = MambaConfig(
+        hidden_size=config.hidden_size,
+        num_heads=config.mamba_n_heads,
+        head_dim=config.mamba_expand * config.hidden_size // config.mamba_n_heads,
+        num_groups=config.mamba_n_groups,
+        state_size=config.mamba_d_state,
+        conv_kernel_size=config.mamba_d_conv,
+        conv_bias=config.mamba_conv_bias,
+        proj_bias=config.mamba_proj_bias,
+    )
+
+    def mixer(layer: Parameters, i: int) -> Mixer:
+        if config.layer_types[i] == "full_attention":
+            return attention(layer, i)
+        return build.mamba(layer.under("mamba"), mamba)
+
+    def mlp(layer: Parameters) -> FeedForward:
+        shared = (layer.under("shared_mlp"), config.shared_intermediate_size)
+        if not config.is_moe:
+            return build.mlp(*shared, names=_SHARED)
+        return config.moe(build, layer, shared=build.expert(*shared, names=_SHARED))
+
+    return _decoder(config, build, mixer, mlp, snapshots=snapshots)
+
+
+def _attention(
+    config: GraniteConfig, build: Builder, rotary: Rotary | None
+) -> Callable[[Parameters, int], Mixer]:
+    bias, scale = config.attention_bias, config.attention_multiplier
+    return lambda layer, _: build.attention(
+        layer.under("self_attn"), rotary, scale=scale, qkv_bias=bias, out_bias=bias
+    )
+
+
+def _decoder(
+    config: GraniteConfig,
+    build: Builder,
+    mixer: Callable[[Parameters, int], Mixer],
+    mlp: Callable[[Parameters], FeedForward],
+    *,
+    snapshots: bool = False,
+) -> Decoder:
+    def block(layer: Parameters, i: int) -> Block:
+        scale = config.residual_multiplier
+        return build.pre_norm_block(layer, mixer(layer, i), mlp(layer), scale=scale)
 
     return build.decoder(
         block,
         embedding_scale=config.embedding_multiplier,
         logit_scale=1 / config.logits_scaling,
+        snapshots=snapshots,
         adapt=_by_expert,
     )
 

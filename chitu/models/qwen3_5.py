@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 import torch
 
 from chitu.layers.blocks import Block, FeedForward, Mixer
-from chitu.layers.delta_net import DeltaNetConfig, GatedDeltaNet
+from chitu.layers.recurrent import DeltaNetConfig, GatedDeltaNet
 from chitu.models.architecture import (
     Architecture,
     Count,
@@ -69,6 +69,7 @@ class Qwen35Config(Architecture, frozen=True, kw_only=True):
     linear_conv_kernel_dim: Count
     attention_bias: bool = False
     attn_output_gate: bool = True
+    fused_qkvz: bool = False
     mtp_num_hidden_layers: Literal[0, 1] = 0
 
     def __post_init__(self) -> None:
@@ -155,29 +156,32 @@ class Qwen35MoeConfig(Qwen35Config, frozen=True, kw_only=True):
     moe_intermediate_size: Count
     shared_expert_intermediate_size: Count
 
+    def moe(self, build: Builder, mlp: Parameters, *, normalize: bool = True) -> FeedForward:
+        return build.moe(
+            mlp,
+            self.num_experts,
+            self.moe_intermediate_size,
+            Routing(chosen=self.num_experts_per_tok, normalize=normalize),
+            shared=build.expert(mlp.under("shared_expert"), self.shared_expert_intermediate_size),
+            shared_gate=mlp.matrix("shared_expert_gate", 1, self.hidden_size, role="float32"),
+        )
+
 
 @family(Qwen35Config, "qwen3_5", "qwen3_5_text", gguf="qwen35")
 def qwen3_5(config: Qwen35Config, build: Builder) -> Decoder:
-    return _decoder(config, build, build.mlp)
+    return hybrid_decoder(config, build, lambda mlp, _: build.mlp(mlp), _as_published)
 
 
 @family(Qwen35MoeConfig, "qwen3_5_moe", "qwen3_5_moe_text", gguf="qwen35moe")
 def qwen3_5_moe(config: Qwen35MoeConfig, build: Builder) -> Decoder:
-    def moe(mlp: Parameters) -> FeedForward:
-        return build.moe(
-            mlp,
-            config.num_experts,
-            config.moe_intermediate_size,
-            Routing(chosen=config.num_experts_per_tok),
-            shared=build.expert(mlp.under("shared_expert"), config.shared_expert_intermediate_size),
-            shared_gate=mlp.matrix("shared_expert_gate", 1, config.hidden_size, role="float32"),
-        )
-
-    return _decoder(config, build, moe)
+    return hybrid_decoder(config, build, lambda mlp, _: config.moe(build, mlp), _as_published)
 
 
-def _decoder(
-    config: Qwen35Config, build: Builder, feed_forward: Callable[[Parameters], FeedForward]
+def hybrid_decoder(
+    config: Qwen35Config,
+    build: Builder,
+    feed_forward: Callable[[Parameters, int], FeedForward],
+    adapt: Callable[[Stored], Stored],
 ) -> Decoder:
     rotary, root = build.rotary(), build.root
     layer_types = [*config.layer_types, "full_attention"]  # the last is the MTP layer's
@@ -188,6 +192,7 @@ def _decoder(
         head_k_dim=config.linear_key_head_dim,
         head_v_dim=config.linear_value_head_dim,
         conv_kernel_size=config.linear_conv_kernel_dim,
+        fused_qkvz=config.fused_qkvz,
     )
 
     def mixer(layer: Parameters, i: int) -> Mixer:
@@ -204,10 +209,10 @@ def _decoder(
         )
 
     def block(layer: Parameters, i: int) -> Block:
-        return build.pre_norm_block(layer, mixer(layer, i), feed_forward(layer.under("mlp")))
+        return build.pre_norm_block(layer, mixer(layer, i), feed_forward(layer.under("mlp"), i))
 
     uses_mtp = build.infer.uses_mtp and bool(config.mtp_num_hidden_layers or build.infer.mtp_path)
-    decoder = build.decoder(block, mtp=uses_mtp, snapshots=True, adapt=_as_published)
+    decoder = build.decoder(block, mtp=uses_mtp, snapshots=True, adapt=adapt)
     root.leave("model.visual")
     if not (uses_mtp and build.is_last_stage):
         root.leave("mtp")

@@ -31,9 +31,12 @@ from chitu.ops.types import (
 )
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda x: x.relu().square(),
+    "swiglu_oai": lambda x: x * (1.702 * x).sigmoid(),
 }
 SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
@@ -100,11 +103,13 @@ class Ops:
         routing: Routing,
         wanted: Tensor | None,
         fixed: tuple[Tensor, Tensor] | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each row's experts and their weights. The bias affects the choice, not the weights.
 
         A row that is not wanted gets the id -1, which is no expert, and any weights. `fixed` has
         the rows' tokens and a table [vocabulary, chosen], which chooses in place of the logits.
+        `scales` has a last factor for each expert's weight.
         """
         rows, count = logits.shape
         scores = SCORINGS[routing.scoring](logits)
@@ -124,6 +129,8 @@ class Ops:
         weights = scores.gather(1, ids)
         if routing.normalize:
             weights /= weights.sum(1, keepdim=True) + 1e-20
+        if scales is not None:
+            weights *= scales[ids]
         pad, last = functional.pad, (0, int(routing.shared))
         ids, weights = pad(ids, last, value=count), pad(weights * routing.scale, last, value=1.0)
         if wanted is not None:
@@ -139,20 +146,21 @@ class Ops:
         held: range,
         limit: float = inf,
         activation: Activation = "silu",
+        gated: bool = True,
     ) -> Tensor:
         """The weighted sum of each row's experts, as far as they are `held` here.
 
-        `matrices` has each one's gate, up and down. It may end with those of a shared expert, which
-        has a row's last place and runs wherever its first expert does.
+        `matrices` has each one's gate (if `gated`), up and down. It may end with those of a shared
+        expert, which has a row's last place and runs wherever its first expert does.
         """
-        y = torch.zeros(x.shape)
+        y, each = torch.zeros(x.shape), 2 + gated
         ids = torch.where((ids >= held.start) & (ids < held.stop), ids - held.start, -1)
-        if len(matrices) > 3 * len(held):
+        if len(matrices) > each * len(held):
             ids[:, -1] = torch.where(ids[:, 0] >= 0, len(held), -1)
         for expert in ids[ids >= 0].unique():
-            gate, up, down = matrices[3 * expert : 3 * expert + 3]
+            *inputs, down = matrices[each * expert : each * (expert + 1)]
             rows, places = torch.where(ids == expert)
-            inner = self.linear(x[rows], [gate, up], activation, limit)
+            inner = self.linear(x[rows], inputs, activation, limit)
             y.index_add_(0, rows, weights[rows, places, None] * down(inner))
         return y
 
@@ -170,9 +178,13 @@ class Ops:
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def apply_gate(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
-        """In place, by the sigmoid or silu of the gates. A head's channels may share one."""
-        x *= functional.silu(gates) if silu else gates.sigmoid()
+    def apply_gate(self, x: Tensor, gates: Tensor, activation: Activation | None = None) -> None:
+        """x *= act(gates). A head's channels may share one gate."""
+        x *= ACTIVATIONS[activation](gates) if activation else gates
+
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, period: int) -> None:
+        """Multiplies each row's heads by 1 + beta × log(1 + the whole periods before it)."""
+        x *= 1 + beta * (positions // period).log1p()[:, None, None]
 
     def add(self, x: Tensor, into: Tensor, scale: float = 1.0) -> None:
         into += scale * x
@@ -198,11 +210,14 @@ class Ops:
         a, b = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, dim=-1)
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
 
-    def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
-        """Writes each head into its entry, from `channel` on.
+    def write_kv(
+        self, x: Tensor, batch: Batch, cache: PagedCache, channel: int, scale: float = 1.0
+    ) -> None:
+        """Writes scale × each head into its entry, from `channel` on.
 
         Only the last token of a stride has an entry, and a page that keeps few keeps the latest.
         """
+        x = x * scale
         if cache.data.dtype == torch.float8_e4m3fn:
             x = x.clamp(-448, 448)
         span, channels = cache.page_tokens, slice(channel, channel + x.shape[2])
@@ -224,8 +239,8 @@ class Ops:
         if how.table is not None:
             for x in (q, k):
                 self.rope(x[..., : how.table.shape[1]], batch.positions, how.table, how.interleaved)
-        self.write_kv(k, batch, cache, channel=0)
-        self.write_kv(v, batch, cache, channel=k.shape[2])
+        self.write_kv(k, batch, cache, 0, 1 / how.kv_scales[0])
+        self.write_kv(v, batch, cache, k.shape[2], 1 / how.kv_scales[1])
         return q
 
     def prepare_latents(
@@ -353,13 +368,21 @@ class Ops:
         lse = torch.stack([*(part.lse for part in parts), sinks.expand_as(own.lse)])
         return (torch.stack([part.y for part in parts]) * lse.softmax(0)[:-1, ..., None]).sum(0)
 
-    def causal_conv1d(self, recent: WithHistory, weights: Tensor, batch: Batch) -> Tensor:
-        """silu of a causal convolution. weights: [taps from the oldest on, channels]."""
+    def causal_conv1d(
+        self,
+        recent: WithHistory,
+        weights: Tensor,
+        batch: Batch,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        """Of each channel by itself. weights: [taps from the oldest on, channels]."""
         y = torch.empty(recent.x.shape)
         for row in range(len(y)):
             inputs = _latest(recent, batch, row, len(weights)).flatten(1)
             y[row] = (inputs * weights[-len(inputs) :]).sum(0).view_as(y[row])
-        return functional.silu(y)
+        y = y if bias is None else y + bias.view(y.shape[1:])
+        return ACTIVATIONS[activation](y) if activation else y
 
     def compress(self, recent: WithHistory, offsets: Tensor, width: int, batch: Batch) -> Tensor:
         """A row that ends a group gets its values' mean by a softmax of gates; others get zeros.
@@ -394,36 +417,46 @@ class Ops:
         the tokens in it. A state can't forget a rejected draft. So it is saved without the step's
         last `lag` rows (but always with its first), and the next step applies those rows again.
         """
-        y, span = torch.empty(v.x.shape), memories.page_tokens
-        group = y.shape[1] // q.shape[1]
-        saved = memories.data[:, :, 0].unflatten(2, (-1, y.shape[2]))
 
         def unit(x: Tensor) -> Tensor:
-            return (x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(
-                group, 0
-            )
+            return x * (x.square().sum(1, keepdim=True) + 1e-6).rsqrt()
 
-        for slot in batch.slots.unique():
-            rows = (batch.slots == slot).nonzero()[:, 0].tolist()
-            start, pages = int(batch.positions[rows[0]]), memories.table[slot]
-            end = start + len(rows)
-            committed = end - min(lag, len(rows) - 1)
-            entry = saved[pages[(start - 1) // span]] if start else torch.zeros(saved.shape[1:])
-            state, first = entry[:, :-1], max(int(entry[0, -1, 0]), start - lag)
-            inputs = [_latest(each, batch, rows[-1], end - first) for each in (k, v, gates)]
-            for position, (key, value, gate) in enumerate(zip(*inputs, strict=True), first):
-                decay = (-rates[0].exp() * functional.softplus(gate[:, 0] + rates[1])).exp()
-                state, key = state * decay[:, None, None], unit(key)[..., None]
-                change = (value - (state * key).sum(1)) * gate[:, 1:].sigmoid()
-                state = state + key * change[:, None]
-                if position < start:
-                    continue
-                row = rows[position - start]
-                y[row] = (state * unit(q[row])[..., None]).sum(1) / q.shape[2] ** 0.5
-                if position < committed:
-                    own = pages[position // span : (end - 1) // span + 1]
-                    saved[own, :, :-1], saved[own, :, -1] = state, position + 1
-        return y
+        def advance(
+            state: Tensor, query: Tensor, key: Tensor, value: Tensor, gate: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            decay = (-rates[0].exp() * functional.softplus(gate[:, 0] + rates[1])).exp()
+            state, key = state * decay[:, None, None], unit(key)[..., None]
+            change = (value - (state * key).sum(1)) * gate[:, 1:].sigmoid()
+            state = state + key * change[:, None]
+            return state, (state * unit(query)[..., None]).sum(1) / q.shape[2] ** 0.5
+
+        return _scan(advance, q, (k, v, gates), batch, memories, lag)
+
+    def mamba_scan(
+        self,
+        c: Tensor,
+        b: WithHistory,
+        x: WithHistory,
+        dt: WithHistory,
+        rates: tuple[Tensor, Tensor, Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        """Mamba-2's selective scan. `rates` are A_log, dt_bias and D.
+
+        Its state is kept as the delta rule's is, with C as the queries and B as the keys.
+        """
+
+        def advance(
+            state: Tensor, query: Tensor, key: Tensor, value: Tensor, gate: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            time = functional.softplus(gate[:, 0] + rates[1])[:, None, None]
+            decay = (-rates[0].exp()[:, None, None] * time).exp()
+            state = state * decay + key[..., None] * (time * value[:, None])
+            return state, (state * query[..., None]).sum(1) + rates[2][:, None] * value
+
+        return _scan(advance, c, (b, x, dt), batch, memories, lag)
 
     def hyper_connection(
         self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
@@ -496,7 +529,10 @@ class PlainMatrix:
 
 def activate(products: Sequence[Tensor], activation: Activation, limit: float) -> Tensor:
     y = ACTIVATIONS[activation](products[0].clamp(max=limit))
-    return y * products[1].clamp(-limit, limit) if products[1:] else y
+    if not products[1:]:
+        return y
+    up = products[1].clamp(-limit, limit)
+    return y * (up + 1 if activation == "swiglu_oai" else up)
 
 
 def with_keys(draws: NDArray[np.void], keys: Tensor | None) -> NDArray[np.void]:
@@ -537,6 +573,35 @@ def _noise(key: int, count: int) -> NDArray[np.float64]:
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return (np.asarray((z ^ z >> np.uint64(31)) >> np.uint64(12), np.float64) + 0.5) / 2.0**52
+
+
+def _scan(
+    advance: Callable[..., tuple[Tensor, Tensor]],
+    q: Tensor,
+    inputs: Sequence[WithHistory],
+    batch: Batch,
+    memories: PagedCache,
+    lag: int,
+) -> Tensor:
+    """`inputs` are keys, values and gates. `advance` gives a token's new state and its output."""
+    y, span = torch.empty(inputs[1].x.shape), memories.page_tokens
+    saved = memories.data[:, :, 0].unflatten(2, (-1, y.shape[2]))
+    key_heads = torch.arange(y.shape[1]) // (y.shape[1] // q.shape[1])
+    for slot in batch.slots.unique():
+        rows = (batch.slots == slot).nonzero()[:, 0].tolist()
+        start, pages = int(batch.positions[rows[0]]), memories.table[slot]
+        end = start + len(rows)
+        committed = end - min(lag, len(rows) - 1)
+        entry = saved[pages[(start - 1) // span]] if start else torch.zeros(saved.shape[1:])
+        state, first = entry[:, :-1], max(int(entry[0, -1, 0]), start - lag)
+        tokens = zip(*(_latest(each, batch, rows[-1], end - first) for each in inputs), strict=True)
+        for position, (key, value, gate) in enumerate(tokens, first):
+            row = rows[max(position - start, 0)]
+            state, y[row] = advance(state, q[row, key_heads], key[key_heads], value, gate)
+            if start <= position < committed:
+                own = pages[position // span : (end - 1) // span + 1]
+                saved[own, :, :-1], saved[own, :, -1] = state, position + 1
+    return y
 
 
 def _soft_cap(scores: Tensor, cap: float) -> Tensor:

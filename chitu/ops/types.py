@@ -16,7 +16,8 @@ SAMPLING_ROW = np.dtype(
     [("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")]
 )
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+# relu2 is the square of ReLU. swiglu_oai is gpt-oss's, which adds 1 to what it multiplies.
+Activation = Literal["sigmoid", "silu", "gelu", "gelu_tanh", "relu2", "swiglu_oai"]
 Replay = Callable[[int], Tensor]  # runs a recording on this many rows
 
 
@@ -66,6 +67,7 @@ class QKOptions(NamedTuple):
     eps: float
     table: Tensor | None  # as for the op `rope`. It rotates a head's first channels
     interleaved: bool
+    kv_scales: tuple[float, float] = (1.0, 1.0)  # the cache holds keys and values divided by these
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import logging
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -139,6 +139,9 @@ class CheckpointReader:
         )
 
     def vector(self, vector: VectorParameter) -> Tensor:
+        if vector.aliases:  # of scales for each head, the largest suits them all
+            found = [self._tensors.take(n, None) for n in vector.aliases if n in self._tensors]
+            return found[0].read(...).float().max()[None] if found else torch.ones(1)
         if not vector.choices:
             return self._tensors.take(vector.name, vector.shape).read(...)
         values = self._tensors.take(vector.name, vector.shape, (torch.int64, torch.int32)).read(...)
@@ -170,6 +173,8 @@ class RandomReader:
 
     def vector(self, vector: VectorParameter) -> Tensor:
         shape, generator = vector.shape, self._generator(vector.name, 0)
+        if vector.aliases:
+            return torch.ones(1)
         if vector.choices:
             firsts = torch.randint(vector.choices, (shape[0], 1), generator=generator)
             return (firsts + torch.arange(shape[1])) % vector.choices
@@ -224,7 +229,8 @@ def renamed(stored: Stored, names: dict[str, str]) -> Stored:
 
 def unstacked(stored: Stored) -> Stored:
     """With a tensor for each expert, where a layer has them all in two."""
-    stacks = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    stacks: dict[str, Sequence[str]] = {"gate_up_proj": ("gate_proj", "up_proj")}
+    stacks |= {name: (name,) for name in ("up_proj", "down_proj")}
     result = {}
     for name, tensor in stored.items():
         prefix, _, last = name.rpartition(".")

@@ -35,6 +35,7 @@ class VectorParameter:
     part: slice = field(default_factory=lambda: slice(None))  # that this rank holds
     prepare: Callable[[Tensor], Tensor] | None = None  # what is held, from that part
     choices: int = 0  # if it has integers, they are below this
+    aliases: Sequence[str] = ()  # of a scale, which is 1 if the checkpoint has none of its names
     value: Tensor = field(init=False, repr=False)
 
     def held(self, stored: Tensor) -> Tensor:
@@ -105,6 +106,12 @@ class Parameters:
     ) -> VectorParameter:
         within = slice(part.start, part.stop) if part else slice(None)
         self.vectors.append(VectorParameter(self.prefix + name, shape, within, prepare, choices))
+        return self.vectors[-1]
+
+    def scale(self, *names: str) -> VectorParameter:
+        """One number, which checkpoints store under any of these names, or leave out."""
+        aliases = [self.prefix + name for name in names]
+        self.vectors.append(VectorParameter(aliases[0], (1,), aliases=aliases))
         return self.vectors[-1]
 
     def matrix(

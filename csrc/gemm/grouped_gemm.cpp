@@ -127,7 +127,9 @@ void GroupedGemm::finish(const Output& output, int first, int rows, const float*
       if constexpr (kActivation != Activation::none) {
         const Floats active =
             activate<kActivation>(capped(gate ? biased(gates, gate_bias) : value));
-        value = gate ? -capped(-capped(value)) * active : active;
+        value = -capped(-capped(value));
+        if constexpr (kActivation == Activation::swiglu_oai) value += 1.0f;
+        value = gate ? value * active : active;
       }
       store(y[r] + i, value, outputs - i);
     }

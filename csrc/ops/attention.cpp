@@ -340,7 +340,7 @@ class Attention {
 }  // namespace
 
 void write_kv(Step step, HeadRows x, const int32_t* slots, const int32_t* positions,
-              PagedCache cache, int channel) {
+              PagedCache cache, int channel, float scale) {
   with_entries(cache, [&]<class T>(T) {
     step.each_row(x.count * x.width, [&](int row) {
       const int position = positions[row], period = cache.page_size * cache.stride;
@@ -350,7 +350,7 @@ void write_kv(Step step, HeadRows x, const int32_t* slots, const int32_t* positi
       for (int head = 0; head < x.count; ++head) {
         T* to = cache.entry_of<T>(slots[row], head, position) + channel;
         for (int i = 0, left = x.width; left > 0; i += kLanes, left -= kLanes) {
-          store(to + i, load(x.at(row, head) + i, left), left);
+          store(to + i, load(x.at(row, head) + i, left) * scale, left);
         }
       }
     });

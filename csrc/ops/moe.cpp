@@ -54,7 +54,8 @@ void keep_groups(float* ranks, int count, const Routing& routing, float* totals)
 }  // namespace
 
 void route(Step step, Rows logits, const float* bias, Routing routing, const int32_t* wanted,
-           const int32_t* tokens, const float* fixed, int32_t* ids, Rows weights) {
+           const int32_t* tokens, const float* fixed, const float* scales, int32_t* ids,
+           Rows weights) {
   const int count = logits.width;
   step.each_row(32 * count, [&](int row) {
     thread_local std::vector<float> memory;  // allocating takes a lock that all threads share
@@ -74,6 +75,7 @@ void route(Step step, Rows logits, const float* bias, Routing routing, const int
     }
     for (int i = 0; i < routing.top_k; ++i) {
       weights[row][i] = scores[topk_ids[i]] / (routing.normalize ? total : 1) * routing.scale;
+      if (scales) weights[row][i] *= scales[topk_ids[i]];
     }
     if (routing.shared) topk_ids[routing.top_k] = count, weights[row][routing.top_k] = 1;
   });
@@ -81,8 +83,9 @@ void route(Step step, Rows logits, const float* bias, Routing routing, const int
 
 void experts(Step step, Rows x, const int32_t* topk_ids, Rows weights,
              const std::vector<Matrix>& matrices, int first_id, int held, float limit,
-             Activation activation, Rows inner, Rows outer, Rows y) {
-  const int count = matrices.size() / 3, width = weights.width, total = step.rows * width;
+             Activation activation, bool gated, Rows inner, Rows outer, Rows y) {
+  const size_t each = 2 + gated;  // matrices of an expert
+  const int count = matrices.size() / each, width = weights.width, total = step.rows * width;
   std::vector<int> ids(total);  // among those that are here, or -1
   for (int i = 0; i < total; ++i) {
     const int id = topk_ids[i] - first_id;
@@ -111,8 +114,8 @@ void experts(Step step, Rows x, const int32_t* topk_ids, Rows weights,
     for (; e < count && starts[e] - begin < kRoundRows * step.pool.threads(); ++e) {
       const int at = starts[e] - begin, rows = starts[e + 1] - starts[e];
       if (!rows) continue;
-      up.add(x, &tokens[starts[e]], rows, {&matrices[3 * e], 2}, inner.from(at));
-      down.add(inner.from(at), nullptr, rows, {&matrices[3 * e + 2], 1}, outer.from(at));
+      up.add(x, &tokens[starts[e]], rows, {&matrices[each * e], each - 1}, inner.from(at));
+      down.add(inner.from(at), nullptr, rows, {&matrices[each * e + each - 1], 1}, outer.from(at));
     }
     up.run(step.pool);
     down.run(step.pool);

@@ -115,15 +115,17 @@ void embed(Step step, const int32_t* tokens, Matrix table, int first, float scal
 
 // ids and weights are [rows, routing.width()]. A row that is not wanted gets the id -1 throughout.
 // `fixed`, unless null, has the experts of every token: [vocabulary, top_k].
+// `scales`, unless null, has a factor for each expert's weight.
 void route(Step step, Rows logits, const float* bias, Routing routing, const int32_t* wanted,
-           const int32_t* tokens, const float* fixed, int32_t* ids, Rows weights);
+           const int32_t* tokens, const float* fixed, const float* scales, int32_t* ids,
+           Rows weights);
 
 // y is the weighted sum of a row's experts, in the order of their ids, as far as they are here.
-// `matrices` has the gate, up and down of `held` experts from `first_id` on, and perhaps then of
-// a shared one. `inner` and `outer` are working memory, with a row for every id.
+// `matrices` has the gate (if `gated`), up and down of `held` experts from `first_id` on, and
+// perhaps then of a shared one. `inner` and `outer` are working memory, with a row for every id.
 void experts(Step step, Rows x, const int32_t* topk_ids, Rows weights,
              const std::vector<Matrix>& matrices, int first_id, int held, float limit,
-             Activation activation, Rows inner, Rows outer, Rows y);
+             Activation activation, bool gated, Rows inner, Rows outer, Rows y);
 
 // The RMS norm of every head.
 void norm(Step step, HeadRows x, const float* weight, float eps, HeadRows y);
@@ -131,8 +133,8 @@ void norm(Step step, HeadRows x, const float* weight, float eps, HeadRows y);
 // The same about each row's mean, with a bias.
 void layer_norm(Step step, Rows x, const float* weight, const float* bias, float eps, Rows y);
 
-// Multiplies x by the sigmoid or the silu of its gates. A head may have one for all its channels.
-void apply_gate(Step step, HeadRows x, HeadRows gates, bool silu);
+// Multiplies x by the activation of its gates. A head may have one for all its channels.
+void apply_gate(Step step, HeadRows x, HeadRows gates, Activation activation);
 
 // residual += scale * x, and y is its RMS norm.
 void add_norm(Step step, Rows x, float scale, Rows residual, const float* weight, float eps,
@@ -147,9 +149,13 @@ void copy(Step step, HeadRows x, HeadRows y);
 void rope(Step step, HeadRows x, const int32_t* positions, const void* table, DType dtype,
           bool interleaved, int back, float direction);
 
-// Writes each head of x into its entry, from `channel` on. Of rows with one entry, the last does.
+// Multiplies each row by 1 + beta * log(1 + the whole periods before its position).
+void scale_by_position(Step step, HeadRows x, const int32_t* positions, float beta, int period);
+
+// Writes scale * each head of x into its entry, from `channel` on. Of rows with one entry, the last
+// does.
 void write_kv(Step step, HeadRows x, const int32_t* slots, const int32_t* positions,
-              PagedCache cache, int channel);
+              PagedCache cache, int channel, float scale);
 
 // A key is the start of a cache entry, as wide as a query. A value is as wide as an output, from
 // `value_start` on: after the key, or overlapping it if the entry is a latent.
@@ -167,9 +173,10 @@ void merge_attention(Step step, HeadRows y, Rows lse, HeadRows other, Rows other
 void indexer_topk(Step step, HeadRows q, Rows weights, const int32_t* slots,
                   const int32_t* positions, PagedCache cache, int top_k, int32_t* indices);
 
-// y is silu of each channel's weighted sum. `weights` has a row for each tap, the oldest first.
+// y is the activation of each channel's weighted sum, and of its bias unless that is null.
+// `weights` has a row for each tap, the oldest first.
 void causal_conv1d(Step step, WithHistory input, const int32_t* slots, const int32_t* positions,
-                   Rows weights, int taps, HeadRows y);
+                   Rows weights, int taps, const float* bias, Activation activation, HeadRows y);
 
 // A row that ends a group of `ratio` tokens gets their values, weighted by a softmax of their gates
 // in each channel. Other rows get zeros. An input is [values | gates], and `offsets` adds to gates
@@ -182,6 +189,11 @@ void compress(Step step, WithHistory input, const int32_t* slots, const int32_t*
 // drafts.
 void delta_rule(Step step, HeadRows q, WithHistory k, WithHistory v, WithHistory gates,
                 const float* rates, const float* biases, const int32_t* slots,
+                const int32_t* positions, PagedCache memories, int lag, HeadRows y);
+
+// Mamba-2's selective scan, which saves its memory in the same way.
+void mamba_scan(Step step, HeadRows c, WithHistory b, WithHistory x, WithHistory dt,
+                const float* rates, const float* biases, const float* skips, const int32_t* slots,
                 const int32_t* positions, PagedCache memories, int lag, HeadRows y);
 
 // The weights with which a row mixes its residual streams, after `rounds` of Sinkhorn balancing.

@@ -1,6 +1,7 @@
 // Kernels that work on each row by itself.
 
 #include <numeric>
+#include <span>
 
 #include "ops/ops.h"
 #include "ops/row.h"
@@ -33,15 +34,27 @@ void layer_norm(Step step, Rows x, const float* weight, const float* bias, float
   });
 }
 
-void apply_gate(Step step, HeadRows x, HeadRows gates, bool silu) {
-  step.each_row(x.count * x.width, [&](int row) {
-    for (int h = 0; h < x.count; ++h) {
-      for (int i = 0, left = x.width; left > 0; i += kLanes, left -= kLanes) {
+void apply_gate(Step step, HeadRows x, HeadRows gates, Activation activation) {
+  with_activation(activation, [&]<Activation kActivation>() {
+    step.each_row(x.count * x.width, [&](int row) {
+      for (int h = 0; h < x.count; ++h) {
         const float* own = gates.at(row, h);
-        const Floats g = gates.width == 1 ? splat(*own) : load(own + i, left);
-        const Floats factor = silu ? g * sigmoid(g) : sigmoid(g);
-        store(x.at(row, h) + i, load(x.at(row, h) + i, left) * factor, left);
+        float* at = x.at(row, h);
+        for (int i = 0, left = x.width; left > 0; i += kLanes, left -= kLanes) {
+          const Floats gate = gates.width == 1 ? splat(*own) : load(own + i, left);
+          store(at + i, load(at + i, left) * activate<kActivation>(gate), left);
+        }
       }
+    });
+  });
+}
+
+void scale_by_position(Step step, HeadRows x, const int32_t* positions, float beta, int period) {
+  step.each_row(x.count * x.width, [&](int row) {
+    if (positions[row] < period) return;
+    const float scale = 1 + beta * std::log(float(1 + positions[row] / period));
+    for (int h = 0; h < x.count; ++h) {
+      for (float& value : std::span(x.at(row, h), x.width)) value *= scale;
     }
   });
 }

@@ -109,9 +109,12 @@ void bind_types(nb::module_& module) {
       .value("compressed", DType::compressed);
   nb::enum_<Activation>(module, "Activation")
       .value("none", Activation::none)
+      .value("sigmoid", Activation::sigmoid)
       .value("silu", Activation::silu)
       .value("gelu", Activation::gelu)
-      .value("gelu_tanh", Activation::gelu_tanh);
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("relu2", Activation::relu2)
+      .value("swiglu_oai", Activation::swiglu_oai);
   nb::enum_<Scoring>(module, "Scoring")
       .value("softmax", Scoring::softmax)
       .value("sigmoid", Scoring::sigmoid)
@@ -175,6 +178,7 @@ void bind_kernels(nb::module_& module) {
   bind_kernel(pools, tapes, "copy", copy);
   bind_kernel(pools, tapes, "apply_gate", apply_gate);
   bind_kernel(pools, tapes, "rope", rope);
+  bind_kernel(pools, tapes, "scale_by_position", scale_by_position);
   bind_kernel(pools, tapes, "write_kv", write_kv);
   bind_kernel(pools, tapes, "attend", attend);
   bind_kernel(pools, tapes, "merge_attention", merge_attention);
@@ -182,6 +186,7 @@ void bind_kernels(nb::module_& module) {
   bind_kernel(pools, tapes, "causal_conv1d", causal_conv1d);
   bind_kernel(pools, tapes, "compress", compress);
   bind_kernel(pools, tapes, "delta_rule", delta_rule);
+  bind_kernel(pools, tapes, "mamba_scan", mamba_scan);
   bind_kernel(pools, tapes, "hyper_connection", hyper_connection);
   bind_kernel(pools, tapes, "mix", mix);
   bind_kernel(pools, tapes, "sample", sample);

@@ -35,7 +35,7 @@ enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
 enum class Float8 : uint8_t {};  // e4m3: no infinities, and 448 at most
 
-enum class Activation { none, silu, gelu, gelu_tanh };
+enum class Activation { none, sigmoid, silu, gelu, gelu_tanh, relu2, swiglu_oai };
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504088896341f;

@@ -53,6 +53,9 @@ inline float softplus(float x) { return std::max(x, 0.0f) + std::log1p(std::exp(
 
 template <Activation kActivation>
 CHITU_INLINE Floats activate(Floats x) {
+  if constexpr (kActivation == Activation::sigmoid) return sigmoid(x);
+  if constexpr (kActivation == Activation::relu2) return x < 0.0f ? Floats{} : x * x;
+  if constexpr (kActivation == Activation::swiglu_oai) return x * sigmoid(1.702f * x);
   if constexpr (kActivation == Activation::silu) return x * sigmoid(x);
   if constexpr (kActivation == Activation::gelu) return x * normal_cdf(x);
   if constexpr (kActivation == Activation::gelu_tanh) {  // (1 + tanh(u)) / 2 = sigmoid(2u)
@@ -67,12 +70,18 @@ CHITU_INLINE void with_activation(Activation activation, const F& f) {
   switch (activation) {
     case Activation::none:
       return f.template operator()<Activation::none>();
+    case Activation::sigmoid:
+      return f.template operator()<Activation::sigmoid>();
     case Activation::silu:
       return f.template operator()<Activation::silu>();
     case Activation::gelu:
       return f.template operator()<Activation::gelu>();
     case Activation::gelu_tanh:
       return f.template operator()<Activation::gelu_tanh>();
+    case Activation::relu2:
+      return f.template operator()<Activation::relu2>();
+    case Activation::swiglu_oai:
+      return f.template operator()<Activation::swiglu_oai>();
   }
 }
 

@@ -15,7 +15,7 @@ from chitu.engine.memory import check_fit
 from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
 from chitu.utils.machine import ResourceLimit
-from support.checkpoints import FAMILIES, random_model, save_checkpoint, save_with_mtp
+from support.checkpoints import VARIANTS, random_model, save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, as_table, request, worst_error
 from support.tools import GRANITE, downloaded_or_skip, slow
 
@@ -125,11 +125,15 @@ def test_the_output_does_not_depend_on_the_batch(layout):
         assert engine.run(*requests[::-1]) == alone[::-1]  # and on other data-parallel ranks
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.slow
-def test_every_family_matches_transformers(tmp_path, family):
+def test_every_family_matches_transformers(tmp_path, variant):
     """With four ranks, the two key-value heads are repeated. The vocabulary does not divide."""
-    extra = {"vocab_size": 259} | {
+    family, extra = VARIANTS[variant]
+    extra = extra | {"vocab_size": 259}
+    extra |= {
+        "qwen3_next": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
+        "olmo3": {"num_key_value_heads": 4},
         "llama": {"attention_bias": True, "mlp_bias": True},
         "qwen2": {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1},
         "qwen3_5_text": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
@@ -137,7 +141,8 @@ def test_every_family_matches_transformers(tmp_path, family):
         "deepseek_v4": {"o_groups": 4},
     }.get(family, {})
     folder, model = save_checkpoint(tmp_path, family, **extra), random_model(family, **extra)
-    experts = {"ep_size": 2} if "moe" in family or family in ("mixtral", "deepseek_v3") else {}
+    has_experts = any(".experts." in name for name in model.state_dict())
+    experts = {"ep_size": 2} if has_experts else {}
     assert worst_error(folder, model, tp_size=4, **experts) < 1e-4
     assert worst_error(folder, model, dp_size=2, pp_size=2, **experts) < 1e-4
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from chitu.errors import ChituError
-from support.checkpoints import FAMILIES, edit_config, random_model, save_checkpoint
+from support.checkpoints import FAMILIES, GEMMA4_MOE, edit_config, random_model, save_checkpoint
 from support.engine import SMOL, LocalEngine, oracle_logprobs, request, worst_error
 from support.tools import slow
 
@@ -69,6 +69,28 @@ CASES = {
         {"scale_attn_by_inverse_layer_idx": True, "n_inner": 176, "tie_word_embeddings": False},
     ),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
+    "gemma2": ("gemma2", {}),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "gpt_oss": ("gpt_oss", {}),
+    "phi3": ("phi3", {}),
+    "phi3-window": ("phi3", {"rope_parameters": None, "sliding_window": 21}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "granitemoehybrid": ("granitemoehybrid", {}),
+    "granitemoehybrid-dense": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
+    ),
+    "nemotron_h": ("nemotron_h", {}),
+    "nemotron_h-latent": ("nemotron_h", {"moe_latent_size": 48, "use_conv_bias": False}),
+    "lfm2": ("lfm2", {}),
+    "lfm2-biases": ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "olmo3": ("olmo3", {}),
+    "ministral3": ("ministral3", {}),
+    "glm4_moe": ("glm4_moe", {}),
+    "glm4_moe_lite": ("glm4_moe_lite", {}),
+    "qwen3_next": ("qwen3_next", {}),
+    "qwen3_next-mixed": ("qwen3_next", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
 }
 
 
@@ -101,7 +123,8 @@ def test_deepseek_matches_transformers(tmp_path, attn_type, mla_absorb, fused, o
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.slow
 def test_every_norm_takes_the_configs_epsilon(tmp_path, family):
-    key = "layer_norm_epsilon" if family == "gpt2" else "rms_norm_eps"
+    others = {"gpt2": "layer_norm_epsilon", "nemotron_h": "layer_norm_epsilon", "lfm2": "norm_eps"}
+    key = others.get(family, "rms_norm_eps")
     model = random_model(family, **{key: 0.01})
     model.save_pretrained(tmp_path)
     assert worst_error(tmp_path, model) < 1e-4
@@ -149,7 +172,7 @@ def test_older_rope_keys_mean_the_same(tmp_path, key):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),

@@ -5,7 +5,7 @@ import pytest
 
 from chitu.errors import ChituError
 from chitu.models.deepseek import DeepSeekV3Config
-from chitu.models.gemma3 import Gemma3Config
+from chitu.models.gemma import Gemma3Config
 from chitu.models.llama import LlamaConfig
 from chitu.protocol.messages import Sampling
 from support.checkpoints import FAMILIES, edit_config, random_model, save_checkpoint

@@ -1,5 +1,7 @@
 """Every preset at toy size."""
 
+from math import prod
+
 import pytest
 
 from chitu.checkpoint import architecture_at_hand
@@ -16,7 +18,7 @@ FEW = {"n_routed_experts": 16, "num_experts": 16}  # for speed
 
 
 def kind(block):
-    windowed = any(state.window for state in block.mixer.states)
+    windowed = any(state.window for state in getattr(block.mixer, "states", []))
     return type(block.mixer), type(block.mlp), windowed, not getattr(block.mixer, "rotary", None)
 
 
@@ -42,4 +44,21 @@ def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch
     engine = LocalEngine(name, miniature=True, mtp_size=2, max_seq_len=64)
     [output] = engine.run(request(range(20), 8))
     assert len(output.tokens) == 8
-    assert (engine.load.proposed_drafts > 0) == name.startswith(("DeepSeek", "GLM", "Qwen3.5"))
+    has_mtp = name.startswith(("DeepSeek", "GLM", "Qwen3.5", "Qwen3-Next"))
+    assert (engine.load.proposed_drafts > 0) == has_mtp
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("granite-4.0-h-tiny", 6_939_037_248),
+        ("Olmo-3-7B-Instruct", 7_298_011_136),
+        ("LFM2-1.2B", 1_170_340_608),
+        ("LFM2.5-350M", 354_483_968),
+    ],
+)
+def test_a_preset_has_as_many_parameters_as_its_checkpoint(name, published):
+    config = config_for(name)
+    [stage] = imagine_stages(config, config.models.architecture)
+    declared = stage.model.parameters
+    assert sum(prod(each.shape) for each in declared.matrices + declared.vectors) == published

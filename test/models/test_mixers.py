@@ -11,7 +11,7 @@ from chitu.protocol.messages import Sampling
 from chitu.runner.drafters import mtp
 from support.checkpoints import save_checkpoint
 from support.engine import GREEDY, LocalEngine, request, worst_error
-from support.mtp import BLOCKS, MTP
+from support.mtp import BLOCKS, MTP, OTHER_BLOCKS
 from support.pair import Pair
 
 RNG = random.Random(0)
@@ -84,7 +84,9 @@ def test_rejected_drafts_leave_no_trace(model, monkeypatch, right):
     assert warm.cached_tokens == 112 and bits([warm]) == bits(model.start().run(longer))
 
 
-def test_mtp_logits_match_the_reference(model, monkeypatch):
+@pytest.mark.parametrize("family", BLOCKS | OTHER_BLOCKS)
+def test_mtp_logits_match_the_reference(tmp_path, family, monkeypatch):
+    model = MTP(family)
     rounds, sample_drafts = {}, mtp.sample_drafts
 
     def spy(ops, logits, slots, accepted, ahead):
@@ -95,7 +97,8 @@ def test_mtp_logits_match_the_reference(model, monkeypatch):
         return tokens
 
     monkeypatch.setattr(mtp, "sample_drafts", spy)
-    model.start(dtype="float32", mtp_size=4, prefill_chunk_size=29).run(request(STORY[:45], 6))
+    settings = {"dtype": "float32", "mtp_size": 4, "prefill_chunk_size": 29, "page_size": 16}
+    LocalEngine(model.save(tmp_path), **settings).run(request(STORY[:45], 6))
     assert max(map(len, rounds.values())) == 3
     for (slot, length), seen in rounds.items():
         logits, drafts = zip(*seen, strict=True)
@@ -137,6 +140,18 @@ def test_state_moves_between_layouts(model):
 @pytest.mark.slow
 def test_other_layouts_match_transformers(model, settings):
     assert worst_error(model.folder, model.main, **settings) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["lfm2", "nemotron_h", "gemma4_text"])
+@pytest.mark.slow
+def test_state_moves_from_a_prefill_worker_to_one_of_another_layout(tmp_path, family):
+    folder, both = save_checkpoint(tmp_path, family), {"dtype": "float32", "page_size": 16}
+    expected = LocalEngine(folder, **both).run(*WATCHED[2:])
+    with Pair(folder, {"tp_size": 2}, {"pp_size": 2}, **both) as pair:
+        for ours, theirs in zip(pair.run(*WATCHED[2:]), expected, strict=True):
+            values = [[entry.value for entry in each.logprobs] for each in (ours, theirs)]
+            assert values[0] == pytest.approx(values[1], abs=1e-4)
+        assert not pair.decode.load.prefilled_tokens
 
 
 def test_a_memory_in_pages_shorter_than_its_drafts(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from chitu.cli.preprocess import preprocess
 from chitu.compat.translation import config_for
@@ -14,8 +15,8 @@ from chitu.engine.memory import estimate, imagine_stages
 from chitu.engine.plan import estimate_memory
 from chitu.errors import ChituError
 from support import formats
-from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
-from support.engine import LocalEngine, request, worst_error
+from support.checkpoints import FACTORS, edit_config, edit_tensors, random_model, save_checkpoint
+from support.engine import LocalEngine, as_table, oracle_logprobs, request, worst_error
 from support.mtp import as_v4_publishes
 
 pytestmark = pytest.mark.slow
@@ -102,6 +103,125 @@ def test_gemma_3_inside_its_vision_language_model(tmp_path):
         }
         edit_tensors(tmp_path, lambda _, tensors=tensors: tensors)
         assert worst_error(tmp_path, text, max_seq_len=256) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "family", "towers"),
+    [
+        ("gemma4", "gemma4_text", {}),
+        ("mistral3", "ministral3", {"head_dim": 16}),
+        ("mistral3", "mistral", {"head_dim": 16}),
+    ],
+)
+def test_a_language_model_beside_a_vision_tower(tmp_path, wrapper, family, towers):
+    text = random_model(family)
+    vision = without(VISION, "depth") | {"num_hidden_layers": 1, "num_attention_heads": 2} | towers
+    config = AutoConfig.for_model(
+        wrapper,
+        text_config=text.config.to_dict(),
+        vision_config=vision,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+    whole.model.language_model, whole.lm_head = text.model, text.lm_head
+    whole.save_pretrained(tmp_path)
+    assert worst_error(tmp_path, text) < 1e-4
+
+
+def older_rope(config):
+    scaling = dict(config.pop("rope_parameters"))
+    moved = {
+        key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling
+    }
+    kind = scaling.pop("rope_type")
+    return (
+        config | moved | {"rope_scaling": None if kind == "default" else scaling | {"type": kind}}
+    )
+
+
+OLDER_KEYS = {  # as the published config.json files have them
+    "gemma2": lambda config: without(older_rope(config), "layer_types"),
+    "gemma4_text": lambda config: without(config, "per_layer_config") | {"global_head_dim": 64},
+    "gpt_oss": older_rope,
+    "phi3": lambda config: (
+        older_rope(config)
+        | {"rope_scaling": {"type": "su", "short_factor": FACTORS[::-1], "long_factor": FACTORS}}
+    ),
+    "olmo3": lambda config: older_rope(
+        config | {"rope_parameters": config["rope_parameters"]["full_attention"]}
+    ),
+    "glm4_moe": older_rope,
+    "glm4_moe_lite": lambda config: without(config, "mlp_layer_types"),
+    "deepseek_v3": lambda config: older_rope(config) | {"model_type": "kimi_k2"},
+    "qwen3_next": lambda config: (
+        without(older_rope(config), "layer_types") | {"full_attention_interval": 3}
+    ),
+    "lfm2": lambda config: (
+        without(older_rope(config), "layer_types", "intermediate_size")
+        | {"full_attn_idxs": [1], "block_ff_dim": 176}
+    ),
+    "granitemoehybrid": lambda config: config | {"layer_types": ["mamba", "attention", "mamba"]},
+    "nemotron_h": lambda config: (
+        without(config, "layers_block_type", "layer_types", "head_dim")
+        | {"hybrid_override_pattern": "ME*M-", "attention_head_dim": 32}
+        | {"time_step_limit": [0.0, float("inf")]}
+    ),
+}
+
+
+@pytest.mark.parametrize("family", OLDER_KEYS)
+def test_a_config_with_its_published_keys(tmp_path, family):
+    edit_config(save_checkpoint(tmp_path, family), OLDER_KEYS[family])
+    assert worst_error(tmp_path, random_model(family)) < 1e-4
+
+
+def test_gpt_oss_in_its_published_mxfp4(tmp_path):
+    model, generator = random_model("gpt_oss"), torch.Generator().manual_seed(0)
+    packed = {}
+    for name, floats in model.named_parameters():
+        if name.endswith("_proj") and ".experts." in name:
+            experts, inputs, outputs = floats.shape
+            shape, how = (
+                (experts, outputs, inputs // 32),
+                {"generator": generator, "dtype": torch.uint8},
+            )
+            blocks, scales = (
+                torch.randint(256, (*shape, 16), **how),
+                torch.randint(121, 124, shape, **how),
+            )
+            floats.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+            packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    save_checkpoint(tmp_path, "gpt_oss")
+    edit_tensors(
+        tmp_path, lambda all_: {n: t for n, t in all_.items() if n[-5:] != "_proj"} | packed
+    )
+    edit_config(
+        tmp_path, lambda config: config | {"quantization_config": {"quant_method": "mxfp4"}}
+    )
+    assert worst_error(tmp_path, model) < 1e-4
+    assert worst_error(tmp_path, model, tp_size=4, ep_size=2) < 1e-4
+
+
+def test_longrope_takes_its_short_factors_if_the_served_context_is_the_original(tmp_path):
+    """transformers chooses by a text's length, and the text that it is given here is short."""
+    folder, model = save_checkpoint(tmp_path / "model", "phi3"), random_model("phi3")
+    asked, disk = request(range(20), 1, logprobs=256), {"prefix_cache_dir": str(tmp_path / "pages")}
+    expected, errors = oracle_logprobs(model, asked.prompt)[-1], {}
+    for longest in (32, 33):
+        engine = LocalEngine(folder, dtype="float32", max_seq_len=longest, **disk)
+        errors[longest] = (as_table(engine.run(asked)[0].logprobs, 256) - expected).abs().max()
+        assert engine.ready.max_seq_len == longest
+    assert errors[32] < 1e-4 and errors[33] > 0.01
+    pages = list((tmp_path / "pages/pages-1").iterdir())
+    assert len([each for each in pages if each.is_dir()]) == 2  # neither reads the other's
+
+
+def test_layers_that_share_keys_stay_on_one_stage(tmp_path):
+    save_checkpoint(tmp_path, "gemma4_text")
+    with pytest.raises(ChituError, match="too many stages: 1 to 2 would do"):
+        LocalEngine(tmp_path, pp_size=3)
+    with pytest.raises(ChituError, match="must end with at least 4"):
+        LocalEngine(tmp_path, pp_size=2, pp_layer_partition=[2, 3])
 
 
 def test_smollm3_with_an_interval_in_place_of_a_list(tmp_path):
@@ -191,6 +311,12 @@ def test_v4_with_its_own_names_keys_and_formats(tmp_path):
         ("gemma3_text", "attn_logit_softcapping", 50.0),
         ("gemma3_text", "use_bidirectional_attention", True),
         ("smollm3", "no_rope_layers", [1]),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "num_kv_shared_layers", 4),
+        ("gemma4_text", "enable_moe_block", True),
+        ("gpt_oss", "swiglu_alpha", 1.0),
+        ("nemotron_h", "time_step_limit", [0.001, 0.1]),
+        ("glm4_moe_lite", "mlp_layer_types", ["sparse", "dense"]),
         ("gpt2", "n_embd", "wide"),
         ("qwen3_5_text", "attn_output_gate", False),
         ("glm_moe_dsa", "indexer_types", ["full", "shared", "full"]),
@@ -202,7 +328,10 @@ def test_a_config_that_we_cannot_honour_is_refused(tmp_path, family, key, value)
         LocalEngine(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["glm_moe_dsa", "qwen3_5_moe_text", "deepseek_v4", "gpt2"])
+@pytest.mark.parametrize(
+    "family",
+    ["glm_moe_dsa", "qwen3_5_moe_text", "deepseek_v4", "gpt2", "gemma4_text", "nemotron_h", "lfm2"],
+)
 def test_preprocessed_weights_give_the_same_answer(tmp_path, family):
     folder, asked = save_checkpoint(tmp_path / "model", family), request(range(40), 4, logprobs=1)
     preprocess(config_for(str(folder), quant="int8"), tmp_path / "saved")

@@ -146,6 +146,151 @@ FAMILIES |= {
         },
     },
 }
+SLIDING = {
+    "num_hidden_layers": 3,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+ROUTED = {
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "routed_scaling_factor": 1.8,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 10000.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 32,
+}
+FACTORS = [1.0, 1.3, 1.6, 1.9, 2.2, 2.5, 2.8, 3.1]
+MULTIPLIERS = {
+    "embedding_multiplier": 2.0,
+    "logits_scaling": 1.5,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+}
+FAMILIES |= {
+    "gemma2": SLIDING
+    | {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 4.0,
+        "attn_implementation": "eager",  # the others leave out the soft cap
+    },
+    "gemma4_text": {
+        "num_hidden_layers": 5,
+        "layer_types": [
+            *["sliding_attention"] * 2,
+            *["full_attention", "sliding_attention"],
+            "full_attention",
+        ],
+        "sliding_window": 20,
+        "head_dim": 32,
+        "global_head_dim": 64,
+        "final_logit_softcapping": 8.0,
+        "vocab_size_per_layer_input": 320,
+        "hidden_size_per_layer_input": 32,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "tie_word_embeddings": True,
+    },
+    "gpt_oss": SLIDING
+    | {
+        "head_dim": 32,
+        "intermediate_size": 64,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "rope_parameters": YARN | {"truncate": False},
+    },
+    "phi3": {
+        "original_max_position_embeddings": 32,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 10000.0,
+            "partial_rotary_factor": 0.5,
+            "short_factor": FACTORS[::-1],
+            "long_factor": FACTORS,
+        },
+    },
+    "granite": MULTIPLIERS,
+    "granitemoehybrid": MULTIPLIERS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "position_embedding_type": "nope",
+        "intermediate_size": 64,
+        "shared_intermediate_size": 96,
+        "num_local_experts": 6,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 16,
+        "mamba_chunk_size": 16,
+    },
+    "nemotron_h": ROUTED
+    | {
+        "num_hidden_layers": 5,
+        "layers_block_type": [
+            "linear_attention",
+            "moe",
+            "full_attention",
+            "linear_attention",
+            "mlp",
+        ],
+        "head_dim": 32,
+        "ssm_state_size": 16,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "n_groups": 2,
+        "chunk_size": 16,
+        "moe_shared_expert_intermediate_size": 96,
+    },
+    "lfm2": {
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", "full_attention", "conv"],
+        "block_multiple_of": 32,
+    },
+    "olmo3": SLIDING
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 10000.0},
+            "full_attention": YARN,
+        }
+    },
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": YARN
+        | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+    },
+    "glm4_moe": ROUTED
+    | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "num_nextn_predict_layers": 0},
+    "glm4_moe_lite": ROUTED
+    | {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 64,
+        "q_lora_rank": 96,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 48,
+        "v_head_dim": 32,
+    },
+    "qwen3_next": FAMILIES["qwen3_5_moe_text"]
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}},
+}
+GEMMA4_MOE = {
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 64,
+}
+VARIANTS = {family: (family, {}) for family in FAMILIES} | {
+    "gemma4_text with experts": ("gemma4_text", GEMMA4_MOE),
+    "nemotron_h with latent experts": ("nemotron_h", {"moe_latent_size": 48}),
+}
 TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
@@ -163,11 +308,14 @@ def random_model(family, **overrides):
             tensor.data.copy_(order[:, : tensor.shape[1]])
         elif name.endswith("A_log"):  # slow to forget, so that a lost memory shows
             tensor.data.uniform_(0.02, 0.3, generator=generator).log_()
-        elif tensor.dim() == 1:
-            adds_one = family.startswith(("qwen3_5", "gemma")) and "linear_attn" not in name
+        elif tensor.dim() == 1 or name.endswith("_bias"):
+            centred = ("qwen3_5", "qwen3_next", "gemma2", "gemma3")
+            adds_one = family.startswith(centred) and "linear_attn" not in name
             tensor.data.normal_(
                 0.0 if "bias" in name or adds_one else 1.0, 0.2, generator=generator
             )
+            if family == "gemma4_text" and "q_norm" in name:  # it has no other scale for its scores
+                tensor.data.div_(len(tensor) ** 0.5)
         else:
             unit = "embed" in name and not (config.tie_word_embeddings or "gemma" in family)
             tensor.data.normal_(0.0, 1.0 if unit else tensor.shape[-1] ** -0.5, generator=generator)

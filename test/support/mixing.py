@@ -44,7 +44,8 @@ def convolution(ops):
     weights = noise(ops, 4, 3 * 21)
     for batch in steps(ops, [PagedState("x", (3, 21), kept=6)], DRAFTS):
         recent = WithHistory(noise(ops, len(batch.slots), 3, 21), batch.caches["x"])
-        yield ops.causal_conv1d(recent, weights, batch)
+        yield ops.causal_conv1d(recent, weights, batch, activation="silu")
+        yield ops.causal_conv1d(recent, weights, batch, noise(ops, 3 * 21))
         ops.write_kv(recent.x, batch, recent.past, 0)
 
 
@@ -85,6 +86,20 @@ def delta_rule_on_prompts(ops):
             ops.write_kv(recent.x, batch, recent.past, 0)
 
 
+def mamba_scan(ops):
+    shapes = {"b": (2, 11), "x": (4, 37), "dt": (4, 1)}
+    states = [PagedState(name, shape, kept=3) for name, shape in shapes.items()]
+    rates = (noise(ops, 4) - 2, noise(ops, 4) - 1, noise(ops, 4))
+    plan = [*DRAFTS, {0: (3, 45)}]
+    for batch in steps(ops, [*states, PagedState("memory", (4, 12 * 37), kept=1)], plan):
+        rows, caches = len(batch.slots), batch.caches
+        inputs = [WithHistory(noise(ops, rows, *shapes[name]), caches[name]) for name in shapes]
+        c = noise(ops, rows, 2, 11) / 4
+        yield ops.mamba_scan(c, *inputs, rates, batch, caches["memory"], 3)
+        for recent in inputs:
+            ops.write_kv(recent.x, batch, recent.past, 0)
+
+
 def sparse_attention(ops):
     """Whole numbers make the scores exact, and give ties."""
     for stride, most, far in [(1, 150, 1300), (3, 2, 40)]:
@@ -119,15 +134,19 @@ def hyper_connections(ops):
 
 def small_ones(ops):
     yield ops.layer_norm(noise(ops, 5, 37) + 2, noise(ops, 37), noise(ops, 37), 1e-6)
-    for width, silu in [(37, True), (1, False)]:
-        ops.apply_gate(x := noise(ops, 5, 3, 37), noise(ops, 5, 3, width), silu)
+    for width, activation in [(37, "silu"), (1, "sigmoid"), (37, None)]:
+        ops.apply_gate(x := noise(ops, 5, 3, 37), noise(ops, 5, 3, width), activation)
         yield x
     numbers = torch.tensor([0, 7, 2], dtype=torch.int32, device=ops.device.torch_device)
     ops.rope(x := noise(ops, 3, 2, 22), numbers, noise(ops, 8, 22), True, 3, True)
     yield x
+    ops.scale_by_position(x := noise(ops, 3, 2, 22), numbers, 0.3, 2)
+    yield x
     table = torch.randint(11, (8, 3)).float().to(ops.device.torch_device)
     routing = Routing(chosen=3, scoring="sqrtsoftplus")
-    yield from ops.route(9 * noise(ops, 3, 11), None, routing, None, (numbers, table))
+    yield from ops.route(
+        9 * noise(ops, 3, 11), None, routing, None, (numbers, table), noise(ops, 11)
+    )
 
 
 CASES = [
@@ -135,6 +154,7 @@ CASES = [
     compression,
     delta_rule,
     delta_rule_on_prompts,
+    mamba_scan,
     sparse_attention,
     hyper_connections,
     small_ones,

@@ -1,4 +1,4 @@
-"""MTP layers for the tiny Qwen3.5, GLM-5 and DeepSeek-V4, and what they should draft."""
+"""MTP layers for the tiny Qwen, GLM and DeepSeek-V4, and what they should draft."""
 
 import re
 
@@ -19,6 +19,11 @@ BLOCKS = {
     "qwen3_5_moe_text": {"layer_types": ["full_attention"]},
     "deepseek_v4": {"layer_types": ["sliding_attention"], "mlp_layer_types": ["moe"]},
 }
+OTHER_BLOCKS = {  # of families that take their MTP layer from those
+    "glm4_moe": BLOCKS["glm_moe_dsa"],
+    "glm4_moe_lite": {"mlp_layer_types": ["sparse"]},
+    "qwen3_next": BLOCKS["qwen3_5_moe_text"],
+}
 
 
 def as_v4_publishes(name):
@@ -32,7 +37,7 @@ class MTP:
 
     def __init__(self, family):
         self.family, self.main = family, random_model(family)
-        self.block = random_model(family, num_hidden_layers=1, **BLOCKS[family])
+        self.block = random_model(family, num_hidden_layers=1, **(BLOCKS | OTHER_BLOCKS)[family])
         generator = torch.Generator().manual_seed(1)
         self.norms = torch.normal(1, 0.2, (2, HIDDEN), generator=generator)
         self.projection = torch.normal(0, 1 / 16, (HIDDEN, 2 * HIDDEN), generator=generator)
@@ -43,8 +48,8 @@ class MTP:
         block = load_file(folder / "block/model.safetensors")
         own = {k.removeprefix("model.layers.0."): v for k, v in block.items() if ".layers." in k}
         (first, second), norm = self.norms, block["model.norm.weight"]
-        if self.family == "glm_moe_dsa":
-            prefix = "model.layers.3."
+        if self.family.startswith("glm"):
+            prefix = f"model.layers.{self.main.config.num_hidden_layers}."
             more = {
                 "enorm": first,
                 "hnorm": second,

@@ -105,11 +105,12 @@ class CpuOps(Ops):
         routing: Routing,
         wanted: Tensor | None,
         fixed: tuple[Tensor, Tensor] | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows, count = logits.shape
         shape = (rows, routing.chosen + routing.shared)
         ids, weights = self.empty(shape).view(torch.int32), self.empty(shape)
-        offsets = 0 if bias is None else _floats(bias, count)
+        offsets, factors = _floats(bias, count), _floats(scales, count)
         handle = self._native.Routing(
             top_k=routing.chosen,
             scoring=self._native.Scoring[routing.scoring],
@@ -123,7 +124,7 @@ class CpuOps(Ops):
         table = (0, 0)
         if fixed:
             table = (_ints(fixed[0]), _floats(fixed[1], len(fixed[1]) * routing.chosen))
-        how = (handle, 0 if wanted is None else _ints(wanted), *table)
+        how = (handle, 0 if wanted is None else _ints(wanted), *table, factors)
         self._calls.route(rows, self._rows(logits), offsets, *how, _ints(ids), self._rows(weights))
         return ids, weights
 
@@ -136,12 +137,14 @@ class CpuOps(Ops):
         held: range,
         limit: float = inf,
         activation: Activation = "silu",
+        gated: bool = True,
     ) -> Tensor:
-        assert all(down.outputs == x.shape[1] for down in matrices[2::3])
-        inner = self.empty((ids.numel(), max(gate.outputs for gate in matrices[::3])))
+        downs = matrices[1 + gated :: 2 + gated]
+        assert all(down.outputs == x.shape[1] for down in downs)
+        inner = self.empty((ids.numel(), max(down.inputs for down in downs)))
         outer, y = self.empty((ids.numel(), x.shape[1])), self.empty(x.shape)
         here = ([matrix.handle for matrix in matrices], held.start, len(held), limit)
-        how = (self._activation(activation), *map(self._rows, (inner, outer, y)))
+        how = (self._activation(activation), gated, *map(self._rows, (inner, outer, y)))
         self._calls.experts(len(x), self._rows(x), _ints(ids), self._rows(weights), *here, *how)
         return y
 
@@ -186,9 +189,14 @@ class CpuOps(Ops):
             len(x), self._heads(x), _ints(positions), *angles, interleaved, back, -1 if undo else 1
         )
 
-    def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, period: int) -> None:
+        self._calls.scale_by_position(len(x), self._heads(x), _ints(positions), beta, period)
+
+    def write_kv(
+        self, x: Tensor, batch: Batch, cache: PagedCache, channel: int, scale: float = 1.0
+    ) -> None:
         assert x.shape[1] == cache.data.shape[1] and channel + x.shape[2] <= cache.data.shape[3]
-        self._calls.write_kv(len(x), self._heads(x), *self._paged(batch, cache), channel)
+        self._calls.write_kv(len(x), self._heads(x), *self._paged(batch, cache), channel, scale)
 
     def attend(
         self,
@@ -244,19 +252,25 @@ class CpuOps(Ops):
         self._calls.layer_norm(len(x), self._rows(x), *vectors, eps, self._rows(y))
         return y
 
-    def apply_gate(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
+    def apply_gate(self, x: Tensor, gates: Tensor, activation: Activation | None = None) -> None:
         assert gates.shape in (x.shape, (*x.shape[:-1], 1))
-        self._calls.apply_gate(len(x), self._heads(x), self._heads(gates), silu)
+        self._calls.apply_gate(
+            len(x), self._heads(x), self._heads(gates), self._activation(activation)
+        )
 
-    def causal_conv1d(self, recent: WithHistory, weights: Tensor, batch: Batch) -> Tensor:
-        assert weights.shape[1] == recent.x.shape[1] * recent.x.shape[2]
-        y, inputs = (
-            self.empty(recent.x.shape),
-            (self._with_history(recent), *_slots_and_positions(batch)),
-        )
-        self._calls.causal_conv1d(
-            len(y), *inputs, self._rows(weights), len(weights), self._heads(y)
-        )
+    def causal_conv1d(
+        self,
+        recent: WithHistory,
+        weights: Tensor,
+        batch: Batch,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> Tensor:
+        y, (taps, channels) = self.empty(recent.x.shape), weights.shape
+        assert channels == y.shape[1] * y.shape[2]
+        inputs = (self._with_history(recent), *_slots_and_positions(batch), self._rows(weights))
+        how = (taps, _floats(bias, channels), self._activation(activation))
+        self._calls.causal_conv1d(len(y), *inputs, *how, self._heads(y))
         return y
 
     def compress(self, recent: WithHistory, offsets: Tensor, width: int, batch: Batch) -> Tensor:
@@ -279,15 +293,20 @@ class CpuOps(Ops):
         memories: PagedCache,
         lag: int,
     ) -> Tensor:
-        y, (_, heads, width) = self.empty(v.x.shape), v.x.shape
-        assert memories.data.shape[1:] == (heads, 1, (q.shape[2] + 1) * width)
-        inputs = (
-            self._heads(q),
-            *map(self._with_history, (k, v, gates)),
-            *(_floats(each, heads) for each in rates),
-        )
-        self._calls.delta_rule(len(y), *inputs, *self._paged(batch, memories), lag, self._heads(y))
-        return y
+        return self._scan(self._calls.delta_rule, q, (k, v, gates), rates, batch, memories, lag)
+
+    def mamba_scan(
+        self,
+        c: Tensor,
+        b: WithHistory,
+        x: WithHistory,
+        dt: WithHistory,
+        rates: tuple[Tensor, Tensor, Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        return self._scan(self._calls.mamba_scan, c, (b, x, dt), rates, batch, memories, lag)
 
     def hyper_connection(
         self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
@@ -376,6 +395,23 @@ class CpuOps(Ops):
         self._calls.attend(len(q), self._heads(q), *how, self._heads(y), self._rows(lse))
         return y
 
+    def _scan(
+        self,
+        kernel: Native,
+        q: Tensor,
+        inputs: Sequence[WithHistory],
+        rates: Sequence[Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        y = self.empty(inputs[1].x.shape)
+        rows, heads, width = y.shape
+        assert memories.data.shape[1:] == (heads, 1, (q.shape[2] + 1) * width)
+        given = (*map(self._with_history, inputs), *(_floats(each, heads) for each in rates))
+        kernel(rows, self._heads(q), *given, *self._paged(batch, memories), lag, self._heads(y))
+        return y
+
     def _activation(self, activation: Activation | None) -> Native:
         return self._native.Activation[activation or "none"]
 
@@ -447,6 +483,8 @@ def _ints(x: Tensor) -> int:
     return x.data_ptr()
 
 
-def _floats(x: Tensor, count: int) -> int:
+def _floats(x: Tensor | None, count: int) -> int:
+    if x is None:
+        return 0
     assert x.dtype == torch.float32 and x.is_contiguous() and x.numel() == count
     return x.data_ptr()

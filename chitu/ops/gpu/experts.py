@@ -130,17 +130,19 @@ class GroupedExperts:
         matrices: Sequence[GpuMatrix],
         activation: Activation,
         limit: float,
+        gated: bool,
         libraries: Sequence[ExpertLibrary],
     ) -> None:
-        """`matrices` has each expert's gate, up and down."""
-        self._gpu, self._count = gpu, len(matrices) // 3
-        threes = [matrices[3 * expert :][:3] for expert in range(self._count)]
-        alike = defaultdict(list)
-        for expert, three in enumerate(threes):
-            alike[tuple(matrix.kind for matrix in three)].append(expert)
+        """`matrices` has each expert's gate (if `gated`), up and down."""
+        self._gpu, each = gpu, 2 + gated
+        own = [matrices[first : first + each] for first in range(0, len(matrices), each)]
+        self._count, alike = len(own), defaultdict(list)
+        for expert, parts in enumerate(own):
+            alike[tuple(matrix.kind for matrix in parts)].append(expert)
 
         def suits(library: ExpertLibrary) -> bool:
-            return all(m.bias is None and library.fits(m, activation, limit) for m in threes[0])
+            fits = all(m.bias is None and library.fits(m, activation, limit) for m in own[0])
+            return fits and (gated or not library.up_first)
 
         self._library = next(filter(suits, libraries), None) if len(alike) == 1 else None
         up_first = bool(self._library and self._library.up_first)
@@ -148,8 +150,8 @@ class GroupedExperts:
         for experts in alike.values():
             entry_of = np.full(self._count, -1, np.int32)
             entry_of[experts] = range(len(experts))
-            ups = stack_weights([threes[e][1::-1] if up_first else threes[e][:2] for e in experts])
-            [down] = stack_weights([threes[expert][2:] for expert in experts])
+            ups = stack_weights([own[e][1::-1] if up_first else own[e][:-1] for e in experts])
+            [down] = stack_weights([own[expert][-1:] for expert in experts])
             self._kinds.append(_ExpertKind(gpu.upload(entry_of), ups, down))
 
     def __call__(self, routed: Routed) -> Tensor:

@@ -33,7 +33,7 @@ from chitu.ops.triton import (
     recurrent,
     sampling,
 )
-from chitu.ops.triton.delta_rule import delta_rule
+from chitu.ops.triton.scan import scan
 from chitu.ops.types import (
     Activation,
     AttentionState,
@@ -120,8 +120,9 @@ class GpuOps(Ops):
         routing: Routing,
         wanted: Tensor | None,
         fixed: tuple[Tensor, Tensor] | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        return moe.route(self.device, logits, bias, routing, wanted, fixed)
+        return moe.route(self.device, logits, bias, routing, wanted, fixed, scales)
 
     def experts(
         self,
@@ -132,13 +133,16 @@ class GpuOps(Ops):
         held: range,
         limit: float = inf,
         activation: Activation = "silu",
+        gated: bool = True,
     ) -> Tensor:
         if self.host and not isinstance(matrices[0], GpuMatrix):
             how = {"matrices": matrices, "held": held, "limit": limit, "activation": activation}
-            return self._cpu_experts(partial(self.host.experts, **how), x, ids, weights)
+            return self._cpu_experts(
+                partial(self.host.experts, **how, gated=gated), x, ids, weights
+            )
         if (key := tuple(matrices)) not in self._moes:
             self._moes[key] = GroupedExperts(
-                self.device, matrices, activation, limit, self._expert_libraries
+                self.device, matrices, activation, limit, gated, self._expert_libraries
             )
             self.device.release()
         return self._moes[key](Routed(x, ids, weights, held))
@@ -172,8 +176,13 @@ class GpuOps(Ops):
     ) -> None:
         pointwise.rope(self.device, x, positions, table, interleaved, back, undo)
 
-    def write_kv(self, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
-        caching.write_kv(self.device, x, batch, cache, channel)
+    def scale_by_position(self, x: Tensor, positions: Tensor, beta: float, period: int) -> None:
+        pointwise.scale_by_position(self.device, x, positions, float(beta), period)
+
+    def write_kv(
+        self, x: Tensor, batch: Batch, cache: PagedCache, channel: int, scale: float = 1.0
+    ) -> None:
+        caching.write_kv(self.device, x, batch, cache, channel, float(scale))
 
     def prepare_qkv(
         self, q: Tensor, k: Tensor, v: Tensor, how: QKOptions, batch: Batch, cache: PagedCache
@@ -277,12 +286,19 @@ class GpuOps(Ops):
         pointwise.norm(self.device, x, weight, float(eps), y, None, 0.0, bias)
         return y
 
-    def apply_gate(self, x: Tensor, gates: Tensor, silu: bool = False) -> None:
-        pointwise.apply_gate(self.device, x, gates, silu)
+    def apply_gate(self, x: Tensor, gates: Tensor, activation: Activation | None = None) -> None:
+        pointwise.apply_gate(self.device, x, gates, activation)
 
-    def causal_conv1d(self, recent: WithHistory, weights: Tensor, batch: Batch) -> Tensor:
+    def causal_conv1d(
+        self,
+        recent: WithHistory,
+        weights: Tensor,
+        batch: Batch,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+    ) -> Tensor:
         y = self.empty(recent.x.shape)
-        recurrent.causal_conv1d(self.device, recent, weights, batch, y)
+        recurrent.causal_conv1d(self.device, recent, weights, batch, bias, activation, y)
         return y
 
     def compress(self, recent: WithHistory, offsets: Tensor, width: int, batch: Batch) -> Tensor:
@@ -301,12 +317,20 @@ class GpuOps(Ops):
         memories: PagedCache,
         lag: int,
     ) -> Tensor:
-        y = self.empty(v.x.shape)
-        for phase, part, _ in _phases(batch):
-            in_chunks = phase == "prefill" and not self.device.batch_invariant
-            arguments = (part, q, (k, v, gates), rates, batch, memories, lag, y)
-            delta_rule(self.device, *arguments, in_chunks=in_chunks)
-        return y
+        return self._scan(q, (k, v, gates), (*rates, None), batch, memories, lag)
+
+    def mamba_scan(
+        self,
+        c: Tensor,
+        b: WithHistory,
+        x: WithHistory,
+        dt: WithHistory,
+        rates: tuple[Tensor, Tensor, Tensor],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        return self._scan(c, (b, x, dt), rates, batch, memories, lag)
 
     def hyper_connection(
         self, logits: Tensor, scales: Tensor, offsets: Tensor, streams: int, eps: float, rounds: int
@@ -340,6 +364,21 @@ class GpuOps(Ops):
     def _activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
         y = self.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]))
         pointwise.activate(self.device, x, activation, limit, y)
+        return y
+
+    def _scan(
+        self,
+        q: Tensor,
+        inputs: Sequence[WithHistory],
+        rates: tuple[Tensor, Tensor, Tensor | None],
+        batch: Batch,
+        memories: PagedCache,
+        lag: int,
+    ) -> Tensor:
+        y = self.empty(inputs[1].x.shape)
+        for phase, part, _ in _phases(batch):
+            in_chunks = phase == "prefill" and not self.device.batch_invariant
+            scan(self.device, part, q, inputs, rates, batch, memories, lag, y, in_chunks=in_chunks)
         return y
 
     def _stacked(self, entries: Sequence[Sequence[GpuMatrix]]) -> list[StackedWeights]:

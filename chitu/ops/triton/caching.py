@@ -18,11 +18,13 @@ from chitu.ops.triton.pointwise import BLOCK, line_grid, own_lines
 from chitu.ops.types import Batch, PagedCache, QKOptions
 
 
-def write_kv(gpu: Gpu, x: Tensor, batch: Batch, cache: PagedCache, channel: int) -> None:
+def write_kv(
+    gpu: Gpu, x: Tensor, batch: Batch, cache: PagedCache, channel: int, scale: float
+) -> None:
     data = as_bytes_if_fp8(cache.data)[..., channel:]
     grid, lines, sizes = line_grid(x)
     places = (batch.slots, batch.positions, cache.table, cache.table.stride(0))
-    arguments = (x, *x.stride()[:2], *places, data, *data.stride()[:3], lines)
+    arguments = (x, *x.stride()[:2], *places, data, *data.stride()[:3], scale, lines)
     page = {"PAGE": cache.page_tokens, "ENTRIES": data.shape[2], "STRIDE": cache.stride}
     gpu.launch(_write_kv, grid, *arguments, **page, **sizes)
 
@@ -33,14 +35,15 @@ def prepare_qkv(
     """Norms and rotates the queries into y, and the keys into the cache, beside their values."""
     (q, k, v), data = qkv, as_bytes_if_fp8(cache.data)
     (rows, queries, width), cached = q.shape, k.shape[1]
-    assert q.stride(0) == k.stride(0) == v.stride(0) and k.stride(1) == v.stride(1) == width
+    assert k.stride(1) == v.stride(1) == width
     rotated = 0 if how.table is None else how.table.shape[1]
     lines = max(BLOCK // 2 // triton.next_power_of_2(width), 1)
     programs = triton.cdiv(rows * queries, lines) + triton.cdiv(rows * cached, lines)
     gpu.launch(
         _prepare_qkv,
         (programs,),
-        *(q, k, v, *q.stride()[:2], y, rows, *(how.norms or (None, None)), how.eps, how.table),
+        *(q, k, v, *q.stride()[:2], k.stride(0), v.stride(0), y, rows),
+        *(*(how.norms or (None, None)), how.eps, how.table, *(1 / s for s in how.kv_scales)),
         *(batch.slots, batch.positions, cache.table, cache.table.stride(0)),
         *(data, *data.stride()[:3]),
         PAGE=cache.page_tokens,
@@ -91,6 +94,7 @@ def _write_kv(
     cache_page: tl.tensor,
     cache_head: tl.tensor,
     cache_entry: tl.tensor,
+    scale: tl.tensor,
     lines: tl.tensor,
     PAGE: tl.constexpr,
     ENTRIES: tl.constexpr,
@@ -113,7 +117,7 @@ def _write_kv(
     values = tl.load(x + row * x_row + head * x_head + channel, mask=mask).to(tl.float32)
     at = cache + page.to(tl.int64) * cache_page + head * cache_head
     at += position % PAGE // STRIDE % ENTRIES * cache_entry
-    store_as(at + channel, values, mask)
+    store_as(at + channel, values * scale, mask)
 
 
 @triton.jit
@@ -125,6 +129,7 @@ def _norm_and_rotate(
     eps: tl.tensor,
     angles: tl.tensor,
     position: tl.tensor,
+    scale: tl.tensor,
     WIDTH: tl.constexpr,
     ROTATED: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -143,6 +148,8 @@ def _norm_and_rotate(
         a *= factor * tl.load(weight + first, mask=pair < ROTATED // 2)
         b *= factor * tl.load(weight + second, mask=pair < ROTATED // 2)
         c *= factor * tl.load(weight + rest, mask=rest < WIDTH)
+    if scale is not None:
+        a, b, c = a * scale, b * scale, c * scale
     if ROTATED:
         angles += position.to(tl.int64) * ROTATED + pair
         cos = tl.load(angles, mask=paired).to(tl.float32)
@@ -158,14 +165,18 @@ def _prepare_qkv(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
-    x_row: tl.tensor,
+    q_row: tl.tensor,
     q_head: tl.tensor,
+    k_row: tl.tensor,
+    v_row: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
     q_weight: tl.tensor,
     k_weight: tl.tensor,
     eps: tl.tensor,
     angles: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
     table: tl.tensor,
@@ -189,8 +200,8 @@ def _prepare_qkv(
         row, head = line // QUERIES, line % QUERIES
         position = tl.load(positions + row, mask=row < rows, other=0)
         _norm_and_rotate(
-            q + row * x_row + head * q_head, y + line * WIDTH, row < rows,
-            q_weight, eps, angles, position, WIDTH, ROTATED, INTERLEAVED,
+            q + row * q_row + head * q_head, y + line * WIDTH, row < rows,
+            q_weight, eps, angles, position, None, WIDTH, ROTATED, INTERLEAVED,
         )  # fmt: skip
     else:
         line -= query_programs * LINES
@@ -202,12 +213,12 @@ def _prepare_qkv(
         entry += position % PAGE * cache_entry
         channel = tl.arange(0, next_power_of_2(WIDTH))[None, :]
         mask = (slot >= 0) & (channel < WIDTH)
-        values = tl.load(v + row * x_row + head * WIDTH + channel, mask=mask).to(tl.float32)
+        values = tl.load(v + row * v_row + head * WIDTH + channel, mask=mask).to(tl.float32)
         _norm_and_rotate(
-            k + row * x_row + head * WIDTH, entry, slot >= 0,
-            k_weight, eps, angles, position, WIDTH, ROTATED, INTERLEAVED,
+            k + row * k_row + head * WIDTH, entry, slot >= 0,
+            k_weight, eps, angles, position, k_scale, WIDTH, ROTATED, INTERLEAVED,
         )  # fmt: skip
-        store_as(entry + WIDTH + channel, values, mask)
+        store_as(entry + WIDTH + channel, values * v_scale, mask)
 
 
 @triton.jit(do_not_specialize=["table_row"], **UNALIGNED_ROWS)
@@ -243,12 +254,13 @@ def _prepare_latents(
     queries = q + row * q_row + head * q_head
     _norm_and_rotate(
         queries, queries, head < HEADS,
-        None, eps, angles, position + 0 * head, ROTATED, ROTATED, INTERLEAVED,
+        None, eps, angles, position + 0 * head, None, ROTATED, ROTATED, INTERLEAVED,
     )  # fmt: skip
     _norm_and_rotate(
         key + row * key_row, entry + RANK, slot >= 0,
-        None, eps, angles, position, ROTATED, ROTATED, INTERLEAVED,
+        None, eps, angles, position, None, ROTATED, ROTATED, INTERLEAVED,
     )  # fmt: skip
     _norm_and_rotate(
-        latent + row * latent_row, entry, slot >= 0, weight, eps, None, position, RANK, 0, False
-    )
+        latent + row * latent_row, entry, slot >= 0,
+        weight, eps, None, position, None, RANK, 0, False,
+    )  # fmt: skip

@@ -152,8 +152,14 @@ def activated(
     """act(z), times `up` unless that is None."""
     if LIMIT is not None:
         z = tl.where(z > LIMIT, LIMIT, z)
-    if ACTIVATION == "silu":
+    if ACTIVATION == "sigmoid":
+        z = tl.sigmoid(z)
+    elif ACTIVATION == "silu":
         z *= tl.sigmoid(z)
+    elif ACTIVATION == "relu2":
+        z = tl.where(z < 0, 0.0, z * z)
+    elif ACTIVATION == "swiglu_oai":
+        z *= tl.sigmoid(1.702 * z)
     elif ACTIVATION == "gelu":
         z *= 0.5 + 0.5 * tl.erf(z * 0.5**0.5)
     else:
@@ -162,7 +168,7 @@ def activated(
     if up is not None:
         if LIMIT is not None:
             up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        z *= up
+        z *= up + 1 if ACTIVATION == "swiglu_oai" else up
     return z
 
 

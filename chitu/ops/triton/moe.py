@@ -24,6 +24,7 @@ def route(
     routing: Routing,
     wanted: Tensor | None,
     fixed: tuple[Tensor, Tensor] | None,
+    scales: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     rows, experts = logits.shape
     shape, padded = (rows, routing.chosen + routing.shared), triton.next_power_of_2(experts)
@@ -32,7 +33,7 @@ def route(
     gpu.launch(
         _route,
         (triton.cdiv(rows, each),),
-        *(logits, logits.stride(0), bias, wanted, *(fixed or (None, None))),
+        *(logits, logits.stride(0), bias, wanted, *(fixed or (None, None)), scales),
         *(ids, weights, float(routing.scale), rows),
         EXPERTS=experts,
         PADDED=padded,
@@ -117,6 +118,7 @@ def _route(
     wanted: tl.tensor,
     tokens: tl.tensor,
     fixed: tl.tensor,
+    scales: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
@@ -171,6 +173,8 @@ def _route(
         ranks = tl.where(expert == best, EXCLUDED, ranks)
     if NORMALIZE:
         shares /= tl.sum(shares, 1)[:, None] + 1e-20
+    if scales is not None:
+        shares *= tl.load(scales + chosen, mask=chosen < EXPERTS, other=1.0)
     if wanted is not None:
         chosen = tl.where(tl.load(wanted + source) != 0, chosen, -1)
     mask = (row < rows) & (choice < CHOICES)

@@ -70,11 +70,17 @@ def activate(gpu: Gpu, x: Tensor, activation: Activation, limit: float, y: Tenso
     )
 
 
-def apply_gate(gpu: Gpu, x: Tensor, gates: Tensor, silu: bool) -> None:
+def apply_gate(gpu: Gpu, x: Tensor, gates: Tensor, activation: Activation | None) -> None:
     x, gates = (each if each.dim() == 3 else each[:, None] for each in (x, gates))
     grid, lines, sizes = line_grid(x)
     arguments = (x, *x.stride()[:2], gates, *gates.stride()[:2], lines)
-    gpu.launch(_apply_gate, grid, *arguments, SILU=silu, GATES=gates.shape[2], **sizes)
+    gpu.launch(_apply_gate, grid, *arguments, ACTIVATION=activation, GATES=gates.shape[2], **sizes)
+
+
+def scale_by_position(gpu: Gpu, x: Tensor, positions: Tensor, beta: float, period: int) -> None:
+    grid, lines, sizes = line_grid(x)
+    arguments = (x, *x.stride()[:2], positions, beta, lines)
+    gpu.launch(_scale_by_position, grid, *arguments, PERIOD=period, **sizes)
 
 
 def hyper_connection(
@@ -245,7 +251,7 @@ def _apply_gate(
     gates_row: tl.tensor,
     gates_head: tl.tensor,
     lines: tl.tensor,
-    SILU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GATES: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -257,9 +263,33 @@ def _apply_gate(
     row, head, mask = line // HEADS, line % HEADS, (line < lines) & (channel < WIDTH)
     own = gates + row * gates_row + head * gates_head + channel % GATES
     gate = tl.load(own, mask=mask, other=0.0).to(tl.float32)
-    factor = gate * tl.sigmoid(gate) if SILU else tl.sigmoid(gate)
+    if ACTIVATION is not None:
+        gate = activated(gate, None, ACTIVATION, None)
     at = x + row * x_row + head * x_head + channel
-    store_as(at, tl.load(at, mask=mask, other=0.0).to(tl.float32) * factor, mask)
+    store_as(at, tl.load(at, mask=mask, other=0.0).to(tl.float32) * gate, mask)
+
+
+@triton.jit(do_not_specialize=["lines"], do_not_specialize_on_alignment=["positions"])
+def _scale_by_position(
+    x: tl.tensor,
+    x_row: tl.tensor,
+    x_head: tl.tensor,
+    positions: tl.tensor,
+    beta: tl.tensor,
+    lines: tl.tensor,
+    PERIOD: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    await_inputs()
+    line, channel = own_lines(LINES), tl.arange(0, PADDED)[None, :]
+    periods = tl.load(positions + line // HEADS, mask=line < lines, other=0) // PERIOD
+    scale = 1 + beta * tl.log(1 + periods.to(tl.float32))
+    at = x + line // HEADS * x_row + line % HEADS * x_head + channel
+    mask = (line < lines) & (channel < WIDTH)
+    store_as(at, tl.load(at, mask=mask, other=0.0).to(tl.float32) * scale, mask)
 
 
 @triton.jit(do_not_specialize=["lines", "scales_run"])

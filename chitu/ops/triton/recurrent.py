@@ -7,24 +7,28 @@ import triton.language as tl
 from torch import Tensor
 
 from chitu.ops.gpu.device import Gpu
-from chitu.ops.triton.common import UNALIGNED_ROWS, await_inputs, store_as
-from chitu.ops.types import Batch, PagedCache, WithHistory
+from chitu.ops.triton.common import UNALIGNED_ROWS, activated, await_inputs, store_as
+from chitu.ops.types import Activation, Batch, PagedCache, WithHistory
 
 UNSPECIALIZED = {"do_not_specialize": ["table_row"], **UNALIGNED_ROWS}
 
 
-def causal_conv1d(gpu: Gpu, recent: WithHistory, weights: Tensor, batch: Batch, y: Tensor) -> None:
+def causal_conv1d(
+    gpu: Gpu,
+    recent: WithHistory,
+    weights: Tensor,
+    batch: Batch,
+    bias: Tensor | None,
+    activation: Activation | None,
+    y: Tensor,
+) -> None:
     (rows, heads, width), past = y.shape, recent.past
     gpu.launch(
         _causal_conv1d,
         (rows, triton.cdiv(heads * width, 1024)),
-        *(
-            *history_arguments(recent),
-            *paging_arguments(batch, past),
-            weights,
-            weights.stride(0),
-            y,
-        ),
+        *(*history_arguments(recent), *paging_arguments(batch, past)),
+        *(weights, weights.stride(0), bias, y),
+        ACTIVATION=activation,
         **page_sizes(past),
         TAPS=len(weights),
         HEADS=heads,
@@ -99,7 +103,9 @@ def _causal_conv1d(
     table_row: tl.tensor,
     weights: tl.tensor,
     weights_row: tl.tensor,
+    bias: tl.tensor,
     y: tl.tensor,
+    ACTIVATION: tl.constexpr,
     PAGE: tl.constexpr,
     KEPT: tl.constexpr,
     TAPS: tl.constexpr,
@@ -130,7 +136,11 @@ def _causal_conv1d(
             WIDTH,
         )
         sums += value * tl.load(weights + (TAPS - 1 - back) * weights_row + index, mask=mask)
-    store_as(y + row * HEADS * WIDTH + index, sums * tl.sigmoid(sums), mask)
+    if bias is not None:
+        sums += tl.load(bias + index, mask=mask)
+    if ACTIVATION is not None:
+        sums = activated(sums, None, ACTIVATION, None)
+    store_as(y + row * HEADS * WIDTH + index, sums, mask)
 
 
 @triton.jit(**UNSPECIALIZED)

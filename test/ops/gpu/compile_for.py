@@ -96,6 +96,17 @@ def run_options(gpu):
             sequences.whole(ops)
 
 
+def run_other_families(gpu, everything):
+    """Only their kinds of layer."""
+    run_model(gpu, "Ministral-3-3B-Instruct-2512")
+    run_model(gpu, "NVIDIA-Nemotron-3-Nano-30B-A3B", {"hybrid_override_pattern": "M"})
+    if everything:
+        kinds = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+        run_model(gpu, "gemma-4-26B-A4B-it", kinds)
+        run_model(gpu, "gpt-oss-20b", kinds)
+        run_model(gpu, "NVIDIA-Nemotron-3-Nano-30B-A3B", {"hybrid_override_pattern": "*E"})
+
+
 def run_all(gpu, everything):
     """`everything` takes several minutes. Without it, only sm_90 gets every kernel."""
     everything &= gpu.arch != "sm_89"  # it differs from sm_80 only in its FP8 products
@@ -108,6 +119,7 @@ def run_all(gpu, everything):
         run_model(gpu, "GLM-5-FP8")
         run_model(gpu, "Qwen3.5-397B-A17B-FP8", {"layer_types": ["linear_attention"]}, mtp_size=2)
         run_model(gpu, "DeepSeek-V4-Pro", {"num_hidden_layers": 2, "compress_ratios": [128, 4]})
+        run_other_families(gpu, everything)
     if everything:
         run_model(gpu, "Qwen3-8B", kv_cache_dtype="fp8_e4m3")
         run_model(gpu, "DeepSeek-R1", kv_cache_dtype="fp8_e4m3")

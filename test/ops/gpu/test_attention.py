@@ -88,8 +88,11 @@ def test_queries_and_keys_are_prepared_in_one_kernel(
     batch, cache = step_on(ops, [Span(2, 70, 1), Span(0, 5, 40)], 2, 44, cache_dtype)
     noise = partial(torch.randn, device=ops.device.torch_device)
     q, k, v = noise(41, 10, 22).split([6, 2, 2], 1)
+    k = k.clone()  # with rows of its own
     norms, table = (noise(22), noise(22)), noise(80, rotated)
-    how = QKOptions(norms if normed else None, 0.1, table if rotated else None, interleaved)
+    how = QKOptions(
+        norms if normed else None, 0.1, table if rotated else None, interleaved, (2.0, 0.25)
+    )
     given = for_reference(args := (q[:, ::2], k, v, how, batch, cache))
     assert_close(ops.prepare_qkv(*args).cpu(), Ops().prepare_qkv(*given))
     assert_close(cache.data.cpu().float(), given[-1].data.float())

@@ -1,5 +1,6 @@
 """Whole engines on the GPU ops."""
 
+import os
 import random
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from chitu.distributed.transports import TorchTransport
 from chitu.errors import ChituError
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.protocol.messages import Sampling
-from support.checkpoints import FAMILIES, edit_tensors, mtp_layer, random_model, save_checkpoint
+from support.checkpoints import VARIANTS, edit_tensors, mtp_layer, random_model, save_checkpoint
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
 from support.gguf_files import quantised_llama
 from support.gpus import TapedProcessGroup
@@ -32,6 +33,9 @@ INTERPRETED = (
     "deepseek_v4",
     "gemma3_text",
     "gpt2",
+    "gemma4_text with experts",
+    "gpt_oss",
+    "nemotron_h",
 )
 ONE_LAYER = {"num_hidden_layers": 1}
 
@@ -42,16 +46,21 @@ def worst_error(model, prompt, output):
     return (ours - theirs[-len(ours) :]).abs().max()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_matches_transformers(graphs, on_gpu, tmp_path, family):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_family_matches_transformers(graphs, on_gpu, tmp_path, variant):
     """Prompts in chunks, and then tokens from a padded graph."""
-    if not on_gpu and family not in INTERPRETED:
+    if not (on_gpu or variant in INTERPRETED or os.environ.get("INTERPRET_EVERYTHING")):
         pytest.skip("the interpreter is slow, and other families reach every kernel")
-    engine = LocalEngine(save_checkpoint(tmp_path, family), **EXACT, prefill_chunk_size=20)
+    family, overrides = VARIANTS[variant]
+    folder, model = (
+        save_checkpoint(tmp_path, family, **overrides),
+        random_model(family, **overrides),
+    )
+    engine = LocalEngine(folder, **EXACT, prefill_chunk_size=20)
     asked = [request(PROMPTS[0], 3, logprobs=256, prompt_logprobs=256)]
     asked.append(request(PROMPTS[1], 2, logprobs=256))
     for prompt, output in zip(PROMPTS, engine.run(*asked), strict=False):
-        assert worst_error(random_model(family), prompt, output) < 1e-3
+        assert worst_error(model, prompt, output) < 1e-3
     assert engine.ready.attention == "triton"
 
 

@@ -1,4 +1,4 @@
-"""The gated delta rule in Triton: token by token when decoding, and in chunks for a prompt."""
+"""The delta rule and Mamba-2 in Triton: token by token when decoding, and in chunks for prompts."""
 
 from collections.abc import Sequence
 
@@ -18,12 +18,12 @@ WHOLE_SPANS = 1 << 30  # tokens of a tile, so that each request has just one
 CHUNK, COLUMNS, WARPS = 16, 32, 4
 
 
-def delta_rule(
+def scan(
     gpu: Gpu,
     part: AttentionPart,
     q: Tensor,
     inputs: Sequence[WithHistory],
-    rates: tuple[Tensor, Tensor],
+    rates: tuple[Tensor, Tensor, Tensor | None],
     batch: Batch,
     states: PagedCache,
     lag: int,
@@ -31,11 +31,14 @@ def delta_rule(
     *,
     in_chunks: bool,
 ) -> None:
-    """`inputs` are the keys, values and gates. A program has some columns of one state."""
+    """`inputs` are the keys, values and gates. Only Mamba has the last of `rates`, its D.
+
+    A program has some columns of one state.
+    """
     spans = part.plan(WHOLE_SPANS, lambda: Schedule(gpu, WHOLE_SPANS)).tiles
     (_, heads, width), data = y.shape, states.data
     gpu.launch(
-        _delta_rule,
+        _scan,
         (len(spans), heads, triton.cdiv(width, COLUMNS)),
         *(spans, part.rows.start, q, *q.stride()[:2]),
         *(each for recent in inputs for each in history_arguments(recent)),
@@ -67,17 +70,21 @@ def _advance(
     value: tl.tensor,
     log_decay: tl.tensor,
     beta: tl.tensor,
+    DELTA: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The state after a chunk of tokens, and their outputs. Each argument has a row for each token.
 
-    Token t adds key × change to the state. A change depends on the earlier ones, which makes a
-    triangular system: (1 + overlaps) changes = beta (value - what the old state recalls).
+    Token t adds key × change to the state, and Mamba's change is beta × value. Under the delta rule
+    it depends on the earlier ones, which makes a triangular system:
+    (1 + overlaps) changes = beta (value - what the old state recalls).
     """
     CHUNK: tl.constexpr = key.shape[0]
     if CHUNK == 1:
         state *= tl.exp(log_decay)
-        state += tl.trans(key) * (beta * (value - tl.sum(state * tl.trans(key), 0)[None, :]))
+        if DELTA:
+            value -= tl.sum(state * tl.trans(key), 0)[None, :]
+        state += tl.trans(key) * (beta * value)
         y = tl.sum(state * tl.trans(query), 0)[None, :]
     else:
         t, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
@@ -85,15 +92,18 @@ def _advance(
         so_far = tl.sum(tl.where(j <= t, tl.trans(log_decay), 0.0), 1)[:, None]
         whole = tl.sum(log_decay)
         decays = tl.exp(tl.where(j <= t, so_far - tl.trans(so_far), float("-inf")))
-        overlaps = beta * decays * tl.dot(key, tl.trans(key), input_precision=PRECISION)
-        # The inverse of each block on the diagonal, from those of its halves.
-        inverse = tl.where(t == j, 1.0, tl.where((t == j + 1) & (j % 2 == 0), -overlaps, 0.0))
-        for level in tl.static_range(1, _log2(CHUNK)):
-            corner = tl.where(((t ^ j) >> level == 1) & (j < t), overlaps, 0.0)
-            corner = tl.dot(corner, inverse, input_precision=PRECISION)
-            inverse -= tl.dot(inverse, corner, input_precision=PRECISION)
-        recalled = tl.exp(so_far) * tl.dot(key, state, input_precision=PRECISION)
-        changes = tl.dot(inverse, beta * (value - recalled), input_precision=PRECISION)
+        if DELTA:
+            overlaps = beta * decays * tl.dot(key, tl.trans(key), input_precision=PRECISION)
+            # The inverse of each block on the diagonal, from those of its halves.
+            inverse = tl.where(t == j, 1.0, tl.where((t == j + 1) & (j % 2 == 0), -overlaps, 0.0))
+            for level in tl.static_range(1, _log2(CHUNK)):
+                corner = tl.where(((t ^ j) >> level == 1) & (j < t), overlaps, 0.0)
+                corner = tl.dot(corner, inverse, input_precision=PRECISION)
+                inverse -= tl.dot(inverse, corner, input_precision=PRECISION)
+            recalled = tl.exp(so_far) * tl.dot(key, state, input_precision=PRECISION)
+            changes = tl.dot(inverse, beta * (value - recalled), input_precision=PRECISION)
+        else:
+            changes = beta * value
         scores = decays * tl.dot(query, tl.trans(key), input_precision=PRECISION)
         y = tl.exp(so_far) * tl.dot(query, state, input_precision=PRECISION)
         y = tl.dot(scores, changes, y, input_precision=PRECISION)
@@ -103,7 +113,7 @@ def _advance(
 
 
 @triton.jit(do_not_specialize=["table_row", "part_row"], **UNALIGNED_ROWS)
-def _delta_rule(
+def _scan(
     spans: tl.tensor,
     part_row: tl.tensor,
     q: tl.tensor,
@@ -130,6 +140,7 @@ def _delta_rule(
     table_row: tl.tensor,
     rates: tl.tensor,
     biases: tl.tensor,
+    skips: tl.tensor,
     states: tl.tensor,
     state_page: tl.tensor,
     state_head: tl.tensor,
@@ -146,6 +157,8 @@ def _delta_rule(
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    DELTA: tl.constexpr = skips is None
+    GATES: tl.constexpr = 2 if DELTA else 1
     await_inputs()
     rows = tl.load(spans + FIELDS * tl.program_id(0) + 1)
     if rows == 0:
@@ -184,17 +197,23 @@ def _delta_rule(
         )  # fmt: skip
         gates = g + row * g_row + head * g_head
         a = load_input(
-            gates, is_fresh, past_g, g_page, table, position, head, 0, live, PAGE, KEPT, 2
-        )
-        b = load_input(
-            gates, is_fresh, past_g, g_page, table, position, head, 1, live, PAGE, KEPT, 2
+            gates, is_fresh, past_g, g_page, table, position, head, 0, live, PAGE, KEPT, GATES
         )
         at = q + row * q_row + key_head * q_head + channel
         query = tl.load(at, mask=is_fresh & (channel < KEY), other=0.0).to(tl.float32)
-        query *= tl.rsqrt((tl.sum(query * query, 1) + 1e-6) * KEY)[:, None]
-        key *= tl.rsqrt(tl.sum(key * key, 1) + 1e-6)[:, None]
-        log_decay = tl.where(live, -rate * softplus(a + bias), 0.0)
-        state, out = _advance(state, query, key, value, log_decay, tl.sigmoid(b), PRECISION)
+        time = tl.where(live, softplus(a + bias), 0.0)
+        if DELTA:
+            b = load_input(
+                gates, is_fresh, past_g, g_page, table, position, head, 1, live, PAGE, KEPT, GATES
+            )
+            query *= tl.rsqrt((tl.sum(query * query, 1) + 1e-6) * KEY)[:, None]
+            key *= tl.rsqrt(tl.sum(key * key, 1) + 1e-6)[:, None]
+            beta = tl.sigmoid(b)
+        else:
+            beta = time
+        state, out = _advance(state, query, key, value, -rate * time, beta, DELTA, PRECISION)
+        if not DELTA:
+            out += tl.load(skips + head) * value
         store_as(y + (row * HEADS + head) * VALUE + column, out, is_fresh & (column < VALUE))
         if (done > start) & ((done == committed) | ((done < committed) & (done % PAGE == 0))):
             last = tl.where(done == committed, end, done) - 1

@@ -1,10 +1,10 @@
-"""Gemma 3's language model: sandwich norms, and five local layers to each global one."""
+"""Gemma 2, and Gemma 3's language model: sandwich norms, and local layers between global ones."""
 
 from typing import ClassVar
 
 from msgspec import field
 
-from chitu.layers.blocks import Block, SandwichBlock
+from chitu.layers.blocks import Block, FeedForward, Mixer, SandwichBlock
 from chitu.layers.rotary import AnyRope, Positive
 from chitu.models.architecture import (
     Architecture,
@@ -29,23 +29,40 @@ _FROM_GGUF = {
 }
 
 
-class Gemma3Config(Architecture, frozen=True, kw_only=True):
-    defaults: ClassVar[Json] = {"rope_theta": 1e6, "tie_word_embeddings": True}
+class GemmaConfig(Architecture, frozen=True, kw_only=True):
+    """What all generations share."""
+
+    defaults: ClassVar[Json] = {"tie_word_embeddings": True}
     miniature_limits: ClassVar[Json] = {"sliding_window": 64}
-    unsupported = ("attention_bias", "attn_logit_softcapping", "use_bidirectional_attention")
     norm_type = "zero_centered_rms"
 
-    vocab_size: Count = 262208
     num_attention_heads: Count = 8
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = 256
     max_position_embeddings: Count = 131072
     hidden_act: HiddenAct = field(default="gelu_pytorch_tanh", name="hidden_activation")
-    query_pre_attn_scalar: Positive = 256
     sliding_window: Count = 4096
+    final_logit_softcapping: Positive | None = None
+
+
+class Gemma2Config(GemmaConfig, frozen=True, kw_only=True):
+    unsupported = ("attention_bias", "use_bidirectional_attention")
+
+    vocab_size: Count = 256000
+    max_position_embeddings: Count = 8192
+    query_pre_attn_scalar: Positive = 256
+    attn_logit_softcapping: Positive | None = 50.0
+    final_logit_softcapping: Positive | None = 30.0
+
+
+class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
+    defaults = GemmaConfig.defaults | {"rope_theta": 1e6}
+    unsupported = ("attention_bias", "attn_logit_softcapping", "use_bidirectional_attention")
+
+    vocab_size: Count = 262208
+    query_pre_attn_scalar: Positive = 256
     sliding_window_pattern: Count = 6
     sliding_rope: AnyRope
-    final_logit_softcapping: Positive | None = None
 
     @classmethod
     def normalize(cls, raw: Json) -> Json:
@@ -78,6 +95,24 @@ class Gemma3Config(Architecture, frozen=True, kw_only=True):
         return centre_norms(renamed(stored, _FROM_GGUF), r"norm\.weight$")
 
 
+@family(Gemma2Config, "gemma2")
+def gemma2(config: Gemma2Config, build: Builder) -> Decoder:
+    rotary = build.rotary()
+
+    def block(layer: Parameters, i: int) -> Block:
+        attention = build.attention(
+            layer.under("self_attn"),
+            rotary,
+            window=config.sliding_window if config.is_sliding(i, default=i % 2 == 0) else None,
+            scale=config.query_pre_attn_scalar**-0.5,
+            soft_cap=config.attn_logit_softcapping,
+        )
+        return sandwich(build, layer, attention, build.mlp(layer.under("mlp")))
+
+    cap = config.final_logit_softcapping
+    return build.decoder(block, embedding_scale=config.hidden_size**0.5, logit_soft_cap=cap)
+
+
 @family(Gemma3Config, "gemma3_text", "gemma3", gguf="gemma3")
 def gemma3(config: Gemma3Config, build: Builder) -> Decoder:
     global_rotary, local_rotary = build.rotary(), build.rotary(config.sliding_rope)
@@ -86,20 +121,25 @@ def gemma3(config: Gemma3Config, build: Builder) -> Decoder:
     def block(layer: Parameters, i: int) -> Block:
         local = config.is_sliding(i, default=(i + 1) % config.sliding_window_pattern != 0)
         rotary, window = (local_rotary, config.sliding_window) if local else (global_rotary, None)
-        return SandwichBlock(
-            pre_mixer_norm=build.norm(layer.under("input_layernorm")),
-            mixer=build.attention(
-                layer.under("self_attn"), rotary, window=window, scale=scale, qk_norm=build.norm
-            ),
-            post_mixer_norm=build.norm(layer.under("post_attention_layernorm")),
-            pre_mlp_norm=build.norm(layer.under("pre_feedforward_layernorm")),
-            mlp=build.mlp(layer.under("mlp")),
-            post_mlp_norm=build.norm(layer.under("post_feedforward_layernorm")),
+        attention = build.attention(
+            layer.under("self_attn"), rotary, window=window, scale=scale, qk_norm=build.norm
         )
+        return sandwich(build, layer, attention, build.mlp(layer.under("mlp")))
 
     return build.decoder(
         block,
         embedding_scale=config.hidden_size**0.5,
         logit_soft_cap=config.final_logit_softcapping,
         adapt=language_model_only,
+    )
+
+
+def sandwich(build: Builder, layer: Parameters, mixer: Mixer, mlp: FeedForward) -> SandwichBlock:
+    return SandwichBlock(
+        pre_mixer_norm=build.norm(layer.under("input_layernorm")),
+        mixer=mixer,
+        post_mixer_norm=build.norm(layer.under("post_attention_layernorm")),
+        pre_mlp_norm=build.norm(layer.under("pre_feedforward_layernorm")),
+        mlp=mlp,
+        post_mlp_norm=build.norm(layer.under("post_feedforward_layernorm")),
     )

@@ -1,0 +1,26 @@
+name: Qwen3-Next-80B-A3B-Instruct
+source: Qwen/Qwen3-Next-80B-A3B-Instruct
+architecture:
+  model_type: qwen3_next
+  eos_token_id: 151645
+  head_dim: 256
+  hidden_size: 2048
+  intermediate_size: 5120
+  linear_conv_kernel_dim: 4
+  linear_key_head_dim: 128
+  linear_num_key_heads: 16
+  linear_num_value_heads: 32
+  linear_value_head_dim: 128
+  max_position_embeddings: 262144
+  mlp_only_layers: []
+  moe_intermediate_size: 512
+  num_attention_heads: 16
+  num_experts: 512
+  num_experts_per_tok: 10
+  num_hidden_layers: 48
+  num_key_value_heads: 2
+  rope_theta: 10000000
+  shared_expert_intermediate_size: 512
+  tie_word_embeddings: false
+  torch_dtype: bfloat16
+  vocab_size: 151936

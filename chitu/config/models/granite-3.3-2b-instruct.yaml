@@ -1,0 +1,20 @@
+name: granite-3.3-2b-instruct
+source: ibm-granite/granite-3.3-2b-instruct
+architecture:
+  model_type: granite
+  attention_multiplier: 0.015625
+  embedding_multiplier: 12.0
+  eos_token_id: 0
+  hidden_size: 2048
+  intermediate_size: 8192
+  logits_scaling: 8.0
+  max_position_embeddings: 131072
+  num_attention_heads: 32
+  num_hidden_layers: 40
+  num_key_value_heads: 8
+  residual_multiplier: 0.22
+  rms_norm_eps: 1.0e-05
+  rope_theta: 10000000.0
+  tie_word_embeddings: true
+  torch_dtype: bfloat16
+  vocab_size: 49159
