@@ -1,8 +1,11 @@
 """Finds the family of a config.json's model_type, among the modules of this package."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from importlib import import_module
+from os.path import commonprefix
 from pkgutil import iter_modules
 from typing import Any, TypeVar
 
@@ -47,10 +50,7 @@ def families() -> dict[str, Family]:
 
 def build_model(architecture: Json, context: BuildContext) -> Decoder:
     """The model that a config.json describes, with its weights declared but not yet loaded."""
-    known = families()
-    model_type = context.settings.models.type or _model_type(architecture, known)
-    if not (found := known.get(model_type)):
-        raise ChituError(f"the model type {model_type} is not one of {', '.join(sorted(known))}")
+    found = find_family(architecture, context.settings.models.type)
     try:
         config = found.architecture.parse(architecture)
     except msgspec.ValidationError as error:
@@ -72,13 +72,54 @@ def build_model(architecture: Json, context: BuildContext) -> Decoder:
     return replace(decoder, adapt=config.adapt_gguf)
 
 
-def _model_type(architecture: Json, known: dict[str, Family]) -> str:
+def find_family(architecture: Json, model_type: str | None = None) -> Family:
+    """`model_type` is the setting, which overrides the architecture's."""
+    known = families()
+    if not model_type and "gguf" in architecture:
+        return _gguf_family(architecture, known)
+    if not (name := model_type or architecture.get("model_type")):
+        raise ChituError("config.json has no model_type: add it, or set models.type")
+    inner = None if model_type else architecture.get("text_model_type")
+    if str(name) not in known:
+        raise _unknown("the model type", str(name), known, inner)
+    if inner and str(inner) not in known:
+        raise _unknown(f"inside {name}, the model type", str(inner), known)
+    return known[name]
+
+
+def nearest(name: str, known: Collection[str]) -> str | None:
+    """Of the same line of models, which a name's first word tells. Else what it may misspell."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[-_.]", "", text.lower())
+
+    def is_related(other: str) -> bool:
+        line = re.split(r"[^a-z]", other)[0]
+        return plain(name).startswith(line) or (len(line) > 4 and line in plain(name))
+
+    def distance(other: str) -> tuple[int, int, str]:
+        shared = commonprefix([plain(name), plain(other)])  # noqa: RUF071, as they are no paths
+        return -len(shared), len(other), other
+
+    related = list(filter(is_related, known)) or get_close_matches(name, known, 1, cutoff=0.8)
+    return min(related, key=distance, default=None)
+
+
+def _gguf_family(architecture: Json, known: dict[str, Family]) -> Family:
     name = str(architecture.get("model_type"))
-    if "gguf" not in architecture:
-        return name
-    if not (found := [key for key, each in known.items() if each.gguf == name]):
-        names = sorted({each.gguf for each in known.values() if each.gguf})
-        raise ChituError(f"the GGUF architecture {name} is not one of {', '.join(names)}")
+    if not (found := [each for each in known.values() if each.gguf == name]):
+        names = {each.gguf for each in known.values() if each.gguf}
+        raise _unknown("the GGUF architecture", name, names)
     # Two families may share a name, if only one has experts.
     has_experts = bool(architecture.get("num_local_experts"))
-    return max(found, key=lambda key: known[key].architecture.has_experts == has_experts)
+    return max(found, key=lambda each: each.architecture.has_experts == has_experts)
+
+
+def _unknown(what: str, name: str, known: Collection[str], inner: object = None) -> ChituError:
+    """`inner` is the type of the language model, if `name` only wraps one."""
+    near = (nearest(str(inner), known) if inner else None) or nearest(name, known)
+    hint = f"The nearest family is {near}. " if near else ""
+    return ChituError(
+        f"{what} {name} is not one of {', '.join(sorted(known))}. {hint}"
+        "To add a family, see docs/architecture.md#adding-a-model-family"
+    )
