@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from chitu.checkpoint.base import Checkpoint
-from chitu.checkpoint.hf import HFCheckpoint, read_config_file
+from chitu.checkpoint.hf import HFCheckpoint, read_config_file, with_infinities
 from chitu.config.schema import Config
 from chitu.config.sources import is_gguf
 from chitu.errors import ChituError
@@ -32,7 +32,7 @@ def architecture_at_hand(config: Config) -> dict[str, Any]:
     models = config.models
     if config.skip_preprocess:
         return open_checkpoint(models.location).config()
-    architecture = models.architecture
+    architecture: dict[str, Any] = with_infinities(models.architecture)
     if models.ckpt_dir or not architecture:
         architecture = open_checkpoint(models.location).config()
     return _as_miniature(architecture) if config.debug.miniature else architecture

@@ -82,6 +82,14 @@ class Checkpoint(ABC):
     def save_metadata(self, folder: Path) -> None:
         """Writes all but the tensors into an empty folder, as a Hugging Face checkpoint's files."""
 
+    def settled_config(self) -> dict[str, Any]:
+        """`config`, with what only the tensors can tell. This downloads them if need be."""
+        return self.config()
+
+    def implied_tokens(self) -> dict[str, str]:
+        """Tokens such as `bos_token` that `tokenizer_config` need not name."""
+        return {}
+
     def hf_folder(self, *, weights: bool = False) -> Path:
         """A local folder for transformers to load. Only with `weights` are those downloaded."""
         raise ChituError(f"{self} is not a folder in Hugging Face's format")

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,8 @@ from chitu.errors import ChituError
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+    from chitu.checkpoint.vocabularies import Converted
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ METADATA = [
     "merges.txt",
     "chat_template.*",
 ]
+# Large, and so downloaded only where there is no tokenizer.json.
+RANKS = ["tekken.json", "tiktoken.model"]
 ENCODERS = {  # Python that some families ship in place of a chat template
     "deepseek_v4": "encoding/encoding_dsv4.py",
     "deepseek_v32": "encoding/encoding_dsv32.py",
@@ -76,6 +80,14 @@ class HFCheckpoint(Checkpoint):
             raise ChituError(f"cannot read {file}: there is no such file. {GGUF_HINT}")
         return read_config_file(file)
 
+    def settled_config(self) -> dict[str, Any]:
+        if not self._tie_is_in_doubt():
+            return self.config()
+        shards = (shard for shard in self.weight_files() if shard.suffix != ".bin")
+        names = (name for shard in shards for name in open_safetensors(shard)[0])
+        has_head = any(name.endswith("lm_head.weight") for name in names)
+        return self.config() | {"tie_word_embeddings": not has_head}
+
     def generation_config(self) -> dict[str, Any]:
         return self._optional_json("generation_config.json")
 
@@ -83,10 +95,7 @@ class HFCheckpoint(Checkpoint):
         from tokenizers import AddedToken, Tokenizer  # a rank seldom needs it
 
         if not (file := self._folder / "tokenizer.json").is_file():
-            raise ChituError(
-                f"{self._folder} has no tokenizer.json. Set models.tokenizer_path to a folder or "
-                "Hub id that has one, or models.tokenizer_mode to slow or none."
-            )
+            return self._converted.tokenizer
         try:
             tokenizer: Tokenizer = Tokenizer.from_str(file.read_text("utf-8-sig"))
         except Exception as error:  # the library has no narrower type
@@ -97,6 +106,9 @@ class HFCheckpoint(Checkpoint):
             if tokenizer.token_to_id(added[token]["content"]) is None:
                 tokenizer.add_tokens([AddedToken(**added[token])])
         return tokenizer
+
+    def implied_tokens(self) -> dict[str, str]:
+        return {} if (self._folder / "tokenizer.json").is_file() else self._converted.named_tokens
 
     def tokenizer_config(self) -> dict[str, Any]:
         older = self._optional_json("special_tokens_map.json")
@@ -127,9 +139,13 @@ class HFCheckpoint(Checkpoint):
         return weight_files(self.hf_folder(weights=True), self._load_format)
 
     def save_metadata(self, folder: Path) -> None:
+        for path in self._ranks():
+            shutil.copyfile(path, folder / path.name)
         for pattern in METADATA:
             for path in filter(Path.is_file, self._folder.glob(pattern)):
                 shutil.copyfile(path, folder / path.name)
+        if self._tie_is_in_doubt():
+            (folder / "config.json").write_text(json.dumps(self.settled_config(), indent=2))
         if name := ENCODERS.get(self.config().get("model_type", "")):
             for encoder in self.extra_files(name):
                 (folder / name).parent.mkdir()
@@ -150,6 +166,24 @@ class HFCheckpoint(Checkpoint):
             for name, method in QUANTISATION_FILES.items()
             if (self._folder / name).is_file()
         }
+
+    @cached_property
+    def _converted(self) -> "Converted":
+        from chitu.checkpoint.vocabularies import convert  # a rank seldom needs it
+
+        self._ranks()  # downloads them
+        return convert(self._folder, self.tokenizer_config())
+
+    def _tie_is_in_doubt(self) -> bool:
+        """transformers saves a wrapper's default, true, even if it kept a head of its own."""
+        outer = self._optional_json("config.json")
+        inner = text if isinstance(text := outer.get("text_config"), dict) else {}
+        return [level.get("tie_word_embeddings") for level in (outer, inner)] == [True, False]
+
+    def _ranks(self) -> list[Path]:
+        if (self._folder / "tokenizer.json").is_file():
+            return []
+        return [file for name in RANKS for file in self.extra_files(name)]
 
     def _optional_json(self, name: str) -> dict[str, Any]:
         return read_json(self._folder / name) if (self._folder / name).is_file() else {}
@@ -188,13 +222,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_config_file(path: Path) -> dict[str, Any]:
     """A config.json. Of a vision-language model, the language model's part."""
-    config = read_json(path)
-    text = config.pop("text_config", None)
-    return (
-        text | {k: v for k, v in config.items() if v is not None}
-        if isinstance(text, dict)
-        else config
-    )
+    config: dict[str, Any] = with_infinities(read_json(path))
+    if not isinstance(text := config.pop("text_config", None), dict):
+        return config
+    flat = text | {key: value for key, value in config.items() if value is not None}
+    # Some wrappers take any of several language models, as mistral3 does.
+    outer, inner = flat.get("model_type"), text.get("model_type")
+    return flat if inner in (None, outer, f"{outer}_text") else flat | {"text_model_type": inner}
+
+
+def with_infinities(value: Any) -> Any:
+    """JSON has none, so transformers writes {"__float__": "Infinity"}."""
+    if isinstance(value, list):
+        return [with_infinities(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"} and value["__float__"] in ("Infinity", "-Infinity", "NaN"):
+        return float(value["__float__"])
+    return {key: with_infinities(each) for key, each in value.items()}
 
 
 def _fetch_weights(location: str, folder: Path, load_format: str) -> Path:

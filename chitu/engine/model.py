@@ -13,7 +13,7 @@ from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
-from chitu.models.registry import build_model
+from chitu.models.registry import build_model, find_family
 from chitu.ops.encoding import FLOATS, Encoding
 from chitu.weights import preprocessed
 from chitu.weights.formats import QuantConfig, check_format
@@ -69,9 +69,10 @@ def open_model(target: BuildContext) -> UnloadedModel:
         log.warning("the weights are random, so the text means nothing")
         return imagine_model(architecture_at_hand(config), target)
     checkpoint = open_checkpoint(config.models.location, config.models.load_format)
+    find_family(checkpoint.config(), config.models.type)  # before any complaint about its format
     check_format(checkpoint)
     draft = _open_mtp_path(config)
-    architecture = checkpoint.config()
+    architecture = checkpoint.config() if config.skip_preprocess else checkpoint.settled_config()
     model, quant_config = build_model(architecture, target), QuantConfig.of(architecture)
     precision = Precision.of(config, quant_config)
     if config.skip_preprocess:

@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 
 from chitu.checkpoint import open_checkpoint
+from chitu.checkpoint.vocabularies import is_kimi
 from chitu.config.schema import ModelConfig
 from chitu.config.sources import is_gguf, read_text
 from chitu.errors import ChituError
@@ -24,12 +25,14 @@ def load_tokenizer(model: ModelConfig) -> Tokenizer:
     location = model.tokenizer_path or model.location
     checkpoint = open_checkpoint(location)
     settings = checkpoint.tokenizer_config()
-    has_code = "auto_map" in settings
+    has_code = "auto_map" in settings and not is_kimi(settings)  # grammars need Kimi's converted
     if model.tokenizer_mode == "slow" and is_gguf(location):
         raise ChituError("a GGUF file has no slow tokenizer: set models.tokenizer_path as well")
     if model.tokenizer_mode == "slow" or (model.trust_remote_code and has_code):
         return _through_transformers(location, trust_remote_code=model.trust_remote_code)
-    return FastTokenizer(checkpoint.tokenizer(), _named_tokens(settings))
+    return FastTokenizer(
+        checkpoint.tokenizer(), checkpoint.implied_tokens() | _named_tokens(settings)
+    )
 
 
 def byte_tokenizer() -> Tokenizer:

@@ -11,16 +11,13 @@ from typing import Any
 
 import tokenizers
 
+from chitu.checkpoint.vocabularies import LETTER_OF
 from chitu.errors import ChituError
 
 # Vocabularies have two ways to write a raw byte. SentencePiece names it, as in <0x0A>.
 _NAMED_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_HIDDEN = sorted(set(range(256)).difference(_VISIBLE))
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + number): byte for number, byte in enumerate(_HIDDEN)
-}
+# Byte-level BPE has a letter for each.
+_BYTE_OF = {letter: byte for byte, letter in LETTER_OF.items()}
 
 NO_TEXT = "This server has no tokenizer (models.tokenizer_mode=none), and takes only token ids."
 

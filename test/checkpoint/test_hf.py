@@ -1,5 +1,6 @@
 import hashlib
 import json
+import math
 import subprocess
 import sys
 import threading
@@ -7,14 +8,17 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote
 
+import msgspec
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, models
 
-from chitu.checkpoint import open_checkpoint
+from chitu.checkpoint import architecture_at_hand, open_checkpoint
 from chitu.checkpoint.hf import read_json, weight_files
+from chitu.config.schema import Config, ModelConfig
 from chitu.errors import ChituError
+from support.server import free_port
 
 COMMIT, LATER = "c" * 40, "d" * 40
 METADATA = ["config.json", "tokenizer.json", "chat_template.jinja"]
@@ -33,6 +37,11 @@ REPOS = {
     "org/named": [*METADATA, "model.safetensors", "best/[1].safetensors"],
     "org/loose": [*METADATA, *SHARDS[:2], "consolidated.safetensors"],
     "org/adapted": [*METADATA, *SHARDS, "adapter_config.json", "adapter_model.safetensors"],
+    "org/unknown": [*METADATA, *SHARDS],
+    "org/both": [*METADATA, "tekken.json"],
+    "org/tekken": ["config.json", "tekken.json", *SHARDS],
+    "org/kimi": ["config.json", "tiktoken.model", "tokenization_kimi.py", *SHARDS],
+    "org/older": ["config.json", "tokenizer.model", "vocab.json", "merges.txt"],
     "org/adapter": ["adapter_config.json", "adapter_model.safetensors"],
 }
 JSON = {
@@ -51,6 +60,10 @@ except ChituError as error:
 
 
 def text_of(repo, name):
+    if (repo, name) == ("org/unknown", "config.json"):
+        return json.dumps({"model_type": "gemma3n", "quantization_config": {"quant_method": "hqq"}})
+    if (repo, name) == ("org/unknown", "tokenizer.json"):
+        return Tokenizer(models.WordLevel({"a": 0}, "a")).to_str()
     if (repo, name) == ("org/named", "config.json"):
         return json.dumps({"transformers_weights": REPOS[repo][-1]})
     return json.dumps(JSON.get(name, name))
@@ -103,6 +116,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HOME", str(tmp_path))
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.delenv("HF_TOKEN", raising=False)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -213,6 +227,93 @@ def test_only_the_weights_that_will_be_loaded_are_downloaded(hub, repo, weights)
 def test_an_adapter_is_refused_before_any_weights_are_downloaded(hub, repo):
     assert "holds an adapter (adapter_config.json)" in fetch("weights", repo)
     assert not [path for path in hub.requests if "safetensors" in path]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["serve", "plan", "LLM"])
+def test_an_unknown_family_is_refused_before_any_weights_are_downloaded(hub, entry):
+    arguments = {
+        "serve": ["-m", "chitu", "serve", "org/unknown", f"serve.port={free_port()}"],
+        "plan": ["-m", "chitu", "plan", "org/unknown"],
+        "LLM": ["-c", "from chitu import LLM; LLM('org/unknown')"],
+    }[entry]
+    ended = subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, timeout=120
+    )
+    assert ended.returncode == 1 and "the model type gemma3n is not one of" in ended.stderr
+    assert "family is gemma3. To add a family, see docs/architecture.md#adding-a" in ended.stderr
+    assert any("config.json" in path for path in hub.requests)
+    assert not [path for path in hub.requests if "safetensors" in path]
+
+
+TOKENIZERS = """
+import sys
+from chitu.checkpoint import open_checkpoint
+from chitu.errors import ChituError
+for repo in sys.argv[1:]:
+    try:
+        open_checkpoint(repo).tokenizer()
+    except ChituError as error:
+        print(error)
+"""
+
+
+@pytest.mark.slow
+def test_other_tokenizer_files_are_downloaded_only_where_they_are_needed(hub, tmp_path):
+    read = {"both": "tokenizer.json", "tekken": "tekken.json", "kimi": "tiktoken.model"}
+    command = [sys.executable, "-c", TOKENIZERS, *(f"org/{repo}" for repo in read)]
+    errors = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    for (repo, name), error in zip(read.items(), errors, strict=True):  # the files are nonsense
+        folder = tmp_path / "hub" / f"models--org--{repo}" / "snapshots" / COMMIT
+        assert error.startswith(str(folder / name))
+        assert contents(folder) - {"config.json", "chat_template.jinja"} == {name}
+    assert contents(fetch("metadata", "org/older")) == {*REPOS["org/older"]}
+
+
+def configured(folder, **config):
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "copy").mkdir(exist_ok=True)
+    return open_checkpoint(str(folder))
+
+
+@pytest.mark.parametrize("key", ["tie_word_embeddings", "quantization_config"])
+@pytest.mark.parametrize(("outer", "inner"), [(True, None), (None, True), (False, True)])
+def test_a_wrappers_key_may_be_on_either_level(tmp_path, key, outer, inner):
+    text = {"model_type": "gemma4_text", key: inner}
+    checkpoint = configured(tmp_path, model_type="gemma4", text_config=text, **{key: outer})
+    expected = {"model_type": "gemma4", key: outer is not False}
+    assert checkpoint.config() == checkpoint.settled_config() == expected
+
+
+def test_a_wrapper_tells_which_language_model_it_holds(tmp_path):
+    checkpoint = configured(tmp_path, model_type="mistral3", text_config={"model_type": "mistral"})
+    assert checkpoint.config() == {"model_type": "mistral3", "text_model_type": "mistral"}
+
+
+@pytest.mark.parametrize(
+    ("tensor", "tied"), [("language_model.lm_head.weight", False), ("w", True)]
+)
+def test_the_tensors_settle_a_tie_that_only_the_wrapper_claims(tmp_path, tensor, tied):
+    save_file({tensor: np.ones(1)}, tmp_path / "model.safetensors")
+    text = {"tie_word_embeddings": False}
+    checkpoint = configured(tmp_path, tie_word_embeddings=True, text_config=text)
+    checkpoint.save_metadata(tmp_path / "copy")
+    copy = open_checkpoint(str(tmp_path / "copy"))
+    assert checkpoint.settled_config() == copy.config() == {"tie_word_embeddings": tied}
+
+
+@pytest.mark.parametrize("infinity", [math.inf, {"__float__": "Infinity"}])
+def test_an_infinity_is_read_and_saved(tmp_path, infinity):
+    checkpoint = configured(tmp_path, text_config={"time_step_limit": [0.0, infinity]})
+    checkpoint.save_metadata(tmp_path / "copy")
+    copy = open_checkpoint(str(tmp_path / "copy"))
+    assert checkpoint.config() == copy.config() == {"time_step_limit": [0.0, math.inf]}
+
+
+def test_a_presets_infinity_reaches_another_process():
+    model = ModelConfig(source="org/a", architecture={"limit": [{"__float__": "Infinity"}]})
+    sent = msgspec.json.decode(msgspec.json.encode(Config(models=model)), type=Config)
+    assert architecture_at_hand(sent) == {"limit": [math.inf]}
 
 
 def test_the_order_among_a_folders_files(tmp_path):
