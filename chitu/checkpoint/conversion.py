@@ -69,7 +69,7 @@ def _merges(file: Path, settings: dict[str, Any]) -> tuple[Any, str | None]:
     from transformers.models.auto import tokenization_auto as auto
 
     config = file.with_name("config.json")
-    model_type = read_config_file(config).get("model_type") if config.is_file() else None
+    model_type = read_config_file(config).get("model_type", "") if config.is_file() else ""
     for name in (settings.get("tokenizer_class"), auto.TOKENIZER_MAPPING_NAMES.get(model_type)):
         kind = auto.tokenizer_class_from_name(name.removesuffix("Fast")) if name else None
         if kind and kind.vocab_files_names.get("merges_file") == "merges.txt":
