@@ -26,9 +26,11 @@ struct PlainBytes {
   }
 };
 
+// Narrower bytes are quicker to multiply where products are first summed in 16 bits.
+template <int kWidth, int kLength>
 struct TableBytes {
-  static constexpr int kStoredBits = 4, kBits = 8, kRun = 32;
-  using Unpacked = PlainBytes<8>;
+  static constexpr int kStoredBits = 4, kBits = kWidth, kRun = kLength;
+  using Unpacked = PlainBytes<kRun == 16 ? 6 : kWidth, 8, kRun>;
 
   uint8_t table[16];  // a copy, which the compiler can keep in a register
 
@@ -42,7 +44,11 @@ struct TableBytes {
 // Calls f<Codes>() for the matrix's kind.
 template <class F>
 CHITU_INLINE void with_byte_codes(const Matrix& w, const F& f) {
-  if (w.byte_levels.table) return f.template operator()<TableBytes>();
+  if (w.byte_levels.table) {
+    if (w.byte_levels.zero == 128) return f.template operator()<TableBytes<8, 32>>();
+    if (w.scales.run == 32) return f.template operator()<TableBytes<5, 32>>();
+    return f.template operator()<TableBytes<5, 16>>();
+  }
   with_constant<8>(w.bits, [&]<int kBits>() {
     if constexpr (kBits != 1 && kBits != 7) f.template operator()<PlainBytes<kBits>>();
   });

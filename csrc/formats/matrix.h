@@ -33,7 +33,7 @@ struct Scales {
 // For the integer tile: a code's level, less the zero of all groups, is (its byte - zero) × step.
 struct ByteLevels {
   const uint8_t* table;  // the bytes of the 16 nibbles; or null, if a code is its own
-  int zero;
+  int zero;              // with a table: 128, or else every byte of it is below 32
   float step;
   bool on_amx;  // many rows are multiplied there, and not by the vectors
 };

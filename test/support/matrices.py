@@ -47,6 +47,17 @@ ENCODINGS = {
     "uint7": Encoding("uint7", 64, has_zeros=True, has_offsets=True),
     "uneven": Encoding("uint3", 12, torch.uint8, scale_bits=5, has_offsets=True, super_size=36),
 }
+# What compressed-tensors and ModelOpt come to. The last is also AWQ's with small groups.
+PUBLISHED = {
+    "W4A16": Encoding("nibble", 128, torch.bfloat16, **_INTEGERS, zero=8),
+    "W4A16 by row": Encoding("nibble", 301, torch.bfloat16, **_INTEGERS, zero=8),
+    "W3A16 asymmetric": Encoding("uint3", 64, torch.float16, has_zeros=True),
+    "W8A8": Encoding("int8", 301, torch.bfloat16),
+    "W8A16 asymmetric": Encoding("int8", 128, has_offsets=True),
+    "NVFP4": ENCODINGS["NVFP4"],
+    "W4A16 in 16s": Encoding("nibble", 16, torch.bfloat16, **_INTEGERS, zero=8),
+    "W4A16 in 16s, asymmetric": Encoding("nibble", 16, **_INTEGERS, has_zeros=True),
+}
 
 
 def activations(rows, width):

@@ -18,8 +18,8 @@ from chitu.ops.encoding import INTEGERS, Encoded, Encoding, Split
 PANEL = 32  # outputs that lie side by side
 CHUNK = 32  # inputs are padded to a multiple of this
 SLAB_BYTES = 256 << 20
-# The codes that the integer tile reads, and how many inputs it sums before it scales them.
-_INTEGER_RUNS = {"uint2": 16, "uint3": 16, "nibble": 32, "uint5": 32, "uint6": 16, "int8": 32}
+# The codes that the integer tile reads, and the fewest inputs that it sums before it scales them.
+_INTEGER_RUNS = {"uint2": 16, "uint3": 16, "nibble": 16, "uint5": 32, "uint6": 16, "int8": 32}
 
 
 class SlabAllocator:
@@ -242,15 +242,20 @@ def has_integer_tile(encoding: Encoding, inputs: int) -> bool:
 @cache
 def _byte_levels(encoding: Encoding, inputs: int) -> tuple[Tensor | None, int, float] | None:
     """The fields of a ByteLevels, if one of the kinds in csrc/formats/byte_codes.h suits."""
-    run = _INTEGER_RUNS.get(encoding.code)
-    if not run or _tables(encoding, inputs)[1] < run:
+    needed = _INTEGER_RUNS.get(encoding.code)
+    if not needed or (run := _tables(encoding, inputs)[1]) < needed:
         return None
-    if encoding.code != "nibble" or encoding.levels == INTEGERS:
+    if encoding.code != "nibble" or (encoding.levels == INTEGERS and run == CHUNK):
         return None, encoding.zero + 128 * (encoding.code == "int8"), 1.0
     for parts in (1, 2):  # of a unit: E2M1 has halves
-        table = torch.tensor(encoding.levels) * parts + 128
-        if table.equal(table.round().clamp(0, 255)):
-            return table.to(torch.uint8), encoding.zero * parts + 128, 1 / parts
+        table = (torch.tensor(encoding.levels) - encoding.zero) * parts
+        if not table.equal(table.round()):
+            continue
+        zero = max(-int(table.min()), 0)
+        if zero < 32 and table.max() + zero < 32:
+            return (table + zero).to(torch.uint8), zero, 1 / parts
+        if run == CHUNK and zero <= 128 and table.max() < 128:
+            return (table + 128).to(torch.uint8), 128, 1 / parts
     return None
 
 
