@@ -114,8 +114,7 @@ def quantized(
     inputs, size = source.shape[1], encoding.group_size
 
     def read(rows: slice) -> Encoded:
-        weights = torch.nn.functional.pad(source.floats(rows).contiguous(), (0, -inputs % size))
-        codes, scales, zeros = round_groups(weights.unflatten(1, (-1, size)))
+        codes, scales, zeros = round_groups(in_groups(source.floats(rows), size))
         codes = codes.flatten(1)[:, :inputs]
         return Encoded(
             join_nibbles(codes) if encoding.code == "nibble" else codes.to(torch.uint8),
@@ -126,12 +125,23 @@ def quantized(
     return Source(source.shape, encoding, read, source.whole)
 
 
+def in_groups(weights: Tensor, size: int) -> Tensor:
+    """[rows, groups, size], padded with zeros."""
+    padded = torch.nn.functional.pad(weights.contiguous(), (0, -weights.shape[1] % size))
+    return padded.reshape(len(weights), -1, size)
+
+
+def nearest_e2m1(values: Tensor) -> Tensor:
+    levels = torch.tensor(E2M1[:8])
+    return torch.bucketize(values.abs(), (levels[:-1] + levels[1:]) / 2) + 8 * (values < 0)
+
+
 # These take [rows, groups, inputs of a group], and give codes, scales and zeros.
 Rounded = tuple[Tensor, Tensor, Tensor | None]
 
 
 def _int8(groups: Tensor) -> Rounded:
-    scales = _stored(_largest(groups) / 127)
+    scales = _stored(largest(groups) / 127)
     return (groups / scales).round().clamp(-128, 127) + 128, scales, None
 
 
@@ -143,18 +153,16 @@ def _int4(groups: Tensor) -> Rounded:
 
 
 def _fp8(groups: Tensor) -> Rounded:
-    scales = _largest(groups) / 448
+    scales = largest(groups) / 448
     return (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8), scales, None
 
 
 def _mxfp4(groups: Tensor) -> Rounded:
-    scales = (_largest(groups) / 7).log2().ceil().exp2()  # up to 7 is nearest to the top level, 6
-    levels = torch.tensor(E2M1[:8])
-    nearest = torch.bucketize(groups.abs() / scales, (levels[:-1] + levels[1:]) / 2)
-    return nearest + 8 * (groups < 0), scales, None
+    scales = (largest(groups) / 7).log2().ceil().exp2()  # up to 7 is nearest to the top level, 6
+    return nearest_e2m1(groups / scales), scales, None
 
 
-def _largest(groups: Tensor) -> Tensor:
+def largest(groups: Tensor) -> Tensor:
     return groups.abs().amax(2, True).clamp(min=_TINY)
 
 

@@ -25,6 +25,12 @@ def fp8(weights, rng, block, name="weight_scale_inv", dtype=torch.float32, shape
     return tensors | {"input_scale": torch.tensor(0.1)}, codes.float() * each
 
 
+def ministral_fp8(weights, rng):
+    tensors, real = fp8(weights, rng, (None, None), dtype=torch.bfloat16, shape=())
+    tensors["activation_scale"] = tensors.pop("input_scale").bfloat16()
+    return tensors, real
+
+
 def mxfp4(weights, rng):
     n, k = np.indices(weights.shape)
     codes = rng.integers(16, size=weights.shape)

@@ -1,24 +1,17 @@
 """Each published format against transformers on its independently dequantised twin."""
 
-import random
 from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
-from chitu.checkpoint import architecture_at_hand
-from chitu.compat.translation import config_for
-from chitu.distributed.group import Ranks
-from chitu.engine.model import imagine_model, open_model
 from chitu.errors import ChituError
-from chitu.models.builder import BuildContext
-from chitu.ops.reference import Ops
 from support.checkpoints import edit_config, edit_tensors, random_model, save_checkpoint
 from support.engine import LocalEngine, request, worst_error
-from support.formats import awq, fp8, gptq, mxfp4, nf4, quantise
+from support.formats import awq, fp8, gptq, ministral_fp8, mxfp4, nf4, quantise
+from support.loading import check_any_part, imagined, opened, rounding_of_inputs
 from support.tools import slow
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -33,6 +26,7 @@ FORMATS = {
     "fp8 bfloat16 scales": (FP8, partial(by_block, dtype=torch.bfloat16)),
     "fp8 ue8m0": (FP8 | {"scale_fmt": "ue8m0"}, partial(by_block, dtype=torch.float8_e8m0fnu)),
     "fp8 tensor": ({"quant_method": "fp8"}, partial(by_row, block=(None, None), shape=())),
+    "fp8 static": (FP8 | {"weight_block_size": None, "activation_scheme": "static"}, ministral_fp8),
     "fp8 channel": ({"quant_method": "compressed-tensors"}, by_row, partial(by_row, shape=(-1,))),
     "mxfp4": (QUARK, mxfp4),
     "mixed": (QUARK, mxfp4, None, by_row, mxfp4, by_block),
@@ -151,24 +145,23 @@ def test_tensors_that_say_nothing(tmp_path, format_, name, value):
     assert worst_error(tmp_path, twin) < 1e-4
 
 
+@pytest.mark.parametrize("format_", ["awq", "gptq", "gptq v2, one group", "mxfp4"])
+def test_a_format_is_multiplied_as_integers(tmp_path, format_):
+    save_quantised(tmp_path, "llama", format_)
+    assert rounding_of_inputs(opened(tmp_path, dtype="bfloat16")) == {torch.int8}
+
+
 def test_awq_is_sized_by_its_own_groups(tmp_path):
     """The estimate comes first, and must not refuse a model that fits."""
     save_quantised(tmp_path, "llama", "awq")
-    target = BuildContext(Ops(), config_for(str(tmp_path)), Ranks())
-    imagined = imagine_model(architecture_at_hand(target.settings), target)
-    assert imagined.weights.size == open_model(target).weights.size
+    assert imagined(tmp_path).weights.size == opened(tmp_path).weights.size
 
 
 @pytest.mark.parametrize("format_", FORMATS)
 def test_any_part_of_a_matrix_has_its_weights(tmp_path, format_):
     """However a rank's slice cuts through blocks, words and bytes."""
     twin = save_quantised(tmp_path, "llama", format_).state_dict()
-    opened = open_model(BuildContext(Ops(), config_for(str(tmp_path), dtype="float32"), Ranks()))
-    rng = random.Random(0)
-    for matrix, source in opened.weights.matrices.items():
-        rows, columns = (range(rng.randrange(20), n - rng.randrange(20)) for n in source.shape)
-        part = source.part(rows, columns).floats(slice(0, len(rows)))
-        assert_close(part, twin[matrix.name][rows][:, columns], atol=1e-6, rtol=1e-6)
+    check_any_part(opened(tmp_path, dtype="float32"), twin)
 
 
 @pytest.mark.parametrize("format_", ["fp8 blocks", "mxfp4", "awq", "gptq desc_act", "nf4"])

@@ -16,7 +16,8 @@ from support.engine import LocalEngine
 FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "strategy": "channel"}
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
 FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
-BLOCKS = FP8 | {"strategy": "block", "block_structure": [64, 32]}
+ONLINE = {"config_groups": {"R4": {"apply": [{"targets": ["Linear"], "location": "input"}]}}}
+MIXED = {"up": {"quant_algo": "FP8"}, "down": {"quant_algo": "W4A8_AWQ"}}
 MX = {"dtype": "fp4", "qscheme": "per_group", "group_size": 32, "scale_format": "e8m0"}
 E4M3 = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "group_size": None}
 
@@ -38,14 +39,15 @@ def method(name, **more):
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        (compressed("pack-quantized", INT4), r"pack-quantized \(4-bit int weights"),
-        (compressed("int-quantized", FP8 | {"type": "int"}), "8-bit int weights"),
-        (compressed("nvfp4-pack-quantized", FP4), "nvfp4-pack-quantized"),
-        (compressed("mixed-precision", FP8, FP4), "4-bit float weights"),
-        (compressed("float-quantized", FP8 | {"strategy": "group"}), "scaled by group"),
+        (compressed("pack-quantized", INT4 | {"num_bits": 1}), r"pack-quantized \(1-bit int"),
+        (compressed("pack-quantized", INT4 | {"strategy": "block"}), "scaled by block"),
+        (compressed("dense", INT4), r"dense \(4-bit int"),
+        (compressed("mixed-precision", FP8, FP4 | {"num_bits": 6}), "6-bit float weights"),
+        (compressed("lut-b", {"num_bits": 3, "type": "codebook"}), "3-bit codebook"),
         (compressed("marlin-24"), "marlin-24"),
-        (compressed(None, config_groups={"W4A16": ["Linear"]}), "W4A16"),
-        (compressed("float-quantized", FP8, transform_config={"config_groups": {}}), "rotations"),
+        (compressed(None, config_groups={"LUTB": ["Linear"]}), "LUTB"),
+        (compressed("pack-quantized", INT4, transform_config=ONLINE), r"rotations.*R4, at input"),
+        (compressed("dense", moe_sparsity_config={"method": "prune"}), "sparse experts"),
         (compressed("dense", sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (quark({"dtype": "uint4", "group_size": 128}), "uint4"),
         (quark(MX | {"group_size": 16, "scale_format": "float32"}), "groups of 16"),
@@ -60,12 +62,14 @@ def method(name, **more):
         (method("awq", format="gemv_fast"), "gemv_fast"),
         (method("gptq", checkpoint_format="marlin"), "marlin"),
         (method("gptq", dynamic={"+:.*mlp.*": {"bits": 8}}), "mlp.* and bits=8"),
-        (method("modelopt", quant_algo="NVFP4"), r"modelopt \(NVFP4\)"),
+        (method("modelopt", quant_algo="NVFP4_AWQ"), "ModelOpt's NVFP4_AWQ"),
+        (method("modelopt", quant_algo="NVFP4", group_size=32), "groups of 32"),
+        (method("modelopt", quant_algo="MIXED_PRECISION", quantized_layers=MIXED), "W4A8_AWQ"),
         ({"bits": 4, "group_size": 64}, "MLX"),
     ],
 )
 def test_a_config_that_is_not_read_is_named(given, named):
-    with pytest.raises(ChituError, match=f"{named}.* does not read. It reads FP8"):
+    with pytest.raises(ChituError, match=f"{named}.* does not read. It reads .*FP8"):
         QuantConfig.of({"quantization_config": given})
 
 
@@ -76,6 +80,11 @@ def test_a_config_that_is_not_read_is_named(given, named):
         (compressed("naive-quantized", FP8 | {"strategy": "tensor"}, None), "fp8"),
         (compressed("float-quantized", FP8, sparsity_config={"format": "dense"}), "fp8"),
         (compressed("dense", kv_cache_scheme=FP8), None),
+        (compressed("nvfp4-pack-quantized", FP4, kv_cache_scheme=FP8), "mxfp4"),
+        (compressed(None, config_groups={"W4A16_ASYM": ["Linear"]}), "int4"),
+        (compressed("int-quantized", config_groups={"W8A8": ["Linear"]}), "int8"),
+        (method("modelopt", quantization={"quant_algo": None, "kv_cache_quant_algo": "FP8"}), None),
+        ({"quant_library": "modelopt", "quant_algo": "FP8", "kv_cache_scheme": "NVFP4"}, "fp8"),
         (quark(MX, layer_quant_config={"*attn*": {"weight": E4M3}}, algo_config=None), "mxfp4"),
         (quark(E4M3, export={"weight_format": "real_quantized"}, version="0.9"), "fp8"),
         (method("bitsandbytes", load_in_8bit=False, bnb_4bit_quant_type="nf4"), "int4"),
@@ -88,18 +97,19 @@ def test_a_config_that_is_read(given, quant):
     assert QuantConfig.of({"quantization_config": given}).quant == quant
 
 
-def test_compressed_tensors_has_its_own_word_for_blocks():
-    scheme = QuantConfig.of({"quantization_config": compressed("float-quantized", BLOCKS)})
-    assert scheme.weight_block_size == (64, 32)
+def test_a_bad_pattern_is_named():
+    given = compressed("pack-quantized", INT4, ignore=["re:(mlp"])
+    with pytest.raises(ChituError, match=r"bad pattern, '\(mlp'"):
+        QuantConfig.of({"quantization_config": given}).excludes("lm_head.weight")
 
 
 @pytest.mark.parametrize(
     ("name", "content", "named"),
     [
-        ("config.json", {"quantization_config": compressed("pack-quantized", INT4)}, "4-bit int"),
-        ("config.json", {"compression_config": compressed("pack-quantized", INT4)}, "4-bit int"),
+        ("config.json", {"quantization_config": compressed("marlin-24", INT4)}, "marlin-24"),
+        ("config.json", {"compression_config": compressed("marlin-24", INT4)}, "marlin-24"),
         ("config.json", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt's NVFP4"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "ModelOpt's W4A8"),
         ("quantize_config.json", {"bits": 8}, "bits=8"),
         ("quantize_config.json", {"checkpoint_format": "gptq_v2"}, "in quantize_config.json"),
         ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, "awq settings in quant_config"),
@@ -154,7 +164,7 @@ class Halves(QuantConfig, frozen=True):
 
 
 def test_a_new_format_is_one_file(tmp_path, monkeypatch):
-    """Though FP8's file refuses this config, and torch has no such dtype."""
+    """Though another file refuses this config, and torch has no such dtype."""
     (tmp_path / "halves.py").write_text(NEW_FORMAT)
     monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
     monkeypatch.setattr(formats, "_formats", formats._formats.__wrapped__)

@@ -7,9 +7,9 @@ tensors, because checkpoints mix formats and their lists of unquantised modules 
 
 import pkgutil
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any, ClassVar, TypeVar
 
@@ -57,8 +57,37 @@ class StoredModule:
         shape, every = (self.outputs, self.inputs), range(self.inputs)
         return Source(shape, encoding, lambda rows: read(rows, every), read_within=read)
 
+    def scattered(self, source: Source, name: str, scales: str) -> Source:
+        """With the group of each input as the tensor `name` gives it, if there is one."""
+        if not self.has(name):
+            return source
+        groups = self.take(name, (self.inputs,), [torch.int32, torch.int64]).read(...)
+        # All 0 or all -1 is how some early tools wrote "in order".
+        in_order = (0, -1, source.encoding.group_of(self.inputs))
+        if any((groups == each).all() for each in in_order):
+            return source
+        if groups.min() < 0 or groups.max() >= source.encoding.groups(self.inputs):
+            raise ChituError(f"{self.prefix}{name} names a group that {self.prefix}{scales} lacks")
+        return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
 
-class QuantConfig(msgspec.Struct, frozen=True):
+
+class ModuleNames:
+    """Whole names, and patterns that start with `re:`. A config may list thousands."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._names = set(entries)
+        try:
+            self._patterns = [re.compile(e[3:]) for e in self._names if e.startswith("re:")]
+        except re.error as error:
+            raise ChituError(
+                f"config.json's quantization_config has a bad pattern, {error.pattern!r}: {error}"
+            ) from None
+
+    def __contains__(self, module: str) -> bool:
+        return module in self._names or any(pattern.match(module) for pattern in self._patterns)
+
+
+class QuantConfig(msgspec.Struct, frozen=True, dict=True):
     """A number format, with a checkpoint's settings for it. This class itself stands for floats."""
 
     title: ClassVar[str]  # for the list of the formats that chitu reads
@@ -124,11 +153,11 @@ class QuantConfig(msgspec.Struct, frozen=True):
         """Sees all tensors before any is read, to warn of what is costly or to refuse it."""
 
     def excludes(self, name: str) -> bool:
-        module = name.removesuffix(".weight")
-        return any(
-            re.match(entry[3:], module) if entry.startswith("re:") else entry == module
-            for entry in self.exclude
-        )
+        return name.removesuffix(".weight") in self._excluded
+
+    @cached_property
+    def _excluded(self) -> ModuleNames:
+        return ModuleNames(self.exclude)
 
 
 def open_matrix(tensors: Tensors, name: str, shape: Shape, declared: QuantConfig) -> Source:
@@ -163,8 +192,14 @@ def require(fields: Fields, **allowed: list[Any]) -> None:
 
 def wildcards(patterns: object) -> list[str]:
     """As entries of `exclude`. A module that one names takes those within it along."""
-    escaped = map(re.escape, msgspec.convert(patterns, list[str]))
-    return ["re:" + pattern.replace(r"\*", ".*") + r"(\.|$)" for pattern in escaped]
+    names = map(in_language_model, msgspec.convert(patterns, list[str]))
+    either = "|".join(re.escape(name).replace(r"\*", ".*") for name in names)
+    return [rf"re:({either})(\.|$)"] if either else []
+
+
+def in_language_model(entry: str) -> str:
+    """A vision-language model's name or pattern for a module, as its language model has it."""
+    return re.sub(r"language_model\\?\.(?!\*)", "", entry)
 
 
 def unreadable(what: str) -> ChituError:

@@ -1,14 +1,12 @@
 """4-bit integers with a scale and a zero for each group, as GPTQ and AWQ pack them in int32."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from msgspec import convert
 from torch import Tensor
 
 from chitu.config.schema import Quant
-from chitu.errors import ChituError
 from chitu.ops.encoding import (
     INTEGERS,
     Encoded,
@@ -107,15 +105,7 @@ class GPTQConfig(_GroupedInt4, frozen=True):
             codes,
             lambda words, rows: _output_nibbles(words, rows, order=list(range(8))) + offset,
         )
-        if not module.has("g_idx"):
-            return source
-        groups = module.take("g_idx", (module.inputs,), [torch.int32, torch.int64]).read(...)
-        if groups.min() < 0 or groups.max() >= source.encoding.groups(module.inputs):
-            raise ChituError(f"{module.prefix}g_idx names a group that {module.prefix}scales lacks")
-        # All zeros is how some early tools wrote "in order".
-        if not groups.any() or (groups == source.encoding.group_of(module.inputs)).all():
-            return source
-        return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
+        return module.scattered(source, "g_idx", "scales")
 
 
 class AWQConfig(_GroupedInt4, frozen=True):
