@@ -30,6 +30,7 @@ logger = logging.getLogger(__name__)
 METADATA = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -46,7 +47,6 @@ ENCODERS = {  # Python that some families ship in place of a chat template
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 # Where some tools keep what config.json's quantization_config should say, and their methods.
 QUANTISATION_FILES = {
-    "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
@@ -78,7 +78,11 @@ class HFCheckpoint(Checkpoint):
         _refuse_adapter(self._folder)  # an adapter alone has no config.json, which is not its fault
         if not (file := self._folder / "config.json").exists():
             raise ChituError(f"cannot read {file}: there is no such file. {GGUF_HINT}")
-        return read_config_file(file)
+        config = read_config_file(file)
+        modelopt = self._optional_json("hf_quant_config.json")
+        if modelopt and not config.get("quantization_config"):
+            config["quantization_config"] = {"quant_method": "modelopt"} | modelopt
+        return config
 
     def settled_config(self) -> dict[str, Any]:
         if not self._tie_is_in_doubt():
