@@ -3,7 +3,7 @@
 `conversation` has the types at both ends, and `formats` each model family's markup. The rest is:
 
     tokenizer           tokenizer, loading
-    prompts             chat, template, control_tokens, deepseek
-    output pipeline     pipeline, tool_parser, reader, reasoning_budget
+    prompts             chat, template, history, control_tokens, deepseek
+    output pipeline     pipeline, harmony, tool_parser, literals, reader, reasoning_budget
     structured outputs  grammar, grammar_worker, lark, schemas, schema_rewriting
 """

@@ -7,10 +7,17 @@ from msgspec import Struct, structs
 
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
+from chitu.text import harmony
 from chitu.text.control_tokens import ControlTokenEscaper, control_tokens
 from chitu.text.conversation import Conversation, Document, Message, ToolConfig
 from chitu.text.deepseek import EncoderStrings
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout, select_format
+from chitu.text.formats import (
+    NEXT_MESSAGE,
+    REASONING_FORMATS,
+    TOOL_FORMATS,
+    ReplyLayout,
+    select_format,
+)
 from chitu.text.loading import Encoder
 from chitu.text.template import QUESTION, ChatTemplate, Renderer, RoleAdapter, ToolAdapter, probe
 from chitu.text.tokenizer import Tokenizer
@@ -18,6 +25,8 @@ from chitu.text.tokenizer import Tokenizer
 # Claude Code begins its system prompt with a billing line that changes with each request.
 # Proxies pass it on through any API, and may join it to the text that follows.
 _BILLING_HEADER = re.compile(r"\s*+x-anthropic-billing-header:(?: *+[\w.-]++=[^;\s]*+;?)*+\s*")
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 # What stands before the prefix, between it and the suffix, and after that.
 INFILL_FORMATS = (
@@ -51,6 +60,7 @@ class ChatFormat:
         self.reasoning = select_format(
             REASONING_FORMATS, "models.reasoning_parser", model.reasoning_parser, sources
         )
+        self._is_harmony = all(tag in source for tag in TOOL_FORMATS["harmony"].detect_by)
         self._adapter, written = None, [source]
         if isinstance(template, Encoder):
             self._adapter = ToolAdapter(RoleAdapter(template), self.calls, takes_tools=True)
@@ -59,6 +69,11 @@ class ChatFormat:
         elif template:
             roles = RoleAdapter(ChatTemplate(template, tokenizer.named_tokens))
             self._adapter = ToolAdapter(roles, self.calls, source=source)
+        self._efforts = [
+            effort
+            for effort in (self.reasoning.efforts if self.reasoning else ())
+            if self._adapter and _takes_effort(self._adapter.template, effort)
+        ]
         self._tokenizer = tokenizer
         self._escaper = None
         if self._adapter and not model.control_tokens_in_messages:
@@ -73,6 +88,8 @@ class ChatFormat:
     def render_escaped(self, conversation: Conversation) -> str:
         listed = ToolConfig(tools=conversation.tool_config.listed)
         conversation = _without_billing_header(structs.replace(conversation, tool_config=listed))
+        if self._efforts:
+            conversation = _with_nearest_effort(conversation, self._efforts)
         if self._adapter:
             conversation = _place_documents(conversation, self._adapter.template)
         try:
@@ -97,7 +114,7 @@ class ChatFormat:
             begun = "" if self._escaper and last.is_untrusted else last.content
             is_open = begun.rfind(reasoning.open) > begun.rfind(reasoning.close)
             reasoning = reasoning if is_open else None
-        elif reasoning:
+        elif reasoning and not reasoning.channels:
             ending = prompt.rstrip()
             if ending.endswith((reasoning.open, reasoning.close)) and any(
                 message.is_untrusted and message.content.rstrip().endswith(ending[-1])
@@ -109,6 +126,8 @@ class ChatFormat:
         tool_config = conversation.tool_config
         if tool_config.required and not (self._adapter and self._adapter.knows_tools):
             # A model that was not trained on tools would go on calling until its token limit.
+            tool_config = structs.replace(tool_config, parallel=False)
+        if self.calls and not self.calls.parallel:
             tool_config = structs.replace(tool_config, parallel=False)
         return ReplyLayout(
             reasoning=reasoning,
@@ -123,8 +142,15 @@ class ChatFormat:
             raise ChituError(
                 "This model has no chat template. Send a plain prompt, or set models.chat_template."
             )
+        if self._is_harmony:
+            conversation = harmony.for_template(conversation)
         if not conversation.continue_final_message:
-            return self._adapter.render(conversation)
+            prompt = self._adapter.render(conversation)
+            is_off = conversation.template_kwargs.get("enable_thinking") is False
+            if self._is_harmony and is_off and prompt.endswith("<|start|>assistant"):
+                # The template has no switch, so the reply begins with its reasoning over.
+                return prompt + REASONING_FORMATS["harmony"].open + NEXT_MESSAGE
+            return prompt
         # A random marker finds the message's end. Its own text can't: `<` is also in `<|im_end|>`.
         cut = secrets.token_hex(16)
         *earlier, last = conversation.messages
@@ -177,6 +203,24 @@ def _without_billing_header(conversation: Conversation) -> Conversation:
         elif rest := message.content[header.end() :]:
             messages.append(structs.replace(message, content=rest))
     return structs.replace(conversation, messages=messages or [Message(role="system", content="")])
+
+
+def _takes_effort(template: Renderer, effort: str) -> bool:
+    kwargs = {"reasoning_effort": effort}
+    return bool(probe(template, Conversation(messages=[QUESTION], template_kwargs=kwargs)))
+
+
+def _with_nearest_effort(conversation: Conversation, efforts: list[str]) -> Conversation:
+    """For a template that knows only some efforts, and has no other switch."""
+    kwargs = conversation.template_kwargs
+    effort = kwargs.get("reasoning_effort")
+    if effort is None and isinstance(on := kwargs.get("enable_thinking"), bool):
+        effort = "medium" if on else "none"
+    if effort not in _EFFORTS:
+        return conversation
+    enough = (each for each in _EFFORTS[_EFFORTS.index(effort) :] if each in efforts)
+    kwargs = kwargs | {"reasoning_effort": next(enough, efforts[-1])}
+    return structs.replace(conversation, template_kwargs=kwargs)
 
 
 def _place_documents(conversation: Conversation, template: Renderer) -> Conversation:

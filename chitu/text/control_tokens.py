@@ -15,16 +15,19 @@ from msgspec import Struct, structs
 
 from chitu.errors import ChituError
 from chitu.text.conversation import Conversation, Message, ToolConfig
-from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS, ReplyLayout
+from chitu.text.formats import REASONING_FORMATS, TOOL_FORMATS
 from chitu.text.tokenizer import Tokenizer
 
-_THINKING = {tag for fmt in REASONING_FORMATS.values() for tag in (fmt.open, fmt.close)}
-# What models write themselves, whether or not a parser is set to read it.
+# What models write themselves, whether or not a parser is set to read it. Harmony's tags delimit
+# turns too, and a format's `end` opens a tool's result, so those are never a message's to write.
 _REPLY_MARKUP = " ".join(
-    [*_THINKING, *(ReplyLayout(calls=f).markup for f in TOOL_FORMATS.values())]
+    fmt.markup.removesuffix(getattr(fmt, "end", None) or "")
+    for formats in (REASONING_FORMATS, TOOL_FORMATS)
+    for name, fmt in formats.items()
+    if name != "harmony"
 )
 # Templates look for these in a message, even where they are no tokens.
-_TEMPLATE_TAGS = {*_THINKING, "<tool_response>", "</tool_response>"}
+_TEMPLATE_TAGS = {"<think>", "</think>", "<tool_response>", "</tool_response>"}
 
 # What a template cuts out of a message.
 _REMOVED = re.compile(r"""(?:replace|split)\(\s*(['"])(.+?)\1""", re.DOTALL)

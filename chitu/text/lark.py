@@ -3,12 +3,21 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from chitu.errors import ChituError
 from chitu.text.conversation import StructuredOutputsParams, Tool
-from chitu.text.formats import ArgumentTags, ReplyLayout, ToolFormat
+from chitu.text.formats import (
+    NEXT_MESSAGE,
+    PLAIN_KEY,
+    UNMARKED_STARTS,
+    ArgumentTags,
+    Literals,
+    ReplyLayout,
+    ToolFormat,
+    header,
+)
 from chitu.text.schema_rewriting import FORMATS, standalone
 from chitu.text.schemas import (
     IN_PLACE,
@@ -22,6 +31,7 @@ from chitu.text.schemas import (
     member,
     required,
     stated,
+    type_of,
     types,
 )
 
@@ -41,6 +51,8 @@ _LOOKALIKES = {
     "array": r"\s*\[(?s:.*)",
     "object": r"\s*\{(?s:.*)",
 }
+_UNMARKED_CALL = r'\s*\{\s*("type"\s*:\s*"function"|"name")(?s:.*)'
+_HARMONY_TAGS = ("<|start|>", "<|channel|>", "<|end|>")
 
 
 def write_grammar(
@@ -52,6 +64,8 @@ def write_grammar(
 ) -> str:
     """The schemas must be rewritten already. `special` is as for `_LarkBuilder`."""
     lark = _LarkBuilder(special)
+    if layout.reasoning and layout.reasoning.channels:
+        return lark.finish(_channels(lark, layout, constraint, tools), salt)
     reasoning = _reasoning(lark, layout)
     return lark.finish(f"{reasoning} {_answer(lark, layout, constraint, tools)}", salt)
 
@@ -81,6 +95,13 @@ class _LarkBuilder:
 
     def rule(self, *alternatives: str) -> str:
         return self._define("rule", " | ".join(alternatives))
+
+    def recursive(self, alternatives: Callable[[str], list[str]]) -> str | None:
+        """A rule whose alternatives may use its name. None if there are none."""
+        at, name = len(self._lines), self.rule()
+        made = alternatives(name)
+        self._lines[at] = f"{name}: {' | '.join(made)}" if made else ""
+        return name if made else None
 
     def one_of(self, alternatives: Iterable[str]) -> str:
         """A rule whose alternatives are made as they are taken, so that only the longest counts."""
@@ -176,12 +197,39 @@ def _answer(
         return _structured(lark, constraint)
     calls = _after_trigger(lark, fmt, tools, parallel=tool_config.parallel)
     if tool_config.required:
-        return f"{lark.markup(fmt.trigger)} {calls}"
-    if constraint:
+        return f"({lark.markup(fmt.trigger)}){'?' if fmt.unmarked else ''} {calls}"
+    if constraint:  # here even an unmarked call needs its trigger, to tell it from the text
         called = (f"{lark.markup(each)} {calls}" for each in fmt.triggers)
         return lark.rule(_structured(lark, constraint), *called)
-    text = lark.without(fmt.triggers)
-    return lark.rule(text, *(f"{lark.closed(text, each)} {calls}" for each in fmt.triggers))
+    no_call = f"{_ANY_TEXT} & ~{regex(_UNMARKED_CALL)}" if fmt.unmarked else _ANY_TEXT
+    text = lark.without(fmt.triggers, no_call)
+    called = [f"{lark.closed(text, each)} {calls}" for each in fmt.triggers]
+    return lark.rule(text, *called, *([calls] if fmt.unmarked else []))
+
+
+def _channels(
+    lark: _LarkBuilder,
+    layout: ReplyLayout,
+    constraint: StructuredOutputsParams | None,
+    tools: Sequence[Tool],
+) -> str:
+    """A Harmony reply. Its last message ends with an EOS token, as any reply does."""
+    text = lark.without(_HARMONY_TAGS)
+    body = lark.closed(text, NEXT_MESSAGE)
+    start = body if layout.reasoning_open else f"({lark.markup(header('analysis'))} {body})?"
+    endings = []
+    if fmt := layout.calls:
+        call = lark.one_of(_call(lark, fmt, tool) for tool in tools)
+        endings.append(f"{lark.markup(fmt.call_open)} {call}")
+    if layout.tool_config.required:
+        return f"{start} {endings[0]}"
+    if constraint:
+        finals = (lark.markup(header(each)) for each in ("final", "final <|constrain|>json"))
+        endings.append(f"{lark.rule(*finals)} {_structured(lark, constraint)}")
+        return f"{start} {lark.rule(*endings)}"
+    preamble = f"({lark.markup(header('commentary'))} {body})?"
+    endings.append(f"{lark.markup(header('final'))} {text}")
+    return f"{start} {preamble} {lark.rule(*endings)}"
 
 
 def _structured(lark: _LarkBuilder, constraint: StructuredOutputsParams) -> str:
@@ -201,19 +249,34 @@ def _after_trigger(
     call = lark.one_of(_call(lark, fmt, tool) for tool in tools)
     opening = lark.markup((fmt.open + fmt.call_open).removeprefix(fmt.trigger))
     others = f"({lark.markup(fmt.separator + fmt.call_open)} {call})*" if parallel else ""
-    return f"{opening} {call} {others} {lark.markup(fmt.close)}"
+    space = '" "?' if fmt.spaced else ""
+    return f"{space} {opening} {call} {others} {lark.markup(fmt.close)}"
 
 
 def _call(lark: _LarkBuilder, fmt: ToolFormat, tool: Tool) -> str:
-    head, tail = fmt.frame(tool.name)
     schema = (tool.parameters or {}) | {"type": "object"}
     if fmt.tags:
         arguments = _TaggedArgumentRules(
             lark, fmt.tags, schema, strict=bool(tool.strict)
         ).arguments()
+    elif fmt.literals:
+        arguments = _LiteralRules(lark, fmt.literals, schema).arguments()
     else:
         arguments = lark.json(schema)
-    return f"{lark.markup(head)} {arguments} {lark.markup(tail)}"
+    return f"{_head(lark, fmt, tool.name)} {arguments} {lark.markup(fmt.frame(tool.name)[1])}"
+
+
+def _head(lark: _LarkBuilder, fmt: ToolFormat, name: str) -> str:
+    """What stands between a call's opening and its arguments."""
+    head, after_name = fmt.frame(name)[0], fmt.after_name or ""
+    if fmt.unmarked:
+        return lark.rule(*(lark.markup(start + head[1:]) for start in UNMARKED_STARTS))
+    if fmt.numbered:
+        return f"{lark.markup(f'{fmt.namespace}{name}:')} /[0-9]{{1,5}}/ {lark.markup(after_name)}"
+    if fmt.before_id:
+        with_id = f"{lark.markup(name + fmt.before_id)} /[a-zA-Z0-9]{{9}}/"
+        return lark.rule(lark.markup(head), f"{with_id} {lark.markup(after_name)}")
+    return lark.markup(head)
 
 
 class _TaggedArgumentRules:
@@ -262,36 +325,158 @@ class _TaggedArgumentRules:
     def _values(self, key: str, variant: Variant, misread: list[str]) -> list[str]:
         lark, tags, names, values = self._lark, self._tags, types(variant), []
         self._graph.spend(20)
-        own = [{word: node[word] for word in node if word not in IN_PLACE} for node in variant]
         if "string" in names:
-            string = standalone({"allOf": [*own, {"type": "string"}]}, self._root)
-            if sum(len(node.keys() & _STRING) for node in own) > 1:
-                lark.json(string)  # unused, but only JSON's compiler finds conditions that conflict
-            else:
-                lark.count(string)
-            opening = lark.markup(tags.open + key + tags.string)
-            values.append(f"{opening} {self._string(variant, misread)}")
+            ends = [tags.close.strip(), *([f"\n{tags.open}"] if tags.close_optional else [])]
+            text = lark.closed(_raw_string(lark, variant, self._root, ends, misread), tags.close)
+            values.append(f"{lark.markup(tags.open + key + tags.string)} {text}")
         if others := [name for name in names if name != "string"]:
-            value = lark.json(standalone({"allOf": [*own, {"type": others}]}, self._root))
+            value = lark.json(_of_types(variant, others, self._root))
             opening = lark.markup(tags.open + key + tags.json)
             values.append(f"{opening} {value} {lark.markup(tags.close)}")
         return values
 
-    def _string(self, variant: Variant, misread: list[str]) -> str:
-        """An unquoted string, and its closing tag."""
-        lark, tags = self._lark, self._tags
-        least = int(max([0, *stated(variant, "minLength")]))
-        most = min(map(int, stated(variant, "maxLength")), default="")
-        conditions = [f"/(?s:.{{{least},{most}}})/"]
-        for enum in enums(variant):
-            conditions.append(" | ".join(_quote(each) for each in enum if isinstance(each, str)))
-        conditions += [_matching(pattern) for pattern in stated(variant, "pattern") if pattern]
-        conditions += [regex(FORMATS[name]) for name in stated(variant, "format")]
-        if len(conditions) == 1:  # with more, no string might be left
-            conditions += [f"~{regex(text)}" for text in misread]
-        ends = [tags.close.strip(), *([f"\n{tags.open}"] if tags.close_optional else [])]
-        text = lark.without(ends, " & ".join(f"({condition})" for condition in conditions))
-        return lark.closed(text, tags.close)
+
+class _LiteralRules:
+    """The rules for one tool's arguments, in a format with `Literals`.
+
+    JSON is as good as a Python literal. Values with raw strings are spelled out to any depth.
+    """
+
+    def __init__(self, lark: _LarkBuilder, literals: Literals, root: Schema) -> None:
+        self._lark, self._literals, self._root = lark, literals, root
+        self._graph = SchemaGraph(root)
+        self._rules: dict[frozenset[int], str | None] = {}  # by the schemas of a variant
+
+    def arguments(self) -> str:
+        self._lark.count(self._root)
+        variants = (v for v in self._graph.variants(self._root) if "object" in types(v))
+        if not (made := [each for variant in variants for each in self._objects(variant)]):
+            raise ChituError("It can't be enforced: no value fits a `required` argument.")
+        return self._lark.rule(*made)
+
+    def _value(self, schema: Schema) -> str | None:
+        """None if no value fits."""
+        made = [rule for variant in self._graph.variants(schema) if (rule := self._rule(variant))]
+        return f"({' | '.join(made)})" if made else None
+
+    def _rule(self, variant: Variant) -> str | None:
+        key = frozenset(map(id, variant))
+
+        def alternatives(name: str) -> list[str]:
+            self._rules[key] = name
+            return self._alternatives(variant)
+
+        if key not in self._rules:
+            self._graph.spend(20)
+            self._rules[key] = self._lark.recursive(alternatives)
+        return self._rules[key]
+
+    def _alternatives(self, variant: Variant) -> list[str]:
+        lark, quote, names = self._lark, self._literals.quote, types(variant)
+        if not quote:
+            words = [v for v in (True, False, None) if type_of(v) in names and _listed(v, variant)]
+            as_json = [lark.json(_of_types(variant, names, self._root))] if names else []
+            return as_json + [_quote(repr(word)) for word in words]
+        made = []
+        if scalars := [name for name in names if name not in ("string", "array", "object")]:
+            made.append(lark.json(_of_types(variant, scalars, self._root)))
+        if "string" in names:
+            text = _raw_string(lark, variant, self._root, [quote], [])
+            made.append(f"{lark.markup(quote)} {lark.closed(text, quote)}")
+        made += self._arrays(variant) if "array" in names else []
+        return made + (self._objects(variant) if "object" in names else [])
+
+    def _constants(self, variant: Variant, kind: type) -> list[str]:
+        write = self._literals.write if kind is dict else self._literals.value
+        values: list[Any] = [v for v in enums(variant)[0] if isinstance(v, kind)]
+        return [self._lark.markup(write(value)) for value in values if _listed(value, variant)]
+
+    def _arrays(self, variant: Variant) -> list[str]:
+        if enums(variant):
+            return self._constants(variant, list)
+        least = int(max([0, *stated(variant, "minItems")]))
+        most = min(map(int, stated(variant, "maxItems")), default=math.inf)
+        # The first item has no comma before it, so it is set apart even with no `prefixItems`.
+        fixed = max([1, *map(len, stated(variant, "prefixItems"))])
+        items = [self._value(_item(variant, at)) for at in range(fixed + 1)]
+        most = min(most, items.index(None)) if None in items else most
+        if least > most:
+            return []
+        comma, rest = _quote(self._literals.separator), ""
+        if most > fixed:
+            limit = "" if most == math.inf else most - fixed
+            rest = f"({comma} {items[fixed]}){{{max(least - fixed, 0)},{limit}}}"
+        for at in reversed(range(int(min(fixed, most)))):
+            rest = self._lark.rule(f"{comma if at else ''} {items[at]} {rest}")
+            rest += "" if at < least else "?"
+        return [f'"[" {rest} "]"']
+
+    def _objects(self, variant: Variant) -> list[str]:
+        lark, literals = self._lark, self._literals
+        if enums(variant):
+            return self._constants(variant, dict)
+        if word := next((word for word in _COLLECTIVE if stated(variant, word)), None):
+            raise ChituError(f"This model's tool format can't be held to `{word}` here.")
+        named, needed, comma = keys(variant), required(variant), _quote(literals.separator)
+        # The members from some key on: `first` where none has come before, and `rest` otherwise.
+        first = rest = ""
+        if value := self._value({"allOf": stated(variant, "additionalProperties")}):
+            unnamed = " & ".join([regex(PLAIN_KEY), *(f"~{_quote(key)}" for key in named)])
+            extra = lark.rule(f"{lark.closed(lark.terminal(unnamed), literals.assign)} {value}")
+            rest = f"({comma} {extra})*"
+            first = f"({extra} {rest})?"
+        for key in reversed(literals.ordered(named)):
+            if not (value := self._value(member(variant, key))):
+                if key in needed:
+                    return []
+                continue
+            here = lark.rule(f"{lark.markup(literals.key(key))} {value} {rest}")
+            if key in needed:
+                first, rest = here, f"{comma} {here}"
+            else:
+                first = lark.rule(here, first or '""')
+                rest = lark.rule(f"{comma} {here}", rest or '""')
+        return [f"{_quote(literals.open)} {first} {_quote(literals.close)}"]
+
+
+def _item(variant: Variant, at: int) -> Schema:
+    """What the item at one place in an array must fit."""
+    leading = ((node.get("prefixItems", ())[at:], node) for node in variant)
+    return {"allOf": [own[0] if own else node.get("items", True) for own, node in leading]}
+
+
+def _listed(value: object, variant: Variant) -> bool:
+    """Whether each `enum` and `const` allows it. Python takes 1 for True, and JSON does not."""
+    return all(
+        any(each == value and type_of(each) == type_of(value) for each in enum)
+        for enum in enums(variant)
+    )
+
+
+def _of_types(variant: Variant, names: list[str], root: Schema) -> Schema:
+    own = [{word: node[word] for word in node if word not in IN_PLACE} for node in variant]
+    return standalone({"allOf": [*own, {"type": names}]}, root)
+
+
+def _raw_string(
+    lark: _LarkBuilder, variant: Variant, root: Schema, ends: list[str], misread: list[str]
+) -> str:
+    """A terminal for a string that is written with no escapes, and so can't hold its `ends`."""
+    string = _of_types(variant, ["string"], root)
+    if sum(len(node.keys() & _STRING) for node in variant) > 1:
+        lark.json(string)  # unused, but only JSON's compiler finds conditions that conflict
+    else:
+        lark.count(string)
+    least = int(max([0, *stated(variant, "minLength")]))
+    most = min(map(int, stated(variant, "maxLength")), default="")
+    conditions = [f"/(?s:.{{{least},{most}}})/"]
+    for enum in enums(variant):
+        conditions.append(" | ".join(_quote(each) for each in enum if isinstance(each, str)))
+    conditions += [_matching(pattern) for pattern in stated(variant, "pattern") if pattern]
+    conditions += [regex(FORMATS[name]) for name in stated(variant, "format")]
+    if len(conditions) == 1:  # with more, no string might be left
+        conditions += [f"~{regex(text)}" for text in misread]
+    return lark.without(ends, " & ".join(f"({condition})" for condition in conditions))
 
 
 def _matching(pattern: str) -> str:

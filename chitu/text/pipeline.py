@@ -9,6 +9,7 @@ from string import ascii_letters, digits, whitespace
 from chitu.protocol.messages import Output
 from chitu.text.conversation import Event, FinishReason, OutputPiece, merge
 from chitu.text.formats import ReplyLayout, ToolFormat
+from chitu.text.harmony import read_channels
 from chitu.text.reader import Reading, StreamReader
 from chitu.text.tokenizer import Detokenizer
 from chitu.text.tool_parser import ToolParser
@@ -23,33 +24,51 @@ class ReasoningParser:
         self._layout = layout
         self._reader = StreamReader()
         self._reasoning: list[str] = []
+        self._answer: list[str] = []
         self._reading = self._read()
         self._answering = False
 
     def feed(self, text: str, *, last: bool = False) -> tuple[str, str]:
-        """The new reasoning and the new answer. Once the answer has begun, nothing is held."""
+        """The new reasoning and the new answer. Once no more tags can come, nothing is held."""
         if self._answering:
             return "", text
         reader = self._reader
         reader.unread += text
         reader.ended = last
         next(self._reading, None)
-        reasoning = "".join(self._reasoning)
+        reasoning, answer = "".join(self._reasoning), "".join(self._answer)
         self._reasoning.clear()
-        return reasoning, reader.unread if self._answering else ""
+        self._answer.clear()
+        return reasoning, answer + reader.unread if self._answering else answer
 
     def _read(self) -> Reading[None]:
         reader, layout, keep = self._reader, self._layout, self._reasoning.append
         fmt = layout.reasoning
-        if fmt and ((yield from reader.take(fmt.open, whole=True)) or layout.reasoning_open):
-            yield from reader.span("\n".__eq__)
+        if fmt and fmt.channels:
+            yield from read_channels(reader, layout, keep, self._answer.append)
+        elif fmt and ((yield from reader.take(fmt.open, whole=True)) or layout.reasoning_open):
+            is_gap = (" \n" if fmt.close.endswith(":") else "\n").__contains__  # after a tag
+            yield from reader.span(is_gap)
             while end := (yield from reader.until(layout.reasoning_ends, keep, trim="\n")):
                 if end == fmt.close or (yield from self._call_follows(end)):
                     break
                 keep(reader.pop(reader.unread.index(end) + len(end)))
             yield from reader.take(fmt.close)
-            yield from reader.span("\n".__eq__)
+            yield from reader.span(is_gap)
+            if fmt.around_answer and not layout.structured:
+                yield from self._unwrap(*fmt.around_answer)
         self._answering = True
+
+    def _unwrap(self, opening: str, closing: str) -> Reading[None]:
+        """Only a closing tag that ends the reply is markup."""
+        reader, keep = self._reader, self._answer.append
+        if not (yield from reader.take(opening, whole=True)):
+            return
+        yield from reader.span("\n".__eq__)
+        while (yield from reader.until([closing], keep, trim="\n")):
+            end = yield from reader.past_space(reader.unread.index(closing) + len(closing))
+            text = reader.pop(end)
+            keep(text if reader.unread else "")
 
     def _call_follows(self, trigger: str) -> Reading[bool]:
         """Runs a tool parser on a copy of the text, as far as a call's name."""
@@ -122,7 +141,7 @@ class OutputParser:
 
     def __init__(self, layout: ReplyLayout) -> None:
         self.called = False
-        self.complete = False  # the reply has made the one call that it may
+        self.complete = False  # the reply has made the last call that it may
         self._layout = layout
         self._reasoning_parser = ReasoningParser(layout)
         self._reader = StreamReader()
@@ -136,7 +155,7 @@ class OutputParser:
         """Whether stopping here cuts a call short. A stop such as `</tool_call>` does not."""
         if not (self._tool_parser and self._tool_parser.inside and (fmt := self._layout.calls)):
             return False
-        return not (stop.strip() and stop.strip() in fmt.call_close + fmt.close)
+        return not (stop.strip() and stop.strip() in fmt.call_close + fmt.close + (fmt.end or ""))
 
     def feed(self, text: str, *, last: bool = False) -> list[OutputPiece]:
         reasoning, answer = self.split(text, last=last)
@@ -174,6 +193,8 @@ class OutputParser:
                 if (yield from calls.read(each)):
                     break
             return
+        if fmt.unmarked and (yield from calls.read_unmarked()) and (yield from self._is_over(fmt)):
+            return
         starts = fmt.triggers + calls.bare_starts()
         while start := (yield from reader.until(starts, self._emit_text, trim=whitespace)):
             length_before = self._text_length
@@ -185,9 +206,15 @@ class OutputParser:
                 called = yield from calls.read_bare(self._emit_text)
             if not called and self._text_length == length_before:
                 self._emit_text(reader.pop(reader.unread.index(start) + 1))
-            elif called and not tool_config.parallel:
-                self.complete = True
+            elif called and (yield from self._is_over(fmt)):
                 return
+
+    def _is_over(self, fmt: ToolFormat) -> Reading[bool]:
+        """Whether the calls just read are the last thing in the reply."""
+        self.complete = not self._layout.tool_config.parallel or (
+            fmt.end is not None and (yield from self._reader.take(fmt.end))
+        )
+        return self.complete
 
     def _emit_text(self, text: str) -> None:
         if text:

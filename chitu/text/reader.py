@@ -77,6 +77,13 @@ class StreamReader:
             count += 1
         return self.pop(count)
 
+    def spells(self, text: str, at: int = 0) -> Reading[bool]:
+        """Whether exactly this text stands at `at`."""
+        for offset, expected in enumerate(text, at):
+            if (yield from self.peek(offset)) != expected:
+                return False
+        return True
+
     def sees(self, markup: str, *, at: int = 0, whole: bool = False) -> Reading[bool]:
         """Whether markup comes next, however spaced. Unless `whole`, the end may break it off."""
         return (yield from self._length(markup, whole, at)) is not None
@@ -151,9 +158,9 @@ class TagMatcher:
 
     def __init__(self, reader: StreamReader, fmt: ToolFormat, names: Sequence[str]) -> None:
         self._reader = reader
-        self.openers = tags_in(fmt.open + fmt.call_open) + fmt.triggers[1:]
+        self.openers = (tags_in(fmt.open + fmt.call_open) or [fmt.trigger]) + fmt.triggers[1:]
         self.closers = tags_in(fmt.call_close + fmt.close)
-        self.boundaries = self.openers + self.closers
+        self.boundaries = self.openers + self.closers + ([fmt.end] if fmt.end else [])
         inner = fmt.tags.open + fmt.tags.string + fmt.tags.close if fmt.tags else ""
         self._known = self.boundaries + tags_in(inner + " " + (fmt.after_name or ""))
         # How a call in tags to one of `names` begins without its opener, and up to its first key.
@@ -180,9 +187,12 @@ class TagMatcher:
         alike = get_close_matches(written, self._known, 1, _MIN_SIMILARITY)
         return TagMatch(alike[0], False, end) if alike else None
 
-    def skip_closers(self) -> Reading[None]:
+    def skip_closers(self) -> Reading[bool]:
+        """Tells whether there were any."""
+        skipped = False
         while (tag := (yield from self.tag())) and tag.meant in self.closers:
-            self._reader.pop(tag.end)
+            skipped = bool(self._reader.pop(tag.end))
+        return skipped
 
 
 def tags_in(markup: str) -> list[str]:
@@ -206,8 +216,10 @@ def read_json_value(reader: StreamReader, sink: Sink, boundaries: Sequence[str])
     """Passes one value on, unchecked. A string that never closes ends at one of the `borders`."""
     yield from reader.span(str.isspace)
     brackets: list[str] = []
-    last = ""
+    last, tags = "", [boundary for boundary in boundaries if boundary[0] == "["]
     while character := (yield from reader.peek()):
+        if character == "[" and (yield from reader.sees_any(tags, whole=True)):
+            return
         if character in "<`" or (character in ",]}" and not brackets):
             return  # markup after an unclosed value, or the end of a number
         if character == "{" and last == "," and brackets[-1] == "{":

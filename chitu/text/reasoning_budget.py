@@ -4,10 +4,11 @@ import re
 import threading
 
 from chitu.protocol.messages import ReasoningBudget
-from chitu.text.formats import ARGUMENT_KEYS, LABEL_KEYS, ReplyLayout, ToolFormat
+from chitu.text.formats import ARGUMENT_KEYS, LABEL_KEYS, NEXT_MESSAGE, ReplyLayout, ToolFormat
 from chitu.text.tokenizer import Tokenizer
 
 _NAME_BYTES = 16  # enough of a tool's name to tell it from prose, within the engine's grace tokens
+_AFTER_ANALYSIS = ("<|channel|>final", "<|channel|>commentary", "<|channel|>analysis to=", "to=")
 
 
 class ReasoningBudgetBuilder:
@@ -24,19 +25,26 @@ class ReasoningBudgetBuilder:
         fmt, tokenizer = layout.reasoning, self._tokenizer
         assert fmt
         opening, ends = _bare(fmt.open), [_bare(fmt.close)]
+        closer = fmt.close
+        if fmt.channels:  # what ends it is the next header, as that may open more reasoning
+            ends = [_bare(NEXT_MESSAGE + rest) for rest in _AFTER_ANALYSIS]
+            closer = NEXT_MESSAGE + ("<|channel|>" if layout.calls else "<|channel|>final")
         tags, names = [opening, *ends], set()
         if (calls := layout.calls) and fmt.ends_at_call:
             if starts := _starts_of_calls(calls):
                 tags, ends = tags + starts, ends + starts
             else:  # names change with each request, so they stay out of the tags that are cached
-                names = {_bare(tool.name + "<")[:_NAME_BYTES] for tool in layout.tool_config.tools}
-                tags += [_bare(calls.trigger), b"<"]
-                ends += [_bare(calls.trigger) + name for name in sorted(names)]
+                start = _bare(calls.open + calls.call_open)
+                mark = _bare((calls.after_name or "") + calls.first_mark)[:1]
+                offered = layout.tool_config.tools
+                names = {(tool.name.encode() + mark)[:_NAME_BYTES] for tool in offered}
+                tags += [start, mark]
+                ends += [start + name for name in sorted(names)]
         texts = self._texts_for(tuple(tags)) | self._parts_of(names)
         closing = (
-            [tokenizer.added[fmt.close]]
-            if fmt.close in tokenizer.added
-            else tokenizer.encode(fmt.close, add_special_tokens=False)
+            [tokenizer.added[closer]]
+            if closer in tokenizer.added
+            else tokenizer.encode(closer, add_special_tokens=False)
         )
         # Straight after a word, SmolLM3 takes the tag for the end of its turn and writes a user's.
         newline = tokenizer.encode("\n", add_special_tokens=False)
@@ -81,7 +89,7 @@ def _starts_of_calls(fmt: ToolFormat) -> list[bytes]:
         # A name's opening quote counts too, as prose may show `{"name": ...}`.
         keys = (key for key in (*ARGUMENT_KEYS, *LABEL_KEYS) if key != "name")
         return [opening + b'{"name":"', *(opening + f'{{"{key}":'.encode() for key in keys)]
-    return [] if opening == _bare(fmt.trigger) else [opening]
+    return [] if opening.removesuffix(b"[") == _bare(fmt.trigger) else [opening]
 
 
 def _overlapping(tags: tuple[bytes, ...]) -> re.Pattern[bytes]:

@@ -30,8 +30,13 @@ from chitu.text.conversation import (
     ToolConfig,
 )
 from chitu.text.formats import TOOL_FORMATS, ToolFormat, to_json
+from chitu.text.history import one_call_each, preamble_as_reasoning, with_call_ids
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_IN_CONTENT = "content"  # in place of such a key: reasoning is a part of the message's content
+# Where templates read tools: a variable, or a key of the system message that holds JSON text.
+_TOOL_PLACES = ("tools", "xml_tools", "system.tools", "system.functions")
+_DEFAULT_SYSTEM = "You are a helpful assistant that can call functions."
 _SEARCHED = re.compile(r"""(['"])([^'"]+)\1\s+(?:not\s+)?in\s""")  # as in `"/flag" in message`
 
 
@@ -75,18 +80,18 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation, *, quote_arguments: bool = False) -> str:
         """Some templates take a past call's arguments as a mapping, and some as JSON text."""
-        return self._render(conversation, self._reasoning_keys, quote=quote_arguments)
+        keys, place = self._reasoning_keys, self._tool_place
+        return self._render(conversation, keys, place, quote=quote_arguments)
 
     @cached_property
-    def _takes_xml_tools(self) -> bool:
-        """Whether it reads `xml_tools`, a list of bare function definitions, and not `tools`."""
-
-        def shows(variable: str, tool: object) -> bool:
-            chat = Conversation(messages=[QUESTION], template_kwargs={variable: [tool]})
-            return _TOOL.name in probe(self, chat)
-
-        [tool] = openai_tools([_TOOL])
-        return shows("xml_tools", tool["function"]) and not shows("tools", tool)
+    def _tool_place(self) -> str:
+        """The first place from which it shows tools."""
+        chat = Conversation(messages=[QUESTION], tool_config=ToolConfig(tools=(_TOOL,)))
+        for place in _TOOL_PLACES:
+            with suppress(ChituError):
+                if _TOOL.name in self._render(chat, (), place):
+                    return place
+        return _TOOL_PLACES[0]
 
     @cached_property
     def _reasoning_keys(self) -> Sequence[str]:
@@ -96,17 +101,30 @@ class ChatTemplate:
         called = structs.replace(_CALLED, reasoning_content=thought)
         switches = {"thinking": True, "enable_thinking": True}
         chats = [[QUESTION, reply], [QUESTION, called, _RESULT]]
-        for key, messages, quote in product(_REASONING_KEYS, chats, (False, True)):
+        for key, messages, quote in product([*_REASONING_KEYS, _IN_CONTENT], chats, (False, True)):
             chat = Conversation(messages=messages, template_kwargs=switches)
             with suppress(ChituError):
-                if thought in self._render(chat, [key], quote=quote):
+                prompt = self._render(chat, [key], quote=quote)
+                # A template that knows nothing of parts prints them as data, in quotes.
+                if thought in prompt and not (key == _IN_CONTENT and _is_quoted(thought, prompt)):
                     return [key]
         return _REASONING_KEYS  # a template argument that we don't know may still show one
 
-    def _render(self, conversation: Conversation, keys: Sequence[str], *, quote: bool) -> str:
+    def _render(
+        self,
+        conversation: Conversation,
+        keys: Sequence[str],
+        tool_place: str = _TOOL_PLACES[0],
+        *,
+        quote: bool = False,
+    ) -> str:
         messages = openai_messages(conversation.messages, quote_arguments=quote)
         for message in messages:
-            if "reasoning_content" in message:
+            if _IN_CONTENT in keys:
+                if (thought := message.get("reasoning_content")) and message["role"] == "assistant":
+                    parts = [("thinking", thought), ("text", message["content"])]
+                    message["content"] = [{"type": k, k: text} for k, text in parts if text]
+            elif "reasoning_content" in message:
                 message |= dict.fromkeys(keys, message["reasoning_content"])
         variables = {
             **self._named_tokens,
@@ -117,10 +135,14 @@ class ChatTemplate:
             "add_generation_prompt": conversation.add_generation_prompt,
         }
         if tools := openai_tools(conversation.tool_config.tools):
-            if self._takes_xml_tools:
-                variables["xml_tools"] = [tool["function"] for tool in tools]
+            if tool_place in ("xml_tools", "system.tools"):  # these take bare definitions
+                tools = [tool["function"] for tool in tools]
+            if tool_place.startswith("system."):
+                if messages[0]["role"] != "system":
+                    messages.insert(0, {"role": "system", "content": _DEFAULT_SYSTEM})
+                messages[0][tool_place.removeprefix("system.")] = to_json(tools)
             else:
-                variables["tools"] = tools
+                variables[tool_place] = tools
         try:
             return self._template.render(variables)
         except Exception as error:  # a template is a program: it may raise anything
@@ -135,6 +157,10 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         return environment.from_string(self._source)
+
+
+def _is_quoted(word: str, prompt: str) -> bool:
+    return f"'{word}'" in prompt or f'"{word}"' in prompt
 
 
 class _GenerationTag(Extension):
@@ -201,12 +227,15 @@ class ToolAdapter:
         """With `takes_tools`, a failure on tools is the request's error, and no sign of support."""
         self.template = template
         self._format = fmt or TOOL_FORMATS["hermes"]
-        trigger = fmt.trigger if fmt else ""
+        signs = [fmt.trigger, fmt.sign or fmt.trigger] if fmt else [""]
+
+        def shows(part: str, prompt: str) -> bool:
+            return part in prompt and any(sign in prompt for sign in signs)
 
         def lists_tools(*messages: Message) -> bool:
             chat = Conversation(messages=list(messages), tool_config=ToolConfig(tools=(_TOOL,)))
             prompt = probe(template, chat)
-            return _TOOL.name in prompt and trigger in prompt if prompt else takes_tools
+            return shows(_TOOL.name, prompt) if prompt else takes_tools
 
         self._lists_tools = lists_tools(QUESTION)
         # A flag in the system message may replace all of the template's header, tools included.
@@ -217,18 +246,31 @@ class ToolAdapter:
             if not lists_tools(Message(role="system", content=flag), QUESTION)
         ]
 
-        exchange = Conversation(messages=[QUESTION, _CALLED, _RESULT])
+        exchange = Conversation(messages=self._with_ids([QUESTION, _CALLED, _RESULT]))
         history = probe(template, exchange)
         # A template that wants JSON text either fails on a mapping or prints it as Python does.
-        self._quote = "probe_value" not in history or "'probe_value'" in history
+        self._quote = "probe_value" not in history or "'probe_key'" in history
         history = probe(template, exchange, quote=self._quote) or history
-        self._writes_calls = "probe_value" in history and trigger in history
+        self._writes_calls = shows("probe_value", history)
         self.knows_tools = self._lists_tools or self._writes_calls
         # Many templates print any role, even one that their model has never seen.
         self._writes_results = self.knows_tools and _RESULT.content in history
 
+        def after(called: Message, *results: Message) -> str:
+            chat = Conversation(messages=self._with_ids([QUESTION, called, *results]))
+            return probe(template, chat, quote=self._quote) if self._writes_calls else ""
+
+        twice = after(structs.replace(_CALLED, tool_calls=[_CALL, _CALL]), _RESULT, _RESULT)
+        self._one_call_each = self._writes_calls and twice.count("probe_value") < 2
+        said = after(structs.replace(_CALLED, content=_REPLY.content), _RESULT)
+        self._misplaces_preamble = said.find(_REPLY.content) > said.find(_RESULT.content) >= 0
+
     def render(self, conversation: Conversation) -> str:
-        messages, tool_config = conversation.messages, conversation.tool_config
+        messages, tool_config = self._with_ids(conversation.messages), conversation.tool_config
+        if self._one_call_each:
+            messages = one_call_each(messages)
+        if self._misplaces_preamble:
+            messages = list(map(preamble_as_reasoning, messages))
         if tool_config.tools and not self._lists_tools_with(messages):
             messages, tool_config = self._with_instructions(messages, tool_config), ToolConfig()
         if not self._writes_calls:
@@ -255,6 +297,10 @@ class ToolAdapter:
             for tool_config in (ToolConfig(), ToolConfig(tools=(_TOOL,)))
             for kwargs in switches
         )
+
+    def _with_ids(self, messages: list[Message]) -> list[Message]:
+        pattern = self._format.call_id
+        return with_call_ids(messages, pattern) if pattern else messages
 
     def _lists_tools_with(self, messages: list[Message]) -> bool:
         systems = [message.content for message in takewhile(_is_system, messages)]
@@ -337,9 +383,11 @@ def _probe_roles(template: Renderer, tool_config: ToolConfig) -> _RoleSupport:
     if not shows(_USER, _REPLY, _USER_2):  # then its failures say nothing about roles
         return _RoleSupport()
     system = -1 not in places(_SYSTEM, _USER)
-    lead = [_SYSTEM] if system else []
     exchange = [_USER, _CALLED, _RESULT]
     knows_results = shows(*exchange)
+    if system and knows_results and tool_config.tools:  # some show it only in a final user's turn
+        system = -1 not in places(_SYSTEM, *exchange)
+    lead = [_SYSTEM] if system else []
     histories = [
         [_USER, _SYSTEM_2],
         [_USER, _SYSTEM_2, _USER_2],

@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from chitu.text.conversation import OutputPiece, ToolConfig
-from chitu.text.formats import ARGUMENT_KEYS, LABEL_KEYS, NAME, ToolFormat, to_json
+from chitu.text.formats import ARGUMENT_KEYS, LABEL_KEYS, NAME, UNMARKED_STARTS, ToolFormat, to_json
+from chitu.text.literals import LiteralParser
 from chitu.text.reader import (
     Reading,
     Sink,
@@ -62,8 +63,10 @@ class ToolParser:
             return []
         if fmt.after_name is None:
             return [fmt.open_rest or "{"]
-        tags = tags_in(fmt.call_open_rest)
-        return tags[:1] or [f"{name}{fmt.after_name}<" for name in self._unenforced]
+        if tags := tags_in(fmt.call_open_rest):
+            return tags[:1]
+        opening = fmt.open_rest + fmt.call_open_rest
+        return [opening + name + fmt.after_name + fmt.first_mark for name in self._unenforced]
 
     def read(self, trigger: str) -> Reading[bool]:
         """Reads a run of calls, or nothing if no call comes next."""
@@ -72,6 +75,20 @@ class ToolParser:
             return False
         yield from self._reader.take(trigger, whole=True)  # doubled
         return (yield from self._run(bare=False))
+
+    def read_unmarked(self) -> Reading[bool]:
+        """As `read`, at the start of a reply in a format that needs no trigger there."""
+        reader, name = self._reader, ""
+        reader.mark()
+        for start in UNMARKED_STARTS:
+            if (yield from reader.take(start + '"name": "', whole=True)):
+                name = yield from reader.span(_is_name)
+                break
+        is_call = any(tool.name == name for tool in self._tool_config.tools) and (
+            yield from reader.sees_any((f'", "{key}"' for key in ARGUMENT_KEYS), whole=True)
+        )
+        reader.rewind()
+        return is_call and (yield from self._run(bare=False))
 
     def read_bare(self, emit_text: Sink) -> Reading[bool]:
         """As `read`, for a call to an offered tool that lacks its opener.
@@ -102,8 +119,10 @@ class ToolParser:
             self.inside = False
             if not self._tool_config.parallel:
                 return True
-            yield from self._matcher.skip_closers()
+            closed = yield from self._matcher.skip_closers()
             reader.mark()
+            if closed and not fmt.call_open:  # or else any word might begin one more call
+                return True
             yield from reader.skip(fmt.separator)
             opening, bare = fmt.call_open, bare and bool(fmt.open)
         broke_off = reader.ran_out
@@ -111,7 +130,11 @@ class ToolParser:
         if self.count == before:
             return False
         yield from reader.skip(fmt.close)
-        if broke_off or (yield from reader.sees(fmt.close or fmt.call_close)):
+        if fmt.close.startswith("]<") and not (yield from reader.sees(fmt.close)):
+            yield from reader.skip("]")
+            yield from self._matcher.skip_closers()
+        closer = fmt.close or fmt.call_close
+        if broke_off or (closer and (yield from reader.sees(closer))):
             reader.pop(len(reader.unread))  # the end broke off a tag or one more call
         return True
 
@@ -121,7 +144,10 @@ class ToolParser:
             called = yield from self._object()
         else:
             yield from reader.span(str.isspace)
-            name = yield from reader.span(_is_name)
+            name = (yield from reader.span(_is_name)).removeprefix(fmt.namespace)
+            name = re.sub(r":\d+\Z", "", name) if fmt.numbered else name
+            if fmt.before_id and (yield from reader.take(fmt.before_id, whole=True)):
+                yield from reader.span(_is_name)
             if not name or (bare and name not in self._unenforced):
                 return False
             if fmt.bare_close and (yield from reader.take(fmt.bare_close, whole=True)):
@@ -129,6 +155,7 @@ class ToolParser:
                 self._arguments("{}")
                 return True
             called = yield from self._after_name(name, fmt.after_name)
+        self.inside &= bool(fmt.call_close or fmt.close)  # or else its arguments end it
         if called and not (fmt.call_close and (yield from reader.take(fmt.call_close))):
             yield from reader.skip("}")
             yield from reader.skip(fmt.call_close.partition("<")[0])  # a code fence
@@ -160,10 +187,18 @@ class ToolParser:
         return name is not None
 
     def _after_name(self, name: str, after_name: str) -> Reading[bool]:
-        """Arguments as JSON or in tags."""
+        """Arguments as JSON, as literals or in tags."""
         reader, fmt = self._reader, self._format
         if not (yield from reader.take(after_name, whole=True)):
             return False
+        if fmt.literals:
+            if not (yield from reader.spells(fmt.literals.open)):
+                return False
+            self._start_call(name)
+            literals = LiteralParser(reader, fmt.literals, self._boundaries, self._arguments)
+            if not (yield from literals.read()):
+                yield from self._skip_the_rest()
+            return True
         if not fmt.tags:
             self._start_call(name)
             yield from reader.skip(after_name)
@@ -193,16 +228,20 @@ class ToolParser:
         reader, fmt, closers = self._reader, self._format, self._matcher.closers
         trial = ToolParser(reader, fmt, self._tool_config, lambda _: None)
         opening = fmt.call_open_rest
+        yield from reader.skip(fmt.open_rest)
         while (yield from reader.take(opening)) and (yield from trial._call(bare=True)):
+            yield from reader.skip(fmt.close.partition("<")[0])  # the end of a list
             yield from self._matcher.skip_closers()
             written = reader.since_mark().rstrip()
-            if written.endswith(closers[-1]):
+            if written.endswith(tuple(closers[-1:])):
                 return True
             if not (yield from reader.peek((yield from reader.past_space()))):
-                inner = [fmt.tags.close.strip(), fmt.bare_close] if fmt.tags else ["}", "```"]
+                # Prose may well end in `f()`, so that alone is no call.
+                inner = [fmt.tags.close.strip(), fmt.bare_close] if fmt.tags else ["}", "```", ")]"]
                 return not reader.cut and written.endswith((*closers, *filter(None, inner)))
             if not fmt.open:  # or else one closer serves all the calls
                 break
+            yield from reader.skip(fmt.separator)
         return False
 
     def _is_a_call(self, value: object) -> Reading[bool]:
@@ -214,8 +253,11 @@ class ToolParser:
             return False
         if fmt.call_close:
             return (yield from reader.sees(fmt.call_close, whole=True))
+        if (yield from reader.sees_any(self._matcher.closers, whole=True)):
+            return True
         following = yield from reader.peek((yield from reader.past_space()))
-        return not following and all("arguments" in call for call in calls)
+        may_end = not following or (fmt.unmarked and (yield from reader.sees(fmt.separator + "{")))
+        return may_end and all(fmt.arguments_key in call for call in calls)
 
     def _json(self) -> Reading[object]:
         """A whole value, or None if it is not JSON."""
@@ -234,7 +276,7 @@ class ToolParser:
             if (yield from reader.take(nothing, whole=True)):
                 sink("{}")
                 return
-        if (yield from reader.sees(self._format.frame("")[1])):
+        if (yield from reader.sees(self._format.frame("")[1] or self._boundaries[-1])):
             sink("{}")
         elif isinstance(quoted := (yield from self._json()), str):
             sink(quoted)  # some models quote the object, as OpenAI's API does
@@ -456,11 +498,7 @@ class _TaggedArgumentParser:
         return True
 
     def _sees_close(self) -> Reading[bool]:
-        at = int(self._reader.unread[0] == "\n")
-        for offset, expected in enumerate(self._close, at):
-            if (yield from self._reader.peek(offset)) != expected:
-                return False
-        return True
+        return (yield from self._reader.spells(self._close, int(self._reader.unread[0] == "\n")))
 
     def _sees_opener(self) -> Reading[bool]:
         tag = yield from self._matcher.tag()

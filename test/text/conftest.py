@@ -56,6 +56,19 @@ def marked(smollm_folder, smollm):
     backend.add_special_tokens(
         [*(f"<｜tool▁{name}｜>" for name in deepseek), "｜DSML｜", "<|tool_call|>", "<think>"]
     )
+    backend.add_special_tokens(
+        [
+            *(
+                f"<|{name}|>"
+                for name in ("start", "end", "channel", "message", "constrain", "call")
+            ),
+            *(f"<|tool_call{name}|>" for name in ("_begin", "_argument_begin", "_end", "_start")),
+            *(f"<|tool_calls_section_{name}|>" for name in ("begin", "end")),
+            *("<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>", "<|channel>"),
+            *("<channel|>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]"),
+            "[/THINK]",
+        ]
+    )
     plain = ["tool_call", "arg_key", "arg_value"]
     backend.add_tokens(["</think>", *(f"<{slash}{tag}>" for tag in plain for slash in ("", "/"))])
     return FastTokenizer(backend, smollm.named_tokens)

@@ -77,6 +77,12 @@ def test_a_format_that_nothing_parses_is_replaced_unless_parsing_is_off(smollm):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_a_template_that_writes_a_format_gives_it_away(smollm, name):
     template = "<|start_of_role|>" + TOOL_FORMATS[name].write([CALL.function])
+    # These share their tags with others, or their templates don't write them.
+    template += {
+        "llama3": "<|start_header_id|>ipython",
+        "olmo3": "<functions>",
+    }.get(name, "")
+    template = "<|tool|><|/tool|>" if name == "phi4_mini" else template
     assert chat(smollm, template).calls is TOOL_FORMATS[name]
 
 
@@ -88,6 +94,12 @@ def test_a_template_that_writes_a_format_gives_it_away(smollm, name):
         ("｜DSML｜</think>", "deepseek-v4"),
         ("<arg_key></think>", "glm45"),
         ("</think>", "qwen3"),
+        ("<think></think><response></response>", "granite33"),
+        ("'Here is my thought process:'", "granite"),
+        ("<functions></functions><think>", "olmo3"),
+        ("[THINK][/THINK]", "mistral"),
+        ("<|channel>thought<channel|>", "gemma4"),
+        ("<|channel|>final<|message|>", "harmony"),
         (PLAIN, None),
     ],
 )

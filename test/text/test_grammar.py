@@ -32,7 +32,13 @@ PARAMETERS = {
 TOOLS = (Tool(name="f", parameters=PARAMETERS, strict=True), Tool(name="f_2"))
 GOOD = Function("f", {"city": "Oslo", "unit": None, "days": 3})
 THINK = REASONING_FORMATS["qwen3"]
-every_format = pytest.mark.parametrize("form", TOOL_FORMATS.values(), ids=TOOL_FORMATS)
+# The others differ from these only in how their tags are spelled, or have a file of their own.
+FORMS = {
+    name: form
+    for name, form in TOOL_FORMATS.items()
+    if name not in ("functiongemma", "nemotron", "phi4_mini", "harmony")
+}
+every_format = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
 def fits(city, days, code="AA", unit=None, flags=()):
@@ -111,7 +117,72 @@ def allows(bench, form, parameters, arguments):
     return bench.accepts(layout, None, form.write([Function("f", arguments)]))
 
 
-@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "deepseekv4"])
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("llama3", '{"name": "f_2", "parameters": {}}', '{"name": "f", "parameters": {}}'),
+        (
+            "llama3",
+            '{"type": "function", "name": "f_2", "parameters": {}}',
+            ' {"type":"function","name":"f","parameters":{}}',
+        ),
+        ("llama3", '{"title": "f"}', '\n{"name":"f","parameters":{}}'),
+        ("mistral", "[TOOL_CALLS]f_2[CALL_ID]a1B2c3D4e[ARGS]{}", "[TOOL_CALLS]f[ARGS]{}"),
+        ("mistral_list", '[TOOL_CALLS] [{"name": "f_2", "arguments": {}}]', "[TOOL_CALLS] []"),
+        (
+            "olmo3",
+            '<function_calls>f(city="a", unit=null, days=1)</function_calls>',
+            '<function_calls>f(city="a", days=None)</function_calls>',
+        ),
+    ],
+)
+def test_other_spellings_of_a_call_are_held_to_the_schema_too(bench, name, good, bad):
+    layout = ReplyLayout(calls=TOOL_FORMATS[name], tool_config=ToolConfig(tools=TOOLS))
+    assert bench.accepts(layout, None, good) and not bench.accepts(layout, None, bad)
+
+
+def test_a_harmony_reply_is_constrained_only_where_it_should_be(bench):
+    then = "<|end|><|start|>assistant"
+    thought = f"<|channel|>analysis<|message|>a < b{then}"
+    call = '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"city": "a", "days": '
+    replies = {
+        "call": call + "3}",
+        "wrong": call + "30}",
+        "preamble": f"<|channel|>commentary<|message|>Wait.{then}{call}3}}",
+        "text": "<|channel|>final<|message|>Hello",
+        "json": "<|channel|>final<|message|>{}",
+        "typed": "<|channel|>final <|constrain|>json<|message|>{}",
+        "bare": "{}",
+    }
+
+    def allowed(structure=None, **config):
+        layout = ReplyLayout(
+            reasoning=REASONING_FORMATS["harmony"],
+            calls=TOOL_FORMATS["harmony"] if config else None,
+            tool_config=ToolConfig(**config),
+        )
+        found = [
+            [name for name, reply in replies.items() if bench.accepts(layout, structure, s + reply)]
+            for s in ("", thought)
+        ]
+        assert found[0] == found[1]
+        return found[0]
+
+    assert allowed(tools=TOOLS, required=TOOLS) == ["call"]
+    assert allowed(tools=TOOLS) == ["call", "preamble", "text", "json"]
+    assert allowed(Structure(json_object=True)) == ["json", "typed"]
+    assert allowed(Structure(json_object=True), tools=TOOLS) == ["call", "json", "typed"]
+
+
+@pytest.mark.parametrize("name", ["gemma4", "mistral", "granite33", "granite"])
+def test_a_schema_follows_reasoning_in_other_tags(bench, name):
+    form, structure = REASONING_FORMATS[name], Structure(json_object=True)
+    layout, thought = ReplyLayout(reasoning=form), f"{form.open}\nHm {{\n{form.close}"
+    assert bench.accepts(layout, structure, thought + "{}")
+    assert not bench.accepts(layout, structure, thought + "Hello")
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen3_coder", "deepseekv4", "gemma4", "lfm2"])
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [

@@ -279,6 +279,38 @@ def test_a_string_is_no_way_around_the_other_options(bench, place):
     assert bench.allowed(place, schema, values) == values[:4]
 
 
+@pytest.mark.parametrize("place", ["gemma4", "lfm2"])
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "array", "items": WHOLE, "minItems": 2, "maxItems": 3}, [1, 2], [[1], [1] * 4]),
+        (
+            {"type": "array", "prefixItems": [TEXT, WHOLE], "items": False},
+            ["a"],
+            [[1], ["a", 1, 1]],
+        ),
+        ({"type": "array", "maxItems": 0}, [], [[1]]),
+        ({"enum": [[1, "a"], {"k": None}, 1]}, {"k": None}, [[1], {"k": 1}, True]),
+        ({"type": "boolean", "const": True}, True, [False, None]),
+        ({"type": "object", "additionalProperties": WHOLE}, {"a": 1, "b": 2}, [{"a": "1"}]),
+        (record(z=TEXT, **{"a b": WHOLE}), {"z": "", "a b": 1}, [{"z": ""}, {"a b": 1}]),
+        ({"properties": {"a": WHOLE, "b": WHOLE}, "type": "object"}, {"b": 1}, [{"c": 1}, []]),
+        ({"type": "array"}, [{"a": [None, 1.5, 'x"\n']}, {}], [{}]),
+    ],
+    ids=str,
+)
+def test_literals_are_held_to_the_schema_at_any_depth(bench, place, schema, good, bad):
+    check(bench, place, schema, good, bad)
+
+
+def test_what_raw_strings_can_not_enforce_is_refused_only_if_strict(bench):
+    schema = record(v={"type": "object", "minProperties": 1}, w=WHOLE)
+    values = [{"v": {"a": 1}, "w": 1}, {"v": {"a": 1}, "w": "1"}]
+    assert bench.allowed("gemma4", schema, values, strict=False) == values[:1]
+    with pytest.raises(ChituError, match="minProperties"):
+        bench.allowed("gemma4", schema, values)
+
+
 def test_combinations_without_end_are_refused(bench):
     schema = record(v=WHOLE) | {"allOf": [{"anyOf": [A, B]}] * 40}
     with pytest.raises(ChituError, match="too many ways"):

@@ -34,6 +34,7 @@ DSML = (
     '<｜DSML｜parameter name="b" string="false">true</｜DSML｜parameter>\n'
     '</｜DSML｜invoke>\n<｜DSML｜invoke name="g">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>'
 )
+LISTED = '[{"name": "f", "arguments": {"s": "5", "b": true}}, {"name": "g", "arguments": {}}]'
 CALLS = [("f", {"s": "5", "b": True}), ("g", {})]
 SAMPLES = {
     "hermes": '<tool_call>\n{"name": "f", "arguments": {"s": "5", "b": true}}\n</tool_call>\n'
@@ -55,8 +56,25 @@ SAMPLES = {
     "<｜tool▁calls▁end｜>",
     "deepseekv32": DSML.replace("tool_calls", "function_calls"),
     "deepseekv4": DSML,
+    "kimi_k2": "<|tool_calls_section_begin|><|tool_call_begin|>functions.f:0"
+    '<|tool_call_argument_begin|>{"s": "5", "b": true}<|tool_call_end|><|tool_call_begin|>'
+    "functions.g:1<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+    "gemma4": '<|tool_call>call:f{b:true,s:<|"|>5<|"|>}<tool_call|>'
+    "<|tool_call>call:g{}<tool_call|>",
+    "functiongemma": "<start_function_call>call:f{b:true,s:<escape>5<escape>}<end_function_call>"
+    "<start_function_call>call:g{}<end_function_call>",
+    "lfm2": '<|tool_call_start|>[f(s="5", b=True), g()]<|tool_call_end|>',
+    "olmo3": '<function_calls>f(s="5", b=True)\ng()</function_calls>',
+    "phi4_mini": f"<|tool_call|>{LISTED}<|/tool_call|>",
+    "nemotron": f"<TOOLCALL>{LISTED}</TOOLCALL>",
+    "mistral": '[TOOL_CALLS]f[ARGS]{"s": "5", "b": true}[TOOL_CALLS]g[ARGS]{}',
+    "mistral_list": f"[TOOL_CALLS]{LISTED}",
+    "llama3": '<|python_tag|>{"name": "f", "parameters": {"s": "5", "b": true}}; '
+    '{"name": "g", "parameters": {}}',
 }
-every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
+# Harmony has a file of its own.
+every_format = pytest.mark.parametrize("name", [n for n in TOOL_FORMATS if n != "harmony"])
+TAGGED = [name for name, form in REASONING_FORMATS.items() if not form.channels]
 
 
 def layout(calls=None, reasoning=None, *, parallel=True, **fields):
@@ -130,6 +148,18 @@ def test_a_tag_with_no_call_after_it_is_text(name, rest):
         ),
         ("granite", '<tool_call>[{"arguments": {"b": true}, "name": "f"}]', {"b": True}),
         ("hermes", '<tool_call>\n{"name": "f"}\n</tool_call>', {}),
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]a1B2c3D4e[ARGS]{"b": true}', {"b": True}),
+        ("mistral_list", '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "a1B2c3D4e"}]', {}),
+        ("llama3", ' {"name":"f","parameters":{"b":true}}', {"b": True}),
+        ("llama3", '{"type": "function", "name": "f", "parameters": {}}\n', {}),
+        ("phi4_mini", '<|tool_call|>{"name": "f", "arguments": {}}<|/tool_call|>', {}),
+        ("kimi_k2", "<|tool_call_begin|> f:12 <|tool_call_argument_begin|>{}<|tool_call_end|>", {}),
+        (
+            "gemma4",
+            '<|tool_call>call:f{o:{<|"|>a:b<|"|>:[1,None],c d:"e"}, s: <|"|>\\n"<|"|>}<tool_call|>',
+            {"o": {"a:b": [1, None], "c d": "e"}, "s": '\\n"'},
+        ),
+        ("lfm2", "<|tool_call_start|>[f(s='it's\nlate',)]<|tool_call_end|>", {"s": "it's\nlate"}),
         ("hermes", '<tool_call>\n{"name": "f", "arguments": {"s": 1}\n</tool_call>', {"s": 1}),
         ("hermes", '<tool_call>\n{"name": "f", "arguments": {}}', {}),
         ("deepseekv4", '<｜DSML｜tool_calls><｜DSML｜invoke name="f"/></｜DSML｜tool_calls>', {}),
@@ -151,13 +181,57 @@ def test_what_models_write_besides_their_template(name, text, arguments):
     assert parse(layout(name), text) == ("", "", [("f", arguments)])
 
 
+WORDS = st.text("ab é龜😀\0\n\\'\"/,:=()[]{}<", max_size=6)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(WORDS, inner),
+    max_leaves=5,
+)
+
+
+@seeded
+@given(value=VALUES, write=st.sampled_from([repr, ascii, json.dumps]))
+def test_a_literal_means_what_python_or_json_wrote(value, write):
+    text = f"<|tool_call_start|>[f(v={write(value)})]<|tool_call_end|>"
+    [call] = pieces(layout("lfm2"), text)
+    assert json.loads(call.text) == {"v": value}
+    [call] = pieces(layout("gemma4"), TOOL_FORMATS["gemma4"].write([Function("f", {"v": value})]))
+    assert json.loads(call.text) == {"v": value}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["5", "s=word", "s=1+2", "s='print('a')'", "s='g(f'a')'", "o=[1}", "o=" + "[" * 5000],
+    ids=lambda arguments: arguments[:20],
+)
+def test_what_is_no_literal_cannot_run(arguments):
+    [call] = pieces(layout("lfm2"), [f"<|tool_call_start|>[f({arguments})]<|tool_call_end|>"])
+    assert call.name == "f" and not call.text.endswith("}")
+
+
+def test_a_call_with_no_trigger_streams_if_it_begins_the_reply():
+    [call] = merge(OutputParser(layout("llama3")).feed('{"name": "f", "parameters": {"s": "a'))
+    assert (call.name, call.text) == ("f", '{"s": "a')
+    assert parse(layout("llama3"), SAMPLES["llama3"].removeprefix("<|python_tag|>"))[2] == CALLS
+    for text in ('{"name": "other", "parameters": {}}', '{"name": "f", "size": 5}'):
+        assert parse(layout("llama3"), text) == ("", text, [])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "functiongemma", "llama3"])
+def test_the_tag_that_awaits_a_result_ends_the_reply(name):
+    parser = OutputParser(layout(name))
+    parser.feed(SAMPLES[name])
+    assert not parser.complete
+    assert not parser.feed(TOOL_FORMATS[name].end) and parser.complete
+
+
 def test_structured_text_may_mention_the_tag():
     text = json.dumps({"example": "<tool_call>g</tool_call>"})
     assert parse(layout("glm47", structured=True), text) == ("", text, [])
     assert parse(layout("glm47", structured=True), SAMPLES["glm47"]) == ("", "", CALLS)
 
 
-@pytest.mark.parametrize("name", REASONING_FORMATS)
+@pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize(
     ("is_open", "text", "expected"),
     [
@@ -171,7 +245,27 @@ def test_structured_text_may_mention_the_tag():
     ],
 )
 def test_reasoning(name, is_open, text, expected):
+    form = REASONING_FORMATS[name]
+    text, *expected = (
+        each.replace("<think>", form.open).replace("</think>", form.close)
+        for each in (text, *expected)
+    )
+    if form.close.endswith(":"):  # words, after which a space is no part of the answer
+        expected[1] = expected[1].replace(" b", "b")
     assert parse(layout(reasoning=name, reasoning_open=is_open), text) == (*expected, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("<response>\nHi.\n</response>\n", "Hi."),
+        ("<response>Write </response> last.</response>", "Write </response> last."),
+        ("<response>Hi", "Hi"),
+        ("Hi.</response>", "Hi.</response>"),
+    ],
+)
+def test_the_tags_around_an_answer_are_dropped(text, answer):
+    assert parse(layout(reasoning="granite33"), f"<think>Hm.</think>{text}") == ("Hm.", answer, [])
 
 
 def test_a_word_between_the_tags_does_not_end_the_reasoning():
@@ -187,11 +281,12 @@ def test_only_some_formats_end_reasoning_at_a_call():
 
 
 @every_format
-@pytest.mark.parametrize("reasoning", REASONING_FORMATS)
-@seeded
+@settings(seeded, max_examples=100)
 @given(data=st.data(), is_open=st.booleans(), cut=st.booleans(), parallel=st.booleans())
-def test_any_text_gives_the_same_however_it_is_split(name, reasoning, data, is_open, cut, parallel):
-    sample = f"<think>\nHm\n</think>\n\nSo \\ \n{SAMPLES[name]}\n"
+def test_any_text_gives_the_same_however_it_is_split(name, data, is_open, cut, parallel):
+    form = REASONING_FORMATS[reasoning := data.draw(st.sampled_from(TAGGED))]
+    before, after = form.around_answer or ("", "")
+    sample = f"{form.open}\nHm\n{form.close}\n\n{before}So \\ \n{SAMPLES[name]}\n{after}"
     place = st.integers(0, len(sample))
     # A sample with spans left out and repeated reaches far more states than random text does.
     joints = [0, *data.draw(st.lists(place, max_size=4)), len(sample)]
@@ -235,7 +330,9 @@ def test_a_call_that_a_stop_string_cuts_does_not_pass_for_whole(marked, name):
         return event.finish_reason, event.calls[0].text
 
     assert ending("/tmp") == ("stop", '{"s": "rm old')
-    for stop in ("Done", TOOL_FORMATS[name].call_close.split("\n")[-1] or "]"):
+    form = TOOL_FORMATS[name]
+    closer = form.call_close.split("\n")[-1] or form.close
+    for stop in ("Done",) if closer in form.trigger else ("Done", closer):
         assert ending(stop) == ("tool_calls", '{"s": "rm old/tmp"}')
 
 

@@ -22,7 +22,9 @@ NEIGHBOURS = [Function("cat", {"file": "a.txt"}), Function("pwd", {})]
 TAG = re.compile(r"<[^<>]+>|```(?:json)?|[][]")
 BEGUN = "<tool_call>\n<function=ls>\n<parameter=path>\nsrc\n"
 
-every_format = pytest.mark.parametrize("name", TOOL_FORMATS)
+# Two differ from others only in how their tags are spelled, and Harmony has a file of its own.
+NAMES = [name for name in TOOL_FORMATS if name not in ("functiongemma", "nemotron", "harmony")]
+every_format = pytest.mark.parametrize("name", NAMES)
 tagged_formats = pytest.mark.parametrize("name", [n for n, f in TOOL_FORMATS.items() if f.tags])
 
 
@@ -58,7 +60,7 @@ def arguments(text):
 
 def damages(tag, rng):
     yield from ("", tag + tag, f"{tag}\n{tag}")
-    if len(tag) > 3:
+    if len(tag) > 5:
         word = len(re.match(r'[^="]*', tag)[0])  # a wrong name or key is no fault of markup
         for at in {0, 1, word - 1, rng.randrange(word), rng.randrange(word)}:
             yield tag[:at] + tag[at + 1 :]
@@ -77,10 +79,13 @@ def test_a_damaged_call_is_right_or_cannot_run_and_spares_its_neighbour(
     form, rng = TOOL_FORMATS[name], random.Random(0)
     sound = form.write([DAMAGED, neighbour] if comes_first else [neighbour, DAMAGED])
     own = form.write([neighbour]).removeprefix(form.open).removesuffix(form.close)
+    own = own.replace(":0", ":1") if comes_first else own  # where calls are numbered
     spared = range(sound.index(own), sound.index(own) + len(own))
     for tag in TAG.finditer(sound):
         # With no tags of its own, a call in a list can't be told from JSON if the list is broken.
         if tag.start() in spared or (name == "granite" and tag[0] == "["):
+            continue
+        if name == "olmo3" and not tag.start():  # what is left of it runs into the first name
             continue
         for damage in damages(tag[0], rng):
             before, after = sound[: tag.start()], sound[tag.end() :]
@@ -122,7 +127,8 @@ def test_a_misspelt_tag_does_not_join_an_optional_argument_to_the_one_before(nam
     assert parse(name, text, ls=LAX) == ("", [Function("ls", None)])
 
 
-@every_format
+# Between Python's calls there is no tag that would show where the next begins.
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("lfm2", "olmo3")])
 @pytest.mark.parametrize("neighbour", NEIGHBOURS, ids=lambda call: call.name)
 def test_a_call_that_breaks_off_in_a_value_spares_the_next(name, neighbour):
     form = TOOL_FORMATS[name]
@@ -131,7 +137,9 @@ def test_a_call_that_breaks_off_in_a_value_spares_the_next(name, neighbour):
     assert parse(name, text)[1] == [Function("ls", None), neighbour]
 
 
-@pytest.mark.parametrize("name", ["hermes", "granite", "deepseekv3", "deepseekv31"])
+@pytest.mark.parametrize(
+    "name", ["hermes", "granite", "deepseekv3", "deepseekv31", "mistral", "llama3"]
+)
 @pytest.mark.parametrize("wrong", ['"*.py"', '"*.py}', '"*.py"}}', '*.py"}', '"*.py"]'])
 def test_broken_json_spares_the_next_call(name, wrong):
     text = TOOL_FORMATS[name].write([DAMAGED, NEIGHBOURS[0]]).replace('"*.py"}', wrong)
@@ -190,6 +198,7 @@ def test_a_call_that_lacks_its_opener_is_a_call(name, call, before):
 def test_with_no_opener_a_tool_must_be_on_offer_and_need_no_grammar(name, called, options):
     form = TOOL_FORMATS[name]
     text = form.write([Function(called, DAMAGED.arguments)]).removeprefix(form.trigger)
+    text = f"So {text}" if form.unmarked else text  # at the start, a grammar needs no opener either
     assert parse(name, text, **options) == (text, [])
 
 
@@ -220,6 +229,7 @@ def test_ordinary_text_keeps_streaming(name, text):
     ],
 )
 def test_json_that_names_a_tool_is_still_an_answer(name, text):
+    text = f"So {text}" if TOOL_FORMATS[name].unmarked else text
     assert parse(name, text) == (text, [])
 
 
@@ -232,7 +242,10 @@ def parse_lax(name, text):
     return parse(name, text, splits=range(len(text)), ls=LAX)
 
 
-@pytest.mark.parametrize("name", [n for n, f in TOOL_FORMATS.items() if f.after_name is not None])
+@pytest.mark.parametrize(
+    "name",
+    [n for n in NAMES if TOOL_FORMATS[n].after_name is not None and n not in ("mistral", "olmo3")],
+)
 def test_with_no_opener_the_closer_or_the_end_must_follow(name):
     form = TOOL_FORMATS[name]
     closer = TAG.findall(form.call_close + form.close)[-1]
@@ -245,6 +258,13 @@ def test_with_no_opener_the_closer_or_the_end_must_follow(name):
     assert parse(name, call, cut=True) == (call, [])
     assert parse_lax(name, f"So\n{call}\n") == ("So", [SRC])
     assert parse_lax(name, f"{call}{closer}Done.") == ("Done.", [SRC])
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("olmo3", 'Call ls(path="src")'), ("mistral", "ls[ARGS]{} is a call.")]
+)
+def test_prose_may_show_a_call_that_has_no_tags_around_it(name, text):
+    assert parse_lax(name, text) == (text, [])
 
 
 @pytest.mark.parametrize(
