@@ -38,7 +38,10 @@ _MIN_CONTEXT = 256  # a cache that holds less is of no use
 USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
 _MIN_SKEW_CONTEXT = 10240  # tokens. Below this, a skew cache gives up slots and not context
-_PAGES_PER_SNAPSHOT = 8  # where memory is short. Pages and snapshots then take about equal shares
+# Where memory is short, a window's pool has a page for this many of the full layers'. The two then
+# take about equal shares, whether it holds snapshots or five layers in six.
+_SPACING = 8
+_MIN_RESUME_POINTS = 16  # agents take turns even on a single slot
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class MemoryPlan:
     cache: int
     working: int
     usable: int
-    per_token: int  # of the cache
+    per_token: int  # of the cache, in layers with no window
+    per_request: int  # of the cache, in a request's windows and snapshots however long it is
     min_cache: int
     host_weights: int  # of experts that a GPU rank leaves to the CPU
     drafter: int  # a draft model with its cache, or the 4-bit copy. An MTP layer is in `weights`
@@ -105,7 +109,7 @@ def offloading_advice(unloaded: UnloadedModel, plan: MemoryPlan) -> str:
     for matrix, source in unloaded.weights.matrices.items():
         if matrix.expert_layer is not None and not matrix.on_host:
             by_layer[matrix.expert_layer] += source.size
-    cache = max(plan.min_cache, plan.per_token * USEFUL_CONTEXT)
+    cache = max(plan.min_cache, plan.per_token * USEFUL_CONTEXT + plan.per_request)
     moved, excess = 0, cache - plan.spare
     for layer, size in sorted(by_layer.items()):
         if (moved := moved + size) >= excess:
@@ -212,16 +216,34 @@ def _estimate(
         memory=static - weights - drafter,
     )
     cache = cache_bytes(model.states, layout, dtype.itemsize)
-    # Windowed layers count in full, as their pool starts with as many pages as the others'.
-    # It has fewer once it holds every slot's window, or by infer.window_cache_ratio.
-    growing = [state for state in model.states if not (state.window and model.snapshots)]
-    per_token = int(sum(state.elements / state.stride for state in growing) * dtype.itemsize)
-    fixed = cache_bytes([s for s in model.states if s not in growing], layout, dtype.itemsize)
-    least = per_token * min(longest, _MIN_CONTEXT) + fixed
-    on_host = unloaded.weights.host_size
-    return MemoryPlan(
-        layout, dtype, rows, weights, cache, working, usable, per_token, least, on_host, drafter
+    per_token, per_request, least = _request_bytes(model, layout, longest, dtype.itemsize)
+    sizes = (weights, cache, working, usable, per_token, per_request, least)
+    return MemoryPlan(layout, dtype, rows, *sizes, unloaded.weights.host_size, drafter)
+
+
+def _request_bytes(
+    model: Decoder, layout: CacheLayout, longest: int, itemsize: int
+) -> tuple[int, int, int]:
+    """The cache's bytes for each token, for each request, and for the shortest useful context."""
+
+    def each_token(states: list[PagedState]) -> int:
+        return int(sum(state.elements / state.stride for state in states) * itemsize)
+
+    size, shortest = layout.page_size, min(longest, _MIN_CONTEXT)
+    windowed = [state for state in model.states if state.window]
+    per_token = each_token([state for state in model.states if not state.window])
+    per_request = sum(
+        -(-min(state.window + size, longest) // size) * state.page_bytes(size, itemsize)
+        for state in model.states
+        if state.window
     )
+    if model.snapshots:
+        return (
+            per_token,
+            per_request,
+            per_token * shortest + cache_bytes(windowed, layout, itemsize),
+        )
+    return per_token, per_request, each_token(model.states) * shortest
 
 
 def copied_matrices(unloaded: UnloadedModel) -> list[MatrixParameter]:
@@ -260,6 +282,7 @@ class _Demand:
     windows: tuple[int | None, ...]  # one for each group
     page_size: int
     longest: int  # tokens of a request
+    wanted: int  # the same before any cut. Memory is divided by this, so that a cut only frees some
     max_chunk: int
     lookahead: int
     snapshots: bool
@@ -267,12 +290,20 @@ class _Demand:
     def pages_of(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def layout(self, pages: int, *, trim: bool = False, spacing: int = 1) -> CacheLayout:
-        """`pages` are those of a group with no window; a window gets one in `spacing` of them.
+    def layout(self, pages: int, *, fitted: bool = False, trim: bool = False) -> CacheLayout:
+        """`pages` are those of a group with no window, and no group shrinks as they grow.
 
-        With `trim`, no group has more than the slots could hold at once.
+        If they are `fitted` to memory, windows get fewer. With `trim`, no group has more than the
+        slots have use for.
         """
-        groups = tuple(self._group(window, pages, trim, spacing) for window in self.windows)
+        most = self.config.slots * self.pages_of(self.longest) if trim else pages
+        full = min(pages, most)
+        groups = tuple(
+            self._windowed(window, pages, full, fitted, trim)
+            if window
+            else PageGroup(None, full, min(self.pages_of(self.longest), full))
+            for window in self.windows
+        )
         too_small = any(pages < self._held(window, self.max_chunk) for window in self.windows)
         longest = min(self.longest, pages * self.page_size) if too_small else self.longest
         return CacheLayout(self.page_size, groups, longest, self.lookahead)
@@ -280,23 +311,35 @@ class _Demand:
     def _held(self, window: int | None, step: int) -> int:
         """The most pages that one request holds, in steps of this many tokens."""
         whole = self.pages_of(self.longest)
-        if window is None or self.config.cache_type == "skew":
+        if window is None:
             return whole
         return min(whole, self.pages_of(window + step) + 1)  # its ends may split pages
 
-    def _group(self, window: int | None, pages: int, trim: bool, spacing: int) -> PageGroup:
-        config = self.config
-        prefill = decoding = self._held(window, self.max_chunk)
-        count = int(pages * config.window_cache_ratio) // spacing if window else pages
-        count = max(count, min(pages, prefill))
-        if trim:
-            count = min(count, config.slots * prefill)
-        if window and self.snapshots and config.cache_type == "paged":
-            decoding = min(prefill, self._held(window, 2 * config.rewind))
-            if config.window_cache_ratio == 1:
-                count = min(count, 2 * config.slots * decoding + prefill)
+    def _windowed(self, window: int, pages: int, full: int, fitted: bool, trim: bool) -> PageGroup:
+        config, slots = self.config, self.config.slots
+        prefill = self._held(window, self.max_chunk)
+        decoding = min(prefill, self._held(window, 2 * config.rewind))
+        # Requests share a step's prompt budget, but several steps may be pending.
+        running = min(slots * prefill, slots * decoding + (config.pp_size + 1) * prefill)
+        if config.cache_type == "skew":
+            running = slots * prefill
+        points = max(2 * slots, _MIN_RESUME_POINTS) if config.prefix_cache else 0
+        useful = max(running, points * decoding + prefill)
+
+        if config.window_cache_ratio != 1:
+            count, useful = int(pages * config.window_cache_ratio), max(useful, slots * prefill)
+        elif not fitted:
+            count = min(pages, useful) if self.snapshots else pages
+        elif self.snapshots:
+            count = min(pages // _SPACING, useful)
+        else:
+            # The longest request comes first, then a window for each slot, then resume points.
+            whole = self.pages_of(self.wanted)
+            beyond = min(pages - whole + whole // _SPACING, running)
+            count = max(pages // _SPACING, beyond, pages * 2 * decoding // whole)
+        count = min(max(count, prefill), full, useful if trim else full)
         held = min(prefill, count)
-        return PageGroup(window, count, held, prefill_extra=max(held - decoding, 0))
+        return PageGroup(window, count, held, max(held - decoding, 0), frugal=trim)
 
 
 def plan_cache(
@@ -315,14 +358,16 @@ def plan_cache(
 
     The result may be too large for `memory`, but only if the config says so or one page is.
     It has a group for each of `windows`, even if only other stages have states for it.
-    With `snapshots`, a window's pages are large, so there are only twice as many as decoding needs.
+    With `snapshots`, a window's pages are large, so even a size in the config gives few of them.
     """
     size = config.page_tokens(snapshots)
     if size % (stride := lcm(*(state.stride for state in states))):
         raise ChituError(f"this model needs an infer.page_size that {stride} divides, not {size}")
-    every_window = tuple(dict.fromkeys([*windows, *(state.window for state in states)]))
+    # The group with no window comes first. A pipeline stage may have no state at all.
+    every_window = dict.fromkeys([*windows, *(state.window for state in states)] or [None])
+    groups = tuple(sorted(every_window, key=bool))
     longest = config.longest(context)
-    demand = _Demand(config, every_window, size, longest, max_chunk, lookahead, snapshots)
+    demand = _Demand(config, groups, size, longest, longest, max_chunk, lookahead, snapshots)
     if config.max_total_tokens:
         return demand.layout(demand.pages_of(config.max_total_tokens))
     if config.num_blocks > 0:
@@ -331,17 +376,17 @@ def plan_cache(
     # A GPU's memory is for nothing else, so there the prefix cache gets all that is spare.
     paged = config.cache_type == "paged"
     trim = not (config.device == "cuda" and config.prefix_cache and paged)
-    spacing = _PAGES_PER_SNAPSHOT if snapshots and paged and config.window_cache_ratio == 1 else 1
     useful = config.slots * demand.pages_of(longest)
+    spacing = _SPACING if config.window_cache_ratio == 1 else 1
     most = useful * spacing if trim else max(useful, MOST_SPARE_PAGES)
-    layout = partial(demand.layout, trim=trim, spacing=spacing)
+    layout = partial(demand.layout, fitted=True, trim=trim)
     affordable = bisect_right(
         range(1, most + 1), memory, key=lambda pages: cache_bytes(states, layout(pages), itemsize)
     )
     pages = max(affordable, 1)
     if not paged and config.max_seq_len == "auto":  # or one request's run could take the whole pool
         share = max(pages * size // config.slots, _MIN_SKEW_CONTEXT)
-        return replace(demand, longest=min(longest, share)).layout(pages, trim=trim)
+        return replace(demand, longest=min(longest, share)).layout(pages, fitted=True, trim=trim)
     return layout(pages)
 
 

@@ -19,6 +19,7 @@ from chitu.engine.drafting import DrafterChoice, choose_drafter
 from chitu.engine.memory import USEFUL_CONTEXT, estimate, gib, imagine_stages, offloading_advice
 from chitu.engine.model import UnloadedModel
 from chitu.errors import ChituError
+from chitu.protocol.cache import CacheLayout
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class RankEstimate(Struct):
     cache_bytes: int  # what is left, or what the settings fix
     kv_bytes_per_token: int
     fits: bool  # as the server judges it: the cache may still limit a request's length
-    largest_batch: int  # requests of the greatest length
+    largest_batch: int | None  # requests of the greatest length. None: the rank has no cache
     max_seq_len: int  # that the server would allow
     host_weight_bytes: int  # of experts that infer.cpu_experts leaves to the CPU
     drafter_bytes: int  # a draft model with its cache, or the 4-bit copy
@@ -49,7 +50,8 @@ class LayoutOption(Struct):
 class MemoryEstimate(Struct):
     model: str
     parameters: int
-    kv_bytes_per_token: int
+    kv_bytes_per_token: int  # in layers with no window
+    kv_bytes_per_request: int  # in the others: their windows, and snapshots of recurrent state
     max_seq_len: int
     device_bytes: int
     layout: Layout
@@ -79,6 +81,7 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
         model=config.models.name,
         parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),
         kv_bytes_per_token=plan.per_token,
+        kv_bytes_per_request=plan.per_request,
         max_seq_len=config.infer.longest(whole.model.context),
         device_bytes=memory,
         layout=layout,
@@ -92,9 +95,11 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
 
 def show(result: MemoryEstimate) -> None:
     console = Console(highlight=False, markup=False, soft_wrap=True)
+    windows = f"Windows and snapshots add {result.kv_bytes_per_request:,} bytes a request.\n"
     console.print(
         f"{result.model}: {result.parameters / 1e9:,.2f} billion parameters, and "
         f"{result.kv_bytes_per_token:,} cache bytes a token.\n"
+        f"{windows if result.kv_bytes_per_request else ''}"
         f"A device has {gib(result.device_bytes)}. A batch counts requests of "
         f"{result.max_seq_len:,} tokens (infer.max_seq_len).\n"
         f"The drafter is {result.drafter or 'off'}.\n"
@@ -110,7 +115,8 @@ def show(result: MemoryEstimate) -> None:
         rest = [first.working_bytes, first.cache_bytes, *[first.host_weight_bytes] * uses_host]
         sizes = map(gib, static + rest)
         name = f"{first.rank} to {last}, each" if last > first.rank else str(last)
-        table.add_row(name, str(first.layers), *sizes, f"{first.largest_batch:,}")
+        batch = "any" if first.largest_batch is None else f"{first.largest_batch:,}"
+        table.add_row(name, str(first.layers), *sizes, batch)
     console.print(table)
     if result.advice:
         console.print(f"{result.advice}\n")
@@ -153,7 +159,11 @@ def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[R
     cache = plan.cache if infer.num_blocks > 0 or infer.max_total_tokens else free
     needs = replace(infer, num_blocks=-1, max_total_tokens=None, prefix_cache=False)
     per_request = estimate(replace(config, infer=needs), stage, 1 << 62).cache // infer.slots
-    layers, batch = len(stage.model.stack.layers), cache // per_request if plan.fits else 0
+    batch = cache // per_request if per_request else None
+    if plan.per_token and plan.per_request:  # the pools are divided for shorter requests too
+        at_once = _longest_at_once(plan.layout, infer.longest(stage.model.context))
+        batch = at_once if at_once < infer.slots else batch
+    layers, batch = len(stage.model.stack.layers), batch if plan.fits else 0
     sizes, ranks = (plan.weights, plan.working, cache, plan.per_token), stage.model.ranks
     members = ranks.layout.members("stage", ranks.rank)
     longest = plan.layout.max_seq_len if plan.fits else 0
@@ -161,8 +171,17 @@ def _estimate_stage(config: Config, stage: UnloadedModel, memory: int) -> list[R
     return [RankEstimate(rank, layers, *sizes, *rest, plan.drafter) for rank in members]
 
 
+def _longest_at_once(layout: CacheLayout, longest: int) -> int:
+    """How many requests of this length the pools hold, one of them in its prompt."""
+    full, *windowed = layout.groups
+    return min(
+        full.pages // -(-longest // layout.page_size),
+        *((g.pages - g.prefill_extra) // (g.max_per_request - g.prefill_extra) for g in windowed),
+    )
+
+
 def _largest_batch(layout: Layout, ranks: list[RankEstimate]) -> int:
-    return layout.dp * min(rank.largest_batch for rank in ranks)
+    return layout.dp * min(r.largest_batch for r in ranks if r.largest_batch is not None)
 
 
 def _longest(ranks: list[RankEstimate]) -> int:

@@ -80,7 +80,7 @@ class PDConnector:
         self._staging = staging
         self._caches, self._exchange, self._profiler = kv_cache.caches, exchange, profiler
         self._device, self._states, self._rank = model.ops.device, model.states, model.ranks.rank
-        self._page_size = self._caches[self._states[0].name].page_tokens
+        self._page_size = kv_cache.page_size
         self._incoming: dict[int, _Incoming] = {}
         # The blocks of requests that were packed, and not released since. One may be packed twice.
         self._packing: dict[int, list[DeviceBytes]] = {}
@@ -148,7 +148,7 @@ class PDConnector:
         return self._caches[state.name].table[slot, page_range.start : page_range.stop]
 
     def _allocate(self, size: int) -> DeviceBytes | None:
-        return self._staging.allocate(size) if self._staging else None
+        return self._staging.allocate(size) if self._staging and size else None
 
     def _on_device(self, buffer: Buffer) -> Tensor:
         if not isinstance(buffer, DeviceBytes):
@@ -179,7 +179,8 @@ class PDConnector:
         blocks = self._packing.setdefault(request_id, [])
         parts = (entries(state, s.count) for state, s in zip(self._states, slices, strict=True))
         if not (block := self._allocate(offset)):
-            return self._device.download(torch.cat([part.flatten() for part in parts])), slices
+            flat = [part.flatten() for part in parts] or [self._device.zeros((0,), torch.uint8)]
+            return self._device.download(torch.cat(flat)), slices
         blocks.append(block)
         for kv_slice, part in zip(slices, parts, strict=True):
             self._on_device(block[kv_slice.offset :][: part.numel()]).view(part.shape).copy_(part)

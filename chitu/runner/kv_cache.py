@@ -23,7 +23,7 @@ class KVCache:
         self.caches: dict[str, PagedCache] = {}
         self.pages: list[torch.Tensor] = []  # for each group, uint8 [pages, bytes of a page]
         self._device = device
-        size = layout.page_size
+        self.page_size = size = layout.page_size
         shape = (len(layout.groups), slots, layout.max_seq_len // size + 1)
         self._tables, self._host_tables = (
             device.zeros(shape, torch.int32),

@@ -280,7 +280,8 @@ class Scheduler:
                 # The oldest is never preempted, so there is always progress.
                 _, *younger = sorted(self.running, key=attrgetter("arrival_order"))
                 # A pending chunk of its own prompt may free pages that a window has passed.
-                if not younger or seq.num_computed < seq.num_scheduled < seq.num_expected - 1:
+                pending = seq.num_computed < seq.num_scheduled < seq.num_expected - 1
+                if pending or not (younger and self.block_manager.preempts):
                     del scheduled[seq]
                 else:
                     victim = min(reversed(younger), key=attrgetter("request.priority"))

@@ -10,6 +10,7 @@ from chitu.cli.plan import plan
 from chitu.compat.translation import config_for
 from chitu.engine.memory import check_fit
 from chitu.errors import ChituError
+from chitu.models.base import Decoder
 from chitu.utils.machine import ResourceLimit
 from support.checkpoints import random_model, save_checkpoint
 from support.server import Server
@@ -108,3 +109,26 @@ def test_the_server_names_the_memory_that_is_short_of_experts(monkeypatch):
         ChituError, match=r"cpu_experts=all needs [\d.]+ GiB of host memory, but only 1.00"
     ):
         check("all", 3 << 30)
+
+
+@pytest.mark.parametrize("cache_type", ["paged", "skew"])
+def test_windows_leave_the_memory_to_a_long_context(planned, cache_type):
+    settings = ["infer.max_seq_len=131072", f"infer.cache_type={cache_type}"]
+    result = planned("gemma-3-12b-it", "infer.device=cuda", *settings, "--memory", "48GiB")
+    per_layer = 2 * 8 * 256 * 2  # keys and values, heads, channels and bytes
+    assert result["kv_bytes_per_token"] == 8 * per_layer
+    assert result["kv_bytes_per_request"] == 40 * per_layer * (1024 + 16)
+    [rank] = result["ranks"]
+    assert rank["cache_bytes"] < 131072 * 48 * per_layer / 2
+    assert (rank["max_seq_len"], result["largest_batch"]) == (131072, 1)
+
+
+def test_a_stage_with_no_state_limits_nothing(planned, capsys, monkeypatch):
+    words = ["gemma-3-1b-it", "infer.pp_size=2", "infer.mtp_size=1", "--memory", "8GiB"]
+    last, states = planned(*words)["ranks"][1], Decoder.states.fget
+    monkeypatch.setattr(Decoder, "states", property(lambda m: states(m) if m.head else []))
+    result = planned(*words)
+    assert [rank["largest_batch"] for rank in result["ranks"]] == [None, result["largest_batch"]]
+    assert result["ranks"][0]["fits"] and result["ranks"][1] == last
+    plan(words)
+    assert " any" in capsys.readouterr().out

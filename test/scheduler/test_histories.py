@@ -2,10 +2,12 @@
 
 import random
 from collections import Counter, deque
+from itertools import pairwise
 
 import pytest
 
 from chitu.protocol.messages import Request
+from chitu.scheduler import block_manager
 from chitu.scheduler.block_manager import NO_PAGE
 from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
@@ -43,11 +45,12 @@ def nodes(node):
 def check_invariants(cache, tables):
     tree = list(nodes(cache.tree.root)) if cache.tree else []
     for pool in cache.pools:
-        assert sorted([*pool.free, *pool.cached, *pool.ref_counts]) == list(range(pool.group.pages))
+        unreferenced = [*pool.free, *pool.cached, *pool.passed]
+        assert sorted([*unreferenced, *pool.ref_counts]) == list(range(pool.group.pages))
         held = [page for table in tables if table.pages for page in table.pages[pool.index]]
         assert Counter(held) == pool.ref_counts
         in_tree = {node.pages[pool.index] for node in tree} - {NO_PAGE}
-        assert in_tree - pool.ref_counts.keys() == pool.cached.keys()
+        assert in_tree - pool.ref_counts.keys() == {*pool.cached, *pool.passed}
     assert all(node.users or node.children or max(node.pages) > NO_PAGE for node in tree)
     assert tables or not any(pool.reserved for pool in cache.pools)
     assert tables or not any(node.users or node.writers for node in tree)
@@ -94,12 +97,13 @@ def run_history(policy, seed):
                 join(got[output.id], output)
         tables = [seq.block_table for seq in scheduler.sequences.values()]
         check_invariants(cache, tables)
-        for run in (run for table in tables for run in table.pages if skew and run):
-            assert run == list(range(run[0], run[-1] + 1))
+        for run in (t.pages[0] for t in tables if skew and t.pages and None in windows):
+            assert all(after == page + 1 for page, after in pairwise(run))
         if len(expected) == 16 and scheduler.idle:
             break
 
     assert scheduler.idle and scheduler.load().cache_usage == 0
+    assert not (skew and scheduler.load().preemptions)
     for number, (tokens, scores) in expected.items():
         if number in aborted:
             assert got[number].tokens == tokens[: len(got[number].tokens)]
@@ -112,7 +116,8 @@ def run_history(policy, seed):
 @pytest.mark.parametrize(
     "policy", [*POLICIES, *(pytest.param(p, marks=pytest.mark.slow) for p in MORE_POLICIES)]
 )
-def test_every_request_ends_with_the_output_of_its_solo_run(policy):
+def test_every_request_ends_with_the_output_of_its_solo_run(policy, monkeypatch):
+    monkeypatch.setattr(block_manager, "_PROMPT_TAIL", 2)  # or these prompts would be all tail
     loads = [run_history(policy, seed) for seed in range(150)]
     assert sum(load.preemptions for load in loads) > 50
     assert sum(load.cached_tokens for load in loads) > 5000

@@ -122,6 +122,7 @@ def build(
     conservativeness=0.3,
     max_wait=30.0,
     micro_batches=EVEN,
+    snapshots=False,
     **settings,
 ):
     """A scheduler, its cache, and a hashing model with a layer for each window."""
@@ -130,7 +131,13 @@ def build(
     most = TokenBudget(config, config.max_seq_len).max_tokens
     chunk = max(most, 1 + config.max_drafts) + config.max_drafts
     layout = plan_cache(
-        states, config, context=1 << 20, max_chunk=chunk, itemsize=1, memory=1 << 40
+        states,
+        config,
+        context=1 << 20,
+        max_chunk=chunk,
+        snapshots=snapshots,
+        itemsize=1,
+        memory=1 << 40,
     )
     kind = SkewBlockManager if config.cache_type == "skew" else BlockManager
     cache = kind(layout, prefix_cache=config.prefix_cache)
