@@ -14,9 +14,11 @@ from chitu import LLM, SamplingParams
 from chitu.errors import ChituError
 from chitu.kv_transfer import disk
 from chitu.kv_transfer.disk import PageFiles
+from chitu.layers.attention import Attention
 from chitu.protocol.messages import Sampling
 from support.checkpoints import edit_tensors, save_checkpoint
 from support.engine import LocalEngine, request
+from support.pair import Pair
 
 PROMPT = random.Random(0).choices(range(2, 256), k=100)
 ASKED = request(PROMPT, 5, Sampling(seed=1), logprobs=3)
@@ -210,3 +212,26 @@ def test_a_full_disk_stops_nothing(start, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(disk, "_SPARE_BYTES", 1 << 60)
     assert len(start().run(ASKED)[0].tokens) == 5 and not files_in(tmp_path)
     assert caplog.text.count("there is no room for a page") == 1
+
+
+@pytest.mark.slow
+def test_a_stage_with_no_state_has_nothing_to_store_or_send(start, model, monkeypatch):
+    build, attend = Attention.__init__, Attention.__call__
+
+    def first_keeps_nothing(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        self.states = [] if ".0." in self.state.name else self.states
+
+    def mix(self, x, batch):
+        return attend(self, x, batch) if self.states else x
+
+    monkeypatch.setattr(Attention, "__init__", first_keeps_nothing)
+    monkeypatch.setattr(Attention, "__call__", mix)
+    staged, outputs = {"pp_size": 2, "pp_layer_partition": [1, 1]}, []
+    for _ in range(2):
+        with start(**staged) as engine:
+            outputs += engine.run(ASKED)
+    with Pair(model, **staged) as pair:
+        outputs += pair.run(ASKED)
+    assert outputs[1].cached_tokens == 96
+    assert all(answer(each) == answer(LocalEngine(model).run(ASKED)[0]) for each in outputs)

@@ -147,15 +147,17 @@ def test_a_model_keeps_its_bits_at_every_resume_point(tmp_path, family, cache_ty
         asked = request(prompt, answer, logprobs=2)
         [warm], [cold] = engine.run(asked), uncached.run(asked)
         assert (warm.tokens, warm.logprobs) == (cold.tokens, cold.logprobs)
-        for _ in range(2):  # others' prompts, with more pages than the window's pool
+        for _ in range(3):  # others' prompts, with more pages than the window's pool
             engine.run(request(text(480)))
         return warm
 
-    rng, folder = random.Random(0), save_checkpoint(tmp_path, family)
+    rng, folder = random.Random(0), save_checkpoint(tmp_path, family, max_position_embeddings=512)
     settings = {"page_size": 16, "prefill_chunk_size": 48, "max_reqs": 8}
     engine = LocalEngine(folder, cache_type=cache_type, **settings)
     uncached = LocalEngine(folder, prefix_cache=False, **settings)
-    assert engine.engine.scheduler.block_manager.pools[1].group.pages < 2 * 480 // 16
+    [scheduler] = engine.engine.scheduler.schedulers
+    assert scheduler.block_manager.pools[1].group.pages < 3 * 480 // 16
+    assert engine.ready.max_seq_len == 512
     first = ask(prompt := text(200), 70)
     assert ask(prompt + first.tokens + text(20)).cached_tokens == 256
     assert ask(prompt[:190] + text(20)).cached_tokens == 176
