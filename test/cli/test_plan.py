@@ -28,7 +28,8 @@ def planned(capsys):
 
 @pytest.mark.slow
 def test_deepseek_r1(planned):
-    result = planned("models=DeepSeek-R1", "infer.tp_size=8", "--memory", "141GB")
+    # `auto` would add the MTP layer, which the published 671 billion leave out.
+    result = planned("DeepSeek-R1", "infer.tp_size=8", "infer.mtp_size=1", "--memory", "141GB")
     assert round(result["parameters"] / 1e9) == 671 and result["kv_bytes_per_token"] == 70272
     assert len(result["ranks"]) == 8 and result["largest_batch"] > 0
     assert 671e9 < sum(rank["weight_bytes"] for rank in result["ranks"]) < 1.06 * 671e9
