@@ -183,11 +183,12 @@ class BlockManager:
         if tokens <= table.capacity:
             return True
         wanted = self.pools[0].pages_for(tokens)
-        ends = [first + len(held) for first, held in zip(table.first, table.pages, strict=True)]
-        if any(pool.available < wanted - ends[pool.index] for pool in self.pools):
-            return False
+        for pool in self.pools:
+            if pool.available < wanted - table.first[pool.index] - len(table.pages[pool.index]):
+                return False
         self._reserve(table, -1)
-        for pool, held, end in zip(self.pools, table.pages, ends, strict=True):
+        for pool, held in zip(self.pools, table.pages, strict=True):
+            end = table.first[pool.index] + len(held)
             if pages := [pool.take() for _ in range(end, wanted)]:
                 held.extend(pages)
                 step.pages.append(PageTableUpdate(pool.index, table.slot, end, pages))
@@ -431,7 +432,8 @@ class PagePool:
 
     def publish(self, page: int, node: PrefixNode) -> None:
         """Adds a full page to the prefix cache. It replaces an older copy, to outlive it."""
-        self._drop(node.pages[self.index])
+        if (older := node.pages[self.index]) != NO_PAGE:
+            self._drop(older)
         node.pages[self.index] = page
         self._nodes[page] = node
 
