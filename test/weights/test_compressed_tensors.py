@@ -199,6 +199,16 @@ def test_two_ranks_match_transformers_and_preprocessing_keeps_the_bits(original,
 
 
 @pytest.mark.slow
+def test_fused_projections_on_two_ranks(tmp_path):
+    original = save_checkpoint(tmp_path / "floats", "phi3", **SIZES)
+    folder = shutil.copytree(original, tmp_path / "model")
+    groups = [scheme("W4A16_ASYM", group_size=32), scheme("NVFP4", "re:.*gate_up_proj")]
+    twin = twin_of(original, tmp_path / "twin", compress(folder, groups))
+    assert worst_error(folder, twin, tp_size=2) < 1e-4
+    check_imitation(folder)
+
+
+@pytest.mark.slow
 def test_int4_experts_as_in_kimi_k2_thinking(tmp_path):
     original = save_checkpoint(tmp_path / "floats", "deepseek_v3", num_hidden_layers=2)
     folder = shutil.copytree(original, tmp_path / "model")

@@ -97,6 +97,19 @@ def test_a_config_that_is_read(given, quant):
     assert QuantConfig.of({"quantization_config": given}).quant == quant
 
 
+@pytest.mark.parametrize("theirs", ["model", "model.language_model", "language_model.model"])
+@pytest.mark.parametrize("ours", ["model", "model.language_model"])
+def test_a_module_is_excluded_whatever_wraps_the_language_model(theirs, ours):
+    for given in (
+        compressed("pack-quantized", INT4, ignore=[f"{theirs}.layers.1.mlp.up_proj"]),
+        compressed("pack-quantized", INT4, ignore=[rf"re:{theirs}.layers.1\.mlp"]),
+        method("modelopt", quant_algo="NVFP4", exclude_modules=[f"{theirs}.layers.1.mlp*"]),
+    ):
+        declared = QuantConfig.of({"quantization_config": given})
+        assert declared.excludes(f"{ours}.layers.1.mlp.up_proj.weight")
+        assert not declared.excludes(f"{ours}.layers.11.mlp.up_proj.weight")
+
+
 def test_a_bad_pattern_is_named():
     given = compressed("pack-quantized", INT4, ignore=["re:(mlp"])
     with pytest.raises(ChituError, match=r"bad pattern, '\(mlp'"):

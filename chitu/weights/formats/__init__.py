@@ -72,10 +72,13 @@ class StoredModule:
 
 
 class ModuleNames:
-    """Whole names, and patterns that start with `re:`. A config may list thousands."""
+    """Whole names, and patterns that start with `re:`. A config may list thousands.
+
+    Either they or the family may name a module as a vision-language model does.
+    """
 
     def __init__(self, entries: Iterable[str]) -> None:
-        self._names = set(entries)
+        self._names = set(map(in_language_model, entries))
         try:
             self._patterns = [re.compile(e[3:]) for e in self._names if e.startswith("re:")]
         except re.error as error:
@@ -84,7 +87,10 @@ class ModuleNames:
             ) from None
 
     def __contains__(self, module: str) -> bool:
-        return module in self._names or any(pattern.match(module) for pattern in self._patterns)
+        spellings = {module, in_language_model(module)}
+        return not spellings.isdisjoint(self._names) or any(
+            pattern.match(spelling) for pattern in self._patterns for spelling in spellings
+        )
 
 
 class QuantConfig(msgspec.Struct, frozen=True, dict=True):
@@ -192,7 +198,7 @@ def require(fields: Fields, **allowed: list[Any]) -> None:
 
 def wildcards(patterns: object) -> list[str]:
     """As entries of `exclude`. A module that one names takes those within it along."""
-    names = map(in_language_model, msgspec.convert(patterns, list[str]))
+    names = msgspec.convert(patterns, list[str])
     either = "|".join(re.escape(name).replace(r"\*", ".*") for name in names)
     return [rf"re:({either})(\.|$)"] if either else []
 

@@ -19,7 +19,6 @@ from chitu.weights.formats import (
     ModuleNames,
     QuantConfig,
     StoredModule,
-    in_language_model,
     require,
     unreadable,
 )
@@ -101,7 +100,7 @@ class CompressedTensorsConfig(QuantConfig, frozen=True):
         for group in groups:
             _check_weights(group)
         _check_rest(fields)
-        ignore = list(map(in_language_model, convert(fields.get("ignore", []), list[str])))
+        ignore = convert(fields.get("ignore", []), list[str])
         return cls("compressed-tensors", ignore, tuple(each for each in groups if each.weights))
 
     @property
@@ -164,9 +163,10 @@ class CompressedTensorsConfig(QuantConfig, frozen=True):
     @cached_property
     def _targets(self) -> list[tuple[ModuleNames, _Group]]:
         """In the order that the library tries them."""
-        exact, patterns = [], {}
+        exact = []
+        patterns: dict[str, _Group] = {}
         for group in self.groups:
-            targets = list(map(in_language_model, group.targets))
+            targets = group.targets
             exact.append((ModuleNames(t for t in targets if not t.startswith("re:")), group))
             patterns |= {target: group for target in targets if target.startswith("re:")}
         return exact[::-1] + [(ModuleNames([each]), patterns[each]) for each in sorted(patterns)]

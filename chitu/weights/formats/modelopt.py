@@ -94,5 +94,5 @@ class ModelOptConfig(QuantConfig, frozen=True):
 
     def _algorithm(self, name: str) -> _Algorithm | None:
         """One entry may stand for all of a layer's experts."""
-        modules = accumulate(name.split("."), "{}.{}".format)
+        modules = accumulate(in_language_model(name).split("."), "{}.{}".format)
         return next(filter(None, map(self.by_module.get, modules)), self.common)
