@@ -203,8 +203,8 @@ def _answer(
         return lark.rule(_structured(lark, constraint), *called)
     no_call = f"{_ANY_TEXT} & ~{regex(_UNMARKED_CALL)}" if fmt.unmarked else _ANY_TEXT
     text = lark.without(fmt.triggers, no_call)
-    called = [f"{lark.closed(text, each)} {calls}" for each in fmt.triggers]
-    return lark.rule(text, *called, *([calls] if fmt.unmarked else []))
+    after_text = (f"{lark.closed(text, each)} {calls}" for each in fmt.triggers)
+    return lark.rule(text, *after_text, *([calls] if fmt.unmarked else []))
 
 
 def _channels(
