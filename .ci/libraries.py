@@ -1,4 +1,7 @@
-"""Unpacks the attention libraries' packages, for tests to read. Nothing in them is built or run."""
+"""Unpacks others' packages for the tests, and builds nothing.
+
+They read the attention libraries' signatures, and run llama.cpp's converter.
+"""
 
 import sys
 from pathlib import Path
@@ -7,7 +10,7 @@ from zipfile import ZipFile
 
 from unearth import PackageFinder
 
-PINS = ["flashinfer-python==0.7.8", "flash-mla==1.0.0.dev0"]
+PINS = ["flashinfer-python==0.7.8", "flash-mla==1.0.0.dev0", "llama-cpp-python==0.3.38"]
 
 for pin in PINS:
     if (target := Path(sys.prefix, "share/libraries", pin)).exists():

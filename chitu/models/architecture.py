@@ -1,12 +1,10 @@
 """config.json as typed values: the keys that all families share, and their miniature."""
 
-import re
 from dataclasses import dataclass, field
 from math import inf
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
-import torch
 from msgspec import Meta, Struct
 
 from chitu.checkpoint import MINIATURE_LAYERS
@@ -84,9 +82,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         """Raises msgspec.ValidationError, which names the key."""
         if "gguf" in raw:
             try:
-                raw = raw | cls.from_gguf(raw["gguf"])
+                own = cls.from_gguf(raw["gguf"], raw["gguf_tensors"])
             except KeyError as error:
                 raise msgspec.ValidationError(f"it lacks the key {error}") from None
+            scaling = section(raw, "rope_scaling") | section(own, "rope_scaling")
+            raw = raw | own | {"rope_scaling": scaling or None}
         raw = cls.normalize(cls.defaults | raw)
         if key := next(filter(raw.get, cls.unsupported), None):
             raise msgspec.ValidationError(f"{key} must be false or null")
@@ -101,22 +101,21 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return raw
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
-        """The family's own keys, from those that a GGUF file has under its architecture's name."""
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        """The family's own keys, from those that a GGUF file has under its architecture's name.
+
+        `tensors` has each one's type and shape, by name. A rope_scaling adds to the file's.
+        """
         return {}
+
+    @classmethod
+    def suits_gguf(cls, keys: Json) -> bool:
+        """Decides between families whose GGUF files have one architecture."""
+        return cls.has_experts == bool(keys.get("expert_count"))
 
     def adapt_gguf(self, stored: Stored) -> Stored:
         """Undoes what conversion did to the tensors, which come with Llama's names."""
         return stored
-
-    def unpair_rotary(self, stored: Stored) -> Stored:
-        """Conversion may make neighbours of the rows of q and k that rotate together."""
-        result, half = dict(stored), self.head_size // 2
-        for name, tensor in stored.items():
-            if re.search(r"\.[qk]_proj\.", name) and not tensor.shape[0] % self.head_size:
-                order = torch.arange(tensor.shape[0]).view(-1, half, 2).mT.flatten()
-                result[name] = tensor.take_rows(order)
-        return result
 
     @property
     def is_moe(self) -> bool:
@@ -178,19 +177,6 @@ def section(raw: Json, key: str) -> Json:
     if not isinstance(value := raw.get(key) or {}, dict):
         raise msgspec.ValidationError(f"{key} must be an object")
     return value
-
-
-def pick(keys: Json, **names: str) -> Json:
-    """Each of config.json's keys from the GGUF key that is named for it, if the file has that."""
-    return {name: keys[key] for name, key in names.items() if key in keys}
-
-
-def centre_norms(stored: Stored, pattern: str) -> Stored:
-    """Conversion to GGUF adds the 1 that a zero-centred norm adds as it runs."""
-    return {
-        name: tensor.mapped(lambda weight: weight - 1) if re.search(pattern, name) else tensor
-        for name, tensor in stored.items()
-    }
 
 
 def mamba_layers(raw: Json, kinds: Any) -> list[str]:

@@ -19,10 +19,10 @@ from chitu.models.architecture import (
     Architecture,
     Count,
     Json,
-    pick,
 )
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
+from chitu.models.gguf import ROUTER_BIAS, pick
 from chitu.models.registry import family
 from chitu.ops.reference import Ops
 from chitu.ops.types import Routing
@@ -49,8 +49,7 @@ _FROM_GGUF = {
     r"attn_(q|kv)_a_norm": r"self_attn.\1_a_layernorm",
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     r"attn_(q_a|q_b|kv_b|k_b|v_b)\.": r"self_attn.\1_proj.",
-    r"exp_probs_b\.bias": "mlp.gate.e_score_correction_bias",
-}
+} | ROUTER_BIAS
 
 
 class SigmoidRouted(Architecture, frozen=True, kw_only=True):
@@ -73,6 +72,23 @@ class SigmoidRouted(Architecture, frozen=True, kw_only=True):
     norm_topk_prob: bool = True
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
+
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        own = pick(
+            keys,
+            n_routed_experts="expert_count",
+            n_shared_experts="expert_shared_count",
+            first_k_dense_replace="leading_dense_block_count",
+        )
+        return own | {
+            "n_group": keys.get("expert_group_count", 1),
+            "topk_group": keys.get("expert_group_used_count", 1),
+            "routed_scaling_factor": keys.get("expert_weights_scale", 1),
+            "norm_topk_prob": keys.get("expert_weights_norm", False),
+            "scoring_func": "sigmoid" if keys.get("expert_gating_func", 2) == 2 else "softmax",
+            "num_nextn_predict_layers": keys.get("nextn_predict_layers", 0),
+        }
 
     def moe(self, build: Builder, mlp: Parameters, **options: Any) -> FusedMoE:
         """`options` are those of `Builder.moe`."""
@@ -119,33 +135,24 @@ class DeepSeekV3Config(DeepSeekMoeConfig, frozen=True, kw_only=True):
     rope_interleave: bool = True
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
-        defaults = {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1}
-        if (keys.get("expert_count"), keys["embedding_length"]) == (256, 7168):
-            defaults |= {"n_group": 8, "topk_group": 4}  # V3's and R1's, which older files lack
-        own = pick(
-            keys,
-            **GGUF_KEYS,
-            kv_lora_rank="attention.kv_lora_rank",
-            first_k_dense_replace="leading_dense_block_count",
-            n_group="expert_group_count",
-            topk_group="expert_group_used_count",
-        )
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        """Older files lack V3's and R1's groups of experts, and Kimi K2's start of YaRN's ramp."""
+        sizes = (keys.get("expert_count"), keys["embedding_length"])
+        if sizes == (256, 7168):
+            keys = {"expert_group_count": 8, "expert_group_used_count": 4} | keys
+        own = {"q_lora_rank": None} | super().from_gguf(keys, tensors)
+        own |= pick(keys, **GGUF_KEYS, kv_lora_rank="attention.kv_lora_rank")
+        if sizes == (384, 7168):
+            own["rope_scaling"] = {"beta_fast": keys.get("rope.scaling.yarn_beta_fast", 1)}
         # Newer files give the latent's sizes as those of keys and values.
         key, value = (
             keys.get(f"attention.{name}_length_mla") or keys[f"attention.{name}_length"]
             for name in ("key", "value")
         )
-        own |= {
-            "qk_nope_head_dim": key - keys["rope.dimension_count"],
-            "v_head_dim": value,
-            "norm_topk_prob": keys.get("expert_weights_norm", False),
-            "scoring_func": "sigmoid" if keys.get("expert_gating_func", 2) == 2 else "softmax",
-            "num_nextn_predict_layers": keys.get("nextn_predict_layers", 0),
-        }
+        own |= {"qk_nope_head_dim": key - keys["rope.dimension_count"], "v_head_dim": value}
         if full := keys.get("attention.indexer.types"):
             own["indexer_types"] = ["full" if each else "shared" for each in full]
-        return defaults | own
+        return own
 
     def adapt_gguf(self, stored: Stored) -> Stored:
         if any(".experts." in n for n in stored) and not any("exp_probs_b" in n for n in stored):

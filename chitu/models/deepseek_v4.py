@@ -25,12 +25,12 @@ from chitu.models.architecture import (
     Count,
     Json,
     ModuleNames,
-    pick,
     section,
 )
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
 from chitu.models.deepseek import GGUF_KEYS
+from chitu.models.gguf import pick
 from chitu.models.registry import family
 from chitu.ops.reference import Ops
 from chitu.ops.types import Batch, Routing
@@ -155,7 +155,7 @@ class DeepSeekV4Config(Architecture, frozen=True, kw_only=True):
         return raw
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
         own = pick(
             keys,
             **GGUF_KEYS,

@@ -11,22 +11,17 @@ from chitu.models.architecture import (
     Count,
     HiddenAct,
     Json,
-    centre_norms,
-    pick,
     split_ropes,
 )
 from chitu.models.base import Decoder, language_model_only
 from chitu.models.builder import Builder
+from chitu.models.gguf import POST_NORMS, centre_norms, pick, windowed_layers
 from chitu.models.registry import family
 from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Stored
 
-_FROM_GGUF = {
-    "post_attention_layernorm": "pre_feedforward_layernorm",
-    "post_attention_norm": "post_attention_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
+GGUF_NORMS = {"post_attention_layernorm": "pre_feedforward_layernorm"} | POST_NORMS
 
 
 class GemmaConfig(Architecture, frozen=True, kw_only=True):
@@ -44,6 +39,9 @@ class GemmaConfig(Architecture, frozen=True, kw_only=True):
     sliding_window: Count = 4096
     final_logit_softcapping: Positive | None = None
 
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return centre_norms(renamed(stored, GGUF_NORMS), r"norm\.weight$")
+
 
 class Gemma2Config(GemmaConfig, frozen=True, kw_only=True):
     unsupported = ("attention_bias", "use_bidirectional_attention")
@@ -53,6 +51,11 @@ class Gemma2Config(GemmaConfig, frozen=True, kw_only=True):
     query_pre_attn_scalar: Positive = 256
     attn_logit_softcapping: Positive | None = 50.0
     final_logit_softcapping: Positive | None = 30.0
+
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        caps = {key: key for key in ("attn_logit_softcapping", "final_logit_softcapping")}
+        return pick(keys, **caps) | _heads_in_gguf(keys, layers_of_27b=46) | windowed_layers(keys)
 
 
 class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
@@ -69,33 +72,21 @@ class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
         return split_ropes(raw, sliding_theta=raw.get("rope_local_base_freq", 1e4))
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
-        """The file lacks the scale of attention, which only the 27B model has its own rule for."""
-        scalar = keys.get("attention.key_length", 256)
-        if keys["block_count"] == 62:
-            scalar = keys["embedding_length"] / keys["attention.head_count"]
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
         own = pick(
             keys,
             rope_local_base_freq="rope.freq_base_swa",
             final_logit_softcapping="final_logit_softcapping",
         )
-        own |= {"query_pre_attn_scalar": scalar, "head_dim": keys.get("attention.key_length", 256)}
+        own |= _heads_in_gguf(keys, layers_of_27b=62)
         # Ollama's own files leave out the scaling that the 4B, 12B and 27B models have.
         if keys["block_count"] in (34, 48, 62) and "rope.scaling.factor" not in keys:
             own["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
-        pattern = keys.get("attention.sliding_window_pattern", 6)
-        if isinstance(pattern, list):
-            kinds = ["sliding_attention" if local else "full_attention" for local in pattern]
-            return own | {"layer_types": kinds}
-        return own | {
-            "sliding_window_pattern": pattern if keys.get("attention.sliding_window") else 1
-        }
-
-    def adapt_gguf(self, stored: Stored) -> Stored:
-        return centre_norms(renamed(stored, _FROM_GGUF), r"norm\.weight$")
+        every = 6 if keys.get("attention.sliding_window") else 1
+        return own | {"sliding_window_pattern": every} | windowed_layers(keys)
 
 
-@family(Gemma2Config, "gemma2")
+@family(Gemma2Config, "gemma2", gguf="gemma2")
 def gemma2(config: Gemma2Config, build: Builder) -> Decoder:
     rotary = build.rotary()
 
@@ -143,3 +134,11 @@ def sandwich(build: Builder, layer: Parameters, mixer: Mixer, mlp: FeedForward) 
         mlp=mlp,
         post_mlp_norm=build.norm(layer.under("post_feedforward_layernorm")),
     )
+
+
+def _heads_in_gguf(keys: Json, layers_of_27b: int) -> Json:
+    """The file lacks the scale of attention, which only the 27B model has its own rule for."""
+    scalar = head_dim = keys.get("attention.key_length", 256)
+    if keys["block_count"] == layers_of_27b:
+        scalar = keys["embedding_length"] / keys["attention.head_count"]
+    return {"query_pre_attn_scalar": scalar, "head_dim": head_dim}

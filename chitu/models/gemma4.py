@@ -1,10 +1,12 @@
 """Gemma 4's language model: per-layer embeddings, shared KV, keys as values, and experts."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Literal, Self
 
 import msgspec
+import torch
 from torch import Tensor
 
 from chitu.layers.attention import QKV, Attention, SharedKVAttention
@@ -16,14 +18,29 @@ from chitu.layers.rotary import AnyRope
 from chitu.models.architecture import Count, Json, section, split_ropes
 from chitu.models.base import Decoder, LayerStack, language_model_only
 from chitu.models.builder import Builder
-from chitu.models.gemma import GemmaConfig, sandwich
+from chitu.models.gemma import GGUF_NORMS, GemmaConfig, sandwich
+from chitu.models.gguf import pick, windowed_layers
 from chitu.models.registry import family
 from chitu.ops.reference import Ops
 from chitu.ops.types import Activation, Batch, Routing
-from chitu.weights.loader import unstacked
+from chitu.weights.loader import renamed, unstacked
 from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
+from chitu.weights.tensors import Stored, StoredTensor
 
 _FULL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+_FROM_GGUF = GGUF_NORMS | {
+    "pre_ffw_norm": "pre_feedforward_layernorm",
+    r"layer_output_scale\.weight": "layer_scalar",
+    "^per_layer_token_embd": "model.embed_tokens_per_layer",
+    "^per_layer_model_proj": "model.per_layer_model_projection",
+    "^per_layer_proj_norm": "model.per_layer_projection_norm",
+    "inp_gate": "per_layer_input_gate",
+    r"\.proj\.": ".per_layer_projection.",
+    "post_norm": "post_per_layer_input_norm",
+    r"mlp\.gate\.weight": "router.proj.weight",
+    r"mlp\.gate\.scale": "router.scale",
+    r"mlp\.experts": "experts",
+}
 
 
 class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
@@ -82,6 +99,50 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
             own = {"head_dim": raw.get("head_dim", 256)} | (sizes[0] if sizes else {})
             raw = raw | {names[key]: value for key, value in own.items()}
         return split_ropes(raw, sliding_theta=1e4)
+
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        own = pick(
+            keys,
+            final_logit_softcapping="final_logit_softcapping",
+            num_kv_shared_layers="attention.shared_kv_layers",
+            num_experts="expert_count",
+            top_k_experts="expert_used_count",
+        )
+        local = keys["attention.sliding_window_pattern"]
+        if not isinstance(local, list) or all(local) or not any(local):
+            raise msgspec.ValidationError("sliding_window_pattern must list layers of both kinds")
+        heads, sizes = (
+            value if isinstance(value := keys[key], list) else [value] * len(local)
+            for key in ("attention.head_count_kv", "feed_forward_length")
+        )
+        if table := tensors.get("per_layer_token_embd.weight"):
+            own["vocab_size_per_layer_input"] = table[1]
+        full = local.index(False)
+        return (own | windowed_layers(keys)) | {
+            "head_dim": keys["attention.key_length_swa"],
+            "global_head_dim": keys["attention.key_length"],
+            "num_key_value_heads": heads[local.index(True)],
+            "num_global_key_value_heads": heads[full],
+            "attention_k_eq_v": f"model.layers.{full}.self_attn.v_proj.weight" not in tensors,
+            "intermediate_size": sizes[0],
+            "use_double_wide_mlp": sizes[-1] != sizes[0],
+            "hidden_size_per_layer_input": keys["embedding_length_per_layer_input"],
+            "enable_moe_block": bool(keys.get("expert_count")),
+            # The pairs of a global head that stand still have huge divisors in rope_freqs.
+            "rope_parameters": {
+                "full_attention": {"rope_theta": keys["rope.freq_base"]},
+                "sliding_attention": pick(keys, rope_theta="rope.freq_base_swa"),
+            },
+        }
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        """Its norms are as trained. The router's scale for each expert is with that expert."""
+        stored, scales = renamed(stored, _FROM_GGUF), dict[str, list[StoredTensor]]()
+        for name in list(stored):
+            if found := re.fullmatch(r"(.*)\.experts\.\d+\.down_proj\.scale", name):
+                scales.setdefault(found[1], []).append(stored.pop(name))
+        return stored | {f"{k}.router.per_expert_scale": _joined(v) for k, v in scales.items()}
 
     def miniature(self) -> Self:
         """Its last layers may share, and so need an earlier one of each kind."""
@@ -214,7 +275,7 @@ class _PerLayerStack(LayerStack):
         return super().working_width + 3 * self.table.table.shape[1]
 
 
-@family(Gemma4Config, "gemma4_text", "gemma4")
+@family(Gemma4Config, "gemma4_text", "gemma4", gguf="gemma4")
 def gemma4(config: Gemma4Config, build: Builder) -> Decoder:
     ops, hidden, width = build.ops, config.hidden_size, config.hidden_size_per_layer_input
     rotaries = {
@@ -273,6 +334,14 @@ def gemma4(config: Gemma4Config, build: Builder) -> Decoder:
         replace(decoder, stack=_per_layer_stack(config, build, decoder.stack, width))
         if width
         else decoder
+    )
+
+
+def _joined(numbers: list[StoredTensor]) -> StoredTensor:
+    return StoredTensor(
+        (len(numbers),),
+        numbers[0].dtype,
+        lambda index: torch.cat([each.read(...) for each in numbers])[index],
     )
 
 

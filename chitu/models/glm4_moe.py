@@ -9,8 +9,11 @@ from chitu.models.architecture import Json
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
 from chitu.models.deepseek import DeepSeekMoeConfig, DeepSeekV3Config, deepseek_v3, moe_decoder
+from chitu.models.gguf import POST_NORMS, ROUTER_BIAS, has, partial_rotary_factor
 from chitu.models.registry import family
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 _DEFAULTS: Json = {
     "rms_norm_eps": 1e-5,
@@ -35,6 +38,14 @@ class Glm4MoeConfig(DeepSeekMoeConfig, frozen=True, kw_only=True):
     def normalize(cls, raw: Json) -> Json:
         return {"num_nextn_predict_layers": raw.get("num_mtp_layers", 1)} | raw
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        own = {"attention_bias": has(tensors, "q_proj.bias"), "use_qk_norm": has(tensors, "q_norm")}
+        return super().from_gguf(keys, tensors) | partial_rotary_factor(keys) | own
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return renamed(stored, POST_NORMS | ROUTER_BIAS)
+
 
 class Glm4MoeLiteConfig(DeepSeekV3Config, frozen=True, kw_only=True):
     defaults: ClassVar[Json] = _DEFAULTS | {"routed_scaling_factor": 1.8}
@@ -47,7 +58,7 @@ class Glm4MoeLiteConfig(DeepSeekV3Config, frozen=True, kw_only=True):
         return raw | {"first_k_dense_replace": kinds.count("dense")} if kinds else raw
 
 
-@family(Glm4MoeConfig, "glm4_moe")
+@family(Glm4MoeConfig, "glm4_moe", gguf="glm4moe")
 def glm4_moe(config: Glm4MoeConfig, build: Builder) -> Decoder:
     rotary, qk_norm = build.rotary(), build.norm if config.use_qk_norm else None
 

@@ -15,10 +15,10 @@ from chitu.models.architecture import (
     HiddenAct,
     Json,
     ModuleNames,
-    pick,
 )
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import pick
 from chitu.models.registry import family
 from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
@@ -71,7 +71,7 @@ class GPT2Config(Architecture, frozen=True, kw_only=True):
         return raw
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
         return pick(
             keys,
             n_embd="embedding_length",

@@ -13,8 +13,10 @@ from chitu.layers.rotary import Positive
 from chitu.models.architecture import Architecture, Count, Json
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import POST_NORMS, windowed_layers
 from chitu.models.registry import family
 from chitu.ops.types import Activation, Routing
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Index, Stored, StoredTensor
 
@@ -25,6 +27,7 @@ _OUTPUTS = {
 }
 _SUFFIXES = {"": "weight", "_bias": "bias", "_blocks": "weight_blocks", "_scales": "weight_scales"}
 _YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+_FROM_GGUF = POST_NORMS | {r"attn_sinks\.weight": "self_attn.sinks", r"mlp\.gate\.": "mlp.router."}
 
 
 class GptOssConfig(Architecture, frozen=True, kw_only=True):
@@ -53,12 +56,20 @@ class GptOssConfig(Architecture, frozen=True, kw_only=True):
         if self.swiglu_alpha != 1.702:
             raise ValueError("swiglu_alpha must be 1.702")
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        truncate = keys.get("rope.scaling.yarn_truncate", False)  # older files don't say
+        return {"rope_scaling": {"truncate": truncate}} | windowed_layers(keys)
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return renamed(stored, _FROM_GGUF)
+
     @property
     def activation(self) -> Activation:
         return "swiglu_oai"
 
 
-@family(GptOssConfig, "gpt_oss")
+@family(GptOssConfig, "gpt_oss", gguf="gpt-oss")
 def gpt_oss(config: GptOssConfig, build: Builder) -> Decoder:
     rotary, bias = build.rotary(), config.attention_bias
 

@@ -13,10 +13,10 @@ from chitu.models.architecture import (
     Json,
     ModuleNames,
     mamba_layers,
-    pick,
 )
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import has, layer_types, pick, restore_ssm, unpair_rotary
 from chitu.models.registry import family
 from chitu.ops.types import Routing
 from chitu.weights.loader import renamed, unstacked
@@ -29,6 +29,7 @@ _STACKS = {
     r"router\.weight$": "router.layer.weight",
 }
 _SHARED = MLPNames("input_linear", "input_linear", "output_linear")
+_SHARED_SIZE = "expert_shared_feed_forward_length"  # a GGUF file's key
 
 
 class GraniteConfig(Architecture, frozen=True, kw_only=True):
@@ -40,14 +41,19 @@ class GraniteConfig(Architecture, frozen=True, kw_only=True):
     logits_scaling: Positive = 1.0
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
-        return pick(
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        own = pick(
             keys,
-            attention_multiplier="attention.scale",
             embedding_multiplier="embedding_scale",
             residual_multiplier="residual_scale",
             logits_scaling="logit_scale",
         )
+        if not keys.get("expert_count"):  # Granite 4's only MLP is the shared one
+            own |= pick(keys, intermediate_size=_SHARED_SIZE)
+        return own | {"attention_multiplier": keys["attention.scale"]}
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return unpair_rotary(stored, self.head_size)
 
 
 class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
@@ -58,9 +64,14 @@ class GraniteMoeConfig(GraniteConfig, frozen=True, kw_only=True):
     num_local_experts: Count
     num_experts_per_tok: Count
 
+    @classmethod
+    def suits_gguf(cls, keys: Json) -> bool:
+        """A file with a shared expert is Granite 4, though it has this name if it has no Mamba."""
+        return not keys.get(_SHARED_SIZE)
+
     def adapt_gguf(self, stored: Stored) -> Stored:
-        names = {r"mlp\.gate\.": "mlp.router.layer.", "mlp": "block_sparse_moe"}
-        return _by_expert(renamed(self.unpair_rotary(stored), names))
+        names = {r"mlp\.gate\.": "mlp.router.layer.", r"\.mlp\.": ".block_sparse_moe."}
+        return _by_expert(renamed(super().adapt_gguf(stored), names))
 
     def moe(self, build: Builder, layer: Parameters, **options: Any) -> FeedForward:
         own, routing = layer.under("block_sparse_moe"), Routing(chosen=self.num_experts_per_tok)
@@ -90,18 +101,50 @@ class GraniteHybridConfig(GraniteMoeConfig, frozen=True, kw_only=True):
     mamba_d_conv: Count = 4
     mamba_conv_bias: bool = True
     mamba_proj_bias: bool = False
+    fused_shared_mlp: bool = True  # in a GGUF file its halves are apart, and may differ in type
 
     @classmethod
     def normalize(cls, raw: Json) -> Json:
         kinds = raw.get("layer_types") or raw.get("layers_block_type")
         return raw | {"layer_types": mamba_layers(raw, kinds)}
 
+    @classmethod
+    def suits_gguf(cls, keys: Json) -> bool:
+        return not super().suits_gguf(keys)
+
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        own = super().from_gguf(keys, tensors) | pick(
+            keys,
+            shared_intermediate_size=_SHARED_SIZE,
+            mamba_n_heads="ssm.time_step_rank",
+            mamba_n_groups="ssm.group_count",
+            mamba_d_state="ssm.state_size",
+            mamba_d_conv="ssm.conv_kernel",
+        )
+        if "ssm.inner_size" in keys:
+            own["mamba_expand"] = keys["ssm.inner_size"] // keys["embedding_length"]
+        has_rope = keys.get("rope.scaling.finetuned", True)  # the converter borrows this key
+        return own | {
+            "layer_types": layer_types(keys, tensors, "full_attention", linear_attention="ssm_in"),
+            "num_local_experts": keys.get("expert_count", 0),
+            "position_embedding_type": "rope" if has_rope else "nope",
+            "attention_bias": has(tensors, "o_proj.bias"),
+            "mamba_conv_bias": has(tensors, "ssm_conv1d.bias"),
+            "mamba_proj_bias": has(tensors, "ssm_in.bias"),
+            "fused_shared_mlp": False,
+        }
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        shared = {r"mlp\.(shared_experts\.)?(?=\w+_proj)": "shared_mlp."}
+        return super().adapt_gguf(restore_ssm(renamed(stored, shared), "mamba"))
+
     @property
     def is_moe(self) -> bool:
         return self.num_local_experts > 0
 
 
-@family(GraniteConfig, "granite")
+@family(GraniteConfig, "granite", gguf="granite")
 def granite(config: GraniteConfig, build: Builder) -> Decoder:
     def mlp(layer: Parameters) -> FeedForward:
         return build.mlp(layer.under("mlp"), bias=config.mlp_bias)
@@ -115,7 +158,7 @@ def granitemoe(config: GraniteMoeConfig, build: Builder) -> Decoder:
     return _decoder(config, build, attention, lambda layer: config.moe(build, layer))
 
 
-@family(GraniteHybridConfig, "granitemoehybrid")
+@family(GraniteHybridConfig, "granitemoehybrid", gguf=("granitehybrid", "granitemoe"))
 def granitemoehybrid(config: GraniteHybridConfig, build: Builder) -> Decoder:
     rotary = build.rotary() if config.position_embedding_type == "rope" else None
     attention, snapshots = (
@@ -140,9 +183,10 @@ def granitemoehybrid(config: GraniteHybridConfig, build: Builder) -> Decoder:
 
     def mlp(layer: Parameters) -> FeedForward:
         shared = (layer.under("shared_mlp"), config.shared_intermediate_size)
+        names = _SHARED if config.fused_shared_mlp else MLPNames()
         if not config.is_moe:
-            return build.mlp(*shared, names=_SHARED)
-        return config.moe(build, layer, shared=build.expert(*shared, names=_SHARED))
+            return build.mlp(*shared, names=names)
+        return config.moe(build, layer, shared=build.expert(*shared, names=names))
 
     return _decoder(config, build, mixer, mlp, snapshots=snapshots)
 

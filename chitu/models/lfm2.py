@@ -11,8 +11,23 @@ from chitu.layers.rotary import Positive
 from chitu.models.architecture import Architecture, Count, Json, ModuleNames
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import as_depthwise, layer_types
 from chitu.models.registry import family
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
+
+_FROM_GGUF = {
+    "^token_embd_norm": "model.embedding_norm",
+    "input_layernorm": "operator_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "shortconv": "conv",
+    "o_proj": "out_proj",
+    r"([qk])_norm": r"\1_layernorm",
+    r"mlp\.gate_proj": "feed_forward.w1",
+    r"mlp\.down_proj": "feed_forward.w2",
+    r"mlp\.up_proj": "feed_forward.w3",
+}
 
 
 class Lfm2Config(Architecture, frozen=True, kw_only=True):
@@ -44,6 +59,21 @@ class Lfm2Config(Architecture, frozen=True, kw_only=True):
             "layer_types": ["full_attention" if i in full else "conv" for i in range(count)]
         }
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        return {
+            "layer_types": layer_types(keys, tensors, "full_attention", conv="shortconv.conv"),
+            "conv_L_cache": keys["shortconv.l_cache"],
+            "norm_eps": keys["attention.layer_norm_rms_epsilon"],
+            "block_auto_adjust_ff_dim": False,  # the converter has done that
+        }
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return {
+            name: as_depthwise(tensor) if name.endswith(".conv.conv.weight") else tensor
+            for name, tensor in renamed(stored, _FROM_GGUF).items()
+        }
+
     @property
     def mlp_size(self) -> int:
         if not self.block_auto_adjust_ff_dim:
@@ -55,7 +85,7 @@ class Lfm2Config(Architecture, frozen=True, kw_only=True):
         return size + -size % self.block_multiple_of
 
 
-@family(Lfm2Config, "lfm2")
+@family(Lfm2Config, "lfm2", gguf="lfm2")
 def lfm2(config: Lfm2Config, build: Builder) -> Decoder:
     rotary, heads = build.rotary(), gcd(config.num_attention_heads, config.hidden_size)
 

@@ -12,6 +12,7 @@ from chitu.models.architecture import (
 )
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import unpair_rotary
 from chitu.models.registry import family
 from chitu.ops.types import Routing
 from chitu.weights.loader import renamed
@@ -34,12 +35,12 @@ class LlamaConfig(Architecture, frozen=True, kw_only=True):
     gguf_window: Count | None = None
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
         is_mistral = _FIRST_MISTRAL.items() <= ({"rope.freq_base": 1e4} | keys).items()
         return {"gguf_window": _FIRST_MISTRAL_WINDOW if is_mistral else None}
 
     def adapt_gguf(self, stored: Stored) -> Stored:
-        return self.unpair_rotary(stored)
+        return unpair_rotary(stored, self.head_size)
 
 
 class MistralConfig(Architecture, frozen=True, kw_only=True):
@@ -64,7 +65,7 @@ class MixtralConfig(MistralConfig, frozen=True, kw_only=True):
 
     def adapt_gguf(self, stored: Stored) -> Stored:
         names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-        return renamed(self.unpair_rotary(stored), names)
+        return renamed(unpair_rotary(stored, self.head_size), names)
 
 
 @family(LlamaConfig, "llama", gguf="llama")

@@ -7,9 +7,11 @@ from chitu.layers.blocks import Block
 from chitu.models.architecture import Architecture, Count, Json, section
 from chitu.models.base import Decoder, language_model_only
 from chitu.models.builder import Builder
+from chitu.models.gguf import unpair_rotary
 from chitu.models.registry import family
 from chitu.ops.types import Batch
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 
 class Ministral3Config(Architecture, frozen=True, kw_only=True):
@@ -32,8 +34,17 @@ class Ministral3Config(Architecture, frozen=True, kw_only=True):
             "query_period": rope.get("original_max_position_embeddings"),
         }
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        if not (beta := keys.get("attention.temperature_scale")):
+            return {}
+        return {"query_beta": beta, "query_period": keys["rope.scaling.original_context_length"]}
 
-@family(Ministral3Config, "ministral3", "mistral3")
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return unpair_rotary(stored, self.head_size)
+
+
+@family(Ministral3Config, "ministral3", "mistral3", gguf="mistral3")
 def ministral3(config: Ministral3Config, build: Builder) -> Decoder:
     rotary = build.rotary()
 

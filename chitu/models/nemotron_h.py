@@ -23,13 +23,23 @@ from chitu.models.architecture import (
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
 from chitu.models.deepseek import SigmoidRouted
+from chitu.models.gguf import ROUTER_BIAS, has, layer_types, pick, restore_ssm
 from chitu.models.registry import family
 from chitu.ops.types import Batch
 from chitu.weights.loader import renamed, unstacked
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 _PATTERN = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
 _PUBLISHED = {r"^model\.": "backbone.", r"^backbone\.embedding\.": "backbone.embeddings."}
+_FROM_GGUF = ROUTER_BIAS | {
+    "input_layernorm": "norm",
+    "ffn_latent_down": "mixer.fc1_latent_proj",
+    "ffn_latent_up": "mixer.fc2_latent_proj",
+    r"\.(self_attn|mlp)\.": ".mixer.",
+    r"^model\.embed_tokens": "model.embeddings",
+    r"^model\.norm": "model.norm_f",
+}
 
 
 class NemotronHConfig(SigmoidRouted, frozen=True, kw_only=True):
@@ -84,6 +94,35 @@ class NemotronHConfig(SigmoidRouted, frozen=True, kw_only=True):
         raw = {key: raw[old] for old, key in older.items() if raw.get(old) is not None} | raw
         return raw | {"layer_types": kinds, "num_hidden_layers": len(kinds)}
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        own = super().from_gguf(keys, tensors) | pick(
+            keys,
+            n_groups="ssm.group_count",
+            ssm_state_size="ssm.state_size",
+            conv_kernel="ssm.conv_kernel",
+            moe_shared_expert_intermediate_size="expert_shared_feed_forward_length",
+            moe_latent_size="moe_latent_size",
+        )
+        for key in ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"):
+            own |= pick(keys, layer_norm_epsilon=key)
+        # Some conversions count only layers of experts in feed_forward_length.
+        dense = [tensor[1] for name, tensor in tensors.items() if ".mlp.up_proj.weight" in name]
+        marks = {"linear_attention": "ssm_in", "mlp": "mlp.up_proj", "moe": "mlp.gate"}
+        return own | {
+            "layer_types": layer_types(keys, tensors, "full_attention", **marks),
+            "intermediate_size": max(dense, default=keys.get("expert_feed_forward_length", 1)),
+            "mamba_num_heads": keys["ssm.time_step_rank"],
+            "mamba_head_dim": keys["ssm.inner_size"] // keys["ssm.time_step_rank"],
+            "use_conv_bias": has(tensors, "ssm_conv1d.bias"),
+            "use_bias": has(tensors, "ssm_in.bias"),
+        }
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        """The channels of q and k are reordered alike, which only a rotation would notice."""
+        mtp = {rf"^model\.layers\.{self.num_hidden_layers}\.": "mtp."}
+        return renamed(restore_ssm(stored, "mixer"), mtp | _FROM_GGUF | _PUBLISHED)
+
     @property
     def is_moe(self) -> bool:
         return "moe" in self.layer_types
@@ -108,7 +147,7 @@ class _LatentMoE:
         return y
 
 
-@family(NemotronHConfig, "nemotron_h")
+@family(NemotronHConfig, "nemotron_h", gguf=("nemotron_h", "nemotron_h_moe"))
 def nemotron_h(config: NemotronHConfig, build: Builder) -> Decoder:
     mamba = MambaConfig(
         hidden_size=config.hidden_size,

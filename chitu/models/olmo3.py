@@ -9,9 +9,12 @@ from chitu.layers.rotary import AnyRope
 from chitu.models.architecture import Architecture, Count, Json, section, split_ropes
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import POST_NORMS, pick, windowed_layers
 from chitu.models.registry import family
 from chitu.ops.types import Batch
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 
 class Olmo3Config(Architecture, frozen=True, kw_only=True):
@@ -28,8 +31,18 @@ class Olmo3Config(Architecture, frozen=True, kw_only=True):
         theta = section(raw, "rope_parameters").get("rope_theta", raw["rope_theta"])
         return split_ropes(raw, sliding_theta=theta)
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        if not keys.get("attention.sliding_window"):  # OLMo 2
+            return {"sliding_window": None, "layer_types": ["full_attention"] * keys["block_count"]}
+        ropes = {"sliding_attention": pick(keys, rope_theta="rope.freq_base_swa")}
+        return {"rope_parameters": ropes} | windowed_layers(keys)
 
-@family(Olmo3Config, "olmo3")
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return renamed(stored, POST_NORMS)
+
+
+@family(Olmo3Config, "olmo3", gguf="olmo2")
 def olmo3(config: Olmo3Config, build: Builder) -> Decoder:
     full_rotary, sliding_rotary = build.rotary(), build.rotary(config.sliding_rope)
     tp = build.shard("tp", config.num_kv_heads, "key-value heads, which share a norm")

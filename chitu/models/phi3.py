@@ -10,8 +10,11 @@ from chitu.layers.mlp import MLPNames
 from chitu.models.architecture import Architecture, Count, Json, ModuleNames, section
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import partial_rotary_factor, pick
 from chitu.models.registry import family
+from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
+from chitu.weights.tensors import Stored
 
 
 class Phi3Config(Architecture, frozen=True, kw_only=True):
@@ -36,12 +39,22 @@ class Phi3Config(Architecture, frozen=True, kw_only=True):
             return raw | {"sliding_window": None}
         return raw
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        """Older files lack the window of the models with a context of 4,096."""
+        window = keys.get("attention.sliding_window", 2047 if keys["context_length"] == 4096 else 0)
+        own = pick(keys, original_max_position_embeddings="rope.scaling.original_context_length")
+        return own | partial_rotary_factor(keys) | {"sliding_window": window or None}
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        return renamed(stored, {"attn_qkv": "self_attn.qkv_proj", "up_proj": "gate_up_proj"})
+
     def miniature(self) -> Self:
         """Its heads stay as wide, since LongRoPE has a factor for each pair of their channels."""
         return replace(super().miniature(), head_dim=self.head_size)
 
 
-@family(Phi3Config, "phi3")
+@family(Phi3Config, "phi3", gguf="phi3")
 def phi3(config: Phi3Config, build: Builder) -> Decoder:
     rotary = build.rotary()
 

@@ -55,7 +55,7 @@ class Qwen3MoeConfig(Qwen3Config, frozen=True, kw_only=True):
         return {"num_experts": raw.get("num_local_experts")} | raw  # as transformers saves it
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
         return {"norm_topk_prob": True}
 
     def window(self, layer: int) -> int | None:

@@ -13,11 +13,10 @@ from chitu.models.architecture import (
     Count,
     Json,
     ModuleNames,
-    centre_norms,
-    pick,
 )
 from chitu.models.base import MTP, Decoder, LayerStack
 from chitu.models.builder import Builder
+from chitu.models.gguf import POST_NORMS, centre_norms, partial_rotary_factor, pick, restore_ssm
 from chitu.models.registry import family
 from chitu.ops.types import Routing
 from chitu.weights.loader import renamed, unstacked
@@ -25,16 +24,11 @@ from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Stored, StoredTensor
 
 _TEXT = "model.language_model"
-_FROM_GGUF = {
-    "post_attention_norm": "post_attention_layernorm",
+_FROM_GGUF = POST_NORMS | {
     r"attn_qkv\.": "linear_attn.in_proj_qkv.",
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_alpha": "linear_attn.in_proj_a",
     "ssm_beta": "linear_attn.in_proj_b",
-    "ssm_a$": "linear_attn.A_log",
-    r"ssm_dt\.bias": "linear_attn.dt_bias",
-    "ssm_out": "linear_attn.out_proj",
-    "ssm_": "linear_attn.",
     "shared_experts": "shared_expert",
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
     r"^.*\.eh_proj": "mtp.fc",
@@ -80,31 +74,40 @@ class Qwen35Config(Architecture, frozen=True, kw_only=True):
             raise ValueError("attn_output_gate must be true")
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
         own = pick(
             keys,
             linear_num_key_heads="ssm.group_count",
             linear_num_value_heads="ssm.time_step_rank",
             linear_key_head_dim="ssm.state_size",
             linear_conv_kernel_dim="ssm.conv_kernel",
-            mtp_num_hidden_layers="nextn_predict_layers",
             num_experts="expert_count",
             shared_expert_intermediate_size="expert_shared_feed_forward_length",
         )
         layers = range(keys["block_count"] - keys.get("nextn_predict_layers", 0))
         interval = keys.get("full_attention_interval", 4)
         linear = keys.get("attention.recurrent_layers") or [(i + 1) % interval for i in layers]
+        own |= partial_rotary_factor(keys)
         return own | {
             "layer_types": ["linear_attention" if linear[i] else "full_attention" for i in layers],
             "linear_value_head_dim": keys["ssm.inner_size"] // keys["ssm.time_step_rank"],
-            "partial_rotary_factor": keys["rope.dimension_count"] / keys["attention.key_length"],
+            "mtp_num_hidden_layers": keys.get("nextn_predict_layers", 0),
         }
 
     def adapt_gguf(self, stored: Stored) -> Stored:
+        stored = _as_published(self.restored(stored))
+        return {name: self._by_key_head(name, tensor) for name, tensor in stored.items()}
+
+    def restored(self, stored: Stored) -> Stored:
+        """Undoes the part of conversion to GGUF that Qwen3-Next has too."""
         mtp = {rf"^model\.layers\.{self.num_hidden_layers}\.": "mtp.layers.0."}
-        stored = _as_published(renamed(self._parted(stored), _FROM_GGUF | mtp))
+        stored = restore_ssm(renamed(self._parted(stored), _FROM_GGUF | mtp), "linear_attn")
         stored = centre_norms(stored, r"(?<!linear_attn\.)norm(_\w+)?\.weight$")
-        return {name: self._as_trained(name, tensor) for name, tensor in stored.items()}
+        return stored | {
+            name: tensor.mapped(torch.clone, (1, self.hidden_size))
+            for name, tensor in stored.items()
+            if "shared_expert_gate" in name
+        }
 
     def _parted(self, stored: Stored) -> Stored:
         """Newer files join the matrices that share an input."""
@@ -118,19 +121,11 @@ class Qwen35Config(Architecture, frozen=True, kw_only=True):
                     result[name.replace(joined, part)] = tensor.take_rows(rows)
         return result
 
-    def _as_trained(self, name: str, tensor: StoredTensor) -> StoredTensor:
+    def _by_key_head(self, name: str, tensor: StoredTensor) -> StoredTensor:
         """A file has the first value head of every key head, then the second, and so on."""
         module = name.removesuffix(".weight").rpartition(".")[2]
-        if module == "shared_expert_gate":
-            return tensor.mapped(torch.clone, (1, self.hidden_size))
-        if "linear_attn" not in name or module == "norm":
-            return tensor
-        if module == "A_log":
-            tensor = tensor.mapped(lambda rate: (-rate).log())
-        if module == "conv1d":
-            tensor = tensor.mapped(torch.clone, (tensor.shape[0], 1, tensor.shape[-1]))
         keys, values = self.linear_num_key_heads, self.linear_num_value_heads
-        if keys == values:
+        if "linear_attn" not in name or module == "norm" or keys == values:
             return tensor
         is_scalar = module in ("in_proj_a", "in_proj_b", "A_log", "dt_bias")
         width = 1 if is_scalar else self.linear_value_head_dim

@@ -9,9 +9,10 @@ from chitu.layers.blocks import FeedForward
 from chitu.models.architecture import Count, Json, ModuleNames
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import has
 from chitu.models.qwen3_5 import Qwen35MoeConfig, hybrid_decoder
 from chitu.models.registry import family
-from chitu.weights.loader import unstacked
+from chitu.weights.loader import renamed, unstacked
 from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Stored
 
@@ -38,6 +39,15 @@ class Qwen3NextConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
         ]
         return raw | {"layer_types": raw.get("layer_types") or kinds}
 
+    @classmethod
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
+        """Only older files have q, k, v and z in one matrix."""
+        return super().from_gguf(keys, tensors) | {"fused_qkvz": has(tensors, "ssm_in.")}
+
+    def adapt_gguf(self, stored: Stored) -> Stored:
+        names = {r"ssm_in\.": "linear_attn.in_proj_qkvz.", "ssm_ba": "linear_attn.in_proj_ba"}
+        return self.adapt(self.restored(renamed(stored, names)))
+
     def adapt(self, stored: Stored) -> Stored:
         """in_proj_ba has each key head's b and then its a."""
         result = unstacked(stored)
@@ -49,7 +59,7 @@ class Qwen3NextConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
         return result
 
 
-@family(Qwen3NextConfig, "qwen3_next")
+@family(Qwen3NextConfig, "qwen3_next", gguf="qwen3next")
 def qwen3_next(config: Qwen3NextConfig, build: Builder) -> Decoder:
     def feed_forward(mlp: Parameters, i: int) -> FeedForward:
         if i in (config.mlp_only_layers or ()) or (i + 1) % config.decoder_sparse_step:

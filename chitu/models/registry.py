@@ -27,14 +27,15 @@ class Family:
     model_types: tuple[str, ...]
     architecture: type[Architecture]
     build: Callable[[Any, Builder], Decoder]
-    gguf: str | None = None  # its general.architecture in a GGUF file
+    gguf: tuple[str, ...]  # what general.architecture may be in its GGUF files
 
 
 def family(
-    architecture: type[A], *model_types: str, gguf: str | None = None
+    architecture: type[A], *model_types: str, gguf: str | tuple[str, ...] = ()
 ) -> Callable[[Callable[[A, Builder], Decoder]], Family]:
     """Decorates the function that builds these model types from their parsed config.json."""
-    return lambda build: Family(model_types, architecture, build, gguf)
+    in_gguf = (gguf,) if isinstance(gguf, str) else gguf
+    return lambda build: Family(model_types, architecture, build, in_gguf)
 
 
 def families() -> dict[str, Family]:
@@ -107,12 +108,10 @@ def nearest(name: str, known: Collection[str]) -> str | None:
 
 def _gguf_family(architecture: Json, known: dict[str, Family]) -> Family:
     name = str(architecture.get("model_type"))
-    if not (found := [each for each in known.values() if each.gguf == name]):
-        names = {each.gguf for each in known.values() if each.gguf}
+    if not (found := [each for each in known.values() if name in each.gguf]):
+        names = {own for each in known.values() for own in each.gguf}
         raise _unknown("the GGUF architecture", name, names)
-    # Two families may share a name, if only one has experts.
-    has_experts = bool(architecture.get("num_local_experts"))
-    return max(found, key=lambda each: each.architecture.has_experts == has_experts)
+    return max(found, key=lambda each: each.architecture.suits_gguf(architecture["gguf"]))
 
 
 def _unknown(what: str, name: str, known: Collection[str], inner: object = None) -> ChituError:

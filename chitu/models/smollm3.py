@@ -10,6 +10,7 @@ from chitu.models.architecture import (
 )
 from chitu.models.base import Decoder
 from chitu.models.builder import Builder
+from chitu.models.gguf import unpair_rotary
 from chitu.models.registry import family
 from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Stored
@@ -36,11 +37,11 @@ class SmolLM3Config(Architecture, frozen=True, kw_only=True):
             raise ValueError("no_rope_layers must have an entry for each layer")
 
     @classmethod
-    def from_gguf(cls, keys: Json) -> Json:
+    def from_gguf(cls, keys: Json, tensors: Json) -> Json:
         return {"no_rope_layers": list(map(int, keys.get("attention.rope_pattern", [])))}
 
     def adapt_gguf(self, stored: Stored) -> Stored:
-        return self.unpair_rotary(stored)
+        return unpair_rotary(stored, self.head_size)
 
     def has_rope(self, layer: int) -> bool:
         if self.no_rope_layers:

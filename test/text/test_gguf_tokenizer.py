@@ -5,6 +5,7 @@ import random
 
 import gguf
 import pytest
+import regex
 import transformers
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
@@ -14,6 +15,7 @@ from chitu.errors import ChituError
 from chitu.text.loading import load_tokenizer
 from support.engine import SMOL
 from support.gguf_files import add_tokenizer, finish
+from support.llama_cpp import sources
 
 SAMPLE = (
     "Hello, world! I'm sure THEY'LL pay $12345.678 (or ½ of 10²) on 2024-01-02.\r\n\n"
@@ -28,8 +30,8 @@ TEXTS = [SAMPLE] + [
 ]
 
 
-def write(folder, fill):
-    writer = gguf.GGUFWriter(folder / "vocabulary.gguf", "llama")
+def write(folder, fill, architecture="llama"):
+    writer = gguf.GGUFWriter(folder / "vocabulary.gguf", architecture)
     fill(writer)
     return str(finish(writer))
 
@@ -67,6 +69,74 @@ def test_byte_level_bpe(tmp_path, pre, kind):
 def test_a_published_tokenizer(tmp_path):
     original = open_checkpoint(SMOL).tokenizer()
     assert_same(write(tmp_path, lambda w: add_tokenizer(w, original.to_str(), "smollm")), original)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "stops"),
+    [
+        ("phi-3", {"<|endoftext|>", "<|end|>"}),
+        ("gemma-4", {"<eos>", "<turn|>", "<|tool_response>"}),
+        ("refact", {"<|endoftext|>"}),
+    ],
+)
+def test_the_vocabularies_that_llama_cpp_is_tested_on(name, stops):
+    """Beside each are some texts, and the ids that the model's original tokenizer gave them."""
+    checkpoint = open_checkpoint(str(stem := sources() / f"models/ggml-vocab-{name}.gguf"))
+    texts = stem.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    lines, ours = stem.with_suffix(".gguf.out").read_text().splitlines(), checkpoint.tokenizer()
+    for text, line in zip(texts[: len(lines)], lines, strict=True):
+        ids = list(map(int, line.split()))
+        assert ours.encode(text, add_special_tokens=False).ids == ids and ours.decode(ids) == text
+    assert set(map(ours.id_to_token, checkpoint.generation_config()["eos_token_id"])) == stops
+    if name == "phi-3":
+        assert ours.encode("<|user|>\nHow<|end|>\n").tokens[-3:] == [
+            "<|user|>\n",
+            "▁How",
+            "<|end|>\n",
+        ]
+    if name == "gemma-4":
+        ids = ours.encode("<|tool_call>a").ids
+        assert ours.id_to_token(ids[0]) == "<bos>" and ours.decode(ids) == "a"
+
+
+def test_kimi_splits_as_its_published_pattern_does(tmp_path):
+    upper, lower = (
+        rf"[[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}]--\p{{Han}}]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+    )
+    pattern = regex.compile(
+        rf"\p{{Han}}+|[^\r\n\p{{L}}\p{{N}}]?(?:{upper}*{lower}+|{upper}+{lower}*)"
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+        r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+        regex.V1,
+    )
+    file = write(tmp_path, lambda w: add_tokenizer(w, with_control_tokens(), "kimi-k2"))
+    split = open_checkpoint(file).tokenizer().pre_tokenizer.pre_tokenize_str
+    for text in [*TEXTS, "a你b ;\n/"]:
+        assert [text[start:stop] for _, (start, stop) in split(text)] == pattern.findall(text)
+
+
+@pytest.mark.parametrize(("architecture", "words"), [("llama", 3), ("granite", 1)])
+def test_granite_is_not_split_as_refact_is(tmp_path, architecture, words):
+    file = write(
+        tmp_path, lambda w: add_tokenizer(w, with_control_tokens(), "refact"), architecture
+    )
+    assert len(open_checkpoint(file).tokenizer().pre_tokenizer.pre_tokenize_str(" 12")) == words
+
+
+def with_control_tokens(*tokens):
+    tokenizer = Tokenizer(models.BPE({"a": 0}, []))
+    tokenizer.add_special_tokens(list(tokens))
+    return tokenizer.to_str()
+
+
+@pytest.mark.parametrize(
+    ("control", "stops"),
+    [(["<|end|>", "<|user|>"], [1]), (["<|end|>", "<|start|>", "<|return|>", "<|call|>"], [3, 4])],
+)
+def test_phi_stops_at_its_end_token_and_gpt_oss_goes_on(tmp_path, control, stops):
+    file = write(tmp_path, lambda w: add_tokenizer(w, with_control_tokens(*control), "gpt-4o"))
+    assert open_checkpoint(file).generation_config()["eos_token_id"] == stops
 
 
 @pytest.mark.parametrize("style", ["llama", "mistral", "gemma"])

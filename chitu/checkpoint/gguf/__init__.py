@@ -59,7 +59,12 @@ _SAMPLING_KEYS = {
     "penalty_repeat": "repetition_penalty",
 }
 
-_EMBEDDING, _ROPE_DIVISORS = "token_embd.weight", "rope_freqs.weight"
+_EMBEDDING = "token_embd.weight"
+_ROPE_TENSORS = {
+    "rope_freqs.weight": "divisors",  # all that is kept of Llama 3's scaling, and of Gemma 4's
+    "rope_factors_long.weight": "long_factor",
+    "rope_factors_short.weight": "short_factor",
+}
 _MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_MODULES = {
     "attn_norm": "input_layernorm",
@@ -134,6 +139,9 @@ class GGUFCheckpoint(Checkpoint):
             "gguf_tensors": tensors,
             **{name: keys[key] for key, name in _KEYS.items() if key in keys},
         }
+        for name in ("num_key_value_heads", "intermediate_size"):
+            if isinstance(config.get(name), list):  # by layer, with 0 for one of another kind
+                config[name] = max(config[name], default=None)
         if extra := keys.get("nextn_predict_layers"):  # the MTP layer is counted as a last block
             config["num_hidden_layers"] -= extra
         if quantised := [dtype for dtype in matrices if dtype not in _UNQUANTISED]:
@@ -195,19 +203,24 @@ class GGUFCheckpoint(Checkpoint):
             if found := re.fullmatch(r"blk\.(\d+)\.(.+?)(\.weight|\.bias|\.\w*scale|)", name):
                 for module, part in _layer_modules(found[2], info):
                     yield f"model.layers.{found[1]}.{module}{found[3]}", file, part
-            elif name != _ROPE_DIVISORS and not name.startswith(_VISION):
+            elif name not in _ROPE_TENSORS and not name.startswith(_VISION):
                 module, dot, kind = name.rpartition(".")
                 yield _MODULES.get(module, module) + dot + kind, file, info
 
     def _rope_scaling(self, architecture: str | None) -> dict[str, Any] | None:
-        if _ROPE_DIVISORS in self._tensors:  # all that is kept of Llama 3's scaling
-            file, info = self._tensors[_ROPE_DIVISORS]
-            divisors = array("f", file.read(info.start, info.stop))
-            return {"rope_type": "divided", "divisors": divisors.tolist()}
+        factors = {}
+        for name in _ROPE_TENSORS.keys() & self._tensors.keys():
+            file, info = self._tensors[name]
+            factors[_ROPE_TENSORS[name]] = array("f", file.read(info.start, info.stop)).tolist()
+        if "divisors" in factors:
+            return {"rope_type": "divided"} | factors
         keys = self._section(f"{architecture}.rope.scaling.")
+        given = {name: keys[key] for key, name in _ROPE_KEYS.items() if key in keys}
+        if factors:
+            own = {"rope_type": "longrope", "attention_factor": keys.get("attn_factor")}
+            return given | own | factors
         if keys.get("type", "linear" if keys.get("factor") else "none") == "none":
             return None
-        given = {name: keys[key] for key, name in _ROPE_KEYS.items() if key in keys}
         if tenth := keys.get("yarn_log_multiplier"):
             given["mscale"] = given["mscale_all_dim"] = 10 * tenth
         return {"rope_type": "linear"} | given

@@ -14,13 +14,18 @@ _NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # Chat models end a turn with one of these, and their files often fail to say so.
 _ENDS_OF_TURN = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>",
-    "<end_of_turn>", "<eos>", "<|end|>",
+    "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|end|>", "<|return|>", "<|call|>",
+}  # fmt: skip
+# Gemma 4's control tokens that the converter marks as plain ones, so that llama.cpp prints them.
+_GEMMA4_CONTROL = {
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>",
+    "<tool_response|>", '<|"|>',
 }  # fmt: skip
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _DEEPSEEK = (
@@ -36,9 +41,13 @@ def _words(digits: str, letter: str = r"\p{L}") -> str:
     return "|".join([_CONTRACTION, f"{_LEAD}[{letter}]+", digits, symbols, _SPACES])
 
 
-def _cased_words(digits: str, ending: str = "") -> str:
-    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"]
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+def _cased_words(digits: str, ending: str = "", trailing: str = "/", only: str = "") -> str:
+    upper, lower = f"[{_UPPER}{only}]", f"[{_LOWER}{only}]"
+    words = [f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"]
+    return "|".join([*words, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*", _SPACES])
+
+
+_KIMI = r"\p{Han}+|" + _cased_words(_THREE_DIGITS, f"{_CONTRACTION}?", "", only=r"&&[^\p{Han}]")
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,7 @@ _PRE_TOKENIZERS = {
         _PreTokenizer("mpt olmo", (_GPT2,), nfc=True),
         _PreTokenizer("smollm starcoder refact", (_DIGIT, _GPT2)),
         _PreTokenizer(
-            "llama-bpe llama3 llama-v3", (_words(_THREE_DIGITS),), whole_words=True, bos=True
+            "llama-bpe llama3 llama-v3 lfm2", (_words(_THREE_DIGITS),), whole_words=True, bos=True
         ),
         _PreTokenizer("smaug-bpe glm4 glm5", (_words(_THREE_DIGITS),), whole_words=True),
         _PreTokenizer("dbrx", (_words(_THREE_DIGITS),)),
@@ -70,6 +79,7 @@ _PRE_TOKENIZERS = {
             "deepseek-coder",
             ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT),
         ),
+        _PreTokenizer("kimi-k2", (_KIMI,), whole_words=True),
         _PreTokenizer("tekken pixtral", (_cased_words(_DIGIT),), whole_words=True, bos=True),
         _PreTokenizer(
             "gpt-4o llama4", (_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), whole_words=True
@@ -97,36 +107,53 @@ class Vocabulary:
 
     def stop_tokens(self) -> list[int]:
         stated = {token for key in ("eos", "eot", "eom") if (token := self._id(key)) is not None}
-        known = (token for token, text in enumerate(self._tokens) if text in _ENDS_OF_TURN)
-        return sorted(stated.union(t for t in known if self._types[t] != TokenType.NORMAL))
+        ends = {
+            text: token
+            for token, text in enumerate(self._tokens)
+            if text in _ENDS_OF_TURN and self._types[token] != TokenType.NORMAL
+        }
+        # In gpt-oss's format, <|end|> parts the reasoning from the answer.
+        inner = {ends.get("<|end|>")} if "<|return|>" in ends else set()
+        return sorted(stated.union(ends.values()) - inner)
 
     def tokenizer(self) -> Tokenizer:
-        if (model := self._needed("model")) not in ("gpt2", "llama"):
-            raise self._unknown(f"a tokenizer of the kind {model}", "gpt2 and llama")
+        kinds = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
+        if (model := self._needed("model")) not in kinds:
+            raise self._unknown(f"a tokenizer of the kind {model}", ", ".join(kinds))
+        model = "gemma4" if self._keys.get("pre") == "gemma4" else model
         try:
-            tokenizer, bos = self._byte_level() if model == "gpt2" else self._sentencepiece()
+            tokenizer, bos = kinds[model]()
         except ChituError:
             raise
         except Exception as error:  # the library has no narrower type
             raise ChituError(f"{self._file} has a damaged tokenizer: {error}") from None
-        special = (TokenType.CONTROL, TokenType.UNKNOWN)
-        added = {*special, TokenType.USER_DEFINED}
-        tokenizer.add_tokens(
-            [
-                AddedToken(text, special=kind in special, normalized=False)
-                for text, kind in zip(self._tokens, self._types, strict=True)
-                if kind in added
-            ]
-        )
+        tokenizer.add_tokens(self._added_tokens(model))
         # An EOS that the file adds is for embedding a text, and would end a prompt.
-        if self._keys.get("add_bos_token", bos) and (token := self._id("bos")) is not None:
+        # Gemma 4 needs its BOS, though its first files say otherwise.
+        bos = self._keys.get("add_bos_token", bos) or self._keys["model"] == "gemma4"
+        if bos and (token := self._id("bos")) is not None:
             first = {"id": "bos", "ids": [token], "tokens": [self._tokens[token]]}
             tokenizer.post_processor = TemplateProcessing(single="bos $A", special_tokens=[first])
         return tokenizer
 
+    def _added_tokens(self, model: str) -> list[AddedToken]:
+        control = (TokenType.CONTROL, TokenType.UNKNOWN)
+        # Phi-3's swallow the line break that its template writes after them. No key says so.
+        strips = (model, self._keys.get("general.architecture")) == ("llama", "phi3")
+        return [
+            AddedToken(
+                text,
+                special=kind in control or (model == "gemma4" and text in _GEMMA4_CONTROL),
+                normalized=False,
+                rstrip=strips and text not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for text, kind in zip(self._tokens, self._types, strict=True)
+            if kind in control or kind == TokenType.USER_DEFINED
+        ]
+
     def _byte_level(self) -> tuple[Tokenizer, bool]:
         name = self._keys.get("pre", "")
-        if (name, self._keys.get("general.architecture")) == ("refact", "granitemoe"):
+        if name == "refact" and self._keys.get("general.architecture") in ("granite", "granitemoe"):
             name = "gpt-2"  # its tokenizer is mistaken for Refact's, but leaves digits together
         if not (pre := _PRE_TOKENIZERS.get(name)):
             what = f"the pre-tokenizer {name}" if name else "no named pre-tokenizer"
@@ -154,13 +181,24 @@ class Vocabulary:
             for cut in range(1, len(text))
             if text[:cut] in ids and text[cut:] in ids
         ]
+        prefixed = self._keys.get("add_space_prefix", "<start_of_turn>" not in ids)
+        return self._with_marked_spaces(ids, merges, prefixed=prefixed), True
+
+    def _gemma4(self) -> tuple[Tokenizer, bool]:
+        """SentencePiece, with its merges listed."""
+        merges = [tuple(merge.split(" ")) for merge in self._needed("merges").decode()]
+        return self._with_marked_spaces(self._ids(), merges, prefixed=False), True
+
+    def _with_marked_spaces(
+        self, ids: dict[str, int], merges: list[Any], *, prefixed: bool
+    ) -> Tokenizer:
         unknown = self.named_tokens().get("unk_token")
         tokenizer = Tokenizer(
             BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
         )
         tokenizer.normalizer = spaces = normalizers.Replace(" ", "▁")
         unmarks = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._keys.get("add_space_prefix", "<start_of_turn>" not in ids):
+        if prefixed:
             unmarks.append(decoders.Strip(" ", left=1))
             # A space is added after each control token too, unless the template writes that one,
             # as Mistral's do. The file has no key for this.
@@ -169,7 +207,7 @@ class Vocabulary:
             else:
                 tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), spaces])
         tokenizer.decoder = decoders.Sequence(unmarks)
-        return tokenizer, True
+        return tokenizer
 
     def _ids(self) -> dict[str, int]:
         """Without the [PAD] entries that only fill the embedding, and have no text."""
