@@ -1,6 +1,6 @@
 """Gemma 2, and Gemma 3's language model: sandwich norms, and local layers between global ones."""
 
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from msgspec import field
 
@@ -29,7 +29,7 @@ class GemmaConfig(Architecture, frozen=True, kw_only=True):
 
     defaults: ClassVar[Json] = {"tie_word_embeddings": True}
     miniature_limits: ClassVar[Json] = {"sliding_window": 64}
-    norm_type = "zero_centered_rms"
+    norm_type: ClassVar[Literal["rms", "zero_centered_rms"]] = "zero_centered_rms"
 
     num_attention_heads: Count = 8
     num_key_value_heads: Count | None = 4

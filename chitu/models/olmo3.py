@@ -28,7 +28,7 @@ class Olmo3Config(Architecture, frozen=True, kw_only=True):
     @classmethod
     def normalize(cls, raw: Json) -> Json:
         """Where one rotary scaling is given, it is for the full layers alone."""
-        theta = section(raw, "rope_parameters").get("rope_theta", raw["rope_theta"])
+        theta = section(raw, "rope_parameters").get("rope_theta") or raw["rope_theta"]
         return split_ropes(raw, sliding_theta=theta)
 
     @classmethod
