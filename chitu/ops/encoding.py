@@ -131,6 +131,17 @@ class Encoding:
         """Whether some aligned run of inputs is in two groups. Kernels are slow if one of 16 is."""
         return self.groups(inputs) > 1 and bool(self.scattered or self.group_size % run)
 
+    def sorted_by_group(self) -> "Encoding":
+        """The encoding once its inputs are sorted by group, if that makes every group a run.
+
+        Otherwise it is this one: in a slice of the inputs, scattered groups have uneven sizes.
+        """
+        if not self.scattered:
+            return self
+        runs = replace(self, scattered=())
+        groups = torch.tensor(self.scattered)
+        return runs if groups.sort().values.equal(runs.group_of(len(groups))) else self
+
     def code_columns(self, codes: Tensor, columns: range) -> Tensor:
         """The codes of these inputs alone: a view, unless they start within a byte."""
         if not self.low_bit:

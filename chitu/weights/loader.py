@@ -82,10 +82,10 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
     """Reads the weights into the back end's own layout, and sets each parameter's `value`."""
     for vector, value in weights.vectors.items():
         vector.value = value.to(ops.device.torch_device)
-    if slow := [m.name for m, s in weights.matrices.items() if s.encoding.is_ragged(m.shape[1])]:
+    if slow := [m.name for m, s in weights.matrices.items() if precision.is_ragged(m, s.encoding)]:
         logger.warning(
             "%d matrices, such as %s, change scale within runs of 32 inputs, which is several "
-            "times slower: GPTQ's desc_act does that, and so can a rank's slice",
+            "times slower: a rank's slice can do that, as GPTQ's desc_act does on a GPU",
             len(slow),
             slow[0],
         )

@@ -70,6 +70,12 @@ class Precision:
             return replace(source, encoding=replace(source.encoding, block_rows=1))
         return source
 
+    def is_ragged(self, parameter: MatrixParameter, encoding: Encoding) -> bool:
+        """Whether it is so as its device holds it: only a CPU sorts the inputs by group."""
+        if parameter.on_host or not self.on_gpu:
+            encoding = encoding.sorted_by_group()
+        return encoding.is_ragged(parameter.shape[1])
+
     def coarsest(self, parameter: MatrixParameter, encoding: Encoding) -> torch.dtype:
         """What a product may round to. A back end with no integer product for it uses floats."""
         if parameter.role == "float32":

@@ -52,6 +52,9 @@ struct Matrix {
   DType coarsest;     // that its inputs may be rounded to: float32, bfloat16 or int8
   Scales scales;
   ByteLevels byte_levels;  // if `coarsest` is int8
+  // [depth]: the input that each depth holds, if they were sorted by group; or null. Equal orders
+  // have one address.
+  const int32_t* order;
 
   int depth() const { return round_up(inputs, kChunk); }
   int panels() const { return ceil_div(outputs, kPanel); }

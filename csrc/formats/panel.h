@@ -30,6 +30,9 @@ CHITU_INLINE Floats load_panel(const T* panel, int k, int column) {
 // Writes `depth` of any matrix's panel, from `from` on, as a panel of P: float, or BFloat16 where
 // there are dot products of those.
 template <class P>
-void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch);
+void unpack_as_stored(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch);
+
+// The same for the model's inputs from `from` on, wherever `w.order` has put them.
+void unpack(const Matrix& w, int panel, int from, int depth, float* to, Prefetch& prefetch);
 
 }  // namespace chitu

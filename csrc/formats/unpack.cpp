@@ -83,7 +83,7 @@ void split_chunk(uint32_t* chunk) {
 }  // namespace
 
 template <class P>
-void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch) {
+void unpack_as_stored(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& prefetch) {
   if constexpr (!kPaired<P> || kHasPairDot) {
     if (w.dtype == DType::compressed) return expand(w, panel, from, depth, to, prefetch);
     if (w.bits <= 8) {
@@ -106,8 +106,24 @@ void unpack(const Matrix& w, int panel, int from, int depth, P* to, Prefetch& pr
   }
 }
 
-template void unpack(const Matrix&, int, int, int, float*, Prefetch&);
-template void unpack(const Matrix&, int, int, int, BFloat16*, Prefetch&);
+template void unpack_as_stored(const Matrix&, int, int, int, float*, Prefetch&);
+template void unpack_as_stored(const Matrix&, int, int, int, BFloat16*, Prefetch&);
+
+void unpack(const Matrix& w, int panel, int from, int depth, float* to, Prefetch& prefetch) {
+  if (!w.order) return unpack_as_stored(w, panel, from, depth, to, prefetch);
+  const auto is_wanted = [&](int input) { return input >= from && input < from + depth; };
+  Prefetch idle{w.block<char>(panel, 0), 0};
+  for (int k = 0; k < w.depth(); k += kChunk) {
+    const int32_t* inputs = w.order + k;
+    if (std::none_of(inputs, inputs + kChunk, is_wanted)) continue;
+    alignas(64) float chunk[kChunk * kPanel];
+    unpack_as_stored(w, panel, k, kChunk, chunk, idle);
+    for (int i = 0; i < kChunk; ++i) {
+      if (!is_wanted(inputs[i])) continue;
+      std::copy_n(chunk + i * kPanel, kPanel, to + (inputs[i] - from) * kPanel);
+    }
+  }
+}
 
 void split_into_planes(uint32_t* words, int panels, int64_t panel_words, int chunks, int bits) {
   with_constant<7>(bits, [&]<int kBits>() {  // 8-bit codes are their own plane already

@@ -27,7 +27,7 @@ void GroupedGemm::add(Rows x, const int* gather, int rows, std::span<const Matri
   const RowTiles row_blocks{rows, int(std::clamp<int64_t>(in_cache, kBlockRows / 3, kBlockRows))};
   for (int b = 0; b < row_blocks.count; ++b) {
     const int first = row_blocks.first_row(b), earlier = inputs_.size();
-    // Matrices that round their inputs alike share one packing.
+    // Matrices that round and order their inputs alike share one packing.
     const auto input_for = [&](const Matrix& w) {
       for (int i = earlier; i < int(inputs_.size()); ++i) {
         if (inputs_[i].row_block.operand == operand_of(w)) return i;
@@ -51,7 +51,7 @@ void GroupedGemm::run(Pool& pool) {
   for (const Input& input : inputs_) bytes += size(input.row_block);
   char* memory = pool.shared_scratch().get<char>(bytes);
   for (Input& input : inputs_) input.row_block.data = memory, memory += size(input.row_block);
-  pool.run(tiles_, [&](Task task) { pack(owner(inputs_, task.index), task.index); });
+  pool.run(tiles_, [&](Task task) { pack(owner(inputs_, task.index), task); });
   int tasks = 0;
   for (Output& output : outputs_) {
     output.first_task = tasks;
@@ -61,16 +61,20 @@ void GroupedGemm::run(Pool& pool) {
   pool.run(tasks, [&](Task task) { compute(owner(outputs_, task.index), task); });
 }
 
-void GroupedGemm::pack(const Input& input, int task) {
-  const int s = task - input.first_task,
+void GroupedGemm::pack(const Input& input, Task task) {
+  const int s = task.index - input.first_task,
             first = input.first_row + input.row_block.tiles.first_row(s);
   const auto row = [&](int r) { return input.x[input.gather ? input.gather[r] : r]; };
   const int end = input.first_row + input.row_block.tiles.rows;
+  const int32_t* order = input.row_block.operand.order;
+  float* const sorted = order ? task.scratch.get<float>(input.width) : nullptr;
   for (int r = 0; r < input.row_block.tiles.height(s); ++r) {
     if (input.gather && first + r + 1 < end) {  // the processor can't foresee the next row
       for (int k = 0; k < input.width; k += 16) __builtin_prefetch(row(first + r + 1) + k, 0, 2);
     }
-    input.row_block.fill(s, r, row(first + r), input.width);
+    const float* x = row(first + r);
+    if (order) std::transform(order, order + input.width, sorted, [&](int k) { return x[k]; });
+    input.row_block.fill(s, r, order ? sorted : x, input.width);
   }
 }
 

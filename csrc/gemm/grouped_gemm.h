@@ -41,7 +41,7 @@ class GroupedGemm {
     int task_panels = 1;  // in each of its tasks
   };
 
-  static void pack(const Input& input, int task);
+  static void pack(const Input& input, Task task);
 
   // As many as leave every thread a few tasks; and rather fewer, if that makes the tasks equal.
   int panels_per_task(const Output& output, int threads) const;

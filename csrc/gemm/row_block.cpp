@@ -107,7 +107,7 @@ void multiply_unpacked(const RowBlock& row_block, const Matrix& w, int panel, Ro
     // Unpacking counts as a pass, and each pass prefetches its share of the next block.
     const char* ahead = w.block<char>(panel, k) + kLeadBytes + (few ? 0 : most / 2 * pair_bytes);
     Prefetch prefetch{ahead, few ? 64 : ceil_div(64, passes + 1)};
-    unpack(w, panel, k, depth, block, prefetch);
+    unpack_as_stored(w, panel, k, depth, block, prefetch);
     prefetch.step = few ? 0 : ceil_div(pair_bytes, passes + 1);
     for (int s = 0; s < tiles.count; ++s) {
       float* out = sums[tiles.first_row(s)];

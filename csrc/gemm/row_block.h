@@ -8,10 +8,11 @@ namespace chitu {
 
 // How a matrix's inputs are packed on this processor.
 struct Operand {
-  DType dtype;              // that they are rounded to
-  int run = 0, shift = 0;   // of Int8Chunks
-  bool on_amx = false;      // where they are many
-  bool compressed = false;  // the weights are, and the row tiles may expand them
+  DType dtype;                     // that they are rounded to
+  int run = 0, shift = 0;          // of Int8Chunks
+  bool on_amx = false;             // where they are many
+  bool compressed = false;         // the weights are, and the row tiles may expand them
+  const int32_t* order = nullptr;  // the matrix's
 
   bool operator==(const Operand&) const = default;
 
@@ -32,6 +33,7 @@ inline Operand operand_of(const Matrix& w) {
                  kHasAmx && w.byte_levels.on_amx};
     });
   }
+  operand.order = w.order;
   return operand;
 }
 

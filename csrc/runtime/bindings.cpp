@@ -134,6 +134,7 @@ void bind_types(nb::module_& module) {
               FIELD(Matrix, dtype), FIELD(Matrix, bits), FIELD(Matrix, outputs),
               FIELD(Matrix, inputs), FIELD(Matrix, bias), FIELD(Matrix, coarsest),
               FIELD(Matrix, scales), FIELD(Matrix, byte_levels));
+  module.def("set_order", [](Matrix& w, uintptr_t order) { w.order = (const int32_t*)order; });
   bind_struct(module, "PanelPart", FIELD(PanelPart, data), FIELD(PanelPart, panel_stride),
               FIELD(PanelPart, elements), FIELD(PanelPart, element_bytes));
   bind_struct(module, "PagedCache", FIELD(PagedCache, data), FIELD(PagedCache, dtype),

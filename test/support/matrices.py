@@ -97,11 +97,19 @@ def weights_in(format_, outputs, inputs):
     if format_ == "table":
         source, levels = quantized(as_source(weights), "mxfp4", 64), torch.randn(16) * 3
         return replace(source, encoding=replace(source.encoding, levels=tuple(levels.tolist())))
-    source = quantized(as_source(weights), "int4" if format_ == "scattered" else format_)
-    if format_ == "scattered":
-        groups = tuple((torch.randperm(inputs) // 32).tolist())
-        return replace(source, encoding=replace(source.encoding, scattered=groups))
-    return source
+    if format_ == "desc_act":
+        return scattered(quantized(as_source(weights), "int4"))
+    if format_ == "scattered":  # groups of uneven sizes, as in a rank's slice
+        source = quantized(as_source(weights), "int4")
+        groups = torch.randint(source.encoding.groups(inputs), (inputs,))
+        return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
+    return quantized(as_source(weights), format_)
+
+
+def scattered(source):
+    """With the inputs dealt to the groups at random, as GPTQ's desc_act has them."""
+    groups = torch.randperm(source.shape[1]) // source.encoding.group_size
+    return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
 
 
 def random_blocks(encoding, outputs, inputs):

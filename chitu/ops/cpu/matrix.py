@@ -13,7 +13,7 @@ from torch import Tensor
 
 from chitu.ops.cpu.native import Native, address, native_dtype
 from chitu.ops.device import untouched_zeros
-from chitu.ops.encoding import INTEGERS, Encoded, Encoding, Split
+from chitu.ops.encoding import INTEGERS, Encoded, Encoding, Split, pack_bits, unpack_bits
 
 PANEL = 32  # outputs that lie side by side
 CHUNK = 32  # inputs are padded to a multiple of this
@@ -38,7 +38,10 @@ class SlabAllocator:
 
 
 class PackedMatrix:
-    """Every part of an encoding as [panels, elements of a row, PANEL], at its own size."""
+    """Every part of an encoding as [panels, elements of a row, PANEL], at its own size.
+
+    Scattered groups are sorted into runs if they can be. The kernels then sort their inputs alike.
+    """
 
     def __init__(
         self,
@@ -52,6 +55,8 @@ class PackedMatrix:
         integers_on_amx: bool,
     ) -> None:
         self.outputs, self.inputs = shape
+        scattered, encoding = encoding.scattered, encoding.sorted_by_group()
+        self._order = None if encoding.scattered == scattered else _order(scattered)
         self._native, self._encoding, self._bias = native, encoding, bias
         self._panels = _allocate(slabs.zeros, shape, encoding)
         self._parts = [
@@ -76,14 +81,24 @@ class PackedMatrix:
         self.handle = _handle(
             native, codes, encoding.code, encoding.bits, shape, coarsest, bias, scales, levels
         )
+        if self._order is not None:
+            native.set_order(self.handle, address(self._order))
 
     def write_rows(self, first: int, rows: Encoded) -> None:
         assert first % PANEL == 0
         within = slice(first // PANEL, -(-(first + len(rows.codes)) // PANEL))
         panels = {name: part[within] for name, part in self._panels.items()}
-        _write_parts(self._native, panels, self._encoding.bits, rows)
+        bits = self._encoding.bits
+        if self._order is not None:
+            codes = unpack_bits(rows.codes, bits, self.inputs).numpy()
+            codes = codes.take(self._order[: self.inputs].numpy(), axis=1)
+            rows = rows._replace(codes=pack_bits(torch.from_numpy(codes), bits))
+        _write_parts(self._native, panels, bits, rows)
 
     def write_blocks(self, first: int, blocks: Tensor, split: Split) -> None:
+        if self._order is not None:
+            self.write_rows(first, split(blocks))
+            return
         rows, size = blocks.shape
         assert first % PANEL == 0 and first + rows <= self.outputs
         assert blocks.dtype == torch.uint8 and blocks.stride(1) == 1
@@ -235,8 +250,15 @@ def _tables(encoding: Encoding, inputs: int) -> tuple[Tensor, int, Tensor]:
     return group_of, run, torch.tensor(encoding.levels)
 
 
+@cache  # matrices share a packing of their inputs only if they have the very same tensor
+def _order(groups: tuple[int, ...]) -> Tensor:
+    """The inputs by group, and then the padding."""
+    inputs = torch.tensor(groups).argsort(stable=True)
+    return torch.cat([inputs, torch.arange(len(groups), _depth(len(groups)))]).int()
+
+
 def has_integer_tile(encoding: Encoding, inputs: int) -> bool:
-    return _byte_levels(encoding, inputs) is not None
+    return _byte_levels(encoding.sorted_by_group(), inputs) is not None
 
 
 @cache

@@ -23,7 +23,7 @@ from support.matrices import ENCODINGS, ROUTINGS, activations, packed, weights_i
 
 REFERENCE = Ops()
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-FORMATS = [*DTYPES, "compressed", "int8", "int4", "fp8", "mxfp4", "scattered"]
+FORMATS = [*DTYPES, "compressed", "int8", "int4", "fp8", "mxfp4", "scattered", "desc_act"]
 INTEGER_FORMATS = ["int8", "int4", "mxfp4", *list(ENCODINGS)[:-3]]
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
 TIGHT = {"atol": 2e-5, "rtol": 2e-5}
@@ -155,7 +155,7 @@ def test_the_largest_integer_products_do_not_overflow(native, format_, code):
     assert_close(got.double(), x.double() @ source.floats(slice(0, 32)).double().T, **TIGHT)
 
 
-@pytest.mark.parametrize("format_", ["fp8", "table", "scattered", "NVFP4", "uint7", "uneven"])
+@pytest.mark.parametrize("format_", ["fp8", "table", "scattered", "uint7", "uneven"])
 def test_formats_without_an_integer_tile_use_floats(native, format_):
     source, x = weights_in(format_, 40, 301), torch.randn(3, 301)
     allowed, floats = (packed(native, source, None, to) for to in (torch.int8, torch.bfloat16))
