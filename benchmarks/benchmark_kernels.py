@@ -32,6 +32,7 @@ from chitu.ops.types import Batch, PagedCache
 from chitu.utils.processes import run_command
 from chitu.weights.formats.gguf import BLOCK_TYPES, BlockSource
 from chitu.weights.source import FORMATS, Source, quantized
+from harness.ceilings import Ceilings
 
 
 class Heads(NamedTuple):
@@ -67,32 +68,6 @@ class Work:
         for call in self.calls:
             y = call()
         return y
-
-
-class Ceilings:
-    """What the kernels' threads could do at best."""
-
-    STREAMS = (1, 2, 4, 8)  # which is fastest depends on the processor
-    STEPS = 500_000
-
-    def __init__(self, ops: CpuOps, size: int) -> None:
-        """`size` is the bytes to read, which should be well over the largest cache."""
-        self._ops, self._memory = ops, untouched_zeros((size,), torch.uint8).fill_(1)
-
-    def read_rate(self) -> float:
-        """In bytes a second."""
-        times = []
-        for streams in self.STREAMS:
-            began = time.perf_counter()
-            self._ops.read_memory(self._memory, streams)
-            times.append(time.perf_counter() - began)
-        return len(self._memory) / min(times)
-
-    def arithmetic_rate(self, operand: torch.dtype) -> float:
-        """Multiplications and additions a second."""
-        began = time.perf_counter()
-        operations = self._ops.multiply_in_registers(operand, self.STEPS)
-        return operations / (time.perf_counter() - began)
 
 
 class Cases:

@@ -21,3 +21,14 @@ def test_a_share_is_that_of_the_nearer_ceiling():
         shares = {"memory": 100 * read / most_read, "arithmetic": 100 * rate / most_rate}
         assert share == pytest.approx(shares[bound], rel=0.1, abs=5)
         assert share == pytest.approx(max(shares.values()), rel=0.1, abs=5)
+
+
+def test_a_models_shares_count_its_weights():
+    script = SCRIPT.with_name("benchmark_ceilings.py")
+    options = ["debug.miniature=true", "dtype=float32", "--rounds=1", "--mib=1", "--prompt=64"]
+    output = subprocess.check_output([sys.executable, script, "gemma-3-1b-it", *options], text=True)
+    user, prompt = re.findall(r": (\S+) tokens/s, (\S+) of \S+ G", output)
+    attention, mlp = 256 * (256 + 64 + 64 + 256), 3 * 256 * 256
+    counts = [4 * (8 * (attention + mlp) + 320 * 256), 2 * (8 * attention + 7 * mlp)]
+    for (speed, rate), count in zip((user, prompt), counts, strict=True):
+        assert float(rate) == pytest.approx(float(speed) * count / 1e9, rel=0.01, abs=0.06)
