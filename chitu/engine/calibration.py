@@ -73,7 +73,7 @@ def measure_importance(config: Config, checkpoint: Checkpoint, threads: int) -> 
 
     It runs the whole model on the CPU with fixed settings, so no layout or device changes it.
     """
-    ops, architecture = _streaming_ops(threads), checkpoint.config()
+    ops, architecture = _streaming_ops(threads), checkpoint.settled_config()
     settings = Config(models=config.models, infer=InferConfig(device="cpu", mla_absorb="none"))
     model = build_model(architecture, BuildContext(ops, settings, Ranks()))
     stored = model.adapt(open_tensors(checkpoint))

@@ -144,8 +144,8 @@ class Attention:
             q, k = self.qk_norms
             assert isinstance(q, RMSNorm) and isinstance(k, RMSNorm)
             norms, eps = (q.weight.value, k.weight.value), q.eps
-        rotation = (rotary.table, rotary.interleaved) if rotary else (None, False)
-        return QKOptions(norms, eps, *rotation, self._kv_scales(cache))
+        table, interleaved = (rotary.table, rotary.interleaved) if rotary else (None, False)
+        return QKOptions(norms, eps, table, interleaved, self._kv_scales(cache))
 
     def _kv_scales(self, cache: PagedCache) -> tuple[float, float]:
         return self._fp8_scales if self.stored_scales and cache.data.itemsize == 1 else (1.0, 1.0)

@@ -17,7 +17,9 @@ def test_every_preset_composes_by_its_name(name):
     assert model == presets()[name]
     assert model.name == name
     assert f"/{name}" in model.location
-    assert 0 < model.architecture["rms_norm_eps"] < 1e-4
+    # YAML takes 1e-5, without a point, for text.
+    assert not re.search(r"'\d+e-\d+'", str(model.architecture))
+    assert model.architecture["vocab_size"] > 0
 
 
 def test_the_default_preset():

@@ -41,7 +41,7 @@ def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch
     monkeypatch.setattr("chitu.checkpoint.open_checkpoint", pytest.fail)
     monkeypatch.setattr(models, "open_checkpoint", pytest.fail)
     assert kinds(name, miniature=True) == kinds(name)
-    engine = LocalEngine(name, miniature=True, mtp_size=2, max_seq_len=64)
+    engine = LocalEngine(name, miniature=True, drafter="mtp", mtp_size=2, max_seq_len=64)
     [output] = engine.run(request(range(20), 8))
     assert len(output.tokens) == 8
     has_mtp = name.startswith(("DeepSeek", "GLM", "Qwen3.5", "Qwen3-Next"))
