@@ -213,7 +213,7 @@ FLAGS: dict[str, Flag] = {
         **{k: sets("models.tool_call_parser", v) for k, v in TOOL_PARSERS.items()},
         **each(
             refused("leave it out, and chitu asks the model for a format that it reads"),
-            *("llama3_json", "llama4_json", "pythonic", "mistral", "openai", "kimi_k2"),
+            *("pythonic", "llama4_pythonic"),
         ),
     ),
     "enable_reasoning": switch(

@@ -62,6 +62,11 @@ def parse(line):
             "models.trust_remote_code=true",
         ),
         ("--enforce-eager --no-enforce-eager --enable-chunked-prefill --disable-log-requests", ""),
+        ("--tool-call-parser llama3_json", "models.tool_call_parser=llama3_json"),
+        (
+            "--tool-call-parser openai --reasoning-parser openai_gptoss",
+            "models.tool_call_parser=openai models.reasoning_parser=openai_gptoss",
+        ),
         ("--no-enable-chunked-prefill --max-num-batched-tokens 9", "infer.prefill_chunk_size=null"),
         (
             "--enable-auto-tool-choice --tool-call-parser deepseek_v31 "
