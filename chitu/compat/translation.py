@@ -29,7 +29,9 @@ METHODS = {
     "marlin": ("awq", "gptq"),
     "awq_marlin": ("awq",),
     "gptq_marlin": ("gptq",),
-    "mxfp4": ("quark",),
+    "mxfp4": ("mxfp4", "quark"),
+    "fp8": ("fp8", "modelopt"),
+    "modelopt_fp4": ("modelopt",),
 }
 # What a name makes of float weights.
 QUANTS = {name: name for name in ("fp8", "int8", "int4", "mxfp4")} | dict.fromkeys(

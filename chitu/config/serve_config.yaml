@@ -102,6 +102,7 @@ infer:
   # A further limit, on weights and cache alone.
   static_memory_fraction: null
   # The tokens that a sliding-window layer's cache holds, as a share of a full layer's.
+  # 1 leaves that to chitu.
   window_cache_ratio: 1.0
   # Or fix the cache's size with one of these: in pages (-1 is unset), or in tokens.
   num_blocks: -1

@@ -17,7 +17,7 @@ from chitu.errors import ChituError
 from chitu.ops.encoding import Code, Encoding
 from chitu.ops.reference import PlainMatrix
 from chitu.weights.loader import Weights
-from chitu.weights.parameters import MatrixParameter, Parameters
+from chitu.weights.parameters import MatrixParameter, Parameters, VectorParameter
 from chitu.weights.source import Source
 from chitu.weights.tensors import Tensors, as_torch
 
@@ -126,10 +126,14 @@ def open_preprocessed(
         return Source.stored(matrix.shape, entry.restore(), tensors, f"{matrix.name}.")
 
     matrices = {matrix: source(matrix) for matrix in parameters.matrices}
-    vectors = {
-        v: tensors.take(v.name, v.held(torch.empty(v.shape)).shape).read(...).clone()
-        for v in parameters.vectors
-    }
+
+    def vector(declared: VectorParameter) -> Tensor:
+        if declared.aliases and declared.name not in tensors:
+            return torch.ones(1)
+        shape = declared.held(torch.empty(declared.shape)).shape
+        return tensors.take(declared.name, shape).read(...).clone()
+
+    vectors = {each: vector(each) for each in parameters.vectors}
     tensors.check_all_taken(parameters.unused)
     return Weights(vectors, matrices)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import safe_open, save_file
 
 from chitu.cli.preprocess import preprocess
 from chitu.compat.translation import config_for
@@ -50,7 +51,16 @@ def test_preprocessing_keeps_them_and_without_them_the_answer_changes(tmp_path):
     preprocess(config_for(str(folder)), tmp_path / "saved")
     expected = LocalEngine(folder, **FP8).run(ASKED)
     assert LocalEngine(tmp_path / "saved", skip_preprocess=True, **FP8).run(ASKED) == expected
-    assert LocalEngine(save_stretched(tmp_path / "bare", "llama", {}), **FP8).run(ASKED) != expected
+    unscaled = LocalEngine(save_stretched(tmp_path / "bare", "llama", {}), **FP8).run(ASKED)
+    assert unscaled != expected
+
+    with safe_open(file := tmp_path / "saved/rank-0.chitu", "pt") as saved:  # as older ones are
+        kept = {
+            name: saved.get_tensor(name).clone() for name in saved.keys() if "_scale" not in name
+        }
+        metadata = saved.metadata()
+    save_file(kept, file, metadata)
+    assert LocalEngine(tmp_path / "saved", skip_preprocess=True, **FP8).run(ASKED) == unscaled
 
 
 def test_a_scale_of_zero_is_refused_only_where_it_would_be_used(tmp_path):

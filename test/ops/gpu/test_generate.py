@@ -35,7 +35,6 @@ INTERPRETED = (
     "gpt2",
     "gemma4_text with experts",
     "gpt_oss",
-    "nemotron_h",
 )
 ONE_LAYER = {"num_hidden_layers": 1}
 
@@ -56,7 +55,8 @@ def test_a_family_matches_transformers(graphs, on_gpu, tmp_path, variant):
         save_checkpoint(tmp_path, family, **overrides),
         random_model(family, **overrides),
     )
-    engine = LocalEngine(folder, **EXACT, prefill_chunk_size=20)
+    # Within 32 tokens, transformers too takes the short factors of LongRoPE.
+    engine = LocalEngine(folder, **EXACT, prefill_chunk_size=20, max_seq_len=32)
     asked = [request(PROMPTS[0], 3, logprobs=256, prompt_logprobs=256)]
     asked.append(request(PROMPTS[1], 2, logprobs=256))
     for prompt, output in zip(PROMPTS, engine.run(*asked), strict=False):

@@ -224,13 +224,14 @@ def test_experts(gpu_ops, dtype, formats, rows, held, shared):
     check(ops, got, REFERENCE.experts(x, ids, weights, theirs, held))
 
 
-def test_experts_take_an_activation(gpu_ops):
-    ops, x = gpu_ops(F32), activations(3, 20)
+@pytest.mark.parametrize(("activation", "gated"), [("gelu", True), ("relu2", False)])
+def test_experts_take_an_activation(gpu_ops, activation, gated):
+    ops, x, how = gpu_ops(F32), activations(3, 20), (range(2), torch.inf, activation, gated)
     ids, weights = REFERENCE.route(torch.randn(3, 2), None, Routing(chosen=1), None)
-    sources = [weights_in(F32, 20, 20) for _ in range(6)]
+    sources = [weights_in(F32, 20, 20) for _ in range(2 * (2 + gated))]
     ours, theirs = ([packed(each, s, None, F32) for s in sources] for each in (ops, REFERENCE))
-    got = ops.experts(on(ops, x), on(ops, ids), on(ops, weights), ours, range(2), activation="gelu")
-    check(ops, got, REFERENCE.experts(x, ids, weights, theirs, range(2), activation="gelu"))
+    got = ops.experts(on(ops, x), on(ops, ids), on(ops, weights), ours, *how)
+    check(ops, got, REFERENCE.experts(x, ids, weights, theirs, *how))
 
 
 def test_experts_with_fp8_products(gpu, gpu_ops):
