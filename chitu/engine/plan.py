@@ -79,7 +79,8 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
     too_small = config.infer.device == "cuda" and layout.world == 1 and not plan.fits
     return MemoryEstimate(
         model=config.models.name,
-        parameters=sum(map(prod, tensors.values())) + sum(prod(v.shape) for v in declared.vectors),
+        parameters=sum(map(prod, tensors.values()))
+        + sum(prod(v.shape) for v in declared.vectors if not v.aliases),
         kv_bytes_per_token=plan.per_token,
         kv_bytes_per_request=plan.per_request,
         max_seq_len=config.infer.longest(whole.model.context),

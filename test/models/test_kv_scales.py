@@ -55,9 +55,8 @@ def test_preprocessing_keeps_them_and_without_them_the_answer_changes(tmp_path):
     assert unscaled != expected
 
     with safe_open(file := tmp_path / "saved/rank-0.chitu", "pt") as saved:  # as older ones are
-        kept = {
-            name: saved.get_tensor(name).clone() for name in saved.keys() if "_scale" not in name
-        }
+        names = [name for name in saved.offset_keys() if "_scale" not in name]
+        kept = {name: saved.get_tensor(name).clone() for name in names}
         metadata = saved.metadata()
     save_file(kept, file, metadata)
     assert LocalEngine(tmp_path / "saved", skip_preprocess=True, **FP8).run(ASKED) == unscaled
