@@ -116,7 +116,10 @@ def test_a_long_text_is_read_in_parts_and_cut_to_the_draft_models_context(
 
 @pytest.mark.parametrize("family", ["granitemoe", "gemma3_text", "deepseek_v32", "gpt2", "qwen2"])
 def test_other_families_draft_for_themselves(tmp_path, family):
-    asked, model = request(PROMPT, 60, SEEDED, logprobs=1), save_checkpoint(tmp_path, family)
+    # Among few tokens, one other choice of a random indexer would change the whole answer.
+    wider = {"index_topk": 64} if family == "deepseek_v32" else {}
+    asked = request(PROMPT, 60, SEEDED, logprobs=1)
+    model = save_checkpoint(tmp_path, family, **wider)
     expected = LocalEngine(model).run(asked)
     for named in [{"drafter": "self"}, {"draft_model": str(model)}]:
         engine = LocalEngine(model, mtp_size=2, **named)
