@@ -121,7 +121,10 @@ class HFCheckpoint(Checkpoint):
     def chat_template(self) -> str | None:
         if (file := self._folder / "chat_template.jinja").is_file():
             return read_text(file)
-        source: str | list[dict[str, str]] | None = self.tokenizer_config().get("chat_template")
+        # A vision-language model may have it only in its processor's file.
+        source: str | list[dict[str, str]] | None = self.tokenizer_config().get(
+            "chat_template"
+        ) or self._optional_json("chat_template.json").get("chat_template")
         if isinstance(source, list):
             return next((entry["template"] for entry in source if entry["name"] == "default"), None)
         return source

@@ -24,8 +24,8 @@ from chitu.weights.parameters import Parameters
 from chitu.weights.tensors import Stored
 
 _STACKS = {
-    r"moe\.input_linear\.weight$": "moe.experts.gate_up_proj",
-    r"moe\.output_linear\.weight$": "moe.experts.down_proj",
+    r"moe\.input_linear\.weight(?=$|_scale$)": "moe.experts.gate_up_proj",
+    r"moe\.output_linear\.weight(?=$|_scale$)": "moe.experts.down_proj",
     r"router\.weight$": "router.layer.weight",
 }
 _SHARED = MLPNames("input_linear", "input_linear", "output_linear")

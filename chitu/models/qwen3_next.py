@@ -51,11 +51,13 @@ class Qwen3NextConfig(Qwen35MoeConfig, frozen=True, kw_only=True):
     def adapt(self, stored: Stored) -> Stored:
         """in_proj_ba has each key head's b and then its a."""
         result = unstacked(stored)
-        for name in [name for name in stored if name.endswith(".in_proj_ba.weight")]:
+        for name in [name for name in stored if ".in_proj_ba." in name]:
             both, rows = result.pop(name), torch.arange(2 * self.linear_num_value_heads)
             halves = rows.view(self.linear_num_key_heads, 2, -1).unbind(1)
             for part, own in zip("ba", halves, strict=True):
-                result[name.replace("_ba.", f"_{part}.")] = both.take_rows(own.flatten())
+                by_row = both.shape[:1] == rows.shape  # unlike a whole matrix's scale
+                half = both.take_rows(own.flatten()) if by_row else both
+                result[name.replace("_ba.", f"_{part}.")] = half
         return result
 
 

@@ -84,7 +84,7 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
         vector.value = value.to(ops.device.torch_device)
     if slow := [m.name for m, s in weights.matrices.items() if precision.is_ragged(m, s.encoding)]:
         logger.warning(
-            "%d matrices, such as %s, change scale within runs of 32 inputs, which is several "
+            "%d matrices, such as %s, change scale within runs of 16 inputs, which is several "
             "times slower: a rank's slice can do that, as GPTQ's desc_act does on a GPU",
             len(slow),
             slow[0],
@@ -233,7 +233,8 @@ def unstacked(stored: Stored) -> Stored:
     stacks |= {name: (name,) for name in ("up_proj", "down_proj")}
     result = {}
     for name, tensor in stored.items():
-        prefix, _, last = name.rpartition(".")
+        prefix, _, last = name.removesuffix("_scale").rpartition(".")
+        kind = "weight_scale" if name.endswith("_scale") else "weight"  # FP8's, one for each row
         if last not in stacks or len(tensor.shape) != 3:
             result[name] = tensor
             continue
@@ -242,7 +243,7 @@ def unstacked(stored: Stored) -> Stored:
         for expert, (part, module) in product(range(count), enumerate(stacks[last])):
             read = partial(_read_stacked, tensor, expert, slice(part * height, (part + 1) * height))
             own = StoredTensor((height, inputs), tensor.dtype, read)
-            result[f"{prefix}.{expert}.{module}.weight"] = own
+            result[f"{prefix}.{expert}.{module}.{kind}"] = own
     return result
 
 

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from chitu.checkpoint import open_checkpoint
 from chitu.cli.preprocess import preprocess
 from chitu.compat.translation import config_for
 from chitu.engine.memory import estimate, imagine_stages
@@ -200,6 +201,37 @@ def test_gpt_oss_in_its_published_mxfp4(tmp_path):
     )
     assert worst_error(tmp_path, model) < 1e-4
     assert worst_error(tmp_path, model, tp_size=4, ep_size=2) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "modules"),
+    [("granitemoehybrid", r"moe\.\w+put_linear"), ("qwen3_next", "in_proj_ba")],
+)
+def test_scales_by_row_follow_their_rows(tmp_path, family, modules):
+    """llm-compressor's FP8, of stacked experts and of a matrix whose rows are parted."""
+    stored = {}
+
+    def twin(name, tensor):
+        stored[name] = tensor
+        if not re.search(rf"{modules}\.weight$", name):
+            return tensor
+        stored[f"{name}_scale"] = scales = tensor.abs().amax(-1, keepdim=True) / 448
+        stored[name] = (tensor / scales).to(torch.float8_e4m3fn)
+        return stored[name].float() * scales
+
+    edit_tensors(
+        save_checkpoint(tmp_path, family), lambda all_: {n: twin(n, t) for n, t in all_.items()}
+    )
+    assert any(name.endswith("_scale") for name in stored)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    edit_tensors(ours := save_checkpoint(tmp_path / "fp8", family), lambda _: stored)
+    assert worst_error(ours, model) < 1e-4
+
+
+def test_a_chat_template_in_a_processors_file(tmp_path):
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    (tmp_path / "config.json").write_text("{}")
+    assert open_checkpoint(str(tmp_path)).chat_template() == "{{ messages }}"
 
 
 def test_longrope_takes_its_short_factors_if_the_served_context_is_the_original(tmp_path):
