@@ -134,6 +134,8 @@ class InferConfig:
     draft_model: str | None = None
     mtp_path: str | None = None
     jump_forward: bool = True
+    max_loras: Auto | Index = "auto"
+    max_lora_rank: Auto | Annotated[int, Meta(ge=1, le=1024)] = "auto"
 
     attn_type: Attention = "auto"
     flashinfer_attention: bool = True
@@ -173,6 +175,15 @@ class InferConfig:
     def fixed_seed(self) -> int:
         """For what every rank and every run must draw alike, such as random weights."""
         return self.seed or 0
+
+    @property
+    def lora_slots(self) -> int:
+        """A front end that has adapters replaces `auto` by what they need, here and below."""
+        return 0 if self.max_loras == "auto" else self.max_loras
+
+    @property
+    def lora_rank(self) -> int:
+        return 16 if self.max_lora_rank == "auto" else self.max_lora_rank
 
     @property
     def mla_mode(self) -> str:

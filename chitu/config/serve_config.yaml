@@ -140,6 +140,9 @@ infer:
   mtp_path: null
   # In structured output, compute the tokens that the grammar forces together, in one step.
   jump_forward: true
+  # LoRA adapters that can run at once, and their highest rank. `auto` goes by the adapters that are named.
+  max_loras: auto
+  max_lora_rank: auto
 
   # --- Kernels
 

@@ -18,6 +18,7 @@ from chitu.config.layout import Layout
 from chitu.config.schema import Config, InferConfig
 from chitu.distributed.group import Ranks
 from chitu.distributed.transports import SLOTS
+from chitu.engine.lora import adapter_bytes
 from chitu.engine.model import UnloadedModel, imagine_model
 from chitu.errors import ChituError
 from chitu.models.base import Decoder
@@ -180,7 +181,11 @@ def _estimate(
     working: int | None,
     longest: int,
 ) -> MemoryPlan:
-    infer, model, weights = config.infer, unloaded.model, unloaded.weights.size
+    infer, model, weights = (
+        config.infer,
+        unloaded.model,
+        unloaded.weights.size + adapter_bytes(config, unloaded),
+    )
     dtype = unloaded.precision.dtype if infer.kv_cache_dtype == "auto" else torch.float8_e4m3fn
 
     budget = TokenBudget(infer, longest)

@@ -21,6 +21,7 @@ from chitu.engine.core import Engine
 from chitu.engine.drafting import check_same_tokens, choose_drafter, host_drafter
 from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
+from chitu.engine.lora import build_lora_runner
 from chitu.engine.memory import MemoryPlan, draft_cache_layout, gib, plan_memory
 from chitu.engine.model import UnloadedModel, open_model
 from chitu.engine.page_files import open_page_files
@@ -41,7 +42,7 @@ from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
 from chitu.protocol.step import NewRequest, Step, StepRunner
 from chitu.runner.drafters.chain import DrafterChain, JumpForwardDrafter
 from chitu.runner.drafters.mtp import MtpDrafter
-from chitu.runner.graph import GraphRunner
+from chitu.runner.graph import Graph, GraphRunner
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.profiler import Profiler
 from chitu.runner.runner import KVConnector, PipelineStageRunner, Runner, with_connector
@@ -96,6 +97,7 @@ def start_engine(
         cache_tokens=infer.dp_size * layout.groups[0].pages * layout.page_size,
         page_size=layout.page_size,
         lookahead=layout.lookahead,
+        lora_slots=infer.lora_slots,
         facts=rank.facts,
     )
 
@@ -213,6 +215,7 @@ def _build_scheduler(rank: _Rank, dp_rank: int) -> Scheduler:
         slots=len(range(dp_rank, infer.total_slots, infer.dp_size)),
         conservativeness=settings.conservativeness,
         connector=connector,
+        lora_slots=infer.lora_slots,
     )
 
 
@@ -233,9 +236,15 @@ def build_runner(
     buckets = _graph_buckets(infer, model, plan.max_rows, {usual_rows, most_rows})
     prompt_buckets = {min(rows, plan.max_rows) for rows in infer.graph_tokens}
     prompt_buckets = prompt_buckets if buckets and model.ops.pads else set()
-    graph = GraphRunner(
-        model, model.forward, kv_cache.caches, plan.max_rows, buckets, prompt_buckets
+
+    def graph_of(own: Decoder) -> Graph:
+        caches, rows = kv_cache.caches, plan.max_rows
+        return GraphRunner(own, own.forward, caches, rows, buckets, prompt_buckets)
+
+    lora = (
+        build_lora_runner(config, unloaded, plan.max_rows, graph_of) if infer.lora_slots else None
     )
+    graph = lora or graph_of(model)
     runner: StepRunner
     if model.head:
         drafter = _build_drafter(
@@ -244,6 +253,7 @@ def build_runner(
         runner = Runner(model, graph, kv_cache, vocabulary, drafter, profiler)
     else:
         runner = PipelineStageRunner(graph, kv_cache, profiler)
+    runner = lora.around(runner) if lora else runner
     return with_connector(runner, connect(kv_cache)) if connect else runner
 
 

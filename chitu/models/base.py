@@ -110,6 +110,16 @@ class Decoder:
         assert mtp
         return mtp.stack(mtp.project(self._embed(batch), hidden), batch)
 
+    def share_weights(self, loaded: "Decoder") -> None:
+        """Takes the weights and rotary tables of a model that was built in the same way."""
+        own, theirs = self.parameters, loaded.parameters
+        for vector, source in zip(own.vectors, theirs.vectors, strict=True):
+            vector.value = source.value
+        for matrix, original in zip(own.matrices, theirs.matrices, strict=True):
+            matrix.value = original.value
+        for rotary, tabulated in zip(self.rotaries, loaded.rotaries, strict=True):
+            rotary.table = tabulated.table
+
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.head
         logits = self.head(hidden[:, : self.hidden_size].contiguous()).float()

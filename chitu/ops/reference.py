@@ -92,6 +92,10 @@ class Ops:
         products = [matrix(x) for matrix in matrices]
         return activate(products, activation, limit) if activation else torch.cat(products, dim=1)
 
+    def activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
+        """What `linear` makes of its products, which are x's halves if it is `gated`."""
+        return activate(x.chunk(1 + gated, 1), activation, limit)
+
     def linear_by_head(self, x: Tensor, matrices: Sequence[Any]) -> Tensor:
         """Multiplies each head by its own matrix."""
         return torch.stack([matrix(x[:, head]) for head, matrix in enumerate(matrices)], dim=1)
@@ -145,7 +149,7 @@ class Ops:
         matrices: Sequence[Any],
         held: range,
         limit: float = inf,
-        activation: Activation = "silu",
+        activation: Activation | None = "silu",
         gated: bool = True,
     ) -> Tensor:
         """The weighted sum of each row's experts, as far as they are `held` here.
@@ -153,7 +157,7 @@ class Ops:
         `matrices` has each one's gate (if `gated`), up and down. It may end with those of a shared
         expert, which has a row's last place and runs wherever its first expert does.
         """
-        y, each = torch.zeros(x.shape), 2 + gated
+        y, each = torch.zeros(len(x), matrices[-1].outputs), 2 + gated
         ids = torch.where((ids >= held.start) & (ids < held.stop), ids - held.start, -1)
         if len(matrices) > each * len(held):
             ids[:, -1] = torch.where(ids[:, 0] >= 0, len(held), -1)

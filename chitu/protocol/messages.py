@@ -63,6 +63,20 @@ class KVHandle(Struct, frozen=True):
     addresses: list[tuple[str, int]]  # each rank's host and port
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter. The ranks read it when a request needs it, and refuse one that has changed."""
+
+    path: str  # of its folder
+    digest: str  # of its files. It must be among the extra_keys of its requests
+
+
+class Pooling(Struct, frozen=True, kw_only=True):
+    """For a model that gives one vector or score for a prompt, and no tokens."""
+
+    skip: int = 0  # leading tokens that the model sees, and a mean leaves out
+    second: int = 0  # where the second text of a pair begins, for segment ids; 0 if there is none
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One sequence to extend: 1 <= len(prompt) <= Ready.max_seq_len - max_tokens."""
 
@@ -81,6 +95,8 @@ class Request(Struct, frozen=True, kw_only=True):
     reasoning_budget: ReasoningBudget | None = None
     # Its owner, and then whatever else two requests must have in common to share cached pages.
     extra_keys: tuple[str, ...] = (ANONYMOUS,)
+    adapter: Adapter | None = None  # only if Ready.lora_slots
+    pooling: Pooling | None = None  # just if Ready.task is not generate. max_tokens is then 0
     # Set by a router.
     generated: list[int] = field(
         default_factory=list
@@ -111,6 +127,7 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     retryable: bool = False  # the error was a worker's, so the request may be tried again
     refused: bool = False  # the error was the request's own
     kv_handle: KVHandle | None = None
+    pooled: bytes = b""  # little-endian float32: a Pooling request's vector, or its one score
 
     def by_token(self) -> "list[Output]":
         """As if each token had taken a step."""
@@ -182,6 +199,9 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     cache_tokens: int = 0
     page_size: int = 16
     lookahead: int = 0  # as in CacheLayout
+    task: Literal["generate", "embed", "score"] = "generate"
+    dimensions: int = 0  # of an embedding
+    lora_slots: int = 0  # adapters that can run at once
     facts: dict[str, str] = field(default_factory=dict)  # that a router's workers must share
 
 

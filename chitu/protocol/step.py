@@ -20,6 +20,7 @@ class NewRequest(Struct, frozen=True):
     generated: list[int]
     cached: int  # positions whose KV is already in its pages
     needs_prompt_logprobs: bool
+    adapter_slot: int = 0  # if the request has an adapter
 
 
 class PageTableUpdate(Struct, frozen=True):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,6 +29,13 @@ class InputPatch(NamedTuple):
     rows: Tensor
     tokens: Tensor
     shifts: Tensor | None = None  # are added to the rows' positions
+
+
+class Graph(Protocol):
+    """A GraphRunner, or what chooses among several."""
+
+    @property
+    def run(self) -> Callable[..., Tensor]: ...
 
 
 class GraphRunner:

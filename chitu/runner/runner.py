@@ -14,7 +14,7 @@ from chitu.ops.batch import Span
 from chitu.protocol.messages import Vocabulary
 from chitu.protocol.step import DraftCosts, KVTransfers, Step, StepFuture, StepResult, StepRunner
 from chitu.runner.constraints import GrammarCache
-from chitu.runner.graph import GraphRunner
+from chitu.runner.graph import Graph
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.profiler import Profiler
 from chitu.runner.sampler import Sampler
@@ -32,7 +32,7 @@ class Runner:
     def __init__(
         self,
         model: Decoder,
-        graph: GraphRunner,
+        graph: Graph,
         kv_cache: KVCache,
         vocabulary: Vocabulary,
         drafter: Drafter,
@@ -146,7 +146,7 @@ class Runner:
 class PipelineStageRunner:
     """Runs a stage before the last. It keeps no request state: such a step carries its tokens."""
 
-    def __init__(self, graph: GraphRunner, kv_cache: KVCache, profiler: Profiler) -> None:
+    def __init__(self, graph: Graph, kv_cache: KVCache, profiler: Profiler) -> None:
         self._graph, self._kv_cache, self._profiler = graph, kv_cache, profiler
         self._empty_result: Future[StepResult] = Future()
         self._empty_result.set_result(StepResult())

@@ -16,6 +16,7 @@ from msgspec.structs import asdict
 from chitu.config.schema import PipelineConfig, SchedulerConfig
 from chitu.protocol.messages import Load, Output, Request
 from chitu.protocol.step import NewRequest, Step, StepResult
+from chitu.scheduler.adapters import AdapterSlots
 from chitu.scheduler.block_manager import NO_SLOT, BlockManager
 from chitu.scheduler.budget import GrammarBudget, TokenBudget
 from chitu.scheduler.drafting import DraftBudget
@@ -44,6 +45,7 @@ class Scheduler:
         slots: int,
         conservativeness: float,
         connector: "SchedulerConnector | None" = None,
+        lora_slots: int = 0,
     ) -> None:
         """`conservativeness` is the share of a request's output that admission leaves room for."""
         self.block_manager, self.waiting = block_manager, waiting
@@ -51,7 +53,7 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}  # all unfinished ones, by request id
         self.free_slots = list(reversed(range(slots)))
         self._budget, self._grammars, self._connector = budget, GrammarBudget(), connector
-        self._drafting = drafting
+        self._drafting, self._adapters = drafting, AdapterSlots(lora_slots)
         self._released: list[int] = []  # slots, since the last step
         self._flushed: list[str] = []  # owners, likewise
         self._conservativeness = min(conservativeness, 1.0)
@@ -132,7 +134,8 @@ class Scheduler:
                 if rejected := seq.num_computed - (len(tokens) - 1):
                     seq.roll_back(rejected)
             assert seq.num_computed <= seq.num_scheduled < seq.num_expected <= seq.max_len
-            commit(table, tokens, seq.num_computed)
+            if table.slot not in result.refusals:  # its adapter may have been left out
+                commit(table, tokens, seq.num_computed)
             if output and output.finish:
                 self._finish(seq, output, result)
         if self._connector:
@@ -160,11 +163,12 @@ class Scheduler:
         if self._conservativeness < 1:
             output = int(min(output, _MAX_EXPECTED_OUTPUT) * self._conservativeness)
         slot, reserve = self.free_slots[-1], seq.num_expected + output
-        if not self.block_manager.allocate(
+        if not self._adapters.has_room(seq) or not self.block_manager.allocate(
             seq.block_table, slot, cached, start, reserve, limit, step
         ):
             return False
         self.free_slots.pop()
+        self._adapters.take(seq)
         return True
 
     def start(self, seq: Sequence, position: int, step: Step) -> None:
@@ -174,7 +178,9 @@ class Scheduler:
         seq.admitted_step = self._step_number
         generated, slot = seq.tokens[len(seq.request.prompt) :], seq.block_table.slot
         step.new_requests.append(
-            NewRequest(slot, seq.request, generated, position, seq.needs_prompt_logprobs)
+            NewRequest(
+                slot, seq.request, generated, position, seq.needs_prompt_logprobs, seq.adapter_slot
+            )
         )
 
     @property
@@ -326,6 +332,7 @@ class Scheduler:
     def _finish(self, seq: Sequence, output: Output, result: StepResult) -> None:
         if self._connector and self._connector.keeps_pages(seq, output, result):
             del self.running[seq]
+            self._adapters.release(seq)
             self.free_slots.append(seq.block_table.slot)
             seq.block_table.slot = NO_SLOT
         else:
@@ -334,6 +341,7 @@ class Scheduler:
     def _free_slot(self, seq: Sequence) -> None:
         if seq.block_table.slot != NO_SLOT:
             self.running.pop(seq, None)
+            self._adapters.release(seq)
             self._released.append(seq.block_table.slot)
             self.free_slots.append(seq.block_table.slot)
             self.block_manager.free(seq.block_table)

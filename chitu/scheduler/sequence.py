@@ -18,6 +18,7 @@ class Sequence:
     """
 
     __slots__ = (
+        "adapter_slot",
         "admitted_step",
         "arrival",
         "arrival_order",
@@ -49,6 +50,7 @@ class Sequence:
         self.max_drafts = max_drafts  # that one step may verify
         self.arrival_order, self.arrival = arrival_order, now
         self.served = now  # when it was last in a step
+        self.adapter_slot = 0  # while it has a slot, if its request has an adapter
         self.admitted_step = 0  # the number of the step that last admitted it
         self.cached_tokens: int | None = None  # its prefix cache hit, when first admitted
         self.queue_seconds: float | None = None  # until it was first admitted

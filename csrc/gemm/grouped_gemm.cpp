@@ -117,7 +117,6 @@ template <Activation kActivation>
 void GroupedGemm::finish(const Output& output, int first, int rows, const float* values,
                          const float* gates) const {
   const Floats limit = splat(limit_);
-  const auto capped = [&](Floats x) { return x > limit ? limit : x; };
   const Matrix &w = *output.value.w, *gate = output.gate.w;
   const Rows y = output.y.from(0, first);
   const int outputs = w.outputs - first;
@@ -129,11 +128,8 @@ void GroupedGemm::finish(const Output& output, int first, int rows, const float*
       };
       Floats value = biased(values, bias);
       if constexpr (kActivation != Activation::none) {
-        const Floats active =
-            activate<kActivation>(capped(gate ? biased(gates, gate_bias) : value));
-        value = -capped(-capped(value));
-        if constexpr (kActivation == Activation::swiglu_oai) value += 1.0f;
-        value = gate ? value * active : active;
+        value = gate ? activate<kActivation>(biased(gates, gate_bias), value, limit)
+                     : activate<kActivation>(value, limit);
       }
       store(y[r] + i, value, outputs - i);
     }

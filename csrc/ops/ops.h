@@ -107,6 +107,9 @@ struct DraftRound {
 void linear(Step step, Rows x, const std::vector<Matrix>& matrices, Activation activation,
             float limit, const int32_t* wanted, Rows y);
 
+// What `linear` makes of its products. x has one, or is twice as wide as y and has two.
+void activate_rows(Step step, Rows x, Activation activation, float limit, Rows y);
+
 // Each head through a matrix of its own.
 void linear_by_head(Step step, HeadRows x, const std::vector<Matrix>& matrices, HeadRows y);
 

@@ -34,6 +34,20 @@ void layer_norm(Step step, Rows x, const float* weight, const float* bias, float
   });
 }
 
+void activate_rows(Step step, Rows x, Activation activation, float limit, Rows y) {
+  with_activation(activation, [&]<Activation kActivation>() {
+    step.each_row(x.width, [&](int row) {
+      for (int i = 0, left = y.width; left > 0; i += kLanes, left -= kLanes) {
+        const Floats first = load(x[row] + i, left), most = splat(limit);
+        const Floats value =
+            x.width > y.width ? activate<kActivation>(first, load(x[row] + y.width + i, left), most)
+                              : activate<kActivation>(first, most);
+        store(y[row] + i, value, left);
+      }
+    });
+  });
+}
+
 void apply_gate(Step step, HeadRows x, HeadRows gates, Activation activation) {
   with_activation(activation, [&]<Activation kActivation>() {
     step.each_row(x.count * x.width, [&](int row) {

@@ -169,6 +169,7 @@ void bind_kernels(nb::module_& module) {
   });
   bind_kernel(pools, tapes, "embed", embed);
   bind_kernel(pools, tapes, "linear", linear);
+  bind_kernel(pools, tapes, "activate_rows", activate_rows);
   bind_kernel(pools, tapes, "linear_by_head", linear_by_head);
   bind_kernel(pools, tapes, "route", route);
   bind_kernel(pools, tapes, "experts", experts);

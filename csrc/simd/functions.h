@@ -64,6 +64,20 @@ CHITU_INLINE Floats activate(Floats x) {
   return x;
 }
 
+// What is activated is first clamped to at most `limit`.
+template <Activation kActivation>
+CHITU_INLINE Floats activate(Floats x, Floats limit) {
+  return activate<kActivation>(x > limit ? limit : x);
+}
+
+// The same, times `up`, which is clamped on both sides.
+template <Activation kActivation>
+CHITU_INLINE Floats activate(Floats gate, Floats up, Floats limit) {
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  if constexpr (kActivation == Activation::swiglu_oai) up += 1.0f;
+  return up * activate<kActivation>(gate, limit);
+}
+
 // Calls f<activation>().
 template <class F>
 CHITU_INLINE void with_activation(Activation activation, const F& f) {

@@ -91,6 +91,12 @@ class CpuOps(Ops):
         self._calls.linear(len(x), self._rows(x), _handles(matrices, x), *how, self._rows(y))
         return y
 
+    def activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
+        y = self.empty((len(x), x.shape[1] // (1 + gated)))
+        how = (self._activation(activation), limit)
+        self._calls.activate_rows(len(x), self._rows(x), *how, self._rows(y))
+        return y
+
     def linear_by_head(self, x: Tensor, matrices: Sequence[NativeMatrix]) -> Tensor:
         [width] = {matrix.outputs for matrix in matrices}
         assert len(matrices) == x.shape[1]
@@ -136,13 +142,13 @@ class CpuOps(Ops):
         matrices: Sequence[NativeMatrix],
         held: range,
         limit: float = inf,
-        activation: Activation = "silu",
+        activation: Activation | None = "silu",
         gated: bool = True,
     ) -> Tensor:
         downs = matrices[1 + gated :: 2 + gated]
-        assert all(down.outputs == x.shape[1] for down in downs)
+        [width] = {down.outputs for down in downs}
         inner = self.empty((ids.numel(), max(down.inputs for down in downs)))
-        outer, y = self.empty((ids.numel(), x.shape[1])), self.empty(x.shape)
+        outer, y = self.empty((ids.numel(), width)), self.empty((len(x), width))
         here = ([matrix.handle for matrix in matrices], held.start, len(held), limit)
         how = (self._activation(activation), gated, *map(self._rows, (inner, outer, y)))
         self._calls.experts(len(x), self._rows(x), _ints(ids), self._rows(weights), *here, *how)

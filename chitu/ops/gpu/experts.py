@@ -128,7 +128,7 @@ class GroupedExperts:
         self,
         gpu: Gpu,
         matrices: Sequence[GpuMatrix],
-        activation: Activation,
+        activation: Activation | None,
         limit: float,
         gated: bool,
         libraries: Sequence[ExpertLibrary],
@@ -141,12 +141,15 @@ class GroupedExperts:
             alike[tuple(matrix.kind for matrix in parts)].append(expert)
 
         def suits(library: ExpertLibrary) -> bool:
+            if not activation:
+                return False
             fits = all(m.bias is None and library.fits(m, activation, limit) for m in own[0])
             return fits and (gated or not library.up_first)
 
         self._library = next(filter(suits, libraries), None) if len(alike) == 1 else None
         up_first = bool(self._library and self._library.up_first)
-        self._epilogue, self._kinds = Epilogue(activation, limit, int(up_first)), []
+        self._epilogue = Epilogue(activation, limit, int(up_first)) if activation else None
+        self._kinds, self._width = [], matrices[-1].outputs
         for experts in alike.values():
             entry_of = np.full(self._count, -1, np.int32)
             entry_of[experts] = range(len(experts))
@@ -157,10 +160,10 @@ class GroupedExperts:
     def __call__(self, routed: Routed) -> Tensor:
         gpu, (x, ids, weights, held), pairs = self._gpu, routed, routed.ids.numel()
         each = pairs / self._count  # rows of an expert, at most on average
-        if self._library and each > LIBRARY_ROWS:
+        if self._library and self._epilogue and each > LIBRARY_ROWS:
             [(_, [up], down)] = self._kinds
             return self._library(routed, up, down, self._epilogue)
-        y, results = gpu.empty(x.shape, x.dtype), gpu.empty((pairs, x.shape[1]), x.dtype)
+        y, results = (gpu.empty((rows, self._width), x.dtype) for rows in (len(x), pairs))
         if not pairs:
             return y
         tile_of = partial(gemm_tile, gpu, rows=each, inputs=x.dtype)
@@ -174,6 +177,7 @@ class GroupedExperts:
             if len(ups) == 1:
                 gemm(gpu, x, ups[0], inner, tile_of(ups[0]), by_row, self._epilogue)
             else:
+                assert self._epilogue
                 both = gpu.empty((pairs, 2 * down.inputs), x.dtype)
                 for stack, part in zip(ups, both.chunk(2, 1), strict=True):
                     gemm(gpu, x, stack, part, tile_of(stack), by_row)

@@ -108,7 +108,12 @@ class GpuOps(Ops):
             return products.in_triton(x, stacks[0], y, gemm.Epilogue(activation, limit))
         parts = [products.linear(x, stack) for stack in stacks]
         y = torch.cat(parts, 1) if parts[1:] else parts[0]
-        return self._activate(y, activation, limit, gated) if activation else y
+        return self.activate(y, activation, limit, gated) if activation else y
+
+    def activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
+        y = self.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]))
+        pointwise.activate(self.device, x, activation, limit, y)
+        return y
 
     def linear_by_head(self, x: Tensor, matrices: Sequence[GpuMatrix]) -> Tensor:
         return self._products.linear_by_head(x, self._by_head(matrices))
@@ -132,7 +137,7 @@ class GpuOps(Ops):
         matrices: Sequence[GpuMatrix],
         held: range,
         limit: float = inf,
-        activation: Activation = "silu",
+        activation: Activation | None = "silu",
         gated: bool = True,
     ) -> Tensor:
         if self.host and not isinstance(matrices[0], GpuMatrix):
@@ -361,11 +366,6 @@ class GpuOps(Ops):
         other._attention, other._stacks, other._moes = attention, {}, {}
         return other
 
-    def _activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
-        y = self.empty((len(x), x.shape[1] // 2 if gated else x.shape[1]))
-        pointwise.activate(self.device, x, activation, limit, y)
-        return y
-
     def _scan(
         self,
         q: Tensor,
@@ -408,7 +408,7 @@ class CompiledOps(GpuOps):
     ) -> Tensor:
         return self._add_norm(x, residual, scale, weight, eps)
 
-    def _activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
+    def activate(self, x: Tensor, activation: Activation, limit: float, gated: bool) -> Tensor:
         return self._activation(x, activation, limit, gated, self.dtype)
 
 

@@ -325,14 +325,12 @@ class SelfDrafter(_ModelDrafter):
         )
         self._caches = caches
         self._uncopied: deque[tuple[NativeMatrix, NativeMatrix, range]] = deque()
-        for own, theirs in zip(twin.parameters.vectors, target.parameters.vectors, strict=True):
-            own.value = theirs.value
-        for rotary, original in zip(twin.rotaries, target.rotaries, strict=True):
-            rotary.table = original.table
+        twin.share_weights(target)
         for matrix, source in zip(
             twin.parameters.matrices, target.parameters.matrices, strict=True
         ):
-            matrix.value = self._plan_copy(source) if source in copied else source.value
+            if source in copied:
+                matrix.value = self._plan_copy(source)
         self._ready = False
 
     def load_some(self, decoding: int) -> bool:
