@@ -11,6 +11,9 @@ from chitu.config import compose as config_compose
 # other test process for the cores.
 os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 
+# Imports and models make many objects that live on, which each collection would walk again.
+gc.set_threshold(200_000)
+
 # TEST_ON_GPU=1 runs test/ops/gpu on a GPU. Most other tests are of promises that only a CPU keeps.
 if not os.environ.get("TEST_ON_GPU"):
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -36,6 +39,11 @@ def own_cache_folder(tmp_path_factory):
 def pytest_collection_finish():
     """Spares every later collection of garbage the objects of torch and transformers."""
     gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    """Frees the test's engines, whose few objects hold much memory, without a full collection."""
+    gc.collect(1)
 
 
 def pytest_sessionfinish():

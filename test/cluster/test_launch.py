@@ -15,6 +15,7 @@ from chitu.utils.sockets import KEY_VARIABLE
 from support.cluster import PD, body, cluster, expected, stream, wait_for_health, workers
 from support.network import inside, two_hosts
 from support.server import SMOLLM, Server, free_port, has_ended, wait_until
+from support.tools import repeats
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +27,9 @@ def one_server():
     return expected(SMOLLM, BODIES)
 
 
-@pytest.mark.parametrize("per_role", [1, 2])
-@pytest.mark.parametrize("transport", ["zmq", "mooncake"])
+@pytest.mark.parametrize(
+    ("transport", "per_role"), [("zmq", 1), ("mooncake", 2), *repeats(("zmq", 2), ("mooncake", 1))]
+)
 def test_disaggregation_gives_the_bits_of_one_server(transport, per_role):
     truth, sizes = one_server(), (f"--prefill={per_role}", f"--decode={per_role}")
     settings = [

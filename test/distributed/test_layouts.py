@@ -16,8 +16,8 @@ from chitu.errors import ChituError
 from chitu.protocol.messages import Sampling
 from chitu.utils.machine import ResourceLimit
 from support.checkpoints import VARIANTS, random_model, save_checkpoint, save_with_mtp
-from support.engine import GREEDY, SMOL, LocalEngine, as_table, request, worst_error
-from support.tools import GRANITE, downloaded_or_skip, slow
+from support.engine import GREEDY, SMOL, LocalEngine, as_table, miniatures_of, request, worst_error
+from support.tools import GRANITE, downloaded_or_skip, repeats, slow
 
 ALL_TO_ALL = {"prefill_token_dispatcher": "deepep-nl", "decode_token_dispatcher": "deepep-ll"}
 DISPATCHERS = {
@@ -29,6 +29,7 @@ DISPATCHERS = {
 }
 # FP8 blocks, MLA, shared experts and an MTP layer, in chunks.
 R1 = {"miniature": True, "dtype": "float32", "mtp_size": 3, "prefill_chunk_size": 38}
+FEW_LAYERS = 4  # a dense one, and experts in each of two stages
 
 
 def sizes(layout):
@@ -60,8 +61,9 @@ def answers(model, top=320, **overrides):
 
 
 @cache
-def one_rank():
-    return answers("DeepSeek-R1", **R1)
+def one_rank(layers=FEW_LAYERS):
+    with miniatures_of(layers):
+        return answers("DeepSeek-R1", **R1)
 
 
 def assert_close(outputs, expected, size=320):
@@ -74,6 +76,7 @@ def assert_close(outputs, expected, size=320):
 @pytest.mark.parametrize(
     "layout", ["dp2 ep2", *slow("tp2 pp2", "tp4 ep2", "tp2 dp2 ep2", "dp2 pp2 ep2")]
 )
+@miniatures_of(FEW_LAYERS)
 def test_a_layout_matches_one_rank_under_every_dispatcher(layout):
     names = [name for name in DISPATCHERS if name != "tp" or "dp" not in layout]
     outputs = {n: answers("DeepSeek-R1", **R1, **sizes(layout), **DISPATCHERS[n]) for n in names}
@@ -96,6 +99,7 @@ def test_a_layout_matches_one_rank_under_every_dispatcher(layout):
     ids=str,
 )
 @pytest.mark.slow
+@miniatures_of(FEW_LAYERS)
 def test_options(options):
     assert_close(answers("DeepSeek-R1", **R1, **sizes("tp2 dp2 ep4"), **options), one_rank())
 
@@ -110,11 +114,12 @@ def test_options(options):
     ids=str,
 )
 def test_pipeline_stages_change_no_bit(options):
-    assert answers("DeepSeek-R1", **R1, **options) == one_rank()
+    assert answers("DeepSeek-R1", **R1, **options) == one_rank(8)
 
 
 @pytest.mark.parametrize("layout", ["tp4", "tp2 pp2", "tp2 dp2 ep2", "dp3"])
 @pytest.mark.slow
+@miniatures_of(FEW_LAYERS)
 def test_the_output_does_not_depend_on_the_batch(layout):
     model = "Qwen3-8B" if layout == "dp3" else "DeepSeek-R1"
     settings = R1 | sizes(layout) | {"dtype": "bfloat16", "prefix_cache": False}
@@ -160,8 +165,8 @@ def test_drafts_that_are_accepted_cross_the_stages():
 
 @pytest.mark.parametrize(
     ("model", "layouts"),
-    [(SMOL, ["tp3", "pp2"]), (GRANITE, ["tp2", "dp2 ep2"])],
-    ids=["135M", "MoE"],
+    [(SMOL, ["tp3", "pp2"]), (GRANITE, ["dp2 ep2"]), *repeats((GRANITE, ["tp2"]))],
+    ids=["135M", "MoE", "MoE tp2"],
 )
 @pytest.mark.slow
 def test_trained_models(model, layouts):

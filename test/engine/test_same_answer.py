@@ -10,6 +10,7 @@ from chitu.engine import startup
 from chitu.protocol.messages import Sampling
 from support.checkpoints import save_checkpoint, save_with_mtp
 from support.engine import GREEDY, SMOL, LocalEngine, request
+from support.tools import EVERYTHING, REPEAT
 
 RNG = random.Random(0)
 STORY = RNG.choices(range(2, 256), k=150)
@@ -38,6 +39,13 @@ SETTINGS = {
     "preempted with MTP": CRAMPED | {"mtp_size": 3, "schedule_overlap": True},
     "one thread, uncompressed": {"num_threads": 1, "compress_weights": False},
 }
+# Real widths and trained weights matter to these: tiles, threads, compression and accepted drafts.
+FOR_TRAINED_WEIGHTS = (
+    "small chunks",
+    "drafts by default",
+    "preempted with a 4-bit copy",
+    "one thread, uncompressed",
+)
 
 
 def bits(outputs):
@@ -68,6 +76,8 @@ def solo(request, tmp_path_factory):
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_the_same_answer(solo, setting):
     start, expected = solo
+    if start.args == (SMOL,) and not (setting in FOR_TRAINED_WEIGHTS or EVERYTHING):
+        pytest.skip(REPEAT)
     engine = start(max_seq_len=256, **SETTINGS[setting])
     crowded = engine.run(*OTHERS[:8], *WATCHED, *OTHERS[8:])
     assert bits(crowded[8:11]) == expected

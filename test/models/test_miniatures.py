@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 PRESETS = [name for name, preset in presets().items() if preset.architecture]
 FEW = {"n_routed_experts": 16, "num_experts": 16}  # for speed
+FEW_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}  # MLA has matrices for each head
 
 
 def kind(block):
@@ -26,6 +27,7 @@ def kinds(name, **overrides):
     """Its kinds of layer, and the number format of each kind of matrix."""
     config = config_for(name, mtp_size=2, **overrides)
     architecture = architecture_at_hand(config) | FEW
+    architecture |= FEW_HEADS if architecture.get("kv_lora_rank") else {}
     [imagined] = imagine_stages(config, architecture)
     stacks = imagined.model.stacks
     layers = [{kind(x) for x in stack.layers} for stack in stacks]

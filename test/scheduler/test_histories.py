@@ -11,11 +11,12 @@ from chitu.scheduler import block_manager
 from chitu.scheduler.block_manager import NO_PAGE
 from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
+from support.tools import repeats, slow
 
 POLICIES = ["request_preset,prefill_first", "dfs-weight"]
 MORE_POLICIES = [
-    *("fcfs", "request_preset", "prefill_first", "stride", "deadline", "prefix_align"),
-    *("lpm", "random", "lpm,deadline"),
+    *slow("fcfs", "stride", "prefix_align", "random", "lpm,deadline"),
+    *repeats("request_preset", "prefill_first", "lpm", "deadline"),  # each is in a pair above
 ]
 OWNERS = ["usual"] * 9 + ["other"]
 
@@ -113,9 +114,7 @@ def run_history(policy, seed):
     return scheduler.load()
 
 
-@pytest.mark.parametrize(
-    "policy", [*POLICIES, *(pytest.param(p, marks=pytest.mark.slow) for p in MORE_POLICIES)]
-)
+@pytest.mark.parametrize("policy", POLICIES + MORE_POLICIES)
 def test_every_request_ends_with_the_output_of_its_solo_run(policy, monkeypatch):
     monkeypatch.setattr(block_manager, "_PROMPT_TAIL", 2)  # or these prompts would be all tail
     loads = [run_history(policy, seed) for seed in range(150)]

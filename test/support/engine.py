@@ -5,6 +5,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from itertools import count
+from unittest.mock import patch
 
 import torch
 from msgspec import ValidationError
@@ -23,6 +24,11 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def request(prompt, max_tokens=0, sampling=GREEDY, **fields):
     return Request(id=0, prompt=list(prompt), max_tokens=max_tokens, sampling=sampling, **fields)
+
+
+def miniatures_of(layers):
+    """Within it, this process's miniatures have so many layers, and not eight."""
+    return patch("chitu.models.architecture.MINIATURE_LAYERS", layers)
 
 
 class LocalEngine:

@@ -131,4 +131,4 @@ def run_all(gpu, everything):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(Driver(sys.argv[1]))
-    run_all(Compiling(sys.argv[1]), bool(os.environ.get("COMPILE_EVERYTHING")))
+    run_all(Compiling(sys.argv[1]), bool(os.environ.get("TEST_EVERYTHING")))

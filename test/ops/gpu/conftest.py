@@ -1,15 +1,12 @@
 import os
 import warnings
 from contextlib import nullcontext
-from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
-
-from triton.runtime import interpreter
 
 from chitu.engine import self_check, startup
 from chitu.engine.self_check import check_gpu
@@ -20,6 +17,7 @@ from chitu.ops.triton import gemm
 from chitu.ops.triton.common import Tile
 from support.engine import LocalEngine
 from support.gpus import Taping, engines_on
+from support.interpreter import without_chores
 
 
 @pytest.fixture(scope="session")
@@ -28,25 +26,8 @@ def on_gpu():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def quick_interpreter():
-    """Spares Triton's interpreter two chores that change no result.
-
-    It patches the language anew at every call of a helper, though a launch has done so. And it
-    works out overflow checks, which it then drops unless it is debugging.
-    """
-    builder, call = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__
-    patched_modules = set()
-
-    def call_patching_once(helper, *args, **kwargs):
-        if helper.fn.__module__ in patched_modules:
-            return helper.rewrite()(*args, **kwargs)
-        patched_modules.add(helper.fn.__module__)
-        return call(helper, *args, **kwargs)
-
-    options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter.InterpretedFunction, "__call__", call_patching_once)
-        patch.setattr(builder, "options", options)
+def quick_interpreter(on_gpu):
+    with nullcontext() if on_gpu else without_chores():
         yield
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import chitu
+from support.tools import EVERYTHING
 
 # Bytes for a program. sm_86 takes sm_80's tiles, and has less than it: so that figure is sm_86's.
 SHARED_MEMORY = {"sm_80": 99 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
@@ -46,7 +47,7 @@ def test_the_kernels_of_qwen3_and_deepseek(compilers, arch):
     unused = set() if has_fp8 else {"_quantize_fp8"}
     names = {kernel["name"] for kernel in kernels}
     assert {"_gemm", "_attend"} <= names and ("_quantize_fp8" in names) == has_fp8
-    if arch == "sm_90" or (os.environ.get("COMPILE_EVERYTHING") and arch != "sm_89"):
+    if arch == "sm_90" or (EVERYTHING and arch != "sm_89"):
         assert names == launched_kernels() - unused
 
     for kernel in kernels:

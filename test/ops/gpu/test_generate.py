@@ -1,6 +1,5 @@
 """Whole engines on the GPU ops."""
 
-import os
 import random
 from unittest.mock import patch
 
@@ -18,6 +17,7 @@ from support.checkpoints import VARIANTS, edit_tensors, mtp_layer, random_model,
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
 from support.gguf_files import quantised_llama
 from support.gpus import TapedProcessGroup
+from support.tools import EVERYTHING
 
 SMALL = {"attn_type": "triton", "max_reqs": 4, "max_total_tokens": 512, "cuda_graph_bs": [2]}
 SMALL |= {"cuda_graph_tokens": [], "full_warmup": False}
@@ -36,7 +36,25 @@ INTERPRETED = (
     "gemma4_text with experts",
     "gpt_oss",
 )
-ONE_LAYER = {"num_hidden_layers": 1}
+ONE_LAYER, TWO_LAYERS = {"num_hidden_layers": 1}, {"num_hidden_layers": 2}
+SLIDING_AND_FULL = TWO_LAYERS | {"layer_types": ["sliding_attention", "full_attention"]}
+ONE_OF_EACH_LAYER = {
+    "deepseek_v3": TWO_LAYERS,
+    "glm_moe_dsa": TWO_LAYERS,
+    "qwen3_5_text": TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]},
+    "gemma3_text": SLIDING_AND_FULL,
+    "gemma4_text with experts": SLIDING_AND_FULL,
+    "gpt_oss": SLIDING_AND_FULL,
+}
+
+
+def saved_model(folder, variant, on_gpu):
+    """transformers' model. The interpreter has no time for a second layer of the same kind."""
+    family, overrides = VARIANTS[variant]
+    if not (on_gpu or EVERYTHING):
+        overrides = overrides | ONE_OF_EACH_LAYER.get(variant, {})
+    save_checkpoint(folder, family, **overrides)
+    return random_model(family, **overrides)
 
 
 def worst_error(model, prompt, output):
@@ -48,15 +66,11 @@ def worst_error(model, prompt, output):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_family_matches_transformers(graphs, on_gpu, tmp_path, variant):
     """Prompts in chunks, and then tokens from a padded graph."""
-    if not (on_gpu or variant in INTERPRETED or os.environ.get("INTERPRET_EVERYTHING")):
+    if not (on_gpu or variant in INTERPRETED or EVERYTHING):
         pytest.skip("the interpreter is slow, and other families reach every kernel")
-    family, overrides = VARIANTS[variant]
-    folder, model = (
-        save_checkpoint(tmp_path, family, **overrides),
-        random_model(family, **overrides),
-    )
+    model = saved_model(tmp_path, variant, on_gpu)
     # Within 32 tokens, transformers too takes the short factors of LongRoPE.
-    engine = LocalEngine(folder, **EXACT, prefill_chunk_size=20, max_seq_len=32)
+    engine = LocalEngine(tmp_path, **EXACT, prefill_chunk_size=20, max_seq_len=32)
     asked = [request(PROMPTS[0], 3, logprobs=256, prompt_logprobs=256)]
     asked.append(request(PROMPTS[1], 2, logprobs=256))
     for prompt, output in zip(PROMPTS, engine.run(*asked), strict=False):
@@ -71,14 +85,14 @@ def test_a_gguf_file_matches_transformers(graphs, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "qwen3_5_text"])
-def test_prompts_in_a_graph_beside_decoding(graphs, tmp_path, family):
-    folder, settings = save_checkpoint(tmp_path, family), {"cuda_graph_tokens": [24]}
-    engine = LocalEngine(folder, **EXACT | settings, prefill_chunk_size=20)
+def test_prompts_in_a_graph_beside_decoding(graphs, on_gpu, tmp_path, family):
+    model, settings = saved_model(tmp_path, family, on_gpu), {"cuda_graph_tokens": [24]}
+    engine = LocalEngine(tmp_path, **EXACT | settings, prefill_chunk_size=20)
     asked = [request(prompt, 2, logprobs=256, prompt_logprobs=256) for prompt in PROMPTS[1::-1]]
     with patch.object(GpuOps, "embed", side_effect=AssertionError("a step ran eagerly")):
         outputs = engine.run(*asked)
     for prompt, output in zip(PROMPTS[1::-1], outputs, strict=True):
-        assert worst_error(random_model(family), prompt, output) < 1e-3
+        assert worst_error(model, prompt, output) < 1e-3
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", "qwen3_5_text", "mistral"])

@@ -14,7 +14,7 @@ from llguidance import LLMatcher
 from chitu.engine import startup
 from chitu.protocol.messages import Sampling, Vocabulary
 from support.checkpoints import save_byte_tokenizer
-from support.engine import LocalEngine, request
+from support.engine import LocalEngine, miniatures_of, request
 from support.gpus import Dataless, engines_on, no_waiting
 
 PENALIZED = Sampling(
@@ -64,7 +64,7 @@ def gpus(monkeypatch):
     monkeypatch.setattr("chitu.weights.source.Source.pieces", lambda *_: [])
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setattr("chitu.engine.memory.MOST_SPARE_PAGES", 100)
-    with engines_on(Dataless, "cuda") as made:
+    with engines_on(Dataless, "cuda") as made, miniatures_of(4):
         yield made
 
 

@@ -8,7 +8,7 @@ import torch
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.protocol.messages import Sampling
-from support.engine import LocalEngine, as_table, request
+from support.engine import LocalEngine, as_table, miniatures_of, request
 
 EXACT = {"attn_type": "triton", "dtype": "float32", "max_reqs": 4, "max_total_tokens": 512}
 EXACT |= {"cuda_graph_tokens": [], "full_warmup": False}
@@ -51,7 +51,8 @@ def test_a_miniature_in_its_own_formats_stays_near_the_cpu(on_gpu, name, formats
     assert (ours - theirs).abs().mean() < close
 
 
-@pytest.mark.parametrize(("cpu_experts", "layers"), [("all", 7), (3, 2)])  # the first is dense
+@pytest.mark.parametrize(("cpu_experts", "layers"), [("all", 2), (2, 1)])  # the first is dense
+@miniatures_of(3)
 def test_the_r1_miniature_with_experts_on_the_cpu_matches_the_reference(
     graphs, cpu_experts, layers
 ):
