@@ -50,7 +50,9 @@ QUANTISATION_FILES = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
-SMALL_FILES = [*METADATA, ADAPTER[0], *QUANTISATION_FILES]
+MODULES = "modules.json"  # lists the stages of a sentence-transformers folder
+PIPELINE = [MODULES, "config_sentence_transformers.json", "sentence_*_config.json", "*/config.json"]
+SMALL_FILES = [*METADATA, MODULES, ADAPTER[0], *QUANTISATION_FILES]
 
 INDEX = ".index.json"
 # For each format, transformers' name for a whole model's file, and a pattern for any shard.
@@ -151,6 +153,11 @@ class HFCheckpoint(Checkpoint):
         for pattern in METADATA:
             for path in filter(Path.is_file, self._folder.glob(pattern)):
                 shutil.copyfile(path, folder / path.name)
+        for pattern in PIPELINE if (self._folder / MODULES).is_file() else ():
+            for path in self.extra_files(pattern):
+                copy = folder.joinpath(*path.parts[-len(Path(pattern).parts) :])
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
         if self._tie_is_in_doubt():
             (folder / "config.json").write_text(json.dumps(self.settled_config(), indent=2))
         if name := ENCODERS.get(self.config().get("model_type", "")):

@@ -33,6 +33,7 @@ MASKED_KEY = "<hidden>"  # in place of an API key, wherever a config is shown
 class ModelConfig:
     name: str = ""  # composing sets an empty name to the location
     type: str | None = None  # the family; None takes config.json's model_type
+    task: Literal["auto", "generate", "embed", "score"] = "auto"
     source: str | None = None
     ckpt_dir: str | None = None
     draft: str | None = None

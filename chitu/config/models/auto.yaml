@@ -5,6 +5,9 @@
 name: ""
 # The model family, spelled as config.json's `model_type`. null reads it from there.
 type: null
+# What the model does: generate, embed, or score pairs of texts. `auto` goes by the checkpoint. A
+# causal reranker that looks like a chat model, as Qwen3-Reranker may, needs `score`.
+task: auto
 # The Hub id to download.
 source: null
 # A folder, Hub id or GGUF model to load in place of `source`.
