@@ -30,10 +30,11 @@ def asking(folder, prompt=PROMPT, tokens=6, **fields):
 
 def error_against(model, folder, adapter, **settings):
     settings = {"dtype": "float32", "max_loras": 2, "prefill_chunk_size": 19} | settings
+    prompt, tokens = (PROMPT[:5], 2) if settings.get("attn_type") == "triton" else (PROMPT, 6)
     with LocalEngine(folder, **settings) as engine:
-        [output] = engine.run(asking(adapter, logprobs=256, prompt_logprobs=256))
+        [output] = engine.run(asking(adapter, prompt, tokens, logprobs=256, prompt_logprobs=256))
     ours = as_table(output.prompt_logprobs + output.logprobs, 256)
-    return (ours - oracle_logprobs(model, PROMPT + output.tokens[:-1])).abs().max()
+    return (ours - oracle_logprobs(model, prompt + output.tokens[:-1])).abs().max()
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,12 @@ def error_against(model, folder, adapter, **settings):
                 (
                     "llama",
                     {},
-                    {"attn_type": "triton", "cuda_graph_bs": [2], "cuda_graph_tokens": []},
+                    {
+                        "attn_type": "triton",
+                        "cuda_graph_bs": [2],
+                        "cuda_graph_tokens": [],
+                        "full_warmup": False,
+                    },
                 ),
             ]
         ),

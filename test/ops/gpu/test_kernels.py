@@ -261,9 +261,9 @@ def check_pointwise(ops, rows, heads, width):
     both = ops.concat(on(ops, 30 * x), on(ops, x))
     for name, activation in ACTIVATIONS.items():
         expected = activation(both.cpu().float())
-        check(ops, ops._activate(both, name, torch.inf, False), expected)
+        check(ops, ops.activate(both, name, torch.inf, False), expected)
         up = x + 1 if name == "swiglu_oai" else x
-        check(ops, ops._activate(both, name, torch.inf, True), expected.chunk(2, 1)[0] * up)
+        check(ops, ops.activate(both, name, torch.inf, True), expected.chunk(2, 1)[0] * up)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
