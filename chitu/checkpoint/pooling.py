@@ -99,7 +99,7 @@ def read_pipeline(config: Config) -> Pipeline | None:
 
 
 def pipeline_of(config: Config, architecture: Json, *, imagined: bool = False) -> Pipeline | None:
-    """For a model that is only `imagined`, a preset's architecture has to do: nothing is fetched."""
+    """For a model that is only `imagined`, a preset has to do, so that nothing is fetched."""
     models = config.models
     if models.task == "generate":
         if _is_two_way(config, architecture):

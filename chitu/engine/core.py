@@ -8,7 +8,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import msgspec
 import zmq
@@ -23,21 +23,40 @@ from chitu.protocol.messages import (
     Notice,
     Output,
     Report,
+    Request,
     Submit,
     Vocabulary,
 )
-from chitu.protocol.step import Step, StepFuture
+from chitu.protocol.step import Step, StepFuture, StepResult
 from chitu.runner.profiler import Profiler
-from chitu.scheduler.scheduler import DPScheduler
 from chitu.utils.machine import collect_if_due
 from chitu.utils.sockets import readable
 
 log = logging.getLogger(__name__)
 
 
+class Scheduling(Protocol):
+    """A DPScheduler, or for a model that embeds or scores, a PoolingScheduler."""
+
+    def add(self, request: Request, now: float) -> None: ...
+
+    def remove(self, request_id: int) -> None: ...
+
+    def flush_cache(self, owner: str) -> None: ...
+
+    def schedule(self, now: float) -> list[Step] | None: ...
+
+    def update(self, results: list[StepResult]) -> list[Output]: ...
+
+    def load(self) -> Load: ...
+
+    @property
+    def idle(self) -> bool: ...
+
+
 class Engine:
     def __init__(
-        self, scheduler: DPScheduler, executor: Executor, profiler: Profiler, queue_depth: int
+        self, scheduler: Scheduling, executor: Executor, profiler: Profiler, queue_depth: int
     ) -> None:
         self.scheduler, self.executor, self.timer = scheduler, executor, PhaseTimer(profiler)
         self._queue_depth = queue_depth

@@ -36,6 +36,7 @@ from chitu.weights.parameters import MatrixParameter
 _RUNTIME_BYTES = 256 << 20  # by which the front end and the interpreter will still grow
 _MIN_CONTEXT = 256  # a cache that holds less is of no use
 
+POOLING_PAGE = 16  # tokens of a page, where one layer's keys and values are all that is held
 USEFUL_CONTEXT = 8192  # under `auto`, a layout is listed if it holds a request this long
 MOST_SPARE_PAGES = 1 << 20  # the scheduler keeps a record of each
 _MIN_SKEW_CONTEXT = 10240  # tokens. Below this, a skew cache gives up slots and not context
@@ -94,7 +95,7 @@ def plan_memory(
     )
     if plan.min_cache <= plan.spare:
         raise ChituError(f"{problem}. Lower infer.num_blocks or infer.max_total_tokens")
-    preset = _largest_preset(config, memory) if world == 1 else None
+    preset = _largest_preset(config, memory) if world == 1 and not unloaded.model.pooler else None
     advice = f"The largest preset that fits is models={preset}. " if preset else ""
     if config.infer.device == "cuda":
         advice = offloading_advice(unloaded, plan) + advice
@@ -163,6 +164,8 @@ def estimate(
     windows: Sequence[int | None] = (),
     working: int | None = None,
 ) -> MemoryPlan:
+    if unloaded.model.pooler:
+        return _estimate_pooling(config, unloaded, memory)
     infer, longest = config.infer, config.infer.longest(unloaded.model.context)
     plan = _estimate(config, unloaded, memory, windows, working, longest)
     # With unsplit prompts, working memory grows with the context too, and can leave no cache.
@@ -171,6 +174,51 @@ def estimate(
             break
         plan = _estimate(config, unloaded, memory, windows, working, longest := longest // 2)
     return plan
+
+
+def longest_text(infer: InferConfig, model: Decoder) -> int:
+    """If memory allows. A setting overrides the limit of a sentence-transformers folder."""
+    own = model.pooler.pipeline.max_seq_length if model.pooler else None
+    return (
+        min(own, model.context)
+        if own and infer.max_seq_len == "auto"
+        else infer.longest(model.context)
+    )
+
+
+def _estimate_pooling(config: Config, unloaded: UnloadedModel, memory: int) -> MemoryPlan:
+    """No cache outlasts a layer, so it counts as working memory. A text is never split."""
+    infer, model, weights = config.infer, unloaded.model, unloaded.weights.size
+    usable, longest = int(memory * infer.memory_utilization), longest_text(infer, model)
+    value = unloaded.precision.dtype.itemsize if infer.device == "cuda" else 4
+    entries = sum({state.shape: state.elements for state in model.states}.values())
+    while True:
+        rows = max(min(infer.chunk or longest, infer.slots * longest), longest)
+        pages = rows // POOLING_PAGE + infer.slots
+        working = (
+            _RUNTIME_BYTES
+            + value * (rows * model.stack.working_width + pages * POOLING_PAGE * entries)
+            + 4 * longest * sum(each.width for each in model.rotaries)
+        )
+        if weights + working <= usable or infer.max_seq_len != "auto" or longest <= _MIN_CONTEXT:
+            break
+        longest //= 2
+    group = PageGroup(None, pages, -(-longest // POOLING_PAGE))
+    layout = CacheLayout(POOLING_PAGE, (group,), longest)
+    return MemoryPlan(
+        layout=layout,
+        cache_dtype=unloaded.precision.dtype,
+        max_rows=rows,
+        weights=weights,
+        cache=0,
+        working=working,
+        usable=usable,
+        per_token=0,
+        per_request=0,
+        min_cache=0,
+        host_weights=unloaded.weights.host_size,
+        drafter=0,
+    )
 
 
 def _estimate(
@@ -411,7 +459,7 @@ def _largest_preset(config: Config, memory: ResourceLimit) -> str | None:
         return architecture["hidden_size"] * architecture["num_hidden_layers"]
 
     sizes = {}
-    known = [preset for preset in presets().values() if preset.architecture]
+    known = [each for each in presets().values() if each.architecture and each.task == "auto"]
     for preset in sorted(known, key=lambda preset: bulk(preset.architecture)):
         # Planning the largest takes a second each, so stop at the first that is plainly too large.
         if 8 * bulk(preset.architecture) * preset.architecture["hidden_size"] > memory.amount:

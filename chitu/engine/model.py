@@ -1,7 +1,8 @@
 """From a config to a model and the sources of its weights."""
 
 import logging
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from chitu.checkpoint import architecture_at_hand, open_checkpoint
 from chitu.checkpoint.base import Checkpoint
+from chitu.checkpoint.pooling import Dense, pipeline_of, stage_checkpoint
 from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.models.base import Decoder
@@ -22,6 +24,7 @@ from chitu.weights.loader import (
     CheckpointReader,
     RandomReader,
     Weights,
+    load,
     resolve,
     with_draft_layer,
 )
@@ -50,6 +53,7 @@ class UnloadedModel:
 def imagine_model(architecture: dict[str, Any], target: BuildContext) -> UnloadedModel:
     """With random weights, in the formats that the checkpoint is likely to have."""
     config = target.settings
+    target = replace(target, pipeline=pipeline_of(config, architecture, imagined=True))
     model, quant_config = build_model(architecture, target), QuantConfig.of(architecture)
     precision = Precision.of(config, quant_config)
     stated = getattr(torch, str(architecture.get("dtype") or architecture.get("torch_dtype")), None)
@@ -73,6 +77,7 @@ def open_model(target: BuildContext) -> UnloadedModel:
     check_format(checkpoint)
     draft = _open_mtp_path(config)
     architecture = checkpoint.config() if config.skip_preprocess else checkpoint.settled_config()
+    target = replace(target, pipeline=pipeline_of(config, architecture))
     model, quant_config = build_model(architecture, target), QuantConfig.of(architecture)
     precision = Precision.of(config, quant_config)
     if config.skip_preprocess:
@@ -85,6 +90,14 @@ def open_model(target: BuildContext) -> UnloadedModel:
     else:
         weights = _open_published(config, checkpoint, draft, model, quant_config, precision)
     return UnloadedModel(architecture, model, weights, precision)
+
+
+def load_weights(config: Config, unloaded: UnloadedModel, positions: int) -> None:
+    began, model, precision = time.perf_counter(), unloaded.model, unloaded.precision
+    load(unloaded.weights, model.ops, precision, config.infer.load_threads)
+    for rotary in model.rotaries:
+        rotary.tabulate(positions, torch.float32 if config.use_float32_rotary else precision.dtype)
+    log.info("loaded the weights in %.1f s", time.perf_counter() - began)
 
 
 def _open_mtp_path(config: Config) -> Checkpoint | None:
@@ -108,6 +121,10 @@ def _open_published(
     if checkpoint.extra_files(preprocessed.FILE.format("*")):
         raise ChituError(f"{checkpoint} holds preprocessed weights: add skip_preprocess=true")
     stored = model.adapt(open_tensors(checkpoint))
+    for stage in model.pooler.pipeline.stages if model.pooler else ():
+        if isinstance(stage, Dense):
+            own = open_tensors(stage_checkpoint(checkpoint, stage))
+            stored |= {f"{stage.path}.{name}": tensor for name, tensor in own.items()}
     if model.mtp:
         prefix = model.mtp.prefix
         if draft:
@@ -123,6 +140,10 @@ def _open_published(
     reader = CheckpointReader(stored, quant_config, model.parameters)
     weights = resolve(model.parameters, reader, precision)
     reader.check_all_taken()
+    if precision.quant == "int4" and model.pooler:
+        raise ChituError(
+            "quant=int4 is calibrated on generated text: use quant=int8 for this model"
+        )
     if precision.quant == "int4":
         from chitu.engine.calibration import search_int4  # it imports Jinja, which is slow
 

@@ -13,11 +13,20 @@ from rich.console import Console
 from rich.table import Table
 
 from chitu.checkpoint import architecture_at_hand, architecture_to_plan
+from chitu.checkpoint.pooling import pipeline_of
 from chitu.config.layout import Layout, with_layout
 from chitu.config.schema import Config
 from chitu.engine.drafting import DrafterChoice, choose_drafter
-from chitu.engine.memory import USEFUL_CONTEXT, estimate, gib, imagine_stages, offloading_advice
+from chitu.engine.memory import (
+    USEFUL_CONTEXT,
+    estimate,
+    gib,
+    imagine_stages,
+    longest_text,
+    offloading_advice,
+)
 from chitu.engine.model import UnloadedModel
+from chitu.engine.pooling import without_generation
 from chitu.errors import ChituError
 from chitu.protocol.cache import CacheLayout
 
@@ -64,6 +73,8 @@ class MemoryEstimate(Struct):
 
 def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
     architecture = architecture_to_plan(config)
+    if pipeline_of(config, architecture, imagined=True):
+        return _estimate_pooling(without_generation(config), architecture, memory)
     layout = Layout.of(config.infer)
     choice = _choose(config, architecture, memory)
     ranks = _estimate_ranks(choice, memory)
@@ -73,14 +84,11 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
     [whole] = imagine_stages(alone, architecture)
     if config.infer.cpu_experts and not (whole.model.has_experts and config.infer.has_gpu_ops):
         log.warning("infer.cpu_experts has no effect without a GPU and a model that has experts")
-    declared = whole.model.parameters
-    tensors = {each.name: each.shape for matrix in declared.matrices for each in matrix.shards}
     plan = estimate(alone, whole, memory)
     too_small = config.infer.device == "cuda" and layout.world == 1 and not plan.fits
     return MemoryEstimate(
         model=config.models.name,
-        parameters=sum(map(prod, tensors.values()))
-        + sum(prod(v.shape) for v in declared.vectors if not v.aliases),
+        parameters=_parameters(whole),
         kv_bytes_per_token=plan.per_token,
         kv_bytes_per_request=plan.per_request,
         max_seq_len=config.infer.longest(whole.model.context),
@@ -92,6 +100,35 @@ def estimate_memory(config: Config, memory: int) -> MemoryEstimate:
         drafter=choice.name,
         advice=offloading_advice(whole, plan).strip() if too_small else "",
     )
+
+
+def _estimate_pooling(config: Config, architecture: dict[str, Any], memory: int) -> MemoryEstimate:
+    """Such a model runs on one device, and keeps no cache."""
+    [whole] = imagine_stages(config, architecture)
+    plan, longest = estimate(config, whole, memory), longest_text(config.infer, whole.model)
+    allowed = plan.layout.max_seq_len if plan.fits else 0
+    batch = plan.max_rows // longest if allowed == longest else 0
+    sizes = (len(whole.model.stack.layers), plan.weights, plan.working, 0, 0)
+    return MemoryEstimate(
+        model=config.models.name,
+        parameters=_parameters(whole),
+        kv_bytes_per_token=0,
+        kv_bytes_per_request=0,
+        max_seq_len=longest,
+        device_bytes=memory,
+        layout=Layout(),
+        largest_batch=batch,
+        ranks=[RankEstimate(0, *sizes, plan.fits, batch, allowed, plan.host_weights, 0)],
+        layouts=[LayoutOption(1, Layout(), batch, allowed)] if plan.fits else [],
+        drafter=None,
+    )
+
+
+def _parameters(whole: UnloadedModel) -> int:
+    declared = whole.model.parameters
+    tensors = {each.name: each.shape for matrix in declared.matrices for each in matrix.shards}
+    vectors = [vector.shape for vector in declared.vectors if not vector.aliases]
+    return sum(map(prod, [*tensors.values(), *vectors]))
 
 
 def show(result: MemoryEstimate) -> None:

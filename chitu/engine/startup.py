@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from msgspec import structs
 
 from chitu.checkpoint import architecture_at_hand, describe
+from chitu.checkpoint.pooling import read_pipeline
 from chitu.config.layout import RankInfo
 from chitu.config.schema import Config, InferConfig
 from chitu.distributed.group import Ranks
@@ -23,8 +23,9 @@ from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
 from chitu.engine.lora import build_lora_runner
 from chitu.engine.memory import MemoryPlan, draft_cache_layout, gib, plan_memory
-from chitu.engine.model import UnloadedModel, open_model
+from chitu.engine.model import UnloadedModel, load_weights, open_model
 from chitu.engine.page_files import open_page_files
+from chitu.engine.pooling import start_pooling_engine
 from chitu.errors import ChituError
 from chitu.kv_transfer.connector import PDConnector
 from chitu.kv_transfer.disk import DiskConnector, PageFiles
@@ -54,7 +55,6 @@ from chitu.scheduler.drafting import DraftBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler, SchedulerConnector
 from chitu.utils.sockets import WILDCARDS, Sockets
-from chitu.weights.loader import load
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,8 @@ def start_engine(
     """Starts rank 0. Calls `on_fit` before any large download, and `get_vocabulary` after."""
     profiler = Profiler(config.debug, rank_info.rank)
     load_policies(config.scheduler.type, seed=0)  # refuses a mistyped name before the long wait
+    if read_pipeline(config):
+        return start_pooling_engine(config, on_fit, get_vocabulary, rank_info, profiler)
     hardware = open_hardware(config, rank_info)
     on_fit()
     rank = _start_rank(hardware, rank_info, profiler, get_vocabulary, start_heartbeat)
@@ -148,9 +150,9 @@ def _start_rank(
     if infer.prefix_cache_dir:
         files = open_page_files(config, hardware, model, plan.layout, rank_info.rank)
     positions = infer.longest(model.context) if on_gpu else plan.layout.max_seq_len
-    _load_weights(config, unloaded, positions)
+    load_weights(config, unloaded, positions)
     if draft := unloaded.draft:
-        _load_weights(config, draft, draft_cache_layout(draft.model).max_seq_len)
+        load_weights(config, draft, draft_cache_layout(draft.model).max_seq_len)
     _check_same_draft(unloaded, control)
     vocabulary = control.all_gather(get_vocabulary(), Vocabulary | None)[0]
     assert vocabulary
@@ -348,14 +350,6 @@ def _agree_on_memory(
     plan = plan_memory(hardware.config, unloaded, hardware.memory, windows, working)
     layouts = control.all_gather(plan.layout, CacheLayout)
     return replace(plan, layout=min(layouts, key=lambda each: sum(g.pages for g in each.groups)))
-
-
-def _load_weights(config: Config, unloaded: UnloadedModel, positions: int) -> None:
-    began, model, precision = time.perf_counter(), unloaded.model, unloaded.precision
-    load(unloaded.weights, model.ops, precision, config.infer.load_threads)
-    for rotary in model.rotaries:
-        rotary.tabulate(positions, torch.float32 if config.use_float32_rotary else precision.dtype)
-    log.info("loaded the weights in %.1f s", time.perf_counter() - began)
 
 
 def _warn_of_unused(config: Config, model: Decoder) -> None:

@@ -16,7 +16,7 @@ from chitu.layers.rotary import Rotary
 from chitu.ops.reference import Ops
 from chitu.ops.types import AttentionSpec, Batch, PagedCache, QKOptions
 from chitu.protocol.cache import PagedState
-from chitu.weights.parameters import Parameters
+from chitu.weights.parameters import Parameters, VectorParameter
 
 QKV = tuple[Tensor, Tensor, Tensor]  # each is [rows, heads, head_dim]
 
@@ -56,6 +56,7 @@ class Attention:
         value_is_key: bool = False,
         edit_qkv: Callable[[QKV, Batch], QKV] | None = None,
         kv_scales: bool = False,
+        position_bias: VectorParameter | None = None,
     ) -> None:
         """
         `scale` multiplies the scores, and is 1 / √head_dim by default. `soft_cap` bounds them.
@@ -66,10 +67,12 @@ class Attention:
         With `value_is_key`, the key's projection serves for the value too.
         `edit_qkv` comes straight after the projections, before any QK norm and the rotation.
         `kv_scales` says that the checkpoint may have scales for an FP8 cache.
+        `position_bias` is the `bias` of the op `attend`, for this rank's heads.
         """
         self.ops, self.group, self.head_dim, self.rotary = ops, group, head_dim, rotary
         self.scale, self.soft_cap = scale or head_dim**-0.5, soft_cap or 0.0
         self.causal, self.output_gate, self.edit_qkv = causal, output_gate, edit_qkv
+        self.position_bias = position_bias
 
         query = (num_heads, 2 * head_dim if output_gate else head_dim)
         shapes = [query, *[(num_kv_heads, head_dim)] * (2 - value_is_key)]
@@ -100,7 +103,7 @@ class Attention:
         self.values = range(head_dim, 2 * head_dim)  # a cache entry is [key | value]
         self.heads = (
             None
-            if sinks
+            if sinks or position_bias
             else AttentionSpec(len(own), len(own_kv), head_dim, self.values, self.soft_cap, causal)
         )
         self.state = PagedState(
@@ -132,7 +135,8 @@ class Attention:
             attended = ops.attend_with_lse(*args, soft_cap=self.soft_cap, causal=self.causal)
             y = ops.merge_attention(attended, None, self.sinks.value)
         else:
-            y = ops.attend(*args, soft_cap=self.soft_cap, causal=self.causal)
+            bias = self.position_bias.value if self.position_bias else None
+            y = ops.attend(*args, soft_cap=self.soft_cap, causal=self.causal, bias=bias)
         if v_scale != 1:
             ops.apply_gate(y, self.stored_scales[1].value.expand(*y.shape[:2], 1))
         return y

@@ -76,14 +76,15 @@ class Block(Protocol):
 class PreNormBlock:
     """h += f(norm(h)), as in Llama."""
 
-    mixer_norm: Norm
+    mixer_norm: Norm | None  # None: the stream has just been normed
     mixer: Mixer
     mlp_norm: Norm
     mlp: FeedForward
     scale: float = 1.0  # of both updates
 
     def __call__(self, h: Residual, batch: Batch) -> None:
-        h.add(self.mixer(h.normed(self.mixer_norm), batch), self.scale)
+        x = h.normed(self.mixer_norm) if self.mixer_norm else h.value()
+        h.add(self.mixer(x, batch), self.scale)
         h.add(self.mlp(h.normed(self.mlp_norm), batch), self.scale)
 
 

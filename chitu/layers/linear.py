@@ -22,9 +22,12 @@ class Linear:
 class Embedding:
     """A vocabulary-parallel embedding. `table` is this rank's shard of `size` rows."""
 
-    def __init__(self, ops: Ops, table: MatrixParameter, size: int, group: Group) -> None:
+    def __init__(
+        self, ops: Ops, table: MatrixParameter, size: int, group: Group, offset: int = 0
+    ) -> None:
+        """The id 0 has the row `offset`."""
         self.ops, self.table, self.group = ops, table, group
-        self.first = group.shard(size).start
+        self.first = group.shard(size).start - offset
 
     def __call__(self, ids: Tensor, scale: float = 1.0) -> Tensor:
         found = self.ops.embed(ids, self.table.value, scale, self.first)

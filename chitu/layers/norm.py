@@ -82,11 +82,15 @@ class ShardedRMSNorm:
 
 
 class LayerNorm:
-    def __init__(self, ops: Ops, parameters: Parameters, width: int, eps: float) -> None:
-        self.ops, self.eps = ops, eps
-        self.weight, self.bias = (parameters.vector(name, width) for name in ("weight", "bias"))
+    def __init__(
+        self, ops: Ops, parameters: Parameters, width: int, eps: float, *, bias: bool = True
+    ) -> None:
+        self.ops, self.eps, self.weight = ops, eps, parameters.vector("weight", width)
+        self.bias = parameters.vector("bias", width) if bias else None
+        self._zeros = torch.zeros(0 if bias else width, device=ops.device.torch_device)
 
     def __call__(self, x: Tensor, add: Tensor | None = None, scale: float = 1.0) -> Tensor:
         if add is not None:
             self.ops.add(add, x, scale)
-        return self.ops.layer_norm(x, self.weight.value, self.bias.value, self.eps)
+        bias = self.bias.value if self.bias else self._zeros
+        return self.ops.layer_norm(x, self.weight.value, bias, self.eps)

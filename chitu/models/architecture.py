@@ -40,7 +40,7 @@ class ModuleNames:
     attention: AttentionNames = field(default_factory=AttentionNames)
     mlp_norm: str = "post_attention_layernorm"
     mlp: MLPNames = field(default_factory=MLPNames)
-    final_norm: str = "model.norm"
+    final_norm: str | None = "model.norm"
     head: str = "lm_head"
 
 
@@ -118,6 +118,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return stored
 
     @property
+    def is_encoder(self) -> bool:
+        """Whether a token sees those after it too. Such a model can't generate."""
+        return False
+
+    @property
     def is_moe(self) -> bool:
         """A family whose models may or may not have experts overrides this."""
         return self.has_experts
@@ -126,6 +131,16 @@ class Architecture(Struct, frozen=True, kw_only=True):
     def unparted_layers(self) -> int:
         """How many of the last layers have to be on one pipeline stage."""
         return 1
+
+    @property
+    def norms_have_bias(self) -> bool:
+        """If they are LayerNorms."""
+        return True
+
+    @property
+    def first_position(self) -> int:
+        """The row of a learned position embedding that a text's first token has."""
+        return 0
 
     @property
     def num_kv_heads(self) -> int:

@@ -11,6 +11,7 @@ from chitu.distributed.group import Ranks
 from chitu.layers.blocks import Block, Mixer, Residual
 from chitu.layers.linear import Embedding, LMHead
 from chitu.layers.norm import Norm
+from chitu.layers.pooler import Pooler
 from chitu.layers.rotary import Rotary
 from chitu.ops.reference import Ops
 from chitu.ops.types import Batch
@@ -69,7 +70,7 @@ class MTP:
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    """One rank's part of a causal language model."""
+    """One rank's part of a model. It ends in an LM head, or if it embeds or scores, a pooler."""
 
     ops: Ops
     ranks: Ranks
@@ -83,6 +84,10 @@ class Decoder:
     hidden_size: int
     has_experts: bool  # on any stage
     context: int  # the longest sequence that it was trained for
+    pooler: Pooler | None = None
+    segment_embedding: Embedding | None = None
+    has_pairs: bool = False  # the second text of a pair has a segment of its own
+    embedding_norm: Norm | None = None
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_soft_cap: float | None = None
@@ -100,7 +105,7 @@ class Decoder:
             stream = self.ops.empty((len(batch.tokens), self.stack.width))
             self.ops.on_host(pp.receive_from_previous, stream)
         stream = self.stack(stream, batch)
-        if not self.head:
+        if not (self.head or self.pooler):
             self.ops.on_host(pp.send_to_next, stream)
         return stream
 
@@ -155,7 +160,10 @@ class Decoder:
         x = self.embedding(batch.tokens, self.embedding_scale)
         if self.position_embedding:
             self.ops.add(self.position_embedding(batch.positions), into=x)
-        return x
+        if self.segment_embedding:
+            assert batch.segments is not None
+            self.ops.add(self.segment_embedding(batch.segments), into=x)
+        return self.embedding_norm(x) if self.embedding_norm else x
 
 
 def language_model_only(stored: Stored) -> Stored:

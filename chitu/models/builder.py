@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import Any
 
 from torch import Tensor
 
+from chitu.checkpoint.pooling import Pipeline
 from chitu.config.layout import Axis, Division, split_layers
 from chitu.config.schema import Config
 from chitu.distributed.group import Group, Ranks
@@ -17,6 +19,7 @@ from chitu.layers.linear import Embedding, Linear, LMHead
 from chitu.layers.mlp import MLP, MLPNames, ParallelMLP
 from chitu.layers.moe import FusedMoE
 from chitu.layers.norm import LayerNorm, Norm, RMSNorm
+from chitu.layers.pooler import Classifier, Pooler, Projection, YesNo
 from chitu.layers.recurrent import Mamba2, MambaConfig
 from chitu.layers.rotary import Rope, Rotary
 from chitu.models.architecture import Architecture
@@ -24,6 +27,7 @@ from chitu.models.base import Decoder, LayerStack
 from chitu.ops.reference import Ops
 from chitu.ops.types import Routing
 from chitu.weights.parameters import MatrixParameter, Parameters
+from chitu.weights.tensors import Stored
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class BuildContext:
     ops: Ops
     settings: Config
     ranks: Ranks
+    pipeline: Pipeline | None = None  # of a model that embeds or scores
 
 
 class Builder:
@@ -45,7 +50,9 @@ class Builder:
         )
         if self.infer.ep_size > 1 and not config.is_moe:
             raise ChituError("this model has no experts, so infer.ep_size must be 1")
-        self.root = Parameters()
+        if config.is_encoder and not context.pipeline:
+            raise ChituError("this model is an encoder, so it can't generate")
+        self.root, self.pipeline = Parameters(), context.pipeline
         self.is_last_stage = self.ranks.group("pp").index == self.infer.pp_size - 1
         self.own_layers = self._own_layers()
         self._layer = self.config.num_hidden_layers  # that is being built; this one is MTP's
@@ -57,12 +64,14 @@ class Builder:
         block: Callable[[Parameters, int], Block],
         *,
         mtp: bool = False,
+        classifier: Callable[[], Classifier] | None = None,
         **fields: Any,
     ) -> Decoder:
         """This pipeline stage's part of the model. `fields` are Decoder's optional ones.
 
         `block` is given a layer's parameters and its number. `mtp` says that the last stage will
-        get an MTP layer, which needs the embedding.
+        get an MTP layer, which needs the embedding. `classifier` makes the family's own head for
+        scores, if the checkpoint has one.
         """
         config, names, root, own = self.config, self.names, self.root, self.own_layers
         layers = []
@@ -73,10 +82,16 @@ class Builder:
         for number in (*range(own.start), *range(own.stop, config.num_hidden_layers)):
             root.leave(f"{names.layers}.{number}")
         first, last = own.start == 0, self.is_last_stage
-        if not last:
+        if names.final_norm and not last:
             root.leave(names.final_norm)
-        final_norm = self.norm(root.under(names.final_norm)) if last else None
+        final_norm = self.norm(root.under(names.final_norm)) if names.final_norm and last else None
         embedding, head = self._embedding_and_head(embeds=first or (last and mtp))
+        context = config.rope_parameters.context(config.max_position_embeddings)
+        if self.pipeline:
+            cap, scale = fields.get("logit_soft_cap"), fields.get("logit_scale", 1.0)
+            yes_no = YesNo(self.ops, head.table, scale, cap) if head else None
+            fields["pooler"], head = self._pooler(self.pipeline, classifier, yes_no), None
+            fields["adapt"] = partial(_with_prefix, names.embedding, fields.get("adapt", dict))
         return Decoder(
             ops=self.ops,
             ranks=self.ranks,
@@ -89,7 +104,7 @@ class Builder:
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             has_experts=config.is_moe,
-            context=config.rope_parameters.context(config.max_position_embeddings),
+            context=context - config.first_position,
             lookahead=int(mtp),
             **fields,
         )
@@ -106,7 +121,7 @@ class Builder:
         config = self.config
         args = (self.ops, parameters, width or config.hidden_size, config.norm_eps)
         if config.norm_type == "layer":
-            return LayerNorm(*args)
+            return LayerNorm(*args, bias=config.norms_have_bias)
         return RMSNorm(*args, offset=float(config.norm_type == "zero_centered_rms"))
 
     def rotary(
@@ -145,6 +160,7 @@ class Builder:
             head_dim=head_dim or config.head_size,
             names=self.names.attention,
             rotary=rotary,
+            causal=not config.is_encoder,
             kv_scales=bool(config.quantization_config),
             **options,
         )
@@ -239,6 +255,26 @@ class Builder:
         self._divisions[Division(axis, total, what, repeats)] = None
         return self.ranks.group(axis)
 
+    def projection(
+        self, module: str, outputs: int, activation: str = "Identity", *, bias: bool = True
+    ) -> Projection:
+        """A classifier's layer, on a vector of the hidden size."""
+        shape = (outputs, self.config.hidden_size)
+        matrix = self.root.matrix(module, *shape, bias=bias, role="float32")
+        return Projection(self.ops, matrix, activation)
+
+    def _pooler(
+        self, pipeline: Pipeline, classifier: Callable[[], Classifier] | None, yes_no: YesNo | None
+    ) -> Pooler:
+        head = Classifier("lasttoken", [yes_no]) if yes_no else None
+        if not pipeline.classifies:
+            self.root.leave("score")
+        elif classifier:
+            head = classifier()
+        else:
+            head = Classifier("lasttoken", [self.projection("score", 1, bias=False)])
+        return Pooler(self.ops, self.root, pipeline, self.config.hidden_size, head)
+
     def _own_layers(self) -> range:
         config = self.config
         layer = 4 * config.hidden_size + 3 * config.intermediate_size  # roughly, over hidden_size
@@ -248,7 +284,8 @@ class Builder:
 
     def _embedding_and_head(self, *, embeds: bool) -> tuple[Embedding | None, LMHead | None]:
         config, names, root, size = self.config, self.names, self.root, self.config.vocab_size
-        tied, last = config.tie_word_embeddings, self.is_last_stage
+        tied = config.tie_word_embeddings
+        last = self.is_last_stage and (not self.pipeline or self.pipeline.yes_no)
 
         def table(module: str, axis: Axis, needed: bool) -> MatrixParameter | None:
             if not needed:
@@ -276,4 +313,12 @@ class Builder:
             self.root.leave(module)
             return None
         table = self.root.matrix(module, size, self.config.hidden_size, role="plain")
-        return Embedding(self.ops, table, size, Group())
+        return Embedding(self.ops, table, size, Group(), self.config.first_position)
+
+
+def _with_prefix(embedding: str, adapt: Callable[[Stored], Stored], stored: Stored) -> Stored:
+    """A model that is saved without a head lacks the first part of its tensors' names."""
+    stored, (prefix, _, rest) = adapt(stored), embedding.partition(".")
+    if not any(name.startswith(f"{rest}.") for name in stored):
+        return stored
+    return {f"{prefix}.{name}": tensor for name, tensor in stored.items()}

@@ -60,12 +60,17 @@ class Gemma2Config(GemmaConfig, frozen=True, kw_only=True):
 
 class Gemma3Config(GemmaConfig, frozen=True, kw_only=True):
     defaults = GemmaConfig.defaults | {"rope_theta": 1e6}
-    unsupported = ("attention_bias", "attn_logit_softcapping", "use_bidirectional_attention")
+    unsupported = ("attention_bias", "attn_logit_softcapping")
 
     vocab_size: Count = 262208
     query_pre_attn_scalar: Positive = 256
     sliding_window_pattern: Count = 6
     sliding_rope: AnyRope
+    use_bidirectional_attention: bool | None = False  # as EmbeddingGemma does
+
+    @property
+    def is_encoder(self) -> bool:
+        return bool(self.use_bidirectional_attention)
 
     @classmethod
     def normalize(cls, raw: Json) -> Json:
@@ -108,10 +113,11 @@ def gemma2(config: Gemma2Config, build: Builder) -> Decoder:
 def gemma3(config: Gemma3Config, build: Builder) -> Decoder:
     global_rotary, local_rotary = build.rotary(), build.rotary(config.sliding_rope)
     scale = config.query_pre_attn_scalar**-0.5
+    reach = config.sliding_window // 2 + 1 if config.is_encoder else config.sliding_window
 
     def block(layer: Parameters, i: int) -> Block:
         local = config.is_sliding(i, default=(i + 1) % config.sliding_window_pattern != 0)
-        rotary, window = (local_rotary, config.sliding_window) if local else (global_rotary, None)
+        rotary, window = (local_rotary, reach) if local else (global_rotary, None)
         attention = build.attention(
             layer.under("self_attn"), rotary, window=window, scale=scale, qk_norm=build.norm
         )

@@ -14,6 +14,7 @@ import msgspec
 from chitu import models
 from chitu.checkpoint.base import RawTensor
 from chitu.errors import ChituError
+from chitu.layers.attention import Attention
 from chitu.models.architecture import Architecture, Json
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext, Builder
@@ -60,6 +61,11 @@ def build_model(architecture: Json, context: BuildContext) -> Decoder:
     if architecture.get("miniature"):
         config = config.miniature()
     decoder = found.build(config, Builder(config, context))
+    if decoder.pooler and not all(isinstance(mixer, Attention) for mixer in decoder.mixers):
+        raise ChituError(
+            f"a model of the type {found.model_types[0]} can't embed or score, as not all of its "
+            "layers have plain attention"
+        )
     if "gguf" not in architecture:
         return decoder
     listed = {

@@ -277,12 +277,15 @@ class Ops:
         window: int | None,
         soft_cap: float = 0.0,
         causal: bool = True,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Each row attends to its slot's entries up to its own position.
 
         A key is the start of an entry, as wide as a query. A value is the channels `values`.
         With a soft cap, a score becomes cap × tanh(score / cap). If not `causal`, a row sees up to
         its slot's last position in this batch, and a window reaches both ways.
+        `bias` is float32 [heads, 2 × the longest distance + 1]. It adds to the scaled scores, by
+        the key's position less the query's.
         """
         _, heads, page_size, _ = cache.data.shape
         y = q.new_empty(*q.shape[:2], len(values))
@@ -299,7 +302,10 @@ class Ops:
                 scores = torch.einsum("qhgd,khd->hgqk", q[rows].unflatten(1, (heads, -1)), k)
                 age = at[:, None] - seen
                 hidden = (age.abs() >= reach) | (age < 0) & causal
-                scores = _soft_cap(scores * scale, soft_cap).masked_fill(hidden, -torch.inf)
+                scores = scores * scale
+                if bias is not None:
+                    scores += bias[:, bias.shape[1] // 2 - age].view_as(scores)
+                scores = _soft_cap(scores, soft_cap).masked_fill(hidden, -torch.inf)
                 y[rows] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
         return y
 

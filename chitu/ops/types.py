@@ -93,6 +93,7 @@ class Batch:
     real: Tensor | None = None  # int32 [rows]: 0 where a row only pads
     dp_metadata: DPMetadata = field(default_factory=DPMetadata)
     attn_metadata: AttentionMetadata | None = None
+    segments: Tensor | None = None  # int32 [rows]: 1 in the second text of an encoder's pair
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -113,6 +113,7 @@ class StepResult(Struct):
     logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[TokenLogprob]] = field(default_factory=dict)
     drafts: dict[int, list[int]] = field(default_factory=dict)  # for a pipeline's next step
+    pooled: dict[int, bytes] = field(default_factory=dict)  # as in Output
     errors: dict[int, str] = field(default_factory=dict)
     refusals: dict[int, str] = field(default_factory=dict)  # errors that are the request's fault
     grammar_seconds: dict[int, float] = field(default_factory=dict)  # of CPU time

@@ -8,6 +8,7 @@
 
 #include "ops/attention_plan.h"
 #include "ops/kv_block.h"
+#include "ops/row.h"
 #include "simd/functions.h"
 
 namespace chitu {
@@ -58,7 +59,7 @@ class Attention {
     const AttentionPlan plan(step, slots, positions, cache_, range_, group_, size * sizeof(float));
     const bool carries = plan.stages.size() > 1 || plan.partials;
     const int64_t carried = carries ? int64_t(step.rows) * q_.count : 0;
-    tokens_ = plan.tokens.data();
+    tokens_ = plan.tokens.data(), positions_ = positions;
     carried_ = step.pool.shared_scratch().get<float>((carried + plan.partials) * size);
     stored_ = carried_ + carried * size;
     for (const Stage& stage : plan.stages) run_stage(step.pool, stage);
@@ -247,6 +248,10 @@ class Attention {
       multiply_tile<P, 0>(height, {packed, panel, depth_, space.scores + i, kBlock, false}, none);
     }
     next.prefetch(2 * pace);
+    for (int r = 0; range_.bias.data && r < height; ++r) {
+      add_bias(unit, first + r, block * kBlock + from[r], to[r] - from[r],
+               space.scores + r * kBlock + from[r]);
+    }
     if (cap_) cap_scores(space.scores, height, begin, end);
     weigh(space, height, from, to, begin, end);
     for (int c = 0; c < width_; c += kPanel) {
@@ -260,6 +265,13 @@ class Attention {
     for (int r = 0; r < height; ++r) {
       if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));
     }
+  }
+
+  // To a query's scores for `count` keys, from the position `key` on.
+  void add_bias(const Unit& unit, int query, int key, int count, float* scores) const {
+    if (count <= 0) return;
+    const int column = range_.bias.width / 2 + key - positions_[token(unit, query).row];
+    add_scaled(range_.bias[head(unit, query)] + column, kLog2E / scale_, count, scores);
   }
 
   void cap_scores(float* scores, int height, int begin, int end) const {
@@ -333,6 +345,7 @@ class Attention {
   const int group_ = q_.count / cache_.heads;  // query heads per cache head
   const int depth_ = round_up(q_.width, kChunk), width_ = round_up(y_.width, kPanel);
   const Token* tokens_ = nullptr;
+  const int32_t* positions_ = nullptr;
   float* carried_ = nullptr;  // [rows][heads] merged so far, from one piece or stage to the next
   float* stored_ = nullptr;   // partials that wait for their turn to be merged
 };

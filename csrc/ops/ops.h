@@ -51,6 +51,9 @@ struct AttentionRange {
   bool causal;  // if not, it sees as far as its slot's last row, and a window reaches both ways
   const int32_t* indices;  // [rows][top_k], ascending; or null for all
   int top_k;
+  // Unless null, it adds to scaled scores: a row for each head, by the key's position less the
+  // query's. Its middle column is for 0.
+  Rows bias;
 };
 
 // An input: this step's rows, and the cache of those before them.

@@ -1,6 +1,5 @@
 // Kernels that work on each row by itself.
 
-#include <numeric>
 #include <span>
 
 #include "ops/ops.h"
@@ -27,10 +26,19 @@ void norm(Step step, HeadRows x, const float* weight, float eps, HeadRows y) {
 
 void layer_norm(Step step, Rows x, const float* weight, const float* bias, float eps, Rows y) {
   step.each_row(x.width, [&](int row) {
-    const float mean = std::accumulate(x[row], x[row] + x.width, 0.0f) / x.width;
-    for (int i = 0; i < x.width; ++i) y[row][i] = x[row][i] - mean;
-    normalize(y[row], weight, x.width, eps, y[row]);
-    for (int i = 0; i < x.width; ++i) y[row][i] += bias[i];
+    const int width = x.width;
+    const float* from = x[row];
+    float* to = y[row];
+    Floats sums{};
+    for (int i = 0; i < width; i += kLanes) sums += load(from + i, width - i);
+    const float mean = reduce_sum(sums) / width;
+    for (int i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
+      store(to + i, load(from + i, left) - mean, left);
+    }
+    const float scale = 1 / std::sqrt(sum_of_squares(to, width) / width + eps);
+    for (int i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
+      store(to + i, load(to + i, left) * scale * load(weight + i, left) + load(bias + i, left), left);
+    }
   });
 }
 

@@ -144,6 +144,7 @@ void bind_types(nb::module_& module) {
   bind_struct(module, "AttentionRange", FIELD(AttentionRange, window),
               FIELD(AttentionRange, causal), FIELD(AttentionRange, indices),
               FIELD(AttentionRange, top_k));
+  module.def("set_bias", [](AttentionRange& range, Rows bias) { range.bias = bias; });
   bind_struct(module, "WithHistory", FIELD(WithHistory, x), FIELD(WithHistory, past));
   bind_struct(module, "DraftRound", FIELD(DraftRound, tokens), FIELD(DraftRound, positions),
               FIELD(DraftRound, logits), FIELD(DraftRound, logit_scale),

@@ -214,8 +214,12 @@ class CpuOps(Ops):
         window: int | None,
         soft_cap: float = 0.0,
         causal: bool = True,
+        bias: Tensor | None = None,
     ) -> Tensor:
         seen = self._range(window, causal, None)
+        if bias is not None:
+            assert len(bias) == q.shape[1]
+            self._native.set_bias(seen, self._rows(bias))
         return self._attend(q, batch, cache, values, scale, soft_cap, seen, None)
 
     def attend_with_lse(

@@ -38,6 +38,7 @@ class AttentionArgs:
     soft_cap: float
     causal: bool
     chosen: Tensor | None = None  # each row's entries, if sparse. No library is given any
+    bias: Tensor | None = None  # by relative position. Nor is one given this
 
     @property
     def heads(self) -> AttentionSpec:

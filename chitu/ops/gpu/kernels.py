@@ -218,13 +218,18 @@ class GpuOps(Ops):
         window: int | None,
         soft_cap: float = 0.0,
         causal: bool = True,
+        bias: Tensor | None = None,
     ) -> Tensor:
         y = self.empty((*q.shape[:2], len(values)))
         options = (cache, values, scale, window, soft_cap, causal)
         for phase, part, rows in _phases(batch):
             kernel = self._attention.decode if phase == "decode" else self._attention.prefill
             own, slots, positions = q[rows].to(self.dtype), batch.slots[rows], batch.positions[rows]
-            kernel(AttentionArgs(own, slots, positions, part, *options), y[rows])
+            args = AttentionArgs(own, slots, positions, part, *options, bias=bias)
+            if bias is None:
+                kernel(args, y[rows])
+            else:
+                attention.attend(self.device, phase, args, y[rows])
         return y
 
     def attend_to_latents(

@@ -126,7 +126,8 @@ def attend(
         (len(schedule.tiles) * sets, triton.cdiv(width, channels)),
         *(q, *q.stride()[:2], args.slots, args.positions, schedule.tiles),
         *(cache.table, cache.table.stride(0), data, *data.stride()[:3], *results),
-        *(heads.queries, args.scale * math.log2(math.e), args.chosen),
+        *(heads.queries, args.scale * math.log2(math.e), args.chosen, args.bias),
+        BIASES=0 if args.bias is None else args.bias.shape[1],
         TOP_K=top_k,
         STRIDE=cache.stride,
         WINDOW=args.window or 0,
@@ -196,6 +197,8 @@ def _attend(
     queries: tl.tensor,
     scale: tl.tensor,
     chosen: tl.tensor,
+    bias: tl.tensor,
+    BIASES: tl.constexpr,
     TOP_K: tl.constexpr,
     STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -273,6 +276,11 @@ def _attend(
             if BACK:
                 rest = as_type(load_channels(entries, held, FRONT, KEY, BACK), TYPE)
                 scores = dot(q_back, tl.trans(rest), scores)
+            if bias is not None:
+                column = BIASES // 2 + seen[None, :] - position[:, None]
+                biases = bias + head[:, None] * BIASES + column
+                added = tl.load(biases, mask=real[:, None] & held[None, :], other=0.0)
+                scores += added / (scale * LN_2)
             if CAP > 0:
                 scores = 2 * tl.sigmoid(scores * (scale * (2 / CAP))) - 1  # which is tanh
             factor = CAP if CAP > 0 else scale
