@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from chitu.frontend.llm import LLM
     from chitu.frontend.request import SamplingParams
-    from chitu.frontend.results import CompletionOutput, RequestOutput, TextPrompt, TokensPrompt
+    from chitu.frontend.results import (
+        CompletionOutput,
+        LoRARequest,
+        RequestOutput,
+        TextPrompt,
+        TokensPrompt,
+    )
     from chitu.text.conversation import StructuredOutputsParams
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "LoRARequest",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -21,6 +28,7 @@ __all__ = [
 _MODULES = {
     "LLM": "chitu.frontend.llm",
     "CompletionOutput": "chitu.frontend.results",
+    "LoRARequest": "chitu.frontend.results",
     "RequestOutput": "chitu.frontend.results",
     "SamplingParams": "chitu.frontend.request",
     "StructuredOutputsParams": "chitu.text.conversation",

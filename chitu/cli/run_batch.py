@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
+from chitu.compat.command_line import compose_models, parse_arguments, require_model
 from chitu.utils.processes import setup_logging
 
 
@@ -13,12 +13,12 @@ def run_batch(argv: list[str]) -> None:
     add = parser.add_argument
     add("-i", "--input-file", type=Path, required=True, help="a request on each line")
     add("-o", "--output-file", type=Path, required=True, help="gets a result for each")
-    args = parse_arguments(argv, "chitu run-batch", __doc__, parser)
-    config = compose_arguments(args, args.overrides)
+    args = parse_arguments(argv, "chitu run-batch", __doc__, parser, several=True)
+    configs = compose_models(args)
     require_model(args, "chitu run-batch")
-    setup_logging("batch", config.serve.log_level)
+    setup_logging("batch", configs[0].serve.log_level)
     from chitu.server.batches.offline import run_file  # slow, and --help needs none of it
 
     target = args.output_file.expanduser()
-    total, failed = run_file(config, args.input_file.expanduser(), target)
+    total, failed = run_file(configs, args.input_file.expanduser(), target)
     print(f"{total - failed:,} answered and {failed:,} failed: see {target}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Serving one model: `chitu serve`, and `chitu worker`, whose settings are variables.
+"""Serving: `chitu serve`, and `chitu worker`, whose settings are variables.
 
 The engine's imports take longest, so its process starts before the config's libraries are imported.
 """
@@ -6,7 +6,6 @@ The engine's imports take longest, so its process starts before the config's lib
 import argparse
 import logging
 import os
-from contextlib import closing
 from typing import TYPE_CHECKING
 
 from chitu.frontend.rank_process import early_rank_process
@@ -29,13 +28,19 @@ With --runpod it is a serverless worker too, and takes the options of RunPod's S
 def serve(argv: list[str], *, needs_model: bool = True) -> None:
     with early_rank_process() as early:
         with long_lived_objects():
-            from chitu.compat.command_line import compose_arguments, parse_arguments, require_model
+            from chitu.compat.command_line import compose_models, parse_arguments, require_model
 
-            args = parse_arguments(argv, "chitu serve", "Serve a model with OpenAI's API.")
-            config = compose_arguments(args, args.overrides)
+            args = parse_arguments(
+                argv, "chitu serve", "Serve one or more models with OpenAI's API.", several=True
+            )
+            configs = compose_models(args)
         if needs_model:
             require_model(args, "chitu serve")
-        serve_config(config, early)
+        if len(configs) == 1:
+            serve_config(configs[0], early)
+        else:
+            setup_logging("server", configs[0].serve.log_level)
+            _run_standalone(configs, early)
 
 
 def serve_config(config: "Config", early: ChildProcess | None = None) -> None:
@@ -43,6 +48,7 @@ def serve_config(config: "Config", early: ChildProcess | None = None) -> None:
 
     The last two run their first rank in `early`.
     """
+    from chitu.frontend.adapters import with_adapters
     from chitu.frontend.process import is_headless, run_headless
 
     if early and (config.dp_config.router.is_router or config.dp_config.enabled):
@@ -58,26 +64,29 @@ def serve_config(config: "Config", early: ChildProcess | None = None) -> None:
     else:
         setup_logging("server", config.serve.log_level)
         if is_headless(config):
-            run_headless(config, early)
+            run_headless(with_adapters(config).config, early)
         else:
-            _run_standalone(config, early)
+            _run_standalone([config], early)
 
 
-def _run_standalone(config: "Config", early: ChildProcess | None) -> None:
-    from chitu.frontend.process import EngineProcess
+def _run_standalone(configs: list["Config"], early: ChildProcess | None) -> None:
+    from chitu.frontend.adapters import with_adapters
+    from chitu.frontend.process import engine_processes
     from chitu.server.preflight import check_keys, listen, tls_context
 
-    check_keys(config.serve)
-    tls_context(config.serve)
+    serve = configs[0].serve
+    check_keys(serve)
+    tls_context(serve)
+    specs = list(map(with_adapters, configs))
     with (
-        listen(config.serve.host, config.serve.port) as listener,
-        closing(EngineProcess(config, early=early)) as process,
+        listen(serve.host, serve.port) as listener,
+        engine_processes([spec.config for spec in specs], early) as processes,
     ):
         with long_lived_objects():  # these imports are slow, and now run while the engine loads
-            from chitu.frontend.backend import EngineClient
+            from chitu.frontend.backend import engine_clients
             from chitu.server.run import run
 
-        run(config, listener, lambda _: EngineClient(process, config.infer))
+        run(specs, listener, lambda _: engine_clients(processes))
 
 
 def worker(argv: list[str]) -> None:

@@ -16,6 +16,7 @@ from chitu.config.layout import Layout
 from chitu.config.rules import apply_role, worker_port
 from chitu.config.schema import Address, Config, DecodeWorker, PrefillWorker
 from chitu.errors import ChituError
+from chitu.frontend.adapters import ModelSpec
 from chitu.server.preflight import check_keys, listen, tls_context
 from chitu.utils.processes import ChildProcess, Supervisor, setup_logging
 from chitu.utils.sockets import KEY_VARIABLE, new_key
@@ -50,7 +51,7 @@ def run_router(config: Config, workers: Sequence[Config] = ()) -> None:
     ):
         from chitu.server.run import run
 
-        run(config, listener, lambda app: _open_router(config, app, supervisor))
+        run([ModelSpec(config)], listener, lambda app: [_open_router(config, app, supervisor)])
 
 
 def _open_router(config: Config, app: "FastAPI", supervisor: Supervisor) -> "Router":
@@ -65,9 +66,9 @@ def _open_router(config: Config, app: "FastAPI", supervisor: Supervisor) -> "Rou
 
     def should_restart(error: str) -> bool:
         """A worker that dies before the cluster has ever served would only do so again."""
-        if not app.state.client:
+        if not app.state.models:
             loop.call_soon_threadsafe(router.close, f"{error} Its own message is above.")
-        return bool(app.state.client)
+        return bool(app.state.models)
 
     supervisor.start(should_restart)
     return router

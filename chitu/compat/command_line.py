@@ -11,7 +11,8 @@ import msgspec
 
 from chitu.compat.flags import find, settings_of
 from chitu.compat.translation import Translation, is_flag, pop_flag, unknown_flag
-from chitu.config.schema import MASKED_KEY, Config
+from chitu.config.rules import check_together
+from chitu.config.schema import MASKED_KEY, Config, ListedModel
 from chitu.config.sources import BUILT_IN, is_gguf, is_hub_id, is_there, preset_names
 from chitu.errors import ChituError
 
@@ -47,10 +48,14 @@ def parse_command_line(argv: Sequence[str] | None, prog: str, description: str) 
 
 
 def parse_arguments(
-    argv: Sequence[str] | None, prog: str, description: str, *own: argparse.ArgumentParser
+    argv: Sequence[str] | None,
+    prog: str,
+    description: str,
+    *own: argparse.ArgumentParser,
+    several: bool = False,
 ) -> argparse.Namespace:
     """`own` has a command's further options. In the result, `overrides` has the key=value words,
-    and `translation` the flags and the model.
+    and `translation` the flags and the model. Where `several` are named, `models` has them.
     """
     parser, words = _parser(prog, description, own), sys.argv[1:] if argv is None else argv
     if asked := [word for word in words if word in ("-h", "--help", "--version")]:
@@ -59,7 +64,12 @@ def parse_arguments(
     options = {name: action.nargs != 0 for name, action in parser._option_string_actions.items()}
     translation, rest = _take_flags(words, options)
     arguments = parser.parse_intermixed_args(rest)
-    arguments.overrides = _take_model(arguments.overrides, translation)
+    arguments.overrides, arguments.models = _take_models(arguments.overrides, translation)
+    if arguments.models and not several:
+        raise ChituError(
+            f"this runs one model at a time, and it is given {' and '.join(arguments.models)}. "
+            "Only `chitu serve` and `chitu run-batch` take several. Write a setting as key=value"
+        )
     arguments.translation = translation
     return arguments
 
@@ -68,21 +78,64 @@ def compose_arguments(
     arguments: argparse.Namespace, overrides: Sequence[str], first: Mapping[str, Any] | None = None
 ) -> Config:
     """The command line wins over `first`."""
+    config = _compose(arguments, arguments.translation, overrides, first)
+    if config.serve.models:
+        raise ChituError("only `chitu serve` and `chitu run-batch` take serve.models")
+    arguments.translation.log_notes()
+    print_if_asked(arguments, config)
+    return config
+
+
+def compose_models(arguments: argparse.Namespace) -> list[Config]:
+    """A config for each model that the command line or serve.models names."""
+    translation, configs = arguments.translation, []
+    listed = [ListedModel(model=model) for model in arguments.models]
+    if listed:  # the flags wait for a model, as some are checked against its checkpoint
+        common = _compose(arguments, Translation(), arguments.overrides)
+    else:
+        common = _compose(arguments, translation, arguments.overrides)
+    is_named = (
+        listed or "models" in translation.values or "models" in map(_key_of, arguments.overrides)
+    )
+    if (common.serve.models and is_named) or (
+        (listed or common.serve.models) and common.models.ckpt_dir
+    ):
+        raise ChituError("name the models in one way: on the command line, or in serve.models")
+    for index, each in enumerate(listed or common.serve.models):
+        own = [f"models={each.model}", "serve.models=[]"]
+        own += [f"serve.served_model_name={each.name}"] if each.name else []
+        if index:  # adapters that are named for all are the first model's
+            translation.values.pop("@lora", None)
+            own += ["serve.lora_modules=null", "serve.lora_dir=null", "infer.max_loras=auto"]
+        configs.append(
+            _compose(arguments, translation, [*arguments.overrides, *own, *each.settings])
+        )
+    if len(configs) > 1:
+        check_together(configs)
+    arguments.models = listed or common.serve.models
+    translation.log_notes()
+    print_if_asked(arguments, *configs or [common])
+    return configs or [common]
+
+
+def _compose(
+    arguments: argparse.Namespace,
+    translation: Translation,
+    overrides: Sequence[str],
+    first: Mapping[str, Any] | None = None,
+) -> Config:
     from chitu.config.compose import compose_config  # after --help, which need not wait for Hydra
 
     def build(flags: Mapping[str, Any]) -> Config:
         values = {**(first or {}), **flags}
         return compose_config(overrides, arguments.config_dir, arguments.config_name, values)
 
-    config: Config = arguments.translation.compose(build)
-    arguments.translation.log_notes()
-    print_if_asked(arguments, config)
-    return config
+    return translation.compose(build)
 
 
-def print_if_asked(arguments: argparse.Namespace, config: Config) -> None:
+def print_if_asked(arguments: argparse.Namespace, *configs: Config) -> None:
     if arguments.cfg:
-        print(msgspec.yaml.encode(masked(config)).decode(), end="")
+        print("---\n".join(msgspec.yaml.encode(masked(each)).decode() for each in configs), end="")
         raise SystemExit(0)
 
 
@@ -93,7 +146,7 @@ def require_model(arguments: argparse.Namespace, prog: str) -> None:
     from chitu.config.compose import file_names_model
 
     keys = {*arguments.translation.values, *map(_key_of, arguments.overrides)}
-    named = keys & {"models", "models.ckpt_dir", "models.source"}
+    named = arguments.models or keys & {"models", "models.ckpt_dir", "models.source"}
     if not named and not file_names_model(arguments.config_dir, arguments.config_name):
         raise ChituError(_NO_MODEL.format(prog=prog))
 
@@ -184,21 +237,18 @@ def _take_flags(argv: Sequence[str], own: Mapping[str, bool]) -> tuple[Translati
     return translation, rest
 
 
-def _take_model(words: Sequence[str], translation: Translation) -> list[str]:
-    """The settings among the words. Any other word is the model, which joins the flags."""
+def _take_models(words: Sequence[str], translation: Translation) -> tuple[list[str], list[str]]:
+    """The settings among the words, and the models if there are several. One joins the flags."""
     settings = [word for word in words if _is_setting(word)]
     if not (models := [word for word in words if word not in settings]):
-        return settings
+        return settings, []
     settings = [word for word in settings if word != "models=auto"]
     models += [word.partition("=")[2] for word in settings if _key_of(word) == "models"]
-    models += filter(None, [translation.values.get("models")])
-    if len(set(models)) > 1:
-        raise ChituError(
-            f"chitu runs one model at a time, and this names {' and '.join(models)}. "
-            "Start a server for each model, and write a setting as key=value"
-        )
+    models += filter(None, [translation.values.pop("models", None)])
+    if len(models := list(dict.fromkeys(models))) > 1:
+        return [word for word in settings if _key_of(word) != "models"], models
     translation.values["models"] = models[0]
-    return settings
+    return settings, []
 
 
 def _key_of(setting: str) -> str:

@@ -114,6 +114,18 @@ def api_key(text: str) -> list[dict[str, str]]:
     return [{"key": text}]
 
 
+def lora_module(text: str) -> list[tuple[str, str]]:
+    """NAME=PATH, or JSON: vLLM's object with `name` and `path`, or paths by name."""
+    if not text.lstrip().startswith("{"):
+        name, _, path = text.partition("=")
+        named = {name: path}
+    elif "path" in (named := json.loads(text)):
+        named = {named.get("name", ""): named["path"]}
+    if not all(name and isinstance(path, str) and path for name, path in named.items()):
+        raise ValueError("it takes NAME=PATH")
+    return list(named.items())
+
+
 def loader_threads(text: str) -> int:
     text = text.replace('\\"', '"')  # recipes escape it for a second shell
     options = _object(text, "enable_multithread_load", "num_threads")
@@ -165,13 +177,9 @@ FOUR_BITS = becomes(
     {"@quantization": "{}"}, f"chitu's 4-bit kernels: {QUANTISED}, and floats become int4"
 )
 AS_STORED = sets("@quantization", note="the checkpoint must be stored that way")
-NO_ADAPTERS = refused("merge the adapter into its base model, and load the result")
 EDIT_CONFIG = refused("change config.json in a local copy of the checkpoint")
 AT_A_PROXY = refused("do that in a reverse proxy")
 RENDEZVOUS = refused("set infer.rendezvous=HOST:PORT")
-GENERATES = Flag(
-    refused("chitu only generates text"), each(always("chitu generates text"), "auto", "generate")
-)
 LEVELS = {"warn": "warning"} | {
     name: name for name in ("debug", "info", "warning", "error", "critical")
 }
@@ -243,12 +251,26 @@ FLAGS: dict[str, Flag] = {
     ),
     "download_dir": Flag(refused("set the variable HF_HUB_CACHE")),
     "hf_token": Flag(refused("set the variable HF_TOKEN"), secret=True),
-    "task": GENERATES,
-    "runner": GENERATES,
+    "task": Flag(
+        refused("chitu generates, embeds and reranks"),
+        each(sets("models.task"), "auto", "generate", "embed", "score")
+        | {"embedding": sets("models.task", "embed")},
+    ),
+    "runner": Flag(
+        refused("set models.task"),
+        each(sets("models.task"), "auto", "generate")
+        | {"pooling": becomes({}, "the checkpoint's files give its task, or else --task does")},
+    ),
     "language_model_only": switch(always("only the language model is loaded")),
     "limit_mm_per_prompt": Flag(becomes({}, "a limit of 0, as prompts hold only text")),
-    "enable_lora": switch(NO_ADAPTERS),
-    "lora_modules": Flag(NO_ADAPTERS),
+    "enable_lora": switch(sets("@lora", True, "room for 4 adapters, unless some are named")),
+    "lora_modules": Flag(
+        sets("@adapters", note="serve.lora_modules, each as NAME=PATH or in JSON"),
+        takes="values",
+        read=lora_module,
+    ),
+    "max_loras": Flag(sets("infer.max_loras")),
+    "max_lora_rank": Flag(sets("infer.max_lora_rank")),
     "load_format": variable(
         **each(sets("models.load_format"), "auto", "safetensors"),
         gguf=becomes({"models.load_format": "auto"}, "a GGUF model is known by its name"),

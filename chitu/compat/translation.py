@@ -9,8 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from chitu.compat.flags import BY_NAME, OFF, ON, Effect, find, name_of, positive, settings_of
+from chitu.compat.flags import (
+    BY_NAME,
+    OFF,
+    ON,
+    Effect,
+    find,
+    lora_module,
+    name_of,
+    positive,
+    settings_of,
+)
 from chitu.config.schema import (
+    OPEN_LORA_SLOTS,
     Config,
     InferConfig,
     SchedulerConfig,
@@ -37,7 +48,7 @@ METHODS = {
 QUANTS = {name: name for name in ("fp8", "int8", "int4", "mxfp4")} | dict.fromkeys(
     ("awq", "gptq", "marlin", "awq_marlin", "gptq_marlin", "bitsandbytes"), "int4"
 )
-AFTER_COMPOSING = ("@quantization", "@expert_parallel")
+AFTER_COMPOSING = ("@quantization", "@expert_parallel", "@lora")
 
 
 class Translation:
@@ -130,6 +141,11 @@ class Translation:
         infer = config.infer
         if self.values.get("@expert_parallel") and infer.ep_size == 1:
             config = replace(config, infer=replace(infer, ep_size=infer.tp_size * infer.dp_size))
+        has_adapters = config.serve.lora_modules or config.serve.lora_dir
+        if self.values.get("@lora") and infer.max_loras == "auto" and not has_adapters:
+            if config.dp_config.enabled or config.dp_config.router.is_router:
+                raise ChituError(f"{self._spellings['@lora']} is not supported in a cluster")
+            config = replace(config, infer=replace(config.infer, max_loras=OPEN_LORA_SLOTS))
         return self._quantised(config) if "@quantization" in self.values else config
 
     def _set(self, key: str, value: Any, source: str) -> None:
@@ -145,6 +161,10 @@ class Translation:
             if len(names) > 1:
                 note = f"replies say {names[0]}, and a request may name any model"
                 self.notes[f"{self._spellings['@names']} is translated: {note}"] = None
+        if adapters := self.take("@adapters", list):
+            if len(dict(adapters)) < len(adapters):
+                raise ChituError(f"{self._spellings['@adapters']} has one name twice")
+            self._set("serve.lora_modules", dict(adapters), "@adapters")
         for key, value in (self.take("@speculation", dict) or {}).items():
             self._set(key, value, "@speculation")
         if path := self.take("@draft_path", str):
@@ -239,9 +259,17 @@ def pop_flag(words: list[str], ends_values: Callable[[str], bool] = lambda _: Fa
     elif flag:
         if not given and words and not words[0].startswith("--") and not _is_short(words[0]):
             given.append(words.pop(0))
+        if flag.read is lora_module:  # its values look like settings
+            ends_values = _is_no_adapter
         while flag.takes == "values" and words and not (is_flag(words[0]) or ends_values(words[0])):
             given.append(words.pop(0))
     return [spelling, *given]
+
+
+def _is_no_adapter(word: str) -> bool:
+    key = word.partition("=")[0].lstrip("+")
+    is_setting = key == "models" or key in settings(Config())
+    return is_setting or not ("=" in word or word.startswith("{"))
 
 
 def _is_short(word: str) -> bool:

@@ -59,10 +59,10 @@ def _value(value: Any, kind: Any, key: str) -> Any:
 def _readings(value: Any) -> list[Any]:
     """What a value may mean. The first reading that suits the setting's type is taken."""
     if value is None:
-        return [None, ()]
+        return [None, (), {}]
     if value in ("", "null"):
-        return [None, value]
-    return [value, _guess(value)] if isinstance(value, str) else [_guess(value)]
+        return [None, value, {}]
+    return [value, _guess(value)] if isinstance(value, str) else [_guess(value), value]
 
 
 def _guess(value: Any) -> Any:

@@ -135,6 +135,7 @@ class RankInfo:
     # Where a cluster's workers share a node: the ranks of those before this one, and of all others.
     ranks_before: int = 0
     other_ranks: int = 0
+    shared_folder: str = ""  # of all of a server's engines, if it has several
 
     @property
     def local_rank(self) -> int:

@@ -1,6 +1,7 @@
 """What types and ranges cannot say: legacy keys, cluster roles, conflicts and missing support."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal, TypeVar
@@ -40,6 +41,15 @@ _BATCH_INVARIANT_VALUES = {
     "torch_compile": (False,),
 }
 
+# The settings under `serve` that may differ among a server's models.
+_EACH_MODELS = {
+    f"serve.{name}"
+    for name in (
+        *("served_model_name", "lora_modules", "lora_dir", "max_queue", "stream_interval"),
+        *("tokenizer_workers", "log_requests"),
+    )
+}
+
 # Groups that describe a script's workload, and the script that reads each.
 WORKLOADS = {"benchmark": "benchmarks/benchmark_offline.sh", "request": "test/single_req_test.py"}
 
@@ -62,6 +72,24 @@ def apply_rules(config: Config) -> Config:
     _check_benchmark(config.benchmark)
     _check_support(config)
     return _set(config, "models.name", config.models.name or config.models.location)
+
+
+def check_together(configs: Sequence[Config]) -> None:
+    """For the models of one server."""
+    names = [each.serve.served_model_name or each.models.name for each in configs]
+    names += [name for each in configs for name in each.serve.lora_modules]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise ChituError(f"two models or adapters are named {twice}: name each in serve.models")
+    first = settings(configs[0])
+    for config in configs:
+        if config.dp_config.enabled or config.dp_config.router.is_router:
+            raise ChituError("a cluster serves one model. Use `chitu serve` without dp_config")
+        if config.infer.num_nodes > 1:
+            raise ChituError("several models must be on one node: leave out infer.num_nodes")
+        for key, (_, value) in settings(config).items():
+            is_shared = key.startswith(("serve.", "metrics.prometheus")) and key not in _EACH_MODELS
+            if is_shared and value != first[key].value:
+                raise ChituError(f"{key} is the whole server's, so set it outside serve.models")
 
 
 def without_workloads(config: Config) -> Config:
@@ -127,7 +155,18 @@ def routing_on_serve_port(config: Config) -> Config:
 
 def apply_role(config: Config) -> Config:
     """Checks and applies what dp_config makes of a process: a router, a worker or neither."""
-    cluster = config.dp_config
+    cluster, serve = config.dp_config, config.serve
+    beyond = {
+        "serve.models": serve.models,
+        "serve.lora_modules": serve.lora_modules,
+        "serve.lora_dir": serve.lora_dir,
+        "infer.max_loras": config.infer.lora_slots,
+    }
+    if (cluster.enabled or cluster.router.is_router) and any(beyond.values()):
+        raise ChituError(
+            f"a cluster serves one model with no adapters, so {next(filter(beyond.get, beyond))} "
+            "can't be used in it. Use `chitu serve` without dp_config"
+        )
     if cluster.router.is_router:
         return _as_router(config)
     if cluster.enabled:

@@ -26,6 +26,7 @@ NonNegative = Annotated[float, Meta(ge=0)]
 
 JUMP = 8  # tokens forced by a grammar that one step takes
 _AUTO_MTP_DRAFTS = 3  # the layer is trained for one, and each further one is right less often
+OPEN_LORA_SLOTS, OPEN_LORA_RANK = 4, 64  # for adapters that are not known at start-up
 MASKED_KEY = "<hidden>"  # in place of an API key, wherever a config is shown
 
 
@@ -57,6 +58,14 @@ class ModelConfig:
 class ApiKey:
     key: str = field(repr=False)
     priority: int = 1
+    admin: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListedModel:
+    model: str
+    name: str | None = None
+    settings: tuple[str, ...] = ()  # each key=value, as on the command line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +75,9 @@ class ServeConfig:
     api_keys: tuple[ApiKey, ...] = ()
     validate_api_key: Auto | bool = "auto"
     served_model_name: str | None = None
+    models: tuple[ListedModel, ...] = ()
+    lora_modules: dict[str, str] = field(default_factory=dict)
+    lora_dir: str | None = None
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
     cors_origins: tuple[str, ...] = ()
@@ -404,7 +416,7 @@ class RequestConfig:
 @dataclass(frozen=True, kw_only=True)
 class Config:
     models: ModelConfig = field(default_factory=ModelConfig)
-    serve: ServeConfig = ServeConfig()
+    serve: ServeConfig = field(default_factory=ServeConfig)
     infer: InferConfig = InferConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     dp_config: ReplicaConfig = ReplicaConfig()

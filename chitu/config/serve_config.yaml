@@ -14,11 +14,19 @@ serve:
   port: 21002
   # Keys that clients may send, as in [{key: secret, priority: 5}]. A higher priority is scheduled
   # sooner, and the default is 1. Each key has files, batches and cached prompts of its own.
+  # Only a key with `admin: true` may load and unload adapters.
   api_keys: []
   # Whether a request that carries none of those keys is turned away. `auto` is true if there are any.
   validate_api_key: auto
   # What replies and /v1/models call the model. null takes models.name.
   served_model_name: null
+  # Several models, each with an engine of its own, as in [{model: Qwen3-8B, name: chat, settings:
+  # [infer.max_reqs=8]}, {model: ./embedder}]. See docs/operations.md.
+  models: []
+  # LoRA adapters, as in {sql: ./sql-adapter}, which a request chooses by its `model`. See docs/lora.md.
+  lora_modules: {}
+  # A folder from which /v1/load_lora_adapter may load more. null turns that route off.
+  lora_dir: null
   # PEM files that turn on TLS. The key may be inside the certificate's file.
   ssl_certfile: null
   ssl_keyfile: null

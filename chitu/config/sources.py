@@ -158,7 +158,9 @@ def parse_value(text: str) -> Any:
         return unquote(text)
     # A token is a bracket, a comma, a field's name with its colon, a quoted value or a bare one.
     # The scheme of a URL is no field's name.
-    pattern = r"""[][{},]|(?<=[{,])\s*["']?\w+["']?\s*:(?!//)|\s*"[^"]*"|\s*'[^']*'|[^][{},]+"""
+    pattern = (
+        r"""[][{},]|(?<=[{,])\s*["']?\w[\w./-]*["']?\s*:(?!//)|\s*"[^"]*"|\s*'[^']*'|[^][{},]+"""
+    )
     tokens = deque(filter(None, map(str.strip, re.findall(pattern, text))))
     try:
         value = _parse(tokens)
@@ -179,6 +181,8 @@ def _parse(tokens: deque[str]) -> Any:
     items = []
     while tokens[0] != closer:
         name = unquote(tokens.popleft().rstrip(": ")) if first == "{" else ""
+        if first == "[" and tokens[0].endswith(":") and tokens[1][0] not in "[]{},":
+            tokens.appendleft(tokens.popleft() + tokens.popleft())  # as in HOST:PORT
         items.append((name, _parse(tokens)))
         if tokens[0] != closer and tokens.popleft() != ",":
             raise ValueError("a comma is missing")

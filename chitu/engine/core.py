@@ -15,11 +15,14 @@ import zmq
 
 from chitu.config.schema import MetricsConfig
 from chitu.engine.executor import Executor
+from chitu.engine.sharing import Turns
 from chitu.protocol.messages import (
     Abort,
     Command,
     Flush,
+    Grant,
     Load,
+    Needs,
     Notice,
     Output,
     Report,
@@ -98,7 +101,9 @@ class Engine:
         return 0 if busy else 0.001
 
 
-def run_engine(engine: Engine, frontend: "FrontendSocket", stats: "StatsLogger") -> NoReturn:
+def run_engine(
+    engine: Engine, frontend: "FrontendSocket", stats: "StatsLogger", turns: Turns | None = None
+) -> NoReturn:
     """The main loop of rank 0."""
     scheduler = engine.scheduler
     while True:
@@ -112,9 +117,13 @@ def run_engine(engine: Engine, frontend: "FrontendSocket", stats: "StatsLogger")
                         scheduler.remove(request_id)
                 case Flush(owner):
                     scheduler.flush_cache(owner)
+        if turns and not scheduler.idle:
+            turns.take()
         outputs = engine.step()
         load = scheduler.load()
         frontend.send(Report(outputs, load))
+        if turns:
+            turns.end_step(has_more=engine.poll_timeout == 0)
         if engine.ran_model:
             stats.record(load, engine.timer.totals)
         if scheduler.idle:
@@ -145,6 +154,10 @@ class FrontendSocket:
 
     def send(self, notice: Notice) -> None:
         self._socket.send(self._encoder.encode(notice))
+
+    def ask_for_memory(self, needs: Needs) -> int:
+        self.send(needs)
+        return msgspec.msgpack.decode(self._socket.recv(), type=Grant).size
 
     def receive_vocabulary(self) -> Vocabulary:
         return msgspec.msgpack.decode(self._socket.recv(), type=Vocabulary)

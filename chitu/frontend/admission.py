@@ -15,7 +15,15 @@ from chitu.frontend.errors import OverloadedError, RequestError
 from chitu.frontend.prompts import Prompt, Prompts, Truncation
 from chitu.frontend.request import GenerationConfig, SamplingParams
 from chitu.protocol.cache import root_key
-from chitu.protocol.messages import ANONYMOUS, Ready, ReasoningBudget, Request, Sampling, Vocabulary
+from chitu.protocol.messages import (
+    ANONYMOUS,
+    Adapter,
+    Ready,
+    ReasoningBudget,
+    Request,
+    Sampling,
+    Vocabulary,
+)
 from chitu.text.chat import ChatFormat
 from chitu.text.conversation import Conversation
 from chitu.text.formats import ReplyLayout
@@ -90,7 +98,12 @@ class Admission:
         self._ids = itertools.count()
 
     def admit(
-        self, prompt: Prompt, params: SamplingParams, priority: int = 1, owner: str = ANONYMOUS
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int = 1,
+        owner: str = ANONYMOUS,
+        adapter: Adapter | None = None,
     ) -> AdmittedPrompt:
         """The fields of `params` have been checked, each by itself: see `checked_params`."""
         text, tokens = self._tokenize_prompt(prompt, params)
@@ -98,7 +111,7 @@ class Admission:
             self.prompts.need_text("stop")
         max_tokens, capped = self._max_tokens(len(tokens), params)
         layout = self._layout(prompt, text or "", params)
-        extra_keys = (owner, params.cache_salt) if params.cache_salt else (owner,)
+        extra_keys = extra_keys_of(owner, params.cache_salt, adapter)
         grammar = self._grammar(layout, params, extra_keys)
         # EOS is how a grammar ends, so it can't be ignored there.
         needed = self._eos if grammar else frozenset()
@@ -123,6 +136,7 @@ class Admission:
                 grammar=grammar,
                 reasoning_budget=budget,
                 extra_keys=extra_keys,
+                adapter=adapter,
             )
             for choice in range(params.n)
         ]
@@ -315,6 +329,13 @@ class _TokenFilter:
                 if tokens and max(tokens) in self._sampled:
                     spellings.add(tuple(tokens))
         return tuple(sorted(spellings))
+
+
+def extra_keys_of(owner: str, salt: str | None, adapter: Adapter | None = None) -> tuple[str, ...]:
+    """Each has a place of its own, so that no salt can pass for an adapter's digest."""
+    if adapter:
+        return owner, salt or "", adapter.digest
+    return (owner, salt) if salt else (owner,)
 
 
 def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:

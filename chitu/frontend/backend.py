@@ -13,7 +13,9 @@ from chitu.protocol.messages import (
     Abort,
     Fits,
     Flush,
+    Grant,
     Load,
+    Needs,
     Notice,
     Output,
     Ready,
@@ -119,7 +121,7 @@ class EngineClient(Backend):
         super().__init__()
         self.on_report: Callable[[], None] = lambda: None  # after a step's outputs are delivered
         self._process, self._slots, self._load = process, config.total_slots, Load()
-        self._handshake: asyncio.Queue[Fits | Ready | None] = asyncio.Queue()
+        self._handshake: asyncio.Queue[Needs | Fits | Ready | None] = asyncio.Queue()
         self._socket = AsyncSocket(process.socket, Notice, self._on_notice)
         seconds = config.watchdog_timeout
         stuck = f"The engine took over {seconds:g} s for a step (infer.watchdog_timeout)."
@@ -134,6 +136,17 @@ class EngineClient(Backend):
     @property
     def slots(self) -> int:
         return self._slots
+
+    async def wait_for_needs(self) -> Needs:
+        """An engine that shares its server asks for memory, and waits for `grant`."""
+        needs = await self._handshake.get()
+        self.check_alive()
+        assert isinstance(needs, Needs)
+        return needs
+
+    def grant(self, size: int) -> None:
+        self.check_alive()
+        self._socket.send(Grant(size))
 
     async def wait_until_fits(self) -> None:
         await self._handshake.get()
@@ -192,6 +205,10 @@ class EngineClient(Backend):
         reason = self._process.wait() or "The engine has ended."
         with suppress(RuntimeError):  # the loop has closed: nobody is left to tell
             loop.call_soon_threadsafe(self.close, reason)
+
+
+def engine_clients(processes: list[EngineProcess]) -> list[Backend]:
+    return [EngineClient(process, process.config.infer) for process in processes]
 
 
 class Watchdog:

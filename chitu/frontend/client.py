@@ -8,21 +8,29 @@ import logging
 import time
 import uuid
 from bisect import bisect_left
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, Self, TypeVar
 
 from msgspec import Struct
 
+from chitu.checkpoint.pooling import read_pipeline
 from chitu.config.rules import warn_of_workloads
 from chitu.config.schema import Config, ServeConfig
 from chitu.config.sources import is_there
-from chitu.frontend.admission import Admission, AdmittedPrompt, Metadata, needs_grammar
+from chitu.frontend.admission import (
+    Admission,
+    AdmittedPrompt,
+    Metadata,
+    extra_keys_of,
+    needs_grammar,
+)
 from chitu.frontend.backend import Backend
 from chitu.frontend.errors import EngineError, RequestError, naming_prompt
+from chitu.frontend.pooling import PoolingAdmission, PoolingInput
 from chitu.frontend.prompts import Prompt
 from chitu.frontend.request import SamplingParams
-from chitu.protocol.messages import ANONYMOUS, Output, Ready, Vocabulary
+from chitu.protocol.messages import ANONYMOUS, Adapter, Output, Ready, Request, Vocabulary
 from chitu.text.conversation import Conversation, Event, join
 from chitu.text.pipeline import OutputParser, OutputPipeline, StopStrings
 from chitu.text.tokenizer import Detokenizer, Tokenizer
@@ -62,6 +70,8 @@ class Usage(Struct, kw_only=True):
 class Client:
     """A model that is ready to serve. It belongs to the event loop that connected it."""
 
+    pooling: PoolingAdmission  # unless it generates
+
     def __init__(self, config: Config, engine: Backend, ready: Ready, metadata: Metadata) -> None:
         self.model = config.serve.served_model_name or config.models.name
         self.engine = engine
@@ -72,6 +82,12 @@ class Client:
         self.thread_pools = TextThreadPools(config.serve.tokenizer_workers)
         self._serve = config.serve
         self._admission = Admission(metadata, ready, config.infer.seed)
+        if ready.task != "generate":
+            pipeline = read_pipeline(config)
+            assert pipeline
+            self.pooling = PoolingAdmission(
+                self.tokenizer, self._admission.prompts, pipeline, ready
+            )
 
     @classmethod
     async def connect(cls, config: Config, engine: Backend) -> Self:
@@ -86,14 +102,20 @@ class Client:
         owner: str = ANONYMOUS,
         size: int = 0,
         check: Callable[[AdmittedPrompt], None] = lambda _: None,
+        adapters: Sequence[Adapter | None] = (),
+        model: str | None = None,
     ) -> "Generation":
-        """Admits all the prompts or none. `size` is their bytes, and `check` may refuse one."""
+        """Admits all the prompts or none. `size` is their bytes, and `check` may refuse one.
+
+        `adapters` is empty or has an entry for each prompt. `model` is the name for the reply.
+        """
         admitted: list[AdmittedPrompt] = []
 
         def admit_all() -> None:
             for index, (prompt, params) in enumerate(prompts):
                 with naming_prompt(index, len(prompts)):
-                    admitted.append(self._admission.admit(prompt, params, priority, owner))
+                    adapter = adapters[index] if adapters else None
+                    admitted.append(self._admission.admit(prompt, params, priority, owner, adapter))
                 check(admitted[-1])
 
         await self.thread_pools.run(
@@ -102,13 +124,40 @@ class Client:
         request_id = request_id or uuid.uuid4().hex
         return Generation(
             request_id,
-            self.model,
+            model or self.model,
             admitted,
             self.engine,
             self.tokenizer,
             self.observers,
             self._serve,
         )
+
+    async def admit_pooling(
+        self,
+        inputs: Iterable[PoolingInput],
+        salt: str | None,
+        *,
+        request_id: str = "",
+        priority: int = 1,
+        owner: str = ANONYMOUS,
+        size: int = 0,
+        max_tokens: int | None = None,
+    ) -> "PoolingJob":
+        """`inputs` is one of the generators of `pooling`, which runs on another thread."""
+        keys = extra_keys_of(owner, salt)
+        requests = await self.thread_pools.run(
+            size, lambda: self.pooling.requests(inputs, priority, keys, max_tokens)
+        )
+        logged_as = request_id if self._serve.log_requests else None
+        return PoolingJob(requests, self.engine, self.observers, logged_as)
+
+    async def check_adapter(self, adapter: Adapter) -> None:
+        """Runs one token with it. Only the engine knows whether it suits the model."""
+        if self.ready.task != "generate":
+            raise RequestError("Adapters run only on a model that generates.")
+        params = SamplingParams(max_tokens=1, seed=0)
+        with (generation := await self.admit([([0], params)], adapters=[adapter])):
+            await generation.whole()
 
     def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> list[int]:
         """It blocks, as does `detokenize`: call them in a thread pool."""
@@ -295,6 +344,62 @@ class Generation:
             max(timer.total for timer in timers),
             ",".join(sorted({timer.reason for timer in timers})),
         )
+
+
+class PoolingJob:
+    """Requests that each give one vector or score."""
+
+    def __init__(
+        self,
+        requests: list[Request],
+        engine: Backend,
+        observers: Sequence[Observer],
+        logged_as: str | None,
+    ) -> None:
+        self.requests = requests
+        self.tokens = sum(len(request.prompt) for request in requests)
+        self._engine, self._observers, self._logged_as = engine, observers, logged_as
+
+    async def run(self, on_finish: Callable[[], object] = lambda: None) -> list[bytes]:
+        """Each one's float32 values, in order. Cancelling it aborts those that are unfinished."""
+        results: dict[int, bytes] = {}
+        failures: list[Output] = []
+        done, began = asyncio.Event(), time.monotonic()
+
+        def take(output: Output) -> None:
+            if output.queued is not None:
+                for observer in self._observers:
+                    observer.queued(output.queued)
+            if output.finish == "error":
+                failures.append(output)
+            elif output.finish:
+                results[output.id] = output.pooled
+                self._finished(1, began, "stop")
+                on_finish()
+            if failures or len(results) == len(self.requests):
+                done.set()
+
+        self._engine.submit(self.requests, take)
+        try:
+            if self.requests:
+                await done.wait()
+        finally:
+            left = [request.id for request in self.requests if request.id not in results]
+            self._engine.abort(left)
+            reason = "error" if failures else "abort" if left else "stop"
+            self._finished(len(left), began, reason)
+            if self._logged_as:
+                sizes = (len(self.requests), self.tokens, time.monotonic() - began)
+                line = "Request %r: inputs=%d prompt_tokens=%d total=%.3fs finish=%s"
+                log.info(line, self._logged_as, *sizes, reason)
+        if failures:
+            raise (RequestError if failures[0].refused else EngineError)(failures[0].error)
+        return [results[request.id] for request in self.requests]
+
+    def _finished(self, count: int, began: float, reason: str) -> None:
+        for observer in self._observers:
+            for _ in range(count):
+                observer.finished(time.monotonic() - began, reason)
 
 
 class _ChoiceTimer:

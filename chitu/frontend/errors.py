@@ -41,6 +41,10 @@ class ContextLengthError(RequestError):
         )
 
 
+class UnknownModelError(RequestError):
+    """No model or adapter has the name that the request gives."""
+
+
 class EngineError(ChituError):
     """The engine could not finish a request that it had taken."""
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -11,6 +12,7 @@ from collections.abc import (
     Callable,
     Coroutine,
     Generator,
+    Iterable,
     Iterator,
     Mapping,
     Sequence,
@@ -26,19 +28,27 @@ import tokenizers
 import uvloop
 
 from chitu.checkpoint import open_checkpoint
+from chitu.checkpoint.adapter import open_adapter
 from chitu.compat.translation import config_for, plain
 from chitu.config.rules import without_workloads
 from chitu.config.schema import Config
 from chitu.config.sources import is_gguf
 from chitu.errors import ChituError
-from chitu.frontend.backend import EngineClient
-from chitu.frontend.client import Client, Generation
+from chitu.frontend.adapters import ModelSpec, with_adapters
+from chitu.frontend.backend import engine_clients
+from chitu.frontend.client import Generation, PoolingJob
 from chitu.frontend.errors import RequestError, UnavailableError, checked, naming_prompt
+from chitu.frontend.models import ServedModels
+from chitu.frontend.pooling import EmbeddingParams, PoolingInput, PoolingParams, ScoringParams
 from chitu.frontend.process import EngineProcess
 from chitu.frontend.prompts import Prompt
 from chitu.frontend.request import Chat, SamplingParams, checked_params
 from chitu.frontend.results import (
+    EmbeddingOutput,
+    LoRARequest,
+    PoolingRequestOutput,
     RequestOutput,
+    ScoringOutput,
     check_other_arguments,
     conversation_batch,
     params_for,
@@ -46,18 +56,21 @@ from chitu.frontend.results import (
     read_prompt,
     request_output,
 )
+from chitu.protocol.messages import Adapter, Task
 from chitu.text.conversation import Event, OutputPiece
 from chitu.text.loading import load_template
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
 from chitu.utils.processes import setup_logging
 
 T = TypeVar("T")
+P = TypeVar("P", bound=PoolingParams)
 
 
 UseTqdm = bool | Callable[..., Any] | None
 AnyPrompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = str | LoRARequest | Sequence[str | LoRARequest | None] | None
 Reader = Callable[[Any, SamplingParams], tuple[Prompt, SamplingParams]]
 
 
@@ -76,12 +89,15 @@ class LLM:
         else:
             config = without_workloads(model)  # those are for the script that has made it
         setup_logging("front", config.serve.log_level)
-        self._config = config
+        spec = with_adapters(config)
+        self._config = config = spec.config
+        self._opened: dict[LoRARequest, Adapter] = {}
         self._hf_tokenizer: Any = None
         with ExitStack() as stack:
             process = stack.enter_context(closing(EngineProcess(config)))
             self._loop = stack.enter_context(closing(_BackgroundLoop()))
-            self._client = self._loop.run(_connect(config, process))
+            self._models = self._loop.run(_connect(spec, process))
+            [self._client] = self._models.clients
             stack.callback(self._client.close)
             self._close = weakref.finalize(self, stack.pop_all().close)
 
@@ -91,11 +107,12 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = None,
+        lora_request: Adapters = None,
         **others: Any,
     ) -> list[RequestOutput]:
         """A result for each prompt: a text, a list of ids, a TextPrompt or a TokensPrompt."""
         check_other_arguments(others)
-        generation = self._admit(prompt_batch(prompts), sampling_params, read_prompt)
+        generation = self._admit(prompt_batch(prompts), sampling_params, read_prompt, lora_request)
         return self._complete(generation, use_tqdm)
 
     def chat(
@@ -104,6 +121,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: UseTqdm = None,
+        lora_request: Adapters = None,
         documents: Sequence[Mapping[str, Any]] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] = "auto",
@@ -124,7 +142,7 @@ class LLM:
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
         )
-        generation = self._admit(conversation_batch(messages), sampling_params, read)
+        generation = self._admit(conversation_batch(messages), sampling_params, read, lora_request)
         return self._complete(generation, use_tqdm)
 
     def stream_chat(
@@ -134,17 +152,53 @@ class LLM:
         *,
         chat_template_kwargs: dict[str, Any] | None = None,
         on_reasoning: Callable[[str], object] | None = None,
+        lora_request: str | LoRARequest | None = None,
     ) -> Generator[str, None, None]:
         """One reply's text, as it is made. Closing the iterator stops the reply."""
         if sampling_params and sampling_params.n != 1:
             raise RequestError("A stream of text holds one choice.", "n")
         read = _chat_reader(chat_template_kwargs=chat_template_kwargs)
-        generation = self._admit([plain(messages)], sampling_params, read)
+        generation = self._admit([plain(messages)], sampling_params, read, lora_request)
         for piece in self._loop.iterate(_pieces(generation)):
             if piece.kind == "text":
                 yield piece.text
             elif on_reasoning:
                 on_reasoning(piece.text)
+
+    def embed(
+        self, prompts: AnyPrompt | Sequence[AnyPrompt], *, use_tqdm: UseTqdm = None, **fields: Any
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each text or list of ids. The fields are those of /v1/embeddings."""
+        self._check_task("embed")
+        params = _pooling_params(fields, EmbeddingParams)
+        read = [read_prompt(each, SamplingParams()) for each in prompt_batch(prompts)]
+        if any(own.cache_salt for _, own in read):
+            raise RequestError("Give it to `embed` itself, for all of the prompts.", "cache_salt")
+        pooling = self._client.pooling
+        job, vectors = self._pool(pooling.texts([p for p, _ in read], params), params, use_tqdm)
+        values = (
+            memoryview(v).cast("f").tolist() for v in pooling.shorten(vectors, params.dimensions)
+        )
+        return _pooling_outputs(job, map(EmbeddingOutput, values))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_tqdm: UseTqdm = None,
+        **fields: Any,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """A score for each document, against one query or against a query of its own."""
+        self._check_task("score")
+        params = _pooling_params(fields, ScoringParams)
+        firsts, seconds = (checked(prompt_batch(each), list[str]) for each in (queries, documents))
+        firsts = firsts * len(seconds) if len(firsts) == 1 else firsts
+        if len(firsts) != len(seconds):
+            raise RequestError(f"There are {len(firsts)} queries but {len(seconds)} documents.")
+        pairs = self._client.pooling.pairs(list(zip(firsts, seconds, strict=True)), params)
+        job, scores = self._pool(pairs, params, use_tqdm)
+        return _pooling_outputs(job, (ScoringOutput(*struct.unpack("<f", each)) for each in scores))
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model. Changing it does not change the model's own."""
@@ -167,17 +221,77 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _admit(self, batch: Sequence[Any], params: Params, read: Reader) -> Generation:
+    def _admit(
+        self, batch: Sequence[Any], params: Params, read: Reader, lora: Adapters
+    ) -> Generation:
+        self._check_task("generate")
+        chosen = lora if isinstance(lora, list | tuple) else [lora] * len(batch)
+        if len(chosen) != len(batch):
+            raise RequestError(
+                f"A list needs an entry for each of {len(batch)} prompts.", "lora_request"
+            )
+        adapters = list(map(self._adapter, chosen))
         prompts = []
         for index, given in enumerate(zip(batch, params_for(len(batch), params), strict=True)):
             with naming_prompt(index, len(batch)):
                 prompt, own = read(*given)
                 prompts.append((prompt, checked_params(own)))
-        return self._loop.run(self._client.admit(prompts))
+        return self._loop.run(self._client.admit(prompts, adapters=adapters))
+
+    def _adapter(self, choice: object) -> Adapter | None:
+        if choice is None:
+            return self._models.find(None).adapter
+        if isinstance(choice, str):
+            if choice not in self._models.targets:
+                raise self._models.unknown(choice)
+            return self._models.targets[choice].adapter
+        if not isinstance(choice, LoRARequest):
+            raise RequestError(
+                "It must be an adapter's name, or a chitu.LoRARequest.", "lora_request"
+            )
+        if not self._client.ready.lora_slots:
+            raise RequestError("It needs LLM(..., enable_lora=True).", "lora_request")
+        if choice not in self._opened:
+            self._opened[choice] = open_adapter(os.fspath(choice.lora_path)).adapter
+        return self._opened[choice]
+
+    def _check_task(self, task: Task) -> None:
+        if (own := self._client.ready.task) != task:  # each task has a method of its name
+            raise RequestError(f"{self._client.model} can't {task}: it is for LLM.{own}.")
+
+    def _pool(
+        self, inputs: Iterator[PoolingInput], params: PoolingParams, use_tqdm: UseTqdm
+    ) -> tuple[PoolingJob, list[bytes]]:
+        job = self._loop.run(self._client.admit_pooling(inputs, params.cache_salt))
+        with _progress_bar(len(job.requests), use_tqdm) as advance:
+            return job, self._loop.run(job.run(advance))
 
     def _complete(self, generation: Generation, use_tqdm: UseTqdm) -> list[RequestOutput]:
-        with _progress_bar(generation, use_tqdm) as on_finish:
-            return self._loop.run(_results(generation, on_finish))
+        ended: Counter[int] = Counter()
+        with _progress_bar(len(generation.prompts), use_tqdm) as advance:
+
+            def count(event: Event) -> None:
+                prompt = generation.prompt_of(event)
+                ended[id(prompt)] += 1
+                if ended[id(prompt)] == prompt.params.n:
+                    advance()
+
+            return self._loop.run(_results(generation, count))
+
+
+def _pooling_params(fields: dict[str, Any], kind: type[P]) -> P:
+    for name in fields.keys() - kind.__struct_fields__:
+        raise TypeError(f"There is no argument {name!r}.")
+    return checked(
+        {name: value for name, value in plain(fields).items() if value is not None}, kind
+    )
+
+
+def _pooling_outputs(job: PoolingJob, outputs: Iterable[T]) -> list[PoolingRequestOutput[T]]:
+    return [
+        PoolingRequestOutput(request_id=str(each.id), prompt_token_ids=each.prompt, outputs=output)
+        for each, output in zip(job.requests, outputs, strict=True)
+    ]
 
 
 async def _results(
@@ -207,30 +321,22 @@ def _chat_reader(**fields: object) -> Reader:
     )
 
 
-async def _connect(config: Config, process: EngineProcess) -> Client:
-    return await Client.connect(config, EngineClient(process, config.infer))
+async def _connect(spec: ModelSpec, process: EngineProcess) -> ServedModels:
+    return await ServedModels.connect([spec], engine_clients([process]))
 
 
 @contextmanager
-def _progress_bar(generation: Generation, use_tqdm: UseTqdm) -> Iterator[Callable[[Event], None]]:
-    """Yields the callback for a finished choice. None shows a transient bar on a terminal."""
+def _progress_bar(total: int, use_tqdm: UseTqdm) -> Iterator[Callable[[], object]]:
+    """Yields the callback for a finished prompt. None shows a transient bar on a terminal."""
     if not (use_tqdm or (use_tqdm is None and sys.stderr and sys.stderr.isatty())):
-        yield lambda _: None
+        yield lambda: None
         return
     from tqdm import tqdm
 
     make = use_tqdm if callable(use_tqdm) else tqdm
     options = {"leave": False} if use_tqdm is None else {}
-    ended: Counter[int] = Counter()
-    with closing(make(total=len(generation.prompts), desc="Prompts", **options)) as bar:
-
-        def count(event: Event) -> None:
-            prompt = generation.prompt_of(event)
-            ended[id(prompt)] += 1
-            if ended[id(prompt)] == prompt.params.n:
-                bar.update(1)
-
-        yield count
+    with closing(make(total=total, desc="Prompts", **options)) as bar:
+        yield lambda: bar.update(1)
 
 
 def _load_hf_tokenizer(config: Config, own: Tokenizer) -> Any:

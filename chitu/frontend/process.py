@@ -8,7 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
@@ -30,17 +31,25 @@ _DRAIN_GRACE_SECONDS = 5.0
 class RankLauncher:
     """Starts this node's ranks, and reports the first that ends."""
 
-    def __init__(self, config: Config, ranks_before: int = 0, other_ranks: int = 0) -> None:
+    def __init__(
+        self, config: Config, ranks_before: int = 0, other_ranks: int = 0, shared_folder: str = ""
+    ) -> None:
         """A cluster's other workers on this node have `other_ranks` ranks in all, and
         `ranks_before` of those take their devices first."""
-        self._config = config
+        if config.serve.models:
+            raise ChituError("only `chitu serve` and `chitu run-batch` take serve.models")
+        self.config = config
         ranks = places(config.infer, os.environ)
         # A socket's whole path must fit in about 100 bytes, and TMPDIR can be longer than that.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir().encode()) < 70 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="chitu-", dir=parent))  # mode 0700
         self._unstarted = [
             replace(
-                each, folder=str(self.folder), ranks_before=ranks_before, other_ranks=other_ranks
+                each,
+                folder=str(self.folder),
+                ranks_before=ranks_before,
+                other_ranks=other_ranks,
+                shared_folder=shared_folder,
             )
             for each in ranks
         ]
@@ -53,9 +62,9 @@ class RankLauncher:
     def start_next(self, process: ChildProcess | None = None) -> None:
         """In `process`, if it is given one from `early_rank_process`."""
         rank_info, process = self._unstarted.pop(0), process or start_rank_process()
-        alone = Layout.of(self._config.infer).world == 1
+        alone = Layout.of(self.config.infer).world == 1
         name = "The engine" if alone else f"Rank {rank_info.rank}"
-        process.launch(name, LaunchArgs(self._config, rank_info))
+        process.launch(name, LaunchArgs(self.config, rank_info))
         self._ranks.append(process)
         # A rank tells its parent before its peers, so the first error is the root cause.
         process.on_exit(self._exits.put)
@@ -101,20 +110,46 @@ class EngineProcess(RankLauncher):
         ranks_before: int = 0,
         other_ranks: int = 0,
         early: ChildProcess | None = None,
+        shared_folder: str = "",
     ) -> None:
         if is_headless(config):
             raise ChituError(
                 "only rank 0 takes requests: run `python -m chitu.serve` for the others"
             )
-        super().__init__(config, ranks_before, other_ranks)
+        super().__init__(config, ranks_before, other_ranks, shared_folder)
+        self.shared_folder = shared_folder
         self.socket = zmq.Context().socket(zmq.DEALER)
         self.socket.sndhwm = 0  # sending never blocks: the watchdog catches a stuck engine
         self.socket.bind(self._unstarted[0].engine_address)
         self.start_next(early)
 
+    def remove_folder(self) -> None:
+        """By the time that any engine is ready, all have opened what they share."""
+        super().remove_folder()
+        if self.shared_folder:
+            shutil.rmtree(self.shared_folder, ignore_errors=True)
+
     def close(self) -> None:
         super().close()
         self.socket.context.destroy(linger=0)
+
+
+@contextmanager
+def engine_processes(
+    configs: Sequence[Config], early: ChildProcess | None = None
+) -> Iterator[list[EngineProcess]]:
+    """One for each of a server's models."""
+    with ExitStack() as stack:
+        shared = ""
+        if len(configs) > 1:
+            if under_torchrun(os.environ):
+                raise ChituError("torchrun runs one model: start several without it")
+            shared = stack.enter_context(tempfile.TemporaryDirectory(prefix="chitu-"))
+        processes = []
+        for config in configs:
+            process, early = EngineProcess(config, early=early, shared_folder=shared), None
+            processes.append(stack.enter_context(closing(process)))
+        yield processes
 
 
 def is_headless(config: Config) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Generic, NotRequired, TypedDict, TypeVar
 
 from msgspec import Struct, structs
 
@@ -14,9 +14,10 @@ from chitu.protocol import messages
 from chitu.text.conversation import Event
 from chitu.text.tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 # vLLM's other arguments of generate and chat: the values that are harmless, and the alternative.
 _UNSUPPORTED_ARGUMENTS: dict[str, tuple[tuple[str, ...], str]] = {
-    "lora_request": ((), "Merge the adapter into its base model, and load the result."),
     "chat_template": ((), "Give the template's file to LLM, as chat_template."),
     "chat_template_content_format": (("auto", "string"), "A template gets content as text."),
     "mm_processor_kwargs": ((), "Prompts hold only text."),
@@ -78,6 +79,33 @@ class RequestOutput:
     num_cached_tokens: int
     outputs: list[CompletionOutput]
     finished: bool = True  # vLLM also has results of requests that are under way
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """An adapter by its folder or Hub id. Its files are read once for each such value."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class ScoringOutput:
+    score: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: T
+    finished: bool = True
 
 
 def by_token(

@@ -4,6 +4,8 @@ The front end binds an address and starts rank 0, `python -m chitu.engine`. Ever
 standard input is a socket to its launcher, which sends LaunchArgs as a line of JSON. Whichever of
 the two exits first sends its error, if it has one, and closes the socket; the other then exits too.
 
+    engine: Needs                     only where a server has several models
+    front:  Grant                     when it is this model's turn to load
     engine: Fits                      and the front starts the node's other ranks
     front:  Vocabulary                while the engine loads weights
     engine: Ready
@@ -25,6 +27,8 @@ from typing import Literal
 from msgspec import Struct, field
 
 ANONYMOUS = "anonymous"  # the owner of all that is sent with no known API key
+
+Task = Literal["generate", "embed", "score"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -64,7 +68,7 @@ class KVHandle(Struct, frozen=True):
 
 
 class Adapter(Struct, frozen=True):
-    """A LoRA adapter. The ranks read it when a request needs it, and refuse one that has changed."""
+    """A LoRA adapter. Ranks read it when a request needs it, and refuse one that has changed."""
 
     path: str  # of its folder
     digest: str  # of its files. It must be among the extra_keys of its requests
@@ -184,6 +188,19 @@ class Flush(Struct, frozen=True, tag=True):
     owner: str
 
 
+class Needs(Struct, frozen=True, kw_only=True, tag=True):
+    """A model's demand for memory, in bytes for each of its ranks."""
+
+    devices: list[str]  # the one whose memory each rank takes
+    available: int  # on a whole device, with nothing loaded
+    least: int  # with the smallest cache that is of use
+    most: int  # with all the cache that its requests can fill
+
+
+class Grant(Struct, frozen=True, tag=True):
+    size: int  # bytes that each rank may take
+
+
 class Fits(Struct, frozen=True, tag=True):
     """The model is supported and there is memory for it, so downloads may begin."""
 
@@ -199,7 +216,7 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     cache_tokens: int = 0
     page_size: int = 16
     lookahead: int = 0  # as in CacheLayout
-    task: Literal["generate", "embed", "score"] = "generate"
+    task: Task = "generate"
     dimensions: int = 0  # of an embedding
     lora_slots: int = 0  # adapters that can run at once
     facts: dict[str, str] = field(default_factory=dict)  # that a router's workers must share
@@ -211,7 +228,7 @@ class Report(Struct, frozen=True, tag=True):
 
 
 Command = Vocabulary | Submit | Abort | Flush
-Notice = Fits | Ready | Report
+Notice = Needs | Fits | Ready | Report
 
 
 # Covers the messages below, and KV transfer. Every version must be able to read Hello and Welcome.

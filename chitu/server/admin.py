@@ -6,27 +6,28 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from chitu.frontend.errors import UnavailableError
-from chitu.server.serving import ready_client
+from chitu.server.serving import ready_models
 
 router = APIRouter()
 
 
 @router.get("/health")
 async def health(request: Request) -> dict[str, str]:
-    ready_client(request)
+    ready_models(request)
     return {"status": "ok"}
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    ready_client(request)
+    ready_models(request)
     return Response(generate_latest(request.app.state.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.post("/flush_cache")
 async def flush_cache(request: Request) -> dict[str, str]:
     """Empties this key's prefix cache, for every request that is sent after this one."""
-    ready_client(request).engine.flush(request.state.owner)
+    for client in ready_models(request).clients:
+        client.engine.flush(request.state.owner)
     return {"status": "ok"}
 
 
@@ -51,7 +52,7 @@ async def ping() -> dict[str, str]:
 @router.post("/status")
 async def status(request: Request) -> dict[str, str]:
     try:
-        ready_client(request)
+        ready_models(request)
     except UnavailableError:
         return {"message": "False"}
     return {"message": "True"}
@@ -61,8 +62,8 @@ async def status(request: Request) -> dict[str, str]:
 @router.post("/load_status")
 async def load_status(request: Request) -> dict[str, str]:
     """`load_score` is the unfinished requests as a percentage of those that can run at once."""
-    engine = ready_client(request).engine
-    unfinished, slots = engine.outstanding, engine.slots
+    engines = [client.engine for client in ready_models(request).clients]
+    unfinished, slots = sum(e.outstanding for e in engines), sum(e.slots for e in engines)
     return {
         "load_score": str(math.ceil(100 * unfinished / slots)),
         "handle_reqs": str(unfinished),

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.server import admin, anthropic, native, openai
+from chitu.server import adapters, admin, anthropic, native, openai, pooling
 from chitu.server.batches import routes as batches
 from chitu.server.batches.storage import BatchStorage
 from chitu.server.body import BodyPool
@@ -27,7 +27,7 @@ from chitu.server.serving import WarnOnce
 
 
 def create_app(config: Config) -> FastAPI:
-    """Routes that need the model answer 503 until `state.client` is set."""
+    """Routes that need the model answer 503 until `state.models` is set."""
     app = FastAPI(
         title="chitu",
         docs_url=None,  # it loads its scripts from a CDN
@@ -35,7 +35,7 @@ def create_app(config: Config) -> FastAPI:
         responses={"default": {"description": "An error object, whose message names the cause."}},
     )
     app.state.config = config
-    app.state.client = None
+    app.state.models = None
     app.state.bodies = BodyPool(config.serve.max_body_bytes)
     app.state.unknown_fields = WarnOnce("The request field %r is unknown, and is ignored.")
     app.state.hosted_tools = WarnOnce(
@@ -45,7 +45,7 @@ def create_app(config: Config) -> FastAPI:
     app.state.storage = BatchStorage(Path(config.serve.storage_dir).expanduser())
     app.state.responses = ResponseStore(config.serve.response_store_bytes)
     app.state.large_histories = asyncio.Semaphore(responses.LARGE_HISTORIES)
-    apis = (openai, responses, anthropic, native, batches, admin)
+    apis = (openai, responses, anthropic, native, pooling, batches, adapters, admin)
     routers = [module.router for module in apis]
     for router in routers:
         app.include_router(router)

@@ -17,6 +17,7 @@ from chitu.frontend.errors import (
     OverloadedError,
     RequestError,
     UnavailableError,
+    UnknownModelError,
 )
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,10 @@ RETRY_SECONDS = 1
 
 _MAX_LOGGED = 300  # characters of a path or message, which the client controls
 
+_CODES: dict[type, str] = {
+    ContextLengthError: "context_length_exceeded",
+    UnknownModelError: "model_not_found",
+}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -62,7 +67,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     message, param = str(error), None
     match error:
         case RequestError():
-            status, param = 400, error.param
+            status, param = 404 if isinstance(error, UnknownModelError) else 400, error.param
         case RequestValidationError():  # of a query parameter
             first = error.errors()[0]
             return describe_error(RequestError(first["msg"], first["loc"][-1]))
@@ -78,7 +83,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
             logger.error("A request failed", exc_info=error)
             status, message = 500, "The server failed on this request. Its log has the cause."
     kind = "invalid_request_error" if status < 500 else "server_error"
-    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else status
+    code = _CODES.get(type(error), status)
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 

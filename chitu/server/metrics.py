@@ -11,7 +11,7 @@ import subprocess
 import threading
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
@@ -53,10 +53,37 @@ exec "$@"
 
 
 class ServerMetrics(Collector):
+    """Where there are several models, each one's samples have its name as the label `model`."""
+
+    def __init__(self, clients: Sequence[Client], error_log: ErrorLog) -> None:
+        self._models = {client.model: _ModelMetrics(client) for client in clients}
+        self._error_log = error_log
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for name, model in self._models.items():
+            label = {"model": name} if len(self._models) > 1 else {}
+            for metric in model.collect():
+                own = [each._replace(labels=each.labels | label) for each in metric.samples]
+                metric.samples = []
+                families.setdefault(metric.name, metric).samples += own
+        yield from families.values()
+        refused = CounterMetricFamily(
+            "chitu_refused_requests_total",
+            "Requests that got an error.",
+            labels=["route", "status"],
+        )
+        for (route, status), total in self._error_log.counts.items():
+            refused.add_metric([route, str(status)], total)
+        yield refused
+
+
+class _ModelMetrics:
     """Records latencies as the client's observer. The engine's counters are read on a scrape."""
 
-    def __init__(self, client: Client, error_log: ErrorLog) -> None:
-        self._client, self._error_log = client, error_log
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        client.observers.append(self)
         self._queued = _Histogram("request_queue_time", "From submission to a first step.")
         self._first_token = _Histogram("time_to_first_token", "From submission to a first token.")
         self._between_tokens = _Histogram("time_between_tokens", "From one token to the next.")
@@ -86,14 +113,6 @@ class ServerMetrics(Collector):
         for reason, total in self._finished.items():
             finished.add_metric([reason], total)
         yield finished
-        refused = CounterMetricFamily(
-            "chitu_refused_requests_total",
-            "Requests that got an error.",
-            labels=["route", "status"],
-        )
-        for (route, status), total in self._error_log.counts.items():
-            refused.add_metric([route, str(status)], total)
-        yield refused
         for histogram in (self._queued, self._first_token, self._between_tokens, self._latency):
             yield histogram.metric()
 

@@ -168,7 +168,7 @@ def owner_of(key: str) -> str:
 
 
 class _AuthMiddleware:
-    """Sets `request.state.owner` and `.priority`, before the router, so no route can forget to."""
+    """Sets `request.state.owner`, `.priority` and `.is_admin` before any route runs."""
 
     def __init__(self, app: ASGIApp, config: ServeConfig) -> None:
         self._app = app
@@ -189,6 +189,7 @@ class _AuthMiddleware:
                 return
             request.state.owner = owner_of(key.key) if key else ANONYMOUS
             request.state.priority = key.priority if key else DEFAULT_PRIORITY
+            request.state.is_admin = key.admin if key else not self._keys
             await self._app(scope, receive, send)
 
     async def _authenticate(self, request: Request, stack: ExitStack) -> ApiKey | None:

@@ -10,11 +10,11 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
-from starlette.exceptions import HTTPException
 
 from chitu.frontend.admission import AdmittedPrompt
 from chitu.frontend.client import Generation
 from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.models import Target
 from chitu.frontend.prompts import Verbatim
 from chitu.frontend.request import Chat, Count, SamplingParams
 from chitu.frontend.results import by_token
@@ -27,7 +27,7 @@ from chitu.server.serving import (
     ParsedRequest,
     generate,
     random_id,
-    ready_client,
+    ready_models,
     split_prompts,
     sse_data,
 )
@@ -135,25 +135,27 @@ def _parse_completion(request: Request, raw: Json) -> ParsedRequest:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [_model_card(request)]}
+    cards = [_model_card(request, target) for target in ready_models(request).listed()]
+    return {"object": "list", "data": cards}
 
 
 @router.get("/v1/models/{name:path}")  # a Hub id has a slash
 async def retrieve_model(name: str, request: Request) -> dict[str, Any]:
-    model = _model_card(request)
-    if name != model["id"]:
-        raise HTTPException(404, f"The only model here is {model['id']}.")
-    return model
+    models = ready_models(request)
+    if name not in models.targets:
+        raise models.unknown(name)
+    return _model_card(request, models.targets[name])
 
 
-def _model_card(request: Request) -> dict[str, Any]:
-    client = ready_client(request)
+def _model_card(request: Request, target: Target) -> dict[str, Any]:
     return {
-        "id": client.model,
+        "id": target.name,
         "object": "model",
         "created": request.app.state.created,
         "owned_by": "chitu",
-        "max_model_len": client.ready.max_seq_len,
+        "max_model_len": target.client.ready.max_seq_len,
+        "task": target.client.ready.task,
+        "parent": target.client.model if target.adapter else None,
     }
 
 

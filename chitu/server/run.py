@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, contextmanager
 
 import uvicorn
@@ -15,11 +15,13 @@ import uvloop
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from chitu.config.schema import Config, ServeConfig
+from chitu.config.schema import ServeConfig
+from chitu.frontend.adapters import ModelSpec
 from chitu.frontend.backend import Backend
-from chitu.frontend.client import Client
+from chitu.frontend.models import ServedModels
+from chitu.protocol.messages import Task
 from chitu.server.app import create_app
-from chitu.server.batches.worker import BatchSubmitter, BatchWorker, checkpoint_name
+from chitu.server.batches.worker import BatchSubmitter, BatchWorker, batch_identity
 from chitu.server.connections import ConnectionManager
 from chitu.server.errors import ErrorLog
 from chitu.server.metrics import ServerMetrics, run_prometheus
@@ -30,18 +32,29 @@ logger = logging.getLogger(__name__)
 
 # How long the server outlives a failed engine, so that streams get their error and probes a 503.
 _LINGER_SECONDS = 2.0
+_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+    "generate": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": "Who are you?"}], "max_tokens": 64},
+    ),
+    "embed": ("embeddings", {"input": "A text to embed."}),
+    "score": ("rerank", {"query": "Which can fly?", "documents": ["A dog.", "A bird."]}),
+}
 
 
-OpenBackend = Callable[[FastAPI], Backend]  # it is called on the loop, and may add routes
+# It gives one for each model. It is called on the loop, and may add routes.
+OpenBackends = Callable[[FastAPI], Sequence[Backend]]
 
 
-def run(config: Config, listener: socket.socket, open_backend: OpenBackend) -> None:
-    """Returns after a signal. Raises ChituError if the engine can't start, dies or hangs."""
-    uvloop.run(_serve(config, listener, open_backend))
+def run(specs: Sequence[ModelSpec], listener: socket.socket, open_backends: OpenBackends) -> None:
+    """Returns after a signal. Raises ChituError if an engine can't start, dies or hangs."""
+    uvloop.run(_serve(specs, listener, open_backends))
 
 
-async def _serve(config: Config, listener: socket.socket, open_backend: OpenBackend) -> None:
-    loop = asyncio.get_running_loop()
+async def _serve(
+    specs: Sequence[ModelSpec], listener: socket.socket, open_backends: OpenBackends
+) -> None:
+    loop, config = asyncio.get_running_loop(), specs[0].config
     app = create_app(config)
     drain = DrainMiddleware(app)
     error_log = app.state.error_log
@@ -50,7 +63,7 @@ async def _serve(config: Config, listener: socket.socket, open_backend: OpenBack
     )
     url = local_url(listener, tls=http.has_tls)
     stopping = threading.Event()
-    engine_task = asyncio.create_task(_run_engine(app, config, open_backend(app), url, stopping))
+    engine_task = asyncio.create_task(_run_engines(app, specs, open_backends(app), url, stopping))
     engine_task.add_done_callback(lambda _: http.stop(wait=False))
 
     def on_drained() -> None:
@@ -76,32 +89,39 @@ async def _serve(config: Config, listener: socket.socket, open_backend: OpenBack
         engine_task.result()
 
 
-async def _run_engine(
-    app: FastAPI, config: Config, backend: Backend, url: str, stopping: threading.Event
+async def _run_engines(
+    app: FastAPI,
+    specs: Sequence[ModelSpec],
+    backends: Sequence[Backend],
+    url: str,
+    stopping: threading.Event,
 ) -> None:
-    """Connects the app to the engine, and runs until it is cancelled or the engine fails."""
-    app.state.client = client = await Client.connect(config, backend)
-    backend.max_queue = config.serve.max_queue
-    worker = BatchWorker(app.state.storage, BatchSubmitter(app, client.engine, config), stopping)
-    worker.start(client.model, checkpoint_name(config))
+    """Connects the app to the engines, and runs until it is cancelled or one of them fails."""
+    config = specs[0].config
+    app.state.models = models = await ServedModels.connect(specs, backends)
+    for spec, backend in zip(specs, backends, strict=True):
+        backend.max_queue = spec.config.serve.max_queue
+    worker = BatchWorker(app.state.storage, BatchSubmitter(app, models, config), stopping)
+    worker.start(*batch_identity(specs))
     gc.freeze()  # or each full collection walks all that was loaded, and stalls every stream
-    logger.info("Serving %s at %s", client.model, url)
-    print(f"\nTry it:\n\n{_curl_example(url, config.serve)}\n", flush=True)
-    app.state.metrics = metrics = ServerMetrics(client, app.state.error_log)
-    client.observers.append(metrics)
-    with run_prometheus(config, url), closing(client.engine):
-        await client.engine.failed.wait()
+    logger.info("Serving %s at %s", ", ".join(each.name for each in models.listed()), url)
+    tasks = dict.fromkeys(client.ready.task for client in models.clients)
+    examples = "\n".join(_curl_example(url, config.serve, task) for task in tasks)
+    print(f"\nTry it:\n\n{examples}\n", flush=True)
+    app.state.metrics = ServerMetrics(models.clients, app.state.error_log)
+    with run_prometheus(config, url), closing(models):
+        await models.failed()
         stopping.set()
         await asyncio.sleep(_LINGER_SECONDS)
-    client.engine.check_alive()
+    models.check_alive()
 
 
-def _curl_example(url: str, config: ServeConfig) -> str:
-    body = {"messages": [{"role": "user", "content": "Who are you?"}], "max_tokens": 64}
+def _curl_example(url: str, config: ServeConfig, task: Task) -> str:
+    route, body = _EXAMPLES[task]
     headers = "-H 'Content-Type: application/json'"
     if config.requires_key:
         headers += ' -H "Authorization: Bearer $API_KEY"'
-    return f"curl {url}/v1/chat/completions {headers} -d '{json.dumps(body)}'"
+    return f"curl {url}/v1/{route} {headers} -d '{json.dumps(body)}'"
 
 
 class _HttpServer(uvicorn.Server):

@@ -22,6 +22,7 @@ from starlette.types import Message, Receive, Scope, Send
 from chitu.frontend.admission import AdmittedPrompt
 from chitu.frontend.client import SMALL, Client, Generation, TextThreadPools
 from chitu.frontend.errors import RequestError, UnavailableError
+from chitu.frontend.models import ServedModels, Target
 from chitu.frontend.prompts import Prompt
 from chitu.frontend.request import SamplingParams
 from chitu.protocol import messages
@@ -34,7 +35,7 @@ T = TypeVar("T")
 
 MAX_CHOICES = 1024  # prompts times n
 # The engine reads these between two steps, in about a tenth of a second.
-_MAX_TOKENS = 2**20
+MAX_TOKENS = 2**20
 _MAX_GRAMMAR_CHARACTERS = 2**24
 _MAX_LOGPROBS = 2**20  # held in memory at once, at over 100 bytes each
 
@@ -75,7 +76,7 @@ async def generate(request: Request, parse: Callable[[Request, Json], ParsedRequ
 
 async def admit(request: Request, parsed: ParsedRequest, size: int) -> Response:
     """`size` is the request's size in bytes, which selects the thread pool that tokenizes it."""
-    client = ready_client(request)
+    name, client, adapter = requested_model(request, "generate")
     quota = _RequestQuota(sum(params.n for _, params in parsed.prompts), stream=parsed.stream)
     generation = await client.admit(
         parsed.prompts,
@@ -84,6 +85,8 @@ async def admit(request: Request, parsed: ParsedRequest, size: int) -> Response:
         owner=request.state.owner,
         size=size,
         check=quota.charge,
+        adapters=[adapter] * len(parsed.prompts),
+        model=name,
     )
     reply = parsed.reply(generation)
     return _GenerationResponse(generation, reply, client.thread_pools, stream=parsed.stream)
@@ -93,8 +96,8 @@ async def serve_with_tokenizer(
     request: Request, handle: Callable[[Client, Json], Json]
 ) -> Response:
     """Serves a request that needs the tokenizer but not the engine, on a worker thread."""
-    client = ready_client(request)
     async with parsed_body(request, dict) as (raw, size):
+        client = requested_model(request).client
         body = await client.thread_pools.run(size, lambda: msgspec.json.encode(handle(client, raw)))
     return Response(body, media_type="application/json")
 
@@ -104,25 +107,34 @@ async def parsed_body(
     request: Request, parse: Callable[[Json], T]
 ) -> AsyncGenerator[tuple[T, int], None]:
     """Yields `parse(fields)` and the body's size. Its memory is accounted for until the exit."""
-    thread_pools, state = ready_client(request).thread_pools, request.scope["state"]
+    thread_pools, state = ready_models(request).thread_pools, request.scope["state"]
+
+    def decode_and_parse(data: bytes) -> T:
+        fields = decode_fields(data)
+        state["model"] = fields.get("model")  # for `requested_model`
+        return parse(fields)
+
     # Authentication has already received it if it had to look for the key there.
     body = state.get("body") or await request.app.state.bodies.receive(request, state["owner"])
     with closing(body):
         async with body.read() as data:
-            parsed = await thread_pools.run_unless_small(
-                len(data), lambda: parse(decode_fields(data))
-            )
+            parsed = await thread_pools.run_unless_small(len(data), lambda: decode_and_parse(data))
             data = b""
             yield parsed, body.size
 
 
-def ready_client(request: Request) -> Client:
-    """Raises UnavailableError while the model loads, and after the engine has failed."""
-    client: Client | None = request.app.state.client
-    if client is None:
+def ready_models(request: Request) -> ServedModels:
+    """Raises UnavailableError while the models load, and after an engine has failed."""
+    models: ServedModels | None = request.app.state.models
+    if models is None:
         raise UnavailableError("The model is still loading.")
-    client.engine.check_alive()
-    return client
+    models.check_alive()
+    return models
+
+
+def requested_model(request: Request, task: messages.Task | None = None) -> Target:
+    """The one that the body names. `parsed_body` has read it."""
+    return ready_models(request).find(request.state.model, task)
 
 
 def split_prompts(prompt: str | list[Any], param: str) -> list[str | list[int]]:
@@ -157,7 +169,7 @@ class _RequestQuota:
             if request.logprobs is not None and not self._stream:
                 self._logprobs += n * request.max_tokens * (1 + request.logprobs)
         for total, limit, what in (
-            (self._tokens, _MAX_TOKENS, "prompt tokens and tokens in fields such as logit_bias"),
+            (self._tokens, MAX_TOKENS, "prompt tokens and tokens in fields such as logit_bias"),
             (self._grammar, _MAX_GRAMMAR_CHARACTERS, "characters of grammar"),
             (self._logprobs, _MAX_LOGPROBS, "logprobs, each alternative counted"),
         ):

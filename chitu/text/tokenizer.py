@@ -53,6 +53,10 @@ class Tokenizer(ABC):
             return ids[1:] if ids[1 : len(own) + 1] == own and own[:1] == [self.bos] else ids
         return ids
 
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """With no special tokens added."""
+        return [self._encode(text, False) for text in texts]
+
     def encode_parts(
         self, parts: Sequence[str], control: frozenset[str], *, add_special_tokens: bool
     ) -> list[int]:
@@ -64,7 +68,7 @@ class Tokenizer(ABC):
             ids = self._encode_parts(parts, control)
         if not add_special_tokens:
             return ids
-        before, after = self._prefix_and_suffix
+        before, after = self.frame
         has_bos = before[:1] == ids[:1] == [self.bos]
         return before[has_bos:] + ids + after
 
@@ -101,11 +105,27 @@ class Tokenizer(ABC):
         return frozenset(self.added[name] for name in names)
 
     @cached_property
-    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
+    def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that are added before a text, and after it."""
         framed, bare = self._encode("a", True), self._encode("a", False)
         start = next(at for at in range(len(framed) + 1) if framed[at : at + len(bare)] == bare)
         return framed[:start], framed[start + len(bare) :]
+
+    @cached_property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int], bool]:
+        """The special tokens before, between and after two texts, and whether the second text has
+        a segment id of its own."""
+        ids, is_added, segments = self._encode_pair("a", "a")
+        own, size = (
+            [at for at, added in enumerate(is_added) if not added],
+            len(self._encode("a", False)),
+        )
+        between = ids[own[size - 1] + 1 : own[size]]
+        return ids[: own[0]], between, ids[own[-1] + 1 :], bool(segments[own[-1]])
+
+    def _encode_pair(self, first: str, second: str) -> tuple[list[int], list[int], list[int]]:
+        """The ids, which of them were added, and their segment ids."""
+        raise ChituError(NO_TEXT)
 
     def _token_bytes(self, token: int, first: bool = False) -> bytes:
         """What a token adds to a text. SentencePiece drops the space of the `first` one."""
@@ -145,6 +165,15 @@ class FastTokenizer(Tokenizer):
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [
+            each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def _encode_pair(self, first: str, second: str) -> tuple[list[int], list[int], list[int]]:
+        encoding = self._backend.encode(first, second)
+        return encoding.ids, encoding.special_tokens_mask, encoding.type_ids
 
     def _encode_parts(self, parts: Sequence[str], control: frozenset[str]) -> list[int]:
         return self._renamed(control).encode(parts)
@@ -255,6 +284,12 @@ class SlowTokenizer(Tokenizer):
                 ids += [t for letter in letters for t in self._encode_text(letter)] or [token]
             ids += tokens[at : at + 1]
         return ids
+
+    def _encode_pair(self, first: str, second: str) -> tuple[list[int], list[int], list[int]]:
+        pair = self._backend(
+            first, second, return_special_tokens_mask=True, return_token_type_ids=True
+        )
+        return pair["input_ids"], pair["special_tokens_mask"], pair["token_type_ids"]
 
     def _encode_text(self, text: str) -> list[int]:
         options = {"add_special_tokens": False, "split_special_tokens": True}

@@ -15,11 +15,20 @@ from typing import Any, BinaryIO, Literal, get_args
 import msgspec
 
 from chitu.frontend.errors import RequestError, checked
+from chitu.protocol.messages import Task
 from chitu.server.batches.storage import BatchError, new_id, write_atomically
 from chitu.server.body import decode_fields
 
-Endpoint = Literal["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
+Endpoint = Literal[
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/responses",
+    "/v1/messages",
+    "/v1/embeddings",
+    "/v1/rerank",
+]
 ENDPOINTS = get_args(Endpoint)
+TASKS: dict[str, Task] = {"/v1/embeddings": "embed", "/v1/rerank": "score"}  # the others generate
 
 MAX_LINES = 50_000
 

@@ -7,8 +7,8 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import msgspec
@@ -17,9 +17,10 @@ from tqdm import tqdm
 
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.frontend.backend import EngineClient
-from chitu.frontend.client import Client
-from chitu.frontend.process import EngineProcess
+from chitu.frontend.adapters import ModelSpec, with_adapters
+from chitu.frontend.backend import engine_clients
+from chitu.frontend.models import ServedModels
+from chitu.frontend.process import EngineProcess, engine_processes
 from chitu.protocol.messages import ANONYMOUS
 from chitu.server.app import create_app
 from chitu.server.batches.lines import (
@@ -30,14 +31,15 @@ from chitu.server.batches.lines import (
     count_requests,
     read_lines,
 )
-from chitu.server.batches.worker import BatchSubmitter, checkpoint_name
+from chitu.server.batches.worker import BatchSubmitter, batch_identity
 
 _START = b'{"id":"batch_req_'
 
 
-def run_file(config: Config, source: Path, target: Path) -> tuple[int, int]:
+def run_file(configs: Sequence[Config], source: Path, target: Path) -> tuple[int, int]:
     """How many requests there are, and how many failed. Both files are checked before loading."""
-    model = f"{checkpoint_name(config)} {config.quant}"
+    config, specs = configs[0], list(map(with_adapters, configs))
+    model = " ".join([batch_identity(specs)[1], *(str(each.quant) for each in configs)])
 
     def lines() -> Iterator[tuple[str, BatchLine]]:
         for line in read_lines(source, ENDPOINTS, config.serve.max_body_bytes):
@@ -50,9 +52,9 @@ def run_file(config: Config, source: Path, target: Path) -> tuple[int, int]:
         ids = dict.fromkeys(id_ for id_, _ in lines())
         with closing(_OutputFile(target, ids)) as output:
             if len(output.succeeded) < len(ids):
-                with closing(EngineProcess(config)) as process:
+                with engine_processes([spec.config for spec in specs]) as processes:
                     waiting = (each for each in lines() if each[0] not in output.succeeded)
-                    uvloop.run(_run(config, process, waiting, output, len(ids)))
+                    uvloop.run(_run(specs, processes, waiting, output, len(ids)))
             output.sort(ids)
     except InvalidFileError as error:
         raise ChituError(f"{source}: {error}") from None
@@ -62,15 +64,15 @@ def run_file(config: Config, source: Path, target: Path) -> tuple[int, int]:
 
 
 async def _run(
-    config: Config,
-    process: EngineProcess,
+    specs: Sequence[ModelSpec],
+    processes: list[EngineProcess],
     waiting: Iterator[tuple[str, BatchLine]],
     output: "_OutputFile",
     total: int,
 ) -> None:
-    app = create_app(config)
-    app.state.client = client = await Client.connect(config, EngineClient(process, config.infer))
-    submitter = BatchSubmitter(app, client.engine, config)
+    app = create_app(config := specs[0].config)
+    app.state.models = models = await ServedModels.connect(specs, engine_clients(processes))
+    submitter = BatchSubmitter(app, models, config)
     interval = 0.1 if sys.stderr.isatty() else 10  # seconds. A log keeps every update
     progress = tqdm(total=total, initial=len(output.succeeded), unit="req", mininterval=interval)
 
@@ -79,9 +81,12 @@ async def _run(
             output.add(id_, await submitter.run(line, ANONYMOUS))
             progress.update()
 
-    with closing(client), closing(client.engine), progress:
+    with ExitStack() as stack, closing(models), progress:
+        for client in models.clients:
+            stack.callback(client.close)
+        slots = sum(client.engine.slots for client in models.clients)
         # Twice the slots, so that a request is waiting whenever one becomes free.
-        await asyncio.gather(*(work() for _ in range(2 * client.engine.slots)))
+        await asyncio.gather(*(work() for _ in range(2 * slots)))
 
 
 class _Response(msgspec.Struct):

@@ -18,7 +18,7 @@ from starlette.responses import StreamingResponse
 
 from chitu.config.schema import ServeConfig
 from chitu.frontend.errors import RequestError, UnavailableError, checked
-from chitu.server.batches.lines import Endpoint
+from chitu.server.batches.lines import TASKS, Endpoint
 from chitu.server.batches.storage import (
     BatchErrors,
     BatchJob,
@@ -29,10 +29,10 @@ from chitu.server.batches.storage import (
     new_id,
     now,
 )
-from chitu.server.batches.worker import checkpoint_name
+from chitu.server.batches.worker import batch_identity
 from chitu.server.body import body_chunks, openapi_body
 from chitu.server.middleware import owner_of
-from chitu.server.serving import json_response, parsed_body, ready_client
+from chitu.server.serving import json_response, parsed_body, ready_models
 
 router = APIRouter()
 
@@ -190,9 +190,14 @@ def delete_file(file_id: str, view: _View) -> Response:
 
 @router.post("/v1/batches", openapi_extra=openapi_body(_CreateBatchRequest))
 async def create_batch(request: Request, view: _View) -> Response:
-    model = ready_client(request).model
+    models = ready_models(request)
     async with parsed_body(request, lambda raw: checked(raw, _CreateBatchRequest)) as parsed:
         new, _ = parsed
+    try:
+        models.find(None, TASKS.get(new.endpoint, "generate"))
+    except RequestError:
+        raise RequestError("No model here serves it.", "endpoint") from None
+    model, checkpoint = batch_identity(models.specs)
     window, created = new.completion_window.strip(), now()  # `$` lets a last newline through
     batch = BatchObject(
         id=new_id("batch_"),
@@ -204,7 +209,6 @@ async def create_batch(request: Request, view: _View) -> Response:
         created_at=created,
         expires_at=created + int(window[:-1]) * _SECONDS_IN[window[-1]],
     )
-    checkpoint = checkpoint_name(request.app.state.config)
     job = BatchJob(batch=batch, checkpoint=checkpoint, output_lifetime=new.output_expires_after)
     await asyncio.to_thread(_enqueue, view, job)
     return json_response(batch)

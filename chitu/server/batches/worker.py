@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +13,8 @@ from starlette.types import ASGIApp, Message, Receive
 
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.frontend.backend import Backend
+from chitu.frontend.adapters import ModelSpec
+from chitu.frontend.models import ServedModels
 from chitu.server.batches.lines import (
     BatchLine,
     InvalidFileError,
@@ -41,7 +42,17 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5
 
 
-def checkpoint_name(config: Config) -> str:
+def batch_identity(specs: Sequence[ModelSpec]) -> tuple[str, str]:
+    """The models' names and their weights. Only a server that has the same may run a batch."""
+    weights = []
+    for spec in specs:
+        weights.append(_checkpoint_name(spec.config))
+        weights += [f"{name}={adapter.digest}" for name, adapter in sorted(spec.adapters.items())]
+        weights += ["loaded adapters"] if spec.config.serve.lora_dir else []
+    return ", ".join(spec.default or spec.name for spec in specs), " + ".join(weights)
+
+
+def _checkpoint_name(config: Config) -> str:
     """A Hub id, or a path spelled the same wherever the server was started."""
     folder = Path(config.models.location).expanduser()
     name = str(folder.resolve()) if folder.exists() else config.models.location
@@ -56,13 +67,13 @@ class BatchSubmitter:
     They get the lowest priority, and leave a quarter of the slots free for interactive requests.
     """
 
-    def __init__(self, app: ASGIApp, engine: Backend, config: Config) -> None:
-        self.concurrency = max(1, engine.slots * 3 // 4)
+    def __init__(self, app: ASGIApp, models: ServedModels, config: Config) -> None:
+        self.concurrency = max(1, min(each.engine.slots for each in models.clients) * 3 // 4)
         self.max_body_bytes = config.serve.max_body_bytes
         priorities = [DEFAULT_PRIORITY, *(key.priority for key in config.serve.api_keys)]
         self._priority = min(priorities) - 1
         self._app = app
-        self._engine = engine
+        self._models = models
         self._loop = asyncio.get_running_loop()
 
     def start(self, line: BatchLine, owner: str) -> Future[LineResult]:
@@ -75,8 +86,8 @@ class BatchSubmitter:
         request_id = new_request_id()
         while True:
             status, body = await self._post(line.url, line.body, request_id, owner)
-            if status != 200 and self._engine.failure:
-                self._engine.check_alive()  # raises, and leaves the line to the next server
+            if status != 200:
+                self._models.check_alive()  # a failure leaves the line to the next server
             if status not in (429, 503):  # a router's workers may come back
                 return line.response_result(status, request_id, body)
             await asyncio.sleep(RETRY_SECONDS)

@@ -17,7 +17,7 @@ from chitu.server.fields import FieldMap, Route
 from chitu.server.responses.reply import ResponsesReply
 from chitu.server.responses.request import InputHistory, ResponsesRequest
 from chitu.server.responses.store import ResponseStore, StoredContext
-from chitu.server.serving import ParsedRequest, admit, json_response, parsed_body, ready_client
+from chitu.server.serving import ParsedRequest, admit, json_response, parsed_body, ready_models
 
 router = APIRouter()
 
@@ -37,7 +37,7 @@ class _Parsed(Struct):
 @router.post("/v1/responses", openapi_extra=_FIELDS.openapi)
 async def create_response(request: Request) -> Response:
     """A small body may refer to a long stored history, which counts towards its size."""
-    thread_pools = ready_client(request).thread_pools
+    thread_pools = ready_models(request).thread_pools
     slots: asyncio.Semaphore = request.app.state.large_histories
     async with parsed_body(request, partial(_parse, request)) as (parsed, size):
         size += (stored_size := parsed.context.stored_bytes)
