@@ -20,7 +20,7 @@ from safetensors.numpy import save_file
 
 from support.server import SMOLLM, Server, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("application")]
+pytestmark = pytest.mark.slow
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 TEXTS = ["The spare key is in the drawer.", "Ünïcode, 漢字 and CAPITALS", "", "a bird " * 90]
