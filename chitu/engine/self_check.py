@@ -88,11 +88,12 @@ def _check_model(hardware: Hardware, ops: GpuOps) -> int:
     )
     for spans in steps:
         batch = batch_of(gpu, spans, AttentionMetadata(recorded=False), caches)
-        hidden = model.forward(batch)
+        hidden = model.forward(replace(batch, segments=batch.slots))
         if model.mtp:
             model.forward_mtp(batch, hidden)
-    model.logits(hidden[:1])
-    checked.check_sampling(model.vocab_size)
+    if model.head:
+        model.logits(hidden[:1])
+        checked.check_sampling(model.vocab_size)
     return len(checked.results)
 
 
