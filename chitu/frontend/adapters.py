@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from chitu.config.schema import OPEN_LORA_RANK, OPEN_LORA_SLOTS, Config
+from chitu.config.sources import is_hub_id, is_there
 from chitu.errors import ChituError
 from chitu.protocol.messages import Adapter
 
@@ -26,7 +27,9 @@ class ModelSpec:
 def with_adapters(config: Config) -> ModelSpec:
     """Reads and checks the adapters' files, and replaces `auto` in the settings for them."""
     locations, default = dict(config.serve.lora_modules), None
-    if (Path(config.models.location).expanduser() / "adapter_config.json").is_file():
+    own = config.models.location
+    # With a model's files beside the adapter's, it is in doubt which weights are meant.
+    if is_there(f"{own}/adapter_config.json") and not is_there(f"{own}/config.json"):
         default = ModelSpec(config).name
         if default in locations:
             raise ChituError(f"{default} names both the model and one of serve.lora_modules")
@@ -63,8 +66,6 @@ def with_adapters(config: Config) -> ModelSpec:
 
 def _on_base_model(config: Config, base: str | None) -> Config:
     """For a config whose model is an adapter's folder. A tokenizer there is the fine-tune's own."""
-    from chitu.config.sources import is_hub_id, is_there
-
     models = config.models
     if not base or not (is_there(base) or is_hub_id(base)):
         raise ChituError(

@@ -6,6 +6,7 @@ import struct
 import sys
 import threading
 import weakref
+from array import array
 from collections import Counter
 from collections.abc import (
     AsyncIterator,
@@ -176,9 +177,7 @@ class LLM:
             raise RequestError("Give it to `embed` itself, for all of the prompts.", "cache_salt")
         pooling = self._client.pooling
         job, vectors = self._pool(pooling.texts([p for p, _ in read], params), params, use_tqdm)
-        values = (
-            memoryview(v).cast("f").tolist() for v in pooling.shorten(vectors, params.dimensions)
-        )
+        values = (array("f", v).tolist() for v in pooling.shorten(vectors, params.dimensions))
         return _pooling_outputs(job, map(EmbeddingOutput, values))
 
     def score(

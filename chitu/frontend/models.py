@@ -61,8 +61,10 @@ class ServedModels:
                 for name, adapter in spec.adapters.items():
                     await models.add_adapter(name, client, adapter)
         except BaseException:
-            for each in (*clients, *backends):
-                each.close()
+            for client in clients:
+                client.close()
+            for backend in backends:
+                backend.close()
             raise
         return models
 
