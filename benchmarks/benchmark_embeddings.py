@@ -1,8 +1,8 @@
 """Embeddings over HTTP, against sentence-transformers and ONNX Runtime in this process.
 
 It needs `pip install sentence-transformers onnxruntime`. Each is timed from texts to vectors, on
-all cores, at the batch size that was best in a trial. They take turns, so that a change in
-the machine's speed falls on all.
+all cores. The two libraries get the batch size that was best in a trial, and chitu forms its own
+batches. They take turns, so that a change in the machine's speed falls on all.
 """
 
 import argparse
@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--texts", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
+    parser.add_argument("--request-size", type=int, default=64, help="texts in an HTTP request")
     args = parser.parse_args()
     cores = cpu_budget().amount
     torch.set_num_threads(cores)
@@ -103,10 +104,11 @@ def main() -> None:
             "ONNX Runtime": partial(by_onnx, session, tokenizer),
         }
         seconds: dict[str, list[float]] = {name: [] for name in engines}
-        sizes, vectors = {}, {}
+        sizes, vectors = {"chitu, over HTTP": args.request_size}, {}
         for name, embed in engines.items():
             embed(texts[:8], 8)
-            sizes[name] = min((timed(embed, texts, size)[0], size) for size in args.batch_sizes)[1]
+            if name not in sizes:
+                sizes[name] = min((timed(embed, texts, n)[0], n) for n in args.batch_sizes)[1]
         for _ in range(args.rounds):
             for name, embed in engines.items():
                 took, vectors[name] = timed(embed, texts, sizes[name])

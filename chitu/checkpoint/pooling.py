@@ -165,9 +165,9 @@ def _implied(config: Config, architecture: Json) -> Pipeline | None:
         return Pipeline(task="score", activation=_score_activation(architecture, {}))
     if task == "score":
         return Pipeline(task="score", yes_no=True, activation="Sigmoid")
-    if task == "embed" or two_way:
-        last = _has_class(architecture, "ForCausalLM") and not two_way
-        return Pipeline(task="embed", modes=("lasttoken" if last else "mean",))
+    causal = _has_class(architecture, "ForCausalLM")
+    if task == "embed" or (two_way and not causal):
+        return Pipeline(task="embed", modes=("lasttoken" if causal and not two_way else "mean",))
     return None
 
 

@@ -51,7 +51,10 @@ class Builder:
         if self.infer.ep_size > 1 and not config.is_moe:
             raise ChituError("this model has no experts, so infer.ep_size must be 1")
         if config.is_encoder and not context.pipeline:
-            raise ChituError("this model is an encoder, so it can't generate")
+            raise ChituError(
+                "an encoder, or a model with use_bidirectional_attention, can't generate: "
+                "set models.task=embed"
+            )
         self.root, self.pipeline = Parameters(), context.pipeline
         self.is_last_stage = self.ranks.group("pp").index == self.infer.pp_size - 1
         self.own_layers = self._own_layers()

@@ -37,7 +37,8 @@ void layer_norm(Step step, Rows x, const float* weight, const float* bias, float
     }
     const float scale = 1 / std::sqrt(sum_of_squares(to, width) / width + eps);
     for (int i = 0, left = width; left > 0; i += kLanes, left -= kLanes) {
-      store(to + i, load(to + i, left) * scale * load(weight + i, left) + load(bias + i, left), left);
+      store(to + i, load(to + i, left) * scale * load(weight + i, left) + load(bias + i, left),
+            left);
     }
   });
 }

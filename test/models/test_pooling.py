@@ -133,7 +133,7 @@ def test_the_trained_reranker():
     model = CrossEncoder("cross-encoder/ms-marco-MiniLM-L6-v2", device="cpu")
     pairs = [(SENTENCES[0], text) for text in SENTENCES]
     scores = ours("ms-marco-MiniLM-L6-v2", model.tokenizer, pairs, dtype="bfloat16")
-    assert_close(scores, model.predict(pairs), 0.1)  # logits, from -11 to 8
+    assert_close(scores, model.predict(pairs), 0.03)  # logits, from -11 to 8
 
 
 @pytest.fixture(scope="module")
