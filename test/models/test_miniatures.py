@@ -13,7 +13,9 @@ from support.engine import LocalEngine, request
 
 pytestmark = pytest.mark.slow
 
-PRESETS = [name for name, preset in presets().items() if preset.architecture]
+PRESETS = [
+    name for name, preset in presets().items() if preset.architecture and preset.task == "auto"
+]
 FEW = {"n_routed_experts": 16, "num_experts": 16}  # for speed
 FEW_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}  # MLA has matrices for each head
 

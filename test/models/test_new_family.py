@@ -100,12 +100,12 @@ def save_as_trial(model, folder):
 @pytest.mark.parametrize(
     ("source", "model_type", "overrides"),
     [
-        pytest.param(FUSED, "phi3", {}, id="fused tensors"),
+        pytest.param(FUSED, "phi3", {"rope_parameters": None}, id="fused tensors"),
         pytest.param(
             SOFT_CAP,
             "gemma2",
             {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 20}
-            | {"attn_logit_softcapping": 1.5},
+            | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 30.0},
             id="soft caps",
         ),
         pytest.param(
