@@ -114,7 +114,7 @@ def test_flags_give_what_settings_give(line, same):
         ("--config-dri x", "did you mean --config-dir?"),
         ("--max-reqs 9", "did you mean infer.max_reqs=VALUE?"),
         ("--no-port", "is not a flag that chitu knows"),
-        ("--enable-lora", "merge the adapter"),
+        ("--lora-modules sql", "it takes NAME=PATH"),
         ("--fake-routing", "is not a flag that chitu knows"),
         ("--max-concurrency 3", "can't be used here"),
         ("--tp 4 --dp 3 --enable-dp-attention", "as a multiple of"),

@@ -203,7 +203,7 @@ def test_an_error_names_the_prompt_among_several(llm):
 
 
 def test_an_argument_that_cannot_be_honoured_is_refused(llm):
-    with pytest.raises(ValueError, match="Merge the adapter"):
+    with pytest.raises(ValueError, match="an adapter's name"):
         llm.generate("a", lora_request=object())
     with pytest.raises(TypeError, match="use_tqmd"):
         llm.chat(HI, use_tqmd=False)

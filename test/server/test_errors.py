@@ -234,5 +234,5 @@ def test_a_prompt_beyond_the_context_gives_both_counts(tiny, stream):
 
 
 def test_a_wrong_route_or_method_has_the_same_shape(tiny):
-    assert refusal(tiny, "/v1/embeddings", "{}", 404)["message"] == "Not Found"
+    assert refusal(tiny, "/v1/moderations", "{}", 404)["message"] == "Not Found"
     assert refusal(tiny, "/v1/models", "{}", 405)["message"] == "Method Not Allowed"
