@@ -101,6 +101,9 @@ def compose_models(arguments: argparse.Namespace) -> list[Config]:
         (listed or common.serve.models) and common.models.ckpt_dir
     ):
         raise ChituError("name the models in one way: on the command line, or in serve.models")
+    has_tokenizer = common.models.tokenizer_path or "models.tokenizer_path" in translation.values
+    if has_tokenizer and len(listed or common.serve.models) > 1:
+        raise ChituError("a tokenizer belongs to one model: set it in its entry of serve.models")
     for index, each in enumerate(listed or common.serve.models):
         own = [f"models={each.model}", "serve.models=[]"]
         own += [f"serve.served_model_name={each.name}"] if each.name else []

@@ -18,6 +18,7 @@ MAX_INPUTS = 2048  # of an HTTP request, as in OpenAI's API
 
 _GROUP = 64  # texts that are tokenized in one call
 _LONG = 2**15  # characters, beyond which only as much of a text is tokenized as can matter
+_MOST = 2**20  # characters that are ever tokenized of a text, unless the context could hold more
 
 # Qwen3-Reranker was trained on this prompt. Its pieces alternate text and control tokens.
 _INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
@@ -57,6 +58,7 @@ class PoolingAdmission:
     ) -> None:
         self._tokenizer, self._prompts, self._pipeline = tokenizer, prompts, pipeline
         self._longest, self._dimensions = limits.max_seq_len, limits.dimensions
+        self._most = max(_MOST, 32 * self._longest)
         self._ids = itertools.count()
 
     def requests(
@@ -222,7 +224,7 @@ class PoolingAdmission:
     def _clip(self, text: str) -> str:
         """A start of it that has far more tokens than fit. Tokenizing takes 200 times its size."""
         end = _LONG
-        while end < len(text):
+        while end < min(len(text), self._most):
             if len(self._tokenizer.encode_batch([text[:end]])[0]) > 2 * self._longest:
                 break
             end *= 2
@@ -234,6 +236,9 @@ class PoolingAdmission:
             raise self._prompts.too_long(
                 length, f"the input has {count}, and `truncate: true` would cut it"
             )
+        if not limit and not is_whole:
+            message = f"It has over {self._most:,} characters, and `truncate: true` would cut it."
+            raise RequestError(message)
 
 
 def _check_texts(inputs: Iterable[list[str]]) -> None:

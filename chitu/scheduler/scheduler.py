@@ -127,6 +127,11 @@ class Scheduler:
             table, tokens = seq.block_table, seq.tokens
             if table.slot == NO_SLOT or seq.admitted_step > step.number:
                 continue  # removed or preempted since the step was scheduled
+            if table.slot in result.refusals:
+                # Its adapter may have been left out, so it caches nothing and ends at any chunk.
+                outputs.append(self._append_tokens(seq, result))
+                self.remove(seq.request.id)
+                continue
             seq.num_computed += positions
             output = None
             if seq.num_computed >= len(tokens):
@@ -134,8 +139,7 @@ class Scheduler:
                 if rejected := seq.num_computed - (len(tokens) - 1):
                     seq.roll_back(rejected)
             assert seq.num_computed <= seq.num_scheduled < seq.num_expected <= seq.max_len
-            if table.slot not in result.refusals:  # its adapter may have been left out
-                commit(table, tokens, seq.num_computed)
+            commit(table, tokens, seq.num_computed)
             if output and output.finish:
                 self._finish(seq, output, result)
         if self._connector:

@@ -19,9 +19,11 @@ from chitu.server.serving import parsed_body, ready_models
 
 router = APIRouter(default_response_class=PlainTextResponse)
 
+_ONE_LINE = r"^[^\x00-\x1f]*$(?!\n)"  # `$` alone lets a last newline through
+
 
 class _Unload(Struct, kw_only=True):
-    lora_name: Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f]*$")]
+    lora_name: Annotated[str, Meta(min_length=1, max_length=256, pattern=_ONE_LINE)]
 
 
 class _Load(_Unload, kw_only=True):

@@ -270,7 +270,7 @@ async def count_tokens(request: Request) -> Response:
         ).conversation()
         return {"input_tokens": len(client.tokenize(conversation, add_special_tokens=False))}
 
-    return await serve_with_tokenizer(request, count)
+    return await serve_with_tokenizer(request, count, "generate")
 
 
 class _MessagesReply(BlockReply):

@@ -93,11 +93,11 @@ async def admit(request: Request, parsed: ParsedRequest, size: int) -> Response:
 
 
 async def serve_with_tokenizer(
-    request: Request, handle: Callable[[Client, Json], Json]
+    request: Request, handle: Callable[[Client, Json], Json], task: messages.Task | None = None
 ) -> Response:
     """Serves a request that needs the tokenizer but not the engine, on a worker thread."""
     async with parsed_body(request, dict) as (raw, size):
-        client = requested_model(request).client
+        client = requested_model(request, task).client
         body = await client.thread_pools.run(size, lambda: msgspec.json.encode(handle(client, raw)))
     return Response(body, media_type="application/json")
 

@@ -98,8 +98,8 @@ class LoraWeights:
         """A, and B times the scale."""
         if not (shape := self.shapes.get(_key(name))):
             raise ChituError(
-                f"it adapts {name}, which this model lacks or chitu does not adapt: experts, "
-                "routers, kv_b_proj, the embedding and the head"
+                f"it adapts {name}, which this model lacks or chitu does not adapt, as with "
+                "experts, routers, kv_b_proj, the embedding and the head"
             )
         if (theirs := (module.b.shape[0], module.a.shape[1])) != shape:
             raise ChituError(f"its {name} is for {list(theirs)}, and this model's is {list(shape)}")

@@ -68,6 +68,10 @@ def test_prompts_lower_case_and_truncation():
     assert read("a " * 100_000, truncate=True)[0] == [1, 4, *[3] * 9, 2]
     assert read(" " * 100_000 + "a")[0] == [1, 4, 3, 2]
     assert read([1, 3, 4, 5, 2], truncate_prompt_tokens=3)[0] == [1, 3, 2]
+    blob = "x" * 2**20 + " a"  # one word, which is one token
+    with pytest.raises(ValueError, match=r"over 1,048,576 characters.*index 0"):
+        read(blob)
+    assert read(blob, truncate=True)[0] == [1, 4, 0, 2]
 
 
 def test_a_causal_rerankers_prompt_keeps_text_as_text():

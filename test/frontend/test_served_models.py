@@ -47,6 +47,8 @@ def test_a_list_keeps_its_colons():
         ("a/b c/d --served-model-name x", "are named x"),
         ("a/b serve.models=[{model:c/d}]", "in one way"),
         ("a/b c/d models.ckpt_dir=e/f", "in one way"),
+        ("a/b c/d --tokenizer e/f", "belongs to one model"),
+        ("a/b c/d models.tokenizer_path=e/f", "belongs to one model"),
         ("serve.models=[{model:a/b},{model:c/d,settings:[serve.port=1]}]", "the whole server's"),
         ("a/b c/d dp_config.enabled=true", "a cluster serves one model"),
         ("a/b --lora-modules x=y dp_config.router.is_router=true", "serve.lora_modules can't"),

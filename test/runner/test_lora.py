@@ -166,3 +166,13 @@ def test_the_digest_follows_the_settings_too(saved, tmp_path):
     file = copy / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_alpha": 1}))
     assert open_adapter(str(copy)).adapter.digest != before
+
+
+def test_a_refused_adapter_ends_a_prompt_that_is_longer_than_a_window(tmp_path):
+    folder = save_checkpoint(tmp_path / "model", "mistral", max_position_embeddings=4096)
+    save_adapter(tmp_path / "wide", "mistral", r=32)
+    local = LocalEngine(folder, max_loras=1, prefill_chunk_size=64, max_reqs=2)
+    local.engine.scheduler.add(asking(tmp_path / "wide", PROMPT * 80), 0.0)
+    outputs = [output for _ in range(100) for output in local.engine.step()]
+    assert [output.refused for output in outputs] == [True]
+    assert local.engine.scheduler.idle and local.load.prefilled_tokens <= 2 * 64

@@ -101,6 +101,8 @@ def test_a_name_chooses_the_model(server):
         assert post(route, json=own | {"model": "tuned"}).json()["model"] == "tuned"
         assert "tuned" in error(post(route, json=own | {"model": "tunde"}), 404)
         assert "/v1/embeddings" in error(post(route, json=own | {"model": EMBEDDER}), 400)
+    counted = {"model": EMBEDDER, "messages": body["messages"]}
+    assert "/v1/embeddings" in error(post("/v1/messages/count_tokens", json=counted), 400)
     assert post("/v1/embeddings", json={"input": "Hi"}).json()["model"] == EMBEDDER
     wrong = post("/v1/embeddings", json={"input": "Hi", "model": RERANKER})
     assert "/v1/rerank" in error(wrong, 400)
