@@ -86,6 +86,10 @@ class Checkpoint(ABC):
         """`config`, with what only the tensors can tell. This downloads them if need be."""
         return self.config()
 
+    def image_processor_config(self) -> dict[str, Any]:
+        """In preprocessor_config.json's keys. It is empty if the checkpoint has none."""
+        return {}
+
     def implied_tokens(self) -> dict[str, str]:
         """Tokens such as `bos_token` that `tokenizer_config` need not name."""
         return {}

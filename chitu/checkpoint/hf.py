@@ -97,6 +97,11 @@ class HFCheckpoint(Checkpoint):
     def generation_config(self) -> dict[str, Any]:
         return self._optional_json("generation_config.json")
 
+    def image_processor_config(self) -> dict[str, Any]:
+        found = {file.name: read_json(file) for file in self.extra_files("*processor_config.json")}
+        newer = found.get("processor_config.json", {}).get("image_processor")
+        return newer or found.get("preprocessor_config.json", {})
+
     def tokenizer(self) -> "Tokenizer":
         from tokenizers import AddedToken, Tokenizer  # a rank seldom needs it
 

@@ -29,6 +29,7 @@ from chitu.protocol.cache import page_keys, root_key
 from chitu.protocol.messages import (
     Abort,
     Flush,
+    Image,
     KVHandle,
     Load,
     Output,
@@ -74,6 +75,7 @@ class Prefix(NamedTuple):
 
     tokens: list[int]
     extra_keys: tuple[str, ...]
+    images: tuple[Image, ...] = ()
 
 
 class LoadBalancer:
@@ -118,7 +120,9 @@ class LoadBalancer:
     def _cache_aware(self, workers: Sequence[WorkerClient], prefix: Prefix) -> WorkerClient:
         assert workers[0].welcome
         ready, root = workers[0].welcome.ready, root_key(prefix.extra_keys)
-        keys = list(page_keys(root, prefix.tokens, ready.page_size, ready.lookahead))
+        keys = list(
+            page_keys(root, prefix.tokens, ready.page_size, ready.lookahead, 0, prefix.images)
+        )
         most = 2 * min(len(worker.running) for worker in workers) + _IMBALANCE_SLACK
         hits = {
             worker: len(list(takewhile(self._prefixes[worker].__contains__, keys)))
@@ -243,7 +247,7 @@ class Router(Backend):
                 if not (free := [worker for worker in eligible if _has_room(worker, len(tokens))]):
                     break
                 del waiting[position]
-                prefix = Prefix(tokens, routed.request.extra_keys)
+                prefix = Prefix(tokens, routed.request.extra_keys, routed.request.images)
                 self._send(routed, self._balancers[role].choose(free, prefix), len(tokens))
 
     def _keep_waiting(self, routed: RoutedRequest, role: Role) -> bool:

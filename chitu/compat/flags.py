@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, Literal
 
+from chitu.config.schema import InferConfig
+
 ON, OFF = ("true", "1", "yes"), ("false", "0", "no")
 
 
@@ -124,6 +126,15 @@ def lora_module(text: str) -> list[tuple[str, str]]:
     if not all(name and isinstance(path, str) and path for name, path in named.items()):
         raise ValueError("it takes NAME=PATH")
     return list(named.items())
+
+
+def image_limit(text: str) -> int:
+    """From vLLM's counts by kind, in JSON or as image=2,video=0."""
+    if "image" not in text:
+        return InferConfig.max_images
+    if not (found := re.search(r"image\W+(?:count\W+)?(?<!-)(\d+)", text)):
+        raise ValueError('it takes counts such as {"image": 2}')
+    return int(found[1])
 
 
 def loader_threads(text: str) -> int:
@@ -261,8 +272,12 @@ FLAGS: dict[str, Flag] = {
         each(sets("models.task"), "auto", "generate")
         | {"pooling": becomes({}, "the checkpoint's files give its task, or else --task does")},
     ),
-    "language_model_only": switch(always("only the language model is loaded")),
-    "limit_mm_per_prompt": Flag(becomes({}, "a limit of 0, as prompts hold only text")),
+    "language_model_only": switch(sets("infer.max_images", 0)),
+    "limit_mm_per_prompt": Flag(
+        sets("infer.max_images", note="its count for `image`; videos and audio are never taken"),
+        read=image_limit,
+    ),
+    "allowed_media_domains": Flag(sets("serve.image_hosts"), takes="values", read=listed),
     "enable_lora": switch(sets("@lora", True, "room for 4 adapters, unless some are named")),
     "lora_modules": Flag(
         sets("@adapters", note="serve.lora_modules, each as NAME=PATH or in JSON"),

@@ -24,6 +24,8 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Positive = Annotated[float, Meta(gt=0)]
 NonNegative = Annotated[float, Meta(ge=0)]
 
+_HOST = r"^([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?$"  # and perhaps a port
+
 JUMP = 8  # tokens forced by a grammar that one step takes
 _AUTO_MTP_DRAFTS = 3  # the layer is trained for one, and each further one is right less often
 OPEN_LORA_SLOTS, OPEN_LORA_RANK = 4, 64  # for adapters that are not known at start-up
@@ -83,6 +85,10 @@ class ServeConfig:
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     max_body_bytes: Count = 16 * 2**20
+    max_image_bytes: Count = 20 * 2**20
+    max_image_pixels: Count = 50_000_000
+    image_hosts: tuple[Annotated[str, Meta(pattern=_HOST)], ...] = ()
+    image_timeout: Positive = 10.0
     client_timeout: Positive = 30.0
     max_queue: Index = 4096
     drain_timeout: NonNegative = 30.0
@@ -147,6 +153,8 @@ class InferConfig:
     draft_model: str | None = None
     mtp_path: str | None = None
     jump_forward: bool = True
+    max_images: Index = 64
+    max_image_tokens: Count = 2048
     max_loras: Auto | Index = "auto"
     max_lora_rank: Auto | Annotated[int, Meta(ge=1, le=1024)] = "auto"
 

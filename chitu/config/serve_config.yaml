@@ -37,6 +37,12 @@ serve:
   allowed_hosts: []
   # A larger request body gets a 413. Uploaded files have a limit of their own.
   max_body_bytes: 16777216
+  # An image's file may have this many bytes, and its picture this many pixels.
+  max_image_bytes: 20971520
+  max_image_pixels: 50000000
+  # Image URLs are fetched only from these hosts, each a name or name:port, and within this many seconds.
+  image_hosts: []
+  image_timeout: 10.0
   # Seconds for which a client may stall, in sending its request or in reading the reply.
   client_timeout: 30.0
   # Choices that may wait beyond the infer.max_reqs that run. Further requests get a 429.
@@ -148,6 +154,10 @@ infer:
   mtp_path: null
   # In structured output, compute the tokens that the grammar forces together, in one step.
   jump_forward: true
+  # Images in one request, at most. With 0, a model's vision tower is not loaded.
+  max_images: 64
+  # Qwen's towers take any size of image. A larger one is scaled down to this many tokens.
+  max_image_tokens: 2048
   # LoRA adapters that can run at once, and their highest rank. `auto` goes by the adapters that are named.
   max_loras: auto
   max_lora_rank: auto

@@ -18,6 +18,7 @@ from chitu.config.layout import Layout
 from chitu.config.schema import Config, InferConfig
 from chitu.distributed.group import Ranks
 from chitu.distributed.transports import SLOTS
+from chitu.engine.images import tower_needs
 from chitu.engine.lora import adapter_bytes
 from chitu.engine.model import UnloadedModel, imagine_model
 from chitu.errors import ChituError
@@ -238,6 +239,8 @@ def _estimate(
 
     budget = TokenBudget(infer, longest)
     chunk, sampled = min(budget.max_tokens, infer.slots * longest), 1 + budget.max_drafts
+    tower_weights, tower_working, image_rows = tower_needs(config, unloaded)
+    weights, chunk = weights + tower_weights, chunk + image_rows
     rows = chunk + infer.slots * sampled
     logits = (
         max(infer.slots * (sampled + 1), 2 * PROMPT_LOGITS_ROWS) * model.vocab_size
@@ -251,6 +254,7 @@ def _estimate(
         value = unloaded.precision.dtype.itemsize if infer.device == "cuda" else 4
         working = (
             _RUNTIME_BYTES
+            + tower_working
             + value * rows * width
             + 4 * (logits + longest * sum(each.width for each in model.rotaries))
         )

@@ -21,6 +21,7 @@ from chitu.engine.core import Engine
 from chitu.engine.drafting import check_same_tokens, choose_drafter, host_drafter
 from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
+from chitu.engine.images import load_tower
 from chitu.engine.lora import build_lora_runner
 from chitu.engine.memory import MemoryPlan, draft_cache_layout, gib, plan_memory
 from chitu.engine.model import UnloadedModel, load_weights, open_model
@@ -36,14 +37,16 @@ from chitu.kv_transfer.transports import KVExchange, KVTransport, MooncakeTransp
 from chitu.layers.mla import ExpandedMLA
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
+from chitu.models.towers import Tower
 from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu
 from chitu.protocol.cache import CacheLayout, PageGroup
-from chitu.protocol.messages import Ready, Request, Sampling, Vocabulary
+from chitu.protocol.messages import TEXT_ONLY, Ready, Request, Sampling, Vocabulary
 from chitu.protocol.step import NewRequest, Step, StepRunner
 from chitu.runner.drafters.chain import DrafterChain, JumpForwardDrafter
 from chitu.runner.drafters.mtp import MtpDrafter
 from chitu.runner.graph import Graph, GraphRunner
+from chitu.runner.images import ImageRunner
 from chitu.runner.kv_cache import KVCache
 from chitu.runner.profiler import Profiler
 from chitu.runner.runner import KVConnector, PipelineStageRunner, Runner, with_connector
@@ -100,6 +103,8 @@ def start_engine(
         page_size=layout.page_size,
         lookahead=layout.lookahead,
         lora_slots=infer.lora_slots,
+        images=None if isinstance(rank.tower, str) else rank.tower.spec,
+        no_images=rank.tower if isinstance(rank.tower, str) else "",
         facts=rank.facts,
     )
 
@@ -125,6 +130,7 @@ class _Rank:
     runner: StepRunner
     facts: dict[str, str]
     page_files: PageFiles | None
+    tower: Tower | str  # or why it takes no images
 
 
 def _start_rank(
@@ -153,6 +159,7 @@ def _start_rank(
     load_weights(config, unloaded, positions)
     if draft := unloaded.draft:
         load_weights(config, draft, draft_cache_layout(draft.model).max_seq_len)
+    tower = load_tower(config, unloaded)
     _check_same_draft(unloaded, control)
     vocabulary = control.all_gather(get_vocabulary(), Vocabulary | None)[0]
     assert vocabulary
@@ -164,19 +171,20 @@ def _start_rank(
         plan = _agree_on_memory(hardware, unloaded, control, working)
     _log_memory(hardware, model, plan)
 
-    facts = _worker_facts(config, model, control) if config.dp_config.enabled else {}
+    facts = _worker_facts(config, model, control, tower) if config.dp_config.enabled else {}
     connect: Callable[[KVCache], KVConnector] | None = None
     if transport:
         exchange = _open_kv_exchange(config, control, transport, facts)
         connect = partial(PDConnector, model, exchange=exchange, staging=staging, profiler=profiler)
     elif files:
         connect = partial(DiskConnector, ops.device, files=files)
-    runner = build_runner(config, unloaded, plan, vocabulary, profiler, connect)
+    seeing = None if isinstance(tower, str) else tower
+    runner = build_runner(config, unloaded, plan, vocabulary, profiler, connect, seeing)
     if on_gpu if infer.full_warmup == "auto" else infer.full_warmup:
         _warm_up(runner, plan, infer.slots, every_size=on_gpu)
     control.barrier()
     profiler.start(ops)
-    return _Rank(config, control, model, plan.layout, runner, facts, files)
+    return _Rank(config, control, model, plan.layout, runner, facts, files, tower)
 
 
 def _open_with_drafter(hardware: Hardware, control: ControlPlane) -> tuple[Config, UnloadedModel]:
@@ -228,6 +236,7 @@ def build_runner(
     vocabulary: Vocabulary,
     profiler: Profiler,
     connect: Callable[[KVCache], KVConnector] | None = None,
+    tower: Tower | None = None,
 ) -> StepRunner:
     """Allocates the KV cache, records the graphs, and returns this rank's runner."""
     infer, model = config.infer, unloaded.model
@@ -241,12 +250,18 @@ def build_runner(
 
     def graph_of(own: Decoder) -> Graph:
         caches, rows = kv_cache.caches, plan.max_rows
-        return GraphRunner(own, own.forward, caches, rows, buckets, prompt_buckets)
+        shifts = bool(tower and tower.mrope_section)
+        return GraphRunner(
+            own, own.forward, caches, rows, buckets, prompt_buckets, shifts_rotary=shifts
+        )
 
     lora = (
         build_lora_runner(config, unloaded, plan.max_rows, graph_of) if infer.lora_slots else None
     )
     graph = lora or graph_of(model)
+    images, dtype = None, unloaded.precision.dtype
+    if tower:
+        graph = images = ImageRunner(model, tower, graph, dtype, caches=infer.prefix_cache)
     runner: StepRunner
     if model.head:
         drafter = _build_drafter(
@@ -256,6 +271,7 @@ def build_runner(
     else:
         runner = PipelineStageRunner(graph, kv_cache, profiler)
     runner = lora.around(runner) if lora else runner
+    runner = images.around(runner) if images else runner
     return with_connector(runner, connect(kv_cache)) if connect else runner
 
 
@@ -411,7 +427,9 @@ def _check_same_draft(unloaded: UnloadedModel, control: ControlPlane) -> None:
         raise ChituError("the nodes have different draft models: check infer.draft_model on each")
 
 
-def _worker_facts(config: Config, model: Decoder, control: ControlPlane) -> dict[str, str]:
+def _worker_facts(
+    config: Config, model: Decoder, control: ControlPlane, tower: Tower | str
+) -> dict[str, str]:
     """What a router's workers must agree on, to continue each other's requests. A collective."""
     infer, checksum = config.infer, _checksum(model)
     windows = any(control.all_gather(any(state.window for state in model.states), bool))
@@ -424,6 +442,10 @@ def _worker_facts(config: Config, model: Decoder, control: ControlPlane) -> dict
         "infer.kv_cache_dtype": infer.kv_cache_dtype,
         "the rotary scaling, which infer.max_seq_len may choose": model.ropes,
     }
+    if tower != TEXT_ONLY:
+        facts["the most tokens of an image"] = (
+            0 if isinstance(tower, str) else tower.spec.max_tokens
+        )
     if config.dp_config.disaggregates:
         facts |= {
             "the transport": config.dp_config.router.pd_disaggregation.transport,

@@ -12,12 +12,14 @@ from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.frontend.errors import OverloadedError, RequestError
+from chitu.frontend.images import Images
 from chitu.frontend.prompts import Prompt, Prompts, Truncation
 from chitu.frontend.request import GenerationConfig, SamplingParams
 from chitu.protocol.cache import root_key
 from chitu.protocol.messages import (
     ANONYMOUS,
     Adapter,
+    Image,
     Ready,
     ReasoningBudget,
     Request,
@@ -35,6 +37,7 @@ from chitu.text.tokenizer import NO_TEXT, Tokenizer
 _MAX_BAD_TOKENS = 2**15  # in all spellings of all the words
 # Below this, a temperature overflows the logits and a top_p keeps one token: both mean greedy.
 _NEGLIGIBLE = 1e-6
+_MAX_IMAGE_BYTES = 2**29  # of a prompt's pixels, of which each choice has a copy
 _TRUNCATE = "truncate_prompt_tokens"
 
 
@@ -82,9 +85,11 @@ class AdmittedPrompt(Struct, frozen=True, kw_only=True):
 class Admission:
     """Makes typed, bounded, finite requests, or raises RequestError. Threads may share it."""
 
-    def __init__(self, metadata: Metadata, limits: Ready, seed: int | None) -> None:
+    def __init__(
+        self, metadata: Metadata, limits: Ready, seed: int | None, images: Images | None = None
+    ) -> None:
         self._tokenizer = tokenizer = metadata.tokenizer
-        self.prompts = Prompts(tokenizer, metadata.chat, limits)
+        self.prompts = Prompts(tokenizer, metadata.chat, limits, images)
         self._chat = metadata.chat
         self._defaults = metadata.defaults
         self._grammars = GrammarBuilder(tokenizer, metadata.eos)
@@ -106,7 +111,11 @@ class Admission:
         adapter: Adapter | None = None,
     ) -> AdmittedPrompt:
         """The fields of `params` have been checked, each by itself: see `checked_params`."""
-        text, tokens = self._tokenize_prompt(prompt, params)
+        text: str | None
+        if self.prompts.sees(prompt):
+            text, tokens, images = self._read_images(prompt, params)
+        else:
+            (text, tokens), images = self._tokenize_prompt(prompt, params), ()
         if params.stop_strings:
             self.prompts.need_text("stop")
         max_tokens, capped = self._max_tokens(len(tokens), params)
@@ -136,6 +145,7 @@ class Admission:
                 grammar=grammar,
                 reasoning_budget=budget,
                 extra_keys=extra_keys,
+                images=images,
                 adapter=adapter,
             )
             for choice in range(params.n)
@@ -146,6 +156,18 @@ class Admission:
 
     def close(self) -> None:
         self._grammars.close()
+
+    def _read_images(
+        self, chat: Conversation, params: SamplingParams
+    ) -> tuple[str, list[int], tuple[Image, ...]]:
+        if params.suffix:
+            raise RequestError("It goes only with a prompt that is plain text.", "suffix")
+        text, tokens, images = self.prompts.read_images(chat)
+        if (truncation := self._truncation(params)) and len(tokens) > truncation.keep:
+            raise RequestError("A prompt with images can't be cut short.", _TRUNCATE)
+        if params.n > 1 and params.n * sum(len(each.pixels) for each in images) > _MAX_IMAGE_BYTES:
+            raise RequestError("The images are too large for so many choices.", "n")
+        return text, tokens, images
 
     def _tokenize_prompt(
         self, prompt: Prompt, params: SamplingParams
@@ -336,6 +358,10 @@ def extra_keys_of(owner: str, salt: str | None, adapter: Adapter | None = None) 
     if adapter:
         return owner, salt or "", adapter.digest
     return (owner, salt) if salt else (owner,)
+
+
+def has_images(prompt: Prompt) -> bool:
+    return isinstance(prompt, Conversation) and prompt.has_images
 
 
 def needs_grammar(prompt: Prompt, params: SamplingParams) -> bool:

@@ -23,10 +23,12 @@ from chitu.frontend.admission import (
     AdmittedPrompt,
     Metadata,
     extra_keys_of,
+    has_images,
     needs_grammar,
 )
 from chitu.frontend.backend import Backend
 from chitu.frontend.errors import EngineError, RequestError, naming_prompt
+from chitu.frontend.images import Images
 from chitu.frontend.pooling import PoolingAdmission, PoolingInput
 from chitu.frontend.prompts import Prompt
 from chitu.frontend.request import SamplingParams
@@ -81,7 +83,8 @@ class Client:
         self.observers: list[Observer] = []
         self.thread_pools = TextThreadPools(config.serve.tokenizer_workers)
         self._serve = config.serve
-        self._admission = Admission(metadata, ready, config.infer.seed)
+        self._images = Images(config, ready)
+        self._admission = Admission(metadata, ready, config.infer.seed, images=self._images)
         if ready.task != "generate":
             pipeline = read_pipeline(config)
             assert pipeline
@@ -118,9 +121,9 @@ class Client:
                     admitted.append(self._admission.admit(prompt, params, priority, owner, adapter))
                 check(admitted[-1])
 
-        await self.thread_pools.run(
-            size, admit_all, grammar=any(needs_grammar(*p) for p in prompts)
-        )
+        # Images wait for another process, as grammars do.
+        waits = any(needs_grammar(*p) or has_images(p[0]) for p in prompts)
+        await self.thread_pools.run(size, admit_all, grammar=waits)
         request_id = request_id or uuid.uuid4().hex
         return Generation(
             request_id,
@@ -172,6 +175,7 @@ class Client:
     def close(self) -> None:
         """Stops the threads and the grammar checker. It does not stop the engine."""
         self._admission.close()
+        self._images.close()
         self.thread_pools.close()
 
 

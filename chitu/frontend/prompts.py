@@ -1,12 +1,14 @@
 """A prompt in any of its forms, as text and tokens."""
 
 from collections.abc import Collection
+from typing import TypeGuard
 
 from msgspec import Struct
 
 from chitu.errors import ChituError
 from chitu.frontend.errors import ContextLengthError, RequestError
-from chitu.protocol.messages import Ready
+from chitu.frontend.images import Images
+from chitu.protocol.messages import TEXT_ONLY, Image, Ready
 from chitu.text.chat import INFILL_FORMATS, ChatFormat, Infill, InfillFormat
 from chitu.text.conversation import Conversation
 from chitu.text.tokenizer import NO_TEXT, Detokenizer, Tokenizer
@@ -30,7 +32,10 @@ class Truncation(Struct, frozen=True):
 class Prompts:
     """Renders and tokenizes prompts, and refuses those that the model can't read."""
 
-    def __init__(self, tokenizer: Tokenizer, chat: ChatFormat, limits: Ready) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, chat: ChatFormat, limits: Ready, images: Images | None = None
+    ) -> None:
+        self._images = images
         self._tokenizer = tokenizer
         self._chat = chat
         self._context, self._context_reason = limits.max_seq_len, limits.context_reason
@@ -57,6 +62,27 @@ class Prompts:
         self.check_ids(tokens, _field(prompt))
         return text, tokens
 
+    def read_images(self, chat: Conversation) -> tuple[str, list[int], tuple[Image, ...]]:
+        """Like `read`, for a conversation with images."""
+        if not self._images:
+            raise RequestError(f"This model takes no images: {TEXT_ONLY}.", "messages")
+        chat, urls = self._images.marked(chat)
+        escaped, text, size = self._text(chat)
+        self._check_size(text, size, beyond_context=False)
+        escaped, images = self._images.expand(escaped, urls, self.too_long)
+        tokens = self._encode(chat, escaped, add_special_tokens=False)
+        self.check_ids(tokens, "messages")
+        return text, tokens, self._images.locate(tokens, images)
+
+    def sees(self, prompt: Prompt) -> TypeGuard[Conversation]:
+        """Whether it has images that can't be left out. They are then read or refused."""
+        if not isinstance(prompt, Conversation):
+            return False
+        parts = [part for message in prompt.messages for part in message.images]
+        if self._images and self._images.enabled:
+            return bool(parts)
+        return not all(part.stand_in for part in parts)
+
     def read_infill(self, prompt: Prompt, suffix: str) -> tuple[str, list[int]]:
         """Like `read`, for a fill-in-the-middle prompt."""
         if not isinstance(prompt, str):
@@ -80,6 +106,8 @@ class Prompts:
 
     def tokenize(self, prompt: str | Conversation, add_special_tokens: bool) -> list[int]:
         """For counting tokens: the text need not fit the context."""
+        if self.sees(prompt):
+            return self.read_images(prompt)[1]
         escaped, text, size = self._text(prompt)
         self._check_size(text, size, beyond_context=True)
         return self._encode(prompt, escaped, add_special_tokens)

@@ -14,6 +14,7 @@ from chitu.text.conversation import (
     Conversation,
     Document,
     Function,
+    ImagePart,
     Message,
     StructuredOutputsParams,
     Tool,
@@ -122,6 +123,21 @@ class ContentPart(Struct):
     type: str
     text: str | None = None
     tool_name: str | None = None  # of a `tool_reference`
+    image_url: Any = None  # OpenAI's: a URL, or an object with one
+    source: Any = None  # Anthropic's
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in ("image_url", "input_image", "image", "computer_screenshot")
+
+    @property
+    def url(self) -> str | None:
+        match self.image_url or self.source:
+            case str(url) | {"url": str(url)}:
+                return url
+            case {"type": "base64", "data": str(data)}:
+                return f"data:;base64,{data}"
+        return None
 
 
 Content = str | list[ContentPart] | None
@@ -294,6 +310,32 @@ def result_text(content: Content, param: str) -> str:
     return text_of(content, param)
 
 
+def with_content(
+    message: Message, content: Content, param: str, *, result: bool = False
+) -> Message:
+    """The message, followed by this text and these images. A `result` is read by `result_text`."""
+    read = result_text if result else text_of
+    if not isinstance(content, list):
+        return structs.replace(message, content=message.content + read(content, param))
+    texts, images, at, after_text = [message.content], [], len(message.content), False
+    for part in content:
+        if part.is_image and not result:
+            if not message.is_untrusted:
+                raise RequestError("Only users and tools can send images.", param)
+            if not (url := part.url):
+                raise RequestError("An image needs a URL or base64 data, and not a file id.", param)
+            images.append(ImagePart(url, at))
+            after_text = False
+            continue
+        text = read([part], param)
+        texts += ["\n" * after_text, text]
+        at += after_text
+        if part.is_image and (url := part.url):
+            images.append(ImagePart(url, at, len(text)))
+        at, after_text = at + len(text), True
+    return structs.replace(message, content="".join(texts), images=tuple(images))
+
+
 def _placeholder(part: ContentPart) -> ContentPart:
     if part.type == "tool_reference" and part.tool_name:
         return ContentPart("text", f"[The tool {part.tool_name} is available.]")
@@ -317,10 +359,9 @@ def tool_call(id_: str, name: str, arguments: object, param: str) -> ToolCall:
 
 
 def _message(message: _Message) -> Message:
-    read = result_text if message.role == "tool" else text_of
-    return Message(
+    empty = Message(
         role="system" if message.role == "developer" else message.role,
-        content=read(message.content or message.refusal, "messages"),
+        content="",
         name=message.name,
         reasoning_content=message.reasoning or message.reasoning_content,
         tool_calls=[
@@ -329,3 +370,5 @@ def _message(message: _Message) -> Message:
         ],
         tool_call_id=message.tool_call_id,
     )
+    content = message.content or message.refusal
+    return with_content(empty, content, "messages", result=message.role == "tool")

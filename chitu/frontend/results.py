@@ -20,7 +20,7 @@ T = TypeVar("T")
 _UNSUPPORTED_ARGUMENTS: dict[str, tuple[tuple[str, ...], str]] = {
     "chat_template": ((), "Give the template's file to LLM, as chat_template."),
     "chat_template_content_format": (("auto", "string"), "A template gets content as text."),
-    "mm_processor_kwargs": ((), "Prompts hold only text."),
+    "mm_processor_kwargs": ((), "Resize the images, or set infer.max_image_tokens."),
     "prompt_token_ids": ((), "Give the ids as prompts."),
     "priority": ((), "Put the prompts in the order that they should start in."),
     "tokenization_kwargs": ((), "Use truncate_prompt_tokens, or give token ids."),

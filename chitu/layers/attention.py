@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from math import inf
 
+import torch
 from torch import Tensor
 
 from chitu.distributed.group import Group
@@ -121,7 +122,9 @@ class Attention:
             q, gates = q[:, 0::2], q[:, 1::2]
         if self.edit_qkv:
             q, k, v = self.edit_qkv((q, k, v), batch)
-        y = self.attend(ops.prepare_qkv(q, k, v, self._qk_options(cache), batch, cache), batch)
+        y = self.attend(
+            ops.prepare_qkv(q, k, v, self._qk_options(cache, batch), batch, cache), batch
+        )
         if self.output_gate:
             ops.apply_gate(y, gates, "sigmoid")
         return all_reduce(ops, self.group, self.o_proj(y.flatten(1)))
@@ -137,11 +140,15 @@ class Attention:
         else:
             bias = self.position_bias.value if self.position_bias else None
             y = ops.attend(*args, soft_cap=self.soft_cap, causal=self.causal, bias=bias)
+        if batch.images and batch.images.bidirectional:
+            for rows in batch.images.rows:
+                own = Batch(batch.tokens[rows], batch.positions[rows], batch.slots[rows], {})
+                y[rows] = ops.attend(q[rows], own, *args[2:], soft_cap=self.soft_cap, causal=False)
         if v_scale != 1:
             ops.apply_gate(y, self.stored_scales[1].value.expand(*y.shape[:2], 1))
         return y
 
-    def _qk_options(self, cache: PagedCache) -> QKOptions:
+    def _qk_options(self, cache: PagedCache, batch: Batch) -> QKOptions:
         """It refers to weights, which exist only once the model is loaded."""
         norms, eps, rotary = None, 0.0, self.rotary
         if self.qk_norms:
@@ -149,7 +156,12 @@ class Attention:
             assert isinstance(q, RMSNorm) and isinstance(k, RMSNorm)
             norms, eps = (q.weight.value, k.weight.value), q.eps
         table, interleaved = (rotary.table, rotary.interleaved) if rotary else (None, False)
-        return QKOptions(norms, eps, table, interleaved, self._kv_scales(cache))
+        positions = batch.rotary_positions
+        if batch.images and (offsets := batch.images.rotary_offsets) is not None:
+            assert table is not None and positions is not None
+            table = table.gather(0, positions[:, None] + offsets)  # with a row for each token
+            positions = torch.arange(len(table), dtype=torch.int32)
+        return QKOptions(norms, eps, table, interleaved, self._kv_scales(cache), positions)
 
     def _kv_scales(self, cache: PagedCache) -> tuple[float, float]:
         return self._fp8_scales if self.stored_scales and cache.data.itemsize == 1 else (1.0, 1.0)

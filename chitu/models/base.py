@@ -36,6 +36,9 @@ class LayerStack:
         first_to_skip = max(caching, default=0) if self.final_norm else len(self.layers)
         for i, block in enumerate(self.layers):
             block(h, every_row if i < first_to_skip else batch)
+            for rows, features in _image_features(batch):
+                if i + 1 < len(features):
+                    self.ops.add(features[i + 1], into=h.value()[rows])
         return self.output(h)
 
     def residual(self, stream: Tensor, batch: Batch) -> Residual:
@@ -158,12 +161,19 @@ class Decoder:
     def _embed(self, batch: Batch) -> Tensor:
         assert self.embedding
         x = self.embedding(batch.tokens, self.embedding_scale)
+        for rows, features in _image_features(batch):
+            x[rows] = features[0]
         if self.position_embedding:
             self.ops.add(self.position_embedding(batch.positions), into=x)
         if self.segment_embedding:
             assert batch.segments is not None
             self.ops.add(self.segment_embedding(batch.segments), into=x)
         return self.embedding_norm(x) if self.embedding_norm else x
+
+
+def _image_features(batch: Batch) -> list[tuple[slice, Tensor]]:
+    """None after the first stage."""
+    return list(zip(batch.images.rows, batch.images.features, strict=False)) if batch.images else []
 
 
 def language_model_only(stored: Stored) -> Stored:

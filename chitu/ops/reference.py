@@ -241,8 +241,9 @@ class Ops:
         if how.norms:
             q, k = self.norm(q, how.norms[0], how.eps), self.norm(k, how.norms[1], how.eps)
         if how.table is not None:
+            positions = batch.positions if how.positions is None else how.positions
             for x in (q, k):
-                self.rope(x[..., : how.table.shape[1]], batch.positions, how.table, how.interleaved)
+                self.rope(x[..., : how.table.shape[1]], positions, how.table, how.interleaved)
         self.write_kv(k, batch, cache, 0, 1 / how.kv_scales[0])
         self.write_kv(v, batch, cache, k.shape[2], 1 / how.kv_scales[1])
         return q

@@ -68,6 +68,7 @@ class QKOptions(NamedTuple):
     table: Tensor | None  # as for the op `rope`. It rotates a head's first channels
     interleaved: bool
     kv_scales: tuple[float, float] = (1.0, 1.0)  # the cache holds keys and values divided by these
+    positions: Tensor | None = None  # in the table, if they are not the batch's. Only on a CPU
 
 
 @dataclass
@@ -76,6 +77,18 @@ class DPMetadata:
 
     rows: list[int] = field(default_factory=list)  # of each rank
     has_prefill: bool = False  # any of them has prompt tokens
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    """The images among a step's rows. Such a step runs eagerly."""
+
+    rows: list[slice]  # of each
+    # Of each, on the first stage: [its embeddings and then additions after layers, rows, width].
+    features: list[Tensor]
+    bidirectional: bool  # an image's rows see each other, and are all of it that is not cached
+    # int64 [the step's rows, columns of the rotary table]: is added to the rotary positions.
+    rotary_offsets: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,8 @@ class Batch:
     real: Tensor | None = None  # int32 [rows]: 0 where a row only pads
     dp_metadata: DPMetadata = field(default_factory=DPMetadata)
     attn_metadata: AttentionMetadata | None = None
+    rotary_positions: Tensor | None = None  # int32 [rows], where images make them differ
+    images: ImageInputs | None = None
     segments: Tensor | None = None  # int32 [rows]: 1 in the second text of an encoder's pair
 
 

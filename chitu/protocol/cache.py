@@ -11,6 +11,8 @@ from math import prod
 import msgspec
 from msgspec import Struct
 
+from chitu.protocol.messages import Image
+
 
 class PagedState(Struct, frozen=True):
     """A tensor with an entry for each token. States with the same window share their pages.
@@ -61,13 +63,23 @@ def root_key(extra_keys: Sequence[str]) -> bytes:
 
 
 def page_keys(
-    parent: bytes, tokens: list[int], page_size: int, lookahead: int, first: int = 0
+    parent: bytes,
+    tokens: list[int],
+    page_size: int,
+    lookahead: int,
+    first: int = 0,
+    images: Sequence[Image] = (),
 ) -> Iterator[bytes]:
     """The keys of the full pages from index `first` on, the same in an engine and in a router.
 
-    A key hashes the parent's key, the page's tokens, and `lookahead` tokens past its end.
+    A key hashes the parent's key, the page's tokens, and `lookahead` tokens past its end. It also
+    hashes the digests of the images that begin on the page, so earlier pages don't depend on them.
     """
     length = page_size + lookahead
     for start in range(first * page_size, len(tokens) - length + 1, page_size):
-        parent = sha256(parent + array("i", tokens[start : start + length]).tobytes()).digest()
+        own = array("i", tokens[start : start + length]).tobytes()
+        for image in images:
+            if start <= image.start < start + page_size:
+                own += array("i", [image.start]).tobytes() + image.digest
+        parent = sha256(parent + own).digest()
         yield parent

@@ -27,6 +27,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 ANONYMOUS = "anonymous"  # the owner of all that is sent with no known API key
+TEXT_ONLY = "it reads only text"
 
 Task = Literal["generate", "embed", "score"]
 
@@ -81,6 +82,34 @@ class Pooling(Struct, frozen=True, kw_only=True):
     second: int = 0  # where the second text of a pair begins, for segment ids; 0 if there is none
 
 
+class ImageSpec(Struct, frozen=True, kw_only=True):
+    """What a model's vision tower takes."""
+
+    processor: Literal["gemma3", "idefics3", "qwen2_vl"]  # as transformers names it
+    token: int  # that holds the place of each of an image's embeddings
+    cell: int  # a token stands for a square of this many pixels a side
+    side: int = 0  # in pixels, if it takes only squares of one size
+    max_tokens: int  # of an Image
+    bidirectional: bool = False  # in the language model, an image's tokens all see each other
+
+
+class Image(Struct, frozen=True, kw_only=True):
+    """One input of the tower, a resized picture or a tile of one, and its run of tokens."""
+
+    start: int  # in the prompt
+    length: int
+    digest: bytes  # of the four fields below
+    height: int
+    width: int
+    pixels: bytes  # uint8 [3, height, width]
+    levels: bytes  # float32 [3, 256]: each channel's values, once they are normalised
+    bidirectional: bool = False  # as in ImageSpec
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """One sequence to extend: 1 <= len(prompt) <= Ready.max_seq_len - max_tokens."""
 
@@ -101,6 +130,7 @@ class Request(Struct, frozen=True, kw_only=True):
     extra_keys: tuple[str, ...] = (ANONYMOUS,)
     adapter: Adapter | None = None  # only if Ready.lora_slots
     pooling: Pooling | None = None  # just if Ready.task is not generate. max_tokens is then 0
+    images: tuple[Image, ...] = ()  # in order, and only if Ready.images
     # Set by a router.
     generated: list[int] = field(
         default_factory=list
@@ -219,6 +249,8 @@ class Ready(Struct, frozen=True, kw_only=True, tag=True):
     task: Task = "generate"
     dimensions: int = 0  # of an embedding
     lora_slots: int = 0  # adapters that can run at once
+    images: ImageSpec | None = None
+    no_images: str = TEXT_ONLY  # why, if it takes none
     facts: dict[str, str] = field(default_factory=dict)  # that a router's workers must share
 
 

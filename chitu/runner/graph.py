@@ -11,7 +11,7 @@ from torch import Tensor
 
 from chitu.models.base import Decoder
 from chitu.ops.batch import AttentionMetadata, Span
-from chitu.ops.types import Batch, DPMetadata, PagedCache, Replay
+from chitu.ops.types import Batch, DPMetadata, ImageInputs, PagedCache, Replay
 
 # The inputs of a padding row: token, position, slot, whether its output is wanted, and is real.
 _PADDING = np.array([[0], [0], [-1], [0], [0]], np.int32)
@@ -47,14 +47,18 @@ class GraphRunner:
         max_rows: int,
         buckets: Sequence[int],
         prompt_buckets: Collection[int] = (),
+        *,
+        shifts_rotary: bool = False,
     ) -> None:
         """Records a graph for each row count in `buckets`. A step uses the smallest that fits.
 
         Where ops pad, a step with prompt tokens takes one of `prompt_buckets`.
+        `shifts_rotary` says that `run` may be given `rotary_shifts`.
         """
         self._ops, self._forward, self._caches = model.ops, forward, caches
         self._dp_group, self._dp_metadata = model.ranks.group("dp"), DPMetadata()
         self._inputs = model.ops.device.zeros((len(_PADDING), max_rows), torch.int32)
+        self._rotary_positions = torch.zeros_like(self._inputs[1]) if shifts_rotary else None
         self._eager_metadata = AttentionMetadata(recorded=False)
         self._buckets = {False: sorted(buckets), True: sorted(prompt_buckets)}
         kinds = [(rows, prompts) for prompts, sizes in self._buckets.items() for rows in sizes]
@@ -72,11 +76,14 @@ class GraphRunner:
         patch: InputPatch | None = None,
         *,
         has_prefill: bool,
+        images: ImageInputs | None = None,
+        rotary_shifts: NDArray[np.int32] | None = None,
     ) -> Tensor:
         """Returns [rows, width], valid until the next run. Idle data-parallel ranks must run too.
 
         `tokens` and `first_outputs` have an entry for each span. The output of a position before
-        the span's first output may be left uncomputed.
+        the span's first output may be left uncomputed. `rotary_shifts` has what is added to each
+        row's position for its rotation. A step with images is not replayed.
         """
         rows, pads = sum(span.rows for span in spans), self._ops.pads
         dp_rows = self._dp_group.all_gather_int(rows)
@@ -84,15 +91,19 @@ class GraphRunner:
         buckets = self._buckets[prompts]
         bucket = bisect_left(buckets, max(dp_rows))
         metadata, replay = self._eager_metadata, None
-        if bucket < len(buckets) and (not prompts or _is_light(spans)):
+        if bucket < len(buckets) and not images and (not prompts or _is_light(spans)):
             metadata, replay = self._graphs[buckets[bucket], prompts]
             if pads:
                 dp_rows = [buckets[bucket]] * len(dp_rows)
         padded_rows = dp_rows[self._dp_group.index]
         self._write_inputs(padded_rows, spans, tokens, first_outputs or [0] * len(spans), patch)
+        if self._rotary_positions is not None:
+            self._rotary_positions[:rows] = self._inputs[1, :rows]
+            if rotary_shifts is not None:
+                self._rotary_positions[:rows] += self._ops.device.upload(rotary_shifts)
         metadata.refill(spans, padded_rows)
         self._dp_metadata.rows, self._dp_metadata.has_prefill = dp_rows, has_prefill
-        return replay(rows) if replay else self._forward(self._batch(rows, metadata))
+        return replay(rows) if replay else self._forward(self._batch(rows, metadata, images))
 
     def _record(self, rows: int, prompts: bool) -> _Graph:
         metadata = AttentionMetadata(recorded=True, prefill_spans=prompts * _PROMPT_GRAPH_SPANS)
@@ -107,10 +118,23 @@ class GraphRunner:
         self._dp_metadata.has_prefill = prompts
         return metadata, self._ops.record(forward)
 
-    def _batch(self, rows: int, metadata: AttentionMetadata) -> Batch:
+    def _batch(
+        self, rows: int, metadata: AttentionMetadata, images: ImageInputs | None = None
+    ) -> Batch:
         tokens, positions, slots, wanted, real = self._inputs[:, :rows]
         return Batch(
-            tokens, positions, slots, self._caches, wanted, real, self._dp_metadata, metadata
+            tokens,
+            positions,
+            slots,
+            self._caches,
+            wanted,
+            real,
+            self._dp_metadata,
+            metadata,
+            rotary_positions=None
+            if self._rotary_positions is None
+            else self._rotary_positions[:rows],
+            images=images,
         )
 
     def _write_inputs(

@@ -17,6 +17,7 @@ from typing import Protocol
 import numpy as np
 
 from chitu.protocol.cache import CacheLayout, PageGroup, page_keys, root_key
+from chitu.protocol.messages import Image
 from chitu.protocol.step import PageCopy, PageTableUpdate, Step
 
 NO_PAGE = -1
@@ -38,6 +39,7 @@ class BlockTable:
         "capacity",
         "extra_keys",
         "first",
+        "images",
         "pages",
         "path",
         "prompt_len",
@@ -48,8 +50,10 @@ class BlockTable:
         "writing",
     )
 
-    def __init__(self, extra_keys: tuple[str, ...], prompt_len: int) -> None:
-        self.extra_keys, self.prompt_len = extra_keys, prompt_len
+    def __init__(
+        self, extra_keys: tuple[str, ...], prompt_len: int, images: Sequence[Image] = ()
+    ) -> None:
+        self.extra_keys, self.prompt_len, self.images = extra_keys, prompt_len, images
         self.branch = 0  # pages of the path that the tree had before it came
         self.path: list[PrefixNode] = []  # empty without a prefix cache
         self.reset()
@@ -92,11 +96,13 @@ class BlockManager:
         for pool in self.pools:
             pool.listener = listener
 
-    def add(self, prompt: list[int], extra_keys: tuple[str, ...]) -> BlockTable:
+    def add(
+        self, prompt: list[int], extra_keys: tuple[str, ...], images: Sequence[Image] = ()
+    ) -> BlockTable:
         """Enters a new request in the prefix tree. It has no pages yet."""
-        table = BlockTable(extra_keys, len(prompt))
+        table = BlockTable(extra_keys, len(prompt), images)
         if self.tree:
-            table.branch = self.tree.extend(table.path, prompt, extra_keys)
+            table.branch = self.tree.extend(table.path, prompt, extra_keys, images)
             self._keep(table, table.branch, table.branch)
         return table
 
@@ -200,7 +206,7 @@ class BlockManager:
         """Adds newly filled pages to the prefix cache, and frees those that a window has passed."""
         complete = computed // self.page_size
         if complete > table.published and self.tree:
-            self.tree.extend(table.path, tokens, table.extra_keys)
+            self.tree.extend(table.path, tokens, table.extra_keys, table.images)
             for pool, held, first in zip(self.pools, table.pages, table.first, strict=True):
                 for index in range(max(table.published, first), complete):
                     pool.publish(held[index - first], table.path[index])
@@ -481,14 +487,20 @@ class PrefixTree:
         self._groups = len(layout.groups)
         self.root = PrefixNode(None, b"", "", self._groups)
 
-    def extend(self, path: list[PrefixNode], tokens: list[int], extra_keys: Sequence[str]) -> int:
+    def extend(
+        self,
+        path: list[PrefixNode],
+        tokens: list[int],
+        extra_keys: Sequence[str],
+        images: Sequence[Image] = (),
+    ) -> int:
         """Lengthens a request's path to cover all the whole pages of its tokens.
 
         Returns how many of the path's nodes were in the tree already.
         """
         known = len(path)
         node, parent = (path[-1], path[-1].key) if path else (self.root, root_key(extra_keys))
-        for key in page_keys(parent, tokens, self._page_size, self._lookahead, len(path)):
+        for key in page_keys(parent, tokens, self._page_size, self._lookahead, len(path), images):
             if key in node.children:
                 known += 1
             else:

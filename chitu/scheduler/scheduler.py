@@ -20,6 +20,7 @@ from chitu.scheduler.adapters import AdapterSlots
 from chitu.scheduler.block_manager import NO_SLOT, BlockManager
 from chitu.scheduler.budget import GrammarBudget, TokenBudget
 from chitu.scheduler.drafting import DraftBudget
+from chitu.scheduler.images import keep_images_whole
 from chitu.scheduler.policies import WaitingQueue
 from chitu.scheduler.sequence import Sequence
 
@@ -64,7 +65,8 @@ class Scheduler:
         self._proposed_drafts = self._accepted_drafts = self._prefilled_tokens = 0
 
     def add(self, request: Request, now: float) -> None:
-        table = self.block_manager.add(request.prompt + request.generated, request.extra_keys)
+        tokens = request.prompt + request.generated
+        table = self.block_manager.add(tokens, request.extra_keys, request.images)
         seq = Sequence(request, table, self._budget.drafts(request), next(self._arrivals), now)
         self.sequences[request.id] = seq
         if not (self._connector and self._connector.claim(seq)):
@@ -261,6 +263,7 @@ class Scheduler:
             budget -= chunks[seq]
         if first_split:
             chunks[first_split] += budget
+        keep_images_whole(chunks)
         self.waiting.mark_served(chunks)
         return chunks
 

@@ -17,10 +17,10 @@ from chitu.frontend.request import (
     SamplingParams,
     Stop,
     build_tool_config,
-    result_text,
     text_of,
     thinking_kwargs,
     tool_call,
+    with_content,
 )
 from chitu.server.body import Json
 from chitu.server.errors import anthropic_error, describe_error
@@ -121,8 +121,9 @@ class _InputBlock(ContentPart):
             raise RequestError(f"In a tool's result: {error}", "messages") from None
         if isinstance(content, list):
             content = [_described(part, undescribed) for part in content]
-        text = ("Error: " if self.is_error else "") + result_text(content, "messages")
-        return Message(role="tool", content=text, tool_call_id=self.tool_use_id)
+        lead = "Error: " if self.is_error else ""
+        message = Message(role="tool", content=lead, tool_call_id=self.tool_use_id)
+        return with_content(message, content, "messages", result=True)
 
 
 def _described(part: ContentPart, undescribed: dict[str, Tool]) -> ContentPart:
@@ -153,13 +154,11 @@ class _InputMessage(Struct):
         yield from results
         if results and len(results) == len(blocks):
             return
-        # Agents put some of what their tools read, such as a PDF, beside the results.
-        read = result_text if results else text_of
         parts = [block.part() for block in blocks if block.type not in _REQUIRED_FIELDS]
         thoughts = [block.thinking or "" for block in blocks if block.type == "thinking"]
-        yield Message(
+        empty = Message(
             role=self.role,
-            content=read(parts, "messages"),
+            content="",
             reasoning_content="\n".join(thoughts) or None,
             tool_calls=[
                 tool_call(block.id or "", block.name or "", block.input, "messages")
@@ -167,6 +166,8 @@ class _InputMessage(Struct):
                 if block.type == "tool_use"
             ],
         )
+        # Agents put some of what their tools read, such as a PDF, beside the results.
+        yield with_content(empty, parts, "messages", result=bool(results))
 
 
 class _ToolChoice(Struct, frozen=True):

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, inspect
 from starlette.requests import Request
 
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.request import Count, Effort, Limit, SamplingParams
+from chitu.frontend.request import ContentPart, Count, Effort, Limit, SamplingParams
 from chitu.server.body import Json, openapi_body
 from chitu.server.serving import WarnOnce
 
@@ -144,6 +144,15 @@ def _no_penalties(_: object, fields: Json) -> bool:
 
 def _no_budget(_: object, fields: Json) -> bool:
     return fields.get("thinking_token_budget") in (None, -1)
+
+
+def _no_images(_: object, fields: Json) -> bool:
+    def objects(value: object) -> list[Json]:
+        return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+    messages = objects(fields.get("messages") or fields.get("input"))
+    parts = (part for message in messages for part in objects(message.get("content")))
+    return not any(ContentPart(str(part.get("type"))).is_image for part in parts)
 
 
 def _usual_order(samplers: object, _: Json) -> bool:
@@ -325,15 +334,20 @@ FIELD_RULES: tuple[Alias | Unsupported | Ignored, ...] = (
         """verbosity text.verbosity reasoning.summary reasoning.generate_summary reasoning.context
         thinking.display output_config.task_budget context_management"""
     ),
+    Unsupported(
+        "mm_processor_kwargs media_io_kwargs images_config min_dynamic_patch max_dynamic_patch",
+        unless=_no_images,
+        reason="The checkpoint's processor and infer.max_image_tokens decide an image's size.",
+        routes=Route.PROMPTING,
+    ),
     # Settings of something that is refused
     Ignored(
         """length_penalty early_stopping mirostat_tau mirostat_eta dry_base dry_allowed_length
         dry_penalty_last_n dry_sequence_breakers xtc_threshold dynatemp_exponent adaptive_decay
         n_keep n_discard max_tool_calls background_options
         bootstrap_port routed_experts_prompt_start routed_experts_start_len sampling_logprobs_mode
-        return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 mm_processor_kwargs
-        media_io_kwargs images_config video_config use_audio_in_video min_dynamic_patch
-        max_dynamic_patch"""
+        return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 video_config
+        use_audio_in_video"""
     ),
 )
 

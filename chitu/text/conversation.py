@@ -1,5 +1,6 @@
 """The types that every API converts to and from: a conversation goes in, and events come out."""
 
+import secrets
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -8,6 +9,15 @@ from msgspec import Meta, Struct, field, structs
 from chitu.protocol.messages import TokenLogprob
 
 Document = dict[str, str | int | float]  # templates mostly read `text`, and some a `title`
+
+# Stands for an image in a message's text, on the way to the template. No user can guess it.
+IMAGE_MARK = str(10**29 + secrets.randbelow(9 * 10**29))
+
+
+class ImagePart(Struct, frozen=True):
+    url: str
+    at: int  # in its message's content
+    stand_in: int = 0  # characters there that tell a model without images of it; 0: it is needed
 
 
 class Function(Struct, frozen=True):
@@ -29,6 +39,7 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
+    images: tuple[ImagePart, ...] = ()
 
     @property
     def is_untrusted(self) -> bool:
@@ -71,6 +82,10 @@ class Conversation(Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_images(self) -> bool:
+        return any(message.images for message in self.messages)
 
 
 class StructuredOutputsParams(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

@@ -22,6 +22,7 @@ from msgspec import Struct, structs
 
 from chitu.errors import ChituError
 from chitu.text.conversation import (
+    IMAGE_MARK,
     Conversation,
     Function,
     Message,
@@ -84,6 +85,18 @@ class ChatTemplate:
         return self._render(conversation, keys, place, quote=quote_arguments)
 
     @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates for images show a message's text only if it comes as a list of parts."""
+
+        def shows(content: object) -> bool:
+            messages = [{"role": "user", "content": content}]
+            with suppress(Exception):
+                return _USER.content in self._template.render(self._named_tokens, messages=messages)
+            return False
+
+        return not shows(_USER.content) and shows(_parts(_USER.content))
+
+    @cached_property
     def _tool_place(self) -> str:
         """The first place from which it shows tools."""
         chat = Conversation(messages=[QUESTION], tool_config=ToolConfig(tools=(_TOOL,)))
@@ -143,6 +156,10 @@ class ChatTemplate:
                 messages[0][tool_place.removeprefix("system.")] = to_json(tools)
             else:
                 variables[tool_place] = tools
+        for message in messages:
+            text = message["content"]
+            if isinstance(text, str) and (IMAGE_MARK in text or self._needs_parts):
+                message["content"] = _parts(text)
         try:
             return self._template.render(variables)
         except Exception as error:  # a template is a program: it may raise anything
@@ -157,6 +174,11 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         return environment.from_string(self._source)
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = [piece for piece in re.split(f"({IMAGE_MARK})", content) if piece] or [""]
+    return [{"type": "image"} if p == IMAGE_MARK else {"type": "text", "text": p} for p in pieces]
 
 
 def _is_quoted(word: str, prompt: str) -> bool:
@@ -188,6 +210,8 @@ def _strftime_now(pattern: str) -> str:
 
 def openai_messages(messages: list[Message], *, quote_arguments: bool) -> list[dict[str, Any]]:
     plain: list[dict[str, Any]] = msgspec.to_builtins(messages)
+    for message in plain:
+        message.pop("images", None)  # its text has a mark or a stand-in for each
     if quote_arguments:
         for call in (call for message in plain for call in message.get("tool_calls", ())):
             call["function"]["arguments"] = to_json(call["function"]["arguments"])

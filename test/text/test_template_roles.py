@@ -150,11 +150,11 @@ def test_past_arguments_that_are_no_object_are_kept(arguments):
     assert message.tool_calls[0].function.arguments == {"invalid_arguments": arguments}
 
 
-def test_an_image_is_a_note_in_a_result_and_an_error_from_the_user():
+def test_an_image_is_a_note_in_a_result_and_audio_an_error_from_the_user():
     parts = [{"type": "text", "text": "Look:"}, {"type": "image_url", "image_url": {"url": "x"}}]
     assert "Look:\n[The image here is left out" in render(PLAIN, {"role": "tool", "content": parts})
     with pytest.raises(RequestError, match="Only text"):
-        render(PLAIN, {"role": "user", "content": parts})
+        render(PLAIN, {"role": "user", "content": [{"type": "input_audio"}]})
 
 
 HEADER = "x-anthropic-billing-header: cc_version=2.1.3.a1; cc_entrypoint=cli; cch=0a1b2;"

@@ -36,6 +36,7 @@ architecture:
   rms_norm_eps: 1.0e-06
   shared_expert_intermediate_size: 1024
   vocab_size: 248320
+  vision_config: {depth: 27, hidden_size: 1152, intermediate_size: 4304, num_heads: 16, patch_size: 16}
   rope_parameters: {rope_type: default, rope_theta: 10000000, partial_rotary_factor: 0.25}
   tie_word_embeddings: false
   quantization_config:

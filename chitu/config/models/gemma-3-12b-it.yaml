@@ -18,6 +18,8 @@ architecture:
   rope_theta: 1000000
   rope_local_base_freq: 10000
   rope_scaling: {rope_type: linear, factor: 8.0}
+  vision_config: {num_hidden_layers: 27, hidden_size: 1152, intermediate_size: 4304, num_attention_heads: 16, image_size: 896,
+    patch_size: 14}
   tie_word_embeddings: true
   torch_dtype: bfloat16
   eos_token_id: [1, 106]

@@ -16,6 +16,7 @@ from chitu.frontend.request import (
     result_text,
     text_of,
     tool_call,
+    with_content,
 )
 from chitu.server.body import Json
 from chitu.server.responses.tools import (
@@ -34,7 +35,7 @@ T = TypeVar("T")
 _ENCRYPTED = "[An earlier part of this conversation is left out: another server encrypted it.]"
 _BOOKKEEPING = frozenset(("type", "id", "call_id", "status", "caller", "created_by"))
 
-# These add nothing: reasoning comes in the clear, and there are no hosted tools or images.
+# These add nothing: reasoning comes in the clear, and replies have no hosted tools or images.
 _Include = Literal[
     "reasoning.encrypted_content",
     "code_interpreter_call.outputs",
@@ -197,9 +198,8 @@ class InputHistory:
                     call_id, client_tool, {CUSTOM_ARGUMENT: call.input}, param
                 )
             case "function_call_output" | "custom_tool_call_output":
-                return _result(
-                    call_id, result_text(_checked_item(item, _OutputItem, param).output, param)
-                )
+                output = _checked_item(item, _OutputItem, param).output
+                return with_content(_result(call_id, ""), output, param, result=True)
             case "tool_search_call" if call_id:
                 client_tool = ClientTool("tool_search", TOOL_SEARCH)
                 return self._call_message(call_id, client_tool, item.get("arguments"), param)
@@ -217,7 +217,8 @@ class InputHistory:
                 client_tool = ClientTool("function", kind.removesuffix("_call"))
                 return self._call_message(call_id, client_tool, _payload(item), param)
             case _ if kind.endswith("_call_output"):
-                return _result(call_id or str(item.get("id") or ""), _built_in_result(item, param))
+                message = _result(call_id or str(item.get("id") or ""), "")
+                return with_content(message, _built_in_result(item), param, result=True)
             case _ if "role" in item or kind.startswith("input_") or kind.endswith("text"):
                 raise RequestError("A message has the type `message`, and holds its parts.", param)
             case _:
@@ -252,7 +253,7 @@ def _plain_message(message: _MessageItem, param: str) -> Message:
     else:
         content = message.content
     role = "system" if message.role == "developer" else message.role
-    return Message(role=role, content=text_of(content, param))
+    return with_content(Message(role=role, content=""), content, param)
 
 
 def _result(call_id: str, text: str) -> Message:
@@ -263,10 +264,10 @@ def _payload(item: Json) -> Json:
     return {key: value for key, value in item.items() if key not in _BOOKKEEPING}
 
 
-def _built_in_result(item: Json, param: str) -> str:
+def _built_in_result(item: Json) -> Content:
     match item.get("output"):
-        case {"type": str(kind)}:  # a screenshot
-            return result_text([ContentPart(kind)], param)
+        case {"type": str(kind), **rest}:  # a screenshot
+            return [ContentPart(kind, image_url=rest.get("image_url"))]
         case str(text) if text:
             return text
         case None | "":

@@ -184,7 +184,7 @@ def test_a_history_from_elsewhere_is_read(server):
     assert turn.content == "No." and '{"path": "va' in cut.arguments.values()
     assert (shell.name, shell.arguments) == ("shell", {"action": {"commands": ["ls"]}})
     assert ["image" in result.content for result in results] == [True, False, True]
-    assert "src" in results[1].content and "AAAA" not in str(results)
+    assert "src" in results[1].content and "AAAA" not in str([r.content for r in results])
     assert respond(server, False, [USER, *items]).output_text == "Done."
 
 
