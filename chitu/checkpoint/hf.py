@@ -288,9 +288,9 @@ def _refuse_adapter(folder: Path) -> None:
     """transformers would apply it, so the weights alone are not the model that is meant."""
     if found := [name for name in ADAPTER if (folder / name).exists()]:
         raise ChituError(
-            f"{folder} holds an adapter ({', '.join(found)}), which chitu does not apply. Merge it "
-            "into its base model with PEFT's merge_and_unload(), and save that to a new folder. "
-            "To serve weights that lie beside it as they are, use a folder without those files"
+            f"{folder} holds an adapter ({', '.join(found)}). Name it in serve.lora_modules, "
+            "beside its base model in a folder without those files. Or merge the two with PEFT's "
+            "merge_and_unload(), and save that to a new folder"
         )
 
 

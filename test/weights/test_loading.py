@@ -93,7 +93,9 @@ def test_an_adapter_is_refused_before_any_weights(tmp_path, monkeypatch, alone, 
     shutil.copy(main / "model.safetensors", adapted / "adapter_model.safetensors")
     monkeypatch.setattr("chitu.checkpoint.hf._fetch_weights", pytest.fail)
     settings = {"mtp_size": 2, "mtp_path": str(adapted)} if for_drafts else {}
-    with pytest.raises(ChituError, match=r"adapted holds an adapter \(adapter_config.* Merge it"):
+    with pytest.raises(
+        ChituError, match=r"adapted holds an adapter \(adapter_config.* serve.lora_modules"
+    ):
         LocalEngine(main if for_drafts else adapted, **settings)
 
 
