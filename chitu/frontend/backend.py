@@ -29,6 +29,7 @@ from chitu.utils.sockets import AsyncSocket
 Receiver = Callable[[Output], None]
 
 _WATCHDOG_TICKS = 10  # in one timeout
+_MAX_PIXEL_BYTES = 2**31  # of a server's unfinished requests. A tiny file may resize to 13 MB
 
 
 class Backend(ABC):
@@ -39,6 +40,7 @@ class Backend(ABC):
         self.failure: str | None = None
         self.failed = asyncio.Event()
         self._receivers: dict[int, Receiver] = {}
+        self._pixel_bytes: dict[int, int] = {}  # by request. Some may have ended
 
     @property
     @abstractmethod
@@ -71,6 +73,7 @@ class Backend(ABC):
     def submit(self, requests: list[Request], receiver: Receiver) -> None:
         self.check_alive()
         self._check_room(len(requests))
+        self._reserve_pixels(requests)
         if requests:
             self._receivers.update((request.id, receiver) for request in requests)
             self._start(requests)
@@ -106,6 +109,18 @@ class Backend(ABC):
         if count > self.slots + self.max_queue:  # trying again would not help
             raise RequestError(f"The request has {count} choices, and the server holds {limit}.")
         raise OverloadedError(f"The queue is full: the server holds {limit}. Try again shortly.")
+
+    def _reserve_pixels(self, requests: list[Request]) -> None:
+        new = {r.id: sum(len(image.pixels) for image in r.images) for r in requests if r.images}
+        if self.max_queue is None or not new:
+            return
+        held = {id_: size for id_, size in self._pixel_bytes.items() if id_ in self._receivers}
+        if held and sum(held.values()) + sum(new.values()) > _MAX_PIXEL_BYTES:
+            limit = f"{_MAX_PIXEL_BYTES / 2**30:g} GiB of resized images"
+            raise OverloadedError(
+                f"The queue is full: the server holds {limit}. Try again shortly."
+            )
+        self._pixel_bytes = held | new
 
     def _deliver(self, output: Output) -> None:
         if receiver := self._receivers.get(output.id):  # none if an Abort is on its way

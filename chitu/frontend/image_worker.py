@@ -89,7 +89,10 @@ def _resizer(setup: Setup) -> Callable[[bytes], Resized | str]:
         if image.width * image.height > setup.max_pixels:
             size = f"{image.width} × {image.height}"
             return f"has {size} pixels, and serve.max_image_pixels is {setup.max_pixels}"
-        made = processor(ImageOps.exif_transpose(image), **options)
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode in ("I", "I;16"):  # 16-bit grey, which the processor would clip to white
+            upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+        made = processor(upright, **options)
         tiles, grid = np.asarray(made["pixel_values"]).astype(np.uint8), [0, 0]
         if name == "idefics3":
             tiles, grid = tiles[0], [int(made[key][0][0]) for key in ("rows", "cols")]

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import threading
 from collections.abc import Callable
+from functools import cached_property
 from hashlib import sha256
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
@@ -24,6 +25,7 @@ from chitu.utils.processes import start_module
 _WORKER_SECONDS = 120  # to start, or for one image
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error"}  # or it warns that the worker has no torch
 _NO_EXTRA = "the server lacks pillow or transformers: run `pip install 'chitu[images]'`"
+_NO_PROCESSOR = "the checkpoint has no preprocessor_config.json"
 
 
 def _idefics3(image: Resized, tokens: int) -> str:
@@ -66,13 +68,13 @@ class Images:
 
     @property
     def enabled(self) -> bool:
-        return self._spec is not None
+        return not self._why_not()
 
     def marked(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         """The conversation with IMAGE_MARK in the place of each image, and their URLs."""
         parts = [part for message in conversation.messages for part in message.images]
-        if not self._spec:
-            raise RequestError(f"This model takes no images: {self._refusal}.", "messages")
+        if reason := self._why_not():
+            raise RequestError(f"This model takes no images: {reason}.", "messages")
         if len(parts) > (most := self._config.infer.max_images):
             message = f"They have {len(parts)} images, and infer.max_images is {most}."
             raise RequestError(message, "messages")
@@ -138,6 +140,19 @@ class Images:
             worker[0].kill()
             worker[0].wait()
 
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """Its first use may download them."""
+        return open_checkpoint(self._config.models.location).image_processor_config()
+
+    def _why_not(self) -> str:
+        if not self._spec:
+            return self._refusal
+        try:
+            return "" if self._settings else _NO_PROCESSOR
+        except ChituError as error:
+            return f"its processor's settings can't be read: {error}"
+
     def _marked(self, message: Message) -> Message:
         text = message.content
         for part in reversed(message.images):
@@ -159,14 +174,13 @@ class Images:
         return image
 
     def _start(self, spec: ImageSpec) -> None:
-        settings = _processor_settings(self._config)
         ours, theirs = socket.socketpair()
         with theirs:  # in a group of its own, as a terminal's Ctrl-C is for the parent
             process = start_module(
                 "chitu.frontend.image_worker", variables=_QUIET, stdin=theirs, process_group=0
             )
         self._worker = process, Connection(ours.detach())
-        setup = Setup(spec, settings, self._config.serve.max_image_pixels)
+        setup = Setup(spec, self._settings, self._config.serve.max_image_pixels)
         if error := self._ask(msgpack.encode(setup)):
             self.close()
             raise ChituError(f"can't be read, as transformers' image processor failed: {error}")
@@ -188,9 +202,3 @@ class Images:
 def _mismatch(spec: ImageSpec) -> RequestError:
     message = f"The prompt's image tokens, whose id is {spec.token}, do not match its images."
     return RequestError(message, "messages")
-
-
-def _processor_settings(config: Config) -> dict[str, Any]:
-    if settings := open_checkpoint(config.models.location).image_processor_config():
-        return settings
-    raise ChituError("can't be read, as the checkpoint has no preprocessor_config.json")

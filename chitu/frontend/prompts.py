@@ -79,8 +79,8 @@ class Prompts:
         if not isinstance(prompt, Conversation):
             return False
         parts = [part for message in prompt.messages for part in message.images]
-        if self._images and self._images.enabled:
-            return bool(parts)
+        if parts and self._images and self._images.enabled:
+            return True
         return not all(part.stand_in for part in parts)
 
     def read_infill(self, prompt: Prompt, suffix: str) -> tuple[str, list[int]]:

@@ -17,7 +17,7 @@ from chitu.errors import ChituError
 from chitu.ops.batch import Span
 from chitu.ops.reference import Ops
 from chitu.ops.types import Activation, Matrix
-from chitu.protocol.messages import Adapter
+from chitu.protocol.messages import Adapter, Request
 from chitu.protocol.step import Step, StepFuture, StepResult, StepRunner
 from chitu.runner.graph import Graph
 from chitu.weights.lora import LoraWeights
@@ -63,6 +63,7 @@ class LoraRunner:
     def __init__(self, weights: LoraWeights, ops: LoraOps, plain: Graph, adapted: Graph) -> None:
         self._weights, self._ops, self._plain, self._adapted = weights, ops, plain, adapted
         self._loaded: dict[int, Adapter] = {}  # by adapter slot
+        self._in_tower: dict[int, str | None] = {}  # likewise: see `LoraWeights.load`
         self._slots: dict[int, int] = {}  # each request's adapter slot, by its own slot
         self._errors: dict[int, str] = {}  # likewise, if its adapter could not be loaded
 
@@ -82,18 +83,22 @@ class LoraRunner:
                 self._slots.pop(new.slot, None)
                 self._errors.pop(new.slot, None)
                 if new.request.adapter:
-                    self._begin(new.slot, new.adapter_slot, new.request.adapter)
+                    self._begin(new.slot, new.adapter_slot, new.request)
             refusals = {slot: self._errors[slot] for slot in step.slots if slot in self._errors}
             return _Refusing(runner(step), refusals) if refusals else runner(step)
 
         return run
 
-    def _begin(self, slot: int, adapter_slot: int, adapter: Adapter) -> None:
+    def _begin(self, slot: int, adapter_slot: int, request: Request) -> None:
+        adapter = request.adapter
+        assert adapter
         try:
             if self._loaded.get(adapter_slot) != adapter:
                 self._loaded.pop(adapter_slot, None)
-                self._weights.load(adapter_slot, adapter)
+                self._in_tower[adapter_slot] = self._weights.load(adapter_slot, adapter)
                 self._loaded[adapter_slot] = adapter
+            if request.images and (name := self._in_tower[adapter_slot]):
+                raise ChituError(f"it takes no images, as chitu does not adapt a tower's {name}")
             self._slots[slot] = adapter_slot
         except (ChituError, OSError) as error:
             self._errors[slot] = f"The adapter can't be used: {error}."

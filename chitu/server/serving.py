@@ -98,7 +98,10 @@ async def serve_with_tokenizer(
     """Serves a request that needs the tokenizer but not the engine, on a worker thread."""
     async with parsed_body(request, dict) as (raw, size):
         client = requested_model(request, task).client
-        body = await client.thread_pools.run(size, lambda: msgspec.json.encode(handle(client, raw)))
+        waits = bool(client.ready.images and raw.get("messages"))  # for images, as in `admit`
+        body = await client.thread_pools.run(
+            size, lambda: msgspec.json.encode(handle(client, raw)), grammar=waits
+        )
     return Response(body, media_type="application/json")
 
 

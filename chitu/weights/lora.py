@@ -17,7 +17,7 @@ from chitu.protocol.messages import Adapter
 from chitu.weights.parameters import MatrixParameter, Parameters
 from chitu.weights.tensors import Tensors, as_torch
 
-_TOWER = re.compile(r"(^|\.)(\w+_tower|visual|vision_model|multi_modal_projector)\.")
+_TOWER = re.compile(r"(^|\.)(\w+_tower|visual|vision_model|multi_modal_projector|connector)\.")
 
 
 def adaptable(parameters: Parameters, mtp_prefix: str | None) -> list[MatrixParameter]:
@@ -71,8 +71,11 @@ class LoraWeights:
         shapes = {_key(shard.name): shard.shape for each in whole for shard in each.shards}
         return cls(matrices, shapes, rank, dtype)
 
-    def load(self, slot: int, adapter: Adapter) -> None:
-        """Raises ChituError if it does not suit the model. The slot may then hold anything."""
+    def load(self, slot: int, adapter: Adapter) -> str | None:
+        """Raises ChituError if it does not suit the model. The slot may then hold anything.
+
+        Returns a module of a tower that it changes, if any. That part is not loaded.
+        """
         files = open_adapter(adapter.path)
         if files.adapter.digest != adapter.digest:
             raise ChituError(f"{adapter.path} has changed since it was loaded: load it again")
@@ -93,6 +96,9 @@ class LoraWeights:
             padded = pad(a, (0, 0, 0, spare)), pad(b, (0, spare))
             for target, rows in zip(slots[2 * slot : 2 * slot + 2], padded, strict=True):
                 target.write_rows(0, Encoded(rows.to(self.dtype).contiguous()))
+        # Training on text alone leaves a tower's B at zero.
+        left = as_torch({n: each.b for n, each in files.modules.items() if n not in modules})
+        return next((name for name, b in left.items() if b.read(...).any()), None)
 
     def _read(self, name: str, module: LoraModule) -> tuple[Tensor, Tensor]:
         """A, and B times the scale."""

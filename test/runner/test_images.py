@@ -1,9 +1,14 @@
 """Images against transformers, from chat to logits, and with the same bits under any load."""
 
+from copy import deepcopy
+
 import pytest
+import torch
 from msgspec.structs import replace
+from peft import LoraConfig, get_peft_model
 
 from chitu import SamplingParams
+from chitu.checkpoint.adapter import open_adapter
 from chitu.compat.translation import config_for
 from chitu.engine.plan import estimate_memory
 from chitu.frontend.admission import Admission, Metadata
@@ -143,6 +148,27 @@ def test_the_plan_counts_the_tower(subject):
         and ".head." not in name
     )
     assert weights() - weights(max_images=0) == pytest.approx(tower, rel=0.01)
+
+
+@pytest.mark.parametrize("subject", ["idefics3", "qwen3_vl"], indirect=True)
+@pytest.mark.parametrize("changes_tower", [False, True])
+def test_an_adapter_matches_peft_or_takes_no_images(subject, tmp_path, monkeypatch, changes_tower):
+    adapted = get_peft_model(deepcopy(subject.model), LoraConfig(target_modules="all-linear"))
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in adapted.named_parameters():
+        if "lora_B" in name and (changes_tower or "text_model" in name or "language_model" in name):
+            tensor.data.normal_(0.0, 0.1, generator=generator)
+    adapted.save_pretrained(tmp_path, save_embedding_layers=False)
+    monkeypatch.setattr(subject, "model", adapted.eval())
+    own = {"adapter": open_adapter(str(tmp_path)).adapter, "logprobs": VOCABULARY}
+    with subject.engine(max_loras=1) as engine:
+        seeing, text = engine.run(*(replace(subject.ask(*p), **own) for p in (PARTS, ["Hi"])))
+    assert len(text.tokens) == 12
+    if changes_tower:
+        assert seeing.finish == "error" and "takes no images" in seeing.error
+    else:
+        expected = subject.logprobs(subject.inputs(*PARTS), seeing.tokens[:-1])[-12:]
+        assert (as_table(seeing.logprobs, VOCABULARY) - expected).abs().max() < 1e-4
 
 
 def test_without_the_towers_tensors_it_serves_text(tmp_path):

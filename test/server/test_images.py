@@ -1,30 +1,36 @@
 """Images through the three APIs and the LLM class, their limits, and fetching them."""
 
+import shutil
 import struct
 import threading
 import time
 import zlib
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 
 import anthropic
+import numpy as np
 import psutil
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from chitu import LLM, SamplingParams
 from chitu.compat.translation import config_for
 from chitu.config.schema import ServeConfig
 from chitu.errors import ChituError
-from chitu.frontend import images
+from chitu.frontend import backend, images
 from chitu.frontend.admission import Admission, Metadata
-from chitu.frontend.errors import RequestError, checked
+from chitu.frontend.errors import OverloadedError, RequestError, checked
 from chitu.frontend.image_urls import read_url
 from chitu.frontend.request import Chat
+from chitu.protocol import messages as protocol
 from chitu.protocol.messages import ImageSpec, Ready
 from support.images import VisionModel, data_url, picture, png, user
 from support.server import Server
@@ -207,6 +213,71 @@ def test_without_a_tower_or_the_extra_it_serves_text(model, monkeypatch, has_tow
     assert "left out" in admit(user("Hi"), user(PICTURE) | {"role": "tool"}).text
     with pytest.raises(RequestError, match="chitu.images." if has_tower else "reads only text"):
         admit(user(PICTURE))
+
+
+def test_without_the_processors_file_it_serves_text(model, tmp_path):
+    shutil.copytree(model.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "preprocessor_config.json").unlink()
+    spec = ImageSpec(processor="qwen2_vl", token=256, cell=8, max_tokens=40)
+    ready = Ready(max_seq_len=512, vocab_size=288, device="", isa="", attention="", images=spec)
+    config = config_for(str(tmp_path))
+    admission = Admission(Metadata.load(config.models), ready, 0, images.Images(config, ready))
+
+    def admit(*messages):
+        conversation = checked({"messages": list(messages)}, Chat).conversation()
+        return admission.admit(conversation, SamplingParams())
+
+    assert "left out" in admit(user("Hi"), user(PICTURE) | {"role": "tool"}).text
+    with pytest.raises(RequestError, match=r"no preprocessor_config\.json"):
+        admit(user(PICTURE))
+
+
+def test_grey_of_16_bits_is_read_as_that_of_8(server):
+    grey = PICTURE.convert("L")
+    deep = Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)
+    first, second = (chat(server, [user(each, "?")]).json()["choices"] for each in (grey, deep))
+    assert first == second
+
+
+def test_counting_an_images_tokens_holds_up_no_text(server, host, monkeypatch):
+    asked, go_on, answer = threading.Semaphore(0), threading.Event(), Host.do_GET
+
+    def held(handler):
+        asked.release()
+        go_on.wait()
+        answer(handler)
+
+    monkeypatch.setattr(Host, "do_GET", held)
+    body = {"messages": at(f"http://{host.name}/held")}
+    with ThreadPoolExecutor() as pool:
+        try:
+            counts = [pool.submit(server.http.post, "/tokenize", json=body) for _ in range(2)]
+            assert all(asked.acquire(timeout=30) for _ in counts)
+            assert chat(server, [user("Hi")]).status_code == 200
+        finally:
+            go_on.set()
+        assert not any("image_timeout" in each.result().text for each in counts)
+
+
+def test_a_server_holds_only_so_many_pixels(monkeypatch):
+    monkeypatch.setattr(backend, "_MAX_PIXEL_BYTES", 5)
+    methods = dict.fromkeys(backend.Backend.__abstractmethods__, Mock())
+    engine = type("Idle", (backend.Backend,), methods | {"slots": 1})()
+    engine.max_queue = 100
+    image = protocol.Image(
+        start=0, length=1, digest=b"", height=1, width=1, pixels=b"rgb", levels=b""
+    )
+
+    def submit(id_, *own):
+        engine.submit([protocol.Request(id=id_, prompt=[0], max_tokens=1, images=own)], Mock())
+
+    submit(1, image, image)
+    submit(2)
+    with pytest.raises(OverloadedError, match="resized images"):
+        submit(3, image)
+    engine.abort([1])
+    submit(3, image)
+    assert engine.outstanding == 2
 
 
 def test_smolvlm_is_close_to_transformers(tmp_path):
