@@ -20,6 +20,7 @@ from chitu.frontend.image_urls import read_url
 from chitu.frontend.image_worker import Resized, Setup
 from chitu.protocol.messages import Image, ImageSpec, Ready
 from chitu.text.conversation import IMAGE_MARK, Conversation, Message
+from chitu.text.history import results_in_call_order
 from chitu.utils.processes import start_module
 
 _WORKER_SECONDS = 120  # to start, or for one image
@@ -72,13 +73,15 @@ class Images:
 
     def marked(self, conversation: Conversation) -> tuple[Conversation, list[str]]:
         """The conversation with IMAGE_MARK in the place of each image, and their URLs."""
-        parts = [part for message in conversation.messages for part in message.images]
+        # Rendering may reorder tools' results, which would part the marks from their URLs.
+        ordered = results_in_call_order(conversation.messages)
+        parts = [part for message in ordered for part in message.images]
         if reason := self._why_not():
             raise RequestError(f"This model takes no images: {reason}.", "messages")
         if len(parts) > (most := self._config.infer.max_images):
             message = f"They have {len(parts)} images, and infer.max_images is {most}."
             raise RequestError(message, "messages")
-        messages = list(map(self._marked, conversation.messages))
+        messages = list(map(self._marked, ordered))
         return structs.replace(conversation, messages=messages), [part.url for part in parts]
 
     def expand(

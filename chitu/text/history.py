@@ -49,6 +49,16 @@ def one_call_each(messages: list[Message]) -> list[Message]:
     return turns
 
 
+def results_in_call_order(messages: list[Message]) -> list[Message]:
+    """The order in which the two functions above leave them."""
+    return [
+        each
+        for message, results, strays in _exchanges(messages)
+        for each in (message, *results, *strays)
+        if each
+    ]
+
+
 def preamble_as_reasoning(message: Message) -> Message:
     """For a template that would put the text of a turn with calls after their results."""
     if not (message.tool_calls and message.content):

@@ -135,6 +135,17 @@ def test_a_tools_result_may_hold_an_image(server):
     assert tokens.count(256) == 30 and b"left out" not in bytes(t for t in tokens if t < 256)
 
 
+def test_results_that_come_out_of_order_keep_their_images(server):
+    calls = [{"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"]
+    results = [
+        user(name, picture(seed)) | {"role": "tool", "tool_call_id": name}
+        for seed, name in enumerate("ab")
+    ]
+    start = [user("Look."), {"role": "assistant", "tool_calls": calls}]
+    first, second = (chat(server, start + each).json() for each in (results, results[::-1]))
+    assert first["choices"] == second["choices"]
+
+
 def test_a_large_image_is_scaled_down(server):
     body = {"messages": [user(picture(0, 600, 400))]}
     assert server.http.post("/tokenize", json=body).json()["tokens"].count(256) == 7 * 5
