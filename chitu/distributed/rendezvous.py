@@ -17,7 +17,7 @@ import zmq
 
 from chitu.config.layout import RankInfo, RendezvousAddress
 from chitu.errors import ChituError
-from chitu.utils.sockets import address_towards
+from chitu.utils.sockets import address_towards, open_socket
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +137,7 @@ class ControlChannel:
         rank_info, host = rendezvous.place, rendezvous.host
         self._is_root = rank_info.rank == 0
         self._inbox: defaultdict[int, deque[bytes]] = defaultdict(deque)
-        self._socket = zmq.Context().socket(zmq.ROUTER if self._is_root else zmq.DEALER)
+        self._socket = open_socket(zmq.Context(), zmq.ROUTER if self._is_root else zmq.DEALER)
         self._socket.sndhwm = self._socket.rcvhwm = 0
         self._socket.ipv6 = ":" in host
         if self._is_root:

@@ -21,6 +21,7 @@ from chitu.config.schema import Config
 from chitu.errors import ChituError
 from chitu.frontend.rank_process import start_rank_process
 from chitu.utils.processes import STOP_SIGNALS, ChildProcess, stop_children
+from chitu.utils.sockets import open_socket
 
 log = logging.getLogger(__name__)
 
@@ -118,7 +119,7 @@ class EngineProcess(RankLauncher):
             )
         super().__init__(config, ranks_before, other_ranks, shared_folder)
         self.shared_folder = shared_folder
-        self.socket = zmq.Context().socket(zmq.DEALER)
+        self.socket = open_socket(zmq.Context(), zmq.DEALER)
         self.socket.sndhwm = 0  # sending never blocks: the watchdog catches a stuck engine
         self.socket.bind(self._unstarted[0].engine_address)
         self.start_next(early)

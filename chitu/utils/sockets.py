@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import tempfile
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -78,12 +79,22 @@ class Sockets:
         return sock
 
     def _open(self, kind: int, host: str) -> zmq.Socket[bytes]:
-        sock = self.context.socket(kind)
-        sock.sndhwm = sock.rcvhwm = sock.linger = (
-            0  # deadlines deal with a peer that has gone quiet
-        )
+        sock = open_socket(self.context, kind)
+        sock.sndhwm = sock.rcvhwm = 0  # deadlines deal with a peer that has gone quiet
         sock.ipv6 = ":" in host
         return sock
+
+
+def open_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
+    """One that can be left to the garbage collector.
+
+    A context that is collected waits for ever for a socket that is collected with it, and for
+    unsent messages. So this keeps the context for longer than the socket, and drops such messages.
+    """
+    sock = context.socket(kind)
+    sock.linger = 0
+    weakref.finalize(sock, id, context)
+    return sock
 
 
 def port_of(sock: zmq.Socket[bytes]) -> int:
