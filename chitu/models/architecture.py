@@ -143,6 +143,11 @@ class Architecture(Struct, frozen=True, kw_only=True):
         return 0
 
     @property
+    def may_have_kv_scales(self) -> bool:
+        quantization = self.quantization_config
+        return bool(quantization and quantization.get("quant_method") != "gguf")
+
+    @property
     def num_kv_heads(self) -> int:
         return self.num_key_value_heads or self.num_attention_heads
 

@@ -164,7 +164,7 @@ class Builder:
             names=self.names.attention,
             rotary=rotary,
             causal=not config.is_encoder,
-            kv_scales=bool(config.quantization_config),
+            kv_scales=config.may_have_kv_scales,
             **options,
         )
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from support.checkpoints import edit_config, save_checkpoint, save_with_mtp
 from support.engine import LocalEngine
 
 GIB = 1 << 30
+FINE_TUNE = str(Path(__file__).parent)  # any folder will do, as the preset gives the sizes
 
 
 def choose(model, gib, **settings):
@@ -22,9 +24,9 @@ def choose(model, gib, **settings):
     ("model", "gib", "settings", "drafter"),
     [
         ("SmolLM2-1.7B-Instruct", 16, {}, "model"),
-        ("SmolLM2-1.7B-Instruct", 16, {"ckpt_dir": "/my/fine-tune"}, "self"),
-        ("SmolLM2-1.7B-Instruct", 7, {"ckpt_dir": "/my/fine-tune"}, "ngram"),
-        ("SmolLM2-1.7B-Instruct", 16, {"ckpt_dir": "/my/fine-tune", "quant": "int4"}, "ngram"),
+        ("SmolLM2-1.7B-Instruct", 16, {"ckpt_dir": FINE_TUNE}, "self"),
+        ("SmolLM2-1.7B-Instruct", 7, {"ckpt_dir": FINE_TUNE}, "ngram"),
+        ("SmolLM2-1.7B-Instruct", 16, {"ckpt_dir": FINE_TUNE, "quant": "int4"}, "ngram"),
         ("SmolLM2-1.7B-Instruct", 4.4, {}, "ngram"),
         ("SmolLM2-1.7B-Instruct", 16, {"mtp_size": 1}, None),
         ("SmolLM2-1.7B-Instruct", 16, {"device": "cuda"}, None),
