@@ -29,10 +29,10 @@ from chitu.protocol.messages import (
     Submit,
     Welcome,
 )
+from chitu.utils.async_socket import AsyncSocket
 from chitu.utils.processes import backoff
 from chitu.utils.sockets import (
     WILDCARDS,
-    AsyncSocket,
     Sockets,
     address,
     address_towards,

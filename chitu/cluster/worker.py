@@ -31,8 +31,9 @@ from chitu.protocol.messages import (
     Submit,
     Welcome,
 )
+from chitu.utils.async_socket import AsyncSocket
 from chitu.utils.processes import STOP_SIGNALS, attach_to_parent, run_command, setup_logging
-from chitu.utils.sockets import AsyncSocket, Sockets, address, send
+from chitu.utils.sockets import Sockets, address, send
 
 log = logging.getLogger("chitu.cluster.worker")  # __name__ may be __main__
 

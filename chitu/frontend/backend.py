@@ -24,7 +24,7 @@ from chitu.protocol.messages import (
     Submit,
     Vocabulary,
 )
-from chitu.utils.sockets import AsyncSocket
+from chitu.utils.async_socket import AsyncSocket
 
 Receiver = Callable[[Output], None]
 

@@ -1,26 +1,21 @@
-"""ZeroMQ sockets: encrypted ones between machines, and typed messages on an event loop."""
+"""ZeroMQ sockets: encrypted ones between machines, and what all of them share."""
 
-import asyncio
 import hashlib
-import logging
 import os
 import secrets
 import socket
 import tempfile
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import msgspec
 import zmq
 from zmq.utils import z85
 
 from chitu.errors import ChituError
-
-log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "CHITU_CLUSTER_KEY"
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and what each means as a destination
@@ -133,42 +128,6 @@ def _read_key(path: Path) -> str:
     if not key:
         raise ChituError(f"dp_config.key_file, {path}, is empty: remove it to get a new one")
     return key
-
-
-class AsyncSocket:
-    """Calls `on_message` from the loop, without the future that zmq.asyncio makes per message."""
-
-    def __init__(
-        self, socket: zmq.Socket[bytes], kind: Any, on_message: Callable[[Any], None]
-    ) -> None:
-        """A `kind` of None leaves messages as bytes."""
-        self.socket = socket
-        self._on_message = on_message
-        self._decode = msgspec.msgpack.Decoder(kind).decode if kind else bytes
-        self._open = True
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(socket.fileno(), self._drain)
-        self._loop.call_soon(self._drain)
-
-    def send(self, message: object) -> None:
-        send(self.socket, message)
-        self._loop.call_soon(self._drain)
-
-    def close(self) -> None:
-        """Stops reading. It does not close the socket."""
-        if self._open:
-            self._loop.remove_reader(self.socket.fileno())
-        self._open = False
-
-    def _drain(self) -> None:
-        """ZeroMQ's descriptor is edge-triggered, and any use of the socket may consume an edge."""
-        while self._open and readable(self.socket):
-            try:
-                message = self._decode(self.socket.recv())
-            except msgspec.DecodeError as error:
-                log.warning("dropped a message from another version of chitu: %s", error)
-            else:
-                self._on_message(message)
 
 
 def send(socket: zmq.Socket[bytes], message: object) -> None:
