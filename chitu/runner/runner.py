@@ -50,6 +50,8 @@ class Runner:
         with self._profiler.step(step):
             began, previous, result = time.perf_counter(), self._previous, StepResult()
             released = self._prepare(step)
+            if previous and previous.verifies_on_host:
+                previous.result()
             draft = partial(self._draft_on_host, costs=step.draft_costs, result=result)
             # A pipeline's first stage needs the drafts, so there they go out with the result.
             if not step.tokens:

@@ -192,7 +192,7 @@ class NextInputs:
 
     @classmethod
     def without_drafts(cls, samples: Samples) -> "NextInputs":
-        """If the host drafts, the next step waits for the result and does not read these."""
+        """They are not read if the step had drafts: see PendingStep.verifies_on_host."""
         states = [points[0].state for points in samples.points]
         return cls(states, samples.tokens[:, None], [0] * len(states))
 
@@ -290,6 +290,11 @@ class PendingStep:
     @property
     def may_accept_drafts(self) -> bool:
         return self._next_inputs.accepted is not None
+
+    @property
+    def verifies_on_host(self) -> bool:
+        """Whether only its result says which drafts were accepted. The next step must read it."""
+        return not self.may_accept_drafts and any(len(each) > 1 for each in self._samples.points)
 
     def patch(self, batch: StepBatch) -> InputPatch | None:
         """The inputs of the next step's rows that only the device has yet."""

@@ -1,10 +1,13 @@
 """Steps that start before the host has the last one's tokens, as on a GPU, give the same bits."""
 
+import random
+
 import pytest
 from llguidance import LLMatcher
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.protocol.messages import Sampling, Vocabulary
+from chitu.scheduler.drafting import DraftBudget
 from support.checkpoints import save_with_mtp
 from support.engine import LocalEngine, request
 from support.gpus import Late
@@ -29,19 +32,38 @@ def traffic():
     ]
 
 
+def run(folder, requests, **settings):
+    vocabulary = Vocabulary(256, (folder / "tokenizer.json").read_text(), (1,))
+    engine = LocalEngine(folder, vocabulary, **settings)
+    outputs = engine.run(*requests)
+    return engine, [(o.tokens, o.logprobs, o.prompt_logprobs, o.finish) for o in outputs]
+
+
 @pytest.mark.parametrize("drafts", [{}, {"mtp_size": 4}, {"mtp_size": 4, "drafter": "ngram"}])
 @pytest.mark.parametrize("jump_forward", [False, True])
 def test_in_a_small_pool(folder, monkeypatch, drafts, jump_forward):
-    def run(**settings):
-        vocabulary = Vocabulary(256, (folder / "tokenizer.json").read_text(), (1,))
-        engine = LocalEngine(folder, vocabulary, **settings)
-        outputs = engine.run(*traffic())
-        return engine, [(o.tokens, o.logprobs, o.prompt_logprobs, o.finish) for o in outputs]
-
-    _, expected = run(jump_forward=False)
+    _, expected = run(folder, traffic(), jump_forward=False)
     monkeypatch.setattr(CpuOps, "device", Late())
     cramped = {"max_total_tokens": 208, "conservativeness": 0, "prefill_chunk_size": 29}
-    engine, outputs = run(**cramped, **drafts, jump_forward=jump_forward)
+    engine, outputs = run(folder, traffic(), **cramped, **drafts, jump_forward=jump_forward)
     assert outputs == expected
     assert engine.load.preemptions and CpuOps.device.waits
     assert engine.load.accepted_drafts > 20 or drafts != {"mtp_size": 4}
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "mtp", "self"])
+def test_a_step_without_drafts_follows_one_with_them(folder, monkeypatch, drafter):
+    two_tokens = {"allowed_tokens": (5, 6), "temperature": 9}  # so that n-grams always match
+    requests = [
+        request([5, 6, 6, 5, 5] * 4, 40, Sampling(seed=i, **two_tokens), logprobs=1)
+        for i in range(3)
+    ]
+    _, expected = run(folder, requests)
+    costs, rng = DraftBudget.costs, random.Random(0)
+    monkeypatch.setattr(CpuOps, "device", Late())
+    monkeypatch.setattr(
+        DraftBudget, "costs", lambda *given, busy: rng.choice([None, costs(*given, busy=busy)])
+    )
+    engine, outputs = run(folder, requests, mtp_size=4, drafter=drafter)
+    assert outputs == expected
+    assert engine.load.proposed_drafts > 20
