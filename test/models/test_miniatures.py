@@ -57,6 +57,9 @@ def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch
     [
         ("granite-4.0-h-tiny", 6_939_037_248),
         ("Olmo-3-7B-Instruct", 7_298_011_136),
+        ("gemma-2-2b-it", 2_614_341_888),
+        ("gemma-2-9b-it", 9_241_705_984),
+        ("Ministral-3-3B-Instruct-2512", 3_429_006_336),  # without its vision tower
         ("LFM2-1.2B", 1_170_340_608),
         ("LFM2.5-350M", 354_483_968),
     ],

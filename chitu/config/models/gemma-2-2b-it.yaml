@@ -2,7 +2,7 @@ name: gemma-2-2b-it
 source: google/gemma-2-2b-it
 architecture:
   model_type: gemma2
-  eos_token_id: 1
+  eos_token_id: [1, 107]
   head_dim: 256
   hidden_size: 2304
   intermediate_size: 9216
@@ -10,5 +10,5 @@ architecture:
   num_hidden_layers: 26
   num_key_value_heads: 4
   sliding_window: 4096
-  torch_dtype: float32
+  torch_dtype: bfloat16
   vocab_size: 256000
