@@ -21,6 +21,10 @@ from chitu.weights.parameters import Parameters, VectorParameter
 
 QKV = tuple[Tensor, Tensor, Tensor]  # each is [rows, heads, head_dim]
 
+# What compressed-tensors, ModelOpt, Quark and older tools call the scales of an FP8 cache.
+K_SCALES = ("k_scale", "k_proj.k_scale", "k_proj.output_scale", "kv_scale")
+V_SCALES = ("v_scale", "v_proj.v_scale", "v_proj.output_scale", "kv_scale")
+
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionNames:
@@ -95,12 +99,8 @@ class Attention:
         own, own_kv = group.shard(num_heads), group.shard(num_kv_heads)
         self.qk_norms = qk_norm and [qk_norm(parameters.under(n), head_dim) for n in names.qk_norms]
         self.sinks = parameters.vector(names.sinks, num_heads, part=own) if sinks else None
-        self.stored_scales = [
-            parameters.scale(
-                f"{x}_scale", f"{x}_proj.{x}_scale", f"{x}_proj.output_scale", "kv_scale"
-            )
-            for x in ("kv" if kv_scales else "")
-        ]
+        scales = (K_SCALES, V_SCALES) if kv_scales else ()
+        self.stored_scales = [parameters.scale(*aliases) for aliases in scales]
         self.values = range(head_dim, 2 * head_dim)  # a cache entry is [key | value]
         self.heads = (
             None

@@ -6,11 +6,15 @@ is V_h c. Since q · K_h c = K_hᵀ q · c, the up-projections can move from the
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
+from math import inf
 
 import torch
 from torch import Tensor
 
 from chitu.distributed.group import Group
+from chitu.errors import ChituError
+from chitu.layers.attention import K_SCALES, V_SCALES
 from chitu.layers.linear import Linear, all_reduce
 from chitu.layers.norm import LayerNorm, RMSNorm
 from chitu.layers.rotary import Rotary
@@ -29,6 +33,7 @@ class MLAConfig:
     qk_nope_head_dim: int
     qk_rope_head_dim: int
     v_head_dim: int
+    kv_scales: bool = False  # the checkpoint may have scales for an FP8 cache
 
     @property
     def qk_head_dim(self) -> int:
@@ -40,6 +45,7 @@ class LatentAttention(ABC):
 
     query: Linear
     out: Linear
+    least_kv_scale = 0.0
 
     def __init__(
         self,
@@ -64,6 +70,12 @@ class LatentAttention(ABC):
             down.insert(0, parameters.matrix("q_a_proj", c.q_lora_rank, c.hidden_size))
             self.query_norm = RMSNorm(ops, parameters.under("q_a_layernorm"), c.q_lora_rank, eps)
         self.down = Linear(ops, *down)
+        # A latent is both key and value, so an entry has one scale. Tools measure k_scale and
+        # v_scale on the latent and the rotary key, or on the expanded key and value. Either may
+        # be the one that covers the rotary key, so this takes the larger.
+        self.stored_scale = parameters.scale(*K_SCALES, *V_SCALES) if c.kv_scales else None
+        if self.stored_scale:
+            self.stored_scale.prepare = lambda scale: scale.clamp(min=self.least_kv_scale)
         self.cached = heads = self.cached_heads()
         self.heads = None if indexer else heads
         holds_latents = heads.values.start == 0  # then every rank has the same one head
@@ -99,6 +111,8 @@ class LatentAttention(ABC):
         q = self.query(q_lora).unflatten(1, (c.num_heads, -1))
         self.rotate_and_cache(q[..., -c.qk_rope_head_dim :], latent, key, batch)
         y = self.attend(q, batch, self.indexer(x, q_lora, batch) if self.indexer else None)
+        if self.stored_scale and self.kv_scale(batch) != 1:
+            self.ops.apply_gate(y, self.stored_scale.value.expand(*y.shape[:2], 1))
         return all_reduce(self.ops, self.group, self.out(y.flatten(1)))
 
     @abstractmethod
@@ -112,13 +126,32 @@ class LatentAttention(ABC):
             c.num_heads, 1, c.kv_lora_rank + c.qk_rope_head_dim, range(c.kv_lora_rank)
         )
 
+    def kv_scale(self, batch: Batch) -> float:
+        """The cache holds entries divided by this, so `attend` gives its result divided too."""
+        is_fp8 = batch.caches[self.state.name].data.itemsize == 1
+        return self._fp8_scale if is_fp8 else 1.0
+
+    @cached_property
+    def _fp8_scale(self) -> float:
+        """It is read from the device once, at the first step."""
+        [scale] = self.stored_scale.value.tolist() if self.stored_scale else [1.0]
+        if not 0 < scale < inf:
+            raise ChituError(
+                f"the larger of {self.state.name}k_scale and v_scale is {scale}, which an FP8 "
+                "cache can't use: leave infer.kv_cache_dtype unset"
+            )
+        return scale
+
     def rotate_and_cache(self, q: Tensor, latent: Tensor, key: Tensor, batch: Batch) -> None:
         norm = (self.latent_norm.weight.value, self.latent_norm.eps)
         rotary, cache = (self.rotary.table, self.rotary.interleaved), batch.caches[self.state.name]
-        self.ops.prepare_latents(q, latent, key, norm, rotary, batch, cache)
+        self.ops.prepare_latents(
+            q, latent, key, norm, rotary, batch, cache, 1 / self.kv_scale(batch)
+        )
 
     def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
-        args = (batch, batch.caches[self.state.name], self.cached.values, self.scale, None)
+        scale = self.scale * self.kv_scale(batch)
+        args = (batch, batch.caches[self.state.name], self.cached.values, scale, None)
         if topk_indices is None:
             return self.ops.attend(q, *args)
         return self.ops.attend_with_lse(q, *args, topk_indices).y
@@ -126,6 +159,8 @@ class LatentAttention(ABC):
 
 class ExpandedMLA(LatentAttention):
     """Caches every head's key and value: the least arithmetic, and by far the most memory."""
+
+    least_kv_scale = 1.0  # a smaller one may be measured on latents, and clip what they expand to
 
     def cached_heads(self) -> AttentionSpec:
         c, key = self.config, self.config.qk_head_dim
@@ -142,9 +177,9 @@ class ExpandedMLA(LatentAttention):
         self.rotary(key := key[:, None], batch.positions)
         kv = self.up(self.latent_norm(latent)).unflatten(1, (c.num_heads, -1))
         k, v = kv.split_with_sizes([c.qk_nope_head_dim, c.v_head_dim], 2)
-        self.ops.write_kv(k, batch, cache, channel=0)
-        self.ops.write_kv(key.expand(-1, c.num_heads, -1), batch, cache, channel=c.qk_nope_head_dim)
-        self.ops.write_kv(v, batch, cache, channel=values.start)
+        key = key.expand(-1, c.num_heads, -1)
+        for part, channel in ((k, 0), (key, c.qk_nope_head_dim), (v, values.start)):
+            self.ops.write_kv(part, batch, cache, channel, 1 / self.kv_scale(batch))
 
 
 class AbsorbedMLA(LatentAttention):
@@ -168,8 +203,8 @@ class AbsorbedMLA(LatentAttention):
 
     def attend(self, q: Tensor, batch: Batch, topk_indices: Tensor | None) -> Tensor:
         keys, values = ([matrix.value for matrix in each] for each in (self.keys, self.values))
-        cache = batch.caches[self.state.name]
-        return self.ops.attend_to_latents(q, keys, values, batch, cache, self.scale, topk_indices)
+        cache, scale = batch.caches[self.state.name], self.scale * self.kv_scale(batch)
+        return self.ops.attend_to_latents(q, keys, values, batch, cache, scale, topk_indices)
 
 
 class PrecomputedMLA(LatentAttention):

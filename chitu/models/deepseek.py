@@ -217,6 +217,7 @@ def deepseek_v3(config: DeepSeekV3Config, build: Builder) -> Decoder:
         qk_nope_head_dim=config.qk_nope_head_dim,
         qk_rope_head_dim=config.qk_rope_head_dim,
         v_head_dim=config.v_head_dim,
+        kv_scales=config.may_have_kv_scales,
     )
     scale = mla.qk_head_dim**-0.5 * rotary.rope.softmax_mscale()
 

@@ -257,16 +257,17 @@ class Ops:
         rotary: tuple[Tensor, bool],
         batch: Batch,
         cache: PagedCache,
+        scale: float = 1.0,
     ) -> None:
-        """Rotates the queries in place, and caches [the latent's norm | the rotated key].
+        """Rotates the queries in place, and caches scale × [the latent's norm | the rotated key].
 
         `norm` is a weight and eps, and `rotary` a table and whether its pairs are interleaved.
         It may overwrite the key.
         """
         self.rope(q, batch.positions, *rotary)
         self.rope(key[:, None], batch.positions, *rotary)
-        self.write_kv(self.norm(latent, *norm)[:, None], batch, cache, channel=0)
-        self.write_kv(key[:, None], batch, cache, channel=latent.shape[1])
+        self.write_kv(self.norm(latent, *norm)[:, None], batch, cache, 0, scale)
+        self.write_kv(key[:, None], batch, cache, latent.shape[1], scale)
 
     def attend(
         self,

@@ -139,9 +139,10 @@ class CheckpointReader:
         )
 
     def vector(self, vector: VectorParameter) -> Tensor:
-        if vector.aliases:  # of scales for each head, the largest suits them all
+        if vector.aliases:  # of several scales, such as one for each head, the largest suits all
             found = [self._tensors.take(n, None) for n in vector.aliases if n in self._tensors]
-            return found[0].read(...).float().max()[None] if found else torch.ones(1)
+            scales = [each.read(...).float().flatten() for each in found]
+            return torch.cat(scales).max()[None] if found else torch.ones(1)
         if not vector.choices:
             return self._tensors.take(vector.name, vector.shape).read(...)
         values = self._tensors.take(vector.name, vector.shape, (torch.int64, torch.int32)).read(...)

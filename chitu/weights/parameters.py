@@ -109,7 +109,7 @@ class Parameters:
         return self.vectors[-1]
 
     def scale(self, *names: str) -> VectorParameter:
-        """One number, which checkpoints store under any of these names, or leave out."""
+        """One number: the largest that a checkpoint stores under any of these names, or else 1."""
         aliases = [self.prefix + name for name in names]
         self.vectors.append(VectorParameter(aliases[0], (1,), aliases=aliases))
         return self.vectors[-1]

@@ -7,7 +7,7 @@ from safetensors.torch import safe_open, save_file
 from chitu.cli.preprocess import preprocess
 from chitu.compat.translation import config_for
 from chitu.errors import ChituError
-from support.checkpoints import edit_config, edit_tensors, save_checkpoint
+from support.checkpoints import edit_config, edit_tensors, save_checkpoint, stretch_latents
 from support.engine import LocalEngine, request
 
 K, V = 2048.0, 2.0**-12  # unscaled, FP8 would clip such keys and lose such values
@@ -67,3 +67,39 @@ def test_a_scale_of_zero_is_refused_only_where_it_would_be_used(tmp_path):
     assert LocalEngine(folder).run(ASKED)[0].finish == "length"
     with pytest.raises(ChituError, match=r"layers\.0\.self_attn\.k_scale and v_scale are 0\.0"):
         LocalEngine(folder, **FP8)
+
+
+def save_latents(folder, factor, scales, family="deepseek_v3"):
+    return stretch_latents(save_checkpoint(folder, family, num_hidden_layers=2), factor, scales)
+
+
+@pytest.mark.parametrize(
+    ("family", "factor", "scales", "settings"),
+    [
+        ("deepseek_v3", V, {"k_scale": [V]}, {}),
+        ("deepseek_v3", V, {"k_scale": [V / 64], "v_scale": [V]}, {"mla_absorb": "absorb"}),
+        ("deepseek_v3", K, {"k_proj.k_scale": K, "v_proj.v_scale": 1.0}, {"mla_absorb": "none"}),
+        ("deepseek_v3", K, {"k_scale": K}, {"attn_type": "ref"}),
+        ("deepseek_v32", K, {"k_scale": K}, {}),
+        ("deepseek_v3", 1.0, {"k_scale": V}, {"mla_absorb": "none"}),
+    ],
+    ids=["absorbed", "precomputed", "expanded", "reference", "sparse", "expanded, and not clipped"],
+)
+def test_latent_attention_takes_the_larger_scale(tmp_path, family, factor, scales, settings):
+    usual = save_latents(tmp_path / "usual", 1.0, {}, family)
+    folder = save_latents(tmp_path / "stretched", factor, scales, family)
+    for cache in (FP8 | settings, settings):
+        assert LocalEngine(folder, **cache).run(ASKED) == LocalEngine(usual, **cache).run(ASKED)
+
+
+def test_preprocessing_keeps_a_latents_scale_and_without_it_the_answer_changes(tmp_path):
+    folder = save_latents(tmp_path / "scaled", K, {"v_proj.v_scale": K})
+    preprocess(config_for(str(folder)), tmp_path / "saved")
+    expected = LocalEngine(folder, **FP8).run(ASKED)
+    assert LocalEngine(tmp_path / "saved", skip_preprocess=True, **FP8).run(ASKED) == expected
+    assert LocalEngine(save_latents(tmp_path / "bare", K, {}), **FP8).run(ASKED) != expected
+
+
+def test_a_latents_scale_of_zero_is_refused(tmp_path):
+    with pytest.raises(ChituError, match=r"layers\.0\.self_attn\.k_scale and v_scale is 0\.0"):
+        LocalEngine(save_latents(tmp_path, 1.0, {"k_scale": 0.0}), **FP8)

@@ -329,6 +329,27 @@ def save_checkpoint(folder, family, **overrides):
     return folder
 
 
+def stretch_latents(folder, factor, scales):
+    """Makes all that MLA caches `factor` times as large. A power of two changes no bit of a result.
+
+    Each layer gets these `scales` for an FP8 cache.
+    """
+
+    def stretched(tensors):
+        for name in [name for name in tensors if name.endswith("kv_a_layernorm.weight")]:
+            layer = name.removesuffix("kv_a_layernorm.weight")
+            tensors[name] *= factor
+            tensors[f"{layer}kv_a_proj_with_mqa.weight"][len(tensors[name]) :] *= factor
+            tensors[f"{layer}q_b_proj.weight"] /= factor
+            tensors[f"{layer}o_proj.weight"] /= factor
+            tensors |= {layer + key: torch.tensor(scale) for key, scale in scales.items()}
+        return tensors
+
+    edit_tensors(folder, stretched)
+    edit_config(folder, lambda config: config | {"quantization_config": {"quant_method": "fp8"}})
+    return folder
+
+
 def save_byte_tokenizer(folder):
     """A token's id is its byte, but for 0 and 1, which are <s> and </s>."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]

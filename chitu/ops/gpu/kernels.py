@@ -205,8 +205,9 @@ class GpuOps(Ops):
         rotary: tuple[Tensor, bool],
         batch: Batch,
         cache: PagedCache,
+        scale: float = 1.0,
     ) -> None:
-        caching.prepare_latents(self.device, q, latent, key, norm, rotary, batch, cache)
+        caching.prepare_latents(self.device, q, latent, key, norm, rotary, batch, cache, scale)
 
     def attend(
         self,

@@ -65,6 +65,7 @@ def prepare_latents(
     rotary: tuple[Tensor, bool],
     batch: Batch,
     cache: PagedCache,
+    scale: float,
 ) -> None:
     (rows, heads, rotated), data = q.shape, as_bytes_if_fp8(cache.data)
     gpu.launch(
@@ -72,7 +73,7 @@ def prepare_latents(
         (rows,),
         *(q, *q.stride()[:2], latent, latent.stride(0), key, key.stride(0), *norm, rotary[0]),
         *(batch.slots, batch.positions, cache.table, cache.table.stride(0)),
-        *(data, data.stride(0), data.stride(2)),
+        *(data, data.stride(0), data.stride(2), float(scale)),
         PAGE=cache.page_tokens,
         HEADS=heads,
         RANK=latent.shape[1],
@@ -240,6 +241,7 @@ def _prepare_latents(
     cache: tl.tensor,
     cache_page: tl.tensor,
     cache_entry: tl.tensor,
+    scale: tl.tensor,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
     RANK: tl.constexpr,
@@ -258,9 +260,9 @@ def _prepare_latents(
     )  # fmt: skip
     _norm_and_rotate(
         key + row * key_row, entry + RANK, slot >= 0,
-        None, eps, angles, position, None, ROTATED, ROTATED, INTERLEAVED,
+        None, eps, angles, position, scale, ROTATED, ROTATED, INTERLEAVED,
     )  # fmt: skip
     _norm_and_rotate(
         latent + row * latent_row, entry, slot >= 0,
-        weight, eps, None, position, None, RANK, 0, False,
+        weight, eps, None, position, scale, RANK, 0, False,
     )  # fmt: skip

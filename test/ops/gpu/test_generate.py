@@ -13,7 +13,14 @@ from chitu.distributed.transports import TorchTransport
 from chitu.errors import ChituError
 from chitu.ops.gpu.kernels import GpuOps
 from chitu.protocol.messages import Sampling
-from support.checkpoints import VARIANTS, edit_tensors, mtp_layer, random_model, save_checkpoint
+from support.checkpoints import (
+    VARIANTS,
+    edit_tensors,
+    mtp_layer,
+    random_model,
+    save_checkpoint,
+    stretch_latents,
+)
 from support.engine import LocalEngine, as_table, oracle_logprobs, request
 from support.gguf_files import quantised_llama
 from support.gpus import TapedProcessGroup
@@ -168,3 +175,15 @@ def test_what_needs_a_gpu_says_so(monkeypatch, settings, interpret, message):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ChituError, match=message):
         LocalEngine("Qwen3-8B", miniature=True, **settings)
+
+
+def test_an_fp8_cache_of_latents_uses_the_stored_scale(graphs, tmp_path):
+    """In a prompt, which is expanded, and in a token from a graph."""
+
+    def answer(factor):
+        folder = save_checkpoint(tmp_path / str(factor), "deepseek_v3", **ONE_LAYER)
+        stretch_latents(folder, factor, {"k_scale": factor})
+        engine = LocalEngine(folder, kv_cache_dtype="fp8_e4m3", **EXACT)
+        return engine.run(request(PROMPTS[1], 2, logprobs=5))
+
+    assert answer(2048.0) == answer(1.0)
