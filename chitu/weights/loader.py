@@ -85,7 +85,8 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
     if slow := [m.name for m, s in weights.matrices.items() if precision.is_ragged(m, s.encoding)]:
         logger.warning(
             "%d matrices, such as %s, change scale within runs of 16 inputs, which is several "
-            "times slower: a rank's slice can do that, as GPTQ's desc_act does on a GPU",
+            "times slower: infer.tp_size can cut them so, where infer.pp_size keeps them whole, "
+            "and GPTQ's desc_act always does it on a GPU",
             len(slow),
             slow[0],
         )
