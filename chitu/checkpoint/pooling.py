@@ -34,6 +34,7 @@ _MODE_FLAGS: dict[str, Mode] = {  # older files have these. Modes are concatenat
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_QWEN3_RERANKER = "Judge whether the Document meets the requirements"  # is in its template
 _NO_LIMIT = 10**9  # a tokenizer without one states 1e30
 
 
@@ -165,7 +166,7 @@ def _implied(config: Config, architecture: Json) -> Pipeline | None:
         return Pipeline(task="score", activation=_score_activation(architecture, {}))
     if task == "score":
         return Pipeline(task="score", yes_no=True, activation="Sigmoid")
-    causal = _has_class(architecture, "ForCausalLM")
+    causal = _has_class(architecture, "ForCausalLM") or "gguf" in architecture
     if task == "embed" or (two_way and not causal):
         return Pipeline(task="embed", modes=("lasttoken" if causal and not two_way else "mean",))
     return None
@@ -202,6 +203,11 @@ def _listed(checkpoint: Checkpoint, architecture: Json) -> Pipeline:
     if len(kinds) == 1:
         return Pipeline(task="score", activation=activation)
     if kinds[1:] == ["LogitScore"]:
+        if _QWEN3_RERANKER not in (checkpoint.chat_template() or ""):
+            raise ChituError(
+                f"{checkpoint} is a causal reranker whose chat template is not Qwen3-Reranker's, "
+                "and chitu writes no other prompt"
+            )
         ids = _typed(_stage_config(checkpoint, modules[1]), _Answers, modules[1].path)
         answers = (ids.true_token_id, ids.false_token_id)
         return Pipeline(task="score", yes_no=True, answers=answers, activation="Sigmoid")
@@ -234,6 +240,11 @@ def _dense(checkpoint: Checkpoint, module: _Module) -> Dense:
 def _with_text_settings(pipeline: Pipeline, checkpoint: Checkpoint) -> Pipeline:
     own, files = _own_settings(checkpoint), checkpoint.extra_files("sentence_*_config.json")
     text = read_json(files[0]) if files else {}
+    if "message" in (text.get("modality_config") or ()) and not pipeline.yes_no:
+        raise ChituError(
+            f"{checkpoint} puts each text through its chat template (modality_config in "
+            f"{files[0].name}), which chitu does not implement"
+        )
     longest = text.get("max_seq_length") or checkpoint.tokenizer_config().get("model_max_length")
     limit = _typed(longest or _NO_LIMIT, float, f"the longest text of {checkpoint}")
     prompts = _typed(own.get("prompts") or {}, dict[str, str | None], f"{checkpoint}'s prompts")

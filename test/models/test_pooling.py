@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from chitu.checkpoint.pooling import read_pipeline
+from chitu.checkpoint.pooling import pipeline_of, read_pipeline
 from chitu.compat.translation import config_for
 from chitu.engine.plan import estimate_memory
 from chitu.errors import ChituError
@@ -94,7 +94,28 @@ def test_a_causal_reranker_gives_the_probability_of_yes(tied, tmp_path):
     expected = model.predict(PAIRS, batch_size=1)
     assert read_pipeline(config_for(plain)) is None
     assert_close(ours(plain, model.tokenizer, PAIRS, **{"models.task": "score"}), expected)
+    template = tmp_path / "whole" / "chat_template.jinja"
+    template.write_text("<|im_start|>user\nAnswer 1 if it is relevant, or else 0.")
+    with pytest.raises(ChituError, match="chat template is not Qwen3-Reranker's"):
+        LocalEngine(tmp_path / "whole")
+    template.write_text("<|im_start|>system\nJudge whether the Document meets the requirements")
     assert_close(ours(tmp_path / "whole", model.tokenizer, PAIRS), expected)
+
+
+def test_an_embedder_that_needs_its_chat_template_is_refused(tmp_path):
+    plain = save(tmp_path / "plain", "qwen3")
+    template = "{% for message in messages %}w1 {{ message.content }} w2{% endfor %}"
+    (tmp_path / "plain" / "chat_template.jinja").write_text(template)
+    model = SentenceTransformer(plain, device="cpu")
+    assert WORDS.index("w1") in model.preprocess(["w5"])["input_ids"]
+    model.save(str(tmp_path / "whole"), create_model_card=False)
+    with pytest.raises(ChituError, match="through its chat template"):
+        LocalEngine(tmp_path / "whole")
+
+
+def test_a_decoders_gguf_file_embeds_by_its_last_token():
+    config = config_for("Qwen3-0.6B", task="embed")
+    assert pipeline_of(config, {"gguf": {}}, imagined=True).modes == ("lasttoken",)
 
 
 def test_a_decoder_embeds_by_its_last_token(tmp_path):

@@ -114,7 +114,10 @@ class GGUFCheckpoint(Checkpoint):
                 f"{self} is not a whole language model: it lacks {[*lacking, _EMBEDDING][0]}"
             )
         if keys.get("attention.causal") is False or keys.get("pooling_type"):
-            raise ChituError(f"{self} is a model for embeddings or ranking, not for generation")
+            raise ChituError(
+                f"{self} is a model for embeddings or ranking, which chitu reads only from its "
+                "original folder or Hub id"
+            )
         if self._section("prism.hadamard."):
             raise ChituError(
                 f"{self} needs its activations rotated (prism.hadamard), which chitu lacks"
