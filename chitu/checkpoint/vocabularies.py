@@ -15,30 +15,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, pre_tokenizers
-from tokenizers.models import BPE
+from tokenizers import AddedToken, Tokenizer
 from tokenizers.processors import TemplateProcessing
 
+from chitu.checkpoint import bpe
 from chitu.errors import ChituError
 
 logger = logging.getLogger(__name__)
 
-# Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_HIDDEN = sorted(set(range(256)).difference(_VISIBLE))
-LETTER_OF = {byte: chr(byte) for byte in _VISIBLE} | {
-    byte: chr(0x100 + number) for number, byte in enumerate(_HIDDEN)
-}
-
 _KIMI_CLASS = "tokenization_kimi.TikTokenTokenizer"
 _KIMI_RESERVED = 256  # ids after the ranks, of which tokenizer_config.json names some
-_LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-KIMI_PATTERN = (
-    rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 _MODULES = {"protobuf": "google.protobuf"}  # where a package's name is not its module's
 _OTHERWISE = "set models.tokenizer_path to a folder or Hub id that has a tokenizer.json"
@@ -107,7 +93,7 @@ def _kimi(file: Path, settings: Mapping[str, Any]) -> Converted:
         token: AddedToken(entry["content"], special=entry.get("special", True), normalized=False)
         for token, entry in entries.items()
     }
-    return Converted(_from_ranks(ranks, added, KIMI_PATTERN), {})
+    return Converted(_from_ranks(ranks, added, bpe.KIMI), {})
 
 
 def _tekken(file: Path, settings: Mapping[str, Any]) -> Converted:
@@ -133,25 +119,12 @@ def _tekken(file: Path, settings: Mapping[str, Any]) -> Converted:
 
 
 def _from_ranks(ranks: dict[bytes, int], added: dict[int, AddedToken], pattern: str) -> Tokenizer:
-    """tiktoken joins the neighbours that make the piece of lowest rank, which orders the merges."""
     if not all(bytes([byte]) in ranks for byte in range(256)):
         raise ValueError("some bytes have no token")
-    ids = {piece.decode("latin-1").translate(LETTER_OF): rank for piece, rank in ranks.items()}
-    merges = [
-        (text[:cut], text[cut:])
-        for text in sorted(ids, key=ids.__getitem__)
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    ]
+    ids = {piece.decode("latin-1").translate(bpe.LETTER_OF): rank for piece, rank in ranks.items()}
+    merges = bpe.merges_of(sorted(ids, key=ids.__getitem__), ids)
     ids |= {entry.content: token for token, entry in added.items()}
-    tokenizer = Tokenizer(BPE(ids, merges, ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer = bpe.byte_level(ids, merges, [pattern], whole_words=True)
     tokenizer.add_tokens(list(added.values()))
     return tokenizer
 

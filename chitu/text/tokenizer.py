@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from chitu.checkpoint.vocabularies import LETTER_OF
+from chitu.checkpoint.bpe import LETTER_OF
 from chitu.errors import ChituError
 
 # Vocabularies have two ways to write a raw byte. SentencePiece names it, as in <0x0A>.

@@ -14,7 +14,7 @@ import tokenizers
 from llguidance import LLMatcher, LLTokenizer
 
 from chitu.checkpoint import open_checkpoint
-from chitu.checkpoint.vocabularies import LETTER_OF
+from chitu.checkpoint.bpe import LETTER_OF
 from chitu.config.schema import ModelConfig
 from chitu.errors import ChituError
 from chitu.text.loading import load_tokenizer

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
+from chitu.checkpoint import bpe
 from chitu.errors import ChituError
 
 _NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
@@ -22,68 +23,37 @@ _GEMMA4_CONTROL = {
     "<tool_response|>", '<|"|>',
 }  # fmt: skip
 
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_DEEPSEEK = (
-    _THREE_DIGITS,
-    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
-    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
-    + _SPACES,
-)
-
-
-def _words(digits: str, letter: str = r"\p{L}") -> str:
-    symbols = rf" ?[^\s{letter}\p{{N}}]+[\r\n]*"
-    return "|".join([_CONTRACTION, f"{_LEAD}[{letter}]+", digits, symbols, _SPACES])
-
-
-def _cased_words(digits: str, ending: str = "", trailing: str = "/", only: str = "") -> str:
-    upper, lower = f"[{_UPPER}{only}]", f"[{_LOWER}{only}]"
-    words = [f"{_LEAD}{upper}*{lower}+{ending}", f"{_LEAD}{upper}+{lower}*{ending}"]
-    return "|".join([*words, digits, rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n{trailing}]*", _SPACES])
-
-
-_KIMI = r"\p{Han}+|" + _cased_words(_THREE_DIGITS, f"{_CONTRACTION}?", "", only=r"&&[^\p{Han}]")
-
 
 @dataclass(frozen=True)
 class _PreTokenizer:
-    """What a file only names. Each of the patterns splits what those before it left."""
+    """What a file only names. See `bpe.byte_level`."""
 
     names: str
     patterns: tuple[str, ...]
     nfc: bool = False
-    whole_words: bool = False  # a word that is a token is not built from merges
+    whole_words: bool = False
     bos: bool = False  # is added, unless the file says
 
 
 _PRE_TOKENIZERS = {
     name: each
     for each in (
-        _PreTokenizer("gpt-2 phi-2", (_GPT2,)),
-        _PreTokenizer("mpt olmo", (_GPT2,), nfc=True),
-        _PreTokenizer("smollm starcoder refact", (_DIGIT, _GPT2)),
-        _PreTokenizer(
-            "llama-bpe llama3 llama-v3 lfm2", (_words(_THREE_DIGITS),), whole_words=True, bos=True
-        ),
-        _PreTokenizer("smaug-bpe glm4 glm5", (_words(_THREE_DIGITS),), whole_words=True),
-        _PreTokenizer("dbrx", (_words(_THREE_DIGITS),)),
-        _PreTokenizer("qwen2 deepseek-r1-qwen", (_words(_DIGIT),), nfc=True),
-        _PreTokenizer("qwen35", (_words(_DIGIT, r"\p{L}\p{M}"),), nfc=True),
-        _PreTokenizer("deepseek-v3 joyai-llm", _DEEPSEEK),
+        _PreTokenizer("gpt-2 phi-2", (bpe.GPT2,)),
+        _PreTokenizer("mpt olmo", (bpe.GPT2,), nfc=True),
+        _PreTokenizer("smollm starcoder refact", (bpe.DIGIT, bpe.GPT2)),
+        _PreTokenizer("llama-bpe llama3 llama-v3 lfm2", (bpe.LLAMA3,), whole_words=True, bos=True),
+        _PreTokenizer("smaug-bpe glm4 glm5", (bpe.LLAMA3,), whole_words=True),
+        _PreTokenizer("dbrx", (bpe.LLAMA3,)),
+        _PreTokenizer("qwen2 deepseek-r1-qwen", (bpe.QWEN2,), nfc=True),
+        _PreTokenizer("qwen35", (bpe.QWEN35,), nfc=True),
+        _PreTokenizer("deepseek-v3 joyai-llm", bpe.DEEPSEEK),
         _PreTokenizer(
             "deepseek-coder",
-            ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _DIGIT),
+            ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", bpe.DIGIT),
         ),
-        _PreTokenizer("kimi-k2", (_KIMI,), whole_words=True),
-        _PreTokenizer("tekken pixtral", (_cased_words(_DIGIT),), whole_words=True, bos=True),
-        _PreTokenizer(
-            "gpt-4o llama4", (_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), whole_words=True
-        ),
+        _PreTokenizer("kimi-k2", (bpe.KIMI,), whole_words=True),
+        _PreTokenizer("tekken pixtral", (bpe.TEKKEN,), whole_words=True, bos=True),
+        _PreTokenizer("gpt-4o llama4", (bpe.GPT4O,), whole_words=True),
     )
     for name in each.names.split()
 }
@@ -162,25 +132,17 @@ class Vocabulary:
         has_none = "merges" not in self._keys and self._types.count(TokenType.NORMAL) <= 256
         listed = [] if has_none else self._needed("merges").decode()
         merges = [tuple(merge.split(" ")) for merge in listed]
-        tokenizer = Tokenizer(BPE(self._ids(), merges, ignore_merges=pre.whole_words))
+        tokenizer = bpe.byte_level(self._ids(), merges, pre.patterns, whole_words=pre.whole_words)
         if pre.nfc:
             tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns]
-        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
         return tokenizer, pre.bos
 
     def _sentencepiece(self) -> tuple[Tokenizer, bool]:
-        """It joins the two neighbours that make the best-scoring piece, which ranks the merges."""
         ids, scores = self._ids(), self._needed("scores")
         pieces = [token for token, kind in enumerate(self._types) if kind == TokenType.NORMAL]
-        merges = [
-            (text[:cut], text[cut:])
-            for text in map(self._tokens.__getitem__, sorted(pieces, key=lambda t: -scores[t]))
-            for cut in range(1, len(text))
-            if text[:cut] in ids and text[cut:] in ids
-        ]
+        merges = bpe.merges_of(
+            (self._tokens[t] for t in sorted(pieces, key=lambda t: -scores[t])), ids
+        )
         prefixed = self._keys.get("add_space_prefix", "<start_of_turn>" not in ids)
         return self._with_marked_spaces(ids, merges, prefixed=prefixed), True
 
