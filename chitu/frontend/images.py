@@ -20,7 +20,7 @@ from chitu.frontend.image_urls import read_url
 from chitu.frontend.image_worker import Resized, Setup
 from chitu.protocol.messages import Image, ImageSpec, Ready
 from chitu.text.conversation import IMAGE_MARK, Conversation, Message
-from chitu.text.history import results_in_call_order
+from chitu.text.tool_adapter import results_in_call_order
 from chitu.utils.processes import start_module
 
 _WORKER_SECONDS = 120  # to start, or for one image

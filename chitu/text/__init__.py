@@ -3,7 +3,8 @@
 `conversation` has the types at both ends, and `formats` each model family's markup. The rest is:
 
     tokenizer           tokenizer, loading
-    prompts             chat, template, history, control_tokens, deepseek
-    output pipeline     pipeline, harmony, tool_parser, literals, reader, reasoning_budget
+    prompts             chat, template, role_adapter, tool_adapter, control_tokens, deepseek
+    output pipeline     pipeline, harmony, tool_parser, literals, tagged_arguments, reader,
+                        reasoning_budget
     structured outputs  grammar, grammar_worker, lark, schemas, schema_rewriting
 """

@@ -19,8 +19,10 @@ from chitu.text.formats import (
     select_format,
 )
 from chitu.text.loading import Encoder
-from chitu.text.template import QUESTION, ChatTemplate, Renderer, RoleAdapter, ToolAdapter, probe
+from chitu.text.role_adapter import RoleAdapter
+from chitu.text.template import QUESTION, ChatTemplate, Renderer, probe
 from chitu.text.tokenizer import Tokenizer
+from chitu.text.tool_adapter import ToolAdapter
 
 # Claude Code begins its system prompt with a billing line that changes with each request.
 # Proxies pass it on through any API, and may join it to the text that follows.
