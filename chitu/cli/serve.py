@@ -51,7 +51,7 @@ def serve_config(config: "Config", early: ChildProcess | None = None) -> None:
     from chitu.frontend.adapters import with_adapters
     from chitu.frontend.process import is_headless, run_headless
 
-    if early and (config.dp_config.router.is_router or config.dp_config.enabled):
+    if early and config.dp_config.in_cluster:
         early.reap(0)
     if config.dp_config.router.is_router:
         from chitu.cluster.launch import run_router

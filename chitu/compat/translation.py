@@ -143,7 +143,7 @@ class Translation:
             config = replace(config, infer=replace(infer, ep_size=infer.tp_size * infer.dp_size))
         has_adapters = config.serve.lora_modules or config.serve.lora_dir
         if self.values.get("@lora") and infer.max_loras == "auto" and not has_adapters:
-            if config.dp_config.enabled or config.dp_config.router.is_router:
+            if config.dp_config.in_cluster:
                 raise ChituError(f"{self._spellings['@lora']} is not supported in a cluster")
             config = replace(config, infer=replace(config.infer, max_loras=OPEN_LORA_SLOTS))
         return self._quantised(config) if "@quantization" in self.values else config

@@ -42,7 +42,7 @@ _BATCH_INVARIANT_VALUES = {
 }
 
 # The settings under `serve` that may differ among a server's models.
-_EACH_MODELS = {
+_PER_MODEL = {
     f"serve.{name}"
     for name in (
         *("served_model_name", "lora_modules", "lora_dir", "max_queue", "stream_interval"),
@@ -76,18 +76,18 @@ def apply_rules(config: Config) -> Config:
 
 def check_together(configs: Sequence[Config]) -> None:
     """For the models of one server."""
-    names = [each.serve.served_model_name or each.models.name for each in configs]
+    names = [each.served_name for each in configs]
     names += [name for each in configs for name in each.serve.lora_modules]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise ChituError(f"two models or adapters are named {twice}: name each in serve.models")
     first = settings(configs[0])
     for config in configs:
-        if config.dp_config.enabled or config.dp_config.router.is_router:
+        if config.dp_config.in_cluster:
             raise ChituError("a cluster serves one model. Use `chitu serve` without dp_config")
         if config.infer.num_nodes > 1:
             raise ChituError("several models must be on one node: leave out infer.num_nodes")
         for key, (_, value) in settings(config).items():
-            is_shared = key.startswith(("serve.", "metrics.prometheus")) and key not in _EACH_MODELS
+            is_shared = key.startswith(("serve.", "metrics.prometheus")) and key not in _PER_MODEL
             if is_shared and value != first[key].value:
                 raise ChituError(f"{key} is the whole server's, so set it outside serve.models")
 
@@ -162,7 +162,7 @@ def apply_role(config: Config) -> Config:
         "serve.lora_dir": serve.lora_dir,
         "infer.max_loras": config.infer.lora_slots,
     }
-    if (cluster.enabled or cluster.router.is_router) and any(beyond.values()):
+    if cluster.in_cluster and any(beyond.values()):
         raise ChituError(
             f"a cluster serves one model with no adapters, so {next(filter(beyond.get, beyond))} "
             "can't be used in it. Use `chitu serve` without dp_config"

@@ -373,6 +373,11 @@ class ReplicaConfig:
     router: RouterConfig = RouterConfig()
 
     @property
+    def in_cluster(self) -> bool:
+        """Whether this is a router or one of its workers."""
+        return self.enabled or self.router.is_router
+
+    @property
     def disaggregates(self) -> bool:
         """Whether this is a prefill or decode worker."""
         return self.enabled and self.router.pd_disaggregation.enabled
@@ -439,6 +444,10 @@ class Config:
     keep_dtype_in_checkpoint: bool = False
     quant: Quant | None = None
     skip_preprocess: bool = False
+
+    @property
+    def served_name(self) -> str:
+        return self.serve.served_model_name or self.models.name
 
     @property
     def precision(self) -> DType:

@@ -107,10 +107,8 @@ def start_pooling_engine(
     overlap = ops.device.is_async if infer.schedule_overlap == "auto" else infer.schedule_overlap
     runner = in_background(runner) if overlap and not ops.device.is_async else runner
     profiler.start(ops)
-    scheduler, executor = (
-        PoolingScheduler(tokens, infer.slots),
-        Executor(ControlPlane(Ranks()), runner),
-    )
+    scheduler = PoolingScheduler(tokens, infer.slots)
+    executor = Executor(ControlPlane(Ranks()), runner)
     return Engine(scheduler, executor, profiler, queue_depth=2 if overlap else 1), Ready(
         max_seq_len=longest,
         context_reason=reason,

@@ -53,7 +53,7 @@ def _gpus(infer: InferConfig) -> list[int]:
 
 
 class Turns:
-    """A lock that busy engines pass round, so that one at a time has the cores.
+    """A lock that busy engines take in turn, so that one at a time has the cores.
 
     A step waits for its slowest thread, so engines that computed at once would stall each other.
     The kernel releases the lock of an engine that dies.

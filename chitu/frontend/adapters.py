@@ -21,7 +21,7 @@ class ModelSpec:
 
     @property
     def name(self) -> str:
-        return self.config.serve.served_model_name or self.config.models.name
+        return self.config.served_name
 
 
 def with_adapters(config: Config) -> ModelSpec:
@@ -30,7 +30,7 @@ def with_adapters(config: Config) -> ModelSpec:
     own = config.models.location
     # With a model's files beside the adapter's, it is in doubt which weights are meant.
     if is_there(f"{own}/adapter_config.json") and not is_there(f"{own}/config.json"):
-        default = ModelSpec(config).name
+        default = config.served_name
         if default in locations:
             raise ChituError(f"{default} names both the model and one of serve.lora_modules")
         locations = {default: config.models.location} | locations

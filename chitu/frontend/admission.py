@@ -112,7 +112,7 @@ class Admission:
     ) -> AdmittedPrompt:
         """The fields of `params` have been checked, each by itself: see `checked_params`."""
         text: str | None
-        if self.prompts.sees(prompt):
+        if self.prompts.needs_images(prompt):
             text, tokens, images = self._read_images(prompt, params)
         else:
             (text, tokens), images = self._tokenize_prompt(prompt, params), ()
@@ -120,7 +120,7 @@ class Admission:
             self.prompts.need_text("stop")
         max_tokens, capped = self._max_tokens(len(tokens), params)
         layout = self._layout(prompt, text or "", params)
-        extra_keys = extra_keys_of(owner, params.cache_salt, adapter)
+        extra_keys = _extra_keys(owner, params.cache_salt, adapter)
         grammar = self._grammar(layout, params, extra_keys)
         # EOS is how a grammar ends, so it can't be ignored there.
         needed = self._eos if grammar else frozenset()
@@ -353,7 +353,7 @@ class _TokenFilter:
         return tuple(sorted(spellings))
 
 
-def extra_keys_of(owner: str, salt: str | None, adapter: Adapter | None = None) -> tuple[str, ...]:
+def _extra_keys(owner: str, salt: str | None, adapter: Adapter | None) -> tuple[str, ...]:
     """Each has a place of its own, so that no salt can pass for an adapter's digest."""
     if adapter:
         return owner, salt or "", adapter.digest

@@ -22,7 +22,6 @@ from chitu.frontend.admission import (
     Admission,
     AdmittedPrompt,
     Metadata,
-    extra_keys_of,
     has_images,
     needs_grammar,
 )
@@ -43,7 +42,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SMALL, MEDIUM = 32 * 1024, 256 * 1024  # the upper bounds of two size classes, in bytes
-_GRAMMAR_THREADS = 32  # they mostly wait for a child process
+_WAITING_THREADS = 32  # they mostly wait for a child process
 _JOIN_EVERY = 64  # events; kept apart, each token would take 600 bytes
 
 
@@ -75,7 +74,7 @@ class Client:
     pooling: PoolingAdmission  # unless it generates
 
     def __init__(self, config: Config, engine: Backend, ready: Ready, metadata: Metadata) -> None:
-        self.model = config.serve.served_model_name or config.models.name
+        self.model = config.served_name
         self.engine = engine
         self.ready = ready
         self.tokenizer = metadata.tokenizer
@@ -121,9 +120,8 @@ class Client:
                     admitted.append(self._admission.admit(prompt, params, priority, owner, adapter))
                 check(admitted[-1])
 
-        # Images wait for another process, as grammars do.
         waits = any(needs_grammar(*p) or has_images(p[0]) for p in prompts)
-        await self.thread_pools.run(size, admit_all, grammar=waits)
+        await self.thread_pools.run(size, admit_all, waits=waits)
         request_id = request_id or uuid.uuid4().hex
         return Generation(
             request_id,
@@ -138,18 +136,15 @@ class Client:
     async def admit_pooling(
         self,
         inputs: Iterable[PoolingInput],
-        salt: str | None,
         *,
         request_id: str = "",
         priority: int = 1,
-        owner: str = ANONYMOUS,
         size: int = 0,
         max_tokens: int | None = None,
     ) -> "PoolingJob":
         """`inputs` is one of the generators of `pooling`, which runs on another thread."""
-        keys = extra_keys_of(owner, salt)
         requests = await self.thread_pools.run(
-            size, lambda: self.pooling.requests(inputs, priority, keys, max_tokens)
+            size, lambda: self.pooling.requests(inputs, priority, max_tokens)
         )
         logged_as = request_id if self._serve.log_requests else None
         return PoolingJob(requests, self.engine, self.observers, logged_as)
@@ -452,12 +447,16 @@ class TextThreadPools:
 
     def __init__(self, threads: int) -> None:
         self._plain = [ThreadPoolExecutor(count, "chitu-text") for count in (threads, threads, 1)]
-        counts = (_GRAMMAR_THREADS, _GRAMMAR_THREADS, 1)
-        self._grammar = [ThreadPoolExecutor(count, "chitu-grammar") for count in counts]
+        counts = (_WAITING_THREADS, _WAITING_THREADS, 1)
+        self._waiting = [ThreadPoolExecutor(count, "chitu-wait") for count in counts]
 
-    async def run(self, size: int, work: Callable[[], T], *, grammar: bool = False) -> T:
-        """`size` is the bytes that it reads or writes. Even a short grammar may compile slowly."""
-        pool = (self._grammar if grammar else self._plain)[size_class(size)]
+    async def run(self, size: int, work: Callable[[], T], *, waits: bool = False) -> T:
+        """`size` is the bytes that it reads or writes.
+
+        Work that `waits` for a child process, to check a grammar or resize an image, may be slow
+        at any size.
+        """
+        pool = (self._waiting if waits else self._plain)[size_class(size)]
         try:
             return await asyncio.get_running_loop().run_in_executor(pool, work)
         finally:
@@ -469,5 +468,5 @@ class TextThreadPools:
         return work() if size <= SMALL else await self.run(size, work)
 
     def close(self) -> None:
-        for pool in (*self._plain, *self._grammar):
+        for pool in (*self._plain, *self._waiting):
             pool.shutdown(wait=False)

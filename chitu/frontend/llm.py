@@ -172,11 +172,9 @@ class LLM:
         """A vector for each text or list of ids. The fields are those of /v1/embeddings."""
         self._check_task("embed")
         params = _pooling_params(fields, EmbeddingParams)
-        read = [read_prompt(each, SamplingParams()) for each in prompt_batch(prompts)]
-        if any(own.cache_salt for _, own in read):
-            raise RequestError("Give it to `embed` itself, for all of the prompts.", "cache_salt")
+        texts = [read_prompt(each, SamplingParams())[0] for each in prompt_batch(prompts)]
         pooling = self._client.pooling
-        job, vectors = self._pool(pooling.texts([p for p, _ in read], params), params, use_tqdm)
+        job, vectors = self._pool(pooling.texts(texts, params), use_tqdm)
         values = (array("f", v).tolist() for v in pooling.shorten(vectors, params.dimensions))
         return _pooling_outputs(job, map(EmbeddingOutput, values))
 
@@ -196,7 +194,7 @@ class LLM:
         if len(firsts) != len(seconds):
             raise RequestError(f"There are {len(firsts)} queries but {len(seconds)} documents.")
         pairs = self._client.pooling.pairs(list(zip(firsts, seconds, strict=True)), params)
-        job, scores = self._pool(pairs, params, use_tqdm)
+        job, scores = self._pool(pairs, use_tqdm)
         return _pooling_outputs(job, (ScoringOutput(*struct.unpack("<f", each)) for each in scores))
 
     def get_tokenizer(self) -> Any:
@@ -259,9 +257,9 @@ class LLM:
             raise RequestError(f"{self._client.model} can't {task}: it is for LLM.{own}.")
 
     def _pool(
-        self, inputs: Iterator[PoolingInput], params: PoolingParams, use_tqdm: UseTqdm
+        self, inputs: Iterator[PoolingInput], use_tqdm: UseTqdm
     ) -> tuple[PoolingJob, list[bytes]]:
-        job = self._loop.run(self._client.admit_pooling(inputs, params.cache_salt))
+        job = self._loop.run(self._client.admit_pooling(inputs))
         with _progress_bar(len(job.requests), use_tqdm) as advance:
             return job, self._loop.run(job.run(advance))
 

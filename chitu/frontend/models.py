@@ -24,8 +24,8 @@ _ROUTES: dict[Task, str] = {
 }
 
 
-class Target(NamedTuple):
-    """What a name stands for."""
+class ServedModel(NamedTuple):
+    """A model, or an adapter on one."""
 
     name: str
     client: Client
@@ -38,7 +38,7 @@ class ServedModels:
     def __init__(self, specs: Sequence[ModelSpec], clients: Sequence[Client]) -> None:
         self.specs, self.clients = specs, clients
         self.thread_pools = clients[0].thread_pools  # for bodies, whose model is not known yet
-        self.targets = {client.model: Target(client.model, client) for client in clients}
+        self.targets = {client.model: ServedModel(client.model, client) for client in clients}
         self._defaults = [spec.default or spec.name for spec in specs]
         # A mistyped name must not reach the wrong weights.
         [first, *others] = specs
@@ -68,7 +68,7 @@ class ServedModels:
             raise
         return models
 
-    def find(self, name: object, task: Task | None = None) -> Target:
+    def find(self, name: object, task: Task | None = None) -> ServedModel:
         """With no name, the first model that does the task."""
         target = self.targets.get(name) if isinstance(name, str) else None
         if not target and name not in (None, "") and not self._takes_any_name:
@@ -85,7 +85,7 @@ class ServedModels:
         message = f"There is no {repr(name)[:_MAX_NAME]}. {known} {', '.join(self.targets)}."
         return UnknownModelError(message, "model")
 
-    def listed(self) -> list[Target]:
+    def listed(self) -> list[ServedModel]:
         """In the order that they were named in. Clients take the first if they are given none."""
         return [self.targets[name] for name in dict.fromkeys([*self._defaults, *self.targets])]
 
@@ -100,7 +100,7 @@ class ServedModels:
                 f"The adapter {name} does not suit {client.model}: {error}"
             ) from None
         self._check_free(name, replace)  # another call may have taken it meanwhile
-        self.targets[name] = Target(name, client, adapter)
+        self.targets[name] = ServedModel(name, client, adapter)
 
     def remove_adapter(self, name: str) -> None:
         """Requests that have been admitted still finish with it."""

@@ -37,7 +37,6 @@ class PoolingParams(Struct, kw_only=True):
     truncate_prompt_tokens: Limit | None = None  # -1: as many as the model takes
     prompt_name: str | None = None  # one of the folder's prompts. Empty is none
     instruction: str | None = None  # the text of a prompt, or a causal reranker's task
-    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
 
 
 class EmbeddingParams(PoolingParams, kw_only=True):
@@ -62,7 +61,7 @@ class PoolingAdmission:
         self._ids = itertools.count()
 
     def requests(
-        self, inputs: Iterable[PoolingInput], priority: int, keys: tuple[str, ...], most: int | None
+        self, inputs: Iterable[PoolingInput], priority: int, most: int | None
     ) -> list[Request]:
         """`most` limits their tokens in all."""
         requests, total = [], 0
@@ -79,7 +78,6 @@ class PoolingAdmission:
                     prompt=tokens,
                     max_tokens=0,
                     priority=priority,
-                    extra_keys=keys,
                     pooling=pooling,
                 )
             )

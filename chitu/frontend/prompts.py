@@ -74,7 +74,7 @@ class Prompts:
         self.check_ids(tokens, "messages")
         return text, tokens, self._images.locate(tokens, images)
 
-    def sees(self, prompt: Prompt) -> TypeGuard[Conversation]:
+    def needs_images(self, prompt: Prompt) -> TypeGuard[Conversation]:
         """Whether it has images that can't be left out. They are then read or refused."""
         if not isinstance(prompt, Conversation):
             return False
@@ -106,7 +106,7 @@ class Prompts:
 
     def tokenize(self, prompt: str | Conversation, add_special_tokens: bool) -> list[int]:
         """For counting tokens: the text need not fit the context."""
-        if self.sees(prompt):
+        if self.needs_images(prompt):
             return self.read_images(prompt)[1]
         escaped, text, size = self._text(prompt)
         self._check_size(text, size, beyond_context=True)

@@ -147,9 +147,7 @@ class Gemma4Config(GemmaConfig, frozen=True, kw_only=True):
     def miniature(self) -> Self:
         """Its last layers may share, and so need an earlier one of each kind."""
         kinds = ["sliding_attention", "full_attention"] * 4
-        small = super(
-            Gemma4Config, msgspec.structs.replace(self, num_kv_shared_layers=0)
-        ).miniature()
+        small = GemmaConfig.miniature(msgspec.structs.replace(self, num_kv_shared_layers=0))
         shared = min(self.num_kv_shared_layers, 2)
         return msgspec.structs.replace(small, layer_types=kinds, num_kv_shared_layers=shared)
 
@@ -254,10 +252,8 @@ class _PerLayerStack(LayerStack):
     def residual(self, stream: Tensor, batch: Batch) -> Residual:
         (own, embedding), layers = stream.chunk(2, 1), len(self.layers)
         h = _Residual(self.ops, own)
-        h.whole, h.per_layer = (
-            stream,
-            self.norm(self.projection(embedding).unflatten(1, (layers, -1))),
-        )
+        h.whole = stream
+        h.per_layer = self.norm(self.projection(embedding).unflatten(1, (layers, -1)))
         looked_up = self.table(batch.tokens, (h.per_layer.shape[2] / 2) ** 0.5)
         self.ops.add(looked_up, into=h.per_layer.flatten(1))
         return h
@@ -330,11 +326,9 @@ def gemma4(config: Gemma4Config, build: Builder) -> Decoder:
         logit_soft_cap=config.final_logit_softcapping,
         adapt=lambda stored: unstacked(language_model_only(stored)),
     )
-    return (
-        replace(decoder, stack=_per_layer_stack(config, build, decoder.stack, width))
-        if width
-        else decoder
-    )
+    if not width:
+        return decoder
+    return replace(decoder, stack=_per_layer_stack(config, build, decoder.stack, width))
 
 
 def _joined(numbers: list[StoredTensor]) -> StoredTensor:

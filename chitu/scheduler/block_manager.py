@@ -26,9 +26,8 @@ NO_SLOT = -1
 # Tokens at a prompt's end that the next may not share: a template's opening of the answer, or a
 # short question about a document.
 _PROMPT_TAIL = 64
-_PASSED_SHARE = (
-    8  # one in this many of a window's pages may wait for a branch that is not known yet
-)
+# One in this many of a window's pages may wait for a branch that is not known yet.
+_PASSED_SHARE = 8
 
 
 class BlockTable:

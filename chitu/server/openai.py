@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from chitu.frontend.admission import AdmittedPrompt
 from chitu.frontend.client import Generation
 from chitu.frontend.errors import RequestError, checked
-from chitu.frontend.models import Target
+from chitu.frontend.models import ServedModel
 from chitu.frontend.prompts import Verbatim
 from chitu.frontend.request import Chat, Count, SamplingParams
 from chitu.frontend.results import by_token
@@ -147,7 +147,7 @@ async def retrieve_model(name: str, request: Request) -> dict[str, Any]:
     return _model_card(request, models.targets[name])
 
 
-def _model_card(request: Request, target: Target) -> dict[str, Any]:
+def _model_card(request: Request, target: ServedModel) -> dict[str, Any]:
     return {
         "id": target.name,
         "object": "model",

@@ -46,7 +46,8 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "max_chunks_per_doc": (),
     "max_tokens_per_query": (0,),
 }
-_IGNORED = {"model", "user", "api_key", "priority", "request_id", "rid"}
+# Nothing is cached, so no salt is needed.
+_IGNORED = {"model", "user", "api_key", "priority", "request_id", "rid", "cache_salt"}
 _ALIASES = {"truncation": "truncate", "top_k": "top_n", "output_dimension": "dimensions"}
 
 
@@ -73,7 +74,7 @@ async def embed(request: Request) -> Response:
         if len(inputs := split_prompts(args.input, "input")) > MAX_INPUTS:
             raise RequestError(f"There must be at most {MAX_INPUTS} inputs.", "input")
         job = await client.admit_pooling(
-            client.pooling.texts(inputs, args), args.cache_salt, size=size, **_caller(request)
+            client.pooling.texts(inputs, args), size=size, **_caller(request)
         )
     vectors = await _unless_disconnected(request, job.run())
 
@@ -103,7 +104,7 @@ async def rerank(request: Request) -> Response:
         name, client, _ = requested_model(request, "score")
         texts = [each if isinstance(each, str) else each.text for each in args.documents]
         pairs = client.pooling.pairs([(args.query, text) for text in texts], args)
-        job = await client.admit_pooling(pairs, args.cache_salt, size=size, **_caller(request))
+        job = await client.admit_pooling(pairs, size=size, **_caller(request))
     outputs = await _unless_disconnected(request, job.run())
     scores = [struct.unpack("<f", output)[0] for output in outputs]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: args.top_n or None]
@@ -132,8 +133,7 @@ def _parse(request: Request, kind: type[T], raw: Json) -> T:
 
 def _caller(request: Request) -> Json:
     state = request.state
-    names = {"request_id": state.request_id, "owner": state.owner}
-    return names | {"priority": state.priority, "max_tokens": MAX_TOKENS}
+    return {"request_id": state.request_id, "priority": state.priority, "max_tokens": MAX_TOKENS}
 
 
 def _floats(vector: bytes) -> msgspec.Raw:

@@ -22,7 +22,7 @@ from starlette.types import Message, Receive, Scope, Send
 from chitu.frontend.admission import AdmittedPrompt
 from chitu.frontend.client import SMALL, Client, Generation, TextThreadPools
 from chitu.frontend.errors import RequestError, UnavailableError
-from chitu.frontend.models import ServedModels, Target
+from chitu.frontend.models import ServedModel, ServedModels
 from chitu.frontend.prompts import Prompt
 from chitu.frontend.request import SamplingParams
 from chitu.protocol import messages
@@ -98,9 +98,9 @@ async def serve_with_tokenizer(
     """Serves a request that needs the tokenizer but not the engine, on a worker thread."""
     async with parsed_body(request, dict) as (raw, size):
         client = requested_model(request, task).client
-        waits = bool(client.ready.images and raw.get("messages"))  # for images, as in `admit`
+        waits = bool(client.ready.images and raw.get("messages"))  # they may hold images
         body = await client.thread_pools.run(
-            size, lambda: msgspec.json.encode(handle(client, raw)), grammar=waits
+            size, lambda: msgspec.json.encode(handle(client, raw)), waits=waits
         )
     return Response(body, media_type="application/json")
 
@@ -135,7 +135,7 @@ def ready_models(request: Request) -> ServedModels:
     return models
 
 
-def requested_model(request: Request, task: messages.Task | None = None) -> Target:
+def requested_model(request: Request, task: messages.Task | None = None) -> ServedModel:
     """The one that the body names. `parsed_body` has read it."""
     return ready_models(request).find(request.state.model, task)
 

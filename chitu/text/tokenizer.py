@@ -116,10 +116,8 @@ class Tokenizer(ABC):
         """The special tokens before, between and after two texts, and whether the second text has
         a segment id of its own."""
         ids, is_added, segments = self._encode_pair("a", "a")
-        own, size = (
-            [at for at, added in enumerate(is_added) if not added],
-            len(self._encode("a", False)),
-        )
+        own = [at for at, added in enumerate(is_added) if not added]
+        size = len(self._encode("a", False))
         between = ids[own[size - 1] + 1 : own[size]]
         return ids[: own[0]], between, ids[own[-1] + 1 :], bool(segments[own[-1]])
 

@@ -116,7 +116,7 @@ def test_small_work_does_not_queue_behind_large_work_or_grammars():
     async def run_small():
         thread_pools, gate = TextThreadPools(threads=1), threading.Event()
         slow = [(SMALL + 1, False), (MEDIUM + 1, False), (0, True)] * 5
-        held = asyncio.gather(*(thread_pools.run(n, gate.wait, grammar=kind) for n, kind in slow))
+        held = asyncio.gather(*(thread_pools.run(n, gate.wait, waits=kind) for n, kind in slow))
         await asyncio.sleep(0)
         try:
             return await asyncio.wait_for(thread_pools.run(SMALL, lambda: "done"), PATIENCE)
