@@ -51,7 +51,8 @@ def tower_needs(config: Config, unloaded: UnloadedModel) -> tuple[int, int, int]
     rows = most if tower.spec.bidirectional else 0
     if model.ranks.group("pp").index:
         return 0, 0, rows
-    features = (kept_tokens(tower) + most) * tower.depth * model.hidden_size
+    # What running requests hold may all be new, beside what is cached.
+    features = 2 * kept_tokens(tower) * tower.depth * model.hidden_size
     weights = _resolved(tower, _random_reader(config, unloaded, tower), unloaded)
     return weights.size, 4 * (most * tower.working_width + features), rows
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from chitu.layers.blocks import PreNormBlock, Residual
 from chitu.layers.mlp import MLP, MLPNames
 from chitu.layers.norm import LayerNorm
 from chitu.layers.rotary import Rotary
+from chitu.ops.batch import AttentionMetadata, Span
 from chitu.ops.reference import Ops
 from chitu.ops.types import Activation, Batch, PagedCache
 from chitu.weights.parameters import Parameters
@@ -81,19 +83,24 @@ class VisionEncoder:
             )
             first, second = (LayerNorm(ops, layer.under(name), width, eps) for name in names.norms)
             self._blocks.append(PreNormBlock(first, attention, second, _WholeMLP(mlp)))
-        self.working_width = 12 * width + intermediate_size
+        self.depth, self.working_width = depth, 12 * width + intermediate_size
+        # A block's multiplications for each row, and for each pair of rows.
+        self.row_products = width * (4 * width + 2 * intermediate_size)
+        self.pair_products = 2 * width
 
     def __call__(self, x: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
         """The stream after each block, valid until the next. `dtype` is that of keys and values."""
         pages = -(-len(x) // _PAGE_SIZE)
         shape = (pages, self._num_heads, _PAGE_SIZE, 2 * self._width // self._num_heads)
-        table = torch.arange(pages, dtype=torch.int32)[None]
+        device, table = self._ops.device, np.arange(pages, dtype=np.int32)[None]
         # No block reads another's keys, so they take turns with one cache.
-        cache = PagedCache(torch.zeros(shape, dtype=dtype), table, table.numpy())
+        cache = PagedCache(x.new_zeros(shape, dtype=dtype), device.upload(table), table)
         caches = {state.name: cache for block in self._blocks for state in block.mixer.states}
-        positions = torch.arange(len(x), dtype=torch.int32)
-        zeros = torch.zeros_like(positions)
-        h, batch = Residual(self._ops, x), Batch(zeros, positions, zeros, caches)
+        positions = torch.arange(len(x), dtype=torch.int32, device=x.device)
+        zeros, metadata = torch.zeros_like(positions), AttentionMetadata(recorded=False)
+        metadata.refill([Span(0, 0, len(x))], len(x))
+        h = Residual(self._ops, x)
+        batch = Batch(zeros, positions, zeros, caches, attn_metadata=metadata)
         for block in self._blocks:
             block(h, batch)
             yield h.value()

@@ -4,7 +4,7 @@ A tower has parameters of its own, so the language model is the same with it and
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from math import isqrt, prod
 from typing import Annotated, ClassVar, Literal, TypeVar
 
@@ -54,14 +54,24 @@ class Tower(ABC):
 
     parameters: Parameters
     spec: ImageSpec
-    working_width: int  # activations that it holds for a token at once, at most
+    encoder: VisionEncoder
+    merge: int  # a token stands for a square of this many patches a side
     depth = 1  # outputs for a token: its embedding, then an addition after each of the first layers
     # Of the language model's rotary frequencies, how many follow time, height and width.
     mrope_section: tuple[int, int, int] | None = None
 
     @abstractmethod
-    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        """[3, height, width] to [depth, tokens, hidden size]. `dtype` is the model's."""
+    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Iterator[Tensor | None]:
+        """[3, height, width] to [depth, tokens, hidden size]. `dtype` is the model's.
+
+        It pauses with None after each of the encoder's layers, and then gives the result.
+        A paused image can't be resumed once another has begun.
+        """
+
+    @property
+    def working_width(self) -> int:
+        """Activations that it holds for a token at once, at most."""
+        return self.merge**2 * self.encoder.working_width
 
     def adapt(self, stored: Stored) -> Stored:
         """Gives a checkpoint's tensors their declared form. A convolution becomes a matrix."""
@@ -107,7 +117,7 @@ class _Siglip:
         self._positions = own.vector(
             "position_embedding.weight", side**2, width, prepare=lambda table: table[order]
         )
-        self._encoder = VisionEncoder(
+        self.encoder = VisionEncoder(
             ops,
             parameters,
             _SIGLIP,
@@ -121,14 +131,14 @@ class _Siglip:
         self._norm = LayerNorm(
             ops, parameters.under("post_layernorm"), width, config.layer_norm_eps
         )
-        self.working_width = merge**2 * self._encoder.working_width
         parameters.leave("head")
 
-    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Generator[None, None, Tensor]:
         """[tokens, a token's patches, width]"""
-        x = self._embed(patches_of(pixels, self._size, self._merge).flatten(1))
+        x = self._embed(patches_of(pixels, self._size, self._merge).flatten(1).to(self._ops.dtype))
         self._ops.add(self._positions.value, into=x)
-        *_, x = self._encoder(x, dtype)
+        for _ in self.encoder(x, dtype):  # it changes x in place
+            yield None
         return self._norm(x).view(-1, self._merge**2, x.shape[1])
 
 
@@ -148,7 +158,7 @@ class Idefics3Tower(Tower):
         self._siglip = _Siglip(ops, root.under("model.vision_model"), config, merge, places)
         sizes = (hidden_size, config.hidden_size * merge**2)
         self._project = Linear(ops, root.matrix("model.connector.modality_projection.proj", *sizes))
-        self.working_width = self._siglip.working_width
+        self.encoder, self.merge = self._siglip.encoder, merge
         self.spec = ImageSpec(
             processor="idefics3",
             token=_setting(raw, "image_token_id", _Token, 128257),
@@ -157,8 +167,9 @@ class Idefics3Tower(Tower):
             max_tokens=(side // merge) ** 2,
         )
 
-    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        return self._project(self._siglip(pixels, dtype).flatten(1))[None]
+    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Iterator[Tensor | None]:
+        patches = yield from self._siglip(pixels, dtype)
+        yield self._project(patches.flatten(1))[None]
 
 
 class Gemma3Tower(Tower):
@@ -181,7 +192,7 @@ class Gemma3Tower(Tower):
         self._norm = RMSNorm(ops, own.under("mm_soft_emb_norm"), width, eps, offset=1.0)
         projection = own.bare_matrix("mm_input_projection_weight", hidden_size, width, "plain")
         self._project = Linear(ops, projection)
-        self.working_width = self._siglip.working_width
+        self.encoder, self.merge = self._siglip.encoder, merge
         self.spec = ImageSpec(
             processor="gemma3",
             token=_setting(raw, "image_token_index", _Token, 262144),
@@ -191,10 +202,11 @@ class Gemma3Tower(Tower):
             bidirectional=True,
         )
 
-    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        first, *others = self._siglip(pixels, dtype).unbind(1)
+    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Iterator[Tensor | None]:
+        patches = yield from self._siglip(pixels, dtype)
+        first, *others = patches.float().unbind(1)
         mean = sum(others, first) / (1 + len(others))  # in one order, for any number of threads
-        return self._project(self._norm(mean))[None]
+        yield self._project(self._norm(mean.to(patches.dtype)))[None]
 
     def adapt(self, stored: Stored) -> Stored:
         older = {r"^(?=vision_tower|multi_modal)": "model.", r"(?<=tower\.)vision_model\.": ""}
@@ -240,7 +252,7 @@ class Qwen3VLTower(Tower):
         self._positions = own.vector("pos_embed.weight", config.num_position_embeddings, width)
         theta = _setting(section(vision, "rope_parameters"), "rope_theta", float, 1e4)
         self._rotary = Rotary(ops, DefaultRope(rope_theta=theta), head_dim, interleaved=False)
-        self._encoder = VisionEncoder(
+        self.encoder = VisionEncoder(
             ops,
             own,
             _QWEN,
@@ -273,7 +285,7 @@ class Qwen3VLTower(Tower):
         self.mrope_section = _setting(
             rope, "mrope_section", tuple[int, int, int], self.default_section
         )
-        self.working_width = merge**2 * self._encoder.working_width
+        self.merge = merge
         self.spec = ImageSpec(
             processor="qwen2_vl",
             token=_setting(raw, "image_token_id", _Token, self.default_token),
@@ -281,25 +293,25 @@ class Qwen3VLTower(Tower):
             max_tokens=max_tokens,
         )
 
-    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Iterator[Tensor | None]:
         config, merge = self._config, self._config.spatial_merge_size
         grid = [length // config.patch_size for length in pixels.shape[1:]]
         # An image is a video of equal frames.
         frames = patches_of(pixels, config.patch_size, merge).repeat(
             1, 1, config.temporal_patch_size
         )
-        x = self._embed(frames.flatten(1))
+        x = self._embed(frames.flatten(1).to(self._ops.dtype))
         self._ops.add(by_token(self._stretched_positions(*grid), merge), into=x)
         places = torch.stack(torch.meshgrid(*map(torch.arange, grid), indexing="ij"), dim=2)
         frequencies = self._rotary.rope.frequencies(self._rotary.width // 2)
         angles = (by_token(places, merge)[..., None] * frequencies).flatten(1)
-        self._rotary.table = torch.cat([angles.cos(), angles.sin()], dim=1)  # by patch
-        additions = [
-            self._deepstack[block](stream)
-            for block, stream in enumerate(self._encoder(x, dtype))
-            if block in self._deepstack
-        ]
-        return torch.stack([self._merger(x), *additions])  # the blocks have changed x in place
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)  # by patch
+        self._rotary.table, additions = self._ops.device.upload(table.numpy()), []
+        for block, stream in enumerate(self.encoder(x, dtype)):
+            if block in self._deepstack:
+                additions.append(self._deepstack[block](stream))
+            yield None
+        yield torch.stack([self._merger(x), *additions])  # the blocks have changed x in place
 
     def _stretched_positions(self, height: int, width: int) -> Tensor:
         table = self._positions.value

@@ -11,6 +11,8 @@ from msgspec import Struct, field
 
 from chitu.protocol.messages import KVHandle, Request, TokenLogprob
 
+ImageKey = tuple[tuple[str, ...], bytes]  # a request's extra keys, and an image's digest
+
 
 class NewRequest(Struct, frozen=True):
     """A request that starts, or resumes after preemption."""
@@ -82,6 +84,26 @@ class DraftCosts(Struct, frozen=True):
     excluded: frozenset[int] = frozenset()  # slots whose grammars make a draft too costly
 
 
+class TowerCosts(Struct, frozen=True):
+    """What a scheduler must know of the vision tower. Its work is counted in prompt tokens."""
+
+    layers: int
+    per_token: float  # of an image, in one layer
+    per_pair: float  # of its tokens, likewise
+    held_tokens: int  # whose embeddings the running requests may hold at once
+    cached_tokens: int  # whose embeddings may stay for later requests
+
+
+class TowerWork(NamedTuple):
+    """The tower's layers from `start` to `end`, for an image of a slot's request."""
+
+    slot: int
+    image: int
+    start: int
+    end: int
+    cost: int  # in prompt tokens
+
+
 class Step(Struct):
     """Computes up to `counts[i]` more positions of `slots[i]`, and samples after the last token.
 
@@ -105,6 +127,9 @@ class Step(Struct):
     # By grammar id: a source to compile in the background, or None to drop it. A request is
     # admitted only after a result has reported its grammar as compiled.
     grammars: dict[int, str | None] = field(default_factory=dict)
+    # In this order, before the forward pass. An image's embeddings are kept until it is dropped.
+    dropped_images: list[ImageKey] = field(default_factory=list)
+    tower: list[TowerWork] = field(default_factory=list)
 
 
 class StepResult(Struct):
@@ -125,6 +150,7 @@ class StepResult(Struct):
     draft_seconds: float = 0.0  # of those
     draft_passes: int = 0  # that the drafter made in that time; 0 if it did other work too
     drafter_ready: bool = True  # False while it needs more steps to load, if only empty ones
+    tower_costs: TowerCosts | None = None  # if a request with images started in it
     # By grammar id, reported once: the CPU time that one of its first masks may take.
     compiled: dict[int, float] = field(default_factory=dict)
     # By request id.

@@ -1,10 +1,10 @@
 """Gives a step what its images add: their embeddings, and their effect on positions and attention.
 
-The tower runs when a step first reaches one of an image's tokens, so a cached image costs nothing.
+The scheduler says which of the tower's layers each step runs, and which embeddings to drop.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,10 +17,16 @@ from chitu.models.towers import Tower
 from chitu.ops.batch import Span
 from chitu.ops.types import ImageInputs
 from chitu.protocol.messages import Image, Request
-from chitu.protocol.step import Step, StepFuture, StepRunner
+from chitu.protocol.step import (
+    ImageKey,
+    Step,
+    StepFuture,
+    StepResult,
+    StepRunner,
+    TowerCosts,
+    TowerWork,
+)
 from chitu.runner.graph import Graph
-
-_Key = tuple[tuple[str, ...], bytes]  # a request's extra keys, and an image's digest
 
 
 def kept_tokens(tower: Tower) -> int:
@@ -36,46 +42,55 @@ class ImageRunner:
     ) -> None:
         self._tower, self._graph, self._dtype = tower, graph, dtype
         self._embeds = model.ranks.group("pp").index == 0
-        self._room = kept_tokens(tower) if caches else 0
+        self._device, self._costs = model.ops.device, _costs(model, tower, caches=caches)
         self._requests: dict[int, Request] = {}  # with images, by slot
         self._offsets: dict[int, NDArray[np.int32]] = {}  # likewise: see `rotary_offsets`
-        self._recent: OrderedDict[_Key, Tensor] = OrderedDict()
-        self._unfinished: dict[int, Tensor] = {}  # of the image in which a slot's last chunk ended
+        self._work: list[tuple[ImageKey, Image, TowerWork]] = []  # of the current step
+        self._reading: dict[ImageKey, Iterator[Tensor | None]] = {}
+        self._features: dict[ImageKey, Tensor] = {}
         self._axes = None
         if tower.mrope_section:
             self._axes = _axes(tower.mrope_section, model.rotaries[0].width // 2)
 
     def around(self, runner: StepRunner) -> StepRunner:
         def run(step: Step) -> StepFuture:
-            for slot in (*step.released, *(new.slot for new in step.new_requests)):
-                for by_slot in (self._requests, self._offsets, self._unfinished):
-                    by_slot.pop(slot, None)
-            for key in [key for key in self._recent if key[0][0] in step.flushed]:
-                del self._recent[key]
-            for new in step.new_requests:
-                if new.request.images:
-                    self._requests[new.slot] = new.request
-                    if self._axes is not None:
-                        self._offsets[new.slot] = rotary_offsets(new.request, self._tower.spec.cell)
-            return runner(step)
+            new = {each.slot: each.request for each in step.new_requests}
+            # A request that was preempted to make room for this step may have work in it.
+            self._work = [
+                _resolved(new.get(work.slot) or self._requests[work.slot], work)
+                for work in step.tower
+            ]
+            for slot in (*step.released, *new):
+                self._requests.pop(slot, None)
+                self._offsets.pop(slot, None)
+            for key in step.dropped_images:
+                self._reading.pop(key, None)
+                self._features.pop(key, None)
+            seeing = {slot: request for slot, request in new.items() if request.images}
+            self._requests |= seeing
+            for slot, request in seeing.items() if self._axes is not None else ():
+                self._offsets[slot] = rotary_offsets(request, self._tower.spec.cell)
+            return _Reporting(runner(step), self._costs) if seeing else runner(step)
 
         return run
 
     def run(self, spans: Sequence[Span], *args: Any, **options: Any) -> Tensor:
-        """As GraphRunner's."""
+        """As GraphRunner's. The tower runs here, so that it counts in the step's time."""
+        for key, image, work in self._work if self._embeds else ():
+            self._read(key, image, work)
         if not self._requests:
             return self._graph.run(spans, *args, **options)
         rows, features = [], []
         for slot, image, own, within in self._parts(spans):
             rows.append(own)
             if self._embeds:
-                features.append(self._features(slot, image, within))
+                features.append(self._features[_key(self._requests[slot], image)][:, within])
         shifts = channels = None
         if self._axes is not None:
             offsets = np.concatenate([_NO_ROWS, *map(self._offsets_of, spans)], axis=1)
             shifts = offsets[0]
             if rows:
-                channels = torch.from_numpy((offsets - shifts)[self._axes].T.astype(np.int64))
+                channels = self._device.upload((offsets - shifts)[self._axes].T.astype(np.int64))
         images = None
         if rows:
             images = ImageInputs(rows, features, self._tower.spec.bidirectional, channels)
@@ -97,17 +112,54 @@ class ImageRunner:
             return np.zeros((3, span.rows), np.int32)
         return offsets.take(np.arange(span.start, span.start + span.rows), axis=1, mode="clip")
 
-    def _features(self, slot: int, image: Image, within: slice) -> Tensor:
-        key = (self._requests[slot].extra_keys, image.digest)
-        whole = self._unfinished.pop(slot, self._recent.pop(key, None))
-        if whole is None:
-            whole = self._tower(_pixels(image), self._dtype)
-        if within.stop < image.length:
-            self._unfinished[slot] = whole
-        self._recent[key] = whole
-        while sum(each.shape[1] for each in self._recent.values()) > self._room:
-            self._recent.popitem(last=False)
-        return whole[:, within]
+    def _read(self, key: ImageKey, image: Image, work: TowerWork) -> None:
+        if not work.start:
+            self._reading[key] = self._tower(self._device.upload(_pixels(image)), self._dtype)
+        for _ in range(work.start, work.end):
+            next(self._reading[key])
+        if work.end == self._costs.layers:
+            [features] = self._reading.pop(key)
+            assert features is not None
+            self._features[key] = features
+
+
+@dataclass(frozen=True)
+class _Reporting:
+    future: StepFuture
+    costs: TowerCosts
+
+    def done(self) -> bool:
+        return self.future.done()
+
+    def result(self) -> StepResult:
+        result = self.future.result()
+        result.tower_costs = self.costs
+        return result
+
+
+def _costs(model: Decoder, tower: Tower, *, caches: bool) -> TowerCosts:
+    """By multiplications on a rank. A rough figure will do, as the budget follows the real time.
+
+    Dense or with experts, a token meets about 12 × hidden size² weights in a layer.
+    """
+    token = 12 * model.hidden_size**2 * len(model.stack.layers) / model.ranks.layout.tp
+    encoder, patches, kept = tower.encoder, tower.merge**2, kept_tokens(tower)
+    return TowerCosts(
+        layers=encoder.depth,
+        per_token=patches * encoder.row_products / token,
+        per_pair=patches**2 * encoder.pair_products / token,
+        held_tokens=kept,
+        cached_tokens=kept if caches else 0,
+    )
+
+
+def _key(request: Request, image: Image) -> ImageKey:
+    return request.extra_keys, image.digest
+
+
+def _resolved(request: Request, work: TowerWork) -> tuple[ImageKey, Image, TowerWork]:
+    image = request.images[work.image]
+    return _key(request, image), image, work
 
 
 _NO_ROWS = np.zeros((3, 0), np.int32)
@@ -136,7 +188,7 @@ def _axes(section: tuple[int, int, int], pairs: int) -> NDArray[np.intp]:
     return np.tile(axes, 2)
 
 
-def _pixels(image: Image) -> Tensor:
+def _pixels(image: Image) -> NDArray[np.float32]:
     codes = np.frombuffer(image.pixels, np.uint8).reshape(3, image.height, image.width)
     levels = np.frombuffer(image.levels, np.float32).reshape(3, 256)
-    return torch.from_numpy(np.stack([own[each] for own, each in zip(levels, codes, strict=True)]))
+    return np.stack([own[each] for own, each in zip(levels, codes, strict=True)])

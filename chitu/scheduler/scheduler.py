@@ -20,7 +20,7 @@ from chitu.scheduler.adapters import AdapterSlots
 from chitu.scheduler.block_manager import NO_SLOT, BlockManager
 from chitu.scheduler.budget import GrammarBudget, TokenBudget
 from chitu.scheduler.drafting import DraftBudget
-from chitu.scheduler.images import keep_images_whole
+from chitu.scheduler.images import ImageScheduler
 from chitu.scheduler.policies import WaitingQueue
 from chitu.scheduler.sequence import Sequence
 
@@ -34,6 +34,7 @@ class _ScheduledStep:
     number: int
     scheduled: Scheduled
     prefill_tokens: int
+    work: int  # those, and the vision tower's in the same unit
 
 
 class Scheduler:
@@ -55,6 +56,7 @@ class Scheduler:
         self.free_slots = list(reversed(range(slots)))
         self._budget, self._grammars, self._connector = budget, GrammarBudget(), connector
         self._drafting, self._adapters = drafting, AdapterSlots(lora_slots)
+        self._images = ImageScheduler()
         self._released: list[int] = []  # slots, since the last step
         self._flushed: list[str] = []  # owners, likewise
         self._conservativeness = min(conservativeness, 1.0)
@@ -85,6 +87,7 @@ class Scheduler:
 
     def flush_cache(self, owner: str) -> None:
         self.block_manager.flush(owner)
+        self._images.flush(owner)
         if owner not in self._flushed:
             self._flushed.append(owner)
 
@@ -102,7 +105,7 @@ class Scheduler:
         scheduled |= prefills
         self._allocate_pages(scheduled, step)
         waits = self._grammars.compiling or self._drafting.loading  # for what a result will say
-        if not (scheduled or step.new_requests or step.transfers or waits):
+        if not (scheduled or step.new_requests or step.transfers or step.tower or waits):
             return None
 
         if self._connector:
@@ -110,16 +113,19 @@ class Scheduler:
         step.has_prefill, step.grammars = bool(prefills), self._grammars.take_updates()
         step.released, step.flushed = self._released, self._flushed
         self._released, self._flushed = [], []
+        step.dropped_images = self._images.take_dropped()
         self._fill_step(scheduled, now, step)
         prefill_tokens = sum(tokens for seq, tokens in prefills.items() if seq in scheduled)
-        self._pending.append(_ScheduledStep(self._step_number, scheduled, prefill_tokens))
+        work = prefill_tokens + sum(each.cost for each in step.tower)
+        self._pending.append(_ScheduledStep(self._step_number, scheduled, prefill_tokens, work))
         return step
 
     def update(self, result: StepResult) -> list[Output]:
         """Applies the result of the oldest pending step."""
         step = self._pending.popleft()
-        self._budget.observe(step.prefill_tokens, result.seconds)
-        self._drafting.observe(0 if step.prefill_tokens else len(step.scheduled), result)
+        self._budget.observe(step.work, result.seconds)
+        self._drafting.observe(0 if step.work else len(step.scheduled), result)
+        self._images.observe(result)
         self._grammars.observe(result, step.scheduled)
         self._prefilled_tokens += step.prefill_tokens
         self._proposed_drafts += result.proposed_drafts
@@ -215,14 +221,15 @@ class Scheduler:
         return {
             seq: min(1 + seq.max_drafts, seq.max_len - seq.num_expected) if seq.max_drafts else 1
             for seq in self.running
-            if seq.num_scheduled + 1 == seq.num_expected < seq.max_len
+            if seq.images_end < seq.num_scheduled + 1 == seq.num_expected < seq.max_len
         }
 
     def _plan_drafts(self, decodes: Scheduled, prefills: Scheduled, step: Step) -> None:
         """Says what drafts would cost in this step, or takes back the room for them."""
         tight = any(pool.available < 2 * len(decodes) for pool in self.block_manager.pools)
         costly = frozenset(seq.block_table.slot for seq in self._grammars.costly)
-        step.draft_costs = self._drafting.costs(len(decodes), costly, busy=tight or bool(prefills))
+        busy = tight or bool(prefills or step.tower)
+        step.draft_costs = self._drafting.costs(len(decodes), costly, busy=busy)
         if not step.draft_costs:
             decodes.update((seq, 1) for seq in decodes if not seq.request.grammar)
 
@@ -232,7 +239,12 @@ class Scheduler:
         A prompt that does not fit leaves half of the budget to much shorter ones behind it.
         """
         admit &= bool(self.free_slots)
-        prefilling = [seq for seq in self.running if seq.num_scheduled + 1 < seq.num_expected]
+        prefilling = [
+            seq
+            for seq in self.running
+            if seq.num_scheduled + 1 < seq.num_expected or seq.num_scheduled < seq.images_end
+        ]
+        self._images.begin_step(prefilling)
         chunks: Scheduled = {}
         if not (prefilling or self.waiting):
             return chunks
@@ -248,9 +260,10 @@ class Scheduler:
             if start is None:
                 seq.served = now  # it is not starving, and what it waits for may need the turn
                 continue
-            if (remaining := seq.num_expected - start) > max_remaining:
+            remaining = (rows := seq.num_expected - start) + self._images.work_left(seq, start)
+            if remaining > max_remaining or self._images.must_wait(seq, start):
                 continue
-            if remaining > budget and not self._budget.chunked:
+            if rows > budget and not self._budget.chunked:
                 break
             if is_waiting and not self._admit(seq, start, now, step):
                 admit = False  # or smaller requests would keep taking the room that it needs
@@ -263,8 +276,8 @@ class Scheduler:
             budget -= chunks[seq]
         if first_split:
             chunks[first_split] += budget
-        keep_images_whole(chunks)
         self.waiting.mark_served(chunks)
+        self._images.spend(chunks, now, step)
         return chunks
 
     def _admit(self, seq: Sequence, cached: int, now: float, step: Step) -> bool:

@@ -25,6 +25,7 @@ class Sequence:
         "block_table",
         "cached_tokens",
         "draft_tokens",
+        "images_end",
         "max_drafts",
         "max_len",
         "num_computed",
@@ -47,6 +48,7 @@ class Sequence:
         self.request, self.block_table = request, block_table
         self.tokens = request.prompt + request.generated
         self.max_len = len(request.prompt) + max(request.max_tokens, 1)
+        self.images_end = request.images[-1].end if request.images else 0
         self.max_drafts = max_drafts  # that one step may verify
         self.arrival_order, self.arrival = arrival_order, now
         self.served = now  # when it was last in a step
