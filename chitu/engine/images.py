@@ -1,14 +1,19 @@
 """Decides whether a model takes images here, and sizes and loads its vision tower."""
 
 import logging
+from collections import deque
+from math import isqrt
 
 import msgspec
+import torch
 
 from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import Config
 from chitu.engine.model import UnloadedModel
 from chitu.errors import ChituError
 from chitu.models.towers import TOWERS, Tower
+from chitu.ops.gpu.attention import LIBRARIES
+from chitu.ops.reference import Ops
 from chitu.protocol.messages import TEXT_ONLY
 from chitu.runner.images import kept_tokens
 from chitu.weights.formats import QuantConfig
@@ -29,14 +34,14 @@ def build_tower(config: Config, unloaded: UnloadedModel) -> Tower | str:
         return f"of the model type {kind}, only the language model is implemented"
     if not infer.max_images:
         return "infer.max_images is 0"
-    if infer.has_gpu_ops:
-        return "vision towers run only with infer.device=cpu"
     if config.skip_preprocess:
         return "a preprocessed checkpoint has no vision tower"
     try:
-        tower = TOWERS[kind](model.ops, raw, model.hidden_size, infer.max_image_tokens)
+        tower = TOWERS[kind](_tower_ops(model.ops), raw, model.hidden_size, infer.max_image_tokens)
     except msgspec.ValidationError as error:
         return f"its vision tower is not supported: {error}"
+    if infer.has_gpu_ops and (tower.mrope_section or tower.spec.bidirectional):
+        return f"the model type {kind} reads images only with infer.device=cpu"
     for matrix in tower.parameters.matrices:
         matrix.role = "plain"
     return tower
@@ -69,11 +74,32 @@ def load_tower(config: Config, unloaded: UnloadedModel) -> Tower | str:
             tower = f"its vision tower can't be used: {error}"
         else:
             load(weights, model.ops, unloaded.precision, config.infer.load_threads)
+            if config.infer.device == "cuda" and config.infer.full_warmup:
+                _warm_up(tower, model.ops, unloaded.precision.dtype)
     if isinstance(tower, str) and tower != TEXT_ONLY:
         log.log(
             logging.WARNING if config.infer.max_images else logging.INFO, "no images: %s", tower
         )
     return tower
+
+
+def _tower_ops(ops: Ops) -> Ops:
+    """No attention library attends both ways."""
+    if ops.attention not in LIBRARIES:
+        return ops
+    from chitu.ops.gpu.kernels import GpuOps  # these import Triton
+    from chitu.ops.gpu.select import triton_attention
+
+    assert isinstance(ops, GpuOps)
+    return ops.with_attention(triton_attention(ops.device))
+
+
+def _warm_up(tower: Tower, ops: Ops, dtype: torch.dtype) -> None:
+    """A GPU picks its kernels by size, so a tower of any shape reads ever smaller images."""
+    spec, most = tower.spec, isqrt(tower.spec.max_tokens)
+    sides = [spec.cell * (most >> power) for power in range(most.bit_length())]
+    for side in [spec.side] if spec.side else sides:
+        deque(tower(ops.device.zeros((3, side, side), torch.float32), dtype), maxlen=0)
 
 
 def _open(config: Config, unloaded: UnloadedModel, tower: Tower) -> Weights:

@@ -254,10 +254,10 @@ def _estimate(
         value = unloaded.precision.dtype.itemsize if infer.device == "cuda" else 4
         working = (
             _RUNTIME_BYTES
-            + tower_working
             + value * rows * width
             + 4 * (logits + longest * sum(each.width for each in model.rotaries))
         )
+    working += tower_working  # a measured step has no images
 
     usable, drafter = int(memory * infer.memory_utilization), _drafter_bytes(infer, unloaded)
     static = min(usable - working, int(memory * (infer.static_memory_fraction or 1)))
