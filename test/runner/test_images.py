@@ -15,6 +15,7 @@ from chitu.frontend.admission import Admission, Metadata
 from chitu.frontend.errors import RequestError, checked
 from chitu.frontend.images import Images
 from chitu.frontend.request import Chat
+from chitu.layers.vision import VisionEncoder
 from chitu.runner import images as runner
 from support.checkpoints import edit_config, edit_tensors
 from support.engine import LocalEngine, as_table, request
@@ -98,6 +99,31 @@ def test_the_bits_are_the_same_under_any_load(subject):
             else:
                 assert outputs[0].cached_tokens
                 assert engine.load.proposed_drafts or "drafter" not in settings
+
+
+@pytest.mark.parametrize("subject", ["qwen3_vl"], indirect=True)
+@pytest.mark.parametrize("layout", [{}, {"dp_size": 2}])
+def test_an_image_is_read_in_parts_and_may_be_left_unread(subject, monkeypatch, layout):
+    layers, encode = [], VisionEncoder.__call__
+
+    def counted(*arguments):
+        for stream in encode(*arguments):
+            layers.append(engine.steps)
+            yield stream
+
+    asked, text = subject.ask(SECOND, "And this?"), request([5, 6], 40)
+    with subject.engine() as engine:
+        [expected] = engine.run(asked)
+    monkeypatch.setattr(VisionEncoder, "__call__", counted)
+    with subject.engine(prefill_chunk_size=4, **layout) as engine:
+        scheduler = engine.engine.scheduler
+        scheduler.add(replace(subject.ask(FIRST), id=99), 0)
+        while not layers:
+            engine.engine.step()
+        scheduler.remove(99)
+        assert len(layers) == 1
+        assert answer(engine.run(text, asked)[1]) == answer(expected)
+    assert len(layers) == len(set(layers)) == 1 + 3
 
 
 def test_a_cached_image_is_not_computed_again(subject, monkeypatch):
