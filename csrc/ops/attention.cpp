@@ -71,7 +71,7 @@ class Attention {
 
   struct Workspace {
     S *queries, *weights;  // packed rows
-    P *keys, *values;      // panels
+    P *keys, *values;      // panels. `values` is null if they are read in place
     float *scores, *partials, *merged;
     T* zeros;
   };
@@ -171,6 +171,8 @@ class Attention {
     std::fill_n(space.zeros, zeros, T{});
 
     const RowTiles tiles{count, kPackedRows<S>};
+    if (KVBlock<T>::kValuesInPlace && tiles.count == 1 && y_.width == width_)
+      space.values = nullptr;
     for (int s = 0; s < tiles.count; ++s) {
       const int first = tiles.first_row(s), height = tiles.height(s);
       for (int r = 0; r < height; ++r) {
@@ -199,9 +201,10 @@ class Attention {
     };
     // Memory stays busy if the next block's prefetches are spread over all the work on this one.
     const int products = std::max(tiles.rows, 3);  // fewer rows are no faster
-    const int while_packing = kBlockShares * kPackingCost / (kPackingCost + products);
+    const int while_packing = space.values ? kBlockShares * kPackingCost / (kPackingCost + products)
+                                           : kBlockShares * 3 / 8;
     const int steps = tiles.count * (kBlock / kPanel + width_ / kPanel * 2 + 2);
-    const int per_step = (kBlockShares - while_packing) / steps;
+    const int per_step = space.values ? (kBlockShares - while_packing) / steps : 4 * kEntryShares;
     locate(blocks[piece.begin % 2], unit, piece.begin);
     for (int block = piece.begin; block < piece.end; ++block) {
       KVBlock<T>& next = blocks[(block + 1) % 2];
@@ -216,7 +219,7 @@ class Attention {
       const int pace = per_step * ratio;
       own.pack(space.keys, space.values, next, while_packing * ratio);
       for (int s = 0; s < tiles.count; ++s) {
-        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, next, pace, emit);
+        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, own, next, pace, emit);
       }
       next.prefetch(kBlockShares);
     }
@@ -226,7 +229,7 @@ class Attention {
   // softmax and for each panel of values.
   template <class Emit>
   void attend_tile(const Unit& unit, int block, int first, int height, const Workspace& space,
-                   KVBlock<T>& next, int pace, const Emit& emit) const {
+                   const KVBlock<T>& entries, KVBlock<T>& next, int pace, const Emit& emit) const {
     int from[kPackedRows<S>], to[kPackedRows<S>];  // what each query sees of the block
     int begin = kBlock, end = 0;
     const Token* own = &token(unit, first);
@@ -254,16 +257,29 @@ class Attention {
     }
     if (cap_) cap_scores(space.scores, height, begin, end);
     weigh(space, height, from, to, begin, end);
+    sum_values(space, height, begin, end, entries, next, 2 * pace);
+    for (int r = 0; r < height; ++r) {
+      if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));
+    }
+  }
+
+  // Puts a row tile's weighted values in its partials. `pace` is for each panel of them.
+  void sum_values(const Workspace& space, int height, int begin, int end, const KVBlock<T>& entries,
+                  KVBlock<T>& next, int pace) const {
+    const Rows y{space.partials, PartialSoftmax::size(width_), width_};
+    if constexpr (KVBlock<T>::kValuesInPlace) {
+      if (!space.values) {
+        return with_constant<kTileRows>(height, [&]<int kRows>() {
+          entries.template multiply_values<kRows>(space.weights, begin, end, y, next);
+        });
+      }
+    }
+    Prefetch none{reinterpret_cast<const char*>(space.values), 0};
     for (int c = 0; c < width_; c += kPanel) {
       const S* packed = space.weights + begin * height;
       const P* panel = space.values + c * kBlock + begin * kPanel;
-      const int stride = PartialSoftmax::size(width_);
-      next.prefetch(2 * pace);
-      multiply_tile<P, 0>(height, {packed, panel, end - begin, space.partials + c, stride, false},
-                          none);
-    }
-    for (int r = 0; r < height; ++r) {
-      if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));
+      next.prefetch(pace);
+      multiply_tile<P, 0>(height, {packed, panel, end - begin, y.data + c, y.stride, false}, none);
     }
   }
 

@@ -6,6 +6,8 @@
 #error "Code that is compiled once for all instruction sets must not use vectors."
 #endif
 
+#include <tuple>
+
 #if defined(__AVX512F__)
 #include "simd/avx512.h"
 #elif defined(__AVX2__)
@@ -151,16 +153,33 @@ CHITU_INLINE Floats reduce_each(Floats (&v)[kLanes], Combine combine) {
   return v[0];
 }
 
+// Transposes each block of 4 by 4, with the shuffles that every processor has as one instruction.
+CHITU_INLINE void transpose_fours(Words* rows) {
+  constexpr auto word = [](int i) { return i % 2 * kLanes + i / 4 * 4 + i % 4 / 2; };
+  constexpr auto pair = [](int i) { return i / 2 % 2 * kLanes + i / 4 * 4 + i % 2; };
+  const auto zip = []<class Pick>(Words a, Words b, Pick low) {
+    return std::pair(shuffle(a, b, low), shuffle(a, b, [](int i) { return Pick{}(i) + 2; }));
+  };
+  const auto [a, b] = zip(rows[0], rows[1], word);
+  const auto [c, d] = zip(rows[2], rows[3], word);
+  std::tie(rows[0], rows[1]) = zip(a, c, pair);
+  std::tie(rows[2], rows[3]) = zip(b, d, pair);
+}
+
 // Swaps the off-diagonal blocks of each size in turn.
 template <int kSize = kLanes / 2>
 CHITU_INLINE void transpose(Words (&rows)[kLanes]) {
-  CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
-    if (r & kSize) continue;
-    const Words a = rows[r], b = rows[r + kSize];
-    rows[r] = shuffle(a, b, [](int i) { return i & kSize ? kLanes + i - kSize : i; });
-    rows[r + kSize] = shuffle(a, b, [](int i) { return i & kSize ? kLanes + i : i + kSize; });
+  if constexpr (kSize < 4) {
+    CHITU_UNROLL for (int r = 0; r < kLanes; r += 4) transpose_fours(rows + r);
+  } else {
+    CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
+      if (r & kSize) continue;
+      const Words a = rows[r], b = rows[r + kSize];
+      rows[r] = shuffle(a, b, [](int i) { return i & kSize ? kLanes + i - kSize : i; });
+      rows[r + kSize] = shuffle(a, b, [](int i) { return i & kSize ? kLanes + i : i + kSize; });
+    }
+    transpose<kSize / 2>(rows);
   }
-  if constexpr (kSize > 1) transpose<kSize / 2>(rows);
 }
 
 }  // namespace chitu
