@@ -59,7 +59,9 @@ class Sampler:
         top_ns = [point.state.request.logprobs for point in points]
         asking = {row: top_n for row, top_n in enumerate(top_ns) if top_n is not None}
         logprobs = device.select(logits, list(asking)).log_softmax(1) if asking else None
-        edit_logits(device, logits, points)
+        _apply_bias(device, logits, points)
+        _apply_penalties(device, logits, points)
+        _apply_constraints(device, logits, points)
         params = np.array(
             [sampling_params(state, length) for state, length, _ in points], SAMPLING_ROW
         )
@@ -161,7 +163,7 @@ def sampling_params(state: RequestState, length: int) -> tuple[int, float, float
 
 
 def has_edits(state: RequestState) -> bool:
-    """Whether `edit_logits` may change this request's logits."""
+    """Whether a bias, a penalty or a constraint may change this request's logits."""
     request, sampling = state.request, state.request.sampling
     penalized = sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias
     too_short = state.length - len(request.prompt) < request.min_tokens
@@ -169,28 +171,35 @@ def has_edits(state: RequestState) -> bool:
     return bool(penalized or sampling.repetition_penalty != 1 or constrained)
 
 
-def edit_logits(device: Device, logits: Tensor, points: Sequence[SamplePoint]) -> None:
-    """Applies each point's penalties and constraints to its row."""
-    _apply_penalties(device, logits, points)
-    _apply_constraints(device, logits, points)
+def fixed_edits(device: Device, points: Sequence[SamplePoint], width: int) -> Tensor:
+    """[points, width]: what the bias and the constraints add to the logits, whatever those are."""
+    edits = device.zeros((len(points), width), torch.float32)
+    _apply_bias(device, edits, points)
+    _apply_constraints(device, edits, points)
+    return edits
+
+
+def _apply_bias(device: Device, logits: Tensor, points: Sequence[SamplePoint]) -> None:
+    biases: list[_Edit] = [
+        (row, list(bias), list(bias.values()))
+        for row, point in enumerate(points)
+        if (bias := point.state.request.sampling.logit_bias)
+    ]
+    _scatter(device, logits, biases, lambda old, bias: old + bias.float())
 
 
 def _apply_penalties(device: Device, logits: Tensor, points: Sequence[SamplePoint]) -> None:
-    """Logit bias, then the repetition penalty, then the presence and frequency penalties."""
-    biases: list[_Edit] = []
+    """The repetition penalty, and then the presence and frequency penalties."""
     repeats: list[_Edit] = []
     penalties: list[_Edit] = []
     for row, (state, length, _) in enumerate(points):
         sampling = state.request.sampling
-        if sampling.logit_bias:
-            biases.append((row, list(sampling.logit_bias), list(sampling.logit_bias.values())))
         if sampling.repetition_penalty != 1:
             repeats.append((row, np.unique(state.buffer[:length]), sampling.repetition_penalty))
         if sampling.presence_penalty or sampling.frequency_penalty:
             seen, counts = np.unique(state.output(length), return_counts=True)
             amounts = sampling.presence_penalty + sampling.frequency_penalty * counts
             penalties.append((row, seen, amounts))
-    _scatter(device, logits, biases, lambda old, bias: old + bias.float())
     _scatter(device, logits, repeats, _penalize_repeats)
     _scatter(device, logits, penalties, torch.sub)
 

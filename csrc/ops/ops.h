@@ -104,6 +104,7 @@ struct DraftRound {
   const float* chances;       // [rows][kGrades + 1]: by grade, and then of a draft not yet made
   float* reach;               // [rows]
   float row_cost, forward_cost;
+  Rows bias, counts, penalties;  // all without data, if no row has any
 };
 
 // A row that is not wanted gets its product or zeros. `wanted` may be null, for all.

@@ -119,6 +119,18 @@ Sampled sample_row(const float* logits, int count, const SamplingRow& params, Sc
   return {sampled, kMargin ? params.temperature * float(std::log(second / least)) : 0};
 }
 
+// As the sampler will edit the logits that verify the draft.
+void edit_logits(const DraftRound& round, int row) {
+  const float* amounts = round.penalties[row];
+  const float repetition = amounts[0], presence = amounts[1], frequency = amounts[2];
+  for (int i = 0, left = round.logits.width; left > 0; i += kLanes, left -= kLanes) {
+    const Floats count = load(round.counts[row] + i, left);
+    Floats x = load(round.logits[row] + i, left) + load(round.bias[row] + i, left);
+    x = count < 0.0f ? x : (x > 0.0f ? x / repetition : x * repetition);
+    store(round.logits[row] + i, count > 0.0f ? x - (presence + frequency * count) : x, left);
+  }
+}
+
 // The grades end at margins of 0.2, 0.5, 0.9, 1.5, 2.3, 3.5 and 5.2.
 int grade_of(float margin) {
   const float grade = 2 * std::log2(1 + 2 * margin);
@@ -137,8 +149,12 @@ void sample(Step step, Rows logits, const SamplingRow* params, int32_t* tokens) 
 int sample_drafts(Step step, DraftRound round, int depth) {
   step.pool.run(step.rows, [&](Task task) {
     const int row = task.index, at = row * round.width + depth;
+    if (round.bias.data) edit_logits(round, row);
     const auto [token, margin] =
         sample_row<true>(round.logits[row], round.logits.width, round.params[at], task.scratch);
+    if (round.counts.data && token >= 0) {
+      round.counts[row][token] = std::max(round.counts[row][token], 0.0f) + 1;
+    }
     round.drafts[at] = token, round.grades[at] = grade_of(margin);
     round.reach[row] *= token < 0 ? 0 : round.chances[row * (kGrades + 1) + round.grades[at]];
     round.tokens[row] = std::max(token, 0), ++round.positions[row];

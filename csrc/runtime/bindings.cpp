@@ -151,7 +151,8 @@ void bind_types(nb::module_& module) {
               FIELD(DraftRound, soft_cap), FIELD(DraftRound, width), FIELD(DraftRound, params),
               FIELD(DraftRound, drafts), FIELD(DraftRound, grades), FIELD(DraftRound, limits),
               FIELD(DraftRound, chances), FIELD(DraftRound, reach), FIELD(DraftRound, row_cost),
-              FIELD(DraftRound, forward_cost));
+              FIELD(DraftRound, forward_cost), FIELD(DraftRound, bias), FIELD(DraftRound, counts),
+              FIELD(DraftRound, penalties));
   bind_struct(module, "Routing", FIELD(Routing, top_k), FIELD(Routing, scoring),
               FIELD(Routing, normalize), FIELD(Routing, scale), FIELD(Routing, groups),
               FIELD(Routing, kept_groups), FIELD(Routing, shared), FIELD(Routing, balanced));

@@ -1,6 +1,7 @@
 """A round of drafting on the native kernels: passes and sampling, with no Python between."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,16 @@ from chitu.ops.types import SAMPLING_ROW
 
 GRADES = 8  # of confidence, by how far a draft's score is ahead of the runner-up's
 COPY_ENCODING = Encoding("nibble", 64, torch.float16, levels=INTEGERS, has_offsets=True)
+
+
+class DraftEdits(NamedTuple):
+    """What changes each row's logits before a draft is sampled. All are float32."""
+
+    bias: Tensor  # [rows, vocabulary], with -inf for a token that is ruled out
+    counts: (
+        Tensor  # the same shape: a token's count in the output, or -1 if the prompt lacks it too
+    )
+    penalties: Tensor  # [rows, 3]: for repetition, presence and frequency
 
 
 @dataclass
@@ -29,6 +40,7 @@ class DraftRound:
     vocab_size: int
     logit_scale: float
     soft_cap: float
+    edits: DraftEdits | None
     # The results, shaped as `params`. A draft of -1 was not made, or had no token to choose from.
     drafts: NDArray[np.int32] = field(init=False)
     grades: NDArray[np.int32] = field(init=False)
@@ -52,25 +64,24 @@ class DraftLoop:
     ) -> None:
         assert not recording.is_interrupted
         self._native, self._pool, self._recording = native, pool, recording
-        self._inputs, self.logits = inputs.numpy(), logits  # [rows, the model's vocabulary]
+        self._inputs, self._logits = inputs.numpy(), logits  # [rows, the model's vocabulary]
 
     def start(self, round: DraftRound, logits: Tensor) -> None:
         """`logits` are those after each row's last known token."""
         rows = len(round.slots)
         self._inputs[1:, :rows] = round.positions, round.slots
-        self.logits[:rows] = logits
+        self._logits[:rows] = logits
 
     def run(self, round: DraftRound, rows: int, depths: range) -> int:
         """Makes these drafts of the first `rows`. Returns how many have logits for another."""
         arrays = ("params", "drafts", "grades", "limits", "chances", "reach")
-        width = min(round.vocab_size, self.logits.shape[1])
+        edits = round.edits._asdict() if round.edits else dict.fromkeys(DraftEdits._fields)
         handle = self._native.DraftRound(
             **{name: getattr(round, name).ctypes.data for name in arrays},
+            **{name: self._rows(tensor) for name, tensor in edits.items()},
             tokens=self._inputs[0].ctypes.data,
             positions=self._inputs[1].ctypes.data,
-            logits=self._native.Rows(
-                data=self.logits.data_ptr(), stride=self.logits.stride(0), width=width
-            ),
+            logits=self._rows(self._logits[:, : round.vocab_size]),
             logit_scale=round.logit_scale,
             soft_cap=round.soft_cap,
             width=round.params.shape[1],
@@ -78,3 +89,8 @@ class DraftLoop:
             forward_cost=round.forward_cost,
         )
         return int(self._pool.draft(self._recording.tape, handle, rows, depths.start, depths.stop))
+
+    def _rows(self, x: Tensor | None) -> Native:
+        if x is None:
+            return self._native.Rows()
+        return self._native.Rows(data=x.data_ptr(), stride=x.stride(0), width=x.shape[1])

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from chitu.models.base import Decoder
 from chitu.ops.batch import Span
-from chitu.ops.cpu.drafting import COPY_ENCODING, DraftRound
+from chitu.ops.cpu.drafting import COPY_ENCODING, DraftEdits, DraftRound
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.matrix import PANEL, NativeMatrix
 from chitu.ops.types import SAMPLING_ROW, Batch, PagedCache
 from chitu.protocol.step import DraftCosts
 from chitu.runner.drafters.acceptance import Acceptance, best_round
 from chitu.runner.graph import GraphRunner
-from chitu.runner.sampler import edit_logits, has_edits, sampling_params
+from chitu.runner.sampler import fixed_edits, has_edits, sampling_params
 from chitu.runner.state import Draft, Drafter, RequestState, SamplePoint
 from chitu.weights.parameters import MatrixParameter
 
@@ -97,8 +97,8 @@ class _ModelDrafter(Drafter):
         hidden = self._graph.run(spans, tokens, round.positions, has_prefill=False)
         last_rows = np.cumsum([span.rows for span in spans]) - 1
         self._loop.start(round, self._model.logits(hidden[last_rows]))
-        if any(map(has_edits, states)):
-            self._run_with_edits(round, states)
+        if any(state.grammar for state in states):
+            self._run_with_grammars(round, states)
         else:
             self._loop.run(round, len(states), range(round.limits[0]))
         self._passes += int((round.drafts >= 0).sum(1).max())
@@ -160,18 +160,30 @@ class _ModelDrafter(Drafter):
             vocab_size=self._vocabulary.size,
             logit_scale=model.logit_scale,
             soft_cap=model.logit_soft_cap or 0.0,
+            edits=self._edits(states) if any(map(has_edits, states)) else None,
         )
 
-    def _run_with_edits(self, round: DraftRound, states: Sequence[RequestState]) -> None:
-        """Grammars and penalties live in Python, so here the loop comes back for every token."""
-        points = [SamplePoint(s, s.length, s.grammar and s.grammar.untimed()) for s in states]
+    def _edits(self, states: Sequence[RequestState]) -> DraftEdits:
+        """The first draft's constraints hold for the round, except for a grammar's."""
+        width = self._vocabulary.padded
+        counts = np.full((len(states), width), -1, np.float32)
+        for row, state in zip(counts, states, strict=True):
+            row[state.tokens] = 0
+            np.add.at(row, state.output(state.length), np.float32(1))
+        penalties = [
+            (each.repetition_penalty, each.presence_penalty, each.frequency_penalty)
+            for each in (state.request.sampling for state in states)
+        ]
+        bias = fixed_edits(self._ops.device, _first_points(states), width)
+        return DraftEdits(bias, torch.from_numpy(counts), torch.tensor(penalties).float())
+
+    def _run_with_grammars(self, round: DraftRound, states: Sequence[RequestState]) -> None:
+        """llguidance is called from Python, so here the loop comes back for each token's mask."""
+        assert round.edits
+        points, bias = _first_points(states), round.edits.bias
         for depth in range(round.limits[0]):
-            own = self._loop.logits[: len(points)]
-            logits = own.new_zeros(len(points), self._vocabulary.padded)  # as the edits expect
-            common = slice(min(own.shape[1], self._vocabulary.padded))
-            logits[:, common] = own[:, common]
-            edit_logits(self._ops.device, logits, points)
-            own[:, common] = logits[:, common]
+            if depth:
+                bias[: len(points)] = fixed_edits(self._ops.device, points, bias.shape[1])
             points = points[: self._loop.run(round, len(points), range(depth, depth + 1))]
             if not points:
                 break
@@ -198,6 +210,10 @@ class _ModelDrafter(Drafter):
                 self._acceptance.expect(state, grades[:count].tolist())
                 drafts[state] = Draft(tokens[:count])
         return drafts
+
+
+def _first_points(states: Sequence[RequestState]) -> list[SamplePoint]:
+    return [SamplePoint(s, s.length, s.grammar and s.grammar.untimed()) for s in states]
 
 
 @dataclass(eq=False)
