@@ -12,7 +12,6 @@ from chitu.config.schema import Config
 from chitu.engine.model import UnloadedModel
 from chitu.errors import ChituError
 from chitu.models.towers import TOWERS, Tower
-from chitu.ops.gpu.attention import LIBRARIES
 from chitu.ops.reference import Ops
 from chitu.protocol.messages import TEXT_ONLY
 from chitu.runner.images import kept_tokens
@@ -37,11 +36,9 @@ def build_tower(config: Config, unloaded: UnloadedModel) -> Tower | str:
     if config.skip_preprocess:
         return "a preprocessed checkpoint has no vision tower"
     try:
-        tower = TOWERS[kind](_tower_ops(model.ops), raw, model.hidden_size, infer.max_image_tokens)
+        tower = TOWERS[kind](model.ops, raw, model.hidden_size, infer.max_image_tokens)
     except msgspec.ValidationError as error:
         return f"its vision tower is not supported: {error}"
-    if infer.has_gpu_ops and (tower.mrope_section or tower.spec.bidirectional):
-        return f"the model type {kind} reads images only with infer.device=cpu"
     for matrix in tower.parameters.matrices:
         matrix.role = "plain"
     return tower
@@ -81,17 +78,6 @@ def load_tower(config: Config, unloaded: UnloadedModel) -> Tower | str:
             logging.WARNING if config.infer.max_images else logging.INFO, "no images: %s", tower
         )
     return tower
-
-
-def _tower_ops(ops: Ops) -> Ops:
-    """No attention library attends both ways."""
-    if ops.attention not in LIBRARIES:
-        return ops
-    from chitu.ops.gpu.kernels import GpuOps  # these import Triton
-    from chitu.ops.gpu.select import triton_attention
-
-    assert isinstance(ops, GpuOps)
-    return ops.with_attention(triton_attention(ops.device))
 
 
 def _warm_up(tower: Tower, ops: Ops, dtype: torch.dtype) -> None:

@@ -141,8 +141,9 @@ class Attention:
             bias = self.position_bias.value if self.position_bias else None
             y = ops.attend(*args, soft_cap=self.soft_cap, causal=self.causal, bias=bias)
         if batch.images and batch.images.bidirectional:
-            for rows in batch.images.rows:
-                own = Batch(batch.tokens[rows], batch.positions[rows], batch.slots[rows], {})
+            for rows, metadata in zip(batch.images.rows, batch.images.metadata, strict=True):
+                inputs = (batch.tokens[rows], batch.positions[rows], batch.slots[rows])
+                own = Batch(*inputs, {}, attn_metadata=metadata)
                 y[rows] = ops.attend(q[rows], own, *args[2:], soft_cap=self.soft_cap, causal=False)
         if v_scale != 1:
             ops.apply_gate(y, self.stored_scales[1].value.expand(*y.shape[:2], 1))
@@ -160,7 +161,7 @@ class Attention:
         if batch.images and (offsets := batch.images.rotary_offsets) is not None:
             assert table is not None and positions is not None
             table = table.gather(0, positions[:, None] + offsets)  # with a row for each token
-            positions = torch.arange(len(table), dtype=torch.int32)
+            positions = torch.arange(len(table), dtype=torch.int32, device=table.device)
         return QKOptions(norms, eps, table, interleaved, self._kv_scales(cache), positions)
 
     def _kv_scales(self, cache: PagedCache) -> tuple[float, float]:

@@ -89,6 +89,7 @@ class ImageInputs:
     bidirectional: bool  # an image's rows see each other, and are all of it that is not cached
     # int64 [the step's rows, columns of the rotary table]: is added to the rotary positions.
     rotary_offsets: Tensor | None
+    metadata: list[AttentionMetadata]  # of each, as if it were the step's only span
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from chitu.models.base import Decoder
 from chitu.models.towers import Tower
-from chitu.ops.batch import Span
+from chitu.ops.batch import AttentionMetadata, Span
 from chitu.ops.types import ImageInputs
 from chitu.protocol.messages import Image, Request
 from chitu.protocol.step import (
@@ -80,9 +80,12 @@ class ImageRunner:
             self._read(key, image, work)
         if not self._requests:
             return self._graph.run(spans, *args, **options)
-        rows, features = [], []
+        rows, features, metadata = [], [], []
         for slot, image, own, within in self._parts(spans):
             rows.append(own)
+            span = Span(slot, image.start + within.start, own.stop - own.start)
+            metadata.append(AttentionMetadata(recorded=False))
+            metadata[-1].refill([span], span.rows)
             if self._embeds:
                 features.append(self._features[_key(self._requests[slot], image)][:, within])
         shifts = channels = None
@@ -93,7 +96,7 @@ class ImageRunner:
                 channels = self._device.upload((offsets - shifts)[self._axes].T.astype(np.int64))
         images = None
         if rows:
-            images = ImageInputs(rows, features, self._tower.spec.bidirectional, channels)
+            images = ImageInputs(rows, features, self._tower.spec.bidirectional, channels, metadata)
         return self._graph.run(spans, *args, **options, images=images, rotary_shifts=shifts)
 
     def _parts(self, spans: Sequence[Span]) -> Iterator[tuple[int, Image, slice, slice]]:

@@ -179,9 +179,10 @@ def _with_library(
     """A library would silently ignore an option that its fit was not checked for.
 
     A graph of prompts takes our own kernel, whose grid does not depend on their lengths.
+    So do the tokens of an image that attend both ways.
     """
-    assert (args.soft_cap, args.causal) == (declared.soft_cap, declared.causal)
-    (own if args.part.max_spans else kernel)(args, y)
+    assert args.soft_cap == declared.soft_cap
+    (own if args.part.max_spans or not args.causal else kernel)(args, y)
 
 
 def triton_attention(gpu: Gpu) -> AttentionBackend:

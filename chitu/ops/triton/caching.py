@@ -43,7 +43,8 @@ def prepare_qkv(
         _prepare_qkv,
         (programs,),
         *(q, k, v, *q.stride()[:2], k.stride(0), v.stride(0), y, rows),
-        *(*(how.norms or (None, None)), how.eps, how.table, *(1 / s for s in how.kv_scales)),
+        *(*(how.norms or (None, None)), how.eps, how.table, how.positions),
+        *(1 / scale for scale in how.kv_scales),
         *(batch.slots, batch.positions, cache.table, cache.table.stride(0)),
         *(data, *data.stride()[:3]),
         PAGE=cache.page_tokens,
@@ -176,6 +177,7 @@ def _prepare_qkv(
     k_weight: tl.tensor,
     eps: tl.tensor,
     angles: tl.tensor,
+    rotary_positions: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
     slots: tl.tensor,
@@ -199,7 +201,10 @@ def _prepare_qkv(
     line, query_programs = own_lines(LINES), tl.cdiv(rows * QUERIES, LINES)
     if tl.program_id(0) < query_programs:
         row, head = line // QUERIES, line % QUERIES
-        position = tl.load(positions + row, mask=row < rows, other=0)
+        if rotary_positions is not None:
+            position = tl.load(rotary_positions + row, mask=row < rows, other=0)
+        else:
+            position = tl.load(positions + row, mask=row < rows, other=0)
         _norm_and_rotate(
             q + row * q_row + head * q_head, y + line * WIDTH, row < rows,
             q_weight, eps, angles, position, None, WIDTH, ROTATED, INTERLEAVED,
@@ -215,6 +220,8 @@ def _prepare_qkv(
         channel = tl.arange(0, next_power_of_2(WIDTH))[None, :]
         mask = (slot >= 0) & (channel < WIDTH)
         values = tl.load(v + row * v_row + head * WIDTH + channel, mask=mask).to(tl.float32)
+        if rotary_positions is not None:
+            position = tl.load(rotary_positions + row, mask=row < rows, other=0)
         _norm_and_rotate(
             k + row * k_row + head * WIDTH, entry, slot >= 0,
             k_weight, eps, angles, position, k_scale, WIDTH, ROTATED, INTERLEAVED,

@@ -200,7 +200,7 @@ def test_a_library_refuses_an_option_that_its_layer_did_not_declare(monkeypatch)
     install(monkeypatch, "flashinfer")
     backend = select.choose_attention("flash_infer", H100)
     with pytest.raises(AssertionError):
-        backend.decode(Mock(soft_cap=0.0, causal=False), None)
+        backend.decode(Mock(soft_cap=1.5, causal=True), None)
 
 
 @pytest.mark.parametrize("fault", ["does not compile", "is wrong", "is wrong in a graph"])

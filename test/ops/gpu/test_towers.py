@@ -1,5 +1,7 @@
 """Vision towers on the GPU ops."""
 
+from unittest.mock import Mock
+
 import pytest
 
 pytest.importorskip("transformers")
@@ -8,9 +10,8 @@ pytest.importorskip("PIL")
 import numpy as np
 import torch
 
-from chitu.engine import images, startup
-from chitu.ops.gpu.attention import AttentionBackend
-from chitu.ops.gpu.kernels import GpuOps
+from chitu.engine import startup
+from chitu.ops.gpu.select import _with_library
 from chitu.protocol.messages import Image
 from support.engine import LocalEngine, as_table, request
 from support.gpus import Dataless, engines_on, no_waiting
@@ -18,7 +19,7 @@ from support.images import VOCABULARY, VisionModel
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ["idefics3"]
+FAMILIES = ["idefics3", "gemma3", "qwen3_vl"]
 SMALL = {"attn_type": "triton", "max_reqs": 2, "max_seq_len": 64, "max_total_tokens": 512}
 SMALL |= {"cuda_graph_bs": [1], "cuda_graph_tokens": []}
 LEVELS = np.tile(np.linspace(-1, 1, 256, dtype=np.float32), (3, 1))
@@ -75,8 +76,8 @@ def test_the_host_never_waits_for_it(tmp_path, monkeypatch, family):
     assert len(layers) > 1
 
 
-def test_a_tower_is_kept_from_a_library(gpu):
-    library = AttentionBackend("flash_infer", None, None)
-    ops = GpuOps(gpu, torch.float32, library, fp8_products=False)
-    assert images._tower_ops(ops)._attention.name == "triton"
-    assert ops._attention is library
+def test_attention_both_ways_is_kept_from_a_library():
+    library, own, args = Mock(), Mock(), Mock(soft_cap=0.0, causal=False)
+    args.part.max_spans = None
+    _with_library(library, own, Mock(soft_cap=0.0, causal=True), args, None)
+    assert own.called and not library.called
