@@ -87,8 +87,8 @@ class Engine:
 
     @property
     def ran_model(self) -> bool:
-        """Whether the latest step computed tokens. Some only poll for KV transfers or grammars."""
-        return any(step.slots for step in self._finished)
+        """In the latest step."""
+        return any(step.computes for step in self._finished)
 
     @property
     def poll_timeout(self) -> float | None:
@@ -97,7 +97,7 @@ class Engine:
             return None
         if not self._finished:  # it only holds KV for other workers, but must report that it lives
             return 0.2
-        busy = self.ran_model or any(step.slots for steps, _ in self._pending for step in steps)
+        busy = self.ran_model or any(step.computes for steps, _ in self._pending for step in steps)
         return 0 if busy else 0.001
 
 

@@ -131,6 +131,11 @@ class Step(Struct):
     dropped_images: list[ImageKey] = field(default_factory=list)
     tower: list[TowerWork] = field(default_factory=list)
 
+    @property
+    def computes(self) -> bool:
+        """Some steps only poll for KV transfers or grammars."""
+        return bool(self.slots or self.tower)
+
 
 class StepResult(Struct):
     # By slot.
