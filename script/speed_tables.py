@@ -1,6 +1,6 @@
-"""Rewrites the speed tables of README.md and docs/performance.md from benchmarks/results.
+"""Rewrites the speed tables of README.md and docs/performance.md, and the README's plot.
 
-docs/benchmarks.md describes the files. Run it with no arguments: python script/speed_tables.py
+docs/benchmarks.md describes their source, benchmarks/results. It takes no arguments.
 """
 
 import json
@@ -22,6 +22,7 @@ MODELS = {
 WEIGHTS = {"bf16": "bfloat16", "int8": "int8", "int4": "int4"}  # any other is a GGUF type
 ENGINES = {"chitu": "chitu", "llama.cpp": "llama.cpp", "ik": "ik_llama.cpp", "vllm": "vLLM"}
 HEADLINE = {"solo": "one user", "prefill": "a prompt of 1,024", "serve": "16 users"}
+PLOTTED = ("AVX2", {("360M", "bf16"), ("1.7B", "Q4_K_M")})  # a kind of processor, and its runs
 MISSING = "–"
 REGION = re.compile(r"(<!-- Made by script/speed_tables.py -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -79,10 +80,16 @@ def _section(processor: Processor) -> str:
     return "\n".join(filter(None, [f"### {processor.kind}: {processor.name}\n", table, notes]))
 
 
-def _rows(run: Run, workloads: list[str]) -> list[list[str]]:
+def _settings(run: Run) -> dict[str, list[dict[str, float]]]:
+    """For each engine, its figures under each of its settings."""
     settings: dict[str, list[dict[str, float]]] = {}
     for name, figures in run.engines.items():
         settings.setdefault(name.partition("-")[0], []).append(figures)
+    return dict(sorted(settings.items(), key=lambda item: _place(item[0], ENGINES)))
+
+
+def _rows(run: Run, workloads: list[str]) -> list[list[str]]:
+    settings = _settings(run)
     rows = [
         [
             "" if number else _label(run),
@@ -90,7 +97,7 @@ def _rows(run: Run, workloads: list[str]) -> list[list[str]]:
             _figure(min(_measured(settings[engine], "start"), default=0)),
             *(_figure(max(_measured(settings[engine], name), default=0)) for name in workloads),
         ]
-        for number, engine in enumerate(sorted(settings, key=lambda name: _place(name, ENGINES)))
+        for number, engine in enumerate(settings)
     ]
     ratios = [f"**{run.ratio[n]:.2f}**" if n in run.ratio else MISSING for n in workloads]
     return [*rows, ["", "chitu ÷ the best peer", "", *ratios]]
@@ -104,6 +111,36 @@ def headline(processors: list[Processor]) -> str:
             spans = [_span(_measured(ratios, name)) for name in HEADLINE]
             rows.append([processor.name, WEIGHTS.get(weights, weights), *spans])
     return _table(["processor", "weights", *HEADLINE.values()], rows)
+
+
+def plot(processor: str, runs: list[Run]) -> str:
+    """An SVG with a row of bar charts for each run. Its greys suit light and dark pages."""
+    left, panel, longest, line = 104, 236, 180, 22
+    parts, y = [], 0
+
+    def text(x: float, words: str, weight: str = "normal") -> None:
+        parts.append(f'<text x="{x:.0f}" y="{y}" font-weight="{weight}">{words}</text>')
+
+    for run in runs:
+        y += line
+        text(0, f"{_label(run)}: tokens a second on two cores of an {processor}", "bold")
+        y += line
+        for column, title in enumerate(HEADLINE.values()):
+            text(left + column * panel, title)
+        for engine, settings in _settings(run).items():
+            y += line
+            weight, fill = ("bold", "#d9480f") if engine == "chitu" else ("normal", "#a3abb5")
+            text(0, ENGINES.get(engine, engine), weight)
+            for column, name in enumerate(HEADLINE):
+                value, x = max(_measured(settings, name), default=0), left + column * panel
+                width = longest * value / max(_measured(list(run.engines.values()), name))
+                size = f'width="{width:.0f}" height="15"'
+                parts.append(f'<rect x="{x}" y="{y - 12}" {size} rx="2" fill="{fill}"/>')
+                text(x + width + 6, _figure(value), weight)
+        y += line // 2
+    frame = f'viewBox="0 0 {left + len(HEADLINE) * panel} {y}" xmlns="http://www.w3.org/2000/svg"'
+    style = 'font-family="system-ui, sans-serif" font-size="13" fill="#747d88"'
+    return "\n".join([f"<svg {frame} {style}>", *parts, "</svg>\n"])
 
 
 def _measured(rows: list[dict[str, float]], name: str) -> list[float]:
@@ -133,7 +170,10 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def pages(root: Path) -> dict[Path, str]:
     """What each page should hold."""
     processors = read(root / "benchmarks/results")
-    return {
+    kind, wanted = PLOTTED
+    [plotted] = (each for each in processors if each.kind == kind)
+    runs = [run for run in plotted.runs if (run.model, run.weights) in wanted]
+    return {root / "docs/race.svg": plot(plotted.name, runs)} | {
         root / name: _filled(root / name, make(processors))
         for name, make in [("README.md", headline), ("docs/performance.md", comparison)]
     }

@@ -2,6 +2,7 @@ import json
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 
@@ -36,6 +37,18 @@ def test_a_peer_has_its_better_setting_in_each_column(tmp_path):
         "|  | ik_llama.cpp | 1.0 | 20.0 | – |",
         "|  | chitu ÷ the best peer |  | **1.50** | **2.00** |",
     ]
+
+
+def test_a_bar_is_as_long_as_its_figure(tmp_path):
+    run = {
+        "chitu": {"solo": 30.0, "prefill": 100.0, "serve": 50.0},
+        "ik": {"solo": 10.0, "prefill": 200.0, "serve": 0.0},
+        "ik-repacked": {"solo": 20.0, "prefill": 50.0, "serve": 0.0},
+        "ratio": {"solo": 1.5},
+    }
+    save(tmp_path / "chip", {"1.7B-Q4_K_M": run})
+    svg = ElementTree.fromstring(tables.plot("Chip", tables.read(tmp_path)[0].runs))
+    assert [int(bar.get("width")) for bar in svg.findall("{*}rect")] == [180, 90, 180, 120, 180, 0]
 
 
 def test_the_headline_spans_the_models(tmp_path):
