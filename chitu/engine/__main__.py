@@ -71,7 +71,7 @@ def main() -> NoReturn:
 
 def _run_rank(parent: "ParentPipe") -> NoReturn:
     from chitu.engine.core import FrontendSocket, StatsLogger, run_engine, run_follower
-    from chitu.engine.sharing import Turns, memory_needs, within
+    from chitu.engine.sharing import CoreLock, memory_needs, with_memory_limit
     from chitu.engine.startup import start_engine, start_follower
 
     config, rank_info = parent.args.config, parent.args.place
@@ -80,9 +80,9 @@ def _run_rank(parent: "ParentPipe") -> NoReturn:
         resume_collections()  # with no queue and no prefix tree, even full ones are quick
         run_follower(executor)
     frontend = FrontendSocket(rank_info.engine_address)
-    turns = Turns(rank_info.shared_folder) if rank_info.shared_folder else None
-    if turns:
-        config = within(config, frontend.ask_for_memory(memory_needs(config)))
+    core_lock = CoreLock(rank_info.shared_folder) if rank_info.shared_folder else None
+    if core_lock:
+        config = with_memory_limit(config, frontend.ask_for_memory(memory_needs(config)))
     engine, ready = start_engine(
         config,
         lambda: frontend.send(Fits()),
@@ -93,7 +93,7 @@ def _run_rank(parent: "ParentPipe") -> NoReturn:
     defer_full_collections()
     frontend.send(ready)
     run_engine(
-        engine, frontend, StatsLogger(config.metrics), turns if ready.device == "cpu" else None
+        engine, frontend, StatsLogger(config.metrics), core_lock if ready.device == "cpu" else None
     )
 
 

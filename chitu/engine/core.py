@@ -15,14 +15,14 @@ import zmq
 
 from chitu.config.schema import MetricsConfig
 from chitu.engine.executor import Executor
-from chitu.engine.sharing import Turns
+from chitu.engine.sharing import CoreLock
 from chitu.protocol.messages import (
     Abort,
     Command,
     Flush,
-    Grant,
     Load,
-    Needs,
+    MemoryGrant,
+    MemoryNeeds,
     Notice,
     Output,
     Report,
@@ -102,7 +102,10 @@ class Engine:
 
 
 def run_engine(
-    engine: Engine, frontend: "FrontendSocket", stats: "StatsLogger", turns: Turns | None = None
+    engine: Engine,
+    frontend: "FrontendSocket",
+    stats: "StatsLogger",
+    core_lock: CoreLock | None = None,
 ) -> NoReturn:
     """The main loop of rank 0."""
     scheduler = engine.scheduler
@@ -117,13 +120,13 @@ def run_engine(
                         scheduler.remove(request_id)
                 case Flush(owner):
                     scheduler.flush_cache(owner)
-        if turns and not scheduler.idle:
-            turns.take()
+        if core_lock and not scheduler.idle:
+            core_lock.acquire()
         outputs = engine.step()
         load = scheduler.load()
         frontend.send(Report(outputs, load))
-        if turns:
-            turns.end_step(has_more=engine.poll_timeout == 0)
+        if core_lock:
+            core_lock.end_step(has_more=engine.poll_timeout == 0)
         if engine.ran_model:
             stats.record(load, engine.timer.totals)
         if scheduler.idle:
@@ -155,9 +158,9 @@ class FrontendSocket:
     def send(self, notice: Notice) -> None:
         self._socket.send(self._encoder.encode(notice))
 
-    def ask_for_memory(self, needs: Needs) -> int:
+    def ask_for_memory(self, needs: MemoryNeeds) -> int:
         self.send(needs)
-        return msgspec.msgpack.decode(self._socket.recv(), type=Grant).size
+        return msgspec.msgpack.decode(self._socket.recv(), type=MemoryGrant).size
 
     def receive_vocabulary(self) -> Vocabulary:
         return msgspec.msgpack.decode(self._socket.recv(), type=Vocabulary)

@@ -32,6 +32,7 @@ from chitu.runner.kv_cache import unshared_layout
 from chitu.runner.sampler import PROMPT_LOGITS_ROWS
 from chitu.scheduler.budget import TokenBudget
 from chitu.utils.machine import ResourceLimit, memory_budget
+from chitu.utils.progress import gib
 from chitu.weights.parameters import MatrixParameter
 
 _RUNTIME_BYTES = 256 << 20  # by which the front end and the interpreter will still grow
@@ -396,7 +397,7 @@ class _Demand:
             count = max(pages // _SPACING, beyond, pages * 2 * decoding // whole)
         count = min(max(count, prefill), full, useful if trim else full)
         held = min(prefill, count)
-        return PageGroup(window, count, held, max(held - decoding, 0), frugal=trim)
+        return PageGroup(window, count, held, max(held - decoding, 0), reuses_passed=trim)
 
 
 def plan_cache(
@@ -450,10 +451,6 @@ def plan_cache(
 def cache_bytes(states: list[PagedState], layout: CacheLayout, itemsize: int) -> int:
     pages = {group.window: group.pages for group in layout.groups}
     return sum(pages[s.window] * s.page_bytes(layout.page_size, itemsize) for s in states)
-
-
-def gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
 
 
 def _largest_preset(config: Config, memory: ResourceLimit) -> str | None:

@@ -20,7 +20,6 @@ from chitu.engine.drafting import DrafterChoice, choose_drafter
 from chitu.engine.memory import (
     USEFUL_CONTEXT,
     estimate,
-    gib,
     imagine_stages,
     longest_text,
     offloading_advice,
@@ -29,6 +28,7 @@ from chitu.engine.model import UnloadedModel
 from chitu.engine.pooling import without_generation
 from chitu.errors import ChituError
 from chitu.protocol.cache import CacheLayout
+from chitu.utils.progress import gib
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from chitu.distributed.group import Ranks
 from chitu.engine.core import Engine
 from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import open_hardware
-from chitu.engine.memory import MemoryPlan, gib, longest_text, plan_memory
+from chitu.engine.memory import MemoryPlan, longest_text, plan_memory
 from chitu.engine.model import load_weights, open_model
 from chitu.errors import ChituError
 from chitu.layers.pooler import YesNo
@@ -27,6 +27,7 @@ from chitu.protocol.step import StepRunner
 from chitu.runner.pooling import PoolingRunner
 from chitu.runner.profiler import Profiler
 from chitu.scheduler.pooling import PoolingScheduler
+from chitu.utils.progress import gib
 
 log = logging.getLogger(__name__)
 

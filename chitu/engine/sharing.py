@@ -11,7 +11,7 @@ from chitu.checkpoint import architecture_at_hand
 from chitu.config.layout import Layout
 from chitu.config.schema import Config, InferConfig
 from chitu.engine.memory import estimate, imagine_stages, rank_budget
-from chitu.protocol.messages import Needs
+from chitu.protocol.messages import MemoryNeeds
 from chitu.utils.machine import memory_budget
 
 _UNLIMITED = 1 << 62
@@ -19,7 +19,7 @@ _UNLIMITED = 1 << 62
 _SHORTEST_TURN, _LONGEST_TURN = 0.03, 0.25
 
 
-def memory_needs(config: Config) -> Needs:
+def memory_needs(config: Config) -> MemoryNeeds:
     """From config.json alone. Every rank is taken to need as much as the largest."""
     infer, gpus = config.infer, _gpus(config.infer)
     config = replace(config, infer=replace(infer, device="cuda" if gpus else "cpu"))
@@ -28,7 +28,7 @@ def memory_needs(config: Config) -> Needs:
     is_fixed = infer.num_blocks > 0 or infer.max_total_tokens
     static = [(plan.weights + plan.drafter + plan.working, plan) for plan in plans]
     least = max(size + max(p.min_cache, p.cache if is_fixed else 0) for size, p in static)
-    return Needs(
+    return MemoryNeeds(
         devices=[f"GPU {gpu}" for gpu in gpus] or ["the CPU"] * Layout.of(infer).world,
         available=torch.cuda.mem_get_info(gpus[0])[0] if gpus else memory_budget().amount,
         least=least,
@@ -37,7 +37,7 @@ def memory_needs(config: Config) -> Needs:
     )
 
 
-def within(config: Config, size: int) -> Config:
+def with_memory_limit(config: Config, size: int) -> Config:
     """Limits rank 0 to `size` bytes of what is free now. The other ranks take its cache layout."""
     infer, gpus = config.infer, _gpus(config.infer)
     world = Layout.of(infer).world
@@ -52,7 +52,7 @@ def _gpus(infer: InferConfig) -> list[int]:
     return list(infer.device_ids or range(Layout.of(infer).world))
 
 
-class Turns:
+class CoreLock:
     """A lock that busy engines take in turn, so that one at a time has the cores.
 
     A step waits for its slowest thread, so engines that computed at once would stall each other.
@@ -66,7 +66,7 @@ class Turns:
         )
         self._until: float | None = None
 
-    def take(self) -> None:
+    def acquire(self) -> None:
         if self._until is not None:
             return
         asked = time.monotonic()

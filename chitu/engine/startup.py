@@ -23,7 +23,7 @@ from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
 from chitu.engine.images import load_tower
 from chitu.engine.lora import build_lora_runner
-from chitu.engine.memory import MemoryPlan, draft_cache_layout, gib, plan_memory
+from chitu.engine.memory import MemoryPlan, draft_cache_layout, plan_memory
 from chitu.engine.model import UnloadedModel, load_weights, open_model
 from chitu.engine.page_files import open_page_files
 from chitu.engine.pooling import start_pooling_engine
@@ -57,6 +57,7 @@ from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.drafting import DraftBudget
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler, SchedulerConnector
+from chitu.utils.progress import gib
 from chitu.utils.sockets import WILDCARDS, Sockets
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from chitu.protocol.messages import (
     Abort,
     Fits,
     Flush,
-    Grant,
     Load,
-    Needs,
+    MemoryGrant,
+    MemoryNeeds,
     Notice,
     Output,
     Ready,
@@ -136,7 +136,7 @@ class EngineClient(Backend):
         super().__init__()
         self.on_report: Callable[[], None] = lambda: None  # after a step's outputs are delivered
         self._process, self._slots, self._load = process, config.total_slots, Load()
-        self._handshake: asyncio.Queue[Needs | Fits | Ready | None] = asyncio.Queue()
+        self._handshake: asyncio.Queue[MemoryNeeds | Fits | Ready | None] = asyncio.Queue()
         self._socket = AsyncSocket(process.socket, Notice, self._on_notice)
         seconds = config.watchdog_timeout
         stuck = f"The engine took over {seconds:g} s for a step (infer.watchdog_timeout)."
@@ -152,16 +152,16 @@ class EngineClient(Backend):
     def slots(self) -> int:
         return self._slots
 
-    async def wait_for_needs(self) -> Needs:
+    async def wait_for_needs(self) -> MemoryNeeds:
         """An engine that shares its server asks for memory, and waits for `grant`."""
         needs = await self._handshake.get()
         self.check_alive()
-        assert isinstance(needs, Needs)
+        assert isinstance(needs, MemoryNeeds)
         return needs
 
     def grant(self, size: int) -> None:
         self.check_alive()
-        self._socket.send(Grant(size))
+        self._socket.send(MemoryGrant(size))
 
     async def wait_until_fits(self) -> None:
         await self._handshake.get()

@@ -11,7 +11,8 @@ from chitu.frontend.adapters import ModelSpec
 from chitu.frontend.backend import Backend, EngineClient
 from chitu.frontend.client import Client
 from chitu.frontend.errors import RequestError, UnknownModelError
-from chitu.protocol.messages import Adapter, Needs, Task
+from chitu.protocol.messages import Adapter, MemoryNeeds, Task
+from chitu.utils.progress import gib
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class ServedModels:
             sizes = await _divide(specs, backends) if len(specs) > 1 else [None]
             for spec, backend, size in zip(specs, backends, sizes, strict=True):
                 if size and isinstance(backend, EngineClient):
-                    log.info("Loading %s, which may take %s", spec.name, _gib(size))
+                    log.info("Loading %s, which may take %s", spec.name, gib(size))
                     backend.grant(size)
                 clients.append(await Client.connect(spec.config, backend))
             models = cls(specs, clients)
@@ -148,7 +149,7 @@ async def _divide(specs: Sequence[ModelSpec], backends: Sequence[Backend]) -> li
     return list(divide_memory(needs, utilization).values())
 
 
-def divide_memory(needs: dict[str, Needs], utilization: float) -> dict[str, int]:
+def divide_memory(needs: dict[str, MemoryNeeds], utilization: float) -> dict[str, int]:
     """The bytes for each rank of each model.
 
     Every model gets the least that it runs in. The rest is shared equally, except that what one
@@ -161,10 +162,10 @@ def divide_memory(needs: dict[str, Needs], utilization: float) -> dict[str, int]
         spare = usable - sum(needs[name].least * count for name, count in ranks.items())
         if spare < 0:
             parts = ", ".join(
-                f"{_gib(needs[name].least * n)} for {name}" for name, n in ranks.items()
+                f"{gib(needs[name].least * n)} for {name}" for name, n in ranks.items()
             )
             raise ChituError(
-                f"the models need {parts}, but only {_gib(usable)} is usable on {device} "
+                f"the models need {parts}, but only {gib(usable)} is usable on {device} "
                 "(free memory × infer.memory_utilization). Serve fewer, or quantise one"
             )
         extra, waiting = {}, ranks.total()
@@ -174,7 +175,3 @@ def divide_memory(needs: dict[str, Needs], utilization: float) -> dict[str, int]
         for name in ranks:  # what no cache can use leaves room for drafters
             sizes[name].append(needs[name].least + extra[name] + spare // ranks.total())
     return {name: min(each) for name, each in sizes.items()}
-
-
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"

@@ -47,7 +47,7 @@ class PageGroup(Struct, frozen=True):
     pages: int
     max_per_request: int
     prefill_extra: int = 0  # of those, how many it needs only while it computes a prompt chunk
-    frugal: bool = False  # reuses most pages that a window has passed, to leave memory untouched
+    reuses_passed: bool = False  # pages that a window has passed, to leave memory untouched
 
 
 class CacheLayout(Struct, frozen=True):

@@ -4,8 +4,8 @@ The front end binds an address and starts rank 0, `python -m chitu.engine`. Ever
 standard input is a socket to its launcher, which sends LaunchArgs as a line of JSON. Whichever of
 the two exits first sends its error, if it has one, and closes the socket; the other then exits too.
 
-    engine: Needs                     only where a server has several models
-    front:  Grant                     when it is this model's turn to load
+    engine: MemoryNeeds               only where a server has several models
+    front:  MemoryGrant               when it is this model's turn to load
     engine: Fits                      and the front starts the node's other ranks
     front:  Vocabulary                while the engine loads weights
     engine: Ready
@@ -218,7 +218,7 @@ class Flush(Struct, frozen=True, tag=True):
     owner: str
 
 
-class Needs(Struct, frozen=True, kw_only=True, tag=True):
+class MemoryNeeds(Struct, frozen=True, kw_only=True, tag=True):
     """A model's demand for memory, in bytes for each of its ranks."""
 
     devices: list[str]  # the one whose memory each rank takes
@@ -227,7 +227,7 @@ class Needs(Struct, frozen=True, kw_only=True, tag=True):
     most: int  # with all the cache that its requests can fill
 
 
-class Grant(Struct, frozen=True, tag=True):
+class MemoryGrant(Struct, frozen=True, tag=True):
     size: int  # bytes that each rank may take
 
 
@@ -260,7 +260,7 @@ class Report(Struct, frozen=True, tag=True):
 
 
 Command = Vocabulary | Submit | Abort | Flush
-Notice = Needs | Fits | Ready | Report
+Notice = MemoryNeeds | Fits | Ready | Report
 
 
 # Covers the messages below, and KV transfer. Every version must be able to read Hello and Welcome.

@@ -382,7 +382,7 @@ class PagePool:
         """Passed pages go first, but a large pool spares some, or stale points would fill it."""
         share = self.group.pages // _PASSED_SHARE
         if self.free:
-            return self.group.frugal and len(self.passed) > share
+            return self.group.reuses_passed and len(self.passed) > share
         return len(self.passed) > share or share < self.group.max_per_request or not self.cached
 
     def keep(self, nodes: list[PrefixNode]) -> None:

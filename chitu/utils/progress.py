@@ -24,3 +24,7 @@ def progress(task: str, total: int, unit: str = "B") -> Iterator[Callable[[int],
         desc=task, total=total, unit=unit, unit_scale=scaled, leave=False, disable=None
     ) as bar:
         yield bar.update
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

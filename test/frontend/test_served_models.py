@@ -10,7 +10,7 @@ from chitu.compat.command_line import compose_models, parse_arguments
 from chitu.compat.translation import config_for
 from chitu.errors import ChituError
 from chitu.frontend.models import divide_memory
-from chitu.protocol.messages import Needs
+from chitu.protocol.messages import MemoryNeeds
 
 GIB = 2**30
 
@@ -63,7 +63,9 @@ def test_what_cannot_be_served_together(line, message):
 
 def test_a_large_cache_leaves_the_others_what_they_need():
     def needs(least, most, devices=("the CPU",)):
-        return Needs(devices=list(devices), available=20 * GIB, least=least * GIB, most=most * GIB)
+        return MemoryNeeds(
+            devices=list(devices), available=20 * GIB, least=least * GIB, most=most * GIB
+        )
 
     models = {"large": needs(4, 100), "small": needs(1, 2), "split": needs(1, 100, ["the CPU"] * 2)}
     models["apart"] = needs(3, 100, ["GPU 1"])

@@ -23,7 +23,7 @@ from chitu.errors import ChituError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-    from chitu.checkpoint.gguf.vocabulary import Vocabulary
+    from chitu.checkpoint.gguf.vocabulary import GgufVocabulary
 
 _REQUIRED_KEYS = {
     "embedding_length": "hidden_size",
@@ -189,10 +189,10 @@ class GGUFCheckpoint(Checkpoint):
             (folder / f"{name}.json").write_text(json.dumps(content))
 
     @cached_property
-    def _vocabulary(self) -> "Vocabulary":
-        from chitu.checkpoint.gguf.vocabulary import Vocabulary  # a rank seldom needs it
+    def _vocabulary(self) -> "GgufVocabulary":
+        from chitu.checkpoint.gguf.vocabulary import GgufVocabulary  # a rank seldom needs it
 
-        return Vocabulary(str(self), self._metadata)
+        return GgufVocabulary(str(self), self._metadata)
 
     @cached_property
     def _tensors(self) -> dict[str, tuple[File, TensorInfo]]:

@@ -59,7 +59,7 @@ _PRE_TOKENIZERS = {
 }
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, file: str, metadata: dict[str, Any]) -> None:
         self._file = file
         self._keys = keys = {k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items()}

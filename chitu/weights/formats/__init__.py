@@ -71,7 +71,7 @@ class StoredModule:
         return replace(source, encoding=replace(source.encoding, scattered=tuple(groups.tolist())))
 
 
-class ModuleNames:
+class ModulePatterns:
     """Whole names, and patterns that start with `re:`. A config may list thousands.
 
     Either they or the family may name a module as a vision-language model does.
@@ -162,8 +162,8 @@ class QuantConfig(msgspec.Struct, frozen=True, dict=True):
         return name.removesuffix(".weight") in self._excluded
 
     @cached_property
-    def _excluded(self) -> ModuleNames:
-        return ModuleNames(self.exclude)
+    def _excluded(self) -> ModulePatterns:
+        return ModulePatterns(self.exclude)
 
 
 def open_matrix(tensors: Tensors, name: str, shape: Shape, declared: QuantConfig) -> Source:

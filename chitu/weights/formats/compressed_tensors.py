@@ -16,7 +16,7 @@ from chitu.config.schema import Quant
 from chitu.errors import ChituError
 from chitu.weights.formats import (
     Fields,
-    ModuleNames,
+    ModulePatterns,
     QuantConfig,
     StoredModule,
     require,
@@ -161,15 +161,15 @@ class CompressedTensorsConfig(QuantConfig, frozen=True):
         return None
 
     @cached_property
-    def _targets(self) -> list[tuple[ModuleNames, _Group]]:
+    def _targets(self) -> list[tuple[ModulePatterns, _Group]]:
         """In the order that the library tries them."""
         exact = []
         patterns: dict[str, _Group] = {}
         for group in self.groups:
             targets = group.targets
-            exact.append((ModuleNames(t for t in targets if not t.startswith("re:")), group))
+            exact.append((ModulePatterns(t for t in targets if not t.startswith("re:")), group))
             patterns |= {target: group for target in targets if target.startswith("re:")}
-        return exact[::-1] + [(ModuleNames([each]), patterns[each]) for each in sorted(patterns)]
+        return exact[::-1] + [(ModulePatterns([each]), patterns[each]) for each in sorted(patterns)]
 
 
 def _preset(name: str) -> _Weights | None:
