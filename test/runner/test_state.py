@@ -1,16 +1,20 @@
 """Steps that start before the host has the last one's tokens, as on a GPU, give the same bits."""
 
 import random
+from itertools import count
 
 import pytest
 from llguidance import LLMatcher
+from msgspec.structs import replace
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.protocol.messages import Sampling, Vocabulary
 from chitu.scheduler.drafting import DraftBudget
 from support.checkpoints import save_with_mtp
-from support.engine import LocalEngine, request
+from support.engine import LocalEngine, join, nothing_yet, request
 from support.gpus import Late
+
+CRAMPED = {"max_total_tokens": 208, "conservativeness": 0, "prefill_chunk_size": 29}
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +36,14 @@ def traffic():
     ]
 
 
+def bits(outputs):
+    return [(o.tokens, o.logprobs, o.prompt_logprobs, o.finish) for o in outputs]
+
+
 def run(folder, requests, **settings):
     vocabulary = Vocabulary(256, (folder / "tokenizer.json").read_text(), (1,))
     engine = LocalEngine(folder, vocabulary, **settings)
-    outputs = engine.run(*requests)
-    return engine, [(o.tokens, o.logprobs, o.prompt_logprobs, o.finish) for o in outputs]
+    return engine, bits(engine.run(*requests))
 
 
 @pytest.mark.parametrize("drafts", [{}, {"mtp_size": 4}, {"mtp_size": 4, "drafter": "ngram"}])
@@ -44,8 +51,7 @@ def run(folder, requests, **settings):
 def test_in_a_small_pool(folder, monkeypatch, drafts, jump_forward):
     _, expected = run(folder, traffic(), jump_forward=False)
     monkeypatch.setattr(CpuOps, "device", Late())
-    cramped = {"max_total_tokens": 208, "conservativeness": 0, "prefill_chunk_size": 29}
-    engine, outputs = run(folder, traffic(), **cramped, **drafts, jump_forward=jump_forward)
+    engine, outputs = run(folder, traffic(), **CRAMPED, **drafts, jump_forward=jump_forward)
     assert outputs == expected
     assert engine.load.preemptions and CpuOps.device.waits
     assert engine.load.accepted_drafts > 20 or drafts != {"mtp_size": 4}
@@ -67,3 +73,22 @@ def test_a_step_without_drafts_follows_one_with_them(folder, monkeypatch, drafte
     engine, outputs = run(folder, requests, mtp_size=4, drafter=drafter)
     assert outputs == expected
     assert engine.load.proposed_drafts > 20
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "mtp", "self"])
+def test_requests_that_arrive_at_any_step(folder, monkeypatch, drafter):
+    _, expected = run(folder, traffic(), jump_forward=False)
+    monkeypatch.setattr(CpuOps, "device", Late())
+    local, _ = run(folder, [], **CRAMPED, drafter=drafter, jump_forward=True)
+    engine, rng = local.engine, random.Random(0)
+    for _ in range(3):
+        arrivals = {rng.random() * 60: replace(r, id=i) for i, r in enumerate(traffic())}
+        outputs = [nothing_yet() for _ in arrivals]
+        for step in count():
+            for arrival in [each for each in sorted(arrivals) if each <= step]:
+                engine.scheduler.add(arrivals.pop(arrival), arrival)
+            if not arrivals and engine.scheduler.idle:
+                break
+            for output in engine.step():
+                join(outputs[output.id], output)
+        assert bits(outputs) == expected
