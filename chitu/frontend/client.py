@@ -10,6 +10,7 @@ import uuid
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Protocol, Self, TypeVar
 
 from msgspec import Struct
@@ -18,6 +19,7 @@ from chitu.checkpoint.pooling import read_pipeline
 from chitu.config.rules import warn_of_workloads
 from chitu.config.schema import Config, ServeConfig
 from chitu.config.sources import is_there
+from chitu.errors import ChituError
 from chitu.frontend.admission import (
     Admission,
     AdmittedPrompt,
@@ -34,6 +36,7 @@ from chitu.frontend.request import SamplingParams
 from chitu.protocol.messages import ANONYMOUS, Adapter, Output, Ready, Request, Vocabulary
 from chitu.text.conversation import Conversation, Event, join
 from chitu.text.pipeline import OutputParser, OutputPipeline, StopStrings
+from chitu.text.template import QUESTION
 from chitu.text.tokenizer import Detokenizer, Tokenizer
 from chitu.utils.machine import trim_heap
 
@@ -66,6 +69,7 @@ class Usage(Struct, kw_only=True):
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0  # of the completion tokens
+    accepted_drafts: int = 0  # likewise
 
 
 class Client:
@@ -81,7 +85,7 @@ class Client:
         self.defaults = metadata.defaults
         self.observers: list[Observer] = []
         self.thread_pools = TextThreadPools(config.serve.tokenizer_workers)
-        self._serve = config.serve
+        self._serve, self._chat = config.serve, metadata.chat
         self._images = Images(config, ready)
         self._admission = Admission(metadata, ready, config.infer.seed, images=self._images)
         if ready.task != "generate":
@@ -94,6 +98,20 @@ class Client:
     @classmethod
     async def connect(cls, config: Config, engine: Backend) -> Self:
         return cls(config, engine, *await handshake(config, engine))
+
+    @property
+    def supports_images(self) -> bool:
+        return self._images.enabled
+
+    @cached_property
+    def supports_thinking(self) -> bool:
+        """Whether a request can switch reasoning on and off. Some models always reason."""
+        switches = [{"enable_thinking": on, "thinking": on} for on in (True, False)]
+        chats = [Conversation(messages=[QUESTION], template_kwargs=each) for each in switches]
+        try:
+            return bool(self._chat.reasoning) and len(set(map(self._chat.render, chats))) > 1
+        except ChituError:  # it has no template, or one that refuses a switch
+            return False
 
     async def admit(
         self,
@@ -297,6 +315,7 @@ class Generation:
         if held := self._buffered.get(output.id):
             output.tokens = [*held.tokens, *output.tokens]
             output.logprobs = [*held.logprobs, *output.logprobs]
+            output.accepted_drafts += held.accepted_drafts
             if len(output.tokens) < self._serve.stream_interval and not output.finish:
                 self._buffered[output.id] = output
                 return
@@ -313,6 +332,7 @@ class Generation:
             timer.waited(output.queued)
         if count := len(event.token_ids):
             self.usage.completion_tokens += count
+            self.usage.accepted_drafts += min(output.accepted_drafts, count)  # a stop may cut it
             timer.tokens(count, arrived)
         if event.first and self.prompt_of(event).requests[0].id == output.id:
             self.usage.cached_tokens += event.cached_tokens

@@ -155,6 +155,7 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
     logprobs: Sequence[TokenLogprob] = ()  # one per token, if asked for
     prompt_logprobs: Sequence[TokenLogprob] = ()  # whole, in the first Output
     cached_tokens: int = 0  # prompt tokens that were not computed; in the first Output
+    accepted_drafts: int = 0  # of its tokens, from the first. Those that a grammar forced count
     queued: float | None = None  # seconds before its first step; in the first Output
     finish: Literal["stop", "length", "error"] | None = None
     error: str = ""
@@ -171,6 +172,8 @@ class Output(Struct, kw_only=True, omit_defaults=True, gc=False):
             Output(id=self.id, tokens=self.tokens[i : i + 1], logprobs=self.logprobs[i : i + 1])
             for i in range(len(self.tokens))
         ]
+        for part in parts[: self.accepted_drafts]:
+            part.accepted_drafts = 1
         first, last = parts[0], parts[-1]
         first.prompt_logprobs, first.cached_tokens = self.prompt_logprobs, self.cached_tokens
         first.queued, last.finish, last.kv_handle = self.queued, self.finish, self.kv_handle

@@ -340,6 +340,7 @@ class Scheduler:
             tokens += sampled
             self._generated_tokens += len(sampled)
             if seq.max_drafts:
+                output.accepted_drafts = len(sampled) - 1
                 seq.draft_tokens = result.drafts.get(slot, ())
             if request.logprobs is not None:
                 output.logprobs = result.logprobs[slot]

@@ -156,6 +156,8 @@ def _model_card(request: Request, target: ServedModel) -> dict[str, Any]:
         "max_model_len": target.client.ready.max_seq_len,
         "task": target.client.ready.task,
         "parent": target.client.model if target.adapter else None,
+        "supports_images": target.client.supports_images,
+        "supports_thinking": target.client.supports_thinking,
     }
 
 
@@ -227,7 +229,10 @@ class _OpenAIReply(ABC):
                 "completion_tokens": usage.completion_tokens,
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-                "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "completion_tokens_details": {
+                    "reasoning_tokens": usage.reasoning_tokens,
+                    "accepted_prediction_tokens": usage.accepted_drafts,
+                },
             }
         }
 
