@@ -1,22 +1,17 @@
 """The FastAPI app: the routes of every API, their shared state, and the chat page."""
 
 import asyncio
-import base64
-import hashlib
-import re
 import time
-from importlib.resources import files
 from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from chitu.config.schema import Config
 from chitu.errors import ChituError
-from chitu.server import adapters, admin, anthropic, native, openai, pooling
+from chitu.server import adapters, admin, anthropic, chat_page, native, openai, pooling
 from chitu.server.batches import routes as batches
 from chitu.server.batches.storage import BatchStorage
 from chitu.server.body import BodyPool
@@ -49,24 +44,9 @@ def create_app(config: Config) -> FastAPI:
     routers = [module.router for module in apis]
     for router in routers:
         app.include_router(router)
-    app.add_api_route("/", _chat_page, include_in_schema=False)
+    app.include_router(chat_page.router)
     routes = (route for router in routers for route in router.routes)
     app.state.error_log = ErrorLog([route.path for route in routes if isinstance(route, APIRoute)])
     for kind in (ChituError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, handle_exception)
     return app
-
-
-async def _chat_page() -> HTMLResponse:
-    """One file, with its style and script inside. It is served while the model loads, too."""
-    html = files("chitu.server").joinpath("page.html").read_text("utf-8")
-    return HTMLResponse(html, headers={"Content-Security-Policy": _content_security_policy(html)})
-
-
-def _content_security_policy(html: str) -> str:
-    """Only the page's own script and style run, and they reach only this server."""
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, source in re.findall(r"<(script|style)\b[^>]*>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return "; ".join(rules)

@@ -21,6 +21,7 @@ from chitu.config.schema import ApiKey, ServeConfig
 from chitu.frontend.errors import EngineError
 from chitu.protocol.messages import ANONYMOUS
 from chitu.server.body import OWNER_BYTES, BodyPool
+from chitu.server.chat_page import is_page_request
 from chitu.server.errors import ErrorLog, error_response
 
 DEFAULT_PRIORITY = 1
@@ -105,7 +106,8 @@ class OriginMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        if not self._allows_origin(headers):
+        # Behind a proxy that fails this check, the page must load to show the reason.
+        if not (is_page_request(scope) or self._allows_origin(headers)):
             reason = "Pages of this origin may not call the server. Add it to serve.cors_origins."
         elif not self._allows_host(headers, arrived_at=scope["server"][0]):
             reason = "The server does not go by this Host. Add the name to serve.allowed_hosts."
@@ -193,7 +195,7 @@ class _AuthMiddleware:
             await self._app(scope, receive, send)
 
     async def _authenticate(self, request: Request, stack: ExitStack) -> ApiKey | None:
-        if (path := request.scope["path"]) == "/health":
+        if request.scope["path"] == "/health" or is_page_request(request.scope):
             return None
         key = self._match(*_header_keys(request))
         if key is None and _may_hold_json(request):
@@ -202,7 +204,8 @@ class _AuthMiddleware:
             async with body.read() as data:
                 key = self._match(*_body_keys(data))
         if key is None and self._config.requires_key:
-            raise _unauthorized(path)
+            message = "The API key is missing or wrong. Send it as `Authorization: Bearer <key>`."
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
         return key
 
     def _match(self, *offered: bytes) -> ApiKey | None:
@@ -245,13 +248,6 @@ def _body_keys(body: bytes) -> Iterator[bytes]:
 
 def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
-
-
-def _unauthorized(path: str) -> HTTPException:
-    # Basic makes a browser ask for the key, as a password, when it opens the chat page.
-    challenge = 'Basic realm="chitu", charset="UTF-8"' if path == "/" else "Bearer"
-    message = "The API key is missing or wrong. Send it as `Authorization: Bearer <key>`."
-    return HTTPException(401, message, {"WWW-Authenticate": challenge})
 
 
 class DrainMiddleware:

@@ -57,14 +57,15 @@ def every_route(routes):
             yield from ((method, route.path) for method in route.methods)
 
 
-def test_every_route_but_health_needs_a_key(locked, keyless):
+def test_every_route_but_health_and_the_page_needs_a_key(locked, keyless):
     routes = set(every_route(create_app(Config()).routes))
     assert {("GET", "/"), ("GET", "/openapi.json"), ("POST", "/v1/completions")} < routes
     for method, template in routes:
         path = re.sub(r"{.*?}", "x", template)
         wrong = keyless.request(method, path, headers={"Authorization": "Bearer wrong-s3cret"})
         statuses = {keyless.request(method, path).status_code, wrong.status_code}
-        assert statuses == ({200} if path == "/health" else {401}), (method, path)
+        is_public = method == "GET" and re.fullmatch(r"/|/health|/page/.*", path)
+        assert statuses == ({200} if is_public else {401}), (method, path)
         assert locked.http.request(method, path).status_code != 401, (method, path)
 
 
@@ -91,12 +92,22 @@ def test_ways_to_send_a_key(keyless, status, request_):
     assert keyless.post("/v1/completions", **{"json": SHORT} | request_).status_code == status
 
 
+def test_only_the_pages_own_files_are_public(keyless):
+    script = keyless.get("/page/main.js")
+    assert script.headers["content-type"].startswith("text/javascript")
+    known = {"If-None-Match": script.headers["etag"]}
+    assert keyless.get("/page/main.js", headers=known).status_code == 304
+    assert keyless.get("/page/api.js", headers=known).status_code == 200
+    for path in ("/page/", "/page/%2e%2e/app.py", "/page/%2e%2e/v1/models", "/page/main.js/"):
+        assert keyless.get(path).status_code == 401, path
+    assert keyless.post("/page/main.js").status_code == 401
+
+
 def test_a_401_is_in_the_format_of_its_api(locked, keyless):
     with pytest.raises(openai.AuthenticationError, match="missing or wrong") as refusal:
         locked.openai.with_options(api_key="wrong").models.list()
     assert refusal.value.request_id
     assert keyless.post("/v1/messages").json()["error"]["type"] == "authentication_error"
-    assert keyless.get("/").headers["www-authenticate"].startswith("Basic ")
     assert keyless.get("/v1/models").headers["www-authenticate"] == "Bearer"
 
 
