@@ -395,6 +395,32 @@ def _served_commit(repo: str) -> str | None:
     return None
 
 
+def _sizes(
+    repo: str, commit: str, patterns: list[str], ignored: list[str] | None
+) -> dict[str, int]:
+    """Of the files that a snapshot takes."""
+    import huggingface_hub as hub
+    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
+
+    with suppress(Exception):  # taking the snapshot meets the same fault, and reports it
+        listed = hub.list_repo_tree(repo, recursive=True, revision=commit)
+        sizes = {file.path: file.size for file in listed if isinstance(file, hub.RepoFile)}
+        names = filter_repo_objects(sizes, allow_patterns=patterns, ignore_patterns=ignored)
+        return {name: sizes[name] for name in names}
+    return {}
+
+
+def announce_download(repo: str, commit: str, sizes: dict[str, int]) -> None:
+    """Says how much of these files the cache lacks, unless that is under a megabyte."""
+    import huggingface_hub as hub
+
+    cached = partial(hub.try_to_load_from_cache, repo, revision=commit)
+    missing = sum(size for name, size in sizes.items() if not isinstance(cached(name), str))
+    if missing >= 1e6:
+        amount = f"{missing / 1e9:.1f} GB" if missing >= 1e9 else f"{missing / 1e6:.0f} MB"
+        logger.info("downloading %s of %s to %s", amount, repo, hub.constants.HF_HUB_CACHE)
+
+
 def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SHARDS) -> Path:
     """The cache comes first: a second start needs no network, and all ranks get one revision."""
     import huggingface_hub as hub  # slow to import, and a local folder never needs it
@@ -408,7 +434,9 @@ def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SH
             # Only the repo's cached listing tells a whole download from an interrupted one.
             hub.get_cached_repo_tree(repo)
             return Path(download(local_files_only=True))
-        folder = Path(download(revision=(commit := _served_commit(repo))))
+        if commit := _served_commit(repo):
+            announce_download(repo, commit, _sizes(repo, commit, patterns, ignored))
+        folder = Path(download(revision=commit))
         if commit:
             hub.hf_hub_download(repo, "config.json")  # notes in the cache which commit is main
         return folder

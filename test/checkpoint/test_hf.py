@@ -1,6 +1,7 @@
 import hashlib
 import json
 import math
+import re
 import subprocess
 import sys
 import threading
@@ -38,6 +39,7 @@ REPOS = {
     "org/loose": [*METADATA, *SHARDS[:2], "consolidated.safetensors"],
     "org/adapted": [*METADATA, *SHARDS, "adapter_config.json", "adapter_model.safetensors"],
     "org/unknown": [*METADATA, *SHARDS],
+    "org/large": [*METADATA, *SHARDS, *CLUTTER],
     "org/both": [*METADATA, "tekken.json"],
     "org/tekken": ["config.json", "tekken.json", *SHARDS],
     "org/kimi": ["config.json", "tiktoken.model", "tokenization_kimi.py", *SHARDS],
@@ -60,6 +62,8 @@ except ChituError as error:
 
 
 def text_of(repo, name):
+    if repo == "org/large" and name.endswith(".safetensors"):
+        return name.ljust(3_000_000)
     if (repo, name) == ("org/unknown", "config.json"):
         return json.dumps({"model_type": "gemma3n", "quantization_config": {"quant_method": "hqq"}})
     if (repo, name) == ("org/unknown", "tokenizer.json"):
@@ -180,6 +184,21 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.requests.clear()
     assert fetch("weights", "org/sharded") == folder
     assert hub.requests == []
+
+
+@pytest.mark.slow
+def test_a_download_says_how_much_the_cache_lacks(hub, tmp_path):
+    def said():
+        logs = "import logging; logging.basicConfig(); logging.getLogger('chitu').setLevel('INFO')"
+        command = [sys.executable, "-c", logs + FETCH, "weights", "org/large"]
+        output = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
+        return re.findall(r"downloading (.*) of org/large to (.*)", output)
+
+    assert said() == [("6 MB", str(tmp_path / "hub"))]
+    [shard] = tmp_path.rglob(SHARDS[0])
+    shard.resolve().unlink()
+    shard.unlink()
+    assert said() == [("3 MB", str(tmp_path / "hub"))]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from chitu.checkpoint.gguf.header import Header, read_header
-from chitu.checkpoint.hf import hub_errors
+from chitu.checkpoint.hf import announce_download, hub_errors
 from chitu.config.sources import is_hub_id, is_there, ollama_manifest
 from chitu.errors import ChituError
 
@@ -76,6 +76,7 @@ class _HubFile(File):
         import huggingface_hub as hub
 
         with hub_errors(self.repo):
+            announce_download(self.repo, str(self.version), {self.name: self.size})
             return Path(hub.hf_hub_download(self.repo, self.name, revision=str(self.version)))
 
 
