@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from chitu.errors import ChituError
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.native import choose_build, load_build
 from chitu.ops.encoding import INTEGERS, Encoded, Encoding
@@ -40,25 +41,36 @@ def select_cpu_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
     """`cpus` has an entry for each compute thread."""
     if attn_type == "ref":
         log.warning("infer.attn_type=ref: running on the reference ops, which are slow")
-    else:
-        try:
-            ops = CpuOps(build := _build(), cpus)
-        except ImportError as error:
-            log.warning(
-                "RUNNING MANY TIMES SLOWER THAN IT COULD: %s has no native kernels (%s). They are "
-                "built at install time, if there is a C++ compiler: install g++ or clang++, and "
-                "then chitu again. If that folder is a clone, run from outside it.",
-                Path(__file__).parents[1],
-                error,
-            )
-        else:
-            log.info("native CPU kernels: %s", build)
-            torch.set_num_threads(1)  # its idle threads would spin on our cores
-            if ops.isa == "amx":
-                choose_integer_unit(ops)
-            return ops
-    torch.set_num_threads(len(cpus))
-    return Ops()
+        torch.set_num_threads(len(cpus))
+        return Ops()
+    ops = CpuOps(build := _required_build(), cpus)
+    log.info("native CPU kernels: %s", build)
+    torch.set_num_threads(1)  # its idle threads would spin on our cores
+    if ops.isa == "amx":
+        choose_integer_unit(ops)
+    return ops
+
+
+def _required_build() -> str:
+    package = Path(__file__).parents[1]
+    try:
+        build = _build()
+    except ImportError as error:
+        raise ChituError(
+            f"{package} has no native kernels ({error}). Install a wheel of chitu, or install a "
+            "C++ compiler (g++ or clang++) and then chitu again. A clone must also be installed "
+            "again once it has changed. To serve on a CPU without them, many times slower, set "
+            "infer.attn_type=ref"
+        ) from None
+    try:
+        load_build(build)
+    except ImportError as error:
+        raise ChituError(
+            f"{package} has no {build} kernels ({error}): script/setup.sh builds only the best for "
+            "its own processor. Run script/setup.sh --all-kernels, or set CHITU_CPU_ISA=generic "
+            "for slower ones"
+        ) from None
+    return build
 
 
 def choose_integer_unit(ops: CpuOps) -> None:

@@ -115,14 +115,21 @@ def test_a_cache_too_large_is_refused():
         plan("SmolLM2-135M-Instruct", 2 * GIB, num_blocks=10**6)
 
 
-def test_without_native_kernels_it_serves_and_says_so(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(select, "choose_build", lambda wanted: "never_built")
-    engine = LocalEngine(save_checkpoint(tmp_path, "llama"))
+def test_without_native_kernels_it_serves_only_if_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr(select, "choose_build", lambda wanted: select.load_build("never_built"))
+    with pytest.raises(ChituError, match=r"no native kernels .*g\+\+ .* infer\.attn_type=ref"):
+        LocalEngine(save_checkpoint(tmp_path, "llama"))
+    engine = LocalEngine(tmp_path, attn_type="ref")
     assert len(engine.run(request([5], 3))[0].tokens) == 3
     assert engine.ready.attention == "ref"
-    assert "SLOWER" in caplog.text and "C++ compiler" in caplog.text
     with pytest.raises(ChituError, match="use_cuda_graph=true needs the native kernels"):
-        LocalEngine(tmp_path, use_cuda_graph=True)
+        LocalEngine(tmp_path, attn_type="ref", use_cuda_graph=True)
+
+
+def test_kernels_that_were_built_for_another_processor_are_refused(monkeypatch):
+    monkeypatch.setattr(select, "choose_build", lambda wanted: "never_built")
+    with pytest.raises(ChituError, match=r"no never_built kernels .*setup\.sh --all-kernels"):
+        select.select_cpu_ops("auto", [[]])
 
 
 @pytest.fixture

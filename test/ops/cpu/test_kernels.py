@@ -1,9 +1,12 @@
 """Each native kernel against its reference op, on shapes that fit no vector, in every build."""
 
+import inspect
 import logging
+import shutil
 import time
 from dataclasses import replace
 from itertools import accumulate, cycle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -395,6 +398,17 @@ def test_a_folder_of_other_kernels_must_have_them(monkeypatch, tmp_path):
     monkeypatch.setenv("CHITU_CPU_KERNELS", str(tmp_path))
     with pytest.raises(ChituError, match="has no module _native_generic"):
         load_build.__wrapped__("generic")
+
+
+def test_a_clone_takes_the_kernels_that_were_installed_from_it(monkeypatch, tmp_path):
+    installed = tmp_path / "chitu/ops/cpu"
+    shutil.copytree(Path(inspect.getfile(CpuOps)).parent, installed)
+    (installed / "_native_installed.py").write_text("found = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert load_build.__wrapped__("installed").found
+    (installed / "kernels.py").write_text("# of another version")
+    with pytest.raises(ImportError):
+        load_build.__wrapped__("installed")
 
 
 @pytest.mark.parametrize("operand", [torch.float32, torch.bfloat16, torch.int8])
