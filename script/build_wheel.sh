@@ -37,6 +37,9 @@ for python in "$@"; do
   # Some compilers leave their own folder in a module's search path.
   "$1" -m wheel unpack --dest "$work/staged/files" "$work"/staged/*.whl
   patchelf --remove-rpath "$work"/staged/files/*/chitu/ops/cpu/*.so
+  # The modules contain nanobind, whose licence must go with it.
+  install -D -m 644 "$work"/tools/nanobind-*.dist-info/licenses/LICENSE \
+    "$(echo "$work"/staged/files/*/*.dist-info)/licenses/nanobind/LICENSE"
   "$1" -m wheel pack --dest-dir "$work/staged" "$work"/staged/files/*
   "$1" -m auditwheel repair --wheel-dir dist "$work"/staged/*.whl
 done
