@@ -72,7 +72,7 @@ def serve(folder: Path) -> tuple[str, str]:
     """The answer and the log."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [folder / "bin/chitu", "serve", MODEL, "infer.device=cpu", f"serve.port={port}"]
+    command = [f"{folder}/bin/chitu", "serve", MODEL, "infer.device=cpu", f"serve.port={port}"]
     with (
         (log := folder / "serve.log").open("w") as output,
         subprocess.Popen(
@@ -92,7 +92,7 @@ def run_readme(folder: Path) -> tuple[str, str]:
     example = re.sub(r'LLM\("[^"]+"', f'LLM("{MODEL}"', example)
     example = example.replace("SamplingParams(", "SamplingParams(temperature=0, ")
     variables = bare_variables(folder) | {"CUDA_VISIBLE_DEVICES": ""}
-    command = [folder / "bin/python", "-c", example]
+    command = [f"{folder}/bin/python", "-c", example]
     ran = subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
     return ran.stdout, ran.stderr
 
