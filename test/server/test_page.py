@@ -492,6 +492,7 @@ def test_two_tabs_lose_nothing(page, proxy):
 
 
 def test_a_full_storage_is_reported_until_there_is_room(page):
+    stored(page)
     page.evaluate("""() => {
         for (let size = 2 ** 23; size >= 1; size /= 2) {
             try { localStorage[`filler${size}`] = "x".repeat(size); } catch {}

@@ -22,10 +22,15 @@ class Proxy(ThreadingHTTPServer):
 
     @contextmanager
     def holding(self, marker, *, cut=False):
-        """Streams pause before the first line that has `marker`, until the block ends."""
-        self.hold = (marker.encode(), released := threading.Event(), cut)
+        """Streams pause before the first line that has `marker`, until the block ends.
+
+        With `cut`, they then end there, and the block waits for one to get so far.
+        """
+        reached, released = threading.Event(), threading.Event()
+        self.hold = (marker.encode(), reached, released, cut)
         try:
             yield
+            assert not cut or reached.wait(PATIENCE)
         finally:
             self.hold = None
             released.set()
@@ -47,12 +52,19 @@ class _Handler(BaseHTTPRequestHandler):
                 if name.lower() != "transfer-encoding":
                     self.send_header(name, value)
             self.end_headers()
-            for line in response if hold else [response.read()]:
-                if hold and hold[0] in line:
-                    hold[1].wait()
-                    if hold[2]:
-                        return
-                self.wfile.write(line)
+            if hold:
+                self._stream(response, *hold)
+            else:
+                self.wfile.write(response.read())
+
+    def _stream(self, response, marker, reached, released, cut):
+        for line in response:
+            if marker in line:
+                reached.set()
+                released.wait()
+                if cut:
+                    return
+            self.wfile.write(line)
 
     do_POST = do_GET
 
