@@ -129,7 +129,7 @@ def plot(processor: str, runs: list[Run]) -> str:
             text(left + column * panel, title)
         for engine, settings in _settings(run).items():
             y += line
-            weight, fill = ("bold", "#d9480f") if engine == "chitu" else ("normal", "#a3abb5")
+            weight, fill = ("bold", "#c4322b") if engine == "chitu" else ("normal", "#a3abb5")
             text(0, ENGINES.get(engine, engine), weight)
             for column, name in enumerate(HEADLINE):
                 value, x = max(_measured(settings, name), default=0), left + column * panel
