@@ -53,6 +53,12 @@ def test_pages_that_the_code_names_exist():
     assert named and {ROOT / name for name in named} <= set(PAGES)
 
 
+def test_no_message_says_to_install_chitu_by_name():
+    """The package of that name on PyPI is another project."""
+    by_name = re.compile(r"pip install (-\S+ )*[\\'\"]*chitu\b")
+    assert not [file for file in ROOT.glob("chitu/**/*.py") if by_name.search(file.read_text())]
+
+
 @pytest.mark.parametrize("page", [README, *PAGES], ids=lambda page: page.name)
 def test_source_files_that_a_page_names_exist(page):
     """A path may leave out its first folders."""

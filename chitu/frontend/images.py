@@ -25,7 +25,7 @@ from chitu.utils.processes import start_module
 
 _WORKER_SECONDS = 120  # to start, or for one image
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error"}  # or it warns that the worker has no torch
-_NO_EXTRA = "the server lacks pillow or transformers: run `pip install 'chitu[images]'`"
+_NO_EXTRA = "the server lacks pillow or transformers: run `pip install pillow transformers`"
 _NO_PROCESSOR = "the checkpoint has no preprocessor_config.json"
 
 
