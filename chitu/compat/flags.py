@@ -207,7 +207,7 @@ FLAGS: dict[str, Flag] = {
     # The model
     "model_name": variable(sets("models", note="a Hub id, a folder or a preset")),
     "served_model_name": Flag(
-        sets("@names", note="replies carry the first, and a request may name any model"),
+        sets("@names", note="replies carry the first; with one model, a request may name any"),
         takes="values",
         variable=True,
         read=name,
@@ -336,7 +336,7 @@ FLAGS: dict[str, Flag] = {
         Effect(
             "honoured",
             {"serve.api_keys": "{}", "serve.validate_api_key": True},
-            "every route but /health then needs a key",
+            "all but /health and the chat page's files then need a key",
         ),
         takes="values",
         variable=True,
