@@ -1,14 +1,12 @@
 """How ranks find each other, through a torch.distributed store, and exchange control messages."""
 
 import logging
-import os
 import socket
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -17,6 +15,7 @@ import zmq
 
 from chitu.config.layout import RankInfo, RendezvousAddress
 from chitu.errors import ChituError
+from chitu.utils.machine import lasting_path
 from chitu.utils.sockets import address_towards, open_socket
 
 log = logging.getLogger(__name__)
@@ -52,13 +51,9 @@ def rendezvous_with(
 def _file_store(folder: str) -> dist.Store:
     """It outlives the folder, which the launcher removes once the ranks are ready.
 
-    NCCL goes on polling the store, and a FileStore opens its path at every call. So the path is
-    that of a descriptor, which is never closed: a later file could take its number.
+    NCCL goes on polling the store, and a FileStore opens its path at every call.
     """
-    path = f"{folder}/store"
-    if Path("/proc/self/fd").is_dir():  # wherever there is NCCL
-        path = f"/proc/self/fd/{os.open(path, os.O_RDWR | os.O_CREAT, 0o600)}"
-    return dist.FileStore(path, -1)
+    return dist.FileStore(lasting_path(f"{folder}/store"), -1)
 
 
 def _tcp_store(at: RendezvousAddress, rank: int, deadline: float) -> dist.Store:

@@ -19,6 +19,7 @@ from chitu.errors import ChituError, PeerLostError
 from chitu.ops.cpu.native import Native
 from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu
+from chitu.utils.machine import open_anonymous_file
 
 if TYPE_CHECKING:
     from chitu.distributed.symmetric import SymmetricAllReduce
@@ -178,9 +179,9 @@ class SharedMemoryTransport:
         self, store: dist.Store, index: int, size: int, *, native: Native, seconds: float
     ) -> None:
         self._index, self._native, self._seconds = index, native, seconds
-        own = os.memfd_create("chitu")
+        own, path = open_anonymous_file()
         weakref.finalize(self, os.close, own)
-        store.set(str(index), f"/proc/{os.getpid()}/fd/{own}")
+        store.set(str(index), path)
         self._buffers = []
         for rank in range(size):
             try:

@@ -20,11 +20,19 @@ from chitu.errors import ChituError
 from chitu.ops.gpu.device import CudaGpu, Gpu, Interpreter
 from chitu.ops.reference import Ops
 from chitu.ops.select import select_cpu_ops
-from chitu.utils.machine import ResourceLimit, cpu_budget
+from chitu.utils.machine import (
+    PCI,
+    SYSTEM,
+    ResourceLimit,
+    allowed_cpus,
+    bind_process,
+    cpu_budget,
+    cpus_near,
+    numa_nodes,
+    sibling_cpus,
+)
 
 log = logging.getLogger(__name__)
-
-_SYSTEM, _PCI = Path("/sys/devices/system"), Path("/sys/bus/pci/devices")
 
 _GPU_SETTINGS = (
     "cpu_experts",
@@ -151,14 +159,14 @@ def place_cpu_rank(config: InferConfig, rank_info: RankInfo) -> list[list[int]]:
             f"0 to {rank_info.sharers - 1}"
         )
     quota = cpu_budget()
-    domains = numa_domains(config.bind_process_to_cpu, _allowed(), rank_info.sharers, _SYSTEM)
+    domains = numa_domains(config.bind_process_to_cpu, allowed_cpus(), rank_info.sharers, SYSTEM)
     turn, domain = divmod(device, len(domains))
     if len(domains) > 1:
         log.info("bound to the NUMA node of CPUs %s", sorted(domains[domain]))
-        os.sched_setaffinity(0, domains[domain])  # memory follows: a page goes where it is touched
+        bind_process(domains[domain])  # memory follows: a page goes where it is touched
     sharers = len(range(domain, rank_info.sharers, len(domains)))
     cores = device_cores(
-        list_cores(config.bind_thread_to_cpu, domains[domain], _SYSTEM), turn, sharers
+        list_cores(config.bind_thread_to_cpu, domains[domain], SYSTEM), turn, sharers
     )
 
     budget = min(
@@ -174,22 +182,22 @@ def place_cpu_rank(config: InferConfig, rank_info: RankInfo) -> list[list[int]]:
     return share_cores(cores, budget.amount)
 
 
-def place_gpu_rank(config: InferConfig, rank_info: RankInfo, bus_id: str, pci: Path = _PCI) -> None:
+def place_gpu_rank(config: InferConfig, rank_info: RankInfo, bus_id: str, pci: Path = PCI) -> None:
     """Binds this process as the config says. It has one busy thread, which feeds the GPU."""
-    binding, allowed = config.bind_process_to_cpu, _allowed()
+    binding, allowed = config.bind_process_to_cpu, allowed_cpus()
     if binding in ("auto", "numa_near_device"):
-        cpus = _cpu_list(pci / bus_id / "local_cpulist") & allowed
+        cpus = cpus_near(bus_id, pci) & allowed
         if not cpus and binding != "auto":
             raise ChituError(
                 f"infer.bind_process_to_cpu={binding}: no allowed CPU is known to be near the GPU "
                 f"at {bus_id}; use none"
             )
     else:
-        domains = numa_domains(binding, allowed, rank_info.sharers, _SYSTEM)
+        domains = numa_domains(binding, allowed, rank_info.sharers, SYSTEM)
         cpus = domains[(rank_info.ranks_before + rank_info.local_rank) % len(domains)]
     if cpus and cpus != allowed:
         log.info("bound to the NUMA node of CPUs %s", sorted(cpus))
-        os.sched_setaffinity(0, cpus)
+        bind_process(cpus)
 
 
 def numa_domains(binding: str, allowed: set[int], ranks: int, system: Path) -> list[set[int]]:
@@ -198,8 +206,7 @@ def numa_domains(binding: str, allowed: set[int], ranks: int, system: Path) -> l
         raise ChituError(
             "infer.bind_process_to_cpu=numa_near_device needs a GPU; use one_numa_per_rank"
         )
-    paths = sorted(system.glob("node/node[0-9]*"), key=lambda path: int(path.name[4:]))
-    nodes = [cpus for path in paths if (cpus := _cpu_list(path / "cpulist") & allowed)]
+    nodes = [cpus for node in numa_nodes(system) if (cpus := node & allowed)]
     if nodes and (
         binding == "one_numa_per_rank" or (binding == "auto" and ranks % len(nodes) == 0)
     ):
@@ -218,10 +225,7 @@ def list_cores(binding: str, allowed: set[int], system: Path) -> list[list[int]]
     """The allowed CPUs of each core. Under logical_core, every CPU counts as a core."""
     if binding == "logical_core":
         return [[cpu] for cpu in sorted(allowed)]
-    siblings = (
-        _cpu_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list") & allowed | {cpu}
-        for cpu in allowed
-    )
+    siblings = (sibling_cpus(cpu, system) & allowed | {cpu} for cpu in allowed)
     return sorted(map(list, {tuple(sorted(core)) for core in siblings}))
 
 
@@ -230,15 +234,3 @@ def share_cores(cores: list[list[int]], threads: int) -> list[list[int]]:
     if threads > len(cores):
         return [cores[thread % len(cores)] for thread in range(threads)]
     return [[cpu for core in cores[thread::threads] for cpu in core] for thread in range(threads)]
-
-
-def _allowed() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
-
-
-def _cpu_list(path: Path) -> set[int]:
-    """Reads a list such as 0-3,8."""
-    spans = [span.split("-") for span in path.read_text().split(",")] if path.exists() else []
-    return {cpu for s in spans if s[0].strip() for cpu in range(int(s[0]), int(s[-1]) + 1)}

@@ -29,6 +29,7 @@ from chitu.errors import ChituError
 from chitu.ops.device import Device, DeviceEvent
 from chitu.protocol.step import DiskPage, KVTransfers, StepFuture, StepResult
 from chitu.runner.kv_cache import KVCache
+from chitu.utils.machine import drop_from_file_cache
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ class PageFiles:
         try:
             with path.open("rb") as file:
                 header, count = file.read(_HEADER.size), file.readinto(page.data)
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # we now hold it
+                drop_from_file_cache(file.fileno())  # we now hold it
             if count == len(page) and header == self._header(name, page):
                 return page
             log.warning("%s is damaged, so its tokens are computed again", path)

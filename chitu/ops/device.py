@@ -2,7 +2,6 @@
 
 import mmap
 from collections.abc import Sequence
-from contextlib import suppress
 from math import prod
 from typing import Any, Protocol
 
@@ -10,6 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from chitu.utils.machine import prefer_huge_pages
 
 HUGE_PAGE = 2 << 20
 
@@ -67,8 +68,6 @@ def untouched_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     memory = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE)
     everything = torch.frombuffer(memory, dtype=torch.uint8)
     start = -everything.data_ptr() % HUGE_PAGE if slack else 0
-    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # a kernel without them
-            # Whole pages only: a huge page over the tail would be mostly waste.
-            memory.madvise(mmap.MADV_HUGEPAGE, start, size - size % HUGE_PAGE)
+    if slack:  # whole pages only: a huge page over the tail would be mostly waste
+        prefer_huge_pages(memory, start, size - size % HUGE_PAGE)
     return everything[start : start + size].view(dtype).view(shape)

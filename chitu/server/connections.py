@@ -5,7 +5,6 @@ import re
 import resource
 import socket
 import ssl
-import struct
 from contextlib import suppress
 from http import HTTPStatus
 from itertools import islice
@@ -16,6 +15,7 @@ from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from chitu.server.errors import ErrorLog, describe_error
+from chitu.utils.machine import tcp_progress
 
 MAX_HEAD_BYTES = 32 * 1024  # the request line and the headers
 MAX_HEADERS = 128
@@ -24,7 +24,6 @@ MIN_BYTES_PER_SECOND = 8 * 1024  # of a body, on average
 
 _MAX_PIPELINED = 16
 _SPARE_FILES = 128  # for storage, children, and connections that are about to be turned away
-_TCP_INFO = struct.Struct("=120xQ16xI")  # Linux's tcpi_bytes_acked and tcpi_notsent_bytes
 # Java's client offers it with every request, and the parser would then skip the body.
 _H2C = re.compile(rb"\r\nupgrade: *h2c\b", re.IGNORECASE)
 _BURST = 32  # accepted at once
@@ -192,12 +191,11 @@ class HttpConnection(HttpToolsProtocol):
         if not self.transport or (self._is_idle and not self.transport.get_write_buffer_size()):
             return False
         try:
-            info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            acknowledged, unsent = tcp_progress(self._socket)
         except OSError:  # it has just been closed
             return False
-        earlier = self._acknowledged
-        self._acknowledged, unsent = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
-        return bool(unsent and self._acknowledged == earlier)
+        earlier, self._acknowledged = self._acknowledged, acknowledged
+        return bool(unsent and acknowledged == earlier)
 
     def _update_manager(self) -> None:
         self._manager.update(self, waiting=bool(self._expects) or self._is_idle)

@@ -14,7 +14,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from llguidance import LLTokenizer
@@ -27,6 +26,7 @@ from chitu.protocol.matcher import (
     matcher_error,
     time_masks,
 )
+from chitu.utils.machine import data_bytes
 
 _STACK_BYTES = 2**20  # well below what the engine has
 _MEMORY_BYTES = 128 * 2**20  # for one grammar
@@ -76,8 +76,7 @@ def _answer_and_exit(client: socket.socket, jobs: dict[str, Callable[[Any], obje
 
 def _limit_memory() -> None:
     with suppress(OSError, ValueError):  # there is no /proc, or the limit is lower already
-        used = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_DATA, (used + _MEMORY_BYTES,) * 2)
+        resource.setrlimit(resource.RLIMIT_DATA, (data_bytes() + _MEMORY_BYTES,) * 2)
 
 
 def _error(tokenizer: LLTokenizer, grammar: str) -> str:

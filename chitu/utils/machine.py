@@ -1,14 +1,23 @@
-"""The cores and memory that this process may use, and returning free memory to the system."""
+"""The cores and memory that this process may use, and returning free memory to the system.
+
+Whatever only Linux has is asked for here, and nowhere else in the package.
+"""
 
 import ctypes
 import gc
+import mmap
 import os
+import socket
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+SYSTEM, PCI = Path("/sys/devices/system"), Path("/sys/bus/pci/devices")
+
 _M_ARENA_MAX = -8  # glibc's option for mallopt
+_TCP_INFO = struct.Struct("=120xQ16xI")  # tcpi_bytes_acked and tcpi_notsent_bytes
 
 
 @dataclass(frozen=True, order=True)
@@ -34,6 +43,38 @@ def cpu_budget(root: Path = Path("/")) -> ResourceLimit:
                 budget, ResourceLimit(max(1, quota[0] // quota[1]), "the cgroup CPU quota")
             )
     return budget
+
+
+def allowed_cpus() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def bind_process(cpus: set[int]) -> None:
+    """This thread, and those that it starts later."""
+    os.sched_setaffinity(0, cpus)
+
+
+def numa_nodes(system: Path) -> list[set[int]]:
+    """The CPUs of each."""
+    paths = sorted(system.glob("node/node[0-9]*"), key=lambda path: int(path.name[4:]))
+    return [_cpu_list(path / "cpulist") for path in paths]
+
+
+def sibling_cpus(cpu: int, system: Path) -> set[int]:
+    """Those of the same core, if they are known."""
+    return _cpu_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list")
+
+
+def cpus_near(bus_id: str, pci: Path) -> set[int]:
+    return _cpu_list(pci / bus_id / "local_cpulist")
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Reads a list such as 0-3,8."""
+    spans = [span.split("-") for span in path.read_text().split(",")] if path.exists() else []
+    return {cpu for s in spans if s[0].strip() for cpu in range(int(s[0]), int(s[-1]) + 1)}
 
 
 def memory_budget(root: Path = Path("/")) -> ResourceLimit:
@@ -89,6 +130,44 @@ def _read(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def data_bytes() -> int:
+    """What this process has of its data and stack. Raises OSError where there is no /proc."""
+    return int(Path("/proc/self/statm").read_text().split()[5]) * mmap.PAGESIZE
+
+
+def prefer_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a kernel without them
+            memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
+def drop_from_file_cache(descriptor: int) -> None:
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def open_anonymous_file() -> tuple[int, str]:
+    """A file in memory: its descriptor, and a path by which other processes can open it."""
+    descriptor = os.memfd_create("chitu")
+    return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+def lasting_path(path: str) -> str:
+    """One that this process can open even once the file is removed, where there are such.
+
+    It is that of a descriptor, which is never closed: a later file could take its number.
+    """
+    if not Path("/proc/self/fd").is_dir():
+        return path
+    return f"/proc/self/fd/{os.open(path, os.O_RDWR | os.O_CREAT, 0o600)}"
+
+
+def tcp_progress(connection: socket.socket) -> tuple[int, int]:
+    """The bytes that the peer has acknowledged, and those that are not yet sent."""
+    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    acknowledged, unsent = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+    return acknowledged, unsent
 
 
 def compact_heap_variables() -> dict[str, str]:
