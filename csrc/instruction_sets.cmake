@@ -19,4 +19,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   else()
     message(STATUS "No AMX kernels: they need Linux and a newer compiler and assembler.")
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # Every such processor has NEON, so the generic build uses it too.
+  add_kernels(neon_dot -march=armv8.2-a+dotprod)
+  add_kernels(neon_bf16 -march=armv8.2-a+dotprod+i8mm+bf16)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # it would load so far ahead that the tiles' sums spill
+    string(APPEND CMAKE_CXX_FLAGS " -fno-schedule-insns -Wno-psabi")
+  endif()
 endif()

@@ -37,7 +37,7 @@ _OF_GENERATION = (
     *("max_total_tokens", "cuda_graph_bs", "cuda_graph_tokens", "flashinfer_sampling"),
     *("drafter", "draft_model", "mtp_path", "jump_forward", "mla_absorb"),
 )
-_BFLOAT16_BUILDS = ("avx512_bf16", "amx")  # the others would widen each key at every use
+_BFLOAT16_BUILDS = ("avx512_bf16", "amx", "neon_bf16")  # the others widen a key at every use
 
 
 def without_generation(config: Config) -> Config:

@@ -41,6 +41,13 @@ struct TableBytes {
   }
 };
 
+// The copy that many rows read where there is byte_matrix_add. Each two quads of a vector of
+// columns are interleaved, so that a column's 8 bytes lie together.
+template <int kLength>
+struct ZippedBytes {
+  static constexpr int kStoredBits = 8, kRun = kLength;
+};
+
 // Calls f<Codes>() for the matrix's kind.
 template <class F>
 CHITU_INLINE void with_byte_codes(const Matrix& w, const F& f) {

@@ -48,6 +48,12 @@ class Expander {
 
   // Writes the next group as a plain panel has it.
   CHITU_INLINE void expand(BFloat16* to) {
+    expand(to, [](int, int) {});
+  }
+
+  // The same, calling written(k, column) after each two vectors.
+  template <class Written>
+  CHITU_INLINE void expand(BFloat16* to, const Written& written) {
     constexpr int kSize = sizeof(Octets), kParts = kSpillBytes / kSize;
     Octets high[kParts][2];
     const auto coded = [&](int part) {
@@ -71,6 +77,7 @@ class Expander {
         const auto low = load_bytes<Octets>(next_ + half * kSpillBytes + part * kSize);
         store_bytes(to, Words(join_bytes<false>(low, high[part][half])));
         store_bytes(to + kSize / 2, Words(join_bytes<true>(low, high[part][half])));
+        written(2 * half, 2 * part * kLanes);
       }
     }
     flags_ >>= 1, next_ += kGroupBytes;

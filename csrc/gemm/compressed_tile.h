@@ -8,13 +8,14 @@ namespace chitu {
 
 // The most rows whose sums, for a whole panel, leave registers to expand it in.
 constexpr int kFusedRows = kHasAmx       ? kPackedRows<BFloat16>
+                           : kIsNarrow   ? 2
                            : kHasPairDot ? 12
                                          : std::min(10, kTileRows * 2 * kLanes / kPanel);
 
 // The most row tiles that each expand the weights for themselves. More share one plain copy. Beside
 // dot products of pairs the expanding is nearly free, while a copy is made with no products to hide
 // it.
-constexpr int kFusedTiles = kHasAmx ? 1 : kHasPairDot ? 12 : 2;
+constexpr int kFusedTiles = kHasAmx ? 1 : kHasPairDot && !kIsNarrow ? 12 : 2;
 
 struct CompressedTile {
   const PackedElement<BFloat16>* packed;
@@ -29,9 +30,18 @@ template <int kRows>
 CHITU_INLINE void accumulate_group(Floats (&sums)[kRows][kPanel / kLanes],
                                    const PackedElement<BFloat16>* packed, Expander& weights) {
   alignas(64) BFloat16 group[kGroupWeights];  // the compiler keeps it in registers
-  weights.expand(group);
-  accumulate<BFloat16>(sums, packed, group);
-  accumulate<BFloat16>(sums, packed + 2, group + 2 * kPanel);
+  if constexpr (kIsNarrow) {                  // but here they hold only a piece of it at a time
+    weights.expand(group, [&](int k, int column) __attribute__((always_inline)) {
+      Floats piece[kRows][2];
+      each_sum(piece, [&](Floats& sum, int r, int c) { sum = sums[r][(column + c) / kLanes]; });
+      accumulate<BFloat16>(piece, packed + k, group + panel_offset<BFloat16>(k, column));
+      each_sum(piece, [&](Floats& sum, int r, int c) { sums[r][(column + c) / kLanes] = sum; });
+    });
+  } else {
+    weights.expand(group);
+    accumulate<BFloat16>(sums, packed, group);
+    accumulate<BFloat16>(sums, packed + 2, group + 2 * kPanel);
+  }
 }
 
 // One row tile times a block of a panel, which goes from memory to the sums without a stop.

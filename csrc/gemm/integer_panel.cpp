@@ -14,6 +14,12 @@ void unpack_bytes(const Matrix& w, const uint32_t* chunk, int depth, uint32_t* t
     for (int column = 0; column < kPanel; column += kLanes) {
       Words quads[kQuads];
       CHITU_UNROLL for (int q = 0; q < kQuads; ++q) quads[q] = codes.quad(chunk + column, q);
+      if constexpr (kHasByteMatrices) {  // as ZippedBytes
+        CHITU_UNROLL for (int q = 0; q < kQuads; q += 2) {
+          const auto [first, second] = interleave(quads[q], quads[q + 1]);
+          quads[q] = first, quads[q + 1] = second;
+        }
+      }
       CHITU_UNROLL for (int q = 0; q < kQuads; ++q) store_bytes(to + q * kPanel + column, quads[q]);
     }
   }
@@ -74,7 +80,9 @@ void multiply_integer_panel(const RowBlock& row_block, const Matrix& w, int pane
     }
     if (row_block.tiles.count < kUnpackTiles)
       return multiply_blocks<Codes, Codes>(row_block, w, panel, sums);
-    multiply_blocks<Codes, typename Codes::Unpacked>(row_block, w, panel, sums);
+    using Copy =
+        std::conditional_t<kHasByteMatrices, ZippedBytes<Codes::kRun>, typename Codes::Unpacked>;
+    multiply_blocks<Codes, Copy>(row_block, w, panel, sums);
   });
 }
 

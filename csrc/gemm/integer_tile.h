@@ -106,7 +106,7 @@ class IntegerProduct {
           quads[v] = codes_.quad(chunk + column + v * kLanes, q);
         }
         each_sum(dots, [&](Dot& dot, int r, int c) {
-          dot.add(quads[c / kLanes], load_bytes<uint32_t>(x[r].values + 4 * q) + Words{}, step);
+          dot.add(quads[c / kLanes], repeated(load_bytes<uint32_t>(x[r].values + 4 * q)), step);
         });
       }
       each_sum(sums, [&](Floats& sum, int r, int c) {
@@ -115,13 +115,76 @@ class IntegerProduct {
       });
       if (!has_offsets_) continue;
       each_sum(sums, [&](Floats& sum, int r, int c) {
-        sum = multiply_add(load(scales[run].offset + column + c), splat(x[r].runs[run].sum), sum);
+        sum =
+            multiply_add(load(scales[run].offset + column + c), repeated(x[r].runs[run].sum), sum);
       });
     }
   }
 
  private:
   Codes codes_;
+  bool has_offsets_;
+};
+
+// The same bits, from products of two columns by two rows. An odd last row is paired with itself.
+template <int kRun>
+class IntegerProduct<ZippedBytes<kRun>> {
+ public:
+  static constexpr int kRuns = kChunk / kRun, kWords = kQuads * kPanel;
+
+  using Input = Int8Chunk<kRun>;
+
+  CHITU_INLINE explicit IntegerProduct(const Matrix& w) : has_offsets_(has_offsets(w.scales)) {}
+
+  template <int kRows, int kVectors, class Fetch>
+  CHITU_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const Input* x,
+                               const uint32_t* chunk, const RunScales* scales, int column,
+                               const Fetch& fetch) const {
+    constexpr int kPairs = ceil_div(kRows, 2);
+    const auto second = [&](int pair) -> const Input& {
+      return x[std::min(2 * pair + 1, kRows - 1)];
+    };
+    CHITU_UNROLL for (int run = 0; run < kRuns; ++run) {
+      Ints dots[kPairs][2 * kVectors];  // two columns each, with the rows taking turns
+      each_sum(dots, [&](Ints& dot, int p, int) {
+        dot =
+            interleave(x[2 * p].runs[run].start + Ints{}, second(p).runs[run].start + Ints{}).first;
+      });
+      CHITU_UNROLL for (int k = run * kRun; k < (run + 1) * kRun; k += 8) {
+        Words rows[kPairs];
+        CHITU_UNROLL for (int p = 0; p < kPairs; ++p) {
+          rows[p] = halves(load_bytes<Words>(x[2 * p].values + k / 16 * 16),
+                           load_bytes<Words>(second(p).values + k / 16 * 16), k % 16);
+        }
+        CHITU_UNROLL for (int i = 0; i < kPanel / 8; ++i) fetch();
+        CHITU_UNROLL for (int v = 0; v < 2 * kVectors; ++v) {
+          const Words codes =
+              load_bytes<Words>(chunk + (k / 4 + v % 2) * kPanel + column + v / 2 * kLanes);
+          CHITU_UNROLL for (int p = 0; p < kPairs; ++p) dots[p][v] =
+              byte_matrix_add(codes, rows[p], dots[p][v]);
+        }
+      }
+      each_sum(sums, [&](Floats& sum, int r, int c) {
+        const Ints* both = dots[r / 2] + c / kLanes * 2;
+        const Ints dot = r % 2 ? shuffle(both[0], both[1], [](int i) { return 2 * i + 1; })
+                               : shuffle(both[0], both[1], [](int i) { return 2 * i; });
+        sum = add_scaled(sum, dot, load(scales[run].scale + column + c), x[r].scale);
+      });
+      if (!has_offsets_) continue;
+      each_sum(sums, [&](Floats& sum, int r, int c) {
+        sum =
+            multiply_add(load(scales[run].offset + column + c), repeated(x[r].runs[run].sum), sum);
+      });
+    }
+  }
+
+ private:
+  // The first or the second half of each.
+  CHITU_INLINE static Words halves(Words a, Words b, bool second) {
+    return second ? shuffle(a, b, [](int i) { return (i + i / 2 * 2 + 2) % (2 * kLanes); })
+                  : shuffle(a, b, [](int i) { return (i + i / 2 * 2) % (2 * kLanes); });
+  }
+
   bool has_offsets_;
 };
 

@@ -53,7 +53,7 @@ void multiply_plain(const RowBlock& row_block, const Matrix& w, int panel, bool 
              });
 }
 
-constexpr int kFloat8Rows = 3;  // at most, that unpack FP8 as they multiply it
+constexpr int kFloat8Rows = kIsNarrow ? 1 : 3;  // at most, that unpack FP8 as they multiply it
 
 // It has the bits of unpacking first, but the weights stay in registers.
 template <class P, int kRows>

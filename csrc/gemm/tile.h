@@ -12,6 +12,9 @@
 
 namespace chitu {
 
+// NEON has many registers, but a row of a panel takes eight of them.
+constexpr bool kIsNarrow = kLanes == 4 && kTileRows > 8;
+
 // What packed rows hold, to meet a panel of T.
 template <class T>
 using PackedElement = std::conditional_t<kPaired<T> && kHasPairDot, BFloat16, float>;
@@ -79,7 +82,7 @@ CHITU_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const PackedElemen
       w[v] = load_bytes<Words>(panel + 2 * v * kLanes);
     }
     CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Words x = load_bytes<uint32_t>(packed + r * kChunk) + Words{};
+      const auto x = repeated(load_bytes<uint32_t>(packed + r * kChunk));
       CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[r][v] = pair_dot_add(w[v], x, sums[r][v]);
       }
@@ -89,7 +92,7 @@ CHITU_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const PackedElemen
       Floats w[kVectors];
       CHITU_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load_panel(panel, k, v * kLanes);
       CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Floats x = splat(packed[r * kChunk + k]);
+        const auto x = repeated(packed[r * kChunk + k]);
         CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
           sums[r][v] = multiply_add(w[v], x, sums[r][v]);
         }
@@ -100,7 +103,8 @@ CHITU_INLINE void accumulate(Floats (&sums)[kRows][kVectors], const PackedElemen
 
 // Columns that fit the registers at once. Few rows take more, to hide the adder's latency.
 constexpr int tile_columns(int rows) {
-  return std::min(kPanel, kLanes * std::max(2, int(std::bit_floor(8u / rows))));
+  constexpr unsigned kSums = kIsNarrow ? 20 : 8;
+  return std::min(kPanel, kLanes * std::max(2, int(std::bit_floor(kSums / rows))));
 }
 
 template <class T, int kLines, int kRows>

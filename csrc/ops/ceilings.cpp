@@ -58,10 +58,15 @@ void read_memory(Step step, const char* data, int64_t bytes, int streams) {
 
 int64_t multiply_in_registers(Pool& pool, DType operand, int steps) {
   const Floats x = splat(0.5f + 1.0f / steps);
+  const auto word = repeated(Words(x)[0]);
   if (operand == DType::int8) {
+    if constexpr (kHasByteMatrices) {
+      return run_chains<Ints>(pool, steps, 16,
+                              [&](Ints sum) { return byte_matrix_add(Words(x), Words(x), sum); });
+    }
     // Where it takes several instructions, none of them may be the same for every chain.
     return run_chains<Ints>(pool, steps, 8, [&](Ints sum) {
-      if constexpr (kHasQuadDot) return quad_dot_add(Words(x), Words(x), sum);
+      if constexpr (kHasQuadDot) return quad_dot_add(Words(x), word, sum);
       return Ints(Words(sum) + Words(add_pairs(unsigned_byte_pairs(Words(x), Words(sum)))));
     });
   }
@@ -69,7 +74,7 @@ int64_t multiply_in_registers(Pool& pool, DType operand, int steps) {
   if constexpr (kHasPairDot) {
     if (operand == DType::bfloat16) {
       return run_chains<Floats>(pool, steps, 4,
-                                [&](Floats sum) { return pair_dot_add(Words(x), Words(x), sum); });
+                                [&](Floats sum) { return pair_dot_add(Words(x), word, sum); });
     }
   }
   return run_chains<Floats>(pool, steps, 2, [&](Floats sum) { return multiply_add(sum, x, x); });

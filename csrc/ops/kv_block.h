@@ -113,7 +113,7 @@ class KVBlock {
           CHITU_UNROLL for (int v = 0; v < 2 * kWords; ++v) {
             const Floats channel = load_panel(value, v % 2, v / 2 * kLanes);
             CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-              sums[r][v] = multiply_add(channel, splat(weight[r * kChunk + i]), sums[r][v]);
+              sums[r][v] = multiply_add(channel, repeated(weight[r * kChunk + i]), sums[r][v]);
             }
           }
         }

@@ -4,21 +4,20 @@
 #include <string>
 #include <vector>
 
+#include "runtime/os.h"
+
 #ifdef CHITU_AMX_BUILT
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 #endif
 
 namespace chitu {
 
-// Linux lets a process use AMX only once it has asked. Kernels before 5.16 refuse.
+// Whether the processor has it, and this process may now use it.
 inline bool request_amx() {
 #ifdef CHITU_AMX_BUILT
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
   unsigned a, b, c, d;
   return __get_cpuid_count(7, 0, &a, &b, &c, &d) && d & 1 << 22 && d & 1 << 25 &&  // BF16 and INT8
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+         ask_for_amx_registers();
 #else
   return false;
 #endif
@@ -38,6 +37,10 @@ inline std::vector<std::string> supported_builds() {
   if (vnni) builds.push_back("avx512_vnni");
   if (avx512) builds.push_back("avx512");
   if (avx2) builds.push_back("avx2");
+#elif defined(__aarch64__)
+  const ArmFeatures has = arm_features();
+  if (has.dot && has.i8mm && has.bf16) builds.push_back("neon_bf16");
+  if (has.dot) builds.push_back("neon_dot");
 #endif
   builds.push_back("generic");
   return builds;

@@ -1,25 +1,9 @@
 #include "runtime/pool.h"
 
+#include "runtime/os.h"
 #include "runtime/spin.h"
 
-#ifdef __linux__
-#include <sched.h>
-#endif
-
 namespace chitu {
-namespace {
-
-void pin_this_thread([[maybe_unused]] const std::vector<int>& cpus) {
-#ifdef __linux__
-  if (cpus.empty()) return;
-  cpu_set_t set;
-  CPU_ZERO(&set);
-  for (int cpu : cpus) CPU_SET(cpu, &set);
-  sched_setaffinity(0, sizeof set, &set);
-#endif
-}
-
-}  // namespace
 
 Pool::Pool(std::vector<std::vector<int>> cpus) : cpus_(std::move(cpus)), shares_(cpus_.size()) {
   for (int thread = 1; thread < threads(); ++thread) {

@@ -17,7 +17,7 @@ bool spin_briefly(const Condition& met) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    asm volatile("yield");
+    asm volatile("isb");  // `yield` takes no time on a core with one thread
 #endif
   }
   std::this_thread::yield();

@@ -7,6 +7,7 @@ namespace chitu {
 
 constexpr int kLanes = 8, kTileRows = 6, kMaxPanels = 4;
 constexpr bool kHasPairDot = false, kHasQuadDot = false, kHasByteLookUp = true;
+constexpr bool kHasByteMatrices = false, kQuadDotIsSigned = false;
 
 }  // namespace chitu
 

@@ -7,7 +7,7 @@
 namespace chitu {
 
 constexpr int kLanes = 16;
-constexpr bool kHasByteLookUp = true;
+constexpr bool kHasByteLookUp = true, kHasByteMatrices = false, kQuadDotIsSigned = false;
 
 }  // namespace chitu
 

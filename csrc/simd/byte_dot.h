@@ -9,16 +9,17 @@ namespace chitu {
 template <int kBits>
 class ByteDot {
  public:
-  // It is taken from every code, where two products would not otherwise fit 16 bits.
-  static constexpr int kBias = kBits == 8 && !kHasQuadDot ? 128 : 0;
+  // It is taken from every code, where it must be signed, or two products must fit 16 bits.
+  static constexpr int kBias = kBits == 8 && (!kHasQuadDot || kQuadDotIsSigned) ? 128 : 0;
 
   ByteDot() = default;
   CHITU_INLINE explicit ByteDot(int start) : settled_(start + Ints{}) {}
 
   // Adds four products to each lane. `step` counts these calls, and is known when compiling.
-  CHITU_INLINE void add(Words codes, Words x, int step) {
+  template <class Repeated>
+  CHITU_INLINE void add(Words codes, Repeated x, int step) {
     if constexpr (kHasQuadDot) {
-      settled_ = quad_dot_add(codes, x, settled_);
+      settled_ = quad_dot_add(kBias ? codes ^ 0x80808080 : codes, x, settled_);
     } else {
       const Shorts pairs =
           kBias ? signed_byte_pairs(codes ^ 0x80808080, x) : unsigned_byte_pairs(codes, x);

@@ -12,9 +12,13 @@ constexpr int kTileRows = 5;
 constexpr int kMaxPanels = 1;
 
 // Whether these, in portable.h, take an instruction or a few.
-constexpr bool kHasPairDot = false;     // pair_dot_add
-constexpr bool kHasQuadDot = false;     // quad_dot_add
-constexpr bool kHasByteLookUp = false;  // look_up on bytes. Without it, nothing is compressed
+constexpr bool kHasPairDot = false;       // pair_dot_add
+constexpr bool kHasQuadDot = false;       // quad_dot_add
+constexpr bool kHasByteLookUp = false;    // look_up on bytes. Without it, nothing is compressed
+constexpr bool kHasByteMatrices = false;  // byte_matrix_add
+
+// Whether quad_dot_add takes both its factors as signed.
+constexpr bool kQuadDotIsSigned = false;
 
 }  // namespace chitu
 

@@ -6,6 +6,17 @@
 
 namespace chitu {
 
+// x in every lane, as the second factor of multiply_add, pair_dot_add or quad_dot_add.
+template <class = void>
+CHITU_INLINE Floats repeated(float x) {
+  return splat(x);
+}
+
+template <class = void>
+CHITU_INLINE Words repeated(uint32_t x) {
+  return x + Words{};
+}
+
 template <class = void>
 CHITU_INLINE Words widen(Halves h) {
   return __builtin_convertvector(h, Words);
@@ -70,12 +81,17 @@ template <class = void>
 Words to_bfloat16(Floats first, Floats second);
 template <class = void>
 Words make_pairs(Floats low, Floats high);
-template <class = void>
-Floats pair_dot_add(Words a, Words b, Floats c);
+template <class Repeated>
+Floats pair_dot_add(Words a, Repeated b, Floats c);
 
 // Only with kHasQuadDot. In each lane, c plus the dot product of a's unsigned and b's signed bytes.
+template <class Repeated>
+Ints quad_dot_add(Words a, Repeated b, Ints c);
+
+// Only with kHasByteMatrices. a has two runs of 8 unsigned bytes, and b two of signed ones. Lane
+// 2 i + j is c plus the dot product of a's run i and b's run j.
 template <class = void>
-Ints quad_dot_add(Words a, Words b, Ints c);
+Ints byte_matrix_add(Words a, Words b, Ints c);
 
 // The dot product of each two neighbouring bytes, which must fit. b's are signed, and above -128.
 template <class = void>

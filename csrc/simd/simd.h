@@ -95,6 +95,8 @@ template <class V>
 CHITU_INLINE V in_order(V sum) {
 #ifdef __x86_64__
   asm("" : "+v"(sum));
+#elif defined(__aarch64__)
+  asm("" : "+w"(sum));
 #endif
   return sum;
 }

@@ -1,15 +1,36 @@
 import ctypes
+import re
 import shutil
 import subprocess
+import sys
+from contextlib import ExitStack
+from functools import cache
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pytest
 
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.cpu.native import load_build, supported_builds
-from support.tools import slow
+from support import arm
+from support.tools import EVERYTHING, REPEAT, slow
 
 BEST, *OTHERS = supported_builds()
+
+# Emulation is about a thousand times slower, so it leaves these cases to TEST_EVERYTHING=1.
+LARGE = re.compile(
+    r"test_linear\[.*(2081|401|silu)|test_block_formats.*1280|test_integer_products.*1280-(?!Q[46]_K)"
+    r"|among_any_rows|wide_matrix|any_number_of_rounds|routing_and_experts.*-150-"
+    r"|attention_matches.*(shape[23]|shape1-45|-(1|200)-)|chunks_|shared_pages|soft_cap_and(?!.*0.7-True-45)"
+    r"|plain_weights|plain_and_compressed|distribution|sample_matches.*1003|ceilings"
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if not EVERYTHING else []:
+        build = hasattr(item, "callspec") and item.callspec.params.get("build")
+        if "emulate" in item.fixturenames and build in arm.CHECKED and LARGE.search(item.name):
+            item.add_marker(pytest.mark.skip(REPEAT))
 
 
 @pytest.fixture(scope="session")
@@ -34,8 +55,27 @@ def amx_emulator(tmp_path_factory):
     return library
 
 
-@pytest.fixture(scope="module", params=[BEST, *slow(*OTHERS)])
-def build(request):
+@pytest.fixture(scope="session")
+def emulate():
+    """Starts an Arm build on an emulated core, and lets `load_build` find it as BUILD@CORE."""
+    with ExitStack() as stack:
+
+        @cache
+        def start(name):
+            if reason := arm.missing():
+                pytest.skip(reason)
+            module = stack.enter_context(arm.emulated(*name.split("@")))
+            module.__spec__ = ModuleSpec(name, None)
+            sys.modules[f"chitu.ops.cpu._native_{name}"] = module
+            return module
+
+        yield start
+
+
+@pytest.fixture(scope="module", params=[BEST, *slow(*OTHERS, *arm.CHECKED)])
+def build(request, emulate):
+    if request.param in arm.CHECKED:
+        emulate(request.param)
     return request.param
 
 

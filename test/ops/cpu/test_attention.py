@@ -25,7 +25,8 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn]
 def test_attention_matches_the_reference(build, native, dtype, window, shape):
     ours, theirs = (Sequences([1, 131, 290], *shape, dtype, window) for _ in range(2))
     # Only these builds round the softmax weights: by 2**-9, and values reach 4.
-    atol = 8e-3 if build in ("amx", "avx512_bf16") and dtype == torch.bfloat16 else 2e-5
+    rounds = build.startswith(("amx", "avx512_bf16", "neon_bf16"))
+    atol = 8e-3 if rounds and dtype == torch.bfloat16 else 2e-5
     assert_close(ours.whole(native), theirs.whole(Ops()), atol=atol, rtol=0)
     assert_close(ours.cache.data.float(), theirs.cache.data.float(), atol=0, rtol=0, equal_nan=True)
 
