@@ -410,8 +410,8 @@ def _sizes(
     return {}
 
 
-def announce_download(repo: str, commit: str, sizes: dict[str, int]) -> None:
-    """Says how much of these files the cache lacks, unless that is under a megabyte."""
+def announce_download(repo: str, commit: str, sizes: dict[str, int]) -> bool:
+    """Says how much of these files the cache lacks. Under a megabyte, it only returns False."""
     import huggingface_hub as hub
 
     cached = partial(hub.try_to_load_from_cache, repo, revision=commit)
@@ -419,6 +419,22 @@ def announce_download(repo: str, commit: str, sizes: dict[str, int]) -> None:
     if missing >= 1e6:
         amount = f"{missing / 1e9:.1f} GB" if missing >= 1e9 else f"{missing / 1e6:.0f} MB"
         logger.info("downloading %s of %s to %s", amount, repo, hub.constants.HF_HUB_CACHE)
+    return missing >= 1e6
+
+
+def snapshot_bar(*, shown: bool) -> type[Any]:
+    """A snapshot draws three bars. This keeps at most that of its bytes, and only on a terminal."""
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    class Bar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            if not (shown and options.get("name") == "huggingface_hub.snapshot_download"):
+                options["disable"] = True
+            layout = "{percentage:3.0f}%|{bar}| {n_fmt}B of {total_fmt}B, {remaining} left"
+            options |= {"bar_format": layout, "leave": False}
+            super().__init__(**options)  # type: ignore[no-untyped-call]
+
+    return Bar
 
 
 def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SHARDS) -> Path:
@@ -434,9 +450,11 @@ def _snapshot(repo: str, patterns: list[str], ignored: list[str] | None = NOT_SH
             # Only the repo's cached listing tells a whole download from an interrupted one.
             hub.get_cached_repo_tree(repo)
             return Path(download(local_files_only=True))
-        if commit := _served_commit(repo):
-            announce_download(repo, commit, _sizes(repo, commit, patterns, ignored))
-        folder = Path(download(revision=commit))
+        # Every process of a server asks for the small files at once, so none speaks of them.
+        shown = bool(large := [pattern for pattern in patterns if pattern not in SMALL_FILES])
+        if (commit := _served_commit(repo)) and large:
+            shown = announce_download(repo, commit, _sizes(repo, commit, large, ignored))
+        folder = Path(download(revision=commit, tqdm_class=snapshot_bar(shown=shown)))
         if commit:
             hub.hf_hub_download(repo, "config.json")  # notes in the cache which commit is main
         return folder

@@ -62,7 +62,7 @@ except ChituError as error:
 
 
 def text_of(repo, name):
-    if repo == "org/large" and name.endswith(".safetensors"):
+    if repo == "org/large" and name.endswith((".safetensors", "tokenizer.json")):
         return name.ljust(3_000_000)
     if (repo, name) == ("org/unknown", "config.json"):
         return json.dumps({"model_type": "gemma3n", "quantization_config": {"quant_method": "hqq"}})
@@ -192,6 +192,7 @@ def test_a_download_says_how_much_the_cache_lacks(hub, tmp_path):
         logs = "import logging; logging.basicConfig(); logging.getLogger('chitu').setLevel('INFO')"
         command = [sys.executable, "-c", logs + FETCH, "weights", "org/large"]
         output = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
+        assert len(output.splitlines()) == 1, output  # no bars, and no word of the tokenizer
         return re.findall(r"downloading (.*) of org/large to (.*)", output)
 
     assert said() == [("6 MB", str(tmp_path / "hub"))]

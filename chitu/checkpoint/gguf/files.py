@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from chitu.checkpoint.gguf.header import Header, read_header
-from chitu.checkpoint.hf import announce_download, hub_errors
+from chitu.checkpoint.hf import announce_download, hub_errors, snapshot_bar
 from chitu.config.sources import is_hub_id, is_there, ollama_manifest
 from chitu.errors import ChituError
 
@@ -155,7 +155,8 @@ def _on_hub(repo: str, tag: str) -> list[File]:
 
     with hub_errors(repo):
         # A snapshot of no files leaves the repo's commit and its listing in the cache.
-        commit = Path(hub.snapshot_download(repo, allow_patterns=[])).name
+        no_bar = snapshot_bar(shown=False)
+        commit = Path(hub.snapshot_download(repo, allow_patterns=[], tqdm_class=no_bar)).name
         sizes = {entry.path: entry.size for entry in hub.get_cached_repo_tree(repo)}
     if len(found := _tagged(list(sizes), tag)) != 1:
         choices = ", ".join(found or _models(list(sizes))) or "none at all"
