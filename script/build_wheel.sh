@@ -37,9 +37,13 @@ for python in "$@"; do
   # Some compilers leave their own folder in a module's search path.
   "$1" -m wheel unpack --dest "$work/staged/files" "$work"/staged/*.whl
   patchelf --remove-rpath "$work"/staged/files/*/chitu/ops/cpu/*.so
-  # The modules contain nanobind, whose licence must go with it.
-  install -D -m 644 "$work"/tools/nanobind-*.dist-info/licenses/LICENSE \
-    "$(echo "$work"/staged/files/*/*.dist-info)/licenses/nanobind/LICENSE"
+  # The modules contain nanobind and its robin_map, whose licence is its header's first comment.
+  licenses=$(echo "$work"/staged/files/*/*.dist-info)/licenses
+  mkdir -p "$licenses"/{nanobind,robin_map}
+  cp "$work"/tools/nanobind-*.dist-info/licenses/LICENSE "$licenses/nanobind"
+  sed -E '1d; /\*\//Q; s/^ \* ?//' "$work/tools/nanobind/ext/robin_map/include/tsl/robin_map.h" \
+    >"$licenses/robin_map/LICENSE"
+  grep -q Copyright "$licenses/robin_map/LICENSE"
   "$1" -m wheel pack --dest-dir "$work/staged" "$work"/staged/files/*
   "$1" -m auditwheel repair --wheel-dir dist "$work"/staged/*.whl
 done
