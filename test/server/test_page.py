@@ -239,6 +239,18 @@ def test_markdown_and_copying_without_a_secure_context(page):
         expect(page.locator("#prompt")).to_have_value(text)
 
 
+def test_markdown_keeps_indentation_and_products(page):
+    text = "Steps:\n  2*3*4 and 2**3 + 4**5\n    are *plain*"
+    script = """async (text) => {
+        const answer = Object.assign(document.createElement("div"), { className: "answer" });
+        (await import("./page/markdown.js")).showMarkdown(document.body.appendChild(answer), text);
+        const shown = answer.innerText;
+        answer.remove();
+        return shown;
+    }"""
+    assert page.evaluate(script, text) == text.replace("*plain*", "plain")
+
+
 def test_a_models_output_runs_nothing_and_fetches_nothing(page):
     ask(page, "Attack #")
     answer = page.locator(".answer")
@@ -318,10 +330,16 @@ def test_settings_and_the_choice_of_an_adapter(page):
         page.get_by_label("Thinking").select_option(thinking)
         button(page, "Done").click()
 
+    page.evaluate("location.hash = 'plain'")
+    page.locator("#prompt").fill("Left as it is")
+    page.locator("#new").click()
     model = page.get_by_label("Model")
     expect(model.locator("option")).to_have_text(["reciter", "seer", "tuned (adapter on reciter)"])
     model.select_option("tuned")
     choose("Be <b>brief</b>.", "0", "7", "Off")
+    page.evaluate("location.hash = 'plain'")
+    expect(page.locator("#system")).to_be_hidden()
+    page.locator("#new").click()
     expect(page.locator("#system span")).to_have_text("Be <b>brief</b>.")
     body = send(page, "Why?")
     chosen = {"model": "tuned", "temperature": 0, "seed": 7, "enable_thinking": False}
@@ -363,6 +381,50 @@ def test_images_where_the_model_takes_them(page):
     ask(page, "And you?")
     expect(notice(page, "request")).to_contain_text("This model takes no images")
     expect(page.locator("#prompt")).to_have_value("And you?")
+
+
+def test_pasted_and_dropped_images_go_with_a_message_sent_at_once(page):
+    script = """(box, urls) => {
+        const holding = (url, text) => {
+            const data = new DataTransfer();
+            const bytes = Uint8Array.from(atob(url.split(",")[1]), (each) => each.charCodeAt(0));
+            data.items.add(new File([bytes], "image.png", { type: "image/png" }));
+            if (text) data.setData("text/plain", text);
+            return data;
+        };
+        const options = { bubbles: true, cancelable: true };
+        return [
+            new ClipboardEvent("paste", { ...options, clipboardData: holding(urls[0], "a cell") }),
+            new ClipboardEvent("paste", { ...options, clipboardData: holding(urls[0]) }),
+            new DragEvent("drop", { ...options, dataTransfer: holding(urls[1]) }),
+            new KeyboardEvent("keydown", { ...options, key: "Enter" }),
+        ].map((event) => box.dispatchEvent(event));
+    }"""
+    box, urls = page.locator("#prompt"), [data_url(picture(seed)) for seed in (1, 2)]
+    page.get_by_label("Model").select_option("reciter")
+    assert box.evaluate(script, urls) == [True, False, False, False]  # the browser pastes the cell
+    expect(notice(page, "images")).to_contain_text("This model takes no images")
+    page.get_by_label("Model").select_option("seer")
+    box.fill("Both?")
+    [message] = posted(page, lambda: box.evaluate(script, urls))["messages"]
+    assert [part["image_url"]["url"] for part in message["content"][:-1]] == urls
+    finished(page)
+    page.get_by_label("Model").select_option("reciter")
+
+
+def test_a_reload_keeps_the_chosen_model_and_the_answer_that_was_being_retried(page, proxy):
+    page.get_by_label("Model").select_option("tuned")
+    ask(page, "Twice?")
+    with proxy.holding("data:"):
+        posted(page, button(page, "Retry").click)
+        stored(page)
+        page.route("**/metrics", lambda _: None, times=1)  # the first poll never ends
+        with page.expect_request("**/metrics"):
+            page.reload()
+    expect(page.locator(".answer")).to_contain_text("The end.")
+    assert send(page, "Again?")["model"] == "tuned"
+    finished(page)
+    page.get_by_label("Model").select_option("reciter")
 
 
 def test_a_failed_message_returns_to_the_box_and_a_broken_answer_stays(page, proxy):
@@ -580,6 +642,12 @@ def test_a_server_that_hangs_and_dies(browser, server):
         expect(page.locator("#state")).to_have_text("busy")
         page.clock.fast_forward(30000)
         expect(page.locator("#state")).to_have_text("stalled")
+        with page.expect_response("**/v1/models"):
+            button(page, "Stop").click()
+        with page.expect_request("**/metrics"):  # the poll that saw the Stop is over
+            pass
+        assert state.inner_text() == "stalled"
+        send(page, "Anyone?")
         for engine in engines:
             engine.kill()
         expect(notice(page, "request")).to_contain_text("killed by signal 9")

@@ -9,7 +9,10 @@ export async function send(api, conversation, model) {
   const { text: question, images } = conversation;
   if (!(question.trim() || images.length)) return null;
   Object.assign(conversation, { text: "", images: [] });
-  const { turn, error } = await ask(api, conversation, model, { question, images });
+  const asked = ask(api, conversation, model, { question, images });
+  // The stored draft is emptied only once the turn has taken its place.
+  conversation.saveTurns().then(() => conversation.saveDraft());
+  const { turn, error } = await asked;
   if (error && !hasOutput(turn)) {
     conversation.takeBack(conversation.turns.pop());
     conversation.problem = { error, isRetry: false };
@@ -17,7 +20,7 @@ export async function send(api, conversation, model) {
   return finish(conversation, turn);
 }
 
-/** Asks the last question again. The old answer stays unless a new one begins. */
+/** Asks the last question again. The old answer stays, in storage too, unless a new one begins. */
 export async function retry(api, conversation, model) {
   if (!conversation.turns.length) return null;
   const old = conversation.turns.pop();
@@ -40,8 +43,7 @@ async function ask(api, conversation, model, { question, images }) {
   const { signal } = (conversation.running = new AbortController());
   conversation.problem = null;
   conversation.turns.push(turn);
-  // The stored draft is emptied only once the turn has taken its place.
-  conversation.saveTurns().then(() => conversation.saveDraft());
+  conversation.changed();
   let savedLength = 0;
   const saving = setInterval(() => {
     const length = turn.thought.length + turn.answer.length;

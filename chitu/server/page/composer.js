@@ -70,12 +70,16 @@ export class Composer {
     this.#attach([...files]);
   }
 
-  async #attach(files) {
+  #attach(files) {
     const conversation = this.#conversation;
     const refuse = (text) => notify("images", text, { isError: true });
     withdraw("images");
     if (!this.#model?.supports_images) return refuse("This model takes no images.");
-    await conversation.loaded;
+    // Sending waits for this, so a quick Enter does not leave the images behind.
+    conversation.loaded = conversation.loaded.then(() => this.#read(files, conversation, refuse));
+  }
+
+  async #read(files, conversation, refuse) {
     for (const file of files) {
       try {
         const image = await readImage(file);

@@ -15,13 +15,14 @@ import * as storage from "./storage.js";
 import { Transcript, describeEnding } from "./transcript.js";
 
 let current = null; // the conversation that is shown
+let prepared = null; // the conversation whose settings were last changed while it was empty
 let shownProblem = null;
 let frame = 0;
 const deleted = []; // the latest last
 
 const api = new Api();
 const library = new Library({ onChange: show, onFork: explainFork });
-const sidebar = new Sidebar({ onNew: startChat, onDelete: deleteChat });
+const sidebar = new Sidebar({ onNew: newChat, onDelete: deleteChat });
 const transcript = new Transcript({ onEdit: edit, onRetry: () => ask(answer.retry) });
 const composer = new Composer({ onSend: () => ask(answer.send) });
 const settings = new Settings({ onChange: changeSettings });
@@ -33,8 +34,8 @@ const status = new Status(api, {
 });
 
 /** A restart may have taken away the one that the conversation chose. */
-function currentModel() {
-  return status.models.find(({ id }) => id === current.settings.model) ?? status.models[0];
+function currentModel(conversation = current) {
+  return status.models.find(({ id }) => id === conversation.settings.model) ?? status.models[0];
 }
 
 function show() {
@@ -70,12 +71,18 @@ function startChat() {
   openAddress();
 }
 
+/** An empty conversation is not in the list, so this is the way back to its system prompt. */
+function newChat() {
+  startChat();
+  if (prepared?.isEmpty) changeSettings(prepared.settings);
+}
+
 async function ask(how) {
   const conversation = current;
-  const model = currentModel();
+  if (!status.models.length) await status.poll(); // or the default model would answer, not the chosen
   await conversation.loaded;
   if (conversation.running) return;
-  const asked = how(api, conversation, model);
+  const asked = how(api, conversation, currentModel(conversation));
   if (!conversation.running) return; // there was nothing to ask
   withdraw("edit");
   transcript.follow();
@@ -167,6 +174,7 @@ function offerUndo() {
 
 function changeSettings(change) {
   current.settings = { ...current.settings, ...change };
+  prepared = current.isEmpty ? current : null;
   storage.write("settings", current.settings); // for the next new tab
   current.saveDraft();
 }

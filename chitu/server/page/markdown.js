@@ -1,14 +1,35 @@
 // A model's Markdown as elements that can run nothing and fetch nothing.
 
 import { $, fromTemplate, setText } from "./dom.js";
-import { Marked } from "./vendor/marked.esm.js";
+import { Marked, Tokenizer } from "./vendor/marked.esm.js";
 import DOMPurify from "./vendor/purify.es.mjs";
 
 const marked = new Marked({
   breaks: true,
+  extensions: [
+    {
+      name: "product", // or 2*3*4 would read 234
+      level: "inline",
+      tokenizer(source, earlier) {
+        const [raw] = /^\*+(?=\d)/.exec(source) ?? [];
+        if (raw && /\d$/.test(earlier.at(-1)?.raw)) return { type: "text", raw, text: raw };
+      },
+    },
+  ],
   // HTML is shown as the text that it is, but for <br>, which models put in tables' cells.
   tokenizer: {
     html() {},
+    // Marked's own rules for these two would drop the indentation of a paragraph's lines.
+    paragraph(source) {
+      const token = Tokenizer.prototype.paragraph.call(this, source);
+      if (!token || !/\n[ \t]/.test(token.raw)) return token;
+      const text = token.raw.trim();
+      return { ...token, text, tokens: this.lexer.inline(text) };
+    },
+    br(source) {
+      const [raw] = /^(?: *|\\)\n(?!\s*$)/.exec(source) ?? [];
+      return raw && { type: "br", raw };
+    },
     tag(source) {
       const [raw] = /^<br ?\/?>/i.exec(source) ?? [];
       return raw && { type: "br", raw };

@@ -15,7 +15,7 @@ export class Status {
   #hooks;
   #timer;
   #round = 0; // a newer poll makes an older one's result stale
-  #progress = { mark: "", at: 0 };
+  #progress = {}; // { mark, at, isStalled }: the engine's counts, and since when work has waited on them
 
   /** `isWaiting()` says if this tab awaits an answer. `onKey(isAccepted)` follows each poll. */
   constructor(api, hooks) {
@@ -39,6 +39,7 @@ export class Status {
     } catch (error) {
       if (round !== this.#round) return;
       $("#load").hidden = true;
+      if (!signal.aborted) this.#progress = {}; // it may come back as another process
       if (error.status === 401) { // asking again would only fill the server's log
         this.#show("needs a key");
         this.#hooks.onKey(false);
@@ -60,9 +61,13 @@ export class Status {
 
     // The front still answers while its engine hangs, so look for work that does not move.
     const isBusy = running + waiting > 0 || this.#hooks.isWaiting();
-    const mark = `${isBusy} ${cache} ${metric("generated_tokens_total")} ${metric("prompt_tokens_total")}`;
-    if (mark !== this.#progress.mark) this.#progress = { mark, at: performance.now() };
-    if (isBusy && performance.now() - this.#progress.at > STALLED_AFTER) {
+    const mark = `${running + waiting > 0} ${cache} ${metric("generated_tokens_total")} ${metric("prompt_tokens_total")}`;
+    if (mark !== this.#progress.mark) this.#progress = { mark };
+    const progress = this.#progress;
+    progress.at = isBusy ? (progress.at ?? performance.now()) : undefined;
+    // Giving up on an answer does not cure the engine: only its counts can end a stall.
+    progress.isStalled ||= isBusy && performance.now() - progress.at > STALLED_AFTER;
+    if (progress.isStalled) {
       const seconds = STALLED_AFTER / 1000;
       this.#show("stalled", `The server has made no token for over ${seconds} s. It is reading a long prompt, or it hangs.`);
     } else if (!this.models.length) {
