@@ -97,7 +97,8 @@ def test_snapshots_get_room_for_decoding_and_for_one_chunk():
 
 def test_snapshots_leave_short_memory_to_the_context_too():
     full, running = sorted(
-        plan("Qwen3.5-27B", 80 * GIB, device="cuda").layout.groups, key=lambda g: -g.pages
+        plan("Qwen3.5-27B", 80 * GIB, device="cuda", max_images=0).layout.groups,
+        key=lambda g: -g.pages,
     )
     assert running.pages == full.pages // 8 and full.pages * 256 > 150_000
 
