@@ -35,7 +35,7 @@ Grid search(const float* weights, int count) {
   mean /= float(count);
   Grid best{{}, mean};
   Floats most{};  // of the variance that a fit explains
-  for (const auto [below, above] : kInsets) {
+  for (const auto& [below, above] : kInsets) {
     const Floats gain = (kTop + below + above) * inverse(high - low), shift = -below - low * gain;
     Floats sum{}, squares{}, products{};
     for (int k = 0; k < count; ++k) {
