@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -65,6 +66,10 @@ class Backend(ABC):
     @abstractmethod
     def flush(self, owner: str) -> None:
         """Empties an owner's prefix cache. Commands keep their order, so none need wait for it."""
+
+    def probe(self) -> float:
+        """Asks an idle engine for a sign of life. Gives the seconds that an answer has been due."""
+        return 0.0
 
     def check_alive(self) -> None:
         if self.failure is not None:
@@ -182,6 +187,12 @@ class EngineClient(Backend):
         self.check_alive()
         self._send(Flush(owner))
 
+    def probe(self) -> float:
+        if self._watchdog.waiting_since is None:
+            self._send(Abort([]))
+            return 0.0
+        return time.monotonic() - self._watchdog.waiting_since
+
     def _start(self, requests: list[Request]) -> None:
         self._send(Submit(requests))
 
@@ -238,21 +249,22 @@ class Watchdog:
         self._on_timeout = on_timeout
         self._timer: asyncio.TimerHandle | None = None
         self._silent_ticks = 0
+        self.waiting_since: float | None = None  # only for reports
 
     def arm(self) -> None:
         """An answer is due. A deadline that is already running stays as it is."""
         if self._timer is None:
-            self._silent_ticks = 0
+            self.feed()
             self._schedule()
 
     def feed(self) -> None:
         """An answer came: the deadline starts again."""
-        self._silent_ticks = 0
+        self._silent_ticks, self.waiting_since = 0, time.monotonic()
 
     def disarm(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = None
+        self._timer = self.waiting_since = None
 
     def _schedule(self) -> None:
         self._timer = asyncio.get_running_loop().call_later(self._interval, self._tick)

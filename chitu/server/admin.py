@@ -13,7 +13,8 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(request: Request) -> dict[str, str]:
-    ready_models(request)
+    for client in ready_models(request).clients:
+        client.engine.probe()  # so that the watchdog notices one that hangs while idle
     return {"status": "ok"}
 
 

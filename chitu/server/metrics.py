@@ -128,6 +128,7 @@ def _engine_metrics(client: Client) -> Iterator[Metric]:
         ("running_requests", "Requests that the engine is working on.", load.running),
         ("waiting_requests", "Requests in the engine's queue.", load.waiting),
         ("kv_cache_usage_ratio", "Share of the cache that requests hold.", load.cache_usage),
+        ("engine_silence_seconds", "How long an answer has been due.", client.engine.probe()),
     ):
         yield GaugeMetricFamily(f"chitu_{name}", description, level)
     for name, description, total in (

@@ -638,6 +638,7 @@ def test_a_server_that_hangs_and_dies(browser, server):
 
         for engine in (engines := front.children()):
             engine.suspend()
+        expect(notice(page, "server")).to_contain_text("engine is not responding")
         send(page, "Anyone?")
         expect(page.locator("#state")).to_have_text("busy")
         page.clock.fast_forward(30000)

@@ -67,6 +67,13 @@ def test_clients_that_give_up_do_not_hide_a_stuck_engine(checkpoint):
         assert_one_error(server, "infer.watchdog_timeout")
 
 
+def test_health_finds_an_engine_that_hangs_while_idle(checkpoint):
+    with Server(checkpoint, "infer.watchdog_timeout=1") as server:
+        server.ready().engine.suspend()
+        wait_until(lambda: server.health() != 200)
+        assert_one_error(server, "infer.watchdog_timeout")
+
+
 @pytest.mark.parametrize("moment", ["loading", "decoding"])
 def test_killing_the_launcher_leaves_nothing_behind(checkpoint, scratch, moment):
     with Server(checkpoint, env={"TMPDIR": str(scratch)}) as server:

@@ -5,6 +5,7 @@ import { notify, withdraw } from "./notices.js";
 
 const POLL_EVERY = 2000; // ms
 const TIMEOUT = 5000;
+const IDLE_ENGINE_TIMEOUT = 3; // s
 const STALLED_AFTER = 20000;
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -70,6 +71,8 @@ export class Status {
     if (progress.isStalled) {
       const seconds = STALLED_AFTER / 1000;
       this.#show("stalled", `The server has made no token for over ${seconds} s. It is reading a long prompt, or it hangs.`);
+    } else if (!isBusy && Math.max(...metric("engine_silence_seconds")) > IDLE_ENGINE_TIMEOUT) {
+      this.#show("not responding", "The server's engine is not responding.");
     } else if (!this.models.length) {
       this.#show("no chat model", "This server's models only embed or rerank, so none can chat.");
     } else {
