@@ -80,7 +80,7 @@ def measure_importance(config: Config, checkpoint: Checkpoint, threads: int) -> 
     reader = CheckpointReader(stored, QuantConfig.of(architecture), model.parameters)
     weights = resolve(model.parameters, reader, Precision(torch.bfloat16, keep=True))
     for vector, value in weights.vectors.items():
-        vector.value = value
+        vector.set(value, value.device)
     texts = [text[: model.context] for text in _tokenize(config, model.vocab_size)]
     log.info("calibrating on %d tokens", sum(map(len, texts)))
     inputs: dict[str, _Inputs] = {}

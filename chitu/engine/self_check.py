@@ -130,7 +130,7 @@ class _StandIn:
 
 def _set_stand_ins(unloaded: UnloadedModel, place: torch.device) -> None:
     for vector, value in unloaded.weights.vectors.items():
-        vector.value = value.to(place)
+        vector.set(value, place)
     for matrix, source in unloaded.weights.matrices.items():
         bias = matrix.bias.value if matrix.bias else None
         coarsest = unloaded.precision.coarsest(matrix, source.encoding)

@@ -122,7 +122,7 @@ class Decoder:
         """Takes the weights and rotary tables of a model that was built in the same way."""
         own, theirs = self.parameters, loaded.parameters
         for vector, source in zip(own.vectors, theirs.vectors, strict=True):
-            vector.value = source.value
+            vector.host_value, vector.value = source.host_value, source.value
         for matrix, original in zip(own.matrices, theirs.matrices, strict=True):
             matrix.value = original.value
         for rotary, tabulated in zip(self.rotaries, loaded.rotaries, strict=True):

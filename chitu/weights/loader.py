@@ -81,7 +81,7 @@ def resolve(parameters: Parameters, reader: WeightReader, precision: Precision) 
 def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
     """Reads the weights into the back end's own layout, and sets each parameter's `value`."""
     for vector, value in weights.vectors.items():
-        vector.value = value.to(ops.device.torch_device)
+        vector.set(value, ops.device.torch_device)
     if slow := [m.name for m, s in weights.matrices.items() if precision.is_ragged(m, s.encoding)]:
         logger.warning(
             "%d matrices, such as %s, change scale within runs of 16 inputs, which is several "

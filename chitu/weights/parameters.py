@@ -37,6 +37,10 @@ class VectorParameter:
     choices: int = 0  # if it has integers, they are below this
     aliases: Sequence[str] = ()  # of a scale, which is 1 if the checkpoint has none of its names
     value: Tensor = field(init=False, repr=False)
+    host_value: Tensor = field(init=False, repr=False)  # a step may read it without waiting
+
+    def set(self, value: Tensor, device: torch.device) -> None:
+        self.host_value, self.value = value, value.to(device)
 
     def held(self, stored: Tensor) -> Tensor:
         part = stored[self.part].to(torch.float32, copy=True)
