@@ -14,7 +14,7 @@ from chitu.models.base import Decoder
 from chitu.utils.machine import ResourceLimit
 from support.checkpoints import random_model, save_checkpoint
 from support.server import Server
-from support.tools import GRANITE, downloaded_or_skip
+from support.tools import GRANITE, downloaded_or_skip, repeats
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def resident(*settings):
     return [size.rss - size.shared for size in sizes]
 
 
-@pytest.mark.parametrize("layout", ["infer.pp_size=2", "infer.dp_size=2 infer.ep_size=2"])
+@pytest.mark.parametrize("layout", ["infer.dp_size=2 infer.ep_size=2", *repeats("infer.pp_size=2")])
 @pytest.mark.slow
 def test_the_plan_is_near_measured_memory(planned, layout):
     downloaded_or_skip(GRANITE)

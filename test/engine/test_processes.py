@@ -21,6 +21,7 @@ from support.checkpoints import edit_tensors, save_checkpoint
 from support.engine import LocalEngine, request
 from support.network import two_hosts
 from support.server import PYTHON, Server, free_port, has_ended, wait_until
+from support.tools import repeats
 
 pytestmark = pytest.mark.slow
 
@@ -123,7 +124,7 @@ def test_a_lost_rank_is_named_and_ends_the_job(checkpoint, rank, fault, cause):
         assert all(map(has_ended, children))
 
 
-@pytest.mark.parametrize("moment", ["loading", "idle", "decoding"])
+@pytest.mark.parametrize("moment", ["loading", "decoding", *repeats("idle")])
 def test_killing_the_launcher_leaves_nothing_behind(checkpoint, moment):
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as scratch,
@@ -164,7 +165,7 @@ def test_a_limit_on_addresses_is_named(checkpoint):
         assert "ulimit -v" in error_line(server)
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGKILL, *repeats(signal.SIGTERM)])
 def test_under_torchrun(checkpoint, ending):
     torchrun = (*PYTHON, "-m", "torch.distributed.run", "--nproc-per-node=2")
     place = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")

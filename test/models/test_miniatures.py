@@ -10,12 +10,22 @@ from chitu.config.sources import presets
 from chitu.engine import model as models
 from chitu.engine.memory import imagine_stages
 from support.engine import LocalEngine, request
+from support.tools import repeats
 
 pytestmark = pytest.mark.slow
 
 PRESETS = [
     name for name, preset in presets().items() if preset.architecture and preset.task == "auto"
 ]
+
+
+def design(name):
+    """What a preset has but for its sizes."""
+    architecture = presets()[name].architecture
+    return str({k: v for k, v in sorted(architecture.items()) if type(v) not in (int, float, list)})
+
+
+DISTINCT = list({design(name): name for name in PRESETS}.values())
 FEW = {"n_routed_experts": 16, "num_experts": 16}  # for speed
 FEW_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 8}  # MLA has matrices for each head
 
@@ -40,7 +50,7 @@ def kinds(name, **overrides):
     return layers, formats
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", [*DISTINCT, *repeats(*sorted(set(PRESETS) - set(DISTINCT)))])
 def test_a_miniature_keeps_its_kinds_and_runs_with_no_download(name, monkeypatch):
     monkeypatch.setattr("chitu.checkpoint.open_checkpoint", pytest.fail)
     monkeypatch.setattr(models, "open_checkpoint", pytest.fail)

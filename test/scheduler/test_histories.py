@@ -11,7 +11,7 @@ from chitu.scheduler import block_manager
 from chitu.scheduler.block_manager import NO_PAGE
 from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
-from support.tools import repeats, slow
+from support.tools import EVERYTHING, repeats, slow
 
 POLICIES = ["request_preset,prefill_first", "dfs-weight"]
 MORE_POLICIES = [
@@ -117,6 +117,7 @@ def run_history(policy, seed):
 @pytest.mark.parametrize("policy", POLICIES + MORE_POLICIES)
 def test_every_request_ends_with_the_output_of_its_solo_run(policy, monkeypatch):
     monkeypatch.setattr(block_manager, "_PROMPT_TAIL", 2)  # or these prompts would be all tail
-    loads = [run_history(policy, seed) for seed in range(150)]
-    assert sum(load.preemptions for load in loads) > 50
-    assert sum(load.cached_tokens for load in loads) > 5000
+    seeds = range(150 if EVERYTHING or policy == POLICIES[0] else 45)
+    loads = [run_history(policy, seed) for seed in seeds]
+    assert sum(load.preemptions for load in loads) > len(seeds) / 3
+    assert sum(load.cached_tokens for load in loads) > len(seeds) * 100 / 3

@@ -222,7 +222,7 @@ def test_without_a_tower_or_the_extra_it_serves_text(model, monkeypatch, has_tow
         return admission.admit(conversation, SamplingParams())
 
     assert "left out" in admit(user("Hi"), user(PICTURE) | {"role": "tool"}).text
-    with pytest.raises(RequestError, match="chitu.images." if has_tower else "reads only text"):
+    with pytest.raises(RequestError, match="install pillow" if has_tower else "reads only text"):
         admit(user(PICTURE))
 
 

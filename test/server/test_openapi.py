@@ -10,6 +10,7 @@ from chitu.config.schema import Config
 from chitu.server.app import create_app
 from chitu.server.body import openapi_body
 from support.server import Server
+from support.tools import EVERYTHING
 
 DOCUMENT = create_app(Config()).openapi()
 OPERATIONS = [(method, path) for path, methods in DOCUMENT["paths"].items() for method in methods]
@@ -65,7 +66,7 @@ def test_no_request_gets_a_500(schema, method, path, mode):
 
     @hypothesis.given(operation.as_strategy(mode))
     @hypothesis.settings(
-        max_examples=25,
+        max_examples=25 if EVERYTHING else 12,
         derandomize=True,
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),

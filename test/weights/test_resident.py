@@ -7,6 +7,7 @@ import pytest
 
 from chitu.ops.encoding import COMPRESSED_BITS
 from chitu.ops.select import can_compress
+from support.tools import repeats
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
@@ -45,7 +46,7 @@ def test_loading_peaks_near_the_size_of_the_weights(compress):
 
 
 @pytest.mark.parametrize(
-    ("quant", "bits"), [("int8", 8.5), ("fp8", 8.25), ("int4", 4.9), ("mxfp4", 4.25)]
+    ("quant", "bits"), [("int8", 8.5), ("int4", 4.9), *repeats(("fp8", 8.25), ("mxfp4", 4.25))]
 )
 def test_weights_stay_low_bit(quant, bits):
     _, resident = measure(
