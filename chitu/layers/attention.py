@@ -169,7 +169,7 @@ class Attention:
 
     @cached_property
     def _fp8_scales(self) -> tuple[float, float]:
-        k_scale, v_scale = (float(each.host_value) for each in self.stored_scales)
+        [k_scale], [v_scale] = (each.host_value.tolist() for each in self.stored_scales)
         if not (0 < k_scale < inf and 0 < v_scale < inf):
             raise ChituError(
                 f"{self.state.name}k_scale and v_scale are {k_scale} and {v_scale}, which an FP8 "

@@ -133,7 +133,7 @@ class LatentAttention(ABC):
 
     @cached_property
     def _fp8_scale(self) -> float:
-        scale = float(self.stored_scale.host_value) if self.stored_scale else 1.0
+        [scale] = self.stored_scale.host_value.tolist() if self.stored_scale else [1.0]
         if not 0 < scale < inf:
             raise ChituError(
                 f"the larger of {self.state.name}k_scale and v_scale is {scale}, which an FP8 "
