@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.cpu.native import Native, Recording
+from chitu.ops.cpu.native import Native, Recording, native_rows
 from chitu.ops.encoding import INTEGERS, Encoding
 from chitu.ops.types import SAMPLING_ROW
 
@@ -78,10 +78,10 @@ class DraftLoop:
         edits = round.edits._asdict() if round.edits else dict.fromkeys(DraftEdits._fields)
         handle = self._native.DraftRound(
             **{name: getattr(round, name).ctypes.data for name in arrays},
-            **{name: self._rows(tensor) for name, tensor in edits.items()},
+            **{name: native_rows(self._native, tensor) for name, tensor in edits.items()},
             tokens=self._inputs[0].ctypes.data,
             positions=self._inputs[1].ctypes.data,
-            logits=self._rows(self._logits[:, : round.vocab_size]),
+            logits=native_rows(self._native, self._logits[:, : round.vocab_size]),
             logit_scale=round.logit_scale,
             soft_cap=round.soft_cap,
             width=round.params.shape[1],
@@ -89,8 +89,3 @@ class DraftLoop:
             forward_cost=round.forward_cost,
         )
         return int(self._pool.draft(self._recording.tape, handle, rows, depths.start, depths.stop))
-
-    def _rows(self, x: Tensor | None) -> Native:
-        if x is None:
-            return self._native.Rows()
-        return self._native.Rows(data=x.data_ptr(), stride=x.stride(0), width=x.shape[1])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from chitu.ops.cpu.drafting import DraftLoop
 from chitu.ops.cpu.matrix import PANEL, CompressedMatrix, NativeMatrix, PackedMatrix, SlabAllocator
-from chitu.ops.cpu.native import Native, OnlyViews, Recording, load_build, native_dtype
+from chitu.ops.cpu.native import Native, OnlyViews, Recording, load_build, native_dtype, native_rows
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
 from chitu.ops.reference import Ops, with_keys
@@ -434,10 +434,7 @@ class CpuOps(Ops):
         )
 
     def _rows(self, x: Tensor | None) -> Native:
-        if x is None:
-            return self._native.Rows()
-        assert x.dtype == torch.float32 and x.stride(1) == 1
-        return self._native.Rows(data=x.data_ptr(), stride=x.stride(0), width=x.shape[1])
+        return native_rows(self._native, x)
 
     def _heads(self, x: Tensor | None) -> Native:
         if x is None:

@@ -66,6 +66,13 @@ def native_dtype(native: Native, dtype: object) -> Native:
     return native.DType[str(dtype).removeprefix("torch.")]
 
 
+def native_rows(native: Native, x: Tensor | None) -> Native:
+    if x is None:
+        return native.Rows()
+    assert x.dtype == torch.float32 and x.stride(1) == 1
+    return native.Rows(data=x.data_ptr(), stride=x.stride(0), width=x.shape[1])
+
+
 def address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
