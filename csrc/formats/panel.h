@@ -16,12 +16,16 @@ constexpr int panel_offset(int k, int column) {
   return kPaired<T> ? (k & ~1) * kPanel + 2 * column + (k & 1) : k * kPanel + column;
 }
 
+// The first or the second bfloat16 of each word.
+CHITU_INLINE Floats of_pairs(Words pairs, bool second) {
+  return Floats(second ? pairs & 0xffff0000 : pairs << 16);
+}
+
 // Row k (0 or 1) of the panel, from `column` on.
 template <class T>
 CHITU_INLINE Floats load_panel(const T* panel, int k, int column) {
   if constexpr (kPaired<T>) {
-    const Words pairs = load_bytes<Words>(panel + 2 * column);
-    return Floats(k ? pairs & 0xffff0000 : pairs << 16);
+    return of_pairs(load_bytes<Words>(panel + 2 * column), k);
   } else {
     return load(panel + k * kPanel + column);
   }

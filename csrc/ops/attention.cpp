@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ops/attention_plan.h"
-#include "ops/kv_block.h"
+#include "ops/kv_runs.h"
 #include "ops/row.h"
 #include "simd/functions.h"
 
@@ -68,19 +68,32 @@ class Attention {
  private:
   using P = PanelElement<T>;
   using S = PackedElement<P>;
+  static constexpr bool kHasRuns = kPaired<T> && !kHasPairDot;
 
   struct Workspace {
     S *queries, *weights;  // packed rows
-    P *keys, *values;      // panels. `values` is null if they are read in place
-    float *scores, *partials, *merged;
+    P *keys, *values;      // panels
+    float *scores, *partials;
+    float* merged;  // or null, if the partials are stored
     T* zeros;
   };
 
-  int queries(const Unit& unit) const { return unit.tokens * group_; }
-  const Token& token(const Unit& unit, int query) const {
-    return tokens_[unit.first_token + query / group_];
+  bool reads_in_place(const Unit& unit) const {
+    return kHasRuns && unit.tokens * group_ <= kInPlaceRows * kInPlaceTiles &&
+           !token(unit, 0).listed && KVRuns::suits(cache_, channels_);
   }
-  int head(const Unit& unit, int query) const { return unit.head * group_ + query % group_; }
+
+  // A unit's queries are [heads of the cache][tokens][group], and no row tile spans two heads.
+  RowTiles tiles(const Unit& unit) const {
+    return {unit.tokens * group_, reads_in_place(unit) ? kInPlaceRows : kPackedRows<S>};
+  }
+  int queries(const Unit& unit) const { return unit.heads * unit.tokens * group_; }
+  const Token& token(const Unit& unit, int query) const {
+    return tokens_[unit.first_token + query / group_ % unit.tokens];
+  }
+  int head(const Unit& unit, int query) const {
+    return (unit.head + query / (unit.tokens * group_)) * group_ + query % group_;
+  }
   float* locate(const HeadRows& heads, const Unit& unit, int query) const {
     return heads.at(token(unit, query).row, head(unit, query));
   }
@@ -104,21 +117,19 @@ class Attention {
       const Piece& piece = stage.pieces[task.index];
       const Piece* following = task.followed ? &piece + 1 : nullptr;
       const Unit& unit = stage.units[piece.unit];
-      const Workspace space = prepare(unit, task.scratch);
+      Workspace space = prepare(unit, task.scratch);
       const bool whole = piece.begin == unit.begin && piece.end == unit.end;
       std::atomic<int>& done = merged_blocks[piece.unit];
       if (!whole && unit.begin + done.load(std::memory_order_acquire) < piece.begin) {
-        return attend(stage, piece, following, space, [&](int query, int block, PartialSoftmax p) {
-          stored(unit, query, block).assign(p);
-        });
+        space.merged = nullptr;
+        return attend(stage, piece, following, space);
       }
       for (int i = 0; i < queries(unit); ++i) {
         const bool resumed = piece.begin > unit.begin || token(unit, i).resumed;
         resumed ? partial(space.merged, i).assign(carried(unit, i))
                 : partial(space.merged, i).clear();
       }
-      attend(stage, piece, following, space,
-             [&](int query, int, PartialSoftmax p) { partial(space.merged, query).merge(p); });
+      attend(stage, piece, following, space);
       for (int i = 0; i < queries(unit); ++i) {
         const PartialSoftmax merged = partial(space.merged, i);
         unit.last&& piece.end == unit.end ? finish(unit, i, merged)
@@ -170,66 +181,125 @@ class Attention {
     take(space.merged, count * size), take(space.zeros, zeros);
     std::fill_n(space.zeros, zeros, T{});
 
-    const RowTiles tiles{count, kPackedRows<S>};
-    if (KVBlock<T>::kValuesInPlace && tiles.count == 1 && y_.width == width_)
-      space.values = nullptr;
-    for (int s = 0; s < tiles.count; ++s) {
-      const int first = tiles.first_row(s), height = tiles.height(s);
-      for (int r = 0; r < height; ++r) {
-        PackedRows<S>{space.queries + first * depth_, height}.fill(r, locate(q_, unit, first + r),
-                                                                   q_.width);
+    const RowTiles own = tiles(unit);
+    for (int base = 0; base < count; base += own.rows) {
+      for (int s = 0; s < own.count; ++s) {
+        const int first = base + own.first_row(s);
+        const PackedRows<S> packed{space.queries + first * depth_, own.height(s)};
+        for (int r = 0; r < packed.rows; ++r) packed.fill(r, locate(q_, unit, first + r), q_.width);
       }
     }
     return space;
   }
 
-  // Calls emit(query, block, partial) for each query and each of the piece's blocks that it sees.
+  // Merges or stores a partial for each query and each of the piece's blocks that it sees.
   // `following`, unless null, is the piece that this thread is likely to do next.
-  template <class Emit>
   void attend(const Stage& stage, const Piece& piece, const Piece* following,
-              const Workspace& space, const Emit& emit) const {
+              const Workspace& space) const {
+    if constexpr (kHasRuns) {
+      if (reads_in_place(stage.units[piece.unit])) {
+        return attend_blocks(stage, piece, following, space, KVRuns{cache_, channels_});
+      }
+    }
+    attend_blocks(stage, piece, following, space, KVBlock<T>{cache_, channels_, space.zeros});
+  }
+
+  // It takes all the unit's heads of a block before the next block, and locates each a turn early.
+  template <class Entries>
+  void attend_blocks(const Stage& stage, const Piece& piece, const Piece* following,
+                     const Workspace& space, const Entries& empty) const {
     const Unit& unit = stage.units[piece.unit];
-    const RowTiles tiles{queries(unit), kPackedRows<S>};
-    KVBlock<T> blocks[] = {{cache_, channels_, space.zeros}, {cache_, channels_, space.zeros}};
-    const auto locate = [&](KVBlock<T>& into, const Unit& of, int block) {
-      if (const Token& first = token(of, 0); first.listed) {
-        const int32_t* list = range_.indices + int64_t(first.row) * range_.top_k;
-        into.locate(of.slot, of.head, block, list, range_.top_k);
-      } else {
-        into.locate(of.slot, of.head, block, of.from, of.to);
-      }
-    };
-    // Memory stays busy if the next block's prefetches are spread over all the work on this one.
-    const int products = std::max(tiles.rows, 3);  // fewer rows are no faster
-    const int while_packing = space.values ? kBlockShares * kPackingCost / (kPackingCost + products)
-                                           : kBlockShares * 3 / 8;
-    const int steps = tiles.count * (kBlock / kPanel + width_ / kPanel * 2 + 2);
-    const int per_step = space.values ? (kBlockShares - while_packing) / steps : 4 * kEntryShares;
-    locate(blocks[piece.begin % 2], unit, piece.begin);
-    for (int block = piece.begin; block < piece.end; ++block) {
-      KVBlock<T>& next = blocks[(block + 1) % 2];
-      if (block + 1 < piece.end) {
-        locate(next, unit, block + 1);
+    Entries turns[] = {empty, empty};
+    locate(turns[0], unit, piece.begin, 0);
+    for (int n = 0, end = (piece.end - piece.begin) * unit.heads; n < end; ++n) {
+      Entries& next = turns[(n + 1) % 2];
+      if (n + 1 < end) {
+        locate(next, unit, piece.begin + (n + 1) / unit.heads, (n + 1) % unit.heads);
       } else if (following) {
-        locate(next, stage.units[following->unit], following->begin);
+        locate(next, stage.units[following->unit], following->begin, 0);
       }
-      const KVBlock<T>& own = blocks[block % 2];
-      // Either block may be short.
-      const float ratio = float(next.entries()) / round_up(std::max(own.entries(), 1), kPanel);
-      const int pace = per_step * ratio;
-      own.pack(space.keys, space.values, next, while_packing * ratio);
-      for (int s = 0; s < tiles.count; ++s) {
-        attend_tile(unit, block, tiles.first_row(s), tiles.height(s), space, own, next, pace, emit);
-      }
-      next.prefetch(kBlockShares);
+      const int first = n % unit.heads * unit.tokens * group_;
+      attend_block(unit, piece.begin + n / unit.heads, first, space, turns[n % 2], next);
     }
   }
 
-  // It prefetches `pace` shares of the next block for each panel of keys, and twice as many for the
-  // softmax and for each panel of values.
-  template <class Emit>
+  template <class Entries>
+  void locate(Entries& entries, const Unit& unit, int block, int nth_head) const {
+    if constexpr (std::is_same_v<Entries, KVBlock<T>>) {
+      if (const Token& first = token(unit, 0); first.listed) {
+        const int32_t* list = range_.indices + int64_t(first.row) * range_.top_k;
+        return entries.locate(unit.slot, unit.head + nth_head, block, list, range_.top_k);
+      }
+    }
+    entries.locate(unit.slot, unit.head + nth_head, block, unit.from, unit.to);
+  }
+
+  // These two are for one head's queries, from `first` on. Memory stays busy if the next block's
+  // prefetches are spread over all the work on this one.
+
+  void attend_block(const Unit& unit, int block, int first, const Workspace& space,
+                    const KVRuns& own, const KVRuns& next) const {
+    const RowTiles rows = tiles(unit);
+    RunPrefetch ahead = next.prefetch(rows.count);
+    for (int s = 0; s < rows.count; ++s) {
+      const int height = rows.height(s);
+      const auto score = [&](const S* queries, int begin, int end) {
+        with_constant<kInPlaceRows>(height, [&]<int kRows>() {
+          own.multiply_keys<kRows>(queries, begin, end, space.scores, ahead);
+        });
+      };
+      const auto sum_values = [&](int begin, int end, Rows y) {
+        with_constant<kInPlaceRows>(height, [&]<int kRows>() {
+          own.multiply_values<kRows>(space.weights, begin, end, y, ahead);
+        });
+      };
+      attend_tile(unit, block, first + rows.first_row(s), height, space, score, sum_values);
+    }
+    ahead.finish();
+  }
+
+  void attend_block(const Unit& unit, int block, int first, const Workspace& space,
+                    const KVBlock<T>& own, KVBlock<T>& next) const {
+    const RowTiles rows = tiles(unit);
+    const int products = std::max(rows.rows, 3);  // fewer rows are no faster
+    const int while_packing = kBlockShares * kPackingCost / (kPackingCost + products);
+    // Either block may be short.
+    const float ratio = float(next.entries()) / round_up(std::max(own.entries(), 1), kPanel);
+    // A step is a panel of keys. The softmax and each panel of values take two.
+    const int steps = rows.count * (kBlock / kPanel + width_ / kPanel * 2 + 2);
+    const int pace = (kBlockShares - while_packing) / steps * ratio;
+    Prefetch none{reinterpret_cast<const char*>(space.keys), 0};
+    own.pack(space.keys, space.values, next, while_packing * ratio);
+    for (int s = 0; s < rows.count; ++s) {
+      const int height = rows.height(s);
+      const auto score = [&](const S* queries, int begin, int end) {
+        for (int i = begin; i < end; i += kPanel) {
+          const P* panel = space.keys + i * depth_;
+          next.prefetch(pace);
+          multiply_tile<P, 0>(height, {queries, panel, depth_, space.scores + i, kBlock, false},
+                              none);
+        }
+        next.prefetch(2 * pace);
+      };
+      const auto sum_values = [&](int begin, int end, Rows y) {
+        const S* weights = space.weights + begin * height;
+        for (int c = 0; c < width_; c += kPanel) {
+          const P* panel = space.values + c * kBlock + begin * kPanel;
+          next.prefetch(2 * pace);
+          multiply_tile<P, 0>(height, {weights, panel, end - begin, y.data + c, y.stride, false},
+                              none);
+        }
+      };
+      attend_tile(unit, block, first + rows.first_row(s), height, space, score, sum_values);
+    }
+    next.prefetch(kBlockShares);
+  }
+
+  // For the positions [begin, end) of the block, score(queries, begin, end) fills the scores, and
+  // sum_values(begin, end, y) multiplies the weights by the values.
+  template <class Score, class SumValues>
   void attend_tile(const Unit& unit, int block, int first, int height, const Workspace& space,
-                   const KVBlock<T>& entries, KVBlock<T>& next, int pace, const Emit& emit) const {
+                   const Score& score, const SumValues& sum_values) const {
     int from[kPackedRows<S>], to[kPackedRows<S>];  // what each query sees of the block
     int begin = kBlock, end = 0;
     const Token* own = &token(unit, first);
@@ -243,43 +313,19 @@ class Attention {
     // Positions outside [begin, end) would only add zeros.
     begin = begin / kPanel * kPanel, end = round_up(end, kPanel);
 
-    Prefetch none{reinterpret_cast<const char*>(space.keys), 0};
-    for (int i = begin; i < end; i += kPanel) {
-      const S* packed = space.queries + first * depth_;
-      const P* panel = space.keys + i * depth_;
-      next.prefetch(pace);
-      multiply_tile<P, 0>(height, {packed, panel, depth_, space.scores + i, kBlock, false}, none);
-    }
-    next.prefetch(2 * pace);
+    score(space.queries + first * depth_, begin, end);
     for (int r = 0; range_.bias.data && r < height; ++r) {
       add_bias(unit, first + r, block * kBlock + from[r], to[r] - from[r],
                space.scores + r * kBlock + from[r]);
     }
     if (cap_) cap_scores(space.scores, height, begin, end);
     weigh(space, height, from, to, begin, end);
-    sum_values(space, height, begin, end, entries, next, 2 * pace);
+    sum_values(begin, end, Rows{space.partials, PartialSoftmax::size(width_), width_});
     for (int r = 0; r < height; ++r) {
-      if (from[r] < to[r]) emit(first + r, block, partial(space.partials, r));
-    }
-  }
-
-  // Puts a row tile's weighted values in its partials. `pace` is for each panel of them.
-  void sum_values(const Workspace& space, int height, int begin, int end, const KVBlock<T>& entries,
-                  KVBlock<T>& next, int pace) const {
-    const Rows y{space.partials, PartialSoftmax::size(width_), width_};
-    if constexpr (KVBlock<T>::kValuesInPlace) {
-      if (!space.values) {
-        return with_constant<kTileRows>(height, [&]<int kRows>() {
-          entries.template multiply_values<kRows>(space.weights, begin, end, y, next);
-        });
-      }
-    }
-    Prefetch none{reinterpret_cast<const char*>(space.values), 0};
-    for (int c = 0; c < width_; c += kPanel) {
-      const S* packed = space.weights + begin * height;
-      const P* panel = space.values + c * kBlock + begin * kPanel;
-      next.prefetch(pace);
-      multiply_tile<P, 0>(height, {packed, panel, end - begin, y.data + c, y.stride, false}, none);
+      if (from[r] >= to[r]) continue;
+      const PartialSoftmax p = partial(space.partials, r);
+      space.merged ? partial(space.merged, first + r).merge(p)
+                   : stored(unit, first + r, block).assign(p);
     }
   }
 

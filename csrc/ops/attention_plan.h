@@ -17,14 +17,14 @@ struct Token {
   bool resumed;  // an earlier stage has merged its first blocks
 };
 
-// Tokens that share the packing of some blocks, with all the query heads of one cache head.
+// Tokens that share the packing of some blocks, with all the query heads of some cache heads.
 struct Unit {
   int first_token, tokens;
-  int slot;        // whose pages are read
-  int from, to;    // what its tokens see between them
-  int begin, end;  // blocks
-  bool last;       // its tokens have no blocks after these
-  int head = 0;
+  int slot;                   // whose pages are read
+  int from, to;               // what its tokens see between them
+  int begin, end;             // blocks
+  bool last;                  // its tokens have no blocks after these
+  int head = 0, heads = 1;    // of the cache
   int64_t first_partial = 0;  // if it has several pieces: of its [queries][blocks] partials
 };
 
@@ -80,6 +80,7 @@ class AttentionPlan {
   static constexpr int kUnitQueries = 192;  // at most this many share the packing of a block
   static constexpr int kPieceBlocks = 8;    // unless the threads need shorter pieces
   static constexpr int kFewTokens = 8;      // their partials are small beside the cache
+  static constexpr int kUnitHeads = 8;      // at most
   static constexpr int64_t kPartialBytes = 128 << 20;  // the limit for units of more tokens
 
   // The rows of one slot.
@@ -170,10 +171,20 @@ class AttentionPlan {
 
   // In the time that one query takes to meet one block.
   int64_t cost(const Unit& unit) const {
-    return int64_t(unit.end - unit.begin) * (unit.tokens * group_ + kPackingCost);
+    return int64_t(unit.end - unit.begin) * unit.heads * (unit.tokens * group_ + kPackingCost);
   }
 
-  // Repeats the units for each head, and cuts up any that would leave other threads waiting.
+  // Few tokens wait for memory, which gives a page's neighbouring heads sooner together than apart:
+  // by half, on Zen 3. So they take several, as far as that leaves enough pieces for the threads.
+  int heads_together(const Unit& unit, int64_t total) const {
+    const int blocks = unit.end - unit.begin;
+    if (unit.tokens > kFewTokens || blocks == 0) return 1;
+    const int64_t shortest = cost(unit) / blocks * std::min(blocks, 2);
+    const int most = std::clamp<int64_t>(total / (4 * threads_ * shortest), 1, kUnitHeads);
+    return ceil_div(cache_.heads, ceil_div(cache_.heads, most));
+  }
+
+  // Repeats the units for all heads, and cuts up any that would leave other threads waiting.
   void add_stage(const std::vector<Unit>& units) {
     int64_t total = 0, stored = 0;
     for (const Unit& unit : units) total += cost(unit) * cache_.heads;
@@ -182,7 +193,11 @@ class AttentionPlan {
     stage.pieces.reserve(units.size() * cache_.heads);
     for (int head = 0; head < cache_.heads; ++head) {
       for (Unit unit : units) {
-        const int64_t blocks = unit.end - unit.begin, own = blocks * unit.tokens * group_;
+        const int together = heads_together(unit, total);
+        if (head % together) continue;
+        unit.head = head, unit.heads = std::min(together, cache_.heads - head);
+        const int64_t blocks = unit.end - unit.begin;
+        const int64_t own = blocks * unit.heads * unit.tokens * group_;
         // A piece should be at most a quarter of a thread's share; or a half, with many tokens,
         // whose partials cost more to store.
         const bool few = unit.tokens <= kFewTokens;
@@ -195,7 +210,7 @@ class AttentionPlan {
         for (int i = 0; i < count; ++i) {
           stage.pieces.push_back({int(stage.units.size()), edge(i), edge(i + 1)});
         }
-        unit.head = head, unit.first_partial = stored;
+        unit.first_partial = stored;
         stage.units.push_back(unit);
         if (count > 1) stored += own;
       }

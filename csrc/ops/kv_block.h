@@ -66,12 +66,11 @@ class KVBlock {
 
   // Keys become [kBlock / 32] panels, whose columns are positions and whose depth is channels.
   // Values become [width / 32] panels, whose columns are channels and whose depth is positions.
-  // They are left out if `values` is null.
   // Meanwhile it prefetches `share` of the next block, evenly: a burst would stall the core.
   void pack(P* keys, P* values, KVBlock& next, int share = kBlockShares * 3 / 4) const {
     const auto [key_width, value_start, value_width] = channels_;
     const int depth = round_up(key_width, kChunk);
-    const int pace = share * kChannels / (kBlock / kLanes * (depth + (values ? value_width : 0)));
+    const int pace = share * kChannels / (kBlock / kLanes * (depth + value_width));
     for (int i = 0; i < kBlock; i += kLanes) {
       if (i < begin_ / kChunk * kChunk || i >= round_up(end_, kChunk)) continue;
 
@@ -82,47 +81,11 @@ class KVBlock {
         left >= kChannels ? pack_keys(i, c, kChannels, to) : pack_keys(i, c, left, to);
       }
 
-      for (int c = 0; values && c < round_up(value_width, kPanel); c += kChannels) {
+      for (int c = 0; c < round_up(value_width, kPanel); c += kChannels) {
         const int from = value_start + c, left = value_width - c;
         next.prefetch(pace);
         P* to = values + c / kPanel * kPanel * kBlock + panel_offset<P>(i, c % kPanel);
         left >= kChannels ? pack_values(i, from, kChannels, to) : pack_values(i, from, left, to);
-      }
-    }
-  }
-
-  // Without dot products of pairs, values can be multiplied where they lie. For a single row tile
-  // that is quicker than packing them.
-  static constexpr bool kValuesInPlace = kPaired<T> && !kHasPairDot;
-
-  // What multiply_tile makes of the values' panels, for the positions [begin, end), bit for bit.
-  // Meanwhile it prefetches the rest of the next block.
-  template <int kRows>
-  void multiply_values(const float* weights, int begin, int end, Rows y, KVBlock& next) const {
-    // A word has an even and an odd channel, which are summed apart and interleaved at the end.
-    constexpr int kWords = std::min(kPanel / kChannels, kRows > kTileRows / 2 ? 1 : 2), kStep = 4;
-    const int share = std::max(next.end_ * kEntryShares - next.due_, 0);
-    const int pace = share * kWords * kChannels * kStep / (y.width * (end - begin));
-    for (int c = 0; c < y.width; c += kWords * kChannels) {
-      Floats sums[kRows][2 * kWords] = {};
-      for (int first = begin; first < end; first += kStep) {
-        next.prefetch(pace);
-        const float* weight = weights + packed_offset(kRows, 0, first);
-        CHITU_UNROLL for (int i = 0; i < kStep; ++i) {
-          const T* value = entries_[first + i] + channels_.value_start + c;
-          CHITU_UNROLL for (int v = 0; v < 2 * kWords; ++v) {
-            const Floats channel = load_panel(value, v % 2, v / 2 * kLanes);
-            CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-              sums[r][v] = multiply_add(channel, repeated(weight[r * kChunk + i]), sums[r][v]);
-            }
-          }
-        }
-      }
-      CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-        CHITU_UNROLL for (int v = 0; v < 2 * kWords; v += 2) {
-          const auto [low, high] = interleave(sums[r][v], sums[r][v + 1]);
-          store_two(y[r] + c + v * kLanes, low, high);
-        }
       }
     }
   }
@@ -134,11 +97,8 @@ class KVBlock {
     const int stop = std::min((due_ += share) / kEntryShares, end_);
     if (stop <= fetched_) return;
     const int bytes = cache_.width * sizeof(T);
-    // Four runs of 16 entries come sooner side by side than one after another (timed on Zen 3).
-    const bool side_by_side = kValuesInPlace && entries() == kBlock;
     for (int i = fetched_; i < stop; ++i) {
-      const int nth = side_by_side ? (i & ~63) + (i & 3) * 16 + (i & 63) / 4 : i;
-      const char* entry = reinterpret_cast<const char*>(entries_[nth]);
+      const char* entry = reinterpret_cast<const char*>(entries_[i]);
       int at = 0;
       for (; at + 256 <= bytes; at += 256) {
         CHITU_UNROLL for (int line = 0; line < 256; line += 64)

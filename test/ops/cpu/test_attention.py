@@ -1,5 +1,7 @@
 """Native paged attention against the reference, and against itself however the work is cut."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -46,6 +48,27 @@ def test_chunks_pages_and_threads_leave_the_bits_alone(native, one_thread, dtype
         assert sequences.step(native, {0: (start, end)}).equal(expected[start:end])
 
 
+@pytest.mark.parametrize(
+    ("heads", "width", "values", "page", "window"),
+    [
+        ((11, 11), 32, range(32, 64), 16, None),
+        ((6, 2), 64, range(64, 96), 32, 150),
+        ((8, 1), 96, range(64), 16, 21),  # latents
+    ],
+)
+def test_a_few_rows_have_the_bits_of_a_whole_prompt(
+    native, one_thread, heads, width, values, page, window
+):
+    """They take several heads together, and some builds read such a cache without packing it."""
+    shape = ([290, 290], *heads, width, values, page, torch.bfloat16, window)
+    expected, sequences = Sequences(*shape).whole(one_thread).view(2, 290, -1), Sequences(*shape)
+    edges = [0, 1, 3, 30, 31, 33, 36, 40, 124, 127, 129, 134, 255, 256, 257, 280, 287, 289, 290]
+    for start, end in pairwise(edges):
+        ops = native if end % 2 else one_thread
+        y = sequences.step(ops, dict.fromkeys((0, 1), (start, end)))
+        assert y.view(2, end - start, -1).equal(expected[:, start:end])
+
+
 @pytest.mark.parametrize("window", [None, 1, 45])
 @pytest.mark.parametrize(
     ("soft_cap", "causal"), [(0.7, True), (50.0, True), (0.0, False), (2.0, False)]
@@ -82,6 +105,7 @@ def test_chunks_leave_the_bits_of_capped_scores_alone(native, chunk):
         (torch.bfloat16, (2, 2), range(40, 80), 1, {"soft_cap": 2.0}),
         (torch.bfloat16, (6, 2), range(40, 80), 16, {"window": 300}),
         (torch.bfloat16, (17, 1), range(32), 16, {}),  # latents
+        (torch.bfloat16, (4, 4), range(32, 64), 16, {"width": 32}),
         (torch.bfloat16, (6, 1), range(32), 16, {"top_k": 600}),
         (torch.float8_e4m3fn, (6, 2), range(40, 80), 7, {}),
         (torch.float16, (6, 2), range(40, 80), 200, {}),
@@ -109,11 +133,12 @@ def test_shared_pages_leave_the_bits_alone(native, one_thread, dtype, heads, val
     table = torch.randperm(len(requests) * per_slot, dtype=torch.int32).view(-1, per_slot)
     for slot, (_, _, parent, tokens) in enumerate(requests):
         table[slot, : tokens // page] = table[parent, : tokens // page]
-    data = torch.randn(table.numel(), heads[1], page, max(values.stop, 40)).to(dtype)
+    width = options.pop("width", 40)
+    data = torch.randn(table.numel(), heads[1], page, max(values.stop, width)).to(dtype)
     cache = PagedCache(data, table, table.numpy())
     rows = [(slot, at) for slot, (n, new, *_) in enumerate(requests) for at in range(n - new, n)]
     slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
-    q, chosen = torch.randn(len(rows), heads[0], 40), None
+    q, chosen = torch.randn(len(rows), heads[0], width), None
     if top_k := options.pop("top_k", None):
         lists = [torch.randperm(max(at + 1, top_k))[:top_k].sort().values for _, at in rows]
         chosen = torch.stack(lists).int()
