@@ -78,7 +78,7 @@ class AttentionPlan {
 
  private:
   static constexpr int kUnitQueries = 192;  // at most this many share the packing of a block
-  static constexpr int kPieceBlocks = 8;    // unless the threads need shorter pieces
+  static constexpr int kPieceBlocks = 8;    // of all its heads, unless the threads need fewer
   static constexpr int kFewTokens = 8;      // their partials are small beside the cache
   static constexpr int kUnitHeads = 8;      // at most
   static constexpr int64_t kPartialBytes = 128 << 20;  // the limit for units of more tokens
@@ -204,8 +204,8 @@ class AttentionPlan {
         const int64_t least = cost(unit) * (few ? 4 : 2) * threads_ / (total + 1) + 1;
         const bool large = threads_ > 1 && blocks > 2 && least > 1;
         const bool fits = few || (stored + own) * partial_bytes_ <= kPartialBytes;
-        const int count =
-            large && fits ? std::clamp(blocks / kPieceBlocks, std::min(least, blocks), blocks) : 1;
+        const int64_t usual = blocks / ceil_div(kPieceBlocks, unit.heads);
+        const int count = large && fits ? std::clamp(usual, std::min(least, blocks), blocks) : 1;
         const auto edge = [&](int i) { return int(unit.begin + blocks * i / count); };
         for (int i = 0; i < count; ++i) {
           stage.pieces.push_back({int(stage.units.size()), edge(i), edge(i + 1)});
