@@ -23,10 +23,11 @@ void choose_high_bytes(const uint16_t* plain, int count, uint8_t (&chosen)[16]) 
 bool compress_group(const uint16_t* plain, const uint8_t* high_bytes, uint8_t* to, uint8_t* spill) {
   constexpr int kSize = sizeof(Octets);
   uint8_t high[kGroupWeights];
-  for (int at = 0; at < kGroupWeights; at += 8) {  // undoes join_bytes
-    const uint16_t* from =
-        plain + at / kSize * kSize + at % 16 / 8 * kSize / 2 + at % kSize / 16 * 8;
-    for (int i = 0; i < 8; ++i) to[at + i] = from[i], high[at + i] = from[i] >> 8;
+  CHITU_UNROLL for (int at = 0; at < kGroupWeights; at += kSize) {
+    const auto first = load_bytes<Octets>(plain + at);
+    const auto second = load_bytes<Octets>(plain + at + kSize / 2);
+    store_bytes(to + at, split_bytes<false>(first, second));
+    store_bytes(high + at, split_bytes<true>(first, second));
   }
   Octets mismatch{};
   const auto code_of = [&](int at) {

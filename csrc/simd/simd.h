@@ -75,19 +75,31 @@ CHITU_INLINE void store_two(T* to, Floats first, Floats second) {
   }
 }
 
+// Byte i of the result is byte pick(i) of a followed by b.
+template <class Pick>
+CHITU_INLINE Octets shuffle_bytes(Octets a, Octets b, Pick) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick{}(i)...);
+#else
+    return __builtin_shuffle(a, b, Octets{Pick{}(i)...});
+#endif
+  }(std::make_integer_sequence<int, 4 * kLanes>());
+}
+
 // Joins low and high bytes. Of every 16, the first or the second 8.
 template <bool kSecond>
 CHITU_INLINE Octets join_bytes(Octets low, Octets high) {
-  return [&]<int... i>(std::integer_sequence<int, i...>) {
-    constexpr auto pick = [](int j) {
-      return j % 2 * 4 * kLanes + j / 16 * 16 + kSecond * 8 + j % 16 / 2;
-    };
-#ifdef __clang__
-    return __builtin_shufflevector(low, high, pick(i)...);
-#else
-    return __builtin_shuffle(low, high, Octets{pick(i)...});
-#endif
-  }(std::make_integer_sequence<int, 4 * kLanes>());
+  return shuffle_bytes(
+      low, high, [](int j) { return j % 2 * 4 * kLanes + j / 16 * 16 + kSecond * 8 + j % 16 / 2; });
+}
+
+// The inverse: the low or the high bytes that were joined.
+template <bool kHigh>
+CHITU_INLINE Octets split_bytes(Octets first, Octets second) {
+  return shuffle_bytes(first, second, [](int j) {
+    return j % 16 / 8 * 4 * kLanes + j / 16 * 16 + j % 8 * 2 + kHigh;
+  });
 }
 
 // Keeps GCC from reordering a chain of integer additions, which makes it run out of registers.
