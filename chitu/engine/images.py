@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from math import isqrt
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -11,10 +12,11 @@ from chitu.checkpoint import open_checkpoint
 from chitu.config.schema import Config
 from chitu.engine.model import UnloadedModel
 from chitu.errors import ChituError
+from chitu.models.base import Decoder
 from chitu.models.towers import TOWERS, Tower
 from chitu.ops.reference import Ops
 from chitu.protocol.messages import TEXT_ONLY
-from chitu.runner.images import kept_tokens
+from chitu.protocol.step import TowerCosts
 from chitu.weights.formats import QuantConfig
 from chitu.weights.loader import CheckpointReader, RandomReader, Weights, load, resolve
 from chitu.weights.source import WeightReader
@@ -44,19 +46,40 @@ def build_tower(config: Config, unloaded: UnloadedModel) -> Tower | str:
     return tower
 
 
-def tower_needs(config: Config, unloaded: UnloadedModel) -> tuple[int, int, int]:
-    """A rank's bytes of weights and of working memory, and the rows that a step may go over by."""
+class TowerNeeds(NamedTuple):
+    weights: int = 0  # bytes on a rank
+    working: int = 0  # likewise
+    rows: int = 0  # that a step may go over its budget by
+
+
+def tower_needs(config: Config, unloaded: UnloadedModel) -> TowerNeeds:
     tower, model = build_tower(config, unloaded), unloaded.model
     if isinstance(tower, str):
-        return 0, 0, 0
+        return TowerNeeds()
     most = tower.spec.max_tokens
     rows = most if tower.spec.bidirectional else 0
     if model.ranks.group("pp").index:
-        return 0, 0, rows
+        return TowerNeeds(rows=rows)
     # What running requests hold may all be new, beside what is cached.
-    features = 2 * kept_tokens(tower) * tower.depth * model.hidden_size
+    features = 2 * _kept_tokens(tower) * tower.depth * model.hidden_size
     weights = _resolved(tower, _random_reader(config, unloaded, tower), unloaded)
-    return weights.size, 4 * (most * tower.working_width + features), rows
+    return TowerNeeds(weights.size, 4 * (most * tower.working_width + features), rows)
+
+
+def tower_costs(model: Decoder, tower: Tower, *, caches: bool) -> TowerCosts:
+    """By multiplications on a rank. A rough figure will do, as the budget follows the real time.
+
+    Dense or with experts, a token meets about 12 × hidden size² weights in a layer.
+    """
+    token = 12 * model.hidden_size**2 * len(model.stack.layers) / model.ranks.layout.tp
+    encoder, patches, kept = tower.encoder, tower.merge**2, _kept_tokens(tower)
+    return TowerCosts(
+        layers=encoder.depth,
+        per_token=patches * encoder.row_products / token,
+        per_pair=patches**2 * encoder.pair_products / token,
+        held_tokens=kept,
+        cached_tokens=kept if caches else 0,
+    )
 
 
 def load_tower(config: Config, unloaded: UnloadedModel) -> Tower | str:
@@ -78,6 +101,11 @@ def load_tower(config: Config, unloaded: UnloadedModel) -> Tower | str:
             logging.WARNING if config.infer.max_images else logging.INFO, "no images: %s", tower
         )
     return tower
+
+
+def _kept_tokens(tower: Tower) -> int:
+    """Whose embeddings are kept, as a cache hit stops short of an image's end if a page does."""
+    return max(2 * tower.spec.max_tokens, 2048)
 
 
 def _warm_up(tower: Tower, ops: Ops, dtype: torch.dtype) -> None:

@@ -240,8 +240,8 @@ def _estimate(
 
     budget = TokenBudget(infer, longest)
     chunk, sampled = min(budget.max_tokens, infer.slots * longest), 1 + budget.max_drafts
-    tower_weights, tower_working, image_rows = tower_needs(config, unloaded)
-    weights, chunk = weights + tower_weights, chunk + image_rows
+    tower = tower_needs(config, unloaded)
+    weights, chunk = weights + tower.weights, chunk + tower.rows
     rows = chunk + infer.slots * sampled
     logits = (
         max(infer.slots * (sampled + 1), 2 * PROMPT_LOGITS_ROWS) * model.vocab_size
@@ -258,7 +258,7 @@ def _estimate(
             + value * rows * width
             + 4 * (logits + longest * sum(each.width for each in model.rotaries))
         )
-    working += tower_working  # a measured step has no images
+    working += tower.working  # a measured step has no images
 
     usable, drafter = int(memory * infer.memory_utilization), _drafter_bytes(infer, unloaded)
     static = min(usable - working, int(memory * (infer.static_memory_fraction or 1)))

@@ -21,7 +21,7 @@ from chitu.engine.core import Engine
 from chitu.engine.drafting import check_same_tokens, choose_drafter, host_drafter
 from chitu.engine.executor import ControlPlane, Executor, in_background
 from chitu.engine.hardware import Hardware, open_hardware
-from chitu.engine.images import load_tower
+from chitu.engine.images import load_tower, tower_costs
 from chitu.engine.lora import build_lora_runner
 from chitu.engine.memory import MemoryPlan, draft_cache_layout, plan_memory
 from chitu.engine.model import UnloadedModel, load_weights, open_model
@@ -42,7 +42,7 @@ from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import TEXT_ONLY, Ready, Request, Sampling, Vocabulary
-from chitu.protocol.step import NewRequest, Step, StepRunner
+from chitu.protocol.step import NO_TOWER, NewRequest, Step, StepRunner
 from chitu.runner.drafters.chain import DrafterChain, JumpForwardDrafter
 from chitu.runner.drafters.mtp import MtpDrafter
 from chitu.runner.graph import Graph, GraphRunner
@@ -216,6 +216,9 @@ def _build_scheduler(rank: _Rank, dp_rank: int) -> Scheduler:
         connector = PDSchedulerConnector()
     elif rank.page_files:
         connector = DiskSchedulerConnector(manager, rank.page_files.has, settings.max_wait)
+    tower = NO_TOWER
+    if not isinstance(rank.tower, str):
+        tower = tower_costs(rank.model, rank.tower, caches=infer.prefix_cache)
     pipelined = partial(PipelineScheduler, stages=infer.pp_size, config=settings.pp_config)
     build: Callable[..., Scheduler] = pipelined if infer.pp_size > 1 else Scheduler
     return build(
@@ -226,6 +229,7 @@ def _build_scheduler(rank: _Rank, dp_rank: int) -> Scheduler:
         slots=len(range(dp_rank, infer.total_slots, infer.dp_size)),
         conservativeness=settings.conservativeness,
         connector=connector,
+        tower=tower,
         lora_slots=infer.lora_slots,
     )
 
@@ -262,7 +266,7 @@ def build_runner(
     graph = lora or graph_of(model)
     images, dtype = None, unloaded.precision.dtype
     if tower:
-        graph = images = ImageRunner(model, tower, graph, dtype, caches=infer.prefix_cache)
+        graph = images = ImageRunner(model, tower, graph, dtype)
     runner: StepRunner
     if model.head:
         drafter = _build_drafter(

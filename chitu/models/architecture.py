@@ -19,7 +19,7 @@ Count = Annotated[int, Meta(ge=1)]
 Eps = Annotated[float, Meta(ge=0)]
 HiddenAct = Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu2"]
 
-_ACTIVATIONS: dict[HiddenAct, Activation] = {
+ACTIVATIONS: dict[HiddenAct, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -157,7 +157,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
 
     @property
     def activation(self) -> Activation:
-        return _ACTIVATIONS[self.hidden_act]
+        return ACTIVATIONS[self.hidden_act]
 
     def is_sliding(self, layer: int, default: bool) -> bool:
         """`layer_types` decides, where config.json has it."""

@@ -20,9 +20,8 @@ from chitu.layers.mlp import MLPNames
 from chitu.layers.norm import LayerNorm, RMSNorm
 from chitu.layers.rotary import DefaultRope, Rotary
 from chitu.layers.vision import VisionEncoder, VisionNames, by_token, patches_of
-from chitu.models.architecture import Count, Eps, Json, section
+from chitu.models.architecture import ACTIVATIONS, Count, Eps, Json, section
 from chitu.ops.reference import Ops
-from chitu.ops.types import Activation
 from chitu.protocol.messages import ImageSpec
 from chitu.weights.loader import renamed
 from chitu.weights.parameters import Parameters
@@ -31,7 +30,6 @@ from chitu.weights.tensors import Stored
 T = TypeVar("T")
 _Token = Annotated[int, Meta(ge=0)]
 _HiddenAct = Literal["gelu", "gelu_pytorch_tanh"]
-_ACTIVATIONS: dict[_HiddenAct, Activation] = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 _SIGLIP = VisionNames(
     layers="encoder.layers",
@@ -125,7 +123,7 @@ class _Siglip:
             width=width,
             num_heads=config.num_attention_heads,
             intermediate_size=config.intermediate_size,
-            activation=_ACTIVATIONS[config.hidden_act],
+            activation=ACTIVATIONS[config.hidden_act],
             eps=config.layer_norm_eps,
         )
         self._norm = LayerNorm(
@@ -260,7 +258,7 @@ class Qwen3VLTower(Tower):
             width=width,
             num_heads=config.num_heads,
             intermediate_size=config.intermediate_size,
-            activation=_ACTIVATIONS[config.hidden_act],
+            activation=ACTIVATIONS[config.hidden_act],
             eps=1e-6,
             rotary=self._rotary,
         )

@@ -94,6 +94,9 @@ class TowerCosts(Struct, frozen=True):
     cached_tokens: int  # whose embeddings may stay for later requests
 
 
+NO_TOWER = TowerCosts(0, 0.0, 0.0, 0, 0)
+
+
 class TowerWork(NamedTuple):
     """The tower's layers from `start` to `end`, for an image of a slot's request."""
 
@@ -155,7 +158,6 @@ class StepResult(Struct):
     draft_seconds: float = 0.0  # of those
     draft_passes: int = 0  # that the drafter made in that time; 0 if it did other work too
     drafter_ready: bool = True  # False while it needs more steps to load, if only empty ones
-    tower_costs: TowerCosts | None = None  # if a request with images started in it
     # By grammar id, reported once: the CPU time that one of its first masks may take.
     compiled: dict[int, float] = field(default_factory=dict)
     # By request id.

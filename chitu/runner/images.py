@@ -4,7 +4,6 @@ The scheduler says which of the tower's layers each step runs, and which embeddi
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,32 +16,17 @@ from chitu.models.towers import Tower
 from chitu.ops.batch import AttentionMetadata, Span
 from chitu.ops.types import ImageInputs
 from chitu.protocol.messages import Image, Request
-from chitu.protocol.step import (
-    ImageKey,
-    Step,
-    StepFuture,
-    StepResult,
-    StepRunner,
-    TowerCosts,
-    TowerWork,
-)
+from chitu.protocol.step import ImageKey, Step, StepFuture, StepRunner, TowerWork
 from chitu.runner.graph import Graph
-
-
-def kept_tokens(tower: Tower) -> int:
-    """Whose embeddings are kept, as a cache hit stops short of an image's end if a page does."""
-    return max(2 * tower.spec.max_tokens, 2048)
 
 
 class ImageRunner:
     """A Graph around another. Only the first pipeline stage's tower need be loaded."""
 
-    def __init__(
-        self, model: Decoder, tower: Tower, graph: Graph, dtype: torch.dtype, *, caches: bool
-    ) -> None:
+    def __init__(self, model: Decoder, tower: Tower, graph: Graph, dtype: torch.dtype) -> None:
         self._tower, self._graph, self._dtype = tower, graph, dtype
         self._embeds = model.ranks.group("pp").index == 0
-        self._device, self._costs = model.ops.device, _costs(model, tower, caches=caches)
+        self._device = model.ops.device
         self._requests: dict[int, Request] = {}  # with images, by slot
         self._offsets: dict[int, NDArray[np.int32]] = {}  # likewise: see `rotary_offsets`
         self._work: list[tuple[ImageKey, Image, TowerWork]] = []  # of the current step
@@ -70,7 +54,7 @@ class ImageRunner:
             self._requests |= seeing
             for slot, request in seeing.items() if self._axes is not None else ():
                 self._offsets[slot] = rotary_offsets(request, self._tower.spec.cell)
-            return _Reporting(runner(step), self._costs) if seeing else runner(step)
+            return runner(step)
 
         return run
 
@@ -120,40 +104,10 @@ class ImageRunner:
             self._reading[key] = self._tower(self._device.upload(_pixels(image)), self._dtype)
         for _ in range(work.start, work.end):
             next(self._reading[key])
-        if work.end == self._costs.layers:
+        if work.end == self._tower.encoder.depth:
             [features] = self._reading.pop(key)
             assert features is not None
             self._features[key] = features
-
-
-@dataclass(frozen=True)
-class _Reporting:
-    future: StepFuture
-    costs: TowerCosts
-
-    def done(self) -> bool:
-        return self.future.done()
-
-    def result(self) -> StepResult:
-        result = self.future.result()
-        result.tower_costs = self.costs
-        return result
-
-
-def _costs(model: Decoder, tower: Tower, *, caches: bool) -> TowerCosts:
-    """By multiplications on a rank. A rough figure will do, as the budget follows the real time.
-
-    Dense or with experts, a token meets about 12 × hidden size² weights in a layer.
-    """
-    token = 12 * model.hidden_size**2 * len(model.stack.layers) / model.ranks.layout.tp
-    encoder, patches, kept = tower.encoder, tower.merge**2, kept_tokens(tower)
-    return TowerCosts(
-        layers=encoder.depth,
-        per_token=patches * encoder.row_products / token,
-        per_pair=patches**2 * encoder.pair_products / token,
-        held_tokens=kept,
-        cached_tokens=kept if caches else 0,
-    )
 
 
 def _key(request: Request, image: Image) -> ImageKey:

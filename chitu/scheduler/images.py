@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from math import ceil
 
 from chitu.protocol.messages import Image
-from chitu.protocol.step import ImageKey, Step, StepResult, TowerCosts, TowerWork
+from chitu.protocol.step import ImageKey, Step, TowerCosts, TowerWork
 from chitu.scheduler.sequence import Sequence
 
 
 class ImageScheduler:
     """Steps run in order, so it counts as done whatever it has scheduled."""
 
-    def __init__(self) -> None:
-        self._costs: TowerCosts | None = None  # until a result has said
+    def __init__(self, costs: TowerCosts) -> None:
+        self._costs = costs
         self._ready: dict[ImageKey, int] = {}  # their tokens, least recently used first
         self._reading: dict[ImageKey, int] = {}  # the layers done. It has at most one
         self._held: dict[ImageKey, int] = {}  # the tokens of those that this step can't drop
@@ -26,8 +26,6 @@ class ImageScheduler:
     def begin_step(self, prefilling: list[Sequence]) -> None:
         """Holds each one's next image, and drops what there is no use or no room for."""
         self._held, self._awaited = {}, False
-        if not self._costs:
-            return
         for seq in prefilling:
             for _, key, image in _images_from(seq, seq.num_scheduled):
                 if key in self._ready or key in self._reading:
@@ -44,7 +42,7 @@ class ImageScheduler:
     def must_wait(self, seq: Sequence, start: int) -> bool:
         """Whether its row at `start` needs the tower while another sequence has it."""
         _, key, image = next(_images_from(seq, start), (0, None, None))
-        if not (self._costs and key and image and image.start <= start):
+        if not (key and image and image.start <= start):
             return False
         waits = not (key in self._ready or key in self._reading or self._is_free(image))
         self._awaited |= waits
@@ -52,7 +50,7 @@ class ImageScheduler:
 
     def work_left(self, seq: Sequence, start: int) -> int:
         """The tower's work for its rows from `start` on, in prompt tokens."""
-        if not (self._costs and seq.images_end > start):
+        if seq.images_end <= start:
             return 0
         return sum(
             (self._costs.layers - self._reading.get(key, 0)) * self._layer_cost(image)
@@ -72,9 +70,6 @@ class ImageScheduler:
     def take_dropped(self) -> list[ImageKey]:
         dropped, self._dropped = self._dropped, []
         return dropped
-
-    def observe(self, result: StepResult) -> None:
-        self._costs = self._costs or result.tower_costs
 
     def flush(self, owner: str) -> None:
         for key in [key for key in (*self._ready, *self._reading) if key[0][0] == owner]:
@@ -102,8 +97,7 @@ class ImageScheduler:
         """The layers that `share` pays for. A step's first work has one, whatever it costs."""
         image = seq.request.images[index]
         # Once an image is read, the policies choose who has the tower next.
-        may_begin = self._costs and not self._awaited and self._is_free(image)
-        if not (self._costs and (key in self._reading or may_begin)):
+        if key not in self._reading and (self._awaited or not self._is_free(image)):
             return None
         each, done = self._layer_cost(image), self._reading.get(key, 0)
         if not (layers := min(max(share // each, int(is_first)), self._costs.layers - done)):
@@ -115,12 +109,10 @@ class ImageScheduler:
         return TowerWork(seq.block_table.slot, index, done, done + layers, layers * each)
 
     def _is_free(self, image: Image) -> bool:
-        assert self._costs
         held = sum(self._held.values()) + image.length
         return not self._reading and held <= self._costs.held_tokens
 
     def _layer_cost(self, image: Image) -> int:
-        assert self._costs
         return ceil(image.length * (self._costs.per_token + image.length * self._costs.per_pair))
 
     def _drop(self, key: ImageKey) -> None:

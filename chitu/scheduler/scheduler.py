@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 
 from chitu.config.schema import PipelineConfig, SchedulerConfig
 from chitu.protocol.messages import Load, Output, Request
-from chitu.protocol.step import NewRequest, Step, StepResult
+from chitu.protocol.step import NO_TOWER, NewRequest, Step, StepResult, TowerCosts
 from chitu.scheduler.adapters import AdapterSlots
 from chitu.scheduler.block_manager import NO_SLOT, BlockManager
 from chitu.scheduler.budget import GrammarBudget, TokenBudget
@@ -48,6 +48,7 @@ class Scheduler:
         conservativeness: float,
         connector: "SchedulerConnector | None" = None,
         lora_slots: int = 0,
+        tower: TowerCosts = NO_TOWER,
     ) -> None:
         """`conservativeness` is the share of a request's output that admission leaves room for."""
         self.block_manager, self.waiting = block_manager, waiting
@@ -56,7 +57,7 @@ class Scheduler:
         self.free_slots = list(reversed(range(slots)))
         self._budget, self._grammars, self._connector = budget, GrammarBudget(), connector
         self._drafting, self._adapters = drafting, AdapterSlots(lora_slots)
-        self._images = ImageScheduler()
+        self._images = ImageScheduler(tower)
         self._released: list[int] = []  # slots, since the last step
         self._flushed: list[str] = []  # owners, likewise
         self._conservativeness = min(conservativeness, 1.0)
@@ -125,7 +126,6 @@ class Scheduler:
         step = self._pending.popleft()
         self._budget.observe(step.work, result.seconds)
         self._drafting.observe(0 if step.work else len(step.scheduled), result)
-        self._images.observe(result)
         self._grammars.observe(result, step.scheduled)
         self._prefilled_tokens += step.prefill_tokens
         self._proposed_drafts += result.proposed_drafts

@@ -40,10 +40,7 @@ class Tower:
                 if image.start < end and start < image.end:
                     assert self.layers[request.extra_keys, image.digest] == self.costs.layers
                     assert end >= image.end or not image.bidirectional
-        result = self.runner.run(step)
-        if any(new.request.images for new in step.new_requests):
-            result.tower_costs = self.costs
-        return result
+        return self.runner.run(step)
 
 
 def asking(number, *parts, bidirectional=False, max_tokens=3, **fields):
@@ -59,7 +56,8 @@ def asking(number, *parts, bidirectional=False, max_tokens=3, **fields):
 
 
 def start(policy="fcfs", costs=COSTS, **settings):
-    scheduler, _, runner = build([None], policy, **{"max_reqs": 4, "max_seq_len": 200} | settings)
+    settings = {"max_reqs": 4, "max_seq_len": 200} | settings
+    scheduler, _, runner = build([None], policy, tower=costs, **settings)
     return scheduler, Tower(runner, costs)
 
 
@@ -100,8 +98,6 @@ def test_the_budget_follows_the_time_of_the_tower():
 
 def test_alone_it_takes_no_more_steps_than_the_budget_needs():
     scheduler, tower = start(prefill_chunk_size=128)
-    scheduler.add(asking(0, 10, [5], max_tokens=1), 0)
-    finish(scheduler, tower)
     scheduler.add(asking(1, [3], 8, [4], 9, [5], max_tokens=1), 0)
     assert len(finish(scheduler, tower)[0]) == 1
 
@@ -120,7 +116,7 @@ def test_short_and_urgent_requests_pass_a_long_one():
 def test_an_abort_frees_the_tower():
     scheduler, tower = start(prefill_chunk_size=4)
     scheduler.add(asking(0, 10, [5]), 0)
-    for _ in range(3):
+    for _ in range(2):
         scheduler.update(tower.run(scheduler.schedule(0)))
     assert list(tower.layers.values()) == [2]
     scheduler.remove(0)

@@ -10,7 +10,7 @@ from chitu.config.schema import InferConfig, PipelineConfig
 from chitu.engine.memory import plan_cache
 from chitu.protocol.cache import PagedState
 from chitu.protocol.messages import TokenLogprob
-from chitu.protocol.step import StepResult
+from chitu.protocol.step import NO_TOWER, StepResult
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
 from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.drafting import DraftBudget
@@ -123,6 +123,7 @@ def build(
     max_wait=30.0,
     micro_batches=EVEN,
     snapshots=False,
+    tower=NO_TOWER,
     **settings,
 ):
     """A scheduler, its cache, and a hashing model with a layer for each window."""
@@ -149,5 +150,6 @@ def build(
         DraftBudget(config),
         slots=config.total_slots,
         conservativeness=conservativeness,
+        tower=tower,
     )
     return scheduler, cache, HashingRunner(layout, config.max_drafts)
