@@ -16,7 +16,7 @@ from chitu.models.base import Decoder
 from chitu.models.towers import TOWERS, Tower
 from chitu.ops.reference import Ops
 from chitu.protocol.messages import TEXT_ONLY
-from chitu.protocol.step import TowerCosts
+from chitu.scheduler.images import TowerCosts
 from chitu.weights.formats import QuantConfig
 from chitu.weights.loader import CheckpointReader, RandomReader, Weights, load, resolve
 from chitu.weights.source import WeightReader

@@ -42,7 +42,7 @@ from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu
 from chitu.protocol.cache import CacheLayout, PageGroup
 from chitu.protocol.messages import TEXT_ONLY, Ready, Request, Sampling, Vocabulary
-from chitu.protocol.step import NO_TOWER, NewRequest, Step, StepRunner
+from chitu.protocol.step import NewRequest, Step, StepRunner
 from chitu.runner.drafters.chain import DrafterChain, JumpForwardDrafter
 from chitu.runner.drafters.mtp import MtpDrafter
 from chitu.runner.graph import Graph, GraphRunner
@@ -55,6 +55,7 @@ from chitu.runner.state import Drafter
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
 from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.drafting import DraftBudget
+from chitu.scheduler.images import NO_TOWER
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler, SchedulerConnector
 from chitu.utils.progress import gib

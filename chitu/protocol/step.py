@@ -84,19 +84,6 @@ class DraftCosts(Struct, frozen=True):
     excluded: frozenset[int] = frozenset()  # slots whose grammars make a draft too costly
 
 
-class TowerCosts(Struct, frozen=True):
-    """What a scheduler must know of the vision tower. Its work is counted in prompt tokens."""
-
-    layers: int
-    per_token: float  # of an image, in one layer
-    per_pair: float  # of its tokens, likewise
-    held_tokens: int  # whose embeddings the running requests may hold at once
-    cached_tokens: int  # whose embeddings may stay for later requests
-
-
-NO_TOWER = TowerCosts(0, 0.0, 0.0, 0, 0)
-
-
 class TowerWork(NamedTuple):
     """The tower's layers from `start` to `end`, for an image of a slot's request."""
 

@@ -6,10 +6,24 @@ It reads one image at a time, when a sequence's rows reach it, so a cached image
 
 from collections.abc import Iterator
 from math import ceil
+from typing import NamedTuple
 
 from chitu.protocol.messages import Image
-from chitu.protocol.step import ImageKey, Step, TowerCosts, TowerWork
+from chitu.protocol.step import ImageKey, Step, TowerWork
 from chitu.scheduler.sequence import Sequence
+
+
+class TowerCosts(NamedTuple):
+    """What a scheduler must know of the vision tower. Its work is counted in prompt tokens."""
+
+    layers: int
+    per_token: float  # of an image, in one layer
+    per_pair: float  # of its tokens, likewise
+    held_tokens: int  # whose embeddings the running requests may hold at once
+    cached_tokens: int  # whose embeddings may stay for later requests
+
+
+NO_TOWER = TowerCosts(0, 0.0, 0.0, 0, 0)
 
 
 class ImageScheduler:

@@ -15,12 +15,12 @@ from msgspec.structs import asdict
 
 from chitu.config.schema import PipelineConfig, SchedulerConfig
 from chitu.protocol.messages import Load, Output, Request
-from chitu.protocol.step import NO_TOWER, NewRequest, Step, StepResult, TowerCosts
+from chitu.protocol.step import NewRequest, Step, StepResult
 from chitu.scheduler.adapters import AdapterSlots
 from chitu.scheduler.block_manager import NO_SLOT, BlockManager
 from chitu.scheduler.budget import GrammarBudget, TokenBudget
 from chitu.scheduler.drafting import DraftBudget
-from chitu.scheduler.images import ImageScheduler
+from chitu.scheduler.images import NO_TOWER, ImageScheduler, TowerCosts
 from chitu.scheduler.policies import WaitingQueue
 from chitu.scheduler.sequence import Sequence
 

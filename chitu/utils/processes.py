@@ -43,7 +43,7 @@ def run_command(
     SIGTERM is the normal end of a command that `serves`. For any other it is a failure.
     """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0 if serves else 128 + signal.SIGTERM))
-    # Or the threads that NumPy starts would spin through our imports, here and in each child.
+    # NumPy's idle threads then spin for 2**4 cycles, and take no core from a start's other imports.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     try:
         command(argv)

@@ -8,7 +8,7 @@ namespace chitu {
 namespace {
 
 // The panels take turns of kBytes, but memory is quickest when they alternate line by line: by a
-// tenth or more, on Zen 3. So a panel's turn prefetches a part of every panel's next one.
+// tenth or more, on Zen 3. So a panel's turn prefetches a part of what comes next in every panel.
 template <int kBytes>
 class TurnPrefetch {
  public:
@@ -29,7 +29,9 @@ class TurnPrefetch {
   }
 
  private:
-  static constexpr int kLines = kBytes / 64, kLead = kLanes * 48;
+  static constexpr int kLines = kBytes / 64;
+  // With less, a turn would ask for some of its own lines too late. More was slower, on Zen 3.
+  static constexpr int kLead = std::max(kBytes * 3 / 4, kLanes * 48);
 
   int64_t offsets_[kMaxPanels * kLines];
 };

@@ -217,12 +217,15 @@ class Attention {
         locate(next, unit, piece.begin + (n + 1) / unit.heads, (n + 1) % unit.heads);
       } else if (following) {
         locate(next, stage.units[following->unit], following->begin, 0);
+      } else {
+        next.locate(0, 0, 0, 0, 0);  // nothing to prefetch
       }
       const int first = n % unit.heads * unit.tokens * group_;
       attend_block(unit, piece.begin + n / unit.heads, first, space, turns[n % 2], next);
     }
   }
 
+  // Runs ignore a list. They meet one only in the piece that follows, and just prefetch in vain.
   template <class Entries>
   void locate(Entries& entries, const Unit& unit, int block, int nth_head) const {
     if constexpr (std::is_same_v<Entries, KVBlock<T>>) {

@@ -80,6 +80,7 @@ class AttentionPlan {
   static constexpr int kUnitQueries = 192;  // at most this many share the packing of a block
   static constexpr int kPieceBlocks = 8;    // of all its heads, unless the threads need fewer
   static constexpr int kFewTokens = 8;      // their partials are small beside the cache
+  static constexpr int kFewQueries = 8;     // that take less time than reading a block
   static constexpr int kUnitHeads = 8;      // at most
   static constexpr int64_t kPartialBytes = 128 << 20;  // the limit for units of more tokens
 
@@ -174,11 +175,12 @@ class AttentionPlan {
     return int64_t(unit.end - unit.begin) * unit.heads * (unit.tokens * group_ + kPackingCost);
   }
 
-  // Few tokens wait for memory, which gives a page's neighbouring heads sooner together than apart:
-  // by half, on Zen 3. So they take several, as far as that leaves enough pieces for the threads.
+  // Few queries wait for memory, which gives a page's neighbouring heads sooner together than
+  // apart: by half, on Zen 3. So they take several, as far as that leaves enough pieces for the
+  // threads.
   int heads_together(const Unit& unit, int64_t total) const {
     const int blocks = unit.end - unit.begin;
-    if (unit.tokens > kFewTokens || blocks == 0) return 1;
+    if (unit.tokens * group_ > kFewQueries || blocks == 0) return 1;
     const int64_t shortest = cost(unit) / blocks * std::min(blocks, 2);
     const int most = std::clamp<int64_t>(total / (4 * threads_ * shortest), 1, kUnitHeads);
     return ceil_div(cache_.heads, ceil_div(cache_.heads, most));

@@ -144,7 +144,7 @@ class KVBlock {
   const PagedCache& cache_;
   const Channels channels_;
   const T* zeros_;
-  const T* entries_[kBlock];
+  const T* entries_[kBlock] = {};
   int begin_ = 0, end_ = 0, fetched_ = 0;  // from the block's start
   int due_ = 0;                            // the share that has been asked for
 };

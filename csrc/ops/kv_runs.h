@@ -48,13 +48,13 @@ class KVRuns {
   void locate(int slot, int head, int block, int from, int to) {
     const int start = block * kBlock;
     begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
-    std::ranges::fill(runs_, static_cast<const BFloat16*>(cache_.data));
+    std::fill_n(runs_, kBlock / kRun, static_cast<const BFloat16*>(cache_.data));
     for (int i = begin_ / kRun * kRun; i < end_; i += kRun) {
       runs_[i / kRun] = cache_.entry<BFloat16>(slot, head, start + i);
     }
   }
 
-  // To be spread over so many row tiles, each of which takes a turn for each kTurnBytes it reads.
+  // It ends with the last of so many row tiles, if each fetches once for every kTurnBytes it reads.
   RunPrefetch prefetch(int tiles) const {
     if (begin_ >= end_) return {};
     const int64_t bytes = kRun * cache_.width * sizeof(BFloat16);
@@ -92,7 +92,7 @@ class KVRuns {
   }
 
   // `weights` are packed rows, as deep as the block. Of the positions [begin, end), it reads only
-  // those that were located.
+  // those that were located: the others' weights are zero.
   template <int kRows>
   void multiply_values(const float* weights, int begin, int end, Rows y,
                        RunPrefetch& prefetch) const {
@@ -161,7 +161,7 @@ class KVRuns {
 
   const PagedCache& cache_;
   const Channels channels_;
-  const BFloat16* runs_[kBlock / kRun];
+  const BFloat16* runs_[kBlock / kRun] = {};
   int begin_ = 0, end_ = 0;  // from the block's start
 };
 

@@ -6,7 +6,7 @@ from collections import deque
 import pytest
 
 from chitu.protocol.messages import Image, Request
-from chitu.protocol.step import TowerCosts
+from chitu.scheduler.images import TowerCosts
 from support.engine import join, nothing_yet
 from support.hashing import VOCABULARY, build, solo_run
 

@@ -10,10 +10,11 @@ from chitu.config.schema import InferConfig, PipelineConfig
 from chitu.engine.memory import plan_cache
 from chitu.protocol.cache import PagedState
 from chitu.protocol.messages import TokenLogprob
-from chitu.protocol.step import NO_TOWER, StepResult
+from chitu.protocol.step import StepResult
 from chitu.scheduler.block_manager import BlockManager, SkewBlockManager
 from chitu.scheduler.budget import TokenBudget
 from chitu.scheduler.drafting import DraftBudget
+from chitu.scheduler.images import NO_TOWER
 from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import PipelineScheduler, Scheduler
 

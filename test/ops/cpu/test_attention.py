@@ -49,21 +49,25 @@ def test_chunks_pages_and_threads_leave_the_bits_alone(native, one_thread, dtype
 
 
 @pytest.mark.parametrize(
-    ("heads", "width", "values", "page", "window"),
+    ("heads", "width", "values", "page", "window", "soft_cap"),
     [
-        ((11, 11), 32, range(32, 64), 16, None),
-        ((6, 2), 64, range(64, 96), 32, 150),
-        ((8, 1), 96, range(64), 16, 21),  # latents
+        ((11, 11), 32, range(32, 64), 16, None, 0.0),
+        ((27, 9), 32, range(32, 64), 32, 150, 0.0),
+        ((4, 2), 64, range(64, 128), 16, 40, 2.0),
+        ((8, 1), 96, range(64), 16, 21, 0.0),  # latents
     ],
 )
 def test_a_few_rows_have_the_bits_of_a_whole_prompt(
-    native, one_thread, heads, width, values, page, window
+    native, one_thread, heads, width, values, page, window, soft_cap
 ):
     """They take several heads together, and some builds read such a cache without packing it."""
     shape = ([290, 290], *heads, width, values, page, torch.bfloat16, window)
-    expected, sequences = Sequences(*shape).whole(one_thread).view(2, 290, -1), Sequences(*shape)
+    whole, sequences = (Sequences(*shape, soft_cap=soft_cap) for _ in range(2))
+    expected = whole.whole(one_thread).view(2, 290, -1)
     edges = [0, 1, 3, 30, 31, 33, 36, 40, 124, 127, 129, 134, 255, 256, 257, 280, 287, 289, 290]
     for start, end in pairwise(edges):
+        gone = sequences.cache.table[:, : max(start + 1 - (window or 290), 0) // page]
+        sequences.cache.data[gone] = torch.nan
         ops = native if end % 2 else one_thread
         y = sequences.step(ops, dict.fromkeys((0, 1), (start, end)))
         assert y.view(2, end - start, -1).equal(expected[:, start:end])
@@ -105,7 +109,7 @@ def test_chunks_leave_the_bits_of_capped_scores_alone(native, chunk):
         (torch.bfloat16, (2, 2), range(40, 80), 1, {"soft_cap": 2.0}),
         (torch.bfloat16, (6, 2), range(40, 80), 16, {"window": 300}),
         (torch.bfloat16, (17, 1), range(32), 16, {}),  # latents
-        (torch.bfloat16, (4, 4), range(32, 64), 16, {"width": 32}),
+        (torch.bfloat16, (8, 4), range(32, 64), 16, {"width": 32}),
         (torch.bfloat16, (6, 1), range(32), 16, {"top_k": 600}),
         (torch.float8_e4m3fn, (6, 2), range(40, 80), 7, {}),
         (torch.float16, (6, 2), range(40, 80), 200, {}),
