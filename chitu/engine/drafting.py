@@ -45,14 +45,13 @@ class DrafterChoice:
         return self.config.infer.drafter if self.config.infer.max_drafts else None
 
     def __str__(self) -> str:
-        drafter = {
-            None: "none",
+        described = {
             "mtp": "mtp, the model's own layer",
             "model": f"model, {self.config.infer.draft_model or self.config.models.draft}",
             "self": "self, a 4-bit copy that is made once the server is ready",
-            "ngram": "ngram",
-        }[self.name]
-        return "; ".join([drafter, *self.passed_over])
+        }
+        name = self.name or "none"
+        return "; ".join([described.get(name, name), *self.passed_over])
 
 
 def choose_drafter(

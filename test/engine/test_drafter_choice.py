@@ -41,6 +41,12 @@ def test_auto_takes_the_best_that_suits(model, gib, settings, drafter):
     assert choose(model, gib, **settings).name == drafter
 
 
+def test_a_drafter_without_a_description_is_logged_by_its_name():
+    choice = choose("SmolLM2-135M-Instruct", 8, drafter="ngram")
+    added = replace(choice.config, infer=replace(choice.config.infer, drafter="repeat"))
+    assert (str(choice), str(replace(choice, config=added))) == ("ngram", "repeat")
+
+
 @pytest.mark.parametrize(
     ("drafter", "size"), [("self", 1.711e9 * 4.5 / 8), ("model", 143e6 + 380e6)]
 )
