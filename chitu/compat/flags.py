@@ -311,6 +311,7 @@ FLAGS: dict[str, Flag] = {
             sets("@quantization", note="floats are quantised as they load"), "int8", "int4", "mxfp4"
         ),
         **each(AS_STORED, "compressed-tensors", "fbgemm_fp8", "gguf", "quark"),
+        **each(AS_STORED, "modelopt", "modelopt_fp4"),
         none=sets("quant", None),
         squeezellm=refused("use an AWQ or GPTQ checkpoint"),
     ),

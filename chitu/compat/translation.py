@@ -71,7 +71,8 @@ class Translation:
             choice = str((choice not in OFF) != negated).lower()
             said = said if text.strip().lower() in OFF else spelling
         if not (effect := flag.choices.get(choice, flag.effect)):
-            raise ChituError(f"{spelling} takes {', '.join(flag.choices)}; not {text}")
+            taken = (name for name, each in flag.choices.items() if each.verdict != "refused")
+            raise ChituError(f"{spelling} takes {', '.join(taken)}; not {text}")
         if effect.verdict == "refused":
             raise ChituError(f"{said} is not supported: {effect.note}")
         if effect.verdict != "honoured":

@@ -119,6 +119,8 @@ def test_flags_give_what_settings_give(line, same):
         ("--max-concurrency 3", "can't be used here"),
         ("--tp 4 --dp 3 --enable-dp-attention", "as a multiple of"),
         ("DeepSeek-R1 -q awq", "-q is awq, and the checkpoint is fp8"),
+        ("DeepSeek-R1 -q modelopt", "-q is modelopt, and the checkpoint is fp8"),
+        ("-q hqq", "modelopt_fp4, none; not hqq"),
         ("""-sc '{"method": "eagle"}'""", 'must be "ngram", "mtp"'),
         ("--speculative-config.method ngram", "one object in JSON"),
         ("infer.tensor_parallel_size=2", "did you mean infer.tp_size?"),
@@ -131,6 +133,15 @@ def test_a_mistake_says_what_would_work(line, message):
     with pytest.raises(ChituError, match=re.escape(message)) as error:
         parse(line)
     assert "hush" not in str(error.value)
+
+
+@pytest.mark.parametrize("name", ["modelopt", "modelopt_fp4"])
+def test_vllms_names_for_modelopt_suit_its_checkpoints(name, tmp_path):
+    stored = '{"quant_method": "modelopt", "quant_algo": "NVFP4"}'
+    (tmp_path / "config.json").write_text(
+        f'{{"model_type": "llama", "quantization_config": {stored}}}'
+    )
+    assert parse(f"{tmp_path} -q {name}") == parse(str(tmp_path))
 
 
 def test_what_is_not_taken_as_it_stands_is_logged_once(caplog):
