@@ -202,8 +202,8 @@ class PoolingAdmission:
         if params.instruction is not None:
             return params.instruction
         if name and name not in prompts:
-            known = ", ".join(prompts) or "none"
-            raise RequestError(f"It is none of this model's prompts: {known}.", "prompt_name")
+            known = f"This model's prompts are {', '.join(prompts)}."
+            raise RequestError(known if prompts else "This model has no prompts.", "prompt_name")
         if input_type:  # as in encode_query and encode_document
             names = ["query"] if input_type == "query" else ["document", "passage", "corpus"]
             name = next(filter(prompts.get, names), None)

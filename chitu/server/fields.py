@@ -277,10 +277,10 @@ FIELD_RULES: tuple[Alias | Unsupported | Ignored, ...] = (
         "prompt", reason="This server stores no prompts. Send it as input.", routes=Route.RESPONSES
     ),
     Unsupported(
-        """previous_response_id previous_input_messages conversation background thread
-        session_params""",
+        "previous_response_id previous_input_messages conversation thread session_params",
         reason=_STATELESS,
     ),
+    Unsupported("background", reason="Wait for the reply, stream it, or use /v1/batches."),
     Unsupported("kv_transfer_params ec_transfer_params bootstrap_host bootstrap_room"),
     # What the reply holds
     Unsupported("prompt_logprobs", (), reason="Only chat and completions take it."),

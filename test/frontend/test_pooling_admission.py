@@ -74,6 +74,13 @@ def test_prompts_lower_case_and_truncation():
     assert read(blob, truncate=True)[0] == [1, 4, 0, 2]
 
 
+@pytest.mark.parametrize(("prompts", "said"), [({}, "has no prompts"), ({"q": "a"}, "are q")])
+def test_an_unknown_prompt_name_is_told_the_known_ones(prompts, said):
+    ours = admission(FastTokenizer(backend(), {}), task="embed", prompts=prompts)
+    with pytest.raises(ValueError, match=said):
+        list(ours.texts(["a"], EmbeddingParams(prompt_name="query")))
+
+
 def test_a_causal_rerankers_prompt_keeps_text_as_text():
     tokenizer = byte_tokenizer()
     ours, end = admission(tokenizer, 400, task="score", yes_no=True), tokenizer.added["<|im_end|>"]
