@@ -149,9 +149,9 @@ def _best_in_top_p(
         for first in range(0, VOCABULARY, BLOCK):
             real = first + lane < VOCABULARY
             own = tl.load(logits + first + lane, mask=real, other=float("-inf"))
-            score = tl.where(
-                own > pivot, tl.load(scores + first + lane, mask=real, other=0.0), -1.0
-            )
+            score = tl.load(scores + first + lane, mask=real, other=0.0)
+            # Whatever the scores hold, a token above the pivot wins, so that the loop ends.
+            score = tl.where(own > pivot, tl.where(score > 0, score, 0.0), -1.0)
             mass += tl.where(own > pivot, _weights(own - top, temperature), 0.0)
             best_token = tl.where(score > best, first + lane, best_token)
             best = tl.maximum(score, best)

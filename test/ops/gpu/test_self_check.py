@@ -69,3 +69,16 @@ def test_a_broken_kernel_stops_the_start_and_is_named(
     folder = save_checkpoint(tmp_path, "qwen3_moe", norm_topk_prob=True)
     with pytest.raises(ChituError, match=rf"check of the op {op} \(Triton kernels: [^)]*{kernel}"):
         run_check(folder)
+
+
+@pytest.mark.parametrize("garbage", [-7.0, float("nan")])
+def test_sampling_ends_whatever_a_broken_kernel_scored(run_check, monkeypatch, tmp_path, garbage):
+    def broken(gpu, own, grid, *arguments, **constants):
+        if own.fn.__name__ == "_best_in_top_p":
+            arguments[4].fill_(garbage)  # the scores
+        launch(gpu, own, grid, *arguments, **constants)
+
+    launch = Gpu.launch
+    monkeypatch.setattr(Gpu, "launch", broken)
+    with pytest.raises(ChituError, match="check of the op sample"):
+        run_check(save_checkpoint(tmp_path, "llama"))
