@@ -16,7 +16,7 @@ CACHE_TOKENS = 1024  # two long prompts don't fit, and the cache is soon touched
 LONG = range(300, 600)
 BAD: list[Json] = [
     {"max_tokens": -1},
-    {"max_tokens": 10**7},
+    {"max_tokens": "many"},
     {"temperature": "warm"},
     {"n": 0},
     {"stop_token_ids": [10**9]},
