@@ -4,14 +4,16 @@ Only this package opens a checkpoint's files. A new kind of checkpoint is a subc
 `Checkpoint` in a file of its own, and a line in `open_checkpoint`.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from chitu.checkpoint.base import Checkpoint
-from chitu.checkpoint.hf import HFCheckpoint, read_config_file, with_infinities
+from chitu.checkpoint.hf import HFCheckpoint, local_weight_files, read_config_file, with_infinities
 from chitu.config.schema import Config
 from chitu.config.sources import is_gguf
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 
 MINIATURE_LAYERS = 8
 
@@ -40,9 +42,24 @@ def architecture_at_hand(config: Config) -> dict[str, Any]:
 
 def architecture_to_plan(config: Config) -> dict[str, Any]:
     """A plan needs no other file, so its model may also be a config.json by itself."""
-    file = Path(config.models.location).expanduser()
+    file = expand_home(config.models.location)
     is_config = file.suffix == ".json" and file.is_file()
     return read_config_file(file) if is_config else architecture_at_hand(config)
+
+
+def weight_files_at_hand(config: Config) -> list[Path]:
+    """Those that the model will be loaded from, if they are all on this machine already."""
+    models, debug = config.models, config.debug
+    if debug.skip_model_load or debug.miniature:
+        return []
+    with suppress(ChituError, OSError):  # opening the checkpoint meets the same fault
+        if is_gguf(models.location):
+            from chitu.checkpoint.gguf.files import local_files  # it imports numpy, which is slow
+
+            return [file.fetch() for file in local_files(models.location) or []]
+        files = local_weight_files(models.location, models.load_format)
+        return files if all(file.is_file() for file in files) else []
+    return []
 
 
 def describe(architecture: dict[str, Any]) -> dict[str, str]:

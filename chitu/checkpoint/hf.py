@@ -19,6 +19,7 @@ from safetensors import SafetensorError, safe_open
 from chitu.checkpoint.base import Checkpoint, RawTensor, TensorFiles, Unpickle
 from chitu.config.sources import is_hub_id, read_text
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -227,6 +228,17 @@ def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
     raise ChituError(f"{folder} holds no weights ({' or '.join(patterns)}). {GGUF_HINT}")
 
 
+def local_weight_files(location: str, load_format: str) -> list[Path]:
+    """By a folder, or by what the Hub's cache has of a repo. Nothing is downloaded."""
+    if folder := _local_folder(location):
+        return weight_files(folder, load_format)
+    import huggingface_hub as hub  # slow to import, and a local folder never needs it
+
+    with hub_errors(location):
+        config = hub.try_to_load_from_cache(location, "config.json")
+    return weight_files(Path(config).parent, load_format) if isinstance(config, str) else []
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if not (text := read_text(path)).strip():
         raise ChituError(f"{path} is empty; it must hold a JSON object")
@@ -376,7 +388,7 @@ def _unlisted(folder: Path, pattern: str) -> list[Path]:
 
 def _local_folder(location: str) -> Path | None:
     """None for a Hub id. A folder wins over a Hub id of the same name."""
-    path = Path(location).expanduser()
+    path = expand_home(location)
     if location and path.is_dir():
         return path
     if path.is_file():

@@ -164,6 +164,7 @@ class LaunchArgs:
 
     config: Config
     place: RankInfo
+    weight_files: list[bytes]  # paths, to read ahead
 
 
 def places(infer: InferConfig, environment: Mapping[str, str]) -> list[RankInfo]:

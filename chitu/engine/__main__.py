@@ -22,6 +22,7 @@ import msgspec
 
 from chitu.config.layout import LaunchArgs, Layout
 from chitu.config.rules import worker_port
+from chitu.engine.read_ahead import reading_ahead
 from chitu.errors import ChituError, PeerLostError
 from chitu.protocol.messages import Fits
 from chitu.utils.machine import defer_full_collections, keep_one_heap, resume_collections
@@ -46,12 +47,13 @@ def main() -> NoReturn:
     gc.disable()  # start-up makes only long-lived objects, and scanning them takes 0.3 s
     parent = ParentPipe()
     try:
-        import_module("chitu.engine.startup")
+        with reading_ahead(lambda: parent.wait_for_launch().weight_files):
+            import_module("chitu.engine.startup")
     except Exception as error:
         traceback.print_exc()
         parent.exit(f"engine failed: {error!r}")
-    parent.launched.wait()
-    config, rank_info = parent.args.config, parent.args.place
+    args = parent.wait_for_launch()
+    config, rank_info = args.config, args.place
     name = f"rank {rank_info.rank}" if Layout.of(config.infer).world > 1 else "engine"
     worker = f"worker {worker_port(config.dp_config)}, " if config.dp_config.enabled else ""
     # A node's other ranks would only repeat what its first one logs.
@@ -108,6 +110,10 @@ class ParentPipe:
         self.launched = threading.Event()
         self._exiting = threading.Lock()
         threading.Thread(target=self._watch_launcher, daemon=True).start()
+
+    def wait_for_launch(self) -> LaunchArgs:
+        self.launched.wait()
+        return self.args
 
     def exit(self, error: str, *, tell_peers: bool = True) -> NoReturn:
         """Ends the process from any thread. The first caller's error is reported; "" is none."""

@@ -16,6 +16,7 @@ from queue import SimpleQueue
 
 import zmq
 
+from chitu.checkpoint import weight_files_at_hand
 from chitu.config.layout import LaunchArgs, Layout, places, under_torchrun
 from chitu.config.schema import Config
 from chitu.errors import ChituError
@@ -65,7 +66,8 @@ class RankLauncher:
         rank_info, process = self._unstarted.pop(0), process or start_rank_process()
         alone = Layout.of(self.config.infer).world == 1
         name = "The engine" if alone else f"Rank {rank_info.rank}"
-        process.launch(name, LaunchArgs(self.config, rank_info))
+        files = [] if rank_info.local_rank else weight_files_at_hand(self.config)
+        process.launch(name, LaunchArgs(self.config, rank_info, list(map(bytes, files))))
         self._ranks.append(process)
         # A rank tells its parent before its peers, so the first error is the root cause.
         process.on_exit(self._exits.put)

@@ -143,6 +143,12 @@ def prefer_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
             memory.madvise(mmap.MADV_HUGEPAGE, start, size)
 
 
+def read_into_file_cache(descriptor: int, start: int, size: int) -> int:
+    """Returns how many bytes there were. None is copied, so a cached file costs next to nothing."""
+    with Path(os.devnull).open("wb") as nowhere:
+        return os.sendfile(nowhere.fileno(), descriptor, start, size)
+
+
 def drop_from_file_cache(descriptor: int) -> None:
     os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 

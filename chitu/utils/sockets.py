@@ -16,6 +16,7 @@ import zmq
 from zmq.utils import z85
 
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 
 KEY_VARIABLE = "CHITU_CLUSTER_KEY"
 WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # and what each means as a destination
@@ -110,7 +111,7 @@ def _derive(key: str) -> bytes:
 
 def _read_key(path: Path) -> str:
     """Creates the file if need be: atomically, and readable only by its user."""
-    path = path.expanduser()
+    path = expand_home(path)
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -59,6 +59,13 @@ try:
 except ChituError as error:
     print(error)
 """
+AT_HAND = """
+import sys
+from chitu.checkpoint import weight_files_at_hand
+from chitu.config.schema import Config, ModelConfig
+config = Config(models=ModelConfig(name="m", source=sys.argv[1]))
+print(*(file.name for file in weight_files_at_hand(config)))
+"""
 
 
 def text_of(repo, name):
@@ -184,6 +191,21 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.requests.clear()
     assert fetch("weights", "org/sharded") == folder
     assert hub.requests == []
+
+
+@pytest.mark.slow
+def test_the_files_at_hand_are_found_without_the_network(hub):
+    def at_hand(location):
+        hub.requests.clear()
+        names = subprocess.check_output([sys.executable, "-c", AT_HAND, location], text=True)
+        assert hub.requests == []
+        return names.split()
+
+    assert at_hand("org/sharded") == at_hand("org/gguf:Q4_K_M") == []
+    fetch("metadata", "org/sharded")
+    assert at_hand("org/sharded") == []
+    fetch("weights", "org/sharded")
+    assert at_hand("org/sharded") == SHARDS[:2]
 
 
 @pytest.mark.slow
@@ -393,6 +415,8 @@ def test_a_path_that_is_no_folder(tmp_path):
         open_checkpoint(str(tmp_path / "missing"))
     with pytest.raises(ChituError, match="is a file"):
         open_checkpoint(__file__)
+    with pytest.raises(ChituError, match="~models/tiny names a home folder that does not exist"):
+        open_checkpoint("~models/tiny")
 
 
 def test_json_with_a_bom(tmp_path):

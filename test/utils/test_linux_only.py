@@ -8,7 +8,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 IN_PYTHON = (
     r"""["']/(proc|sys|dev/shm)\b|\bsched_[gs]et|\b(memfd_create|eventfd|pidfd_|timerfd_|epoll)"""
-    r"|\b(prctl|madvise|mallopt|malloc_trim|posix_f|O_DIRECT\b|O_TMPFILE|MAP_POPULATE|CDLL)"
+    r"|\b(prctl|madvise|mallopt|malloc_trim|posix_f|sendfile|O_DIRECT\b|O_TMPFILE|MAP_POPULATE|CDLL)"
     r"|\bTCP_(INFO|CORK|QUICKACK|USER_TIMEOUT)|SO_PEERCRED|GLIBC_"
 )
 IN_CPP = (

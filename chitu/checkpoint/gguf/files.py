@@ -13,6 +13,7 @@ from chitu.checkpoint.gguf.header import Header, read_header
 from chitu.checkpoint.hf import announce_download, hub_errors, snapshot_bar
 from chitu.config.sources import is_hub_id, is_there, ollama_manifest
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
 _COMPANIONS = re.compile(r"mmproj|imatrix\.gguf$|^mtp[-_.]", re.IGNORECASE)  # of a model
@@ -82,15 +83,21 @@ class _HubFile(File):
 
 def find_files(location: str) -> list[File]:
     """All parts of the model, in order."""
+    repo, _, tag = location.partition(":")
+    return local_files(location) or _on_hub(repo, tag)
+
+
+def local_files(location: str) -> list[File] | None:
+    """The same, or None if they have yet to be downloaded."""
     if is_there(location):
-        path = Path(location).expanduser().absolute()
+        path = expand_home(location).absolute()
         return [_local(path.with_name(name)) for name in _parts(path.name)]
     if manifest := ollama_manifest(location):
         return [_local(_ollama_blob(location, manifest))]
     repo, _, tag = location.partition(":")
     if not (tag and is_hub_id(repo)):
         raise ChituError(f"there is no file {location}")
-    return _in_hub_cache(repo, tag) or _on_hub(repo, tag)
+    return _in_hub_cache(repo, tag)
 
 
 @lru_cache(maxsize=64)  # a process opens its checkpoint several times
