@@ -6,10 +6,10 @@ The folder to make is given by --output FOLDER, or by PREPROCESS_AND_SAVE_DIR.
 import argparse
 import os
 import sys
-from pathlib import Path
 
 from chitu.compat.command_line import parse_command_line
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 from chitu.utils.processes import run_command, setup_logging
 
 
@@ -23,7 +23,7 @@ def main(argv: list[str]) -> None:
     setup_logging("preprocess", config.serve.log_level)
     from chitu.cli.preprocess import preprocess  # slow, and --help needs none of it
 
-    preprocess(config, Path(options.output).expanduser().absolute())
+    preprocess(config, expand_home(options.output).absolute())
     print(f"Saved. To serve it, add skip_preprocess=true models.ckpt_dir={options.output}")
 
 

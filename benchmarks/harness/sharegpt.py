@@ -9,6 +9,7 @@ import msgspec
 
 from chitu.config.sources import read_text
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 
 FORM = '{"conversations": [{"from": "human", "value": "…"}, {"from": "gpt", "value": "…"}]}'
 USER, MODEL = ("human", "user"), ("gpt", "assistant", "chatgpt", "bing", "bard")
@@ -35,7 +36,7 @@ class _Record(msgspec.Struct, gc=False):
 def read_dialogues(name: str, seed: int) -> list[Dialogue]:
     """Those in which a user is answered, shuffled."""
     try:
-        path, dialogues = Path(name).expanduser(), []
+        path, dialogues = expand_home(name), []
     except RuntimeError:
         raise ChituError(f"cannot read {name}: there is no such home folder") from None
     for number, record in enumerate(_records(path), 1):

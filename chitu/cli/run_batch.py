@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from chitu.compat.command_line import compose_models, parse_arguments, require_model
+from chitu.utils.paths import expand_home
 from chitu.utils.processes import setup_logging
 
 
@@ -19,6 +20,6 @@ def run_batch(argv: list[str]) -> None:
     setup_logging("batch", configs[0].serve.log_level)
     from chitu.server.batches.offline import run_file  # slow, and --help needs none of it
 
-    target = args.output_file.expanduser()
-    total, failed = run_file(configs, args.input_file.expanduser(), target)
+    target = expand_home(args.output_file)
+    total, failed = run_file(configs, expand_home(args.input_file), target)
     print(f"{total - failed:,} answered and {failed:,} failed: see {target}", file=sys.stderr)

@@ -37,6 +37,7 @@ from chitu.config.sources import (
     unquote,
 )
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 
 _GROUPS = ("models", "benchmark", "request")
 _HYDRA_LOCK = threading.Lock()  # Hydra keeps its state in singletons
@@ -119,7 +120,7 @@ def _is_checkpoint(model: str, folder: Path | None) -> bool:
 
 
 def _folder(config_dir: str | Path | None) -> Path | None:
-    return Path(config_dir).expanduser().absolute() if config_dir else None
+    return expand_home(config_dir).absolute() if config_dir else None
 
 
 def _find_file(folder: Path | None, name: str) -> Path:

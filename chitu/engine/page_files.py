@@ -13,6 +13,7 @@ from chitu.engine.hardware import Hardware
 from chitu.kv_transfer.disk import PageFiles
 from chitu.models.base import Decoder
 from chitu.protocol.cache import CacheLayout
+from chitu.utils.paths import expand_home
 from chitu.weights.preprocessed import FILE
 
 # Every setting of these groups counts unless it is known to be harmless, so a new one is safe.
@@ -49,7 +50,7 @@ def open_page_files(
     }
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()
     shard = ranks.index("pp", rank) * ranks.tp + ranks.index("tp", rank)
-    folder, limit = Path(infer.prefix_cache_dir).expanduser(), int(infer.prefix_cache_gib * 2**30)
+    folder, limit = expand_home(infer.prefix_cache_dir), int(infer.prefix_cache_gib * 2**30)
     return PageFiles(folder, digest[:32], shard, limit, ranks.world // infer.num_nodes)
 
 

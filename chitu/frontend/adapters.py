@@ -1,12 +1,12 @@
 """The LoRA adapters that a config names, and the room that an engine must keep for them."""
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from chitu.config.schema import OPEN_LORA_RANK, OPEN_LORA_SLOTS, Config
 from chitu.config.sources import is_hub_id, is_there
 from chitu.errors import ChituError
 from chitu.protocol.messages import Adapter
+from chitu.utils.paths import expand_home
 
 _MAX_AUTO_SLOTS = 8
 
@@ -41,7 +41,7 @@ def with_adapters(config: Config) -> ModelSpec:
 
     if infer.max_loras == 0:
         raise ChituError("infer.max_loras=0 leaves no room for an adapter")
-    if folder and not Path(folder).expanduser().is_dir():
+    if folder and not expand_home(folder).is_dir():
         raise ChituError(f"serve.lora_dir must be a folder, and {folder} is not")
     files = {name: open_adapter(location) for name, location in locations.items()}
     if infer.max_loras == "auto":
@@ -72,7 +72,7 @@ def _on_base_model(config: Config, base: str | None) -> Config:
             f"{models.location} is an adapter, and its base_model_name_or_path, {base!r}, is "
             "no folder or Hub id. Serve its base model, with serve.lora_modules={NAME:PATH}"
         )
-    has_tokenizer = (Path(models.location).expanduser() / "tokenizer.json").is_file()
+    has_tokenizer = (expand_home(models.location) / "tokenizer.json").is_file()
     tokenizer = models.tokenizer_path or (models.location if has_tokenizer else None)
     return replace(
         config,

@@ -21,7 +21,6 @@ from collections.abc import (
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 
@@ -61,6 +60,7 @@ from chitu.protocol.messages import Adapter, Task
 from chitu.text.conversation import Event, OutputPiece
 from chitu.text.loading import load_template
 from chitu.text.tokenizer import NO_TEXT, Tokenizer
+from chitu.utils.paths import expand_home
 from chitu.utils.processes import setup_logging
 
 T = TypeVar("T")
@@ -354,7 +354,7 @@ def _load_hf_tokenizer(config: Config, own: Tokenizer) -> Any:
     else:
         # The files at hand need no network, but a checkpoint's code is not among them.
         source = (
-            Path(location).expanduser()
+            expand_home(location)
             if model.trust_remote_code
             else open_checkpoint(location).hf_folder()
         )

@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,6 +18,7 @@ from chitu.errors import ChituError
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.reference import Ops
 from chitu.protocol.step import Step
+from chitu.utils.paths import expand_home
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +125,7 @@ class _TraceFile:
         self._size = len(head := b'{"traceEvents":[\n' + first)
         try:
             # A cluster's workers each have a rank 0.
-            self.path = Path(folder).expanduser() / f"rank-{rank}.{self._pid}.json"
+            self.path = expand_home(folder) / f"rank-{rank}.{self._pid}.json"
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_bytes(head + _FOOTER)
         except (OSError, RuntimeError) as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Request
@@ -16,6 +15,7 @@ from chitu.frontend.errors import RequestError, checked
 from chitu.protocol.messages import Adapter
 from chitu.server.body import openapi_body
 from chitu.server.serving import parsed_body, ready_models
+from chitu.utils.paths import expand_home
 
 router = APIRouter(default_response_class=PlainTextResponse)
 
@@ -70,7 +70,7 @@ def _folders(request: Request) -> dict[str, str]:
 
 def _open_within(folder: str, path: str) -> Adapter:
     """The refusal is the same whether or not a path outside the folder exists."""
-    root = Path(folder).expanduser().resolve()
+    root = expand_home(folder).resolve()
     try:
         found = (root / path).resolve()
         files = [(found / name).resolve() for name in (CONFIG, WEIGHTS)]

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from pathlib import Path
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -19,6 +18,7 @@ from chitu.server.errors import ErrorLog, handle_exception
 from chitu.server.responses import routes as responses
 from chitu.server.responses.store import ResponseStore
 from chitu.server.serving import WarnOnce
+from chitu.utils.paths import expand_home
 
 
 def create_app(config: Config) -> FastAPI:
@@ -37,7 +37,7 @@ def create_app(config: Config) -> FastAPI:
         "Hosted tools of the type %r can't run here, and are left out."
     )
     app.state.created = int(time.time())
-    app.state.storage = BatchStorage(Path(config.serve.storage_dir).expanduser())
+    app.state.storage = BatchStorage(expand_home(config.serve.storage_dir))
     app.state.responses = ResponseStore(config.serve.response_store_bytes)
     app.state.large_histories = asyncio.Semaphore(responses.LARGE_HISTORIES)
     apis = (openai, responses, anthropic, native, pooling, batches, adapters, admin)

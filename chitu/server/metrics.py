@@ -31,6 +31,7 @@ from chitu.config.schema import Config
 from chitu.frontend.client import Client
 from chitu.server.errors import ErrorLog
 from chitu.server.preflight import local_url
+from chitu.utils.paths import expand_home
 
 logger = logging.getLogger(__name__)
 
@@ -188,10 +189,10 @@ def _start_prometheus(config: Config, port: int, url: str) -> "_PrometheusProces
     # Prometheus asks for no key, so it must not show the network what the server keeps behind one.
     address, own_url = _free_address("127.0.0.1" if key else serve.host, port)
 
-    data = Path(metrics.prometheus_data_dir).expanduser().absolute()
+    data = expand_home(metrics.prometheus_data_dir).absolute()
     data.mkdir(parents=True, exist_ok=True)
     key_file = data / f"api_key_{urlsplit(url).port}"
-    config_file = Path(metrics.prometheus_config_file).expanduser()
+    config_file = expand_home(metrics.prometheus_config_file)
     text = _scrape_config(url, metrics.prometheus_scrape_interval, key_file if key else None)
     if not write_unless_edited(config_file, text):
         logger.info("Prometheus takes %s as it is, since chitu did not write it.", config_file)

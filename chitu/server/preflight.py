@@ -6,11 +6,11 @@ The engine is started after these, so this module imports as little as it can.
 import errno
 import os
 import socket
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from chitu.config.schema import MASKED_KEY, ServeConfig
 from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 
 if TYPE_CHECKING:
     import ssl
@@ -35,8 +35,7 @@ def check_keys(config: ServeConfig) -> None:
 
 def tls_context(config: ServeConfig) -> "ssl.SSLContext | None":
     certificate, key = (
-        Path(name).expanduser() if name else None
-        for name in (config.ssl_certfile, config.ssl_keyfile)
+        expand_home(name) if name else None for name in (config.ssl_certfile, config.ssl_keyfile)
     )
     if certificate is None:
         if key:

@@ -13,6 +13,7 @@ from chitu.config.sources import is_gguf, read_text
 from chitu.errors import ChituError
 from chitu.text.deepseek import ENCODER_SPECS, BuiltInEncoder, CheckpointEncoder, EncoderStrings
 from chitu.text.tokenizer import FastTokenizer, NoTokenizer, SlowTokenizer, Tokenizer
+from chitu.utils.paths import expand_home
 
 Encoder = BuiltInEncoder | CheckpointEncoder
 
@@ -81,7 +82,7 @@ def load_encoder(model: ModelConfig) -> Encoder | None:
 
 def _chosen_template(choice: str) -> str:
     built_in = {file.stem: file for file in _BUILT_IN_TEMPLATES.glob("*.jinja")}
-    file = built_in.get(choice) or Path(choice).expanduser()
+    file = built_in.get(choice) or expand_home(choice)
     if not file.is_file():
         raise ChituError(
             f"models.chat_template is {choice!r}, which is neither a file "
@@ -97,7 +98,7 @@ def _through_transformers(location: str, *, trust_remote_code: bool) -> Tokenize
         raise ChituError("This tokenizer needs transformers: pip install transformers") from None
     try:
         loaded: Any = AutoTokenizer.from_pretrained(
-            Path(location).expanduser().as_posix(),
+            expand_home(location).as_posix(),
             use_fast=False,
             trust_remote_code=trust_remote_code,
         )

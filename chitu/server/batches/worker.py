@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from starlette.types import ASGIApp, Message, Receive
 
@@ -36,6 +35,7 @@ from chitu.server.batches.storage import (
 )
 from chitu.server.errors import RETRY_SECONDS
 from chitu.server.middleware import DEFAULT_PRIORITY, new_request_id
+from chitu.utils.paths import expand_home
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def batch_identity(specs: Sequence[ModelSpec]) -> tuple[str, str]:
 
 def _checkpoint_name(config: Config) -> str:
     """A Hub id, or a path spelled the same wherever the server was started."""
-    folder = Path(config.models.location).expanduser()
+    folder = expand_home(config.models.location)
     name = str(folder.resolve()) if folder.exists() else config.models.location
     # A server with random weights must not run the real model's batches.
     random = config.debug.miniature or config.debug.skip_model_load
