@@ -66,9 +66,9 @@ class RankLauncher:
         rank_info, process = self._unstarted.pop(0), process or start_rank_process()
         alone = Layout.of(self.config.infer).world == 1
         name = "The engine" if alone else f"Rank {rank_info.rank}"
+        self._ranks.append(process)
         files = [] if rank_info.local_rank else weight_files_at_hand(self.config)
         process.launch(name, LaunchArgs(self.config, rank_info, list(map(bytes, files))))
-        self._ranks.append(process)
         # A rank tells its parent before its peers, so the first error is the root cause.
         process.on_exit(self._exits.put)
 
@@ -124,7 +124,11 @@ class EngineProcess(RankLauncher):
         self.socket = open_socket(zmq.Context(), zmq.DEALER)
         self.socket.sndhwm = 0  # sending never blocks: the watchdog catches a stuck engine
         self.socket.bind(self._unstarted[0].engine_address)
-        self.start_next(early)
+        try:
+            self.start_next(early)
+        except BaseException:  # such as Ctrl-C: the caller has nothing to close yet
+            self.close()
+            raise
 
     def remove_folder(self) -> None:
         """By the time that any engine is ready, all have opened what they share."""

@@ -1,13 +1,18 @@
 import os
-from contextlib import closing
+import tempfile
+import threading
+from contextlib import ExitStack, closing
+from pathlib import Path
+from queue import SimpleQueue
 
 import psutil
 import pytest
 
 from chitu.checkpoint import weight_files_at_hand
 from chitu.config.schema import Config, DebugConfig, ModelConfig
-from chitu.engine.read_ahead import CHUNK, read_ahead
+from chitu.engine.read_ahead import CHUNK, read_ahead, reading_ahead
 from chitu.frontend.process import EngineProcess
+from chitu.utils.machine import ResourceLimit
 from support.server import wait_until
 
 
@@ -38,6 +43,43 @@ def test_it_reads_until_the_end_the_limit_or_a_stop(tmp_path, limit, reads, expe
     before = bytes_read(psutil.Process())
     read_ahead(files, int(limit * CHUNK), lambda: next(asked) >= reads)
     assert (bytes_read(psutil.Process()) - before) / CHUNK == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize(("has_ended", "expected"), [(False, 2), (True, 0)])
+def test_the_thread_keeps_to_half_of_the_memory_and_ends_with_its_block(
+    tmp_path, monkeypatch, has_ended, expected
+):
+    monkeypatch.setattr(
+        f"{read_ahead.__module__}.memory_budget", lambda: ResourceLimit(4 * CHUNK, "")
+    )
+    monkeypatch.setattr(threading, "excepthook", (errors := []).append)
+    files = [bytes(sparse(tmp_path / "a", 3 * CHUNK)), bytes(tmp_path / "removed")]
+    launches, others = SimpleQueue(), set(threading.enumerate())
+    before = bytes_read(psutil.Process())
+    with ExitStack() as block:
+        block.enter_context(reading_ahead(launches.get))
+        [thread] = set(threading.enumerate()) - others
+        if has_ended:
+            block.close()
+        launches.put(files)
+        thread.join()
+    assert (bytes_read(psutil.Process()) - before) / CHUNK == pytest.approx(expected, abs=0.05)
+    assert errors == []
+
+
+def test_an_interrupted_launch_leaves_no_process_and_no_folder(tmp_path, monkeypatch):
+    def interrupt(_):
+        made.extend(Path(folder).iterdir())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("chitu.frontend.process.weight_files_at_hand", interrupt)
+    made, others = [], set(psutil.Process().children())
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a long name would not be used
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        with pytest.raises(KeyboardInterrupt):
+            EngineProcess(config_of(tmp_path))
+        assert [path.exists() for path in made] == [False]
+    assert set(psutil.Process().children()) <= others
 
 
 def test_only_files_that_will_be_loaded_are_named(tmp_path):
