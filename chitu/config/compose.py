@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from chitu.config.sources import (
     read_text,
     read_yaml,
     unquote,
+    with_usual_draft,
 )
 from chitu.errors import ChituError
 from chitu.utils.paths import expand_home
@@ -98,6 +100,7 @@ def _build(
         if group.lstrip("+") == "models" and _is_checkpoint(model, folder):
             choices, values = {**choices, group: "auto"}, [("models.ckpt_dir", model), *values]
     config = convert(_load_tree(file, folder, choices, values), Config)
+    config = replace(config, models=with_usual_draft(config.models))
     # Only an override counts as asking: operators' files spell out every default.
     return apply_rules(routing_on_serve_port(config) if "serve.port" in dict(values) else config)
 
@@ -113,6 +116,7 @@ def _is_checkpoint(model: str, folder: Path | None) -> bool:
     if model.startswith("hf.co/"):
         raise ChituError(f"{model} is not in Ollama's store: drop hf.co/ to fetch it from the Hub")
     if "/" in model:
+        expand_home(model)  # which may name a nearer cause
         raise ChituError(f"there is no folder {model}")
     if ":" in model:
         raise ChituError(f"{model} is not in Ollama's store: pull it, or set OLLAMA_MODELS")

@@ -8,6 +8,7 @@ import os
 import re
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,15 @@ def named_model(name: str) -> ModelConfig:
     if name in preset_names():
         return convert(read_yaml(_PRESETS / f"{name}.yaml"), ModelConfig, "models")
     return ModelConfig(name=name, ckpt_dir=name)
+
+
+def with_usual_draft(models: ModelConfig) -> ModelConfig:
+    """A model that is given by its Hub id gets the draft model of the preset for that id."""
+    location, name = models.location, models.location.rpartition("/")[2]
+    if models.draft or models.source or name not in preset_names() or is_there(location):
+        return models
+    preset = named_model(name)
+    return replace(models, draft=preset.draft) if preset.source == location else models
 
 
 def is_hub_id(location: str) -> bool:

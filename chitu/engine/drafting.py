@@ -7,7 +7,7 @@ import torch
 
 from chitu.checkpoint import architecture_at_hand, open_checkpoint
 from chitu.config.layout import Layout
-from chitu.config.schema import Config, DebugConfig, InferConfig
+from chitu.config.schema import Config, DebugConfig, InferConfig, ModelConfig
 from chitu.config.sources import named_model
 from chitu.distributed.group import Ranks
 from chitu.engine.memory import copied_matrices, draft_cache_layout, estimate
@@ -83,6 +83,8 @@ def choose_drafter(
     passed_over: list[str] = []
     for choice in better:
         try:
+            if choice.infer.drafter == "model":
+                _check_own_checkpoint(config.models)
             stages = open_with(choice)
             problem = next(filter(None, (_drawback(choice, s, memory) for s in stages)), None)
         except ChituError as error:  # one of the model itself comes again with the last choice
@@ -108,7 +110,7 @@ def candidates(config: Config) -> Iterator[Config]:
         yield _with(config, drafter="mtp")
     on_cpu = infer.device == "cpu" and not infer.has_gpu_ops
     if on_cpu and not split:
-        if config.models.draft and not config.models.ckpt_dir:  # another checkpoint may not match
+        if config.models.draft:
             yield _with(config, drafter="model")
         yield _with(config, drafter="self")
     wanted = on_cpu or infer.mtp_size != "auto"  # with ngram, a GPU waits for the host at each step
@@ -117,6 +119,15 @@ def candidates(config: Config) -> Iterator[Config]:
 
 def _with(config: Config, **infer: object) -> Config:
     return replace(config, infer=replace(config.infer, **infer))  # type: ignore[arg-type]
+
+
+def _check_own_checkpoint(models: ModelConfig) -> None:
+    """The draft model of a preset may not agree with another checkpoint."""
+    if models.source and models.location != models.source:
+        raise ChituError(
+            f"models.ckpt_dir replaces the checkpoint that {models.draft} drafts for, "
+            "so that takes infer.drafter=model"
+        )
 
 
 def _check_can_run(infer: InferConfig, stage: UnloadedModel) -> None:

@@ -130,6 +130,7 @@ def test_a_model_may_be_a_folder_or_a_hub_id(tmp_path):
     [
         ("Qwen3-8b", {}, "Did you mean Qwen3-8B?"),
         ("/no/such/folder", {}, "there is no folder /no/such/folder"),
+        ("~models/tiny", {}, "Your own is ~/, with the slash"),
         ("Qwen3-8B", {"enabled": True}, "write dp_config.enabled or dp_config.router"),
         ("Qwen3-8B", {"max_req": 1}, "did you mean infer.max_reqs?"),
         ("Qwen3-8B", {"max_reqs": True}, "must be auto or an integer"),

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from chitu.compat.translation import config_for
+from chitu.config.sources import presets
 from chitu.engine.plan import _choose, _estimate_ranks
 from support.checkpoints import edit_config, save_checkpoint, save_with_mtp
 from support.engine import LocalEngine
@@ -67,6 +68,25 @@ def test_mtp_is_taken_only_if_the_checkpoint_has_its_tensors(tmp_path, caplog):
     edit_config(stripped, lambda config: config | {"num_nextn_predict_layers": 1})
     assert not LocalEngine(stripped, drafter="auto").ready.lookahead
     assert "drafter: ngram; not mtp: the checkpoint lacks its MTP layer" in caplog.text
+
+
+def test_a_presets_hub_id_gets_its_draft_model(tmp_path, monkeypatch):
+    drafted = [preset for preset in presets().values() if preset.draft]
+    assert [config_for(p.source).models.draft for p in drafted] == [p.draft for p in drafted]
+    assert config_for("someone/Qwen3-8B").models.draft is None
+    monkeypatch.chdir(tmp_path)
+    Path("Qwen/Qwen3-8B").mkdir(parents=True)
+    assert config_for("Qwen/Qwen3-8B").models.draft is None
+
+    architecture = presets()["SmolLM2-1.7B-Instruct"].architecture
+    config = config_for("HuggingFaceTB/SmolLM2-1.7B-Instruct", device="cpu")
+    assert str(_choose(config, architecture, 16 * GIB)).startswith("model, SmolLM2-135M-Instruct")
+
+
+def test_another_checkpoint_gets_the_presets_draft_model_only_if_it_asks():
+    passed_over = choose("SmolLM2-1.7B-Instruct", 16, ckpt_dir=FINE_TUNE)
+    assert "not model: models.ckpt_dir replaces" in str(passed_over)
+    assert choose("SmolLM2-1.7B-Instruct", 16, ckpt_dir=FINE_TUNE, drafter="model").name == "model"
 
 
 def test_a_presets_draft_model_that_cannot_be_had_is_passed_over():
