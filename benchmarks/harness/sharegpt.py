@@ -35,10 +35,7 @@ class _Record(msgspec.Struct, gc=False):
 
 def read_dialogues(name: str, seed: int) -> list[Dialogue]:
     """Those in which a user is answered, shuffled."""
-    try:
-        path, dialogues = expand_home(name), []
-    except RuntimeError:
-        raise ChituError(f"cannot read {name}: there is no such home folder") from None
+    path, dialogues = expand_home(name), []
     for number, record in enumerate(_records(path), 1):
         try:
             turns = msgspec.convert(record, _Record).conversations

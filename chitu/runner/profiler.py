@@ -128,7 +128,7 @@ class _TraceFile:
             self.path = expand_home(folder) / f"rank-{rank}.{self._pid}.json"
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.write_bytes(head + _FOOTER)
-        except (OSError, RuntimeError) as error:
+        except OSError as error:
             raise ChituError(f"cannot write to debug.trace_dir={folder}: {error}") from None
         log.info("tracing to %s", self.path)
 
