@@ -82,6 +82,7 @@ class DraftCosts(Struct, frozen=True):
     row: float = 0.0  # of verifying one draft
     forward: float = 0.0  # of one forward pass of the drafter, for all the requests in it
     excluded: frozenset[int] = frozenset()  # slots whose grammars make a draft too costly
+    overspent: bool = False  # drafting has lately cost more than it has gained
 
 
 class TowerWork(NamedTuple):

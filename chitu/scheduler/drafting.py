@@ -10,8 +10,11 @@ _LEAST_WEIGHT = 4.0  # of the estimate of a row's cost against a measurement, in
 _MEMORY = 0.98  # of that weight, from one step to the next
 _FORWARD_WEIGHT = 0.25  # of the latest time of a drafter's pass
 _DECAY = 0.998  # of a cost that a step does not measure, so that a slow spell is forgotten
-_MIN_ROW_COST = 0.02  # noise may make a row seem free
+_MIN_COST = 0.02  # noise may make a row seem free, and decay a pass
 _MAX_ROW_COST = 0.85  # from here on no draft is sure enough to pay
+_MOST_DEBT, _MOST_CREDIT = 8.0, 4.0  # tokens: the past counts for no more than this
+_ALLOWANCE = 0.005  # tokens that drafting may lose for each request in a step
+_IDLE_COST = 0.1  # a drafter that takes less, and proposes nothing, has only looked
 
 
 @dataclass(slots=True)
@@ -36,7 +39,7 @@ class _Costs:
 
     def observe_pass(self, tokens: float | None) -> None:
         if tokens is None:
-            self.forward *= _DECAY
+            self.forward = max(self.forward * _DECAY, min(self.forward, _MIN_COST))
         elif self.forward:
             self.forward += _FORWARD_WEIGHT * min(tokens - self.forward, self.forward)
         else:
@@ -51,6 +54,7 @@ class DraftBudget:
         self.loading = self._drafts and config.drafter == "self"  # it needs steps for that
         self._by_load: dict[int, _Costs] = {}
         self._previous = (0, 0, 0.0)  # a step's requests, rows, and seconds without its drafting
+        self._balance = _MOST_CREDIT  # tokens that drafts have gained, less what they cost
 
     def costs(self, requests: int, excluded: frozenset[int], *, busy: bool) -> DraftCosts | None:
         """For a step that decodes so many. A `busy` one has no arithmetic or pages to spare."""
@@ -58,7 +62,7 @@ class DraftBudget:
             return DraftCosts(excluded=excluded) if self._drafts else None
         if busy or not requests or (costs := self._costs(requests)).row > _MAX_ROW_COST:
             return None
-        return DraftCosts(max(costs.row, _MIN_ROW_COST), costs.forward, excluded)
+        return DraftCosts(max(costs.row, _MIN_COST), costs.forward, excluded, self._balance < 0)
 
     def observe(self, requests: int, result: StepResult) -> None:
         """`requests` is 0 for a step that did more than decode."""
@@ -72,6 +76,10 @@ class DraftBudget:
         if earlier[0] == requests:
             costs.observe_rows(rows - earlier[1], (seconds - earlier[2]) / token)
         costs.observe_pass(result.draft_seconds / passes / token if passes else None)
+        spent = result.draft_seconds / token + max(costs.row, 0) * result.proposed_drafts
+        gain = result.accepted_drafts - spent if result.proposed_drafts or spent > _IDLE_COST else 0
+        balance = self._balance + gain + _ALLOWANCE * requests
+        self._balance = min(max(balance, -_MOST_DEBT), _MOST_CREDIT)
 
     def _costs(self, requests: int) -> _Costs:
         guess = requests / (requests + _FREE_ROWS)

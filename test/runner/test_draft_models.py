@@ -9,6 +9,7 @@ from llguidance import LLMatcher
 from chitu.errors import ChituError
 from chitu.ops.cpu.drafting import DraftLoop
 from chitu.protocol.messages import Sampling, Vocabulary
+from chitu.protocol.step import DraftCosts
 from chitu.runner.drafters import models
 from chitu.scheduler.drafting import DraftBudget
 from support.checkpoints import edit_tensors, save_checkpoint
@@ -89,6 +90,26 @@ def test_a_draft_model_on_several_ranks(start, layout, size):
     with start(**layout) as plain, start("model", mtp_size=size, **layout) as engine:
         assert bits(engine.run(*asked)) == bits(plain.run(*asked))
         assert engine.load.accepted_drafts > (30 if size == 3 else 0)
+
+
+def test_a_draft_model_that_keeps_failing_rests_while_drafting_is_overspent(
+    start, folder, tmp_path, monkeypatch
+):
+    def rounds_for_requests(count, **costs):
+        monkeypatch.setattr(DraftBudget, "costs", lambda *_, **__: DraftCosts(0.2, 0.2, **costs))
+        rounds.clear()
+        for first in range(count):
+            engine.run(request(PROMPT[first : first + 4], 8))
+        return len(rounds)
+
+    wrong = shutil.copytree(folder, tmp_path / "wrong")
+    edit_tensors(wrong, lambda t: t | {"model.norm.weight": -t["model.norm.weight"]})
+    rounds, begin = [], DraftLoop.start
+    monkeypatch.setattr(DraftLoop, "start", lambda *given: rounds.append(begin(*given)))
+    engine = start(draft_model=str(wrong), prefix_cache=False)
+    assert rounds_for_requests(20) > 20
+    assert rounds_for_requests(5, overspent=True) == 0
+    assert rounds_for_requests(5) == 5
 
 
 def test_a_round_is_one_native_call(start, monkeypatch):

@@ -68,6 +68,43 @@ def test_it_gains_where_it_can_and_elsewhere_loses_little(users, step, draft, ra
     assert speed_up(users, step, draft, rates) > least
 
 
+def is_overspent_after(budget, steps, drafting=0.005, proposed=0, accepted=0):
+    """A token takes a second, and a row is free."""
+    for _ in range(steps):
+        result = StepResult(rows=1 + proposed, seconds=1 + drafting, draft_seconds=drafting)
+        result.proposed_drafts, result.accepted_drafts = proposed, accepted
+        budget.observe(1, result)
+    return budget.costs(1, frozenset(), busy=False).overspent
+
+
+def test_work_that_gains_no_token_is_paid_off_slowly_and_a_gain_pays_at_once():
+    budget = DraftBudget(InferConfig())
+    assert not is_overspent_after(budget, 1000, drafting=0.05)
+    assert not is_overspent_after(budget, 100, drafting=0.3, proposed=1, accepted=1)
+    assert is_overspent_after(budget, 2, drafting=3)
+    assert is_overspent_after(budget, 300) and not is_overspent_after(budget, 200)
+    assert is_overspent_after(budget, 1, drafting=1000)
+    assert not is_overspent_after(budget, 5, drafting=0.5, proposed=3, accepted=3)
+
+
+def test_a_pass_never_comes_to_seem_free():
+    budget = DraftBudget(InferConfig())
+    budget.observe(1, StepResult(rows=1, seconds=1.3, draft_seconds=0.3, draft_passes=1))
+    is_overspent_after(budget, 10_000)
+    assert budget.costs(1, frozenset(), busy=False).forward == pytest.approx(0.02)
+
+
+def test_while_overspent_only_a_request_that_has_just_succeeded_tries_again():
+    acceptance, state = Acceptance([0.8]), State()
+    for accepted in (1, 0):
+        acceptance.expect(state, [0])
+        acceptance.observe(state, 1, accepted)
+        assert not acceptance.probes(State(), 0.8, 0.3, overspent=True)
+        assert acceptance.probes(state, 0.8, 0.3, overspent=True) == accepted
+        state.length += 1000
+    assert acceptance.probes(state, 0.8, 0.3)
+
+
 def test_a_step_with_a_prompt_leaves_no_room_for_drafts():
     scheduler, _, runner = build(mtp_size="auto")
     runner.max_drafts, steps = 0, []

@@ -19,6 +19,7 @@ class _Record:
     accepted: float  # drafts, with the older ones counting for less
     expected: float  # by their grades alone
     next_probe: int = 0  # the request's length at which it may try again
+    last_accepted: bool = False  # its latest round had a draft that was
     unverified: Sequence[int] = ()  # the grades of its current drafts
 
     @property
@@ -52,9 +53,16 @@ class Acceptance:
         count, _ = best_round(self.chances(state, [self.rates[grade] for grade in grades]), cost)
         return count or int(bool(grades) and self.probes(state, self.rates[grades[0]], cost))
 
-    def probes(self, state: RequestState, rate: float, cost: float) -> bool:
-        """Whether to try one draft that is held back only by the request's record."""
+    def probes(
+        self, state: RequestState, rate: float, cost: float, *, overspent: bool = False
+    ) -> bool:
+        """Whether to try one draft that is held back only by the request's record.
+
+        While drafting is `overspent`, only a request whose last try succeeded gets another.
+        """
         record = self._record(state)
+        if overspent and not record.last_accepted:
+            return False
         if state.length < record.next_probe or not best_round([rate], cost)[0]:
             return False
         record.next_probe = state.length + int(cost / _PROBING_SHARE)
@@ -75,7 +83,7 @@ class Acceptance:
             self.mean_rate += _LEARNING_RATE * (rate - self.mean_rate)
             record.add(hit, rate)
             self._recent.add(hit, rate)
-        record.unverified = ()
+        record.unverified, record.last_accepted = (), accepted > 0
         if accepted:
             record.next_probe = 0
 

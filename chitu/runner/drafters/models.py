@@ -136,7 +136,9 @@ class _ModelDrafter(Drafter):
                 speed_up = sum(speed for _, speed in rounds.values()) / len(rounds)
                 return {state: rooms[state] for state in paying}, speed_up
             paying = [state for state, (count, _) in rounds.items() if count]
-        return {s: 1 for s in rooms if acceptance.probes(s, rate, costs.row + costs.forward)}, 0.0
+        # A probe may cost far more than this, if a small model has to catch up first.
+        cost, overspent = costs.row + costs.forward, costs.overspent
+        return {s: 1 for s in rooms if acceptance.probes(s, rate, cost, overspent=overspent)}, 0.0
 
     def _new_round(
         self,
