@@ -9,6 +9,8 @@ from typing import Any
 
 import msgspec
 
+from chitu.errors import ChituError
+from chitu.utils.paths import expand_home
 from harness.workload import Workload
 
 KEY_VARIABLE = "BENCHMARK_API_KEY"
@@ -113,6 +115,7 @@ def fields(text: str) -> dict[str, Any]:
 
 
 def path(text: str) -> Path:
-    with suppress(RuntimeError):
-        return Path(text).expanduser()
-    raise ArgumentTypeError(f"{text} names a home folder that does not exist")
+    try:
+        return expand_home(text)
+    except ChituError as error:
+        raise ArgumentTypeError(str(error)) from None
