@@ -165,7 +165,7 @@ def one_layer(config: Config, ops: CountingOps) -> Callable[[list[Span]], None]:
     for rotary in model.rotaries:
         rotary.tabulate(PROMPT, ops.dtype)
     layout = CacheLayout(16, (PageGroup(None, pages, pages),), PROMPT)
-    caches = KVCache(gpu, model.states, layout, 256, ops.dtype).caches
+    caches = KVCache(ops, model.states, layout, 256, ops.dtype).caches
 
     def run(spans: list[Span]) -> None:
         batch = batch_of(gpu, spans, AttentionMetadata(recorded=spans[0].rows == 1), caches)

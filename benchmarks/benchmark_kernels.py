@@ -141,7 +141,8 @@ class Cases:
         batch = Batch(positions, positions, torch.arange(slots).repeat_interleave(rows).int(), {})
         run = partial(self._ops.attend, torch.randn(slots * rows, heads.queries, width), batch)
         how = (range(width, 2 * width), width**-0.5, None)
-        calls = [partial(run, PagedCache(data, table, table.numpy()), *how) for data in caches]
+        cache = partial(PagedCache, table=table, host_table=table.numpy(), transposed=True)
+        calls = [partial(run, cache(data), *how) for data in caches]
         seen = int((positions + 1).sum())
         return Work([*calls], slots * rows, pages.nbytes, 4 * seen * heads.queries * width)
 

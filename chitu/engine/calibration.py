@@ -108,7 +108,7 @@ def run_once(
     for rotary in model.rotaries:
         rotary.tabulate(longest, dtype)
     layout = unshared_layout(model.states, len(texts), longest, size)
-    cache = KVCache.unshared(model.ops.device, model.states, layout, cache_dtype)
+    cache = KVCache.unshared(model.ops, model.states, layout, cache_dtype)
     rows = [(token, at, slot) for slot, text in enumerate(texts) for at, token in enumerate(text)]
     tokens, positions, slots = torch.tensor(rows, dtype=torch.int32).T.contiguous()
     return model.forward(Batch(tokens, positions, slots, cache.caches))

@@ -211,7 +211,7 @@ def host_drafter(
     if unloaded.draft:
         draft = unloaded.draft.model
         layout = draft_cache_layout(draft)
-        cache = KVCache.unshared(draft.ops.device, draft.states, layout, torch.bfloat16)
+        cache = KVCache.unshared(draft.ops, draft.states, layout, torch.bfloat16)
         models = [SmallModelDrafter(draft, cache.caches, *common, remembers=infer.prefix_cache)]
     elif infer.drafter == "self":
         twin = build_model(unloaded.architecture, BuildContext(target.ops, config, Ranks()))

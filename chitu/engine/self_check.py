@@ -254,7 +254,7 @@ class _CheckedOps:
         alike = {structs.replace(state, name=""): state for state in states}
         groups = tuple(PageGroup(window, 2 * pages, pages) for window in {s.window for s in states})
         layout = CacheLayout(page_size, groups, context)
-        caches = KVCache(self.device, list(alike.values()), layout, 2, dtype).caches
+        caches = KVCache(self._ops, list(alike.values()), layout, 2, dtype).caches
         for cache in caches.values():
             cache.data.copy_(torch.randn(cache.data.shape, generator=self._random))
             cache.host_table[:] = np.arange(2 * pages)[::-1].reshape(2, pages)

@@ -246,7 +246,7 @@ def build_runner(
 ) -> StepRunner:
     """Allocates the KV cache, records the graphs, and returns this rank's runner."""
     infer, model = config.infer, unloaded.model
-    kv_cache = KVCache(model.ops.device, model.states, plan.layout, infer.slots, plan.cache_dtype)
+    kv_cache = KVCache(model.ops, model.states, plan.layout, infer.slots, plan.cache_dtype)
     # With MTP and a fixed number, a request always has a row for each draft.
     most_rows = 1 + infer.max_drafts
     usual_rows = most_rows if infer.uses_mtp and infer.mtp_size != "auto" else 1

@@ -25,6 +25,7 @@ from chitu.kv_transfer.transports import (
 )
 from chitu.models.base import Decoder
 from chitu.ops.device import DeviceEvent
+from chitu.ops.transposed_keys import from_transposed, to_transposed
 from chitu.protocol.cache import PagedState
 from chitu.protocol.messages import KVHandle
 from chitu.protocol.step import KVFetch, KVTransfers, StepFuture, StepResult
@@ -144,6 +145,15 @@ class PDConnector:
         """[pages, heads, entries, bytes of an entry]"""
         return self._caches[state.name].data.view(torch.uint8)
 
+    def _read(self, state: PagedState, table: Tensor) -> Tensor:
+        """Entries travel whole and in order, however each side's kernels keep them."""
+        pages = self._bytes(state)[table]
+        return from_transposed(pages) if self._caches[state.name].transposed else pages
+
+    def _write(self, state: PagedState, table: Tensor, pages: Tensor) -> None:
+        transposed = self._caches[state.name].transposed
+        self._bytes(state)[table] = to_transposed(pages) if transposed else pages
+
     def _pages(self, state: PagedState, slot: int, page_range: range) -> Tensor:
         return self._caches[state.name].table[slot, page_range.start : page_range.stop]
 
@@ -173,8 +183,8 @@ class PDConnector:
             offset += heads * count * size
 
         def entries(state: PagedState, count: int) -> Tensor:
-            pages = self._pages(state, slot, self._page_range(state, 0, end))
-            return self._bytes(state)[pages].transpose(0, 1).flatten(1, 2)[:, :count]
+            pages = self._read(state, self._pages(state, slot, self._page_range(state, 0, end)))
+            return pages.transpose(0, 1).flatten(1, 2)[:, :count]
 
         blocks = self._packing.setdefault(request_id, [])
         parts = (entries(state, s.count) for state, s in zip(self._states, slices, strict=True))
@@ -220,8 +230,7 @@ class PDConnector:
             entries = self._on_device(incoming.buffer[offset : offset + prod(shape)]).view(shape)
             entries[:, len(written) :].zero_()  # the rest of the last page has stale bytes
             pages = entries.unflatten(1, (len(page_range), state.entries(self._page_size)))
-            table = self._pages(state, incoming.slot, page_range)
-            self._bytes(state)[table] = pages.transpose(0, 1)
+            self._write(state, self._pages(state, incoming.slot, page_range), pages.transpose(0, 1))
         self._free(incoming.buffer)
 
 

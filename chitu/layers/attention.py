@@ -107,8 +107,9 @@ class Attention:
             if sinks or position_bias
             else AttentionSpec(len(own), len(own_kv), head_dim, self.values, self.soft_cap, causal)
         )
+        entry = (len(own_kv), 2 * head_dim)
         self.state = PagedState(
-            parameters.prefix, (len(own_kv), 2 * head_dim), window, own_kv.start
+            parameters.prefix, entry, window, own_kv.start, keys_and_values=True
         )
         self.states = [self.state]
         self.working_width = 3 * sum(self.split_sizes[:2]) * head_dim

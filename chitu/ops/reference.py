@@ -57,6 +57,7 @@ class Ops:
     dtype = torch.float32  # of activations
     isa, attention = "none", "ref"  # names, for reports
     build = ""  # of the CPU kernels. Those of one instruction set may round differently
+    transposes_keys = False  # it takes caches that are `transposed`, and prefers them
     host: "Ops | None" = None  # of a GPU rank: its `experts` also takes matrices that these made
     can_record = False
     pads = False  # a replay has all the rows that it was recorded with

@@ -28,6 +28,7 @@ class PagedCache:
     host_table: NDArray[np.int32]  # the same, to plan from
     stride: int = 1  # tokens that an entry stands for
     span: int = 0  # tokens of a page, which may keep only the latest; 0: as many as it has room for
+    transposed: bool = False  # `data` is in the order of chitu.ops.transposed_keys
 
     @property
     def page_tokens(self) -> int:

@@ -28,6 +28,8 @@ class PagedState(Struct, frozen=True):
     stride: int = 1  # tokens that an entry stands for
     # Entries that a page keeps, in float32. None keeps all, in the cache's dtype.
     kept: int | None = None
+    # An entry is a key and a value of one width, and no query picks its entries from a list.
+    keys_and_values: bool = False
 
     @property
     def elements(self) -> int:

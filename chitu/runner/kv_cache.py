@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from chitu.ops.device import Device
+from chitu.ops.reference import Ops
+from chitu.ops.transposed_keys import can_transpose
 from chitu.ops.types import PagedCache
 from chitu.protocol.cache import CacheLayout, PagedState, PageGroup
 from chitu.protocol.step import PageTableUpdate, Step
@@ -14,7 +15,7 @@ class KVCache:
 
     def __init__(
         self,
-        device: Device,
+        ops: Ops,
         states: list[PagedState],
         layout: CacheLayout,
         slots: int,
@@ -22,7 +23,7 @@ class KVCache:
     ) -> None:
         self.caches: dict[str, PagedCache] = {}
         self.pages: list[torch.Tensor] = []  # for each group, uint8 [pages, bytes of a page]
-        self._device = device
+        self._device = device = ops.device
         self.page_size = size = layout.page_size
         shape = (len(layout.groups), slots, layout.max_seq_len // size + 1)
         self._tables, self._host_tables = (
@@ -39,17 +40,20 @@ class KVCache:
                 *outer, width = state.shape
                 data = part[:, :length].view(torch.float32 if state.kept else dtype)
                 data = data.unflatten(1, (*outer, state.entries(size), width))
-                self.caches[state.name] = PagedCache(data, table, host, state.stride, size)
+                transposed = ops.transposes_keys and can_transpose(state, size, dtype)
+                self.caches[state.name] = PagedCache(
+                    data, table, host, state.stride, size, transposed
+                )
             self.pages.append(pages)
 
     @classmethod
     def unshared(
-        cls, device: Device, states: list[PagedState], layout: CacheLayout, dtype: torch.dtype
+        cls, ops: Ops, states: list[PagedState], layout: CacheLayout, dtype: torch.dtype
     ) -> "KVCache":
         """For an `unshared_layout`, with every slot's pages in its table. It needs no scheduler."""
         each = layout.groups[0].max_per_request
         slots = layout.groups[0].pages // each
-        cache = cls(device, states, layout, slots, dtype)
+        cache = cls(ops, states, layout, slots, dtype)
         tables = [
             PageTableUpdate(group, slot, 0, list(range(slot * each, (slot + 1) * each)))
             for group in range(len(layout.groups))

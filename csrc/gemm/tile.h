@@ -112,7 +112,7 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
   constexpr int kVectors = tile_columns(kRows) / kLanes;
   Prefetch ahead = prefetch;
   const int64_t stride = p.stride;
-  for (int column = 0; column < kPanel; column += tile_columns(kRows)) {
+  _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += tile_columns(kRows)) {
     float* const out = p.sums + column;
     Floats sums[kRows][kVectors];
     CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -122,7 +122,8 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
     }
     const auto* packed = p.packed;
     const T* panel = p.panel + panel_offset<T>(0, column);
-    for (int left = p.depth; left > 0; left -= kChunk, packed += kRows * kChunk) {
+    int left = p.depth;
+    do {  // if the loop might not run, GCC would pass the sums through the stack
       _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 2, panel += 2 * kPanel) {
         ahead.fetch<kLines>();
         if constexpr (kRows > 4 && !kHasPairDot) {  // a chunk's rows would all miss the L1 at once
@@ -132,7 +133,8 @@ void multiply_rows(const Tile<T>& p, Prefetch& prefetch) {
         }
         accumulate<T>(sums, packed + k, panel);
       }
-    }
+      packed += kRows * kChunk;
+    } while ((left -= kChunk) > 0);
     CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
       CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
         store(out + r * stride + v * kLanes, sums[r][v]);

@@ -79,8 +79,7 @@ class Attention {
   };
 
   bool reads_in_place(const Unit& unit) const {
-    return kHasRuns && unit.tokens * group_ <= kInPlaceRows * kInPlaceTiles &&
-           !token(unit, 0).listed && KVRuns::suits(cache_, channels_);
+    return kHasRuns && cache_.transposed && unit.tokens * group_ <= kInPlaceRows * kInPlaceTiles;
   }
 
   // A unit's queries are [heads of the cache][tokens][group], and no row tile spans two heads.
@@ -198,7 +197,7 @@ class Attention {
               const Workspace& space) const {
     if constexpr (kHasRuns) {
       if (reads_in_place(stage.units[piece.unit])) {
-        return attend_blocks(stage, piece, following, space, KVRuns{cache_, channels_});
+        return attend_blocks(stage, piece, following, space, KVRuns{cache_});
       }
     }
     attend_blocks(stage, piece, following, space, KVBlock<T>{cache_, channels_, space.zeros});
@@ -225,7 +224,7 @@ class Attention {
     }
   }
 
-  // Runs ignore a list. They meet one only in the piece that follows, and just prefetch in vain.
+  // A transposed cache has no lists.
   template <class Entries>
   void locate(Entries& entries, const Unit& unit, int block, int nth_head) const {
     if constexpr (std::is_same_v<Entries, KVBlock<T>>) {
@@ -243,22 +242,20 @@ class Attention {
   void attend_block(const Unit& unit, int block, int first, const Workspace& space,
                     const KVRuns& own, const KVRuns& next) const {
     const RowTiles rows = tiles(unit);
-    RunPrefetch ahead = next.prefetch(rows.count);
     for (int s = 0; s < rows.count; ++s) {
       const int height = rows.height(s);
       const auto score = [&](const S* queries, int begin, int end) {
         with_constant<kInPlaceRows>(height, [&]<int kRows>() {
-          own.multiply_keys<kRows>(queries, begin, end, space.scores, ahead);
+          own.multiply_keys<kRows>(queries, begin, end, space.scores);
         });
       };
       const auto sum_values = [&](int begin, int end, Rows y) {
         with_constant<kInPlaceRows>(height, [&]<int kRows>() {
-          own.multiply_values<kRows>(space.weights, begin, end, y, ahead);
+          own.multiply_values<kRows>(space.weights, begin, end, y, next);
         });
       };
       attend_tile(unit, block, first + rows.first_row(s), height, space, score, sum_values);
     }
-    ahead.finish();
   }
 
   void attend_block(const Unit& unit, int block, int first, const Workspace& space,
@@ -415,6 +412,17 @@ class Attention {
   float* stored_ = nullptr;   // partials that wait for their turn to be merged
 };
 
+// Writes a key into a transposed run.
+template <class T>
+void write_column(const float* key, int width, float scale, T* to) {
+  for (int c = 0; c < width; c += kLanes) {
+    T rounded[kLanes];
+    store(rounded, load(key + c) * scale);
+    CHITU_UNROLL for (int i = 0; i < kLanes; i += 2)
+        std::copy_n(rounded + i, 2, to + (c + i) * kRun);
+  }
+}
+
 }  // namespace
 
 void write_kv(Step step, HeadRows x, const int32_t* slots, const int32_t* positions,
@@ -427,6 +435,14 @@ void write_kv(Step step, HeadRows x, const int32_t* slots, const int32_t* positi
       if (overwritten || (position + 1) % cache.stride) return;
       for (int head = 0; head < x.count; ++head) {
         T* to = cache.entry_of<T>(slots[row], head, position) + channel;
+        if (kPaired<T> && cache.transposed) {
+          T* run = cache.entry<T>(slots[row], head, position / kRun * kRun);
+          if (channel == 0) {
+            write_column(x.at(row, head), x.width, scale, run + position % kRun * 2);
+            continue;
+          }
+          to = run + cache.value_offset(position);
+        }
         for (int i = 0, left = x.width; left > 0; i += kLanes, left -= kLanes) {
           store(to + i, load(x.at(row, head) + i, left) * scale, left);
         }

@@ -44,15 +44,21 @@ class KVBlock {
   // Finds the positions [from, to) of the slot, as far as they are in this block.
   void locate(int slot, int head, int block, int from, int to) {
     const int start = block * kBlock, size = cache_.page_size;
-    fetched_ = begin_ = std::max(from - start, 0), end_ = std::min(to - start, kBlock);
-    due_ = begin_ * kEntryShares;
-    std::fill_n(entries_, kBlock, zeros_);
+    from = std::max(from - start, 0), to = std::min(to - start, kBlock);
+    begin_ = from, end_ = to;
+    if (transposed()) begin_ = from / kRun * kRun, end_ = (to + kRun - 1) / kRun * kRun;
+    fetched_ = begin_, due_ = begin_ * kEntryShares;
+    std::fill_n(entries_, kBlock, zeros_), std::fill_n(values_, kBlock, zeros_);
     for (int i = begin_; i < end_;) {
       const T* entry = cache_.entry<T>(slot, head, start + i);
       __builtin_prefetch(entry);  // so that its address is translated before the rest is asked for
       for (const int stop = std::min(end_, i + size - (start + i) % size); i < stop; ++i) {
         entries_[i] = entry, entry += cache_.width;
       }
+    }
+    for (int i = from; i < to; ++i) {
+      values_[i] = transposed() ? entries_[i / kRun * kRun] + cache_.value_offset(i)
+                                : entries_[i] + channels_.value_start;
     }
   }
 
@@ -61,6 +67,7 @@ class KVBlock {
     due_ = fetched_ = begin_ = 0, end_ = std::min(count - block * kBlock, kBlock);
     for (int i = 0; i < kBlock; ++i) {
       entries_[i] = i < end_ ? cache_.entry<T>(slot, head, indices[block * kBlock + i]) : zeros_;
+      values_[i] = entries_[i] + channels_.value_start;
     }
   }
 
@@ -68,7 +75,7 @@ class KVBlock {
   // Values become [width / 32] panels, whose columns are channels and whose depth is positions.
   // Meanwhile it prefetches `share` of the next block, evenly: a burst would stall the core.
   void pack(P* keys, P* values, KVBlock& next, int share = kBlockShares * 3 / 4) const {
-    const auto [key_width, value_start, value_width] = channels_;
+    const int key_width = channels_.key_width, value_width = channels_.value_width;
     const int depth = round_up(key_width, kChunk);
     const int pace = share * kChannels / (kBlock / kLanes * (depth + value_width));
     for (int i = 0; i < kBlock; i += kLanes) {
@@ -82,10 +89,10 @@ class KVBlock {
       }
 
       for (int c = 0; c < round_up(value_width, kPanel); c += kChannels) {
-        const int from = value_start + c, left = value_width - c;
+        const int left = value_width - c;
         next.prefetch(pace);
         P* to = values + c / kPanel * kPanel * kBlock + panel_offset<P>(i, c % kPanel);
-        left >= kChannels ? pack_values(i, from, kChannels, to) : pack_values(i, from, left, to);
+        left >= kChannels ? pack_values(i, c, kChannels, to) : pack_values(i, c, left, to);
       }
     }
   }
@@ -112,6 +119,8 @@ class KVBlock {
  private:
   static constexpr int kChannels = kPaired<T> ? 2 * kLanes : kLanes;  // in a vector of words
 
+  bool transposed() const { return kPaired<T> && cache_.transposed; }
+
   CHITU_INLINE static Words load_words(const T* from, int count) {
     if constexpr (kPaired<T>) return load_bytes<Words>(from, 2 * count);
     return Words(load(from, count));
@@ -121,8 +130,15 @@ class KVBlock {
 
   CHITU_INLINE void pack_keys(int i, int c, int count, P* to) const {
     Words words[kLanes];
-    CHITU_UNROLL for (int r = 0; r < kLanes; ++r) words[r] = load_words(entries_[i + r] + c, count);
-    transpose(words);
+    if (const T* run = entries_[i / kRun * kRun]; transposed() && run != zeros_) {
+      const T* pairs = run + c * kRun + i % kRun * 2;
+      CHITU_UNROLL for (int r = 0; r < kLanes; ++r) words[r] =
+          load_bytes<Words>(pairs + r * 2 * kRun);
+    } else {
+      CHITU_UNROLL for (int r = 0; r < kLanes; ++r) words[r] =
+          load_words(entries_[i + r] + c, count);
+      transpose(words);
+    }
     CHITU_UNROLL for (int r = 0; r < kLanes; ++r) {
       store_bytes(to + r * (kChannels / kLanes) * kPanel, words[r]);
     }
@@ -130,8 +146,7 @@ class KVBlock {
 
   CHITU_INLINE void pack_values(int i, int c, int count, P* to) const {
     for (int r = i; r < i + kLanes; r += 2, to += 2 * kPanel) {
-      const Words a = load_words(entries_[r] + c, count),
-                  b = load_words(entries_[r + 1] + c, count);
+      const Words a = load_words(values_[r] + c, count), b = load_words(values_[r + 1] + c, count);
       if constexpr (kPaired<T>) {
         const auto [first, second] = interleave((a & 0xffff) | b << 16, a >> 16 | (b & 0xffff0000));
         store_bytes(to, first), store_bytes(to + 2 * kLanes, second);
@@ -144,7 +159,8 @@ class KVBlock {
   const PagedCache& cache_;
   const Channels channels_;
   const T* zeros_;
-  const T* entries_[kBlock] = {};
+  const T* entries_[kBlock] = {};  // in a transposed cache, these cover whole runs
+  const T* values_[kBlock] = {};
   int begin_ = 0, end_ = 0, fetched_ = 0;  // from the block's start
   int due_ = 0;                            // the share that has been asked for
 };

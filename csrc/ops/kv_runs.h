@@ -1,4 +1,4 @@
-// Multiplies a block of a bfloat16 cache where it lies, with the bits that its panels would give.
+// Multiplies a block of a transposed cache where it lies, with the bits that its panels would give.
 // Without dot products of pairs, a few queries meet it sooner that way than it could be packed.
 #pragma once
 
@@ -6,42 +6,41 @@
 
 namespace chitu {
 
-constexpr int kRun = 16;                            // entries that must lie together in a page
-constexpr int kInPlaceRows = 4, kInPlaceTiles = 2;  // at most
+// At most. Packing repays itself sooner where it allows much taller tiles.
+constexpr int kInPlaceRows = 4, kInPlaceTiles = kTileRows > 8 ? 2 : 4;
 
-// Asks for some runs side by side, which brings them sooner than one after another.
-struct RunPrefetch {
-  static constexpr int kTurnBytes = 256;
+// Memory gives a few runs side by side sooner than one after another. So they go in groups, and the
+// next group's keys or values are prefetched meanwhile. Any further ahead would outgrow the L1.
+constexpr int kGroupRuns = 4, kGroup = kGroupRuns * kRun;
 
-  const BFloat16 *const *first, *const *end;
-  int64_t bytes, step;  // of a run: in all, and further on in each turn
-  const BFloat16* const* run = first;
-  int64_t at = 0;
+class GroupPrefetch {
+ public:
+  static constexpr int kTurn = 32 * kGroupRuns;  // elements that one fetch asks for
 
-  // A core drops requests while it has too many, so this one asks for the next turn's lines too.
+  // For `count` elements of each run, from `first` on.
+  GroupPrefetch(const BFloat16* const* runs, int first, int count)
+      : at_(first), end_(first + count) {
+    std::copy_n(runs, kGroupRuns, runs_);
+  }
+
   CHITU_INLINE void fetch() {
-    if (at >= bytes) return;
-    const char* line = reinterpret_cast<const char*>(*run) + at;
-    CHITU_UNROLL for (int i = 0; i < kTurnBytes; i += 64) {
-      __builtin_prefetch(line + kTurnBytes + i, 0, 2), __builtin_prefetch(line + i);
-    }
-    if (++run == end) run = first, at += step;
+    CHITU_UNROLL for (const BFloat16* run : runs_) __builtin_prefetch(run + at_);
+    at_ += kTurn / kGroupRuns;
   }
 
-  void finish() {
-    for (step = kTurnBytes; at < bytes;) fetch();
+  CHITU_INLINE void finish() {
+    while (at_ < end_) fetch();
   }
+
+ private:
+  const BFloat16* runs_[kGroupRuns];
+  int64_t at_, end_;
 };
 
 // Where one head's runs are, for some positions of a block.
 class KVRuns {
  public:
-  static bool suits(const PagedCache& cache, Channels channels) {
-    return cache.page_size % kRun == 0 && channels.key_width % kChunk == 0 &&
-           channels.value_width % kPanel == 0;
-  }
-
-  KVRuns(const PagedCache& cache, Channels channels) : cache_(cache), channels_(channels) {}
+  explicit KVRuns(const PagedCache& cache) : cache_(cache), width_(cache.width / 2) {}
 
   // Finds the positions [from, to) of the slot, as far as they are in this block. The slot may lack
   // the other runs, so the cache's first stands in for them.
@@ -54,113 +53,117 @@ class KVRuns {
     }
   }
 
-  // It ends with the last of so many row tiles, if each fetches once for every kTurnBytes it reads.
-  RunPrefetch prefetch(int tiles) const {
-    if (begin_ >= end_) return {};
-    const int64_t bytes = kRun * cache_.width * sizeof(BFloat16);
-    return {runs_ + begin_ / kRun, runs_ + ceil_div(end_, kRun), bytes,
-            RunPrefetch::kTurnBytes / tiles};
-  }
-
   // Scores are [kRows][kBlock], and these are the panels [begin, end) of them. A position that was
   // not located may get any score.
   template <int kRows>
-  void multiply_keys(const float* queries, int begin, int end, float* scores,
-                     RunPrefetch& prefetch) const {
-    constexpr int kColumns = tile_columns(kRows), kVectors = kColumns / kLanes;
-    const int64_t stride = cache_.width;
-    RunPrefetch ahead = prefetch;
-    for (int first = begin; first < end; first += kColumns) {
-      Floats sums[kRows][kVectors] = {};
-      const BFloat16* keys[kVectors];
-      CHITU_UNROLL for (int v = 0; v < kVectors; ++v) keys[v] = entry(first + v * kLanes);
-      const float* query = queries;
-      for (int left = channels_.key_width; left > 0; left -= kChunk, query += kRows * kChunk) {
-        _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += 8) {
-          CHITU_UNROLL for (int i = 0; i < kColumns * 16; i += RunPrefetch::kTurnBytes)
-              ahead.fetch();
-          CHITU_UNROLL for (int v = 0; v < kVectors; v += 2) {
-            add_keys(sums, v, query + k, keys, stride);
-            keys[v] += 8, keys[v + 1] += 8;
-          }
-        }
-      }
-      each_sum(sums,
-               [&](Floats& sum, int r, int c) { store(scores + r * kBlock + first + c, sum); });
+  [[gnu::noinline]] void multiply_keys(const float* queries, int begin, int end,
+                                       float* scores) const {
+    for (int first = begin, stop; first < end; first = stop) {
+      stop = std::min(end, round_up(first + 1, kGroup));
+      GroupPrefetch ahead = stop < end ? keys_of(stop) : values_of(begin);
+      for (int i = first; i < stop; i += tile_columns(kRows))
+        score<kRows>(queries, i, scores, ahead);
+      ahead.finish();
     }
-    prefetch = ahead;
   }
 
   // `weights` are packed rows, as deep as the block. Of the positions [begin, end), it reads only
   // those that were located: the others' weights are zero.
   template <int kRows>
-  void multiply_values(const float* weights, int begin, int end, Rows y,
-                       RunPrefetch& prefetch) const {
-    constexpr int kColumns = tile_columns(kRows), kVectors = kColumns / kLanes;
-    constexpr int kTurn = RunPrefetch::kTurnBytes / (2 * kColumns);  // entries
-    const int64_t stride = cache_.width;
+  [[gnu::noinline]] void multiply_values(const float* weights, int begin, int end, Rows y,
+                                         const KVRuns& next) const {
     begin = std::max(begin, begin_), end = std::min(end, end_);
-    RunPrefetch ahead = prefetch;
-    for (int column = 0; column < y.width; column += kColumns) {
-      // A word has an even and an odd channel, which are summed apart and interleaved at the end.
-      Floats sums[kRows][kVectors] = {};
-      for (int first = begin, count; first < end; first += count) {
-        const BFloat16* value = entry(first) + channels_.value_start + column;
-        const float* weight = weights + packed_offset(kRows, 0, first);
-        const auto add = [&](int i) __attribute__((always_inline)) {
-          if (i % kTurn == 0) ahead.fetch();
-          CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
-            const Floats channel = load_panel(value, v % 2, v / 2 * kLanes);
-            CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-              sums[r][v] = multiply_add(channel, repeated(weight[r * kChunk + i]), sums[r][v]);
-            }
-          }
-          value += stride;
-        };
-        count = std::min(kRun - first % kRun, end - first);
-        if (count == kRun) {
-          CHITU_UNROLL for (int i = 0; i < kRun; ++i) add(i);
-        } else {
-          _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i) add(i);
-        }
+    for (int first = begin, stop; first < end; first = stop) {
+      stop = std::min(end, round_up(first + 1, kGroup));
+      GroupPrefetch ahead = stop < end ? values_of(stop) : next.keys_of(next.begin_);
+      for (int c = 0; c < width_; c += tile_columns(kRows)) {
+        add_values<kRows>(weights, first, stop, c, first > begin, y, ahead);
       }
-      CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-        CHITU_UNROLL for (int v = 0; v < kVectors; v += 2) {
-          const auto [low, high] = interleave(sums[r][v], sums[r][v + 1]);
-          store_two(y[r] + column + v * kLanes, low, high);
-        }
+      ahead.finish();
+    }
+    // A word has an even and an odd channel, which were summed apart.
+    CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+      for (float *sums = y[r], *last = sums + width_; sums < last; sums += 2 * kLanes) {
+        const auto [low, high] = interleave(load(sums), load(sums + kLanes));
+        store_two(sums, low, high);
       }
     }
-    prefetch = ahead;
   }
 
  private:
-  const BFloat16* entry(unsigned i) const { return runs_[i / kRun] + i % kRun * cache_.width; }
+  // These are for the group that has the position i.
+  const BFloat16* const* group_of(unsigned i) const {
+    return runs_ + i % kBlock / kGroup * kGroupRuns;
+  }
+  GroupPrefetch keys_of(int i) const { return {group_of(i), 0, kRun * width_}; }
+  GroupPrefetch values_of(int i) const { return {group_of(i), kRun * width_, kRun * width_}; }
 
-  // Advances two vectors of each row's sums by 8 channels, which are transposed in registers.
-  template <int kRows, int kVectors>
-  CHITU_INLINE static void add_keys(Floats (&sums)[kRows][kVectors], int first, const float* query,
-                                    const BFloat16* const* keys, int64_t stride) {
-    Words words[2][4];
-    CHITU_UNROLL for (int v = 0; v < 2; ++v) {
-      CHITU_UNROLL for (int i = 0; i < 4; ++i) {
-        words[v][i] = load_fours(keys[first + v] + i * stride, 4 * stride);
-      }
-      transpose_fours(words[v]);
+  // The next two do a tile, and prefetch as much as they read.
+
+  template <int kRows>
+  CHITU_INLINE void score(const float* queries, unsigned first, float* scores,
+                          GroupPrefetch& ahead) const {
+    constexpr int kColumns = tile_columns(kRows), kSteps = GroupPrefetch::kTurn / kColumns;
+    Floats sums[kRows][kColumns / kLanes] = {};
+    const BFloat16* keys[ceil_div(kColumns, kRun)];
+    CHITU_UNROLL for (int i = 0; i < kColumns; i += kRun) {
+      keys[i / kRun] = runs_[(first + i) / kRun] + first % kRun * 2;
     }
-    CHITU_UNROLL for (int k = 0; k < 8; ++k) {
-      CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-        const auto x = repeated(query[r * kChunk + k]);
-        CHITU_UNROLL for (int v = 0; v < 2; ++v) {
-          Floats& sum = sums[r][first + v];
-          sum = multiply_add(of_pairs(words[v][k / 2], k % 2), x, sum);
+    for (int left = width_; left > 0; left -= kChunk, queries += kRows * kChunk) {
+      _Pragma("GCC unroll 1") for (const float* query = queries; query < queries + kChunk;
+                                   query += kSteps) {
+        ahead.fetch();
+        CHITU_UNROLL for (int k = 0; k < kSteps; ++k) {
+          add_step(sums, query + k, [&](int c) {
+            return load_panel(keys[c / kRun] + k / 2 * 2 * kRun, k % 2, c % kRun);
+          });
         }
+        CHITU_UNROLL for (const BFloat16*& key : keys) key += kSteps * kRun;
+      }
+    }
+    each_sum(sums, [&](Floats& sum, int r, int c) { store(scores + r * kBlock + first + c, sum); });
+  }
+
+  template <int kRows>
+  CHITU_INLINE void add_values(const float* weights, unsigned first, unsigned end, int column,
+                               bool resume, Rows y, GroupPrefetch& ahead) const {
+    constexpr int kColumns = tile_columns(kRows), kSteps = GroupPrefetch::kTurn / kColumns;
+    const int64_t stride = width_;
+    Floats sums[kRows][kColumns / kLanes];
+    each_sum(sums,
+             [&](Floats& sum, int r, int c) { sum = resume ? load(y[r] + column + c) : Floats{}; });
+    for (unsigned count; first < end; first += count) {
+      const BFloat16* value = runs_[first / kRun] + (kRun + first % kRun) * stride + column;
+      const float* weight = weights + packed_offset(kRows, 0, first);
+      const auto add = [&]() __attribute__((always_inline)) {
+        add_step(sums, weight++,
+                 [&](int c) { return load_panel(value, c / kLanes % 2, c / kLanes / 2 * kLanes); });
+        value += stride;
+      };
+      count = std::min(kRun - first % kRun, end - first);
+      _Pragma("GCC unroll 1") for (int left = count / kSteps; left > 0; --left) {
+        ahead.fetch();
+        CHITU_UNROLL for (int i = 0; i < kSteps; ++i) add();
+      }
+      _Pragma("GCC unroll 1") for (int left = count % kSteps; left > 0; --left) add();
+    }
+    each_sum(sums, [&](Floats& sum, int r, int c) { store(y[r] + column + c, sum); });
+  }
+
+  // Advances every sum by a step of depth. entries(column) gives a vector of the cache.
+  template <int kRows, int kVectors, class Entries>
+  CHITU_INLINE static void add_step(Floats (&sums)[kRows][kVectors], const float* packed,
+                                    const Entries& entries) {
+    CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats own = entries(v * kLanes);
+      CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
+        sums[r][v] = multiply_add(own, repeated(packed[r * kChunk]), sums[r][v]);
       }
     }
   }
 
   const PagedCache& cache_;
-  const Channels channels_;
+  const int width_;  // of a key, and of a value
   const BFloat16* runs_[kBlock / kRun] = {};
   int begin_ = 0, end_ = 0;  // from the block's start
 };

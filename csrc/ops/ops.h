@@ -10,6 +10,8 @@
 
 namespace chitu {
 
+constexpr int kRun = 16;  // entries whose keys are transposed together
+
 // One layer of the KV cache.
 struct PagedCache {
   void* data;  // [pages][heads][page_size][width], where page_size counts entries
@@ -20,8 +22,9 @@ struct PagedCache {
   int width;
   const int32_t* table;  // [slots][table_stride]: the pages of each slot
   int64_t table_stride;
-  int stride;  // tokens that an entry stands for
-  int span;    // tokens of a page. With too few entries for them, it keeps the latest
+  int stride;       // tokens that an entry stands for
+  int span;         // tokens of a page. With too few entries for them, it keeps the latest
+  bool transposed;  // as in chitu/ops/transposed_keys.py. Then `entry` finds only a run's start
 
   template <class T>
   T* at(int slot, int head, int nth_page, int index) const {
@@ -40,6 +43,9 @@ struct PagedCache {
   T* entry_of(int slot, int head, int position) const {
     return at<T>(slot, head, position / span, position % span / stride % page_size);
   }
+
+  // If it is transposed: an entry's value, from its run's start.
+  int value_offset(int n) const { return (kRun + n % kRun) * width / 2; }
 
   // How many are complete with the token at this position.
   int count(int position) const { return stride == 1 ? position + 1 : (position + 1) / stride; }

@@ -140,7 +140,8 @@ void bind_types(nb::module_& module) {
   bind_struct(module, "PagedCache", FIELD(PagedCache, data), FIELD(PagedCache, dtype),
               FIELD(PagedCache, page_stride), FIELD(PagedCache, heads),
               FIELD(PagedCache, page_size), FIELD(PagedCache, width), FIELD(PagedCache, table),
-              FIELD(PagedCache, table_stride), FIELD(PagedCache, stride), FIELD(PagedCache, span));
+              FIELD(PagedCache, table_stride), FIELD(PagedCache, stride), FIELD(PagedCache, span),
+              FIELD(PagedCache, transposed));
   bind_struct(module, "AttentionRange", FIELD(AttentionRange, window),
               FIELD(AttentionRange, causal), FIELD(AttentionRange, indices),
               FIELD(AttentionRange, top_k));

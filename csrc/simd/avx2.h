@@ -21,10 +21,6 @@ CHITU_INLINE Words widen(Bytes b) {
   return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(int64_t(b))));
 }
 
-CHITU_INLINE Words load_fours(const BFloat16* from, int64_t stride) {
-  return Words(_mm256_set_m128i(load_bytes<__m128i>(from + stride), load_bytes<__m128i>(from)));
-}
-
 CHITU_INLINE Bytes low_bytes(Words w) {
   const __m256i halves = _mm256_shuffle_epi8(__m256i(w), _mm256_set1_epi32(0x0c080400));
   const __m128i both =

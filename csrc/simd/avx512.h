@@ -21,14 +21,6 @@ CHITU_INLINE Words widen(Halves h) {
 
 CHITU_INLINE Words widen(Bytes b) { return Words(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(b))); }
 
-CHITU_INLINE Words load_fours(const BFloat16* from, int64_t stride) {
-  __m512i all{};
-  CHITU_UNROLL for (int i = 0; i < 4; ++i) {
-    all = _mm512_mask_broadcast_i32x4(all, 0xf << 4 * i, load_bytes<__m128i>(from + i * stride));
-  }
-  return Words(all);
-}
-
 CHITU_INLINE Bytes low_bytes(Words w) {
   return Bytes(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(w)));
 }

@@ -27,14 +27,6 @@ CHITU_INLINE Words widen(Bytes b) {
   return __builtin_convertvector(b, Words);
 }
 
-// Each four words of the vector come from `stride` further on than the four before.
-template <class = void>
-CHITU_INLINE Words load_fours(const BFloat16* from, int64_t stride) {
-  uint32_t words[kLanes];
-  for (int i = 0; i < kLanes; i += 4, from += stride) std::memcpy(words + i, from, 16);
-  return load_bytes<Words>(words);
-}
-
 template <class = void>
 CHITU_INLINE Bytes low_bytes(Words w) {
   return __builtin_convertvector(w, Bytes);

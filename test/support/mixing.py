@@ -13,7 +13,7 @@ PAGE, PAGES = 12, 130
 def steps(ops, states, plan, dtype=torch.float32, page=PAGE):
     """A batch for each {slot: (start, end)}, on scattered pages that start as NaN."""
     layout = CacheLayout(page, (PageGroup(None, 2 * PAGES, PAGES),), page * PAGES - 1)
-    caches = KVCache(ops.device, states, layout, 2, dtype).caches
+    caches = KVCache(ops, states, layout, 2, dtype).caches
     for cache in caches.values():
         cache.data.fill_(torch.nan)
         cache.table.copy_(torch.randperm(2 * PAGES).view(2, -1))

@@ -1,5 +1,7 @@
 """Attention's inputs, stepped through any ops."""
 
+from dataclasses import replace
+
 import torch
 
 from chitu.ops.batch import AttentionMetadata, Span
@@ -29,7 +31,7 @@ class Sequences:
             attn_metadata or AttentionMetadata(recorded=False),
         )
         data, table = self.cache.data.to(place), self.cache.table.to(place)
-        self.cache = PagedCache(data, table, self.cache.host_table)
+        self.cache = replace(self.cache, data=data, table=table)
         slots = [slot for slot, span in spans.items() for _ in range(*span)] + [-1] * padding
         positions = [p for span in spans.values() for p in range(*span)] + [0] * padding
         attn_metadata.refill([Span(slot, a, b - a) for slot, (a, b) in spans.items()], len(slots))
@@ -43,10 +45,16 @@ class Sequences:
             torch.nn.functional.pad(x, (0, 0, 0, 0, 0, padding)).to(place, ops.dtype)
             for x in (q, entries)
         )
-        ops.write_kv(entries[..., 1:], batch, self.cache, channel=1)
-        ops.write_kv(entries[..., :1], batch, self.cache, channel=0)
+        cut = q.shape[2] if self.cache.transposed else 1
+        ops.write_kv(entries[..., cut:], batch, self.cache, channel=cut)
+        ops.write_kv(entries[..., :cut], batch, self.cache, channel=0)
         y = ops.attend(q, batch, self.cache, *self.how, **self.options)
         return y[: len(q) - padding].float().cpu()
+
+    def transposed(self):
+        """Before any step."""
+        self.cache = replace(self.cache, transposed=True)
+        return self
 
     def whole(self, ops):
         return self.step(ops, {slot: (0, len(rows)) for slot, rows in enumerate(self.queries)})

@@ -29,7 +29,7 @@ from chitu.ops.types import (
 class CpuOps(Ops):
     device, dtype = Device(), torch.float32
     attention = "native"
-    can_record, pads = True, False
+    can_record, pads, transposes_keys = True, False, True
 
     def __init__(self, build: str, cpus: Sequence[Sequence[int]]) -> None:
         """`cpus` has an entry for each thread: where it may run, or nothing for anywhere."""
@@ -202,6 +202,7 @@ class CpuOps(Ops):
         self, x: Tensor, batch: Batch, cache: PagedCache, channel: int, scale: float = 1.0
     ) -> None:
         assert x.shape[1] == cache.data.shape[1] and channel + x.shape[2] <= cache.data.shape[3]
+        assert not cache.transposed or _is_half(range(channel, channel + x.shape[2]), cache)
         self._calls.write_kv(len(x), self._heads(x), *self._paged(batch, cache), channel, scale)
 
     def attend(
@@ -234,6 +235,7 @@ class CpuOps(Ops):
         soft_cap: float = 0.0,
         causal: bool = True,
     ) -> AttentionState:
+        assert chosen is None or not cache.transposed
         seen, lse = self._range(window, causal, chosen), self.empty(q.shape[:2])
         return AttentionState(
             self._attend(q, batch, cache, values, scale, soft_cap, seen, lse), lse
@@ -398,6 +400,7 @@ class CpuOps(Ops):
         seen: Native,
         lse: Tensor | None,
     ) -> Tensor:
+        assert not cache.transposed or (values.start == q.shape[2] and _is_half(values, cache))
         _, heads, _, width = cache.data.shape
         assert q.shape[1] % heads == 0 and max(q.shape[2], values.stop) <= width
         y = self.empty((*q.shape[:2], len(values)))
@@ -473,11 +476,18 @@ class CpuOps(Ops):
             table_stride=table.stride(0),
             stride=cache.stride,
             span=cache.page_tokens,
+            transposed=cache.transposed,
         )
 
 
 def _slots_and_positions(batch: Batch) -> tuple[int, int]:
     return _ints(batch.slots), _ints(batch.positions)
+
+
+def _is_half(channels: range, cache: PagedCache) -> bool:
+    """Whether they are all of an entry's key, or all of its value."""
+    half = cache.data.shape[3] // 2
+    return channels in (range(half), range(half, 2 * half))
 
 
 def _handles(matrices: Sequence[NativeMatrix], x: Tensor) -> list[Native]:

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from chitu.ops.reference import Ops
+from chitu.ops.transposed_keys import from_transposed, to_transposed
 from chitu.ops.types import Batch, PagedCache
 from support.sequences import Sequences
 
@@ -54,16 +55,19 @@ def test_chunks_pages_and_threads_leave_the_bits_alone(native, one_thread, dtype
         ((11, 11), 32, range(32, 64), 16, None, 0.0),
         ((27, 9), 32, range(32, 64), 32, 150, 0.0),
         ((4, 2), 64, range(64, 128), 16, 40, 2.0),
+        ((3, 1), 96, range(96, 192), 48, 70, 0.0),
         ((8, 1), 96, range(64), 16, 21, 0.0),  # latents
     ],
 )
 def test_a_few_rows_have_the_bits_of_a_whole_prompt(
     native, one_thread, heads, width, values, page, window, soft_cap
 ):
-    """They take several heads together, and some builds read such a cache without packing it."""
+    """They take several heads together, and some builds read transposed keys without packing."""
     shape = ([290, 290], *heads, width, values, page, torch.bfloat16, window)
     whole, sequences = (Sequences(*shape, soft_cap=soft_cap) for _ in range(2))
     expected = whole.whole(one_thread).view(2, 290, -1)
+    if values.start:
+        sequences.transposed()
     edges = [0, 1, 3, 30, 31, 33, 36, 40, 124, 127, 129, 134, 255, 256, 257, 280, 287, 289, 290]
     for start, end in pairwise(edges):
         gone = sequences.cache.table[:, : max(start + 1 - (window or 290), 0) // page]
@@ -71,6 +75,16 @@ def test_a_few_rows_have_the_bits_of_a_whole_prompt(
         ops = native if end % 2 else one_thread
         y = sequences.step(ops, dict.fromkeys((0, 1), (start, end)))
         assert y.view(2, end - start, -1).equal(expected[:, start:end])
+
+
+@pytest.mark.parametrize("options", [{"window": None}, {"window": 45, "causal": False}])
+@pytest.mark.parametrize(("width", "page"), [(32, 16), (96, 48)])
+def test_transposed_keys_leave_the_bits_alone(native, width, page, options):
+    shape = ([1, 131, 290], 6, 2, width, range(width, 2 * width), page, torch.bfloat16)
+    plain, transposed = Sequences(*shape, **options), Sequences(*shape, **options).transposed()
+    assert transposed.whole(native).equal(plain.whole(native))
+    in_order, stored = (each.cache.data.view(torch.uint8) for each in (plain, transposed))
+    assert to_transposed(in_order).equal(stored) and from_transposed(stored).equal(in_order)
 
 
 @pytest.mark.parametrize("window", [None, 1, 45])
@@ -109,7 +123,7 @@ def test_chunks_leave_the_bits_of_capped_scores_alone(native, chunk):
         (torch.bfloat16, (2, 2), range(40, 80), 1, {"soft_cap": 2.0}),
         (torch.bfloat16, (6, 2), range(40, 80), 16, {"window": 300}),
         (torch.bfloat16, (17, 1), range(32), 16, {}),  # latents
-        (torch.bfloat16, (8, 4), range(32, 64), 16, {"width": 32}),
+        (torch.bfloat16, (8, 4), range(32, 64), 16, {"width": 32, "transposed": True}),
         (torch.bfloat16, (6, 1), range(32), 16, {"top_k": 600}),
         (torch.float8_e4m3fn, (6, 2), range(40, 80), 7, {}),
         (torch.float16, (6, 2), range(40, 80), 200, {}),
@@ -139,7 +153,7 @@ def test_shared_pages_leave_the_bits_alone(native, one_thread, dtype, heads, val
         table[slot, : tokens // page] = table[parent, : tokens // page]
     width = options.pop("width", 40)
     data = torch.randn(table.numel(), heads[1], page, max(values.stop, width)).to(dtype)
-    cache = PagedCache(data, table, table.numpy())
+    cache = PagedCache(data, table, table.numpy(), transposed=options.pop("transposed", False))
     rows = [(slot, at) for slot, (n, new, *_) in enumerate(requests) for at in range(n - new, n)]
     slots, positions = torch.tensor(rows, dtype=torch.int32).T.contiguous()
     q, chosen = torch.randn(len(rows), heads[0], width), None
