@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from chitu.errors import ChituError
 
@@ -19,6 +19,14 @@ _LARGEST_COPY = 1 << 19  # bytes. Up to here, copying costs less than mapping an
 _OPEN_FILES = 32
 
 
+class Extent(NamedTuple):
+    """Some bytes of a file."""
+
+    path: Path
+    start: int
+    stop: int
+
+
 @dataclass(frozen=True)
 class RawTensor:
     """A tensor that has not been read yet."""
@@ -27,6 +35,7 @@ class RawTensor:
     dtype: str  # safetensors' name, such as BF16, or else the checkpoint's own, such as Q4_K
     data: Callable[[], memoryview]  # its bytes, row after row. Called for every read
     part: Callable[[int, int], memoryview] | None = None  # data()[start:stop], for less work
+    extent: Extent | None = None  # that holds `data`
 
 
 # Opens a file that torch.save wrote. Only torch can, so whoever has torch passes this in.
@@ -127,7 +136,9 @@ class TensorFiles:
         self, path: Path, shape: tuple[int, ...], dtype: str, start: int, stop: int
     ) -> RawTensor:
         part = partial(self._read, path, start)
-        return RawTensor(shape, dtype, partial(part, 0, stop - start), part)
+        return RawTensor(
+            shape, dtype, partial(part, 0, stop - start), part, Extent(path, start, stop)
+        )
 
     def _read(self, path: Path, base: int, start: int, stop: int) -> memoryview:
         """The result is private, and leaves resident memory as soon as it is dropped."""

@@ -18,7 +18,7 @@ from chitu.distributed.transports import (
     Transport,
 )
 from chitu.errors import ChituError
-from chitu.ops.cpu.native import load_build
+from chitu.ops.cpu.builds import load_build
 from chitu.ops.device import Device
 
 # From this many values on, an all-reduce is a reduce-scatter and an all-gather, which move less.

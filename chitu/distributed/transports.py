@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from chitu.errors import ChituError, PeerLostError
-from chitu.ops.cpu.native import Native
+from chitu.ops.cpu.builds import Native
 from chitu.ops.device import Device
 from chitu.ops.gpu.device import Gpu
 from chitu.utils.machine import open_anonymous_file

@@ -27,6 +27,7 @@ from chitu.errors import ChituError, PeerLostError
 from chitu.protocol.messages import Fits
 from chitu.utils.machine import defer_full_collections, keep_one_heap, resume_collections
 from chitu.utils.processes import setup_logging
+from chitu.weights.early import EarlyWeights
 
 if TYPE_CHECKING:
     from chitu.distributed.rendezvous import ControlChannel
@@ -47,7 +48,7 @@ def main() -> NoReturn:
     gc.disable()  # start-up makes only long-lived objects, and scanning them takes 0.3 s
     parent = ParentPipe()
     try:
-        with reading_ahead(lambda: parent.wait_for_launch().weight_files):
+        with reading_ahead(parent.wait_for_launch) as early:
             import_module("chitu.engine.startup")
     except Exception as error:
         traceback.print_exc()
@@ -60,7 +61,7 @@ def main() -> NoReturn:
     quiet = rank_info.local_rank and config.serve.log_level != "debug"
     setup_logging(worker + name, "error" if quiet else config.serve.log_level)
     try:
-        _run_rank(parent)
+        _run_rank(parent, early)
     except PeerLostError as error:
         time.sleep(_HEARTBEAT_TIMEOUT + 2)  # lets the heartbeat exit first, with the real cause
         parent.exit(f"{name}: {error}")
@@ -71,7 +72,7 @@ def main() -> NoReturn:
         parent.exit(f"{name} failed: {error!r}")
 
 
-def _run_rank(parent: "ParentPipe") -> NoReturn:
+def _run_rank(parent: "ParentPipe", early: EarlyWeights) -> NoReturn:
     from chitu.engine.core import FrontendSocket, StatsLogger, run_engine, run_follower
     from chitu.engine.sharing import CoreLock, memory_needs, with_memory_limit
     from chitu.engine.startup import start_engine, start_follower
@@ -91,6 +92,7 @@ def _run_rank(parent: "ParentPipe") -> NoReturn:
         frontend.receive_vocabulary,
         rank_info,
         parent.heartbeat.start,
+        early,
     )
     defer_full_collections()
     frontend.send(ready)

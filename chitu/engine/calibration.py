@@ -29,8 +29,8 @@ from chitu.errors import ChituError
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model
+from chitu.ops.cpu.builds import choose_build
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.cpu.native import choose_build
 from chitu.ops.reference import Ops
 from chitu.ops.types import Batch, Matrix
 from chitu.runner.kv_cache import KVCache, unshared_layout

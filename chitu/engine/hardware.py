@@ -31,6 +31,7 @@ from chitu.utils.machine import (
     numa_nodes,
     sibling_cpus,
 )
+from chitu.weights.early import EarlyWeights
 
 log = logging.getLogger(__name__)
 
@@ -59,19 +60,24 @@ class Hardware:
     architecture: dict[str, Any]  # the one that was checked to fit
     ops: Ops
     memory: ResourceLimit  # before anything is loaded
+    early: EarlyWeights | None = None  # what has been loaded nevertheless
 
 
-def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
+def open_hardware(
+    config: Config, rank_info: RankInfo, early: EarlyWeights | None = None
+) -> Hardware:
     config = replace(config, infer=replace(config.infer, device=_device_type(config.infer)))
     gpu, architecture = _open_gpu(config.infer, rank_info), architecture_at_hand(config)
     on_gpu = gpu and config.infer.device == "cuda"
     memory = gpu.memory() if gpu and on_gpu else rank_budget(rank_info.sharers)
+    if early and not on_gpu:
+        memory = replace(memory, amount=memory.amount + early.size)
     if not rank_info.local_rank:  # the node's others start only if it fits
         check_fit(config, architecture, memory, rank_info.neighbours)
     if not gpu:
         _warn_of_unused(config.infer, _GPU_SETTINGS, "on CPU")
         ops = select_cpu_ops(config.infer.attn_type, place_cpu_rank(config.infer, rank_info))
-        return Hardware(config, architecture, ops, memory)
+        return Hardware(config, architecture, ops, memory, early)
 
     host = None
     if config.infer.cpu_experts:
@@ -99,7 +105,7 @@ def open_hardware(config: Config, rank_info: RankInfo) -> Hardware:
     traits = ModelTraits(heads, windows, bool(model.lookahead), model.snapshots, model.has_experts)
     ops = select_gpu_ops(gpu, config, traits)
     ops.host = host
-    return Hardware(config, architecture, ops, memory)
+    return Hardware(config, architecture, ops, memory, early)
 
 
 def _ops_for_experts(infer: InferConfig, rank_info: RankInfo) -> Ops:

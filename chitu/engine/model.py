@@ -18,6 +18,7 @@ from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model, find_family
 from chitu.ops.encoding import FLOATS, Encoding
 from chitu.weights import preprocessed
+from chitu.weights.early import EarlyWeights
 from chitu.weights.formats import QuantConfig, check_format
 from chitu.weights.int4 import Int4Reader
 from chitu.weights.loader import (
@@ -92,9 +93,11 @@ def open_model(target: BuildContext) -> UnloadedModel:
     return UnloadedModel(architecture, model, weights, precision)
 
 
-def load_weights(config: Config, unloaded: UnloadedModel, positions: int) -> None:
+def load_weights(
+    config: Config, unloaded: UnloadedModel, positions: int, early: EarlyWeights | None = None
+) -> None:
     began, model, precision = time.perf_counter(), unloaded.model, unloaded.precision
-    load(unloaded.weights, model.ops, precision, config.infer.load_threads)
+    load(unloaded.weights, model.ops, precision, config.infer.load_threads, early)
     for rotary in model.rotaries:
         rotary.tabulate(positions, torch.float32 if config.use_float32_rotary else precision.dtype)
     log.info("loaded the weights in %.1f s", time.perf_counter() - began)

@@ -28,6 +28,7 @@ from chitu.runner.pooling import PoolingRunner
 from chitu.runner.profiler import Profiler
 from chitu.scheduler.pooling import PoolingScheduler
 from chitu.utils.progress import gib
+from chitu.weights.early import EarlyWeights
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +70,9 @@ def start_pooling_engine(
     get_vocabulary: Callable[[], Vocabulary],
     rank_info: RankInfo,
     profiler: Profiler,
+    early: EarlyWeights | None,
 ) -> tuple[Engine, Ready]:
-    hardware = open_hardware(without_generation(config), rank_info)
+    hardware = open_hardware(without_generation(config), rank_info, early)
     config, infer, ops = hardware.config, hardware.config.infer, hardware.ops
     recorded = ops.can_record and not ops.pads  # a GPU's graph would pad, and texts vary too much
     if infer.use_cuda_graph is True and not recorded:
@@ -85,7 +87,7 @@ def start_pooling_engine(
     pooler = model.pooler
     assert pooler
     longest, reason = plan.layout.max_seq_len, _context_reason(infer, model, plan)
-    load_weights(config, unloaded, longest)
+    load_weights(config, unloaded, longest, early)
     for stage in pooler.stages:
         if isinstance(stage, YesNo):
             stage.choose(*answer_tokens(config, pooler.pipeline))

@@ -60,6 +60,7 @@ from chitu.scheduler.policies import WaitingQueue, load_policies
 from chitu.scheduler.scheduler import DPScheduler, PipelineScheduler, Scheduler, SchedulerConnector
 from chitu.utils.progress import gib
 from chitu.utils.sockets import WILDCARDS, Sockets
+from chitu.weights.early import EarlyWeights
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +73,14 @@ def start_engine(
     get_vocabulary: Callable[[], Vocabulary],
     rank_info: RankInfo = _ONLY_RANK,
     start_heartbeat: Callable[[ControlChannel], None] | None = None,
+    early: EarlyWeights | None = None,
 ) -> tuple[Engine, Ready]:
     """Starts rank 0. Calls `on_fit` before any large download, and `get_vocabulary` after."""
     profiler = Profiler(config.debug, rank_info.rank)
     load_policies(config.scheduler.type, seed=0)  # refuses a mistyped name before the long wait
     if read_pipeline(config):
-        return start_pooling_engine(config, on_fit, get_vocabulary, rank_info, profiler)
-    hardware = open_hardware(config, rank_info)
+        return start_pooling_engine(config, on_fit, get_vocabulary, rank_info, profiler, early)
+    hardware = open_hardware(config, rank_info, early)
     on_fit()
     rank = _start_rank(hardware, rank_info, profiler, get_vocabulary, start_heartbeat)
     infer, layout, ops = rank.config.infer, rank.layout, hardware.ops
@@ -158,7 +160,7 @@ def _start_rank(
     if infer.prefix_cache_dir:
         files = open_page_files(config, hardware, model, plan.layout, rank_info.rank)
     positions = infer.longest(model.context) if on_gpu else plan.layout.max_seq_len
-    load_weights(config, unloaded, positions)
+    load_weights(config, unloaded, positions, hardware.early)
     if draft := unloaded.draft:
         load_weights(config, draft, draft_cache_layout(draft.model).max_seq_len)
     tower = load_tower(config, unloaded)

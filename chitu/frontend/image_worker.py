@@ -11,7 +11,6 @@ from io import BytesIO
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
 from msgspec import Struct, msgpack
 
 from chitu.protocol.messages import ImageSpec
@@ -59,6 +58,7 @@ def main() -> None:
 
 
 def _resizer(setup: Setup) -> Callable[[bytes], Resized | str]:
+    import numpy as np  # the server imports this module too, and needs neither
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     Image.MAX_IMAGE_PIXELS = None  # the server has a limit of its own

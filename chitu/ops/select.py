@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from chitu.errors import ChituError
+from chitu.ops.cpu.builds import choose_build, load_build
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.cpu.native import choose_build, load_build
 from chitu.ops.encoding import INTEGERS, Encoded, Encoding
 from chitu.ops.reference import Ops
 

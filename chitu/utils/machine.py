@@ -9,6 +9,7 @@ import mmap
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -141,6 +142,16 @@ def prefer_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # a kernel without them
             memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+
+
+def has_gpu_driver() -> bool:
+    """NVIDIA's, AMD's or WSL's. Only torch can say whether it has a GPU to use."""
+    return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
+
+
+def lower_thread_priority() -> None:
+    if sys.platform == "linux":  # elsewhere it would be the whole process's
+        os.nice(10)
 
 
 def read_into_file_cache(descriptor: int, start: int, size: int) -> int:

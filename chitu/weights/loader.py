@@ -8,15 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from itertools import product
+from math import prod
 
 import torch
 from torch import Tensor
 
 from chitu.errors import ChituError
+from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.encoding import COMPRESSED
 from chitu.ops.reference import Ops
 from chitu.utils.machine import keep_one_heap, trim_heap
 from chitu.utils.progress import progress
+from chitu.weights.early import EarlyWeights
 from chitu.weights.formats import QuantConfig, open_matrix
 from chitu.weights.formats.gguf import BlockSource
 from chitu.weights.parameters import MatrixParameter, Parameters, Shape, VectorParameter
@@ -78,7 +81,13 @@ def resolve(parameters: Parameters, reader: WeightReader, precision: Precision) 
     return Weights(vectors, matrices)
 
 
-def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None:
+def load(
+    weights: Weights,
+    ops: Ops,
+    precision: Precision,
+    threads: int,
+    early: EarlyWeights | None = None,
+) -> None:
     """Reads the weights into the back end's own layout, and sets each parameter's `value`."""
     for vector, value in weights.vectors.items():
         vector.set(value, ops.device.torch_device)
@@ -90,12 +99,22 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
             len(slow),
             slow[0],
         )
+    early, packed = early or EarlyWeights(), {}
     for matrix, source in weights.matrices.items():
         bias = matrix.bias.value if matrix.bias else None
         coarsest = precision.coarsest(matrix, source.encoding)
         own = ops.host if matrix.on_host else ops
         assert own
-        matrix.value = own.matrix(matrix.shape, source.encoding, coarsest, bias)
+        if source.encoding == COMPRESSED and (begun := early.take(source.extent, matrix.shape)):
+            assert isinstance(own, CpuOps)
+            matrix.value = own.begun_matrix(matrix.shape, begun.panels, coarsest, bias)
+            packed[matrix] = begun.rows
+        else:
+            matrix.value = own.matrix(matrix.shape, source.encoding, coarsest, bias)
+    early.release()
+    if count := sum(rows * matrix.shape[1] for matrix, rows in packed.items()):
+        share = count / sum(prod(matrix.shape) for matrix in weights.matrices)
+        logger.info("%.0f%% of the weights were packed while torch was imported", 100 * share)
 
     def copy(pieces: list[_Piece]) -> int:
         for matrix, source, rows in pieces:
@@ -110,7 +129,11 @@ def load(weights: Weights, ops: Ops, precision: Precision, threads: int) -> None
             return GPU_PIECE
         return _COMPRESSED_PIECE if source.encoding == COMPRESSED else CPU_PIECE
 
-    pieces = [(m, s, rows) for m, s in weights.matrices.items() for rows in s.pieces(size(s))]
+    pieces = [
+        (m, s, rows)
+        for m, s in weights.matrices.items()
+        for rows in s.pieces(size(s), packed.get(m, 0))
+    ]
     # Each thread takes a run of neighbours. Two that touch a new huge page would each clear one.
     run = max(len(pieces) // (_RUNS_PER_THREAD * threads), 1)
     runs = [pieces[first : first + run] for first in range(0, len(pieces), run)]

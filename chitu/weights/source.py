@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from chitu.checkpoint.base import Extent
 from chitu.config.schema import Quant
 from chitu.ops.encoding import E2M1, FLOATS, INTEGERS, Encoded, Encoding, join_nibbles
 from chitu.weights.parameters import Shape, VectorParameter
@@ -34,6 +35,7 @@ class Source:
     whole: bool = False  # it is computed in one go, so it should be read in one
     # Where `read` has to touch all that it gives: the same, with the codes of only some inputs.
     read_within: Callable[[slice, range], Encoded] | None = None
+    extent: Extent | None = None  # that holds just these weights, as floats
 
     @classmethod
     def of_floats(
@@ -84,11 +86,11 @@ class Source:
         whole = self.read(rows)  # a view of the file, so far untouched
         return whole._replace(codes=self.encoding.code_columns(whole.codes, columns))
 
-    def pieces(self, weights: int = CPU_PIECE) -> Iterator[slice]:
-        """Runs of rows that have about this many weights."""
+    def pieces(self, weights: int = CPU_PIECE, start: int = 0) -> Iterator[slice]:
+        """Runs of rows that have about this many weights, from the row `start` on."""
         rows, inputs = self.shape
         step = rows if self.whole else max(weights // inputs // 32, 1) * 32
-        return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+        return (slice(first, min(first + step, rows)) for first in range(start, rows, step))
 
 
 class WeightReader(Protocol):

@@ -4,7 +4,6 @@ import pickle
 import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate
 from math import prod
 from pathlib import Path
@@ -13,7 +12,7 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from chitu.checkpoint.base import Checkpoint, RawTensor
+from chitu.checkpoint.base import Checkpoint, Extent, RawTensor
 from chitu.errors import ChituError
 from chitu.ops.encoding import FLOATS
 from chitu.weights.parameters import Shape
@@ -58,6 +57,11 @@ class StoredTensor:
     read: Callable[[Index], Tensor]
     columns: Tensor | None = None  # of rows that are read as bytes: where each input is stored
 
+    @property
+    def extent(self) -> Extent | None:
+        """Where a file has just what `read` gives. A tensor with any other `read` has none."""
+        return self.read.raw.extent if isinstance(self.read, _Unchanged) else None
+
     def take_rows(self, order: Tensor) -> "StoredTensor":
         def read(index: Index) -> Tensor:
             rows, *rest = index if isinstance(index, tuple) else (index,)
@@ -89,7 +93,7 @@ def open_tensors(checkpoint: Checkpoint) -> Stored:
 
 def as_torch(tensors: Mapping[str, RawTensor]) -> Stored:
     return {
-        name: StoredTensor(raw.shape, _DTYPES.get(raw.dtype, raw.dtype), partial(_read, raw))
+        name: StoredTensor(raw.shape, _DTYPES.get(raw.dtype, raw.dtype), _Unchanged(raw))
         for name, raw in tensors.items()
     }
 
@@ -135,6 +139,14 @@ class Tensors:
             raise ChituError(
                 f"the model's config has no place for the checkpoint's {', '.join(left[:3])}{more}"
             )
+
+
+@dataclass(frozen=True)
+class _Unchanged:
+    raw: RawTensor
+
+    def __call__(self, index: Index) -> Tensor:
+        return _read(self.raw, index)
 
 
 def _read(raw: RawTensor, index: Index) -> Tensor:

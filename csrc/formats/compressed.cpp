@@ -4,6 +4,8 @@
 
 #include <numeric>
 
+#include "runtime/os.h"
+
 namespace chitu {
 namespace {
 
@@ -83,6 +85,30 @@ void attach_spill(uint8_t* panel, int panels, int depth, const uint8_t* spill) {
     store_bytes(panel + offsetof(CompressedHeader, spill), spill);
     for (int i = 0; i < depth / kChunk; ++i) {
       spill += std::popcount(panel[sizeof(CompressedHeader) + i]) * kSpillBytes;
+    }
+  }
+}
+
+void compress_from_files(int count, FileMatrix* matrices, uint8_t* memory, Progress* progress) {
+  constexpr int kPieceWeights = 1 << 16;  // they stay in the cache
+  Scratch scratch;
+  for (int64_t i; (i = progress->next++) < count;) {
+    FileMatrix& w = matrices[i];
+    const int depth = round_up(w.inputs, kChunk),
+              most = ceil_div(kPieceWeights, kPanel * depth) * kPanel;
+    const int64_t stride = 2 * w.inputs;
+    uint8_t* const plain = scratch.get<uint8_t>(most * stride + int64_t(most) * depth / 2);
+    uint8_t* const room = plain + most * stride;
+    while (w.done < w.rows) {
+      const int rows = std::min<int64_t>(most, w.rows - w.done);
+      if (progress->stopped || !read_at(w.file, w.start + w.done * stride, plain, rows * stride))
+        return;
+      uint8_t* const panels = memory + w.at + w.done / kPanel * compressed_bytes(depth);
+      const int64_t used = compress_rows(plain, stride, rows, w.inputs, panels, room);
+      uint8_t* const spill = memory + progress->spill_at.fetch_add(used);
+      std::copy_n(room, used, spill);
+      attach_spill(panels, ceil_div(rows, kPanel), depth, spill);
+      w.done += rows;
     }
   }
 }

@@ -1,6 +1,7 @@
 // Weights as chitu/ops/cpu/matrix.py packs them. This header is the same for every instruction set.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "runtime/types.h"
@@ -110,6 +111,20 @@ int64_t compressed_bytes(int depth);
 int64_t compress_rows(const uint8_t* from, int64_t stride, int rows, int inputs, uint8_t* to,
                       uint8_t* spill);
 void attach_spill(uint8_t* panel, int panels, int depth, const uint8_t* spill);
+
+// A bfloat16 matrix in a file. chitu/weights/early.py lays these two out.
+struct FileMatrix {
+  int64_t file, start, rows, inputs;
+  int64_t at;    // of its panels in the memory
+  int64_t done;  // rows
+};
+
+struct Progress {
+  std::atomic<int64_t> stopped, next, spill_at;
+};
+
+// Threads take the matrices in turn, until they are stopped. What can't be read is left undone.
+void compress_from_files(int count, FileMatrix* matrices, uint8_t* memory, Progress* progress);
 
 // Up to a panel's rows become columns of words [round_up(words, kLanes)][32], padded with zeros.
 void transpose_rows(const uint8_t* from, int64_t stride, int rows, int bytes, uint32_t* to);

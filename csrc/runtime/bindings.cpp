@@ -211,6 +211,7 @@ void bind_all(nb::module_& module) {
   bind_function(module, "compressed_bytes", compressed_bytes);
   bind_function(module, "compress_rows", compress_rows);
   bind_function(module, "attach_spill", attach_spill);
+  bind_function(module, "compress_from_files", compress_from_files);
 }
 
 }  // namespace chitu

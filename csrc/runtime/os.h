@@ -1,14 +1,16 @@
 // What only some operating systems have. No other file of csrc/ asks them for anything.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstddef>
+#include <cstdint>
 #include <vector>
 
 #if defined(__linux__)
 #include <sched.h>
 #include <sys/auxv.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 #elif defined(__APPLE__)
 #include <sys/sysctl.h>
 #endif
@@ -24,6 +26,11 @@ inline void pin_this_thread([[maybe_unused]] const std::vector<int>& cpus) {
   for (int cpu : cpus) CPU_SET(cpu, &set);
   sched_setaffinity(0, sizeof set, &set);
 #endif
+}
+
+// Whether the file has all those bytes.
+inline bool read_at(int file, int64_t start, void* to, int64_t bytes) {
+  return pread(file, to, bytes, start) == bytes;
 }
 
 // Linux lets a process use AMX only once it has asked. Kernels before 5.16 refuse.

@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 from chitu.checkpoint import weight_files_at_hand
+from chitu.config.compose import compose_config
+from chitu.config.layout import LaunchArgs, RankInfo
 from chitu.config.schema import Config, DebugConfig, ModelConfig
-from chitu.engine.read_ahead import CHUNK, read_ahead, reading_ahead
+from chitu.engine.read_ahead import CHUNK, packs_early, read_ahead, reading_ahead
 from chitu.frontend.process import EngineProcess
 from chitu.utils.machine import ResourceLimit
 from support.server import wait_until
@@ -38,7 +40,7 @@ def config_of(location, **debug):
 )
 def test_it_reads_until_the_end_the_limit_or_a_stop(tmp_path, limit, reads, expected):
     sizes = {"a": 1.5, "empty": 0, "b": 1, os.fsdecode(b"caf\xe9"): 0.25}
-    files = [bytes(sparse(tmp_path / name, int(size * CHUNK))) for name, size in sizes.items()]
+    files = [sparse(tmp_path / name, int(size * CHUNK)) for name, size in sizes.items()]
     asked = iter(range(99))
     before = bytes_read(psutil.Process())
     read_ahead(files, int(limit * CHUNK), lambda: next(asked) >= reads)
@@ -61,10 +63,30 @@ def test_the_thread_keeps_to_half_of_the_memory_and_ends_with_its_block(
         [thread] = set(threading.enumerate()) - others
         if has_ended:
             block.close()
-        launches.put(files)
+        launches.put(LaunchArgs(config_of(tmp_path), RankInfo(), files))
         thread.join()
     assert (bytes_read(psutil.Process()) - before) / CHUNK == pytest.approx(expected, abs=0.05)
     assert errors == []
+
+
+@pytest.mark.parametrize(
+    ("overrides", "place", "has_driver", "expected"),
+    [
+        ([], {}, False, True),
+        ([], {}, True, False),
+        (["infer.device=cpu"], {}, True, True),
+        (["quant=int8"], {}, False, False),
+        (["infer.compress_weights=false"], {}, False, False),
+        (["infer.tp_size=2"], {"local_size": 2}, False, False),
+        ([], {"other_ranks": 1}, False, False),
+        ([], {"shared_folder": "engines"}, False, False),
+    ],
+)
+def test_only_a_lone_rank_that_compresses_packs_early(
+    monkeypatch, overrides, place, has_driver, expected
+):
+    monkeypatch.setattr(f"{read_ahead.__module__}.has_gpu_driver", lambda: has_driver)
+    assert packs_early(LaunchArgs(compose_config(overrides), RankInfo(**place), [])) == expected
 
 
 def test_an_interrupted_launch_leaves_no_process_and_no_folder(tmp_path, monkeypatch):

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.cpu.native import Native, Recording, native_rows
+from chitu.ops.cpu.builds import Native
+from chitu.ops.cpu.native import Recording, native_rows
 from chitu.ops.encoding import INTEGERS, Encoding
 from chitu.ops.types import SAMPLING_ROW
 

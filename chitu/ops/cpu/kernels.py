@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from chitu.ops.cpu.builds import PANEL, Native, load_build
 from chitu.ops.cpu.drafting import DraftLoop
-from chitu.ops.cpu.matrix import PANEL, CompressedMatrix, NativeMatrix, PackedMatrix, SlabAllocator
-from chitu.ops.cpu.native import Native, OnlyViews, Recording, load_build, native_dtype, native_rows
+from chitu.ops.cpu.matrix import CompressedMatrix, NativeMatrix, PackedMatrix, SlabAllocator
+from chitu.ops.cpu.native import OnlyViews, Recording, native_dtype, native_rows
 from chitu.ops.device import Device
 from chitu.ops.encoding import Encoding
 from chitu.ops.reference import Ops, with_keys
@@ -65,6 +66,13 @@ class CpuOps(Ops):
             return CompressedMatrix(self._native, self._slabs, shape, coarsest, bias)
         how = (self._native, self._slabs, shape, encoding, coarsest, bias)
         return PackedMatrix(*how, integers_on_amx=self.integers_on_amx)
+
+    def begun_matrix(
+        self, shape: tuple[int, int], panels: memoryview, coarsest: torch.dtype, bias: Tensor | None
+    ) -> CompressedMatrix:
+        """Takes over compressed panels. Any that are still zeros are then written as usual."""
+        memory = torch.frombuffer(panels, dtype=torch.uint8)
+        return CompressedMatrix(self._native, self._slabs, shape, coarsest, bias, memory)
 
     def empty(self, shape: tuple[int, ...]) -> Tensor:
         return self._recording.arena.empty(shape) if self._recording else torch.empty(shape)

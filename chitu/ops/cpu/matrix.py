@@ -11,12 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from chitu.ops.cpu.native import Native, address, native_dtype
+from chitu.ops.cpu.builds import CHUNK, PANEL, Native
+from chitu.ops.cpu.native import address, native_dtype
 from chitu.ops.device import untouched_zeros
 from chitu.ops.encoding import INTEGERS, Encoded, Encoding, Split, pack_bits, unpack_bits
 
-PANEL = 32  # outputs that lie side by side
-CHUNK = 32  # inputs are padded to a multiple of this
 SLAB_BYTES = 256 << 20
 # The codes that the integer tile reads, and the fewest inputs that it sums before it scales them.
 _INTEGER_RUNS = {"uint2": 16, "uint3": 16, "nibble": 16, "uint5": 32, "uint6": 16, "int8": 32}
@@ -138,11 +137,12 @@ class CompressedMatrix:
         shape: tuple[int, int],
         coarsest: torch.dtype,
         bias: Tensor | None,
+        panels: Tensor | None = None,
     ) -> None:
         self.outputs, self.inputs = shape
         self._native, self._slabs, self._bias = native, slabs, bias
         size = (-(-self.outputs // PANEL), native.compressed_bytes(_depth(self.inputs)))
-        self._panels = slabs.zeros(size, torch.uint8)
+        self._panels = slabs.zeros(size, torch.uint8) if panels is None else panels.view(size)
         self._spills: list[Tensor] = []  # the panels point into them
         nothing = (native.Scales(), native.ByteLevels())
         self.handle = _handle(

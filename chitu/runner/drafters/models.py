@@ -14,9 +14,10 @@ from torch import Tensor
 
 from chitu.models.base import Decoder
 from chitu.ops.batch import Span
+from chitu.ops.cpu.builds import PANEL
 from chitu.ops.cpu.drafting import COPY_ENCODING, DraftEdits, DraftRound
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.cpu.matrix import PANEL, NativeMatrix
+from chitu.ops.cpu.matrix import NativeMatrix
 from chitu.ops.types import SAMPLING_ROW, Batch, PagedCache
 from chitu.protocol.step import DraftCosts
 from chitu.runner.drafters.acceptance import Acceptance, best_round

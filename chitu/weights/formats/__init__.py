@@ -174,7 +174,8 @@ def open_matrix(tensors: Tensors, name: str, shape: Shape, declared: QuantConfig
             return format_.read(module)
     weight = tensors.take(name, shape)
     assert isinstance(weight.dtype, torch.dtype)
-    return Source.of_floats((module.outputs, module.inputs), weight.dtype, weight.read)
+    source = Source.of_floats((module.outputs, module.inputs), weight.dtype, weight.read)
+    return replace(source, extent=weight.extent)
 
 
 def check_format(checkpoint: Checkpoint) -> None:

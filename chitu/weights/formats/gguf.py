@@ -197,11 +197,11 @@ class BlockSource(Source):
         skipped = columns.start % weights
         return Source.part(wide, range(len(rows)), range(skipped, skipped + len(columns)))
 
-    def pieces(self, weights: int = 0) -> Iterator[slice]:
+    def pieces(self, weights: int = 0, start: int = 0) -> Iterator[slice]:
         """Blocks are only moved, not decoded, so their pieces go by bytes."""
         (rows, inputs), block = self.shape, self.block
         step = max(_PIECE_BYTES // (inputs // block.weights * block.size) // 32, 1) * 32
-        return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
+        return (slice(first, min(first + step, rows)) for first in range(start, rows, step))
 
 
 class GGUFConfig(QuantConfig, frozen=True):

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from chitu.ops.cpu.builds import load_build, supported_builds
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.cpu.native import load_build, supported_builds
 from support import arm
 from support.tools import EVERYTHING, REPEAT, slow
 

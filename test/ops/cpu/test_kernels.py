@@ -16,8 +16,8 @@ from torch.testing import assert_close
 from benchmark_kernels import Ceilings
 from chitu.errors import ChituError
 from chitu.ops import select
+from chitu.ops.cpu.builds import choose_build, load_build, supported_builds
 from chitu.ops.cpu.kernels import CpuOps
-from chitu.ops.cpu.native import choose_build, load_build, supported_builds
 from chitu.ops.encoding import Encoded, Encoding
 from chitu.ops.reference import Ops
 from chitu.ops.types import Routing
