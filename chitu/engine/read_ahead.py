@@ -49,10 +49,8 @@ def packs_early(args: LaunchArgs) -> bool:
     compresses = infer.attn_type == "auto" and infer.compress_weights
     as_stored = config.precision == "bfloat16" and not (config.quant or config.skip_preprocess)
     alone = Layout.of(infer).world == place.sharers == 1 and not place.shared_folder
-    unbound = infer.bind_process_to_cpu in (
-        "auto",
-        "none",
-    )  # to any one NUMA node
+    # A rank that is bound to a NUMA node must touch its memory from there.
+    unbound = infer.bind_process_to_cpu in ("auto", "none")
     return on_cpu and compresses and as_stored and alone and unbound
 
 

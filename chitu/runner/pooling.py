@@ -10,6 +10,7 @@ from torch import Tensor
 from chitu.models.base import Decoder
 from chitu.ops.batch import AttentionMetadata, Span
 from chitu.ops.device import DeviceEvent
+from chitu.ops.transposed_keys import can_transpose
 from chitu.ops.types import Batch, PagedCache
 from chitu.protocol.cache import CacheLayout
 from chitu.protocol.messages import Pooling, Request
@@ -43,12 +44,13 @@ class PoolingRunner:
             (heads, width): device.zeros((group.pages, heads, layout.page_size, width), cache_dtype)
             for heads, width in {state.shape for state in model.states}
         }
-        self._caches = {
-            state.name: PagedCache(
-                pages[state.shape[0], state.shape[1]], self._table, self._host_table
+        self._caches = {}
+        for state in model.states:
+            data, size = pages[state.shape[0], state.shape[1]], layout.page_size
+            transposed = model.ops.transposes_keys and can_transpose(state, size, cache_dtype)
+            self._caches[state.name] = PagedCache(
+                data, self._table, self._host_table, transposed=transposed
             )
-            for state in model.states
-        }
         self._inputs = device.zeros((4, max_rows), torch.int32)
         self._metadata = AttentionMetadata(recorded=False)
         self._replay = model.ops.record(lambda: self._forward(max_rows)) if recorded else None

@@ -144,6 +144,17 @@ def prefer_huge_pages(memory: mmap.mmap, start: int, size: int) -> None:
             memory.madvise(mmap.MADV_HUGEPAGE, start, size)
 
 
+def give_back(memory: mmap.mmap, start: int, size: int) -> None:
+    """Frees the whole pages among these bytes."""
+    first = start + -start % mmap.PAGESIZE
+    if (size := (start + size - first) // mmap.PAGESIZE * mmap.PAGESIZE) <= 0:
+        return
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):  # or Linux would refill them, to make huge pages again
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_NOHUGEPAGE, first, size)
+    memory.madvise(mmap.MADV_DONTNEED, first, size)
+
+
 def has_gpu_driver() -> bool:
     """NVIDIA's, AMD's or WSL's. Only torch can say whether it has a GPU to use."""
     return any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd", "dxg"))
@@ -151,7 +162,8 @@ def has_gpu_driver() -> bool:
 
 def lower_thread_priority() -> None:
     if sys.platform == "linux":  # elsewhere it would be the whole process's
-        os.nice(10)
+        with suppress(OSError):  # a sandbox may refuse
+            os.nice(10)
 
 
 def read_into_file_cache(descriptor: int, start: int, size: int) -> int:

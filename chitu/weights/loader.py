@@ -19,7 +19,7 @@ from chitu.ops.encoding import COMPRESSED
 from chitu.ops.reference import Ops
 from chitu.utils.machine import keep_one_heap, trim_heap
 from chitu.utils.progress import progress
-from chitu.weights.early import EarlyWeights
+from chitu.weights.early import Begun, EarlyWeights
 from chitu.weights.formats import QuantConfig, open_matrix
 from chitu.weights.formats.gguf import BlockSource
 from chitu.weights.parameters import MatrixParameter, Parameters, Shape, VectorParameter
@@ -99,22 +99,17 @@ def load(
             len(slow),
             slow[0],
         )
-    early, packed = early or EarlyWeights(), {}
+    begun = _take_over(early, weights) if early else {}
     for matrix, source in weights.matrices.items():
         bias = matrix.bias.value if matrix.bias else None
         coarsest = precision.coarsest(matrix, source.encoding)
         own = ops.host if matrix.on_host else ops
         assert own
-        if source.encoding == COMPRESSED and (begun := early.take(source.extent, matrix.shape)):
+        if matrix in begun:
             assert isinstance(own, CpuOps)
-            matrix.value = own.begun_matrix(matrix.shape, begun.panels, coarsest, bias)
-            packed[matrix] = begun.rows
+            matrix.value = own.begun_matrix(matrix.shape, begun[matrix].panels, coarsest, bias)
         else:
             matrix.value = own.matrix(matrix.shape, source.encoding, coarsest, bias)
-    early.release()
-    if count := sum(rows * matrix.shape[1] for matrix, rows in packed.items()):
-        share = count / sum(prod(matrix.shape) for matrix in weights.matrices)
-        logger.info("%.0f%% of the weights were packed while torch was imported", 100 * share)
 
     def copy(pieces: list[_Piece]) -> int:
         for matrix, source, rows in pieces:
@@ -132,7 +127,7 @@ def load(
     pieces = [
         (m, s, rows)
         for m, s in weights.matrices.items()
-        for rows in s.pieces(size(s), packed.get(m, 0))
+        for rows in s.pieces(size(s), begun[m].rows if m in begun else 0)
     ]
     # Each thread takes a run of neighbours. Two that touch a new huge page would each clear one.
     run = max(len(pieces) // (_RUNS_PER_THREAD * threads), 1)
@@ -145,6 +140,17 @@ def load(
         for count in pool.map(copy, runs):
             advance(count)
     trim_heap()
+
+
+def _take_over(early: EarlyWeights, weights: Weights) -> dict[MatrixParameter, Begun]:
+    matrices = weights.matrices
+    begun = early.take(
+        {m: (s.extent, m.shape) for m, s in matrices.items() if s.encoding == COMPRESSED}
+    )
+    if count := sum(each.rows * matrix.shape[1] for matrix, each in begun.items()):
+        share = count / sum(prod(matrix.shape) for matrix in matrices)
+        logger.info("%.0f%% of the weights were packed while torch was imported", 100 * share)
+    return begun
 
 
 class CheckpointReader:

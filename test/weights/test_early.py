@@ -5,11 +5,12 @@ import os
 import re
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from chitu.checkpoint.hf import open_safetensors
 from chitu.compat.translation import config_for
@@ -78,11 +79,13 @@ def test_the_loader_takes_only_what_it_holds_as_stored(tmp_path, compare, family
 
 
 def test_the_loader_finishes_a_matrix_that_was_begun(tmp_path, monkeypatch, compare):
+    """A read that fails stops the packing at a known place."""
     file = saved(tmp_path, "llama", vocab_size=2001)
     content, (tensors, _) = file.read_bytes(), open_safetensors(file)
     _, start, stop = next(iter(tensors.values())).extent
     os.truncate(file, (start + stop) // 2)
     monkeypatch.setattr("chitu.weights.early.open_safetensors", lambda _: (tensors, {}))
+    monkeypatch.setattr("chitu.weights.early.identity_of", lambda _: [])
     early = packed(file)
     file.write_bytes(content)
     assert 0 < early.size < (stop - start) // 2
@@ -100,17 +103,40 @@ def large(tmp_path):
 
 def test_it_keeps_to_its_limit_and_frees_what_is_not_taken(large):
     assert packed(large, 15 * MIB).size == 0
-    assert packed(large, 40 * MIB).size / MIB == pytest.approx(24, abs=0.5)
+    assert packed(large, 40 * MIB).size / MIB == pytest.approx(24.5, abs=0.5)
     early, extent = packed(large), open_safetensors(large)[0]["b"].extent
-    assert early.size / MIB == pytest.approx(36, abs=0.5)
-    assert early.take(extent, (4096, 2048)) is None
-    begun = early.take(extent, (2048, 4096))
-    assert begun.rows == 2048 and early.take(extent, (2048, 4096)) is None
-
-    content, before = bytes(begun.panels), psutil.Process().memory_info().rss
-    early.release()
+    assert early.size / MIB == pytest.approx(36.5, abs=0.5)
+    before = psutil.Process().memory_info().rss
+    other = open_safetensors(large)[0]["c"].extent
+    wanted = {"b": (extent, (2048, 4096)), "again": (extent, (2048, 4096))}
+    taken = early.take(wanted | {"reshaped": (other, (4096, 2048))})
+    assert {name: begun.rows for name, begun in taken.items()} == {"b": 2048}
     assert (before - psutil.Process().memory_info().rss) / MIB == pytest.approx(24, abs=2)
-    assert begun.panels == content
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_nothing_is_taken_from_a_file_that_has_been_saved_again(tmp_path, compare, in_place):
+    file = saved(tmp_path, "llama")
+    early, later = packed(file), tmp_path / "later"
+    save_file({name: -tensor for name, tensor in load_file(file).items()}, later, {"format": "pt"})
+    assert later.stat().st_size == file.stat().st_size
+    file.write_bytes(later.read_bytes()) if in_place else later.replace(file)
+    assert compare(file, early) == 0
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages"
+)
+def test_linux_is_told_not_to_refill_what_is_freed(large):
+    def never_huge():
+        found = re.findall(
+            r"\nSize: +(\d+).*?VmFlags:([^\n]*)", Path("/proc/self/smaps").read_text(), re.S
+        )
+        return sum(int(size) for size, flags in found if " nh" in flags) / 1024
+
+    early, extent = packed(large), open_safetensors(large)[0]["b"].extent
+    before, taken = never_huge(), early.take({"b": (extent, (2048, 4096))})
+    assert taken and never_huge() - before == pytest.approx(24, abs=1)
 
 
 def test_once_stopped_it_packs_nothing(large):

@@ -70,7 +70,7 @@ class CpuOps(Ops):
     def begun_matrix(
         self, shape: tuple[int, int], panels: memoryview, coarsest: torch.dtype, bias: Tensor | None
     ) -> CompressedMatrix:
-        """Takes over compressed panels. Any that are still zeros are then written as usual."""
+        """Takes over compressed panels. The caller writes the rows that they still lack."""
         memory = torch.frombuffer(panels, dtype=torch.uint8)
         return CompressedMatrix(self._native, self._slabs, shape, coarsest, bias, memory)
 

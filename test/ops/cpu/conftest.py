@@ -22,7 +22,7 @@ LARGE = re.compile(
     r"test_linear\[.*(2081|401|silu)|test_block_formats.*1280|test_integer_products.*1280-(?!Q[46]_K)"
     r"|among_any_rows|wide_matrix|any_number_of_rounds|routing_and_experts.*-150-"
     r"|attention_matches.*(shape[23]|shape1-45|-(1|200)-)|chunks_|shared_pages|soft_cap_and(?!.*0.7-True-45)"
-    r"|a_few_rows.*heads[013]|plain_weights|plain_and_compressed|distribution|sample_matches.*1003|ceilings"
+    r"|a_few_rows.*heads[0134]|transposed_keys.*96|plain_weights|plain_and_compressed|distribution|sample_matches.*1003|ceilings"
 )
 
 
