@@ -74,7 +74,7 @@ def assert_close(outputs, expected, size=320):
 
 
 @pytest.mark.parametrize(
-    "layout", ["dp2 ep2", *slow("tp2 pp2", "tp2 dp2 ep2"), *repeats("tp4 ep2", "dp2 pp2 ep2")]
+    "layout", ["dp2 ep2", *slow("tp2 dp2 ep2"), *repeats("tp2 pp2", "tp4 ep2", "dp2 pp2 ep2")]
 )
 @miniatures_of(FEW_LAYERS)
 def test_a_layout_matches_one_rank_under_every_dispatcher(layout):

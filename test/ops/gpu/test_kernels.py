@@ -1,5 +1,7 @@
 """Each GPU op against its reference, on shapes that fit no tile."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -13,6 +15,7 @@ from chitu.weights.formats.fp8 import FP8Config
 from chitu.weights.source import Source
 from support.draws import FILTERS, draws
 from support.matrices import ENCODINGS, ROUTINGS, activations, as_source, packed, weights_in
+from support.tools import EVERYTHING
 
 REFERENCE = Ops()
 F32, F16, BF16, FP8 = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn
@@ -272,7 +275,10 @@ def test_pointwise(gpu_ops, dtype, shape):
     check_pointwise(gpu_ops(dtype), *shape)
 
 
-def test_torch_compile_makes_the_same_ops_once_for_any_rows(gpu_ops):
+def test_torch_compile_makes_the_same_ops_once_for_any_rows(gpu_ops, on_gpu, monkeypatch):
+    """Without a GPU, Inductor would take a minute to make C++ that no server runs."""
+    if not (on_gpu or EVERYTHING):
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     ops = gpu_ops(BF16, kind=CompiledOps)
     check_pointwise(ops, 3, 5, 19)
     with torch.compiler.set_stance("fail_on_recompile"):
