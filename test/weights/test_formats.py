@@ -12,7 +12,7 @@ from support.checkpoints import edit_config, edit_tensors, random_model, save_ch
 from support.engine import LocalEngine, request, worst_error
 from support.formats import awq, fp8, gptq, ministral_fp8, mxfp4, nf4, quantise
 from support.loading import check_any_part, imagined, opened, rounding_of_inputs
-from support.tools import slow
+from support.tools import EVERYTHING, REPEAT, slow
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 QUARK = {"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4"}}}
@@ -59,10 +59,16 @@ def save_quantised(folder, family, format_):
     return AutoModelForCausalLM.from_pretrained(folder / "twin", dtype=torch.float32)
 
 
+# These differ from another format only in how a tensor is read, which Llama covers.
+VARIATIONS = ("fp8 bfloat16 scales", "fp8 ue8m0", "gptq v2, newer key", "nf4 nested")
+
+
 @pytest.mark.parametrize("family", ["llama", *slow("deepseek_v3")])
 @pytest.mark.parametrize("format_", FORMATS)
 @pytest.mark.slow
 def test_a_format_matches_its_twin(tmp_path, family, format_):
+    if family != "llama" and format_ in VARIATIONS and not EVERYTHING:
+        pytest.skip(REPEAT)
     twin = save_quantised(tmp_path, family, format_)
     assert worst_error(tmp_path, twin) < 1e-4
     assert worst_error(tmp_path, twin, attn_type="ref", mla_absorb="absorb") < 1e-4
