@@ -5,7 +5,6 @@ and then dropped, and so a model of any size can be measured.
 """
 
 import logging
-import os
 import random
 import re
 import tomllib
@@ -29,7 +28,7 @@ from chitu.errors import ChituError
 from chitu.models.base import Decoder
 from chitu.models.builder import BuildContext
 from chitu.models.registry import build_model
-from chitu.ops.cpu.builds import choose_build
+from chitu.ops.cpu.builds import chosen_build
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.reference import Ops
 from chitu.ops.types import Batch, Matrix
@@ -168,7 +167,7 @@ class _StreamingCpuOps(CpuOps):
 
 def _streaming_ops(threads: int) -> Ops:
     try:
-        return _StreamingCpuOps(choose_build(os.environ.get("CHITU_CPU_ISA")), [[]] * threads)
+        return _StreamingCpuOps(chosen_build(), [[]] * threads)
     except ImportError:
         log.warning("there are no native kernels, so calibrating is several times slower")
         return Ops()

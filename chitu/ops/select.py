@@ -1,7 +1,6 @@
 """Picks the ops that an engine runs on CPU."""
 
 import logging
-import os
 import time
 from collections.abc import Sequence
 from math import inf
@@ -10,7 +9,7 @@ from pathlib import Path
 import torch
 
 from chitu.errors import ChituError
-from chitu.ops.cpu.builds import choose_build, load_build
+from chitu.ops.cpu.builds import chosen_build, load_build
 from chitu.ops.cpu.kernels import CpuOps
 from chitu.ops.encoding import INTEGERS, Encoded, Encoding
 from chitu.ops.reference import Ops
@@ -23,18 +22,14 @@ _TIMED_ROUNDS = 10
 def has_native_kernels(attn_type: str) -> bool:
     """Whether the ops that will be picked on CPU are the native ones."""
     try:
-        return attn_type == "auto" and bool(load_build(_build()))
+        return attn_type == "auto" and bool(load_build(chosen_build()))
     except ImportError:
         return False
 
 
 def can_compress(attn_type: str) -> bool:
     """Whether they gain from compressed weights."""
-    return has_native_kernels(attn_type) and load_build(_build()).expands_quickly
-
-
-def _build() -> str:
-    return choose_build(os.environ.get("CHITU_CPU_ISA"))
+    return has_native_kernels(attn_type) and load_build(chosen_build()).expands_quickly
 
 
 def select_cpu_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
@@ -54,7 +49,7 @@ def select_cpu_ops(attn_type: str, cpus: Sequence[Sequence[int]]) -> Ops:
 def _required_build() -> str:
     package = Path(__file__).parents[1]
     try:
-        build = _build()
+        build = chosen_build()
     except ImportError as error:
         raise ChituError(
             f"{package} has no native kernels ({error}). Install a wheel of chitu, or install a "

@@ -11,14 +11,14 @@ and no key has to be transposed as it is read.
 import torch
 from torch import Tensor
 
+from chitu.ops.cpu.builds import CHUNK
 from chitu.protocol.cache import PagedState
 
 RUN = 16
-_CHUNK = 32  # channels that the kernels take at once
 
 
 def can_transpose(state: PagedState, page_size: int, dtype: torch.dtype) -> bool:
-    whole = page_size % RUN == 0 and state.shape[-1] % (2 * _CHUNK) == 0
+    whole = page_size % RUN == 0 and state.shape[-1] % (2 * CHUNK) == 0
     return state.keys_and_values and dtype == torch.bfloat16 and whole
 
 

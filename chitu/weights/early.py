@@ -6,7 +6,6 @@ compressed, as the CPU kernels hold most. The loader takes over those that are, 
 
 import ctypes
 import mmap
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from chitu.checkpoint.base import Extent, identity_of
 from chitu.checkpoint.hf import open_safetensors
-from chitu.ops.cpu.builds import CHUNK, PANEL, Native, choose_build, load_build
+from chitu.ops.cpu.builds import CHUNK, PANEL, Native, chosen_build, load_build
 from chitu.utils.machine import give_back, lower_thread_priority, prefer_huge_pages
 
 K = TypeVar("K")
@@ -52,7 +51,7 @@ class EarlyWeights:
         with self._packing, ExitStack() as opened:
             if self._progress.stopped:
                 return
-            native = load_build(choose_build(os.environ.get("CHITU_CPU_ISA")))
+            native = load_build(chosen_build())
             self._files, self._identity = list(files), identity_of(list(files))
             if not (native.expands_quickly and (found := self._matrices(limit))):
                 return

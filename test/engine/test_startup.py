@@ -117,7 +117,7 @@ def test_a_cache_too_large_is_refused():
 
 
 def test_without_native_kernels_it_serves_only_if_asked(tmp_path, monkeypatch):
-    monkeypatch.setattr(select, "choose_build", lambda wanted: select.load_build("never_built"))
+    monkeypatch.setattr(select, "chosen_build", lambda: select.load_build("never_built"))
     with pytest.raises(ChituError, match=r"no native kernels .*g\+\+ .* infer\.attn_type=ref"):
         LocalEngine(save_checkpoint(tmp_path, "llama"))
     engine = LocalEngine(tmp_path, attn_type="ref")
@@ -128,7 +128,7 @@ def test_without_native_kernels_it_serves_only_if_asked(tmp_path, monkeypatch):
 
 
 def test_kernels_that_were_built_for_another_processor_are_refused(monkeypatch):
-    monkeypatch.setattr(select, "choose_build", lambda wanted: "never_built")
+    monkeypatch.setattr(select, "chosen_build", lambda: "never_built")
     with pytest.raises(ChituError, match=r"no never_built kernels .*setup\.sh --all-kernels"):
         select.select_cpu_ops("auto", [[]])
 

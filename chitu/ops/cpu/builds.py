@@ -33,6 +33,11 @@ def choose_build(wanted: str | None) -> str:
     raise ChituError(f"CHITU_CPU_ISA={wanted}: this processor runs {', '.join(families)}")
 
 
+def chosen_build() -> str:
+    """The best, unless CHITU_CPU_ISA asks for another."""
+    return choose_build(os.environ.get("CHITU_CPU_ISA"))
+
+
 @cache
 def load_build(build: str) -> Native:
     """The installed one, unless CHITU_CPU_KERNELS names a folder of others."""
