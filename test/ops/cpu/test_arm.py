@@ -56,7 +56,7 @@ def test_attention_has_the_same_bits_for_any_rows(native, one_thread, dtype):
 @pytest.mark.parametrize("build", arm.CHECKED, indirect=True)
 def test_a_tiny_model(build, monkeypatch, caplog, tmp_path):
     """It agrees with transformers, and in bfloat16 neither chunks nor drafts change a bit."""
-    monkeypatch.setattr(select, "_build", lambda: build)
+    monkeypatch.setattr(select, "chosen_build", lambda: build)
     caplog.set_level("INFO")
     (model := random_model("llama")).save_pretrained(tmp_path)
     save_byte_tokenizer(tmp_path)
