@@ -21,6 +21,11 @@ CHITU_INLINE Floats of_pairs(Words pairs, bool second) {
   return Floats(second ? pairs & 0xffff0000 : pairs << 16);
 }
 
+// The same of a's and of b's words, as pairs.
+CHITU_INLINE Words pair_up(Words a, Words b, bool second) {
+  return second ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+}
+
 // Row k (0 or 1) of the panel, from `column` on.
 template <class T>
 CHITU_INLINE Floats load_panel(const T* panel, int k, int column) {

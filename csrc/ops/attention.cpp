@@ -68,7 +68,7 @@ class Attention {
  private:
   using P = PanelElement<T>;
   using S = PackedElement<P>;
-  static constexpr bool kHasRuns = kPaired<T> && !kHasPairDot;
+  static constexpr bool kHasRuns = kPaired<T> && !kHasAmx;
 
   struct Workspace {
     S *queries, *weights;  // packed rows

@@ -148,7 +148,7 @@ class KVBlock {
     for (int r = i; r < i + kLanes; r += 2, to += 2 * kPanel) {
       const Words a = load_words(values_[r] + c, count), b = load_words(values_[r + 1] + c, count);
       if constexpr (kPaired<T>) {
-        const auto [first, second] = interleave((a & 0xffff) | b << 16, a >> 16 | (b & 0xffff0000));
+        const auto [first, second] = interleave(pair_up(a, b, false), pair_up(a, b, true));
         store_bytes(to, first), store_bytes(to + 2 * kLanes, second);
       } else {
         store_bytes(to, a), store_bytes(to + kPanel, b);

@@ -1,5 +1,5 @@
 // Multiplies a block of a transposed cache where it lies, with the bits that its panels would give.
-// Without dot products of pairs, a few queries meet it sooner that way than it could be packed.
+// A few queries meet it sooner that way than it could be packed.
 #pragma once
 
 #include "ops/kv_block.h"
@@ -7,7 +7,8 @@
 namespace chitu {
 
 // At most. Packing repays itself sooner where it allows much taller tiles.
-constexpr int kInPlaceRows = 4, kInPlaceTiles = kTileRows > 8 ? 2 : 4;
+constexpr int kInPlaceRows = kHasPairDot && !kIsNarrow ? 12 : 4;
+constexpr int kInPlaceTiles = kTileRows > 2 * kInPlaceRows ? 2 : 4;
 
 // Memory gives a few runs side by side sooner than one after another. So they go in groups, and the
 // next group's keys or values are prefetched meanwhile. Any further ahead would outgrow the L1.
@@ -40,6 +41,8 @@ class GroupPrefetch {
 // Where one head's runs are, for some positions of a block.
 class KVRuns {
  public:
+  using S = PackedElement<BFloat16>;
+
   explicit KVRuns(const PagedCache& cache) : cache_(cache), width_(cache.width / 2) {}
 
   // Finds the positions [from, to) of the slot, as far as they are in this block. The slot may lack
@@ -56,8 +59,7 @@ class KVRuns {
   // Scores are [kRows][kBlock], and these are the panels [begin, end) of them. A position that was
   // not located may get any score.
   template <int kRows>
-  [[gnu::noinline]] void multiply_keys(const float* queries, int begin, int end,
-                                       float* scores) const {
+  [[gnu::noinline]] void multiply_keys(const S* queries, int begin, int end, float* scores) const {
     for (int first = begin, stop; first < end; first = stop) {
       stop = std::min(end, round_up(first + 1, kGroup));
       GroupPrefetch ahead = stop < end ? keys_of(stop) : values_of(begin);
@@ -70,7 +72,7 @@ class KVRuns {
   // `weights` are packed rows, as deep as the block. Of the positions [begin, end), it reads only
   // those that were located: the others' weights are zero.
   template <int kRows>
-  [[gnu::noinline]] void multiply_values(const float* weights, int begin, int end, Rows y,
+  [[gnu::noinline]] void multiply_values(const S* weights, int begin, int end, Rows y,
                                          const KVRuns& next) const {
     begin = std::max(begin, begin_), end = std::min(end, end_);
     for (int first = begin, stop; first < end; first = stop) {
@@ -91,6 +93,8 @@ class KVRuns {
   }
 
  private:
+  static constexpr int kStep = kHasPairDot ? 2 : 1;  // the depth of one product
+
   // These are for the group that has the position i.
   const BFloat16* const* group_of(unsigned i) const {
     return runs_ + i % kBlock / kGroup * kGroupRuns;
@@ -101,7 +105,7 @@ class KVRuns {
   // The next two do a tile, and prefetch as much as they read.
 
   template <int kRows>
-  CHITU_INLINE void score(const float* queries, unsigned first, float* scores,
+  CHITU_INLINE void score(const S* queries, unsigned first, float* scores,
                           GroupPrefetch& ahead) const {
     constexpr int kColumns = tile_columns(kRows), kSteps = GroupPrefetch::kTurn / kColumns;
     Floats sums[kRows][kColumns / kLanes] = {};
@@ -110,12 +114,13 @@ class KVRuns {
       keys[i / kRun] = runs_[(first + i) / kRun] + first % kRun * 2;
     }
     for (int left = width_; left > 0; left -= kChunk, queries += kRows * kChunk) {
-      _Pragma("GCC unroll 1") for (const float* query = queries; query < queries + kChunk;
+      _Pragma("GCC unroll 1") for (const S* query = queries; query < queries + kChunk;
                                    query += kSteps) {
         ahead.fetch();
-        CHITU_UNROLL for (int k = 0; k < kSteps; ++k) {
+        CHITU_UNROLL for (int k = 0; k < kSteps; k += kStep) {
           add_step(sums, query + k, [&](int c) {
-            return load_panel(keys[c / kRun] + k / 2 * 2 * kRun, k % 2, c % kRun);
+            const auto pairs = load_bytes<Words>(keys[c / kRun] + 2 * (k / 2 * kRun + c % kRun));
+            return kHasPairDot ? pairs : Words(of_pairs(pairs, k % 2));
           });
         }
         CHITU_UNROLL for (const BFloat16*& key : keys) key += kSteps * kRun;
@@ -125,7 +130,7 @@ class KVRuns {
   }
 
   template <int kRows>
-  CHITU_INLINE void add_values(const float* weights, unsigned first, unsigned end, int column,
+  CHITU_INLINE void add_values(const S* weights, unsigned first, unsigned end, int column,
                                bool resume, Rows y, GroupPrefetch& ahead) const {
     constexpr int kColumns = tile_columns(kRows), kSteps = GroupPrefetch::kTurn / kColumns;
     const int64_t stride = width_;
@@ -133,31 +138,46 @@ class KVRuns {
     each_sum(sums,
              [&](Floats& sum, int r, int c) { sum = resume ? load(y[r] + column + c) : Floats{}; });
     for (unsigned count; first < end; first += count) {
-      const BFloat16* value = runs_[first / kRun] + (kRun + first % kRun) * stride + column;
-      const float* weight = weights + packed_offset(kRows, 0, first);
-      const auto add = [&]() __attribute__((always_inline)) {
-        add_step(sums, weight++,
-                 [&](int c) { return load_panel(value, c / kLanes % 2, c / kLanes / 2 * kLanes); });
-        value += stride;
+      const unsigned odd = first % kStep, start = first - odd;
+      const BFloat16* value = runs_[start / kRun] + (kRun + start % kRun) * stride + column;
+      const S* weight = weights + packed_offset(kRows, 0, start);
+      // A position that was not located may hold a NaN, so `kept` clears its half of a pair.
+      const auto add = [&](uint32_t kept = ~0u) __attribute__((always_inline)) {
+        add_step(sums, weight, [&](int c) {
+          const bool second = c / kLanes % 2;
+          const BFloat16* at = value + c / (2 * kLanes) * 2 * kLanes;
+          if constexpr (!kHasPairDot) return Words(of_pairs(load_bytes<Words>(at), second));
+          return pair_up(load_bytes<Words>(at), load_bytes<Words>(at + stride), second) & kept;
+        });
+        weight += kStep, value += kStep * stride;
       };
       count = std::min(kRun - first % kRun, end - first);
-      _Pragma("GCC unroll 1") for (int left = count / kSteps; left > 0; --left) {
+      if (odd) add(0xffff0000);
+      unsigned left = count - odd;
+      _Pragma("GCC unroll 1") for (; left >= kSteps; left -= kSteps) {
         ahead.fetch();
-        CHITU_UNROLL for (int i = 0; i < kSteps; ++i) add();
+        CHITU_UNROLL for (int i = 0; i < kSteps; i += kStep) add();
       }
-      _Pragma("GCC unroll 1") for (int left = count % kSteps; left > 0; --left) add();
+      _Pragma("GCC unroll 1") for (; left >= kStep; left -= kStep) add();
+      if (left) add(0xffff);
     }
     each_sum(sums, [&](Floats& sum, int r, int c) { store(y[r] + column + c, sum); });
   }
 
-  // Advances every sum by a step of depth. entries(column) gives a vector of the cache.
+  // Advances every sum by a step of depth. entries(column) gives a vector of the cache: pairs where
+  // they have a dot product, and otherwise floats.
   template <int kRows, int kVectors, class Entries>
-  CHITU_INLINE static void add_step(Floats (&sums)[kRows][kVectors], const float* packed,
+  CHITU_INLINE static void add_step(Floats (&sums)[kRows][kVectors], const S* packed,
                                     const Entries& entries) {
     CHITU_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats own = entries(v * kLanes);
+      const Words own = entries(v * kLanes);
       CHITU_UNROLL for (int r = 0; r < kRows; ++r) {
-        sums[r][v] = multiply_add(own, repeated(packed[r * kChunk]), sums[r][v]);
+        const auto x = load_bytes<uint32_t>(packed + r * kChunk);
+        if constexpr (kHasPairDot) {
+          sums[r][v] = pair_dot_add(own, repeated(x), sums[r][v]);
+        } else {
+          sums[r][v] = multiply_add(Floats(own), repeated(std::bit_cast<float>(x)), sums[r][v]);
+        }
       }
     }
   }
