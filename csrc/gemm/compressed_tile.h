@@ -56,6 +56,10 @@ template <int kRows>
            [&](Floats& sum, int r, int c) { sum = tile.resume ? load(out[r] + c) : Floats{}; });
   for (int left = tile.depth; left > 0; left -= kChunk, packed += kRows * kChunk) {
     weights.begin_chunk();
+    if constexpr (kRows > 8 && kHasPairDot) {  // a deep block of rows outgrows the L2 cache
+      CHITU_UNROLL for (int r = 0; r < kRows; ++r)
+          __builtin_prefetch(packed + (4 * kRows + r) * kChunk);
+    }
     _Pragma("GCC unroll 1") for (int k = 0; k < kChunk; k += kGroupDepth) {
       ahead.fetch<kGroupBytes / 64>();
       accumulate_group(sums, packed + k, weights);
