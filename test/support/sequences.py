@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from chitu.ops.batch import AttentionMetadata, Span
+from chitu.ops.transposed_keys import from_transposed, to_transposed
 from chitu.ops.types import Batch, PagedCache
 
 
@@ -55,6 +56,13 @@ class Sequences:
         """Before any step."""
         self.cache = replace(self.cache, transposed=True)
         return self
+
+    def spoil(self, count):
+        """Makes every slot's first entries NaN, as if they had left its window."""
+        data, table, transposed = self.cache.data, self.cache.table, self.cache.transposed
+        pages, positions = from_transposed(data) if transposed else data, torch.arange(count)
+        pages[table[:, positions // data.shape[2]], :, positions % data.shape[2]] = torch.nan
+        data.copy_(to_transposed(pages) if transposed else pages)
 
     def whole(self, ops):
         return self.step(ops, {slot: (0, len(rows)) for slot, rows in enumerate(self.queries)})

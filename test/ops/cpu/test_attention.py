@@ -70,8 +70,7 @@ def test_a_few_rows_have_the_bits_of_a_whole_prompt(
         sequences.transposed()
     edges = [0, 1, 3, 30, 31, 33, 36, 40, 124, 127, 129, 134, 255, 256, 257, 280, 287, 289, 290]
     for start, end in pairwise(edges):
-        gone = sequences.cache.table[:, : max(start + 1 - (window or 290), 0) // page]
-        sequences.cache.data[gone] = torch.nan
+        sequences.spoil(max(start + 1 - (window or 290), 0))
         ops = native if end % 2 else one_thread
         y = sequences.step(ops, dict.fromkeys((0, 1), (start, end)))
         assert y.view(2, end - start, -1).equal(expected[:, start:end])
