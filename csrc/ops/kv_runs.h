@@ -20,12 +20,14 @@ class GroupPrefetch {
 
   // For `count` elements of each run, from `first` on.
   GroupPrefetch(const BFloat16* const* runs, int first, int count)
-      : at_(first), end_(first + count) {
+      : first_(first), at_(first), end_(first + count) {
     std::copy_n(runs, kGroupRuns, runs_);
   }
 
   CHITU_INLINE void fetch() {
-    CHITU_UNROLL for (const BFloat16* run : runs_) __builtin_prefetch(run + at_);
+    int64_t at = at_;
+    if (kThrottles && at - kWindow >= first_) at += zero_after(runs_[kGroupRuns - 1][at - kWindow]);
+    CHITU_UNROLL for (const BFloat16* run : runs_) __builtin_prefetch(run + at);
     at_ += kTurn / kGroupRuns;
   }
 
@@ -34,8 +36,20 @@ class GroupPrefetch {
   }
 
  private:
+  // Products of pairs are so quick that their prefetches would come in bursts, which memory serves
+  // more slowly: by up to a tenth, on Zen 5. So each waits for the one so many elements before it.
+  static constexpr bool kThrottles = kHasPairDot && !kIsNarrow;
+  static constexpr int kWindow = 12 * kTurn / kGroupRuns;
+
+  // Zero, once x has been read.
+  CHITU_INLINE static uint64_t zero_after(BFloat16 x) {
+    auto bits = uint64_t(x);
+    asm("" : "+r"(bits));
+    return bits >> 16;
+  }
+
   const BFloat16* runs_[kGroupRuns];
-  int64_t at_, end_;
+  int64_t first_, at_, end_;
 };
 
 // Where one head's runs are, for some positions of a block.
