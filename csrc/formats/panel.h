@@ -21,7 +21,7 @@ CHITU_INLINE Floats of_pairs(Words pairs, bool second) {
   return Floats(second ? pairs & 0xffff0000 : pairs << 16);
 }
 
-// The same of a's and of b's words, as pairs.
+// Pairs the first, or the second, bfloat16 of each word of a with that of b.
 CHITU_INLINE Words pair_up(Words a, Words b, bool second) {
   return second ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
 }

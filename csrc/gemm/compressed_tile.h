@@ -56,7 +56,8 @@ template <int kRows>
            [&](Floats& sum, int r, int c) { sum = tile.resume ? load(out[r] + c) : Floats{}; });
   for (int left = tile.depth; left > 0; left -= kChunk, packed += kRows * kChunk) {
     weights.begin_chunk();
-    if constexpr (kRows > 8 && kHasPairDot) {  // a deep block of rows outgrows the L2 cache
+    // Tall tiles are a prompt's, whose rows may outgrow the L2 cache. This is four chunks ahead.
+    if constexpr (kRows > 8 && kHasPairDot) {
       CHITU_UNROLL for (int r = 0; r < kRows; ++r)
           __builtin_prefetch(packed + (4 * kRows + r) * kChunk);
     }

@@ -6,7 +6,8 @@
 
 namespace chitu {
 
-// At most. Packing repays itself sooner where it allows much taller tiles.
+// The most rows of a tile, and the most tiles. Products of pairs keep up with memory at a tile's
+// full height. Elsewhere packing repays itself sooner, the taller the tiles that it allows.
 constexpr int kInPlaceRows = kHasPairDot && !kIsNarrow ? 12 : 4;
 constexpr int kInPlaceTiles = kTileRows > 2 * kInPlaceRows ? 2 : 4;
 
@@ -24,6 +25,7 @@ class GroupPrefetch {
     std::copy_n(runs, kGroupRuns, runs_);
   }
 
+  // It may read the runs, so its calls must ask for no more than `count` in all.
   CHITU_INLINE void fetch() {
     int64_t at = at_;
     if (kThrottles && at - kWindow >= first_) at += zero_after(runs_[kGroupRuns - 1][at - kWindow]);
@@ -37,11 +39,11 @@ class GroupPrefetch {
 
  private:
   // Products of pairs are so quick that their prefetches would come in bursts, which memory serves
-  // more slowly: by up to a tenth, on Zen 5. So each waits for the one so many elements before it.
+  // more slowly: by up to a tenth, on Zen 5. So each waits for the line kWindow elements back.
   static constexpr bool kThrottles = kHasPairDot && !kIsNarrow;
   static constexpr int kWindow = 12 * kTurn / kGroupRuns;
 
-  // Zero, once x has been read.
+  // Zero, which the compiler can't know, so an address that adds it waits for the load of x.
   CHITU_INLINE static uint64_t zero_after(BFloat16 x) {
     auto bits = uint64_t(x);
     asm("" : "+r"(bits));
